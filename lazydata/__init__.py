@@ -1,0 +1,54 @@
+"""Stream raw text into PyTorch training batches.
+
+The names in `__all__` and the modules under `compat` and `integrations` are public. Everything else is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lazydata.errors import LazyDataError
+
+if TYPE_CHECKING:
+    from lazydata.compat.sahajbert import make_lazy_wikioscar_dataset
+    from lazydata.order.state import merge_states
+    from lazydata.recipe import load
+    from lazydata.stream import Stream, mix, source
+    from lazydata.tasks.sop import SOP
+    from lazydata.tasks.task import Task
+    from lazydata.text.encoder import Encoder
+
+# Names load on first use, so that `import lazydata` does not pay for torch, Arrow or Numba.
+_HOMES = {
+    "Encoder": "text.encoder",
+    "SOP": "tasks.sop",
+    "Stream": "stream",
+    "Task": "tasks.task",
+    "load": "recipe",
+    "make_lazy_wikioscar_dataset": "compat.sahajbert",
+    "merge_states": "order.state",
+    "mix": "stream",
+    "source": "stream",
+}
+
+__all__ = [
+    "SOP",
+    "Encoder",
+    "LazyDataError",
+    "Stream",
+    "Task",
+    "load",
+    "make_lazy_wikioscar_dataset",
+    "merge_states",
+    "mix",
+    "source",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lazydata' has no attribute {name!r}")
+    return getattr(import_module(f"lazydata.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

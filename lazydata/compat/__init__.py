@@ -1,0 +1,1 @@
+"""Drop-in names of the loaders that lazydata replaces."""

@@ -1,0 +1,26 @@
+"""The errors that lazydata raises, and the checks of arguments that every layer shares."""
+
+from numbers import Integral
+
+
+class LazyDataError(Exception):
+    """Bad input, a bad state or a failed read. The message names the cause and the remedy."""
+
+
+class RowError(LazyDataError):
+    """A fault in row `index` of the batch at hand. The stage that knows the row's origin adds it to the message."""
+
+    def __init__(self, message: str, index: int = 0) -> None:
+        super().__init__(message)
+        self.index = index
+
+
+class Closed(LazyDataError):
+    """Unwinds a background thread whose loader was closed."""
+
+
+def whole_number(name: str, value: object, minimum: int = 1) -> int:
+    """Return the option `name` as an int, or refuse it."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise LazyDataError(f"{name}={value!r} is not usable; pass a whole number of at least {minimum}")
+    return int(value)

@@ -1,0 +1,1 @@
+"""Instances to tensors in a training loop. The first layer that imports torch."""

@@ -1,0 +1,1 @@
+"""The order of items: lanes, dealing, mixing, shuffling, cursors and states."""

@@ -1,0 +1,46 @@
+"""The contract between sources, which know formats and stores, and the order, which knows lanes and cursors."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+
+class Reader(Protocol):
+    """One source, opened for one set of columns. All lanes of a process share it, from any thread.
+
+    A source is a sorted list of files and a file is a list of blocks. How a file divides into blocks depends on the
+    file alone and belongs to the order version. How `read` divides rows into batches is free.
+    """
+
+    @property
+    def file_count(self) -> int: ...
+
+    def blocks(self, file: int) -> Sequence[int | None]:
+        """The number of rows in each block of a file; None where only reading would tell."""
+
+    def read(self, file: int, block: int, rows: slice) -> Iterator[pa.RecordBatch]:
+        """Rows `start:stop:step` of a block (`stop` may be None) in non-empty batches. Strings are `large_string`."""
+
+    def prefetch(self, file: int, block: int | None) -> None:
+        """A hint, which never blocks or raises, that a block (or with None the file's block list) is needed soon."""
+
+    def locate(self, file: int, block: int, row: int) -> str:
+        """Where a row is, for people: `data/a.parquet, row 1041`."""
+
+
+class Source(Protocol):
+    """A description of rows. Creating one opens nothing; it pickles together with whatever it has resolved."""
+
+    @property
+    def name(self) -> str:
+        """A short name for messages and stats, free of credentials."""
+
+    def pin(self) -> None:
+        """Resolve a Hub repo to a commit and its files now, so that worker processes need no API call."""
+
+    def describe(self) -> dict[str, Any]:
+        """Small plain JSON that identifies the rows and is the same wherever the files are kept."""
+
+    def open(self, session: Any, columns: Sequence[str] | None) -> Reader:
+        """A reader of `columns` (as named after renaming; None for all) that lives as long as `session`."""

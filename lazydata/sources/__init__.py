@@ -1,0 +1,1 @@
+"""Files to rows: resolving, remote reads and one module per format."""

@@ -1,0 +1,1 @@
+"""Text to tokens: the encoder and its kernels, sentences and words."""

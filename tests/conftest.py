@@ -1,0 +1,41 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+DATA = Path(os.environ.get("LAZYDATA_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+if (DATA / "nltk").is_dir():
+    os.environ["NLTK_DATA"] = str(DATA / "nltk")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real corpora."""
+    if not DATA.is_dir():
+        pytest.skip("the real corpora are missing; set LAZYDATA_TEST_DATA to their folder")
+    return DATA
+
+
+@pytest.fixture(scope="session")
+def pretrained():
+    """Loads a transformers tokenizer by its Hub name, or "sahajbert", once."""
+    loaded = {}
+
+    def load(name):
+        from transformers import AutoTokenizer
+
+        if name not in loaded:
+            try:
+                loaded[name] = AutoTokenizer.from_pretrained(
+                    DATA / "tokenizers" / name if name == "sahajbert" else name
+                )
+            except (OSError, ValueError) as error:
+                loaded[name] = error
+        if isinstance(loaded[name], Exception):
+            pytest.skip(f"the tokenizer {name} is not available")
+        return loaded[name]
+
+    return load
