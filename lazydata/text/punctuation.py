@@ -1,0 +1,180 @@
+"""The kernel behind `sentences="auto"`: sentence ends from punctuation and line breaks, read from UTF-8 bytes."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazydata.buffers import Offsets
+from lazydata.jit import kernel
+
+Bytes = NDArray[np.uint8]
+
+# Classes of characters. The three kinds of terminator come last, in rising order of certainty.
+OTHER, LOWER, DIGIT, SPACE, NEWLINE, CLOSER, COMMA, PERIOD, MARK, STOP = range(10)
+_MEMBERS = {
+    LOWER: "abcdefghijklmnopqrstuvwxyz",
+    DIGIT: "0123456789০১২৩৪৫৬৭৮৯०१२३४५६७८९",
+    SPACE: "".join(filter(str.isspace, map(chr, range(0x3001)))),
+    NEWLINE: "\n",
+    CLOSER: "\"')]}’”»›）］｝」』】》〉〕",
+    COMMA: ",;，；、،",
+    PERIOD: ".",
+    MARK: "!?",
+    STOP: "।॥؟۔。｡！？",  # Used for little else, so these need no space after them.
+}
+_ABBREVIATIONS = (
+    "Mr Mrs Ms Dr Prof St Mt Ft Jr Sr Gen Gov Sen Rep Rev Lt Col Sgt Capt Maj Hon Pres Inc Corp Co Ltd Bros "
+    "No Nos Vol vol Fig fig pp vs cf ca al approx Jan Feb Aug Sep Sept Oct Nov Dec"
+)
+_BLOCK = 4096
+
+
+def _class_table() -> Bytes:
+    table = np.zeros(0x10000, np.uint8)
+    for kind, members in _MEMBERS.items():
+        table[list(map(ord, members))] = kind
+    return table
+
+
+_CLASSES = _class_table()
+_PACKED_ABBREVIATIONS = np.array([int.from_bytes(word.encode(), "little") for word in _ABBREVIATIONS.split()], np.int64)
+
+
+@kernel
+def _character(data: Bytes, at: int, stop: int, classes: Bytes) -> tuple[int, int]:
+    """The class of the character at `at`, and where the next one starts."""
+    if at >= stop:
+        return OTHER, at
+    lead = np.int64(data[at])
+    if lead < 0x80:
+        return int(classes[lead]), at + 1
+    if 0xC0 <= lead < 0xE0 and at + 1 < stop:
+        return int(classes[(lead & 31) << 6 | data[at + 1] & 63]), at + 2
+    if 0xE0 <= lead < 0xF0 and at + 2 < stop:
+        return int(classes[(lead & 15) << 12 | (data[at + 1] & 63) << 6 | data[at + 2] & 63]), at + 3
+    return OTHER, at + 1
+
+
+@kernel
+def _class_before(data: Bytes, at: int, start: int, classes: Bytes) -> tuple[int, int]:
+    """The class of the character that ends at `at`, and where it starts."""
+    first = at - 1
+    while first > start and data[first] & 0xC0 == 0x80:
+        first -= 1
+    return np.int64(_character(data, first, at, classes)[0]), first  # type: ignore[return-value]
+
+
+@kernel
+def _abbreviates(data: Bytes, period: int, start: int, abbreviations: NDArray[np.int64]) -> bool:
+    """Whether the period belongs to the word before it: an initial, a listed word, or a short Indic word."""
+    at, packed = period, 0
+    while at > start and period - at < 7 and 0x61 <= data[at - 1] | 0x20 <= 0x7A:
+        at -= 1
+        packed = packed << 8 | int(data[at])
+    if period - at == 1:
+        return at == start or data[at - 1] in (0x20, 0x0A, 0x22, 0x28, 0x2D, 0x2E)
+    for abbreviation in abbreviations:
+        if packed == abbreviation:
+            return True
+    # Devanagari and Bengali end sentences with a danda, and spell initials with up to six characters.
+    at = period
+    while at - 3 >= start and data[at - 3] == 0xE0 and 0xA4 <= data[at - 2] <= 0xA7:
+        at -= 3
+    return 0 < period - at <= 18
+
+
+@kernel
+def _flag(data: Bytes, flags: Bytes) -> None:
+    """Flag the bytes that may start a terminator or a line break. Free of branches, so that it vectorizes."""
+    for i in range(len(data) - 1):
+        lead, second = data[i], data[i + 1]
+        flags[i] = (
+            (lead == 0x0A) | (lead == 0x21) | (lead == 0x2E) | (lead == 0x3F) | (lead == 0xDB) | (lead == 0xEF)
+            | (lead == 0xE0) & (second == 0xA5) | (lead == 0xE3) & (second == 0x80) | (lead == 0xD8) & (second == 0x9F)
+        )  # fmt: skip
+
+
+@kernel
+def _judge(
+    data: Bytes, at: int, start: int, stop: int, classes: Bytes, abbreviations: NDArray[np.int64]
+) -> tuple[int, int]:
+    """The sentence end that the character at `at` makes in the text `start:stop` (or 0), and where to scan on."""
+    kind, end = _character(data, at, stop, classes)
+    if kind == NEWLINE:
+        end = at
+        while end > start:
+            before, first = _class_before(data, end, start, classes)
+            if before != SPACE:
+                break
+            end = first
+    elif kind >= PERIOD:
+        while True:
+            following, after = _character(data, end, stop, classes)
+            if following < PERIOD and following != CLOSER:
+                break
+            kind, end = max(kind, following), after
+    else:
+        return 0, end
+
+    resume, newlines = end, 0
+    while True:
+        following, after = _character(data, resume, stop, classes)
+        if following not in (SPACE, NEWLINE):
+            break
+        resume, newlines = after, newlines + (following == NEWLINE)
+
+    if end == start or resume == stop:
+        ends = False
+    elif newlines:
+        ends = newlines > 1 or following != LOWER or kind == STOP  # A wrapped line goes on in lower case.
+    elif following == COMMA:
+        ends = False
+    elif kind == STOP:  # Between digits a danda is a slash: ১০।১২ is "10 or 12".
+        ends = not (
+            resume == end and following == DIGIT and at > start and _class_before(data, at, start, classes)[0] == DIGIT
+        )
+    elif resume == end or following in (LOWER, PERIOD):
+        ends = False
+    else:
+        ends = kind == MARK or end > at + 1 or not _abbreviates(data, at, start, abbreviations)
+    return (end if ends else 0), resume
+
+
+@kernel
+def _scan(
+    data: Bytes,
+    offsets: Offsets,
+    classes: Bytes,
+    abbreviations: NDArray[np.int64],
+    flags: Bytes,
+    words: NDArray[np.int64],
+    ends: Offsets,
+) -> int:
+    """Fill `ends` and return how many there are, even if they do not all fit. `words` is a view of `flags`."""
+    count = text = resume = 0
+    for base in range(0, len(data), _BLOCK):
+        block = data[base : base + _BLOCK + 1]
+        _flag(block, flags)
+        for word in range((len(block) + 6) // 8):
+            if words[word] == 0:
+                continue
+            for at in range(base + 8 * word, base + min(8 * word + 8, len(block) - 1)):
+                if flags[at - base] and at >= resume:
+                    while at >= offsets[text + 1]:
+                        text += 1
+                    end, resume = _judge(data, at, offsets[text], offsets[text + 1], classes, abbreviations)
+                    if end:
+                        if count < len(ends):
+                            ends[count] = end
+                        count += 1
+    return count
+
+
+def sentence_ends(data: Bytes, offsets: Offsets) -> Offsets:
+    """Ascending positions in `data` where a sentence ends and more of the same text follows."""
+    flags = np.zeros(_BLOCK, np.uint8)
+    count = len(data) // 32
+    while True:
+        ends = np.empty(count, np.int64)
+        count = _scan(data, offsets, _CLASSES, _PACKED_ABBREVIATIONS, flags, flags.view(np.int64), ends)
+        if count <= len(ends):
+            return ends[:count]
