@@ -1,0 +1,209 @@
+"""From ragged, narrow instances to a padded, masked int64 batch."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike, NDArray
+
+from lazydata.buffers import Offsets, list_array, ragged
+from lazydata.errors import LazyDataError
+from lazydata.jit import kernel
+from lazydata.rng import Keys
+from lazydata.tasks.masking import FLAGS, IGNORED, STARTS_WORD, TEMPLATE, TYPE_SHIFT, Masking, mask_instance
+
+IDS = "input_ids"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Padding:
+    """A list column is filled on the right with `value`, up to `length` or else to the longest in the batch."""
+
+    column: str
+    value: int = 0
+    length: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """How a task's instances become a batch. Plain data, so collating needs no tokenizer.
+
+    `input_ids` is padded with `pad_id` to `length` (None: the longest in the batch). `attention_mask`,
+    `token_type_ids`, `special_tokens_mask` and, with `masking`, `labels` are derived from it and from `token_flags`.
+    Without that column every token is an ordinary one-token word of type 0.
+
+    Other list columns follow their entry in `others`. By default they are padded with 0 (`labels` with -100), and
+    as far as `input_ids` if each is as long as its instance's `input_ids`. Integers and booleans become int64.
+    """
+
+    pad_id: int = 0
+    length: int | None = None
+    attention_mask: bool = True
+    token_type_ids: bool = False
+    special_tokens_mask: bool = False
+    masking: Masking | None = None
+    others: tuple[Padding, ...] = ()
+
+    def collate(self, instances: pa.RecordBatch, keys: Keys) -> dict[str, np.ndarray]:
+        """One array per key, a row per instance. An instance's mask depends on itself and its key alone."""
+        columns = dict(zip(instances.schema.names, instances.columns, strict=True))
+        batch: dict[str, np.ndarray] = {}
+        id_offsets = None
+        if IDS in columns:
+            ids, id_offsets = _lists(IDS, columns.pop(IDS))
+            batch = self._collate_ids(ids, id_offsets, columns.pop(FLAGS, None), keys)
+        for name, column in columns.items():
+            if not _is_list(column):
+                batch[name] = _widen(column.to_numpy(zero_copy_only=False))
+                continue
+            values, offsets = _lists(name, column)
+            padding = next((other for other in self.others if other.column == name), None)
+            if padding is None:
+                aligned = id_offsets is not None and np.array_equal(offsets, id_offsets)
+                padding = Padding(
+                    column=name, value=IGNORED if name == "labels" else 0, length=self.length if aligned else None
+                )
+            batch[name] = _pad(_widen(values), offsets, padding)
+        return batch
+
+    def tokens(self, instances: pa.RecordBatch) -> NDArray[np.int64]:
+        """The length of each instance's `input_ids` before padding; zeros for a task without that column."""
+        if IDS not in instances.schema.names:
+            return np.zeros(instances.num_rows, np.int64)
+        return np.diff(_lists(IDS, instances.column(IDS))[1])
+
+    def prepare(self, id_type: DTypeLike = np.int32) -> None:
+        """Load the kernel for ids of this type."""
+        ids = list_array(np.zeros(1, id_type), np.arange(2))
+        self.collate(pa.record_batch({IDS: ids}), np.zeros(1, np.uint64))
+
+    def to_json(self) -> dict[str, Any]:
+        """A dict for `json.dumps`."""
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Layout":
+        """The inverse of `to_json`."""
+        masking = fields["masking"]
+        nested = {
+            "masking": masking and Masking(**{**masking, "special_ids": tuple(masking["special_ids"])}),
+            "others": tuple(Padding(**other) for other in fields["others"]),
+        }
+        return cls(**{**fields, **nested})
+
+    def _collate_ids(
+        self, ids: np.ndarray, offsets: Offsets, flag_lists: pa.Array | None, keys: Keys
+    ) -> dict[str, np.ndarray]:
+        count = len(offsets) - 1
+        if flag_lists is None:
+            flags = np.full(len(ids), STARTS_WORD, np.uint8)
+        else:
+            flags, flag_offsets = _lists(FLAGS, flag_lists)
+            if not np.array_equal(flag_offsets, offsets):
+                raise LazyDataError(f"{FLAGS} and {IDS} differ in length; make the task give one flag for each id")
+        if len(keys) != count:
+            raise LazyDataError(f"{len(keys)} keys came with {count} instances; pass one key for each")
+        width = _width(IDS, offsets, self.length)
+        masking = self.masking
+        wanted = {
+            IDS: True,
+            "token_type_ids": self.token_type_ids,
+            "attention_mask": self.attention_mask,
+            "special_tokens_mask": self.special_tokens_mask,
+            "labels": masking is not None,
+        }
+        outputs = {name: np.empty((count if wanted[name] else 0, width), np.int64) for name in wanted}
+        _fill(
+            _frozen(ids, np.uint16 if ids.dtype == np.uint16 else np.int32),
+            _frozen(flags, np.uint8),
+            offsets,
+            _frozen(keys, np.uint64),
+            self.pad_id,
+            (float(masking.rate), masking.whole_word, masking.mask_id, masking.vocabulary_size)
+            if masking
+            else (0.0, False, 0, 0),
+            np.array(masking.special_ids if masking else (), np.int64),
+            *outputs.values(),
+        )
+        return {name: output for name, output in outputs.items() if wanted[name]}
+
+
+def _is_list(column: pa.Array) -> bool:
+    return isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)
+
+
+def _lists(name: str, column: pa.Array) -> tuple[np.ndarray, Offsets]:
+    if not _is_list(column) or column.null_count:
+        raise LazyDataError(f"{name} ({column.type}) is not a list in every instance; make the task give one for each")
+    if isinstance(column, pa.FixedSizeListArray):
+        column = column.cast(pa.large_list(column.type.value_type))
+    return ragged(column)
+
+
+def _frozen(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """A contiguous read-only view, so that the kernel is compiled for one kind of array only."""
+    view = np.ascontiguousarray(values, dtype).view()
+    view.flags.writeable = False
+    return view
+
+
+def _widen(values: np.ndarray) -> np.ndarray:
+    """A copy that the caller may write to."""
+    return values.astype(np.int64 if values.dtype.kind in "biu" else values.dtype)
+
+
+def _width(name: str, offsets: Offsets, length: int | None) -> int:
+    longest = int((offsets[1:] - offsets[:-1]).max(initial=0))
+    if length is not None and longest > length:
+        raise LazyDataError(
+            f"an instance has {longest} {name} but the layout pads to {length}; cut it in the task or raise the length"
+        )
+    return longest if length is None else length
+
+
+def _pad(values: np.ndarray, offsets: Offsets, padding: Padding) -> np.ndarray:
+    filled = np.arange(_width(padding.column, offsets, padding.length)) < np.diff(offsets)[:, None]
+    padded = np.full(filled.shape, padding.value, values.dtype)
+    padded[filled] = values
+    return padded
+
+
+@kernel
+def _fill(
+    ids: np.ndarray,
+    flags: NDArray[np.uint8],
+    offsets: Offsets,
+    keys: Keys,
+    pad_id: int,
+    settings: tuple[float, bool, int, int],
+    special_ids: NDArray[np.int64],
+    input_ids: NDArray[np.int64],
+    token_type_ids: NDArray[np.int64],
+    attention_mask: NDArray[np.int64],
+    special_tokens_mask: NDArray[np.int64],
+    labels: NDArray[np.int64],
+) -> None:
+    """Write each instance's row of every output that has rows. The loops are separate so that each vectorizes."""
+    scratch = np.empty(input_ids.shape[1], np.int64)
+    for row in range(len(keys)):
+        own_ids = ids[offsets[row] : offsets[row + 1]]
+        own_flags = flags[offsets[row] : offsets[row + 1]]
+        length = len(own_ids)
+        for position in range(length):
+            input_ids[row, position] = own_ids[position]
+        input_ids[row, length:] = pad_id
+        if len(token_type_ids):
+            for position in range(length):
+                token_type_ids[row, position] = own_flags[position] >> TYPE_SHIFT
+            token_type_ids[row, length:] = 0
+        if len(attention_mask):
+            attention_mask[row, :length] = 1
+            attention_mask[row, length:] = 0
+        if len(special_tokens_mask):
+            for position in range(length):
+                special_tokens_mask[row, position] = own_flags[position] & TEMPLATE != 0
+            special_tokens_mask[row, length:] = 1
+        if len(labels):
+            labels[row, :] = IGNORED
+            mask_instance(input_ids[row], labels[row], own_flags, keys[row], settings, special_ids, scratch)

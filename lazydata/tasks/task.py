@@ -1,0 +1,69 @@
+"""The protocol that turns rows into training instances."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lazydata.errors import LazyDataError
+from lazydata.rng import Keys
+from lazydata.tasks.layout import Layout
+
+
+class Task(ABC):
+    """Base class of everything that `.build` accepts. A subclass sets `columns` and defines `build`.
+
+    A task must pickle, and `build` is called from several threads at once.
+    """
+
+    columns: tuple[str, ...]
+    """The columns that `build` reads."""
+
+    layout: Layout = Layout()
+    """How instances become a batch."""
+
+    @abstractmethod
+    def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
+        """Return the instances of `rows` and, ascending, the index of the row that each came from.
+
+        A row's instances may depend only on that row and its random key in `keys`, never on its neighbours.
+        Add to `counts["tokens"]` and, for whatever is left out, to `counts["dropped.<reason>_<unit>"]`.
+        Raise `RowError(message, index)` for a bad row.
+        """
+
+    def describe(self) -> dict[str, Any]:
+        """Flat JSON of whatever shapes the instances. A saved state is refused when this differs.
+
+        The default is the class's name and the public attributes that are numbers or strings.
+        """
+        options = {
+            name: value
+            for name, value in vars(self).items()
+            if not name.startswith("_") and isinstance(value, str | int | float)
+        }
+        return {"task": type(self).__name__, **options}
+
+    def prepare(self) -> None:
+        """Build tables and load kernels. Called before any thread starts, possibly more than once."""
+        self.layout.prepare()
+
+    def info(self) -> dict[str, Any]:
+        """Facts for `stats()` that are not counts."""
+        return {}
+
+
+def text_column(rows: pa.RecordBatch, name: str) -> pa.Array:
+    """Column `name` as `large_string`, refusing a column that holds anything but text and nulls."""
+    if name not in rows.schema.names:
+        raise LazyDataError(f"there is no column {name!r}, only {rows.schema.names}; pass the task one of those names")
+    column = rows.column(name)
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if column.type not in (pa.string(), pa.large_string(), pa.string_view(), pa.null()):
+        raise LazyDataError(
+            f"column {name!r} holds {column.type}, not text; name a column of strings or convert this one with .map"
+        )
+    return column.cast(pa.large_string())
