@@ -1,0 +1,131 @@
+"""One view of every kind of tokenizer that users pass, safe from what they do with theirs afterwards."""
+
+import hashlib
+import json
+import os
+import pickle
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from lazydata.errors import LazyDataError
+
+
+class Tokenizer:
+    """A transformers tokenizer, a `tokenizers.Tokenizer`, a folder, a `tokenizer.json` or a Hub name.
+
+    `backend` is a private `tokenizers.Tokenizer` that never pads or truncates, or None for a tokenizer written in
+    Python. `wrapper` is the transformers tokenizer, if there is one. A pickled copy gives exactly the same ids.
+    """
+
+    backend: tokenizers.Tokenizer | None
+
+    def __init__(self, what: Any) -> None:
+        if isinstance(what, Tokenizer):
+            self.__dict__.update(what.__dict__)
+            return
+        loaded = _load(os.fspath(what)) if isinstance(what, str | os.PathLike) else what
+        if isinstance(loaded, tokenizers.Tokenizer):
+            self.wrapper, self.backend = None, _twin(loaded, loaded.encode_special_tokens)
+        elif isinstance(getattr(loaded, "backend_tokenizer", None), tokenizers.Tokenizer):
+            self.wrapper, self.backend = loaded, _twin(loaded.backend_tokenizer, loaded.split_special_tokens)
+        elif hasattr(loaded, "convert_tokens_to_ids"):
+            self.wrapper, self.backend = loaded, None
+        else:
+            raise LazyDataError(
+                f"a {type(what).__name__} is not a tokenizer; pass a transformers tokenizer, "
+                "a tokenizers.Tokenizer, a folder or a Hub name"
+            )
+
+    @cached_property
+    def wrapper(self) -> Any:
+        # Reached only in a pickled copy, which imports transformers if and when it needs the wrapper.
+        wrapper = pickle.loads(self._pickled_wrapper)
+        if wrapper is not None and self.backend is not None:
+            wrapper.backend_tokenizer.model = self.backend.model
+        return wrapper
+
+    def serialized(self) -> str | None:
+        """The backend as JSON, or None if some part of the tokenizer is Python code."""
+        try:
+            return None if self.backend is None else self.backend.to_str()
+        except Exception:  # tokenizers has no narrower type for "custom components cannot be serialized".
+            return None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A short digest of what decides the ids, wherever the tokenizer was loaded from."""
+        serialized = self.serialized()
+        if self.backend is not None and serialized is not None:
+            facts = f"{self.backend.encode_special_tokens}{serialized}"
+        else:
+            owner = self.backend if self.wrapper is None else self.wrapper
+            options = getattr(owner, "init_kwargs", {})
+            switches = {name: on for name, on in options.items() if isinstance(on, bool) and name not in _LOADING}
+            facts = json.dumps([type(owner).__name__, switches, owner.get_vocab()], sort_keys=True)  # type: ignore[union-attr]
+        return hashlib.sha256(facts.encode()).hexdigest()[:16]
+
+    def __getstate__(self) -> dict[str, Any]:
+        serialized = self.serialized()
+        if serialized is None and self.wrapper is None:
+            raise LazyDataError("a tokenizer with custom Python parts cannot go to another process; use num_workers=0")
+        return {
+            "serialized": serialized,
+            "splits_special": self.backend is not None and self.backend.encode_special_tokens,
+            "wrapper": pickle.dumps(self.wrapper) if "wrapper" in self.__dict__ else self._pickled_wrapper,
+            "fingerprint": self.fingerprint,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._pickled_wrapper: bytes = state["wrapper"]
+        if state["serialized"] is None:
+            self.__dict__.update(Tokenizer(pickle.loads(self._pickled_wrapper)).__dict__)
+        else:
+            self.backend = _restore(state["serialized"])
+            self.backend.encode_special_tokens = state["splits_special"]
+        self.fingerprint = state["fingerprint"]
+
+
+_LOADING = ("is_local", "local_files_only", "from_slow", "trust_remote_code")
+
+
+def _load(name: str) -> Any:
+    path = Path(name).expanduser()
+    try:
+        if path.is_file():
+            return tokenizers.Tokenizer.from_file(str(path))
+        if (path / "tokenizer.json").is_file() and not any(path.glob("*config.json")):
+            return tokenizers.Tokenizer.from_file(str(path / "tokenizer.json"))
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(str(path) if path.is_dir() else name, trust_remote_code=False)
+    except Exception as error:  # tokenizers raises a bare Exception for a broken file.
+        raise LazyDataError(
+            f"cannot load the tokenizer {name!r}: {error}; pass a tokenizer.json, a folder written by "
+            "save_pretrained, or the name of a Hub model that you can access"
+        ) from error
+
+
+def _twin(original: tokenizers.Tokenizer, splits_special: bool) -> tokenizers.Tokenizer:
+    """A tokenizer with its own settings around the same live parts. A copy through JSON would shift Unigram scores."""
+    twin = tokenizers.Tokenizer(original.model)
+    for part in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+        setattr(twin, part, getattr(original, part))
+    added = original.get_added_tokens_decoder()
+    twin.add_tokens([added[token_id] for token_id in sorted(added)])
+    if any(twin.token_to_id(token.content) != token_id for token_id, token in added.items()):
+        raise LazyDataError("the tokenizer's added tokens have ids that it cannot reproduce; save it and load it again")
+    twin.encode_special_tokens = splits_special
+    return twin
+
+
+def _restore(serialized: str) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer.from_str(serialized)
+    if isinstance(backend.model, tokenizers.models.Unigram):
+        # The JSON parser of tokenizers misreads the last digit of some scores, which flips ties. Python's is exact.
+        model = json.loads(serialized)["model"]
+        pieces = [(piece, score) for piece, score in model["vocab"]]
+        backend.model = tokenizers.models.Unigram(pieces, model["unk_id"], model["byte_fallback"])
+    return backend
