@@ -1,0 +1,74 @@
+"""A cache that is bounded in bytes and shared between threads."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Cache:
+    """Forgets what was used longest ago. The newest entry always stays, even if it is over the budget alone."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._bytes = 0
+        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._loading: dict[Hashable, Future[Any]] = {}
+        # Reentrant, because the garbage collector may finish a dropped read while this thread holds the lock.
+        self._lock = threading.RLock()
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries or key in self._loading
+
+    def get(self, key: Hashable) -> Any:
+        with self._lock:
+            if key not in self._entries:
+                return None
+            self._entries.move_to_end(key)
+            return self._entries[key][0]
+
+    def pop(self, key: Hashable) -> Any:
+        with self._lock:
+            value, size = self._entries.pop(key, (None, 0))
+            self._bytes -= size
+            return value
+
+    def put(self, key: Hashable, value: Any, size: int) -> None:
+        with self._lock:
+            self.pop(key)
+            if self._max_bytes:
+                self._entries[key] = value, size
+                self._bytes += size
+            while self._bytes > self._max_bytes and len(self._entries) > 1:
+                self.pop(next(iter(self._entries)))
+
+    def load(self, key: Hashable, compute: Callable[[], T], weigh: Callable[[T], int]) -> T:
+        """The value for `key`. Threads that ask at once share one call of `compute`; a failure is not kept."""
+        with self._lock:
+            if key in self._entries:
+                return self.get(key)
+            theirs = self._loading.get(key)
+            if theirs is None:
+                ours = self._loading[key] = Future()
+        if theirs is not None:
+            return theirs.result()
+        try:
+            value = compute()
+            self.put(key, value, weigh(value))
+            ours.set_result(value)
+            return value
+        except BaseException as error:
+            ours.set_exception(error)
+            raise
+        finally:
+            with self._lock:
+                del self._loading[key]
+
+    def close(self) -> None:
+        """Drop everything, and keep nothing from now on."""
+        with self._lock:
+            self._max_bytes = self._bytes = 0
+            self._entries = OrderedDict()

@@ -1,0 +1,177 @@
+"""A source made of files, and its reader."""
+
+import hashlib
+import json
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
+
+import pyarrow as pa
+
+from lazydata.errors import LazyDataError, RowError
+from lazydata.sources.columns import Columns, MissingColumn
+from lazydata.sources.files import File, Handle, is_url, shown
+from lazydata.sources.formats import FORMATS, Layout, format_of
+from lazydata.sources.session import MB, Session
+from lazydata.sources.sharing import SharedBlock
+
+# A source this small comes round again so soon that its decoded rows are worth keeping.
+_TINY_SOURCE_BYTES = 2 * MB
+
+
+class Origin(Protocol):
+    """Where a source's files come from."""
+
+    @property
+    def name(self) -> str: ...
+
+    def resolve(self) -> list[File]: ...
+
+
+class FileSource:
+    def __init__(self, origin: Origin, columns: Columns, format: str | None, options: Mapping[str, Any]) -> None:
+        self._origin = origin
+        self._columns = columns
+        self._format = format
+        self._options = dict(options)
+        self._files: list[File] = []
+
+    @property
+    def name(self) -> str:
+        return self._origin.name
+
+    @property
+    def files(self) -> list[File]:
+        self.pin()
+        return self._files
+
+    def pin(self) -> None:
+        if not self._files:
+            files = self._origin.resolve()
+            for file in files:
+                self._format_of(file)
+            self._files = files
+
+    def describe(self) -> dict[str, Any]:
+        identities = [(file.name, file.size, self._format_of(file)) for file in self.files]
+        return {
+            "files": len(identities),
+            "bytes": sum(file.size for file in self.files),
+            "digest": hashlib.sha256(json.dumps(identities).encode()).hexdigest()[:16],
+            "columns": self._columns.describe(),
+            "options": self._options,
+        }
+
+    def open(self, session: Session, columns: Sequence[str] | None) -> "FileReader":
+        narrowed = self._columns.narrow(columns, self.name)
+        if not self._files:
+            session.call(self.pin)
+        return FileReader(self, session, narrowed)
+
+    def layout(self, handle: Handle, columns: Columns) -> Layout:
+        format = FORMATS[self._format_of(handle.file)]
+        options = {name: value for name, value in self._options.items() if name in format.options}
+        return format.layout(handle, columns.stored, **options)
+
+    def _format_of(self, file: File) -> str:
+        format = self._format or format_of(file.name)
+        if format is None:
+            raise LazyDataError(
+                f"the name of {shown(file.location)} tells no format that lazydata reads; "
+                f"if it is one of {list(FORMATS)}, pass that as format="
+            )
+        return format
+
+
+class FileReader:
+    def __init__(self, source: FileSource, session: Session, columns: Columns) -> None:
+        self._source = source
+        self._session = session
+        self._columns = columns
+        self._files = source.files
+        self._tiny = sum(file.size for file in self._files) <= _TINY_SOURCE_BYTES
+        # A block lives for as long as a lane reads it or the cache holds one of its batches.
+        self._shared: WeakValueDictionary[tuple[int, int], SharedBlock] = WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    @property
+    def file_count(self) -> int:
+        return len(self._files)
+
+    def blocks(self, file: int) -> Sequence[int | None]:
+        return self._layout(file).blocks
+
+    def read(self, file: int, block: int, rows: slice) -> Iterator[pa.RecordBatch]:
+        layout = self._layout(file)
+        with self._lock:
+            shared = self._shared.get((file, block))
+            if shared is None:
+                shared = self._shared[file, block] = SharedBlock(
+                    self._session,
+                    partial(self._decode, file, block),
+                    name=shown(self._files[file].location),
+                    rows=layout.blocks[block],
+                    decoder_bytes=layout.decoder_bytes(block),
+                    keep=self._tiny,
+                )
+        return shared.read(rows)
+
+    def prefetch(self, file: int, block: int | None) -> None:
+        # The system reads ahead in local files, and a block that is being shared has been fetched already.
+        if file < len(self._files) and is_url(self._files[file].location) and (file, block) not in self._shared:
+            self._session.read_ahead(partial(self._prefetch, file, block))
+
+    def locate(self, file: int, block: int, row: int) -> str:
+        try:
+            with self._naming(file):
+                place = self._layout(file).locate(block, row)
+        except LazyDataError:  # This is called to explain an error, which a second one must not hide.
+            place = f"row {row} of block {block}"
+        return f"{shown(self._files[file].location)}, {place}"
+
+    def _prefetch(self, file: int, block: int | None) -> None:
+        layout = self._layout(file)
+        if block is not None:
+            layout.prefetch(block)
+
+    def _layout(self, file: int) -> Layout:
+        def build() -> Layout:
+            with self._naming(file):
+                return self._source.layout(Handle(self._files[file], self._session), self._columns)
+
+        self._session.check()
+        return self._session.layouts.load((self, file), build, lambda layout: layout.nbytes)
+
+    def _decode(self, file: int, block: int) -> Iterator[pa.RecordBatch]:
+        row = 0
+        with self._naming(file, block):
+            for batch in self._layout(file).decode(block):
+                try:
+                    batch = self._columns.deliver(batch)
+                except RowError as error:
+                    raise LazyDataError(f"{self.locate(file, block, row + error.index)}: {error}") from None
+                row += len(batch)
+                yield batch
+
+    @contextmanager
+    def _naming(self, file: int, block: int | None = None) -> Iterator[None]:
+        """Turns what a format or a store raises into an error that names the source and the file."""
+        try:
+            yield
+        except MissingColumn as error:
+            raise LazyDataError(f"source {self._source.name} (file {self._files[file].name!r}) {error}") from None
+        except (OSError, pa.ArrowException, UnicodeError) as error:
+            self._session.check()
+            place = shown(self._files[file].location) if block is None else self._from(file, block)
+            remedy = (
+                "check that it exists and that you may read it"
+                if isinstance(error, FileNotFoundError | PermissionError)
+                else "if it is cut short or damaged, replace it; if its name hides its format, pass format="
+            )
+            raise LazyDataError(f"cannot read {place}: {str(error).strip()!r}; {remedy}") from error
+
+    def _from(self, file: int, block: int) -> str:
+        return f"{self.locate(file, block, 0)} onwards"

@@ -1,0 +1,150 @@
+"""Turns paths, globs, folders and URLs into a sorted list of files."""
+
+import glob
+import logging
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from lazydata.errors import LazyDataError
+from lazydata.sources.files import File, is_http, is_url, open_filesystem, shown
+from lazydata.sources.formats import FORMATS, format_of
+
+logger = logging.getLogger("lazydata")
+
+_NOT_DATA = re.compile(
+    r"(readme|licen[sc]e)(\.\w+)?|.*\.(md|crc)|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE
+)
+_SPLIT_WORDS = {
+    "train": {"train", "training"},
+    "validation": {"validation", "valid", "val", "dev"},
+    "test": {"test", "testing"},
+}
+
+
+@dataclass(frozen=True)
+class Locations:
+    """Absolute paths, globs and URLs. `split` chooses among the files of a folder."""
+
+    locations: tuple[str, ...] = field(repr=False)
+    split: str
+    format: str | None
+
+    @property
+    def name(self) -> str:
+        others = len(self.locations) - 1
+        return shown(self.locations[0]) + (f" and {others} more" if others else "")
+
+    def resolve(self) -> list[File]:
+        files = []
+        for location in self.locations:
+            if not is_http(location):
+                try:
+                    files += self._expand(location)
+                except OSError as error:
+                    raise LazyDataError(
+                        f"cannot list {shown(location)}: {error.strerror or type(error).__name__}; "
+                        "check that it exists and that you may read it"
+                    ) from error
+        if urls := list(filter(is_http, self.locations)):
+            from lazydata.sources.http import probe
+
+            files += probe(urls)
+        return sorted(set(files), key=lambda file: file.location)
+
+    def _expand(self, location: str) -> list[File]:
+        kind, found = _list_remote(location) if is_url(location) else _list_local(location)
+        if kind == "file":
+            return list(found.values())
+        if kind == "missing":
+            raise LazyDataError(
+                f"{shown(location)} does not exist; check the path, or for a Hub dataset write 'owner/name'"
+            )
+        names = [name for name in found if not _NOT_DATA.fullmatch(os.path.basename(name))]
+        if kind == "glob":
+            names = [name for name in names if not os.path.basename(name).startswith(".")]
+            names = [name for name in names if format_of(name) or not os.path.basename(name).startswith("_")]
+            if not names:
+                raise LazyDataError(f"no file matches {shown(location)}; check the pattern")
+        else:
+            names = self._of_split(self._data_files(names, location), location)
+        return [found[name] for name in names]
+
+    def _data_files(self, names: list[str], folder: str) -> list[str]:
+        names = [name for name in names if not re.search(r"(^|/)[._]", name)]
+        known = [name for name in names if format_of(name)]
+        data = [name for name in known if self.format in (None, format_of(name))]
+        if self.format and not data:
+            data = names
+        if not data:
+            raise LazyDataError(
+                f"the folder {shown(folder)} has no data files; check the path, or if their extension is unusual "
+                f"pass format= with one of {list(FORMATS)}"
+            )
+        if len(data) < len(names) and not self.format:
+            logger.warning("%s: leaving out files of unknown format: %s", shown(folder), sorted({*names} - {*data})[:5])
+        return data
+
+    def _of_split(self, names: list[str], folder: str) -> list[str]:
+        ours = next((words for words in _SPLIT_WORDS.values() if self.split in words), {self.split})
+        chosen = _mentioning(names, ours)
+        if self.split == "train":
+            # Files named for no split are training data, and so is a folder without any that are named for it.
+            held_out = _mentioning(names, _SPLIT_WORDS["validation"] | _SPLIT_WORDS["test"]) - chosen
+            return [name for name in names if not chosen or name not in held_out]
+        if not chosen:
+            raise LazyDataError(
+                f"no file in {shown(folder)} is named for the split {self.split!r}; its files include "
+                f"{sorted(names)[:5]}. Leave split= out, or name the files with a glob"
+            )
+        return list(chosen)
+
+
+def _mentioning(names: Sequence[str], words: set[str]) -> set[str]:
+    pattern = re.compile(rf"(?<![a-z])({'|'.join(map(re.escape, words))})(?![a-z])", re.IGNORECASE)
+    return set(filter(pattern.search, names))
+
+
+def _list_local(path: str) -> tuple[str, dict[str, File]]:
+    """What kind of thing `path` is, and its files; those of a folder by their path inside it."""
+
+    def file(path: str) -> File:
+        return File(path, os.path.getsize(path), os.path.basename(path))
+
+    if os.path.isdir(path):
+        inside = glob.glob("**", root_dir=path, recursive=True)
+        paths = {name.replace(os.sep, "/"): os.path.join(path, name) for name in inside}
+        return "folder", {name: file(path) for name, path in paths.items() if not os.path.isdir(path)}
+    if os.path.exists(path):
+        return "file", {path: file(path)}
+    if not glob.has_magic(path):
+        return "missing", {}
+    # Brackets in the name of a folder that exists are no pattern.
+    root = os.path.dirname(path)
+    while not os.path.isdir(root):
+        root = os.path.dirname(root)
+    matches = glob.glob(os.path.join(glob.escape(root), os.path.relpath(path, root)), recursive=True)
+    return "glob", {match: file(match) for match in matches if not os.path.isdir(match)}
+
+
+def _list_remote(url: str) -> tuple[str, dict[str, File]]:
+    filesystem, path = open_filesystem(url)
+    if filesystem.isfile(path):
+        kind, entries = "file", {path: filesystem.info(path)}
+    elif filesystem.isdir(path):
+        kind, entries = "folder", filesystem.find(path, detail=True)
+    elif glob.has_magic(path):
+        kind, entries = "glob", filesystem.glob(path, detail=True)
+    else:
+        return "missing", {}
+    # fsspec's paths leave out what else the URL holds, such as a host, a user or a chained store.
+    before, found, after = url.partition(path.lstrip("/"))
+    files = {}
+    for name, entry in entries.items():
+        if entry["type"] != "directory":
+            tail = after if "::" in after else ""
+            location = before + name.lstrip("/") + tail if found else filesystem.unstrip_protocol(name)
+            inside = name.removeprefix(path).lstrip("/") if kind == "folder" else name
+            files[inside] = File(location, entry["size"], os.path.basename(name))
+    return kind, files

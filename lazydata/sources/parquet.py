@@ -1,0 +1,67 @@
+"""Parquet: each row group is a block."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lazydata.sources.columns import require
+from lazydata.sources.files import Handle, Range
+from lazydata.sources.session import KB, MB
+
+# With a buffer, Arrow reads a column chunk page by page instead of whole.
+_BUFFER_BYTES = 64 * KB
+# Pages are mostly 1 MB, but older writers end one only every 1,024 values.
+_PAGE_BYTES, _PAGE_ROWS = MB, 1024
+_MAX_BATCH_ROWS = 16384
+_PARSED_FOOTER_GROWTH = 8
+
+
+class ParquetLayout:
+    def __init__(self, handle: Handle, columns: Sequence[str] | None) -> None:
+        self._handle = handle
+        with handle.open() as stored:
+            footer = pq.ParquetFile(stored, pre_buffer=False)
+            self._metadata = footer.metadata
+            require(columns, footer.schema_arrow.names)
+            paths = footer.reader.column_paths
+        self._leaves = [leaf for leaf, path in enumerate(paths) if columns is None or path[0] in columns]
+        self.blocks = [self._metadata.row_group(group).num_rows for group in range(self._metadata.num_row_groups)]
+        self._starts = [0, *accumulate(self.blocks)]
+        self.nbytes = 4 * KB + self._metadata.serialized_size * _PARSED_FOOTER_GROWTH
+
+    def decode(self, block: int) -> Iterator[pa.RecordBatch]:
+        stored_bytes = sum(chunk.total_uncompressed_size for chunk in self._chunks(block))
+        rows = self.blocks[block] * self._handle.session.batch_bytes // max(stored_bytes, 1)
+        with self._handle.open(self._ranges(block)) as stored:
+            reader = pq.ParquetFile(
+                stored,
+                metadata=self._metadata,
+                buffer_size=_BUFFER_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            ).reader
+            rows = max(1, min(rows, _MAX_BATCH_ROWS))
+            yield from reader.iter_batches(rows, [block], column_indices=self._leaves, use_threads=False)
+
+    def decoder_bytes(self, block: int) -> int:
+        sizes = [chunk.total_uncompressed_size for chunk in self._chunks(block)]
+        pages = sum(min(size, max(_PAGE_BYTES, size * _PAGE_ROWS // max(self.blocks[block], 1))) for size in sizes)
+        # A page is held compressed and plain, beside the dictionary.
+        return 3 * pages + (self._handle.session.request_bytes if self._handle.remote else 0)
+
+    def prefetch(self, block: int) -> None:
+        self._handle.prefetch(self._ranges(block))
+
+    def locate(self, block: int, row: int) -> str:
+        return f"row {self._starts[block] + row}"
+
+    def _chunks(self, block: int) -> list[pq.ColumnChunkMetaData]:
+        group = self._metadata.row_group(block)
+        return [group.column(leaf) for leaf in self._leaves]
+
+    def _ranges(self, block: int) -> Iterator[Range]:
+        for chunk in self._chunks(block):
+            start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
+            yield start, start + chunk.total_compressed_size

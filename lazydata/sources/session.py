@@ -1,0 +1,131 @@
+"""What all the readers of one running iterator share: a memory budget, threads and connections."""
+
+import contextlib
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, TypeVar
+
+from lazydata.errors import Closed, whole_number
+from lazydata.sources.cache import Cache
+
+if TYPE_CHECKING:
+    from lazydata.sources.http import HttpClient
+
+T = TypeVar("T")
+KB, MB = 1 << 10, 1 << 20
+THREAD_NAME = "lazydata-read"
+_READ_AHEAD_THREADS = 16
+_READ_AHEAD_BACKLOG = 256
+_JOIN_SECONDS = 1.0
+
+
+def _clamp(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))
+
+
+class Session:
+    """Create one in the process that uses it. `readers` is how many (lane, source) pairs will read at once."""
+
+    def __init__(self, *, readers: int = 1) -> None:
+        readers = whole_number("readers", readers)
+        fetch_budget = _clamp(readers * 16 * MB, 64 * MB, 256 * MB)
+        self.batch_bytes = _clamp(256 * MB // readers, 32 * KB, MB)
+        self.request_bytes = _clamp(fetch_budget // (4 * readers), 256 * KB, 4 * MB)
+        self.layouts = Cache(192 * MB)
+        self.fetched = Cache(fetch_budget)
+        self.batches = Cache(_clamp(readers * 32 * MB, 32 * MB, 256 * MB))
+        self.decoders = Cache(768 * MB)
+        self.counts: Counter[str] = Counter(bytes_fetched=0, requests=0, retries=0)
+        self._closed = False
+        self._changed = threading.Condition()
+        self._threads: list[threading.Thread] = []
+        self._backlog: deque[Callable[[], object]] = deque()
+        self._reading_ahead = 0
+        self._http: HttpClient | None = None
+
+    def check(self) -> None:
+        if self._closed:
+            raise Closed("the loader was closed; iterate over it again to read on")
+
+    def count(self, name: str, amount: int = 1) -> None:
+        with self._changed:
+            self.counts[name] += amount
+
+    def sleep(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed, seconds)
+        self.check()
+
+    @property
+    def http(self) -> "HttpClient":
+        from lazydata.sources.http import HttpClient
+
+        with self._changed:
+            self.check()
+            if self._http is None:
+                self._http = HttpClient(self)
+            return self._http
+
+    def call(self, work: Callable[[], T]) -> T:
+        """Run `work`, which may block for long, so that closing the session ends the wait for it."""
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+            with self._changed:
+                self._changed.notify_all()
+
+        with self._changed:
+            self.check()
+            self._start(run)
+            self._changed.wait_for(lambda: self._closed or outcome.done())
+        self.check()
+        return outcome.result()
+
+    def read_ahead(self, work: Callable[[], object]) -> None:
+        """Perhaps run `work` in the background. A failure is dropped: the read that needs the data will meet it."""
+        with self._changed:
+            if self._closed or len(self._backlog) >= _READ_AHEAD_BACKLOG:
+                return
+            self._backlog.append(work)
+            if self._reading_ahead < _READ_AHEAD_THREADS:
+                self._reading_ahead += 1
+                self._start(self._work_off_backlog)
+
+    def close(self) -> None:
+        """Make every read raise `Closed`, and release threads, sockets, files and memory."""
+        with self._changed:
+            self._closed = True
+            self._backlog.clear()
+            self._changed.notify_all()
+        if self._http:
+            self._http.interrupt()
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(0, deadline - time.monotonic()))
+        if self._http:
+            self._http.close()
+        for cache in self.decoders, self.batches, self.fetched, self.layouts:
+            cache.close()
+
+    def _start(self, target: Callable[[], None]) -> None:
+        thread = threading.Thread(target=target, name=THREAD_NAME, daemon=True)
+        thread.start()
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+
+    def _work_off_backlog(self) -> None:
+        while True:
+            with self._changed:
+                if not self._backlog:
+                    self._reading_ahead -= 1
+                    return
+                work = self._backlog.popleft()
+            with contextlib.suppress(Exception):
+                work()

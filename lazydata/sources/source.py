@@ -1,0 +1,89 @@
+"""Tells what kind of source a user means, and checks its options."""
+
+import os
+import re
+import sys
+from typing import Any
+
+from lazydata.errors import LazyDataError
+from lazydata.rows import Source
+from lazydata.sources.columns import ColumnChoice, Columns
+from lazydata.sources.file_source import FileSource
+from lazydata.sources.files import COMPRESSIONS, is_url, shown
+from lazydata.sources.formats import check_options, format_named, format_of
+from lazydata.sources.listing import Locations
+
+_REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_OTHER_FILE_ENDINGS = (*COMPRESSIONS, ".txt", ".csv", ".tsv", ".arrow", ".tfrecord", ".bz2", ".xz", ".zip", ".tar")
+
+
+def make_source(
+    what: Any,
+    config: str | None = None,
+    *,
+    split: str = "train",
+    columns: ColumnChoice = None,
+    format: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    **format_options: Any,
+) -> Source:
+    """The rows of a Hub repo, a path, glob, folder or URL, a list of those, or a `datasets` object. Opens nothing."""
+    for option, value in ("config", config), ("split", split), ("revision", revision):
+        if (value is not None or option == "split") and not (isinstance(value, str) and value):
+            raise LazyDataError(f"{option}={value!r} is not usable; pass its name as a string")
+    if not isinstance(token, str | bool | None) or (isinstance(token, str) and not re.fullmatch(r"[!-~]+", token)):
+        raise LazyDataError("token= is not usable; pass a Hub access token as a string without spaces or line breaks")
+    chosen = Columns.parse(columns)
+    format = None if format is None else format_named(format)
+    check_options(format_options, format)
+    hub_options = {"config": config, "revision": revision, "token": token}
+
+    if _is_datasets_object(what):
+        from lazydata.sources.objects import wrap
+
+        _refuse({**hub_options, "format": format, **format_options}, "a datasets object")
+        return wrap(what, split, chosen)
+    if is_hub_repo(what):
+        from lazydata.sources.hub import HubSplit
+
+        return FileSource(HubSplit(what, config, split, revision, token), chosen, format, format_options)
+    locations = tuple(map(_location, what if isinstance(what, list | tuple) else [what]))
+    if not locations:
+        raise LazyDataError("the list of files is empty; check the code that made it")
+    _refuse(hub_options, f"{shown(locations[0])}, which is not a Hub dataset (those are named 'owner/name')")
+    return FileSource(Locations(locations, split, format), chosen, format, format_options)
+
+
+def is_hub_repo(what: object) -> bool:
+    """Whether `what` is an `owner/name` that is neither on disk nor plainly the name of a file."""
+    return (
+        isinstance(what, str)
+        and _REPO_ID.fullmatch(what) is not None
+        and not (format_of(what) or what.lower().endswith(_OTHER_FILE_ENDINGS) or os.path.lexists(what))
+    )
+
+
+def _is_datasets_object(what: object) -> bool:
+    datasets = sys.modules.get("datasets")  # Whoever has such an object has imported the library.
+    return datasets is not None and isinstance(
+        what, datasets.Dataset | datasets.IterableDataset | datasets.DatasetDict | datasets.IterableDatasetDict
+    )
+
+
+def _location(what: object) -> str:
+    location = os.fspath(what) if isinstance(what, os.PathLike) else what
+    if not isinstance(location, str) or not location or "\0" in location:
+        described = repr(location) if isinstance(location, str) else f"a {type(what).__name__}"
+        raise LazyDataError(
+            f"{described} is not a source; pass a Hub repo, a path, a glob, a URL, a list of paths or a datasets "
+            "object (datasets.Dataset.from_list wraps rows, datasets.IterableDataset.from_generator a generator)"
+        )
+    location = location.removeprefix("file://")
+    return location if is_url(location) else os.path.abspath(os.path.expanduser(location))
+
+
+def _refuse(options: dict[str, Any], subject: str) -> None:
+    for option, value in options.items():
+        if value is not None:
+            raise LazyDataError(f"{option}= does not apply to {subject}; leave it out")
