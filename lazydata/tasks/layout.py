@@ -11,7 +11,8 @@ from lazydata.buffers import Offsets, list_array, ragged
 from lazydata.errors import LazyDataError
 from lazydata.jit import kernel
 from lazydata.rng import Keys
-from lazydata.tasks.masking import FLAGS, IGNORED, STARTS_WORD, TEMPLATE, TYPE_SHIFT, Masking, mask_instance
+from lazydata.tasks.masking import FLAGS, IGNORED, TEMPLATE, TYPE_SHIFT, Masking, mask_instance
+from lazydata.text.vocabulary import WORD_START
 
 IDS = "input_ids"
 
@@ -97,7 +98,7 @@ class Layout:
     ) -> dict[str, np.ndarray]:
         count = len(offsets) - 1
         if flag_lists is None:
-            flags = np.full(len(ids), STARTS_WORD, np.uint8)
+            flags = np.full(len(ids), WORD_START, np.uint8)
         else:
             flags, flag_offsets = _lists(FLAGS, flag_lists)
             if not np.array_equal(flag_offsets, offsets):
@@ -127,6 +128,13 @@ class Layout:
             *outputs.values(),
         )
         return {name: output for name, output in outputs.items() if wanted[name]}
+
+
+def padded_length(padding: str, max_length: int) -> int | None:
+    """The `Layout.length` for a task's option `padding`."""
+    if padding not in ("max_length", "longest"):
+        raise LazyDataError(f'padding={padding!r} is not known; pass "max_length" or "longest"')
+    return max_length if padding == "max_length" else None
 
 
 def _is_list(column: pa.Array) -> bool:

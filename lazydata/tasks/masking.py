@@ -1,18 +1,20 @@
 """Choosing and corrupting the tokens that a masked language model must predict."""
 
 from dataclasses import dataclass
+from numbers import Real
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lazydata.errors import LazyDataError
 from lazydata.jit import kernel
 from lazydata.rng import draw
+from lazydata.text.vocabulary import SPECIAL_TOKEN, WORD_START, Vocabulary
 
 # A byte per token, in the instances' column `token_flags`, says all that collation would otherwise ask a tokenizer.
 FLAGS = "token_flags"
-STARTS_WORD = 1
-SPECIAL = 2  # Never masked.
-TEMPLATE = 4  # Put around the text by the tokenizer, like [CLS]. Always SPECIAL too.
+# Its lowest bits are the vocabulary's WORD_START and SPECIAL_TOKEN; special tokens are never masked.
+TEMPLATE = 4  # Put around the text by the tokenizer, like [CLS]. Always special too.
 TYPE_SHIFT = 3  # The remaining bits are the token type id.
 
 IGNORED = -100  # The label that torch's losses skip.
@@ -33,8 +35,30 @@ class Masking:
     special_ids: tuple[int, ...]
 
 
+def masking_for(vocabulary: Vocabulary, *, mask: float, whole_word: bool) -> Masking | None:
+    """The masking that a task's options ask for; None for `mask=0`."""
+    if isinstance(mask, bool) or not isinstance(mask, Real) or not 0 <= mask <= 1:
+        raise LazyDataError(f"mask={mask!r} is not usable; pass the share of tokens to mask, from 0 to 1, such as 0.15")
+    if not isinstance(whole_word, bool):
+        raise LazyDataError(f"whole_word={whole_word!r} is not usable; pass True or False")
+    if not mask:
+        return None
+    if vocabulary.mask_id is None:
+        raise LazyDataError(
+            'the tokenizer has no mask token; add one, as in add_special_tokens({"mask_token": "[MASK]"}), '
+            "or pass mask=0"
+        )
+    return Masking(
+        rate=float(mask),
+        whole_word=whole_word,
+        mask_id=vocabulary.mask_id,
+        vocabulary_size=vocabulary.size,
+        special_ids=vocabulary.special_ids,
+    )
+
+
 @kernel
-def _below(bits: np.uint64, limit: int) -> np.int64:
+def below(bits: np.uint64, limit: int) -> np.int64:
     """A uniform number below `limit` from the high half of a draw."""
     return np.int64(((bits >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32))
 
@@ -52,31 +76,31 @@ def mask_instance(
     """Mask the first `len(flags)` of `ids` in place and label them. `starts` is scratch space of that length."""
     rate, whole_word, mask_id, vocabulary_size = settings
     length = len(flags)
-    forced = 0 if whole_word else STARTS_WORD
+    forced = 0 if whole_word else WORD_START
     words = min(length, 1)
     starts[:words] = 0
     for position in range(1, length):
         starts[words] = position
-        words += (flags[position] | forced) & STARTS_WORD
+        words += (flags[position] | forced) & WORD_START
 
     # A quota of words, rounded at random, gives each word the chance `rate` exactly. Filling a quota of tokens
     # would favour short words, and plain rounding would bias short instances.
-    quota = min(words, int(rate * words + _below(draw(key, 0), 1 << 30) / (1 << 30)))
+    quota = min(words, int(rate * words + below(draw(key, 0), 1 << 30) / (1 << 30)))
     for turn in range(quota):
-        pick = turn + _below(draw(key, 1 + 3 * turn), words - turn)
+        pick = turn + below(draw(key, 1 + 3 * turn), words - turn)
         position = starts[pick]
         starts[pick] = starts[turn]
         while True:
-            if not flags[position] & SPECIAL:
+            if not flags[position] & SPECIAL_TOKEN:
                 labels[position] = ids[position]
-                fate = _below(draw(key, 2 + 3 * position), 10)
+                fate = below(draw(key, 2 + 3 * position), 10)
                 if fate < 8:
                     ids[position] = mask_id
                 elif fate == 8:
-                    substitute = _below(draw(key, 3 + 3 * position), vocabulary_size - len(special_ids))
+                    substitute = below(draw(key, 3 + 3 * position), vocabulary_size - len(special_ids))
                     for special in special_ids:
                         substitute += substitute >= special
                     ids[position] = substitute
             position += 1
-            if position == length or (flags[position] | forced) & STARTS_WORD:
+            if position == length or (flags[position] | forced) & WORD_START:
                 break

@@ -1,0 +1,122 @@
+"""Sentence-order prediction with masking, the pretraining task of ALBERT."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from lazydata.buffers import utf8
+from lazydata.errors import LazyDataError, whole_number
+from lazydata.rng import Keys
+from lazydata.tasks import pairs
+from lazydata.tasks.framing import frame
+from lazydata.tasks.layout import Layout, padded_length
+from lazydata.tasks.masking import masking_for
+from lazydata.tasks.task import Task, text_column
+from lazydata.text.encoder import Encoder, Tokens
+from lazydata.text.sentences import Sentences, splitter
+from lazydata.text.vocabulary import Template, Vocabulary
+
+
+class SOP(Task):
+    """Pairs of adjacent runs of whole sentences, swapped half the time (`sentence_order_label` 1).
+
+    Batches have `input_ids`, `token_type_ids`, `attention_mask`, `labels` and `sentence_order_label`; with `mask=0`,
+    `special_tokens_mask` replaces `labels`. What does not fit in `max_length` starts the next pair, and a sentence
+    that fits with no neighbour is cut at a word. `sentences` is "auto", "bnlp" or a function from a text to its
+    sentences, `text` names the column, and `padding` is "max_length" or "longest".
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        max_length: int = 512,
+        mask: float = 0.15,
+        whole_word: bool = True,
+        sentences: str | Sentences = "auto",
+        text: str = "text",
+        padding: str = "max_length",
+    ) -> None:
+        if not isinstance(text, str):
+            raise LazyDataError(f"text={text!r} is not usable; pass the name of the column that holds the documents")
+        self.columns = (text,)
+        self._sentence_ends = splitter(sentences)
+        self._encoder = Encoder(tokenizer)
+        self._vocabulary = vocabulary = Vocabulary(self._encoder.tokenizer)
+        self._template = _pair_template(vocabulary)
+        max_length = whole_number("max_length", max_length, self._template.size + 2)
+        self._room = max_length - self._template.size
+        masking = masking_for(vocabulary, mask=mask, whole_word=whole_word)
+        self.layout = Layout(
+            pad_id=(vocabulary.eos_id or 0) if vocabulary.pad_id is None else vocabulary.pad_id,
+            length=padded_length(padding, max_length),
+            token_type_ids=True,
+            special_tokens_mask=masking is None,
+            masking=masking,
+        )
+        self._options = {
+            "max_length": max_length,
+            "mask": float(mask),
+            "whole_word": whole_word,
+            "sentences": "callable" if callable(sentences) else sentences,
+            "text": text,
+            "padding": padding,
+        }
+
+    def describe(self) -> dict[str, Any]:
+        return {"task": "sop", "tokenizer": self._encoder.tokenizer.fingerprint, **self._options}
+
+    def info(self) -> dict[str, Any]:
+        return {"tokenizer": self._encoder.path}
+
+    def prepare(self) -> None:
+        self._encoder.prepare()
+        # A null row reaches every kernel but neither the word table nor a user's sentence function.
+        rows = pa.record_batch({self.columns[0]: pa.nulls(1, pa.large_string())})
+        self.build(rows, np.zeros(1, np.uint64), Counter())
+        self.layout.prepare(self._vocabulary.id_type)
+
+    def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
+        texts = text_column(rows, self.columns[0])
+        keys = np.array(keys, np.uint64)
+        tokens, vocabulary = self._tokenize(texts, keys), self._vocabulary
+        traits = vocabulary.token_traits(tokens.ids)
+        plan, lost = pairs.plan_pairs(
+            tokens.ids, traits, tokens.bounds, tokens.marks, keys, self._room, vocabulary.split_closers
+        )
+        counts["tokens"] += len(tokens.ids)
+        dropped = {
+            "dropped.null_rows": texts.null_count,
+            "dropped.blank_rows": lost[pairs.EMPTY_ROWS] - texts.null_count,
+            "dropped.trailing_space_tokens": lost[pairs.SPACE_TOKENS],
+            "dropped.unpaired_tokens": lost[pairs.UNPAIRED_TOKENS],
+            "dropped.final_punctuation_tokens": lost[pairs.CLOSING_TOKENS],
+        }
+        counts.update({reason: int(count) for reason, count in dropped.items() if count})
+        columns = frame(self._template, tokens.ids, traits, plan[:, pairs.FIRST_START :], vocabulary.id_type)
+        columns["sentence_order_label"] = pa.array(plan[:, pairs.SWAPPED].astype(np.int8))
+        return pa.record_batch(columns), plan[:, pairs.ROW].copy()
+
+    def _tokenize(self, texts: pa.Array, keys: Keys) -> Tokens:
+        if not self._vocabulary.keeps_spacing:
+            return self._encoder.tokenize(texts, marks=self._sentence_ends(texts))
+        # With this tokenizer a document's first sentence would stand out as the one with no whitespace before it.
+        texts = pc.utf8_ltrim_whitespace(texts)
+        data, offsets = utf8(texts)
+        ends = self._sentence_ends(texts)
+        spacing, added = pairs.borrow_spacing(data, offsets, ends, keys)
+        prefixes = pa.LargeStringArray.from_buffers(len(texts), pa.py_buffer(added), pa.py_buffer(spacing))
+        texts = pc.binary_join_element_wise(prefixes, texts, pa.scalar("", pa.large_string()))
+        return self._encoder.tokenize(texts, marks=ends + added[np.searchsorted(offsets, ends, "right")])
+
+
+def _pair_template(vocabulary: Vocabulary) -> Template:
+    """The tokenizer's own; BERT's for one that has those tokens but no template, as after training."""
+    cls_id, sep_id = vocabulary.cls_id, vocabulary.sep_id
+    if vocabulary.pair.size or cls_id is None or sep_id is None:
+        return vocabulary.pair
+    return Template(((cls_id,), (sep_id,), (sep_id,)), ((0,), (0,), (1,)), (0, 1))

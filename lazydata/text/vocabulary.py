@@ -1,0 +1,189 @@
+"""What tasks need to know of a tokenizer besides its ids: special tokens, templates and where words start."""
+
+import codecs
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from lazydata.errors import LazyDataError
+from lazydata.jit import kernel
+from lazydata.text.tokenizer import Tokenizer
+
+# The bits of `Vocabulary.traits`.
+WORD_START = 1
+SPECIAL_TOKEN = 2
+WORD_END = 4  # Whatever follows starts a word.
+BLANK = 8  # Nothing but whitespace.
+CLOSING = 16  # Ends with a sentence terminator, a closing quote or a closing bracket.
+
+_SPELLINGS = {
+    "pad": ("[PAD]", "<pad>", "<|pad|>", "<|padding|>"),
+    "mask": ("[MASK]", "<mask>", "<|mask|>"),
+    "cls": ("[CLS]", "<cls>", "<s>"),
+    "sep": ("[SEP]", "<sep>", "</s>"),
+    "eos": ("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>"),
+    "unk": ("[UNK]", "<unk>"),
+}
+_CLOSERS = ".!?…।॥؟۔。｡！？\"')]’”»）」』"
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\x{3001}-\x{303F}\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF1F}]"
+
+# Byte-level vocabularies spell the bytes that do not print with the characters from U+0100 on.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_TO_BYTES = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+
+
+class Template(NamedTuple):
+    """How a tokenizer frames one text or two: `ids[0]`, a text, `ids[1]` and so on.
+
+    `types` has the token type of each of `ids`, and `text_types` that of each text.
+    """
+
+    ids: tuple[tuple[int, ...], ...]
+    types: tuple[tuple[int, ...], ...]
+    text_types: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        """The number of tokens added."""
+        return sum(map(len, self.ids))
+
+
+class Vocabulary:
+    """Facts about a tokenizer's ids. A special token that it lacks has the id None."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        backend, wrapper = tokenizer.backend, tokenizer.wrapper
+        self._ids: dict[str, int] = wrapper.get_vocab() if backend is None else backend.get_vocab()
+        added = wrapper.added_tokens_decoder if backend is None else backend.get_added_tokens_decoder()
+        self._added = [token_id for token_id in added if not added[token_id].special]
+        self.size = max(self._ids.values(), default=-1) + 1
+        self.id_type = np.uint16 if self.size <= 1 << 16 else np.int32
+
+        named = {role: self._find(role) for role in _SPELLINGS}
+        self.pad_id, self.mask_id, self.eos_id = named["pad"], named["mask"], named["eos"]
+        self.cls_id, self.sep_id = named["cls"], named["sep"]
+        self._probe = self._find_probe()
+        self.single, self.pair = self._template(1), self._template(2)
+        special = {*named.values(), *added.keys() - self._added, *getattr(wrapper, "all_special_ids", ())}
+        special.update(*self.single.ids, *self.pair.ids)
+        self.special_ids = tuple(sorted(token_id for token_id in special if token_id is not None))
+
+    @cached_property
+    def traits(self) -> NDArray[np.uint8]:
+        """The trait bits of each id."""
+        spellings = [""] * self.size
+        for spelling, token_id in self._ids.items():
+            spellings[token_id] = spelling
+        tokens = pa.array(spellings, pa.string())
+        marker = max(("##", "▁", "Ġ", "</w>"), key=lambda marker: _matches(tokens, marker).sum())
+        model = getattr(self._tokenizer.backend, "model", None)
+        prefix = getattr(model, "continuing_subword_prefix", None)
+        if prefix or (marker == "##" and _matches(tokens, "^##[^#]").any()):
+            starts = ~pc.starts_with(tokens, prefix or marker).to_numpy(zero_copy_only=False)
+            texts = pc.if_else(starts, tokens, pc.utf8_slice_codeunits(tokens, len(prefix or marker)))
+        elif not _matches(tokens, "^[▁Ġ]|</w>$").any():
+            starts, texts = np.ones(self.size, bool), tokens
+        else:
+            if marker == "Ġ":
+                texts = pa.array([_decode(spelling.translate(_TO_BYTES)) for spelling in spellings], pa.string())
+            else:
+                texts = pc.replace_substring(tokens, marker, "\n" if marker == "</w>" else " ")
+                texts = pc.replace_substring(texts, "<0x0A>", "\n")
+            starts = _matches(texts, r"^\s")
+
+        traits = (
+            WORD_START * (starts | _matches(texts, f"^{_UNSPACED}"))
+            # A lone space is the first token of the word after it, but a line break is not.
+            + WORD_END * _matches(texts, rf"([\t\n\r]|{_UNSPACED}|\S )$")
+            + BLANK * _matches(texts, r"^\s+$")
+            + CLOSING * _matches(texts, "[" + _CLOSERS.replace("]", r"\]") + r"]\s*$")
+        ).astype(np.uint8)
+        traits[self._added] = WORD_START | WORD_END
+        special = list(self.special_ids)
+        traits[special] = traits[special] & WORD_START | SPECIAL_TOKEN
+        return traits
+
+    @cached_property
+    def split_closers(self) -> NDArray[np.int32]:
+        """The closing marks that byte-level tokens spell in pieces: a row of three ids each, -1 before a short one."""
+        spellings = [self._encode(self._probe + closer)[len(self._encode(self._probe)) :] for closer in _CLOSERS]
+        split = [
+            ids for ids in spellings if len(ids) in (2, 3) and not self.traits[ids[-1]] & (CLOSING | SPECIAL_TOKEN)
+        ]
+        return np.array([[-1, *ids][-3:] for ids in split], np.int32).reshape(-1, 3)
+
+    @cached_property
+    def keeps_spacing(self) -> bool:
+        """Whether a word's ids tell if a space, a line break or nothing came before it."""
+        return len({tuple(self._encode(before + self._probe)) for before in ("", " ", "\n")}) > 1
+
+    def token_traits(self, ids: NDArray[np.int32]) -> NDArray[np.uint8]:
+        """The traits of a run of tokens, with `WORD_START` also on each that follows a `WORD_END`."""
+        return _look_up(ids, self.traits)
+
+    def _find(self, role: str) -> int | None:
+        wrapper = self._tokenizer.wrapper
+        if wrapper is not None and role + "_token" in wrapper.special_tokens_map:
+            return self._ids.get(wrapper.special_tokens_map[role + "_token"])
+        return next((self._ids[spelling] for spelling in _SPELLINGS[role] if spelling in self._ids), None)
+
+    def _encode(self, text: str) -> list[int]:
+        backend = self._tokenizer.backend
+        if backend is None:
+            return self._tokenizer.wrapper.encode(text, add_special_tokens=False)
+        return backend.encode(text, add_special_tokens=False).ids
+
+    def _find_probe(self) -> str:
+        """A text that gives tokens even where the tokenizer has no unknown token."""
+        letters = (token for token in self._ids if token.isalnum())
+        probe = "a" if "a" in self._ids else min(letters, key=lambda token: (len(token), token), default="a")
+        if not self._ids or not self._encode(probe):
+            raise LazyDataError(f"the tokenizer gives no tokens for {probe!r}; pass a trained tokenizer")
+        return probe
+
+    def _template(self, count: int) -> Template:
+        texts, backend = [self._probe] * count, self._tokenizer.backend
+        if backend is None:
+            framed = self._tokenizer.wrapper(*texts, return_token_type_ids=True, return_special_tokens_mask=True)
+            ids, types, added = framed["input_ids"], framed["token_type_ids"], framed["special_tokens_mask"]
+        else:
+            encoding = backend.encode(*texts)
+            ids, types, added = encoding.ids, encoding.type_ids, encoding.special_tokens_mask
+        places = [place for place in range(len(ids)) if not added[place]]
+        length = len(places) // count
+        firsts = places[::length]
+        gaps = list(map(slice, [0, *(first + length for first in firsts)], [*firsts, len(ids)]))
+        return Template(
+            tuple(tuple(ids[gap]) for gap in gaps),
+            tuple(tuple(types[gap]) for gap in gaps),
+            tuple(types[first] for first in firsts),
+        )
+
+
+def _matches(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
+
+
+def _decode(latin: str) -> str:
+    """The text of a byte-level token. A character cut off at its end is completed, so that its script shows."""
+    raw = latin.encode("latin-1", "replace")
+    text, used = codecs.utf_8_decode(raw, "replace", False)
+    if used == len(raw):
+        return text
+    return text + (raw[used:] + b"\xa1\xa1\xa1").decode(errors="replace")[0] + "\ufffd"
+
+
+@kernel
+def _look_up(ids: NDArray[np.int32], table: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    traits = np.empty(len(ids), np.uint8)
+    previous = np.uint8(0)
+    for position in range(len(ids)):
+        own = table[np.uint32(ids[position])]
+        traits[position] = own | (previous & WORD_END != 0)
+        previous = own
+    return traits
