@@ -9,12 +9,14 @@ from lazydata.jit import kernel
 Bytes = NDArray[np.uint8]
 
 # Classes of characters. The three kinds of terminator come last, in rising order of certainty.
-OTHER, LOWER, DIGIT, SPACE, NEWLINE, CLOSER, COMMA, PERIOD, MARK, STOP = range(10)
+OTHER, LOWER, UPPER, DIGIT, SPACE, NEWLINE, OPENER, CLOSER, COMMA, PERIOD, MARK, STOP = range(12)
 _MEMBERS = {
     LOWER: "abcdefghijklmnopqrstuvwxyz",
+    UPPER: "ABCDEFGHIJKLMNOPQRSTUVWXYZ",
     DIGIT: "0123456789০১২৩৪৫৬৭৮৯०१२३४५६७८९",
     SPACE: "".join(filter(str.isspace, map(chr, range(0x3001)))),
     NEWLINE: "\n",
+    OPENER: "‘“„«‹",
     CLOSER: "\"')]}’”»›）］｝」』】》〉〕",
     COMMA: ",;，；、،",
     PERIOD: ".",
@@ -40,31 +42,31 @@ _PACKED_ABBREVIATIONS = np.array([int.from_bytes(word.encode(), "little") for wo
 
 
 @kernel
-def _character(data: Bytes, at: int, stop: int, classes: Bytes) -> tuple[int, int]:
+def _character(data: Bytes, at: int, stop: int) -> tuple[int, int]:
     """The class of the character at `at`, and where the next one starts."""
     if at >= stop:
         return OTHER, at
     lead = np.int64(data[at])
     if lead < 0x80:
-        return int(classes[lead]), at + 1
+        return int(_CLASSES[lead]), at + 1
     if 0xC0 <= lead < 0xE0 and at + 1 < stop:
-        return int(classes[(lead & 31) << 6 | data[at + 1] & 63]), at + 2
+        return int(_CLASSES[(lead & 31) << 6 | data[at + 1] & 63]), at + 2
     if 0xE0 <= lead < 0xF0 and at + 2 < stop:
-        return int(classes[(lead & 15) << 12 | (data[at + 1] & 63) << 6 | data[at + 2] & 63]), at + 3
+        return int(_CLASSES[(lead & 15) << 12 | (data[at + 1] & 63) << 6 | data[at + 2] & 63]), at + 3
     return OTHER, at + 1
 
 
 @kernel
-def _class_before(data: Bytes, at: int, start: int, classes: Bytes) -> tuple[int, int]:
+def _class_before(data: Bytes, at: int, start: int) -> tuple[int, int]:
     """The class of the character that ends at `at`, and where it starts."""
     first = at - 1
     while first > start and data[first] & 0xC0 == 0x80:
         first -= 1
-    return np.int64(_character(data, first, at, classes)[0]), first  # type: ignore[return-value]
+    return np.int64(_character(data, first, at)[0]), first  # type: ignore[return-value]
 
 
 @kernel
-def _abbreviates(data: Bytes, period: int, start: int, abbreviations: NDArray[np.int64]) -> bool:
+def _abbreviates(data: Bytes, period: int, start: int) -> bool:
     """Whether the period belongs to the word before it: an initial, a listed word, or a short Indic word."""
     at, packed = period, 0
     while at > start and period - at < 7 and 0x61 <= data[at - 1] | 0x20 <= 0x7A:
@@ -72,7 +74,7 @@ def _abbreviates(data: Bytes, period: int, start: int, abbreviations: NDArray[np
         packed = packed << 8 | int(data[at])
     if period - at == 1:
         return at == start or data[at - 1] in (0x20, 0x0A, 0x22, 0x28, 0x2D, 0x2E)
-    for abbreviation in abbreviations:
+    for abbreviation in _PACKED_ABBREVIATIONS:
         if packed == abbreviation:
             return True
     # Devanagari and Bengali end sentences with a danda, and spell initials with up to six characters.
@@ -94,30 +96,45 @@ def _flag(data: Bytes, flags: Bytes) -> None:
 
 
 @kernel
-def _judge(
-    data: Bytes, at: int, start: int, stop: int, classes: Bytes, abbreviations: NDArray[np.int64]
-) -> tuple[int, int]:
+def _list_nonzero(words: NDArray[np.int64], indices: NDArray[np.int64]) -> int:
+    """`np.flatnonzero` into `indices`, with no branch to mispredict. Returns the count."""
+    count = 0
+    for i in range(len(words)):
+        indices[np.uint64(count)] = i
+        count += words[i] != 0
+    return count
+
+
+@kernel
+def _judge(data: Bytes, at: int, start: int, stop: int) -> tuple[int, int]:
     """The sentence end that the character at `at` makes in the text `start:stop` (or 0), and where to scan on."""
-    kind, end = _character(data, at, stop, classes)
+    kind, end = _character(data, at, stop)
     if kind == NEWLINE:
         end = at
         while end > start:
-            before, first = _class_before(data, end, start, classes)
+            before, first = _class_before(data, end, start)
             if before != SPACE:
                 break
             end = first
     elif kind >= PERIOD:
         while True:
-            following, after = _character(data, end, stop, classes)
+            following, after = _character(data, end, stop)
             if following < PERIOD and following != CLOSER:
                 break
             kind, end = max(kind, following), after
+        # Quotes that lean on no following word close the sentence, whatever their shape, even after a space.
+        following, after = _character(data, end + 1 if end < stop and data[end] == 0x20 else end, stop)
+        while following in (OPENER, CLOSER):
+            quotes_end = after
+            following, after = _character(data, quotes_end, stop)
+            if following in (SPACE, NEWLINE) or quotes_end == stop:
+                end = quotes_end
     else:
         return 0, end
 
     resume, newlines = end, 0
     while True:
-        following, after = _character(data, resume, stop, classes)
+        following, after = _character(data, resume, stop)
         if following not in (SPACE, NEWLINE):
             break
         resume, newlines = after, newlines + (following == NEWLINE)
@@ -129,13 +146,13 @@ def _judge(
     elif following == COMMA:
         ends = False
     elif kind == STOP:  # Between digits a danda is a slash: ১০।১২ is "10 or 12".
-        ends = not (
-            resume == end and following == DIGIT and at > start and _class_before(data, at, start, classes)[0] == DIGIT
-        )
+        ends = not (resume == end and following == DIGIT and at > start and _class_before(data, at, start)[0] == DIGIT)
     elif resume == end or following in (LOWER, PERIOD):
         ends = False
+    elif kind == PERIOD and data[at + 1] == 0x2E:  # An ellipsis is more often a pause.
+        ends = following == UPPER
     else:
-        ends = kind == MARK or end > at + 1 or not _abbreviates(data, at, start, abbreviations)
+        ends = kind == MARK or end > at + 1 or not _abbreviates(data, at, start)
     return (end if ends else 0), resume
 
 
@@ -143,10 +160,9 @@ def _judge(
 def _scan(
     data: Bytes,
     offsets: Offsets,
-    classes: Bytes,
-    abbreviations: NDArray[np.int64],
     flags: Bytes,
     words: NDArray[np.int64],
+    indices: Offsets,
     ends: Offsets,
 ) -> int:
     """Fill `ends` and return how many there are, even if they do not all fit. `words` is a view of `flags`."""
@@ -154,14 +170,18 @@ def _scan(
     for base in range(0, len(data), _BLOCK):
         block = data[base : base + _BLOCK + 1]
         _flag(block, flags)
-        for word in range((len(block) + 6) // 8):
-            if words[word] == 0:
-                continue
-            for at in range(base + 8 * word, base + min(8 * word + 8, len(block) - 1)):
-                if flags[at - base] and at >= resume:
+        flags[len(block) - 1 :] = 0
+        for index in range(_list_nonzero(words, indices)):
+            word = indices[index]
+            flagged = words[word]
+            while flagged:
+                # The lowest flag, 1 << 8k, shifts byte 7 - k of this constant, which is k, to the top.
+                at = base + 8 * word + ((flagged & -flagged) * 0x0001020304050607 >> 56)
+                flagged &= flagged - 1
+                if at >= resume:
                     while at >= offsets[text + 1]:
                         text += 1
-                    end, resume = _judge(data, at, offsets[text], offsets[text + 1], classes, abbreviations)
+                    end, resume = _judge(data, at, offsets[text], offsets[text + 1])
                     if end:
                         if count < len(ends):
                             ends[count] = end
@@ -171,10 +191,11 @@ def _scan(
 
 def sentence_ends(data: Bytes, offsets: Offsets) -> Offsets:
     """Ascending positions in `data` where a sentence ends and more of the same text follows."""
-    flags = np.zeros(_BLOCK, np.uint8)
+    # Scratch space is made here because allocating inside a kernel is slow to compile.
+    flags, indices = np.zeros(_BLOCK, np.uint8), np.empty(_BLOCK // 8, np.int64)
     count = len(data) // 32
     while True:
         ends = np.empty(count, np.int64)
-        count = _scan(data, offsets, _CLASSES, _PACKED_ABBREVIATIONS, flags, flags.view(np.int64), ends)
+        count = _scan(data, offsets, flags, flags.view(np.int64), indices, ends)
         if count <= len(ends):
             return ends[:count]
