@@ -2,25 +2,21 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from lazydata.buffers import Offsets, utf8
-from lazydata.errors import LazyDataError
-from lazydata.text.tokenizer import Tokenizer
+from lazydata.errors import LazyDataError, RowError
+from lazydata.text.fast.engine import Engine, Entangled
+from lazydata.text.fast.pipeline import Unsupported, read_pipeline
+from lazydata.text.tokenizer import Tokenizer, Tokens
 
+__all__ = ["Encoder", "Tokens"]
 
-class Tokens(NamedTuple):
-    """Text `i` has the tokens `bounds[i]:bounds[i + 1]`. What was not asked for is empty."""
-
-    ids: NDArray[np.int32]
-    bounds: Offsets
-    marks: Offsets
-    starts: NDArray[np.int32]
-    ends: NDArray[np.int32]
+_SLICE_BYTES = 2 << 20  # Bounds the scratch memory of a call, and keeps its passes in the processor's cache.
 
 
 class Encoder:
@@ -31,6 +27,7 @@ class Encoder:
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = Tokenizer(tokenizer)
+        self._route: Engine | str | None = None  # The fast path, or the reason why there is none.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Encoder, (self.tokenizer,)
@@ -38,10 +35,13 @@ class Encoder:
     @property
     def path(self) -> str:
         """Which code does the work: "fast (model)" or "tokenizer (reason)"."""
-        return "tokenizer (no kernels)"
+        route = self._find_route()
+        return f"fast ({route.model})" if isinstance(route, Engine) else f"tokenizer ({route})"
 
     def prepare(self) -> None:
         """Build the tables and load the kernels now, and not at the first text. The word table stays empty."""
+        if isinstance(route := self._find_route(), Engine):
+            route.load_kernels()
 
     def encode(self, texts: Sequence[str | None] | pa.Array | pa.ChunkedArray) -> pa.LargeListArray:
         """A list of int32 ids for each text, without special tokens. Nulls stay null."""
@@ -59,6 +59,45 @@ class Encoder:
         """
         data, offsets = utf8(texts)
         marks = np.array(() if marks is None else marks, np.int64)
+        large = np.flatnonzero(np.diff(offsets[:-1] // _SLICE_BYTES)) + 1
+        return self._in_slices(data, offsets, marks, spans, [0, *large.tolist(), len(texts)])
+
+    def _find_route(self) -> Engine | str:
+        # Threads that race here each build one and the last stays, which is safer across a fork than a lock.
+        if self._route is None:
+            try:
+                self._route = Engine(read_pipeline(self.tokenizer))
+            except Unsupported as reason:
+                self._route = str(reason)
+        return self._route
+
+    def _in_slices(
+        self, data: NDArray[np.uint8], offsets: Offsets, marks: Offsets, spans: bool, rows: list[int]
+    ) -> Tokens:
+        """Tokenize the texts between each two of `rows` on their own, and join the results."""
+        if len(rows) == 2:
+            return self._slice(data, offsets, marks, spans)
+        parts, total = [], 0
+        first_marks = [0, *np.searchsorted(marks, offsets[rows[1:-1]]), len(marks)]
+        for (low, high), own in zip(pairwise(rows), pairwise(first_marks), strict=True):
+            start, end = offsets[low], offsets[high]
+            try:
+                part = self._slice(data[start:end], offsets[low : high + 1] - start, marks[slice(*own)] - start, spans)
+            except RowError as error:
+                error.index += low
+                raise
+            parts.append(part._replace(bounds=part.bounds[1 if low else 0 :] + total, marks=part.marks + total))
+            total += len(part.ids)
+        return Tokens(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _slice(self, data: NDArray[np.uint8], offsets: Offsets, marks: Offsets, spans: bool) -> Tokens:
+        if isinstance(route := self._find_route(), Engine):
+            try:
+                return route.tokenize(data, offsets, marks, spans)
+            except (Entangled, UnicodeDecodeError):
+                # Halving narrows the trouble down to one text, for the tokenizer to do or to name in an error.
+                if (rows := len(offsets) - 1) > 1:
+                    return self._in_slices(data, offsets, marks, spans, [0, rows // 2, rows])
         return _through_tokenizer(self.tokenizer, data, offsets, marks, spans)
 
 
@@ -84,15 +123,19 @@ def _through_tokenizer(
         raise LazyDataError("a tokenizer written in Python gives no character offsets; use a fast tokenizer")
     ids, places = [np.empty(0, np.int32)], [np.empty((0, 2), np.int32)]
     bounds, found = np.zeros(len(offsets), np.int64), np.empty_like(marks)
-    first_mark = np.searchsorted(marks, offsets)
+    first_mark = [*np.searchsorted(marks, offsets[:-1]), len(marks)]
     for row, (start, end) in enumerate(pairwise(offsets)):
         raw, own = data[start:end], slice(first_mark[row], first_mark[row + 1])
         cuts = marks[own] - start
+        try:
+            text = raw.tobytes().decode()
+        except UnicodeDecodeError as error:
+            raise RowError(f"a text is not valid UTF-8 ({error}); repair or filter out the row", row) from error
         if tokenizer.backend is None:
             row_ids, found[own] = _in_python(tokenizer.wrapper, raw.tobytes(), cuts)
         else:
             # The batch methods would start a thread pool, which warns or hangs in a forked worker.
-            encoding = tokenizer.backend.encode(raw.tobytes().decode(), add_special_tokens=False)
+            encoding = tokenizer.backend.encode(text, add_special_tokens=False)
             row_ids = encoding.ids
             if spans or len(cuts):
                 place = np.array(encoding.offsets, np.int32).reshape(-1, 2)

@@ -6,11 +6,24 @@ import os
 import pickle
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
+from lazydata.buffers import Offsets
 from lazydata.errors import LazyDataError
+
+
+class Tokens(NamedTuple):
+    """Text `i` has the tokens `bounds[i]:bounds[i + 1]`. What was not asked for is empty."""
+
+    ids: NDArray[np.int32]
+    bounds: Offsets
+    marks: Offsets
+    starts: NDArray[np.int32]
+    ends: NDArray[np.int32]
 
 
 class Tokenizer:

@@ -1,0 +1,140 @@
+"""Drives the kernels, and steps in when they meet a new character, a word they cannot prove or a full table."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazydata.buffers import Offsets
+from lazydata.text.fast.alphabet import Alphabet
+from lazydata.text.fast.models import new_work
+from lazydata.text.fast.pipeline import Pipeline, Unsupported
+from lazydata.text.fast.spell import WANTED_SLOTS, Rules
+from lazydata.text.fast.table import FULL, PADDING, Table, add_word, cut, gather, new_table, resolve
+from lazydata.text.fast.vocabulary import build_vocabulary
+from lazydata.text.tokenizer import Tokens
+
+TABLE_BYTES = 60 << 20
+_LEARNING_ROUNDS = 12
+_ANCHOR = "a"  # Goes before a word that is sent to the tokenizer, lest it be taken for the start of a text.
+
+
+class Entangled(Exception):
+    """A word changes the tokens or offsets of the words around it, so its text cannot be cut."""
+
+
+class _Chunk(NamedTuple):
+    text: NDArray[np.uint8]  # Padded.
+    words: Offsets
+    longest: int
+    wanted: Offsets
+
+
+class Engine:
+    """The fast path for one pipeline. It takes no lock, so threads may share it and a fork may happen at any time."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.model: str = pipeline.model["type"]
+        self._backend = pipeline.backend
+        self._alphabet = alphabet = Alphabet(pipeline)
+        self._vocabulary = build_vocabulary(pipeline)
+        pipeline.model = {}  # The tables replace it, at a fraction of the memory.
+        # ByteLevel would put a space before a line break that starts a word.
+        cuts_lines = alphabet.separates("\n") and not (pipeline.byte_level and pipeline.prefix == "first")
+        self._rules = Rules(
+            characters=alphabet.characters,
+            pairs=alphabet.pairs,
+            line_break=ord("\n" if cuts_lines else " "),
+            collapses=pipeline.has("spaces"),
+            prefixes_all=pipeline.prefix == "always",
+            prefixes_first=pipeline.prefix == "first",
+            trims=pipeline.trims,
+            keeps_first_space=pipeline.keeps_first_space,
+        )
+        if not alphabet.separates(" ") or not alphabet.is_solid(_ANCHOR):
+            raise Unsupported("a normalizer that changes spaces or plain letters")
+        try:
+            self._anchor_ids = self._backend.encode(_ANCHOR, add_special_tokens=False).ids
+        except Exception as error:  # The bare Exception of a model that has no unknown token.
+            raise Unsupported("no unknown token") from error
+        self._checks_wake = pipeline.has("graphemes")
+        self._table = new_table(TABLE_BYTES)
+
+    def load_kernels(self) -> None:
+        add_word(new_table(1 << 10), new_work(0), np.zeros(PADDING, np.uint8), 0, 0, 0)
+        self.tokenize(np.empty(0, np.uint8), np.zeros(1, np.int64), np.empty(0, np.int64), False)
+
+    def tokenize(self, data: NDArray[np.uint8], offsets: Offsets, marks: Offsets, spans: bool) -> Tokens:
+        """As `Encoder.tokenize`. Raises `Entangled`, or `UnicodeDecodeError` for broken text."""
+        text = np.concatenate([data, np.zeros(PADDING, np.uint8)])
+        wanted = np.zeros(WANTED_SLOTS, np.int64)
+        words, rows = np.empty(len(data) // 2 + len(offsets) + 1, np.int64), np.empty(len(offsets), np.int64)
+        for _ in range(_LEARNING_ROUNDS):
+            count, longest = cut(self._rules, text, offsets, wanted, words, rows)
+            if not self._learn(wanted):
+                break
+        chunk, records = _Chunk(text, words, longest, wanted), np.empty(count, np.int64)
+        table, size = self._table, TABLE_BYTES
+        while (total := self._find_records(table, chunk, records)) == FULL:
+            # Calls in flight keep the old table alive. A chunk too big for an empty one gets one of its own.
+            if size > TABLE_BYTES:
+                table = new_table(size)
+            elif table is self._table:
+                table = self._table = new_table(size)
+            else:
+                table = self._table
+            size *= 2
+        ids, found = np.empty(total + PADDING, np.int32), marks.copy()
+        starts, ends = np.empty((2, total if spans else 0), np.int32)
+        gather(table.arena, text, words, records, rows, found, (ids, starts, ends), spans)
+        return Tokens(ids[:total], rows, found, starts, ends)
+
+    def _learn(self, wanted: Offsets) -> bool:
+        keys = (wanted[wanted != 0] - 1).tolist()
+        wanted.fill(0)
+        self._alphabet.learn(keys)
+        return bool(keys)
+
+    def _find_records(self, table: Table, chunk: _Chunk, records: Offsets) -> int:
+        """Fill in every word's record. Returns the number of tokens, or FULL."""
+        shared = (self._rules, self._vocabulary, table, new_work(chunk.longest))
+        todo, total = np.arange(len(records)), 0
+        for _ in range(_LEARNING_ROUNDS):
+            left, tokens = resolve(shared, chunk.text, chunk.wanted, chunk.words, todo, records)
+            if left == FULL:
+                return FULL
+            todo, total = todo[:left], total + tokens
+            if not left or not self._learn(chunk.wanted):
+                break
+        seen: dict[tuple[bytes, int], int] = {}
+        for word, start, end in zip(*np.array([todo, chunk.words[todo], chunk.words[todo + 1]]).tolist(), strict=True):
+            key = chunk.text[start >> 1 : end >> 1].tobytes(), start & 1
+            if key not in seen:
+                seen[key] = self._delegate(table, *key)
+            if seen[key] == FULL:
+                return FULL
+            records[word] = seen[key]
+            total += int(table.arena[seen[key] + 1])
+        return total
+
+    def _delegate(self, table: Table, raw: bytes, first: int) -> int:
+        """Have the tokenizer do one word, and record the result."""
+        word = raw.decode()
+        lead, skip = ("", 0) if first else (_ANCHOR, len(self._anchor_ids))
+        encoding = self._backend.encode(lead + word, add_special_tokens=False)
+        ids, places = encoding.ids, encoding.offsets
+        if ids[:skip] != self._anchor_ids[:skip]:
+            raise Entangled
+        if self._checks_wake and self._alphabet.is_solid(word[-1]):
+            self._check_wake(lead + word, ids)
+        starts, ends = np.array(places[skip:], np.int32).reshape(-1, 2).T - len(lead)
+        work = new_work(0)._replace(ids=np.array(ids[skip:], np.int32), firsts=starts.copy(), stops=ends.copy())
+        padded = np.frombuffer(bytearray(raw + bytes(PADDING)), np.uint8)
+        return add_word(table, work, padded, len(raw) << 1 | first, len(starts), len(word))
+
+    def _check_wake(self, text: str, ids: list[int]) -> None:
+        """Precompiled can swallow the end of a word, and a deletion at its start shifts every later offset."""
+        followed = self._backend.encode(f"{text} {_ANCHOR}", add_special_tokens=False)
+        alone = self._backend.encode(f"{_ANCHOR} {_ANCHOR}", add_special_tokens=False)
+        if followed.ids != ids + alone.ids[len(self._anchor_ids) :] or followed.offsets[-1][1] != len(text) + 2:
+            raise Entangled

@@ -1,0 +1,119 @@
+"""Machine operations that Numba lacks: raw pointers, wide loads, prefetching and atomics.
+
+Inner loops take pointers because an array costs two atomic reference counts per call and a sign check per index.
+Nothing here checks bounds, and the caller keeps the arrays alive.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
+
+Pointer = Any
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+SCATTER = 0x2545F4914F6CDD1D  # An odd multiplier for hashing; the high bits of a product are the well mixed ones.
+
+
+def helper(function: _Function) -> _Function:
+    """Compile `function` into the kernels that call it, without the cost of a Python entry point."""
+    return cast(_Function, register_jitable(function))
+
+
+def _operation(result: Any, arguments: tuple[Any, ...], build: Callable[..., Any]) -> tuple[Any, Any]:
+    """What `intrinsic` wants, for an operation on `pointer[index]` whose other arguments are int64."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        value = build(builder, builder.gep(values[0], [values[1]]), *values[2:])
+        return context.get_dummy_value() if result is types.none else value
+
+    return result(arguments[0], *[types.int64] * (len(arguments) - 1)), generate
+
+
+@intrinsic
+def pointers(_: Any, group: Any) -> Any:
+    """The same tuple, with each array replaced by a pointer to its first item."""
+    kinds = [types.CPointer(kind.dtype) if isinstance(kind, types.Array) else kind for kind in group]
+    result = types.BaseTuple.from_types(kinds, getattr(group, "instance_class", None))
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        items = [
+            context.make_array(kind)(context, builder, item).data if isinstance(kind, types.Array) else item
+            for kind, item in zip(group, cgutils.unpack_tuple(builder, values[0]), strict=True)
+        ]
+        return context.make_tuple(builder, result, items)
+
+    return result(group), generate
+
+
+@intrinsic
+def load8(_: Any, pointer: Any, index: Any) -> Any:
+    """The eight bytes at `pointer[index]`, aligned or not."""
+
+    def build(builder: Any, address: Any) -> Any:
+        return builder.load(builder.bitcast(address, _I64.as_pointer()), align=1)
+
+    return _operation(types.int64, (pointer, index), build)
+
+
+@intrinsic
+def store8(_: Any, pointer: Any, index: Any, value: Any) -> Any:
+    def build(builder: Any, address: Any, value: Any) -> Any:
+        builder.store(value, builder.bitcast(address, _I64.as_pointer()), align=1)
+
+    return _operation(types.none, (pointer, index, value), build)
+
+
+@intrinsic
+def find64(_: Any, pointer: Any, index: Any, byte: Any) -> Any:
+    """One bit for each of the 64 bytes from `pointer[index]` on, set where it equals `byte`."""
+
+    def build(builder: Any, address: Any, byte: Any) -> Any:
+        row = ir.VectorType(_I8, 64)
+        one = builder.insert_element(row(None), builder.trunc(byte, _I8), _I32(0))
+        wanted = builder.shuffle_vector(one, one, ir.VectorType(_I32, 64)(None))
+        found = builder.icmp_unsigned("==", builder.load(builder.bitcast(address, row.as_pointer()), align=1), wanted)
+        return builder.bitcast(found, _I64)
+
+    return _operation(types.int64, (pointer, index, byte), build)
+
+
+@intrinsic
+def lowest_bit(_: Any, bits: Any) -> Any:
+    return types.int64(types.int64), lambda _, builder, __, values: builder.cttz(values[0], cgutils.true_bit)
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any, index: Any) -> Any:
+    def build(builder: Any, address: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [_I8.as_pointer(), _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.bitcast(address, _I8.as_pointer()), _I32(0), _I32(3), _I32(1)])
+
+    return _operation(types.none, (pointer, index), build)
+
+
+@intrinsic
+def acquire(_: Any, pointer: Any, index: Any) -> Any:
+    """Read an int64, and with it all that the thread which released it wrote before."""
+    return _operation(types.int64, (pointer, index), lambda builder, at: builder.load_atomic(at, "acquire", 8))
+
+
+@intrinsic
+def release(_: Any, pointer: Any, index: Any, value: Any) -> Any:
+    def build(builder: Any, address: Any, value: Any) -> Any:
+        builder.store_atomic(value, address, "release", 8)
+
+    return _operation(types.none, (pointer, index, value), build)
+
+
+@intrinsic
+def fetch_add(_: Any, pointer: Any, index: Any, amount: Any) -> Any:
+    def build(builder: Any, address: Any, amount: Any) -> Any:
+        return builder.atomic_rmw("add", address, amount, "monotonic")
+
+    return _operation(types.int64, (pointer, index, amount), build)

@@ -1,0 +1,138 @@
+"""WordPiece, Unigram and BPE on one piece of a word.
+
+Each reads `work.codes[start:end]`, appends tokens after the first `count`, and returns the new count, or DELEGATE.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lazydata.text.fast.machine import Pointer, helper
+from lazydata.text.fast.vocabulary import (
+    CONTINUATIONS,
+    ID_SHIFT,
+    NO_MERGE,
+    PIECES,
+    Vocabulary,
+    descend,
+    extend,
+    merge_slot,
+)
+
+DELEGATE = -1
+_LONGEST_BPE_PIECE = 512  # Merging is quadratic here; the tokenizer has a heap for longer pieces.
+
+
+class Work(NamedTuple):
+    """One call's scratch space. Each array has an item per symbol or per token of a word."""
+
+    codes: Pointer
+    kinds: Pointer
+    sources: Pointer  # Which of the word's characters each symbol came from.
+    ids: Pointer
+    firsts: Pointer  # Each token's first symbol,
+    stops: Pointer  # and the one after its last.
+    best: Pointer
+    links: Pointer
+
+
+def new_work(longest_word: int) -> Work:
+    size = longest_word + 8
+    codes, kinds, sources, ids, firsts, stops = np.empty((6, size), np.int32)
+    return Work(codes, kinds, sources, ids, firsts, stops, np.empty(size, np.float64), np.empty(size, np.int64))
+
+
+@helper
+def wordpiece(vocabulary: Vocabulary, work: Work, start: int, end: int, count: int) -> int:
+    trie, at, before = vocabulary.trie, start, count
+    while at < end and end - start <= vocabulary.max_characters:
+        node = PIECES if at == start else CONTINUATIONS
+        path, stop, found = node << 24, at, 0
+        for symbol in range(at, end):
+            path = extend(path, work.codes[symbol])
+            node = descend(trie, vocabulary.trie_mask, node, path, work.codes[symbol])
+            if trie[node] == 0:
+                break
+            if trie[node] >> ID_SHIFT:
+                stop, found = symbol + 1, trie[node] >> ID_SHIFT
+        if found == 0:
+            break
+        work.ids[count], work.firsts[count], work.stops[count] = found - 1, at, stop
+        count, at = count + 1, stop
+    if at == end:
+        return count
+    work.ids[before], work.firsts[before], work.stops[before] = vocabulary.unknown, start, end
+    return DELEGATE if vocabulary.unknown < 0 else before + 1
+
+
+@helper
+def unigram(vocabulary: Vocabulary, work: Work, start: int, end: int, count: int) -> int:
+    """Viterbi with the tokenizer's order of sums and comparisons, on which ties depend."""
+    trie, best, links = vocabulary.trie, work.best, work.links
+    best[start] = 0.0
+    for at in range(start, end):
+        best[at + 1] = -np.inf
+    for at in range(start, end):
+        node, path, so_far, covered = PIECES, PIECES << 24, best[at], False
+        for symbol in range(at, end):
+            path = extend(path, work.codes[symbol])
+            node = descend(trie, vocabulary.trie_mask, node, path, work.codes[symbol])
+            if trie[node] == 0:
+                break
+            piece = (trie[node] >> ID_SHIFT) - 1
+            if piece >= 0:
+                covered |= symbol == at
+                score = vocabulary.scores[piece] + so_far
+                better = score > best[symbol + 1]
+                links[symbol + 1] = at << 20 | piece if better else links[symbol + 1]
+                best[symbol + 1] = score if better else best[symbol + 1]
+        if not covered:
+            if vocabulary.unknown < 0:
+                return DELEGATE
+            if vocabulary.unknown_score + so_far > best[at + 1]:
+                best[at + 1], links[at + 1] = vocabulary.unknown_score + so_far, at << 20 | vocabulary.unknown
+    # The path is found backwards: write it at the far end of its room, then move it up.
+    room = token = count + end - start
+    at = end
+    while at > start:
+        piece = links[at] & 0xFFFFF
+        if not (piece == vocabulary.unknown and token < room and work.ids[token] == piece):
+            token -= 1
+            work.ids[token], work.stops[token] = piece, at
+        at = links[at] >> 20
+    for source in range(token, room):
+        work.ids[count], work.firsts[count], work.stops[count] = work.ids[source], at, work.stops[source]
+        count, at = count + 1, work.stops[count]
+    return count
+
+
+@helper
+def bpe(vocabulary: Vocabulary, work: Work, start: int, end: int, count: int) -> int:
+    """Merges the pair of lowest rank, the leftmost among equals, until none is left. The codes are bytes."""
+    if end - start > _LONGEST_BPE_PIECE:
+        return DELEGATE
+    ids, stops, offers, merges, mask = work.ids, work.stops, work.links, vocabulary.merges, vocabulary.merge_mask
+    last = count - 1
+    for at in range(start, end):
+        last += 1
+        ids[last], stops[last] = vocabulary.byte_ids[work.codes[at]], at + 1
+        if ids[last] < 0:
+            return DELEGATE
+        if last > count:
+            offers[last - 1] = merges[merge_slot(merges, mask, ids[last - 1], ids[last]) + 1]
+    while True:
+        offer, left = NO_MERGE, count
+        for token in range(count, last):
+            if offers[token] < offer:
+                offer, left = offers[token], token
+        if offer == NO_MERGE:
+            break
+        ids[left], stops[left] = offer & 0xFFFFF, stops[left + 1]
+        for token in range(left + 1, last):
+            ids[token], stops[token], offers[token] = ids[token + 1], stops[token + 1], offers[token + 1]
+        last -= 1
+        for token in range(max(left - 1, count), min(left + 1, last)):
+            offers[token] = merges[merge_slot(merges, mask, ids[token], ids[token + 1]) + 1]
+    for token in range(count, last + 1):
+        work.firsts[token] = start if token == count else stops[token - 1]
+    return last + 1
