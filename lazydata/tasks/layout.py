@@ -97,6 +97,8 @@ class Layout:
         self, ids: np.ndarray, offsets: Offsets, flag_lists: pa.Array | None, keys: Keys
     ) -> dict[str, np.ndarray]:
         count = len(offsets) - 1
+        if len(ids) and ids.dtype.kind not in "iu":
+            raise LazyDataError(f"{IDS} holds values that are not whole numbers; make the task give token ids")
         if flag_lists is None:
             flags = np.full(len(ids), WORD_START, np.uint8)
         else:

@@ -58,9 +58,9 @@ def masking_for(vocabulary: Vocabulary, *, mask: float, whole_word: bool) -> Mas
 
 
 @kernel
-def below(bits: np.uint64, limit: int) -> np.int64:
+def below(bits: np.uint64, limit: int) -> int:
     """A uniform number below `limit` from the high half of a draw."""
-    return np.int64(((bits >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32))
+    return np.int64(((bits >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32))  # type: ignore[return-value]
 
 
 @kernel

@@ -152,7 +152,7 @@ class Vocabulary:
             framed = self._tokenizer.wrapper(*texts, return_token_type_ids=True, return_special_tokens_mask=True)
             ids, types, added = framed["input_ids"], framed["token_type_ids"], framed["special_tokens_mask"]
         else:
-            encoding = backend.encode(*texts)
+            encoding = backend.encode(self._probe, self._probe if count == 2 else None)
             ids, types, added = encoding.ids, encoding.type_ids, encoding.special_tokens_mask
         places = [place for place in range(len(ids)) if not added[place]]
         length = len(places) // count
