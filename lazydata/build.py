@@ -1,0 +1,63 @@
+"""The stage that runs a task: where the order meets the tasks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lazydata.errors import LazyDataError, RowError
+from lazydata.order.chunk import Chunk
+from lazydata.order.read import sources_of
+from lazydata.order.stage import Lane, Stage, subpath
+from lazydata.order.transform import Made, Transform, require_columns
+from lazydata.tasks.layout import Layout
+from lazydata.tasks.task import Task
+
+KEPT = "keep:"  # Marks the instance columns that are copies of row columns.
+
+
+@dataclass(frozen=True)
+class Build(Transform):
+    task: Task
+    keep: tuple[str, ...]
+
+    name = "build"
+
+    def needs(self, columns: tuple[str, ...] | None) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.task.columns, *self.keep)))
+
+    def apply(self, rows: Chunk, lane: Lane) -> Made:
+        require_columns(rows, self.needs(None))
+        name = type(self.task).__name__
+        try:
+            instances, parents = self.task.build(rows.data, rows.keys, lane.counts)
+        except RowError:
+            raise
+        except LazyDataError as error:
+            raise RowError(str(error)) from error
+        except Exception as error:
+            raise RowError(f"{name}.build raised {error!r} in the batch that starts here") from error
+        parents = np.asarray(parents, np.int64)
+        if len(parents) != len(instances) or (np.diff(parents, prepend=0, append=len(rows) - 1) < 0).any():
+            raise RowError(f"{name}.build must return one row index for each instance, in ascending order")
+        for column in self.keep:
+            instances = instances.append_column(KEPT + column, rows.data[column].take(parents))
+        return Made(instances, parents)
+
+    def describe(self) -> dict[str, Any]:
+        return self.task.describe()
+
+
+def tasks_of(plan: Stage) -> list[Task]:
+    return [stage.task for _, stage in plan.walk() if isinstance(stage, Build)]
+
+
+def layouts_of(plan: Stage) -> list[Layout | None]:
+    """For each source, by its number, how its items are collated: None for rows."""
+    layouts = {
+        subpath(path, below): stage.task.layout
+        for path, stage in plan.walk()
+        if isinstance(stage, Build)
+        for below in sources_of(stage)
+    }
+    return [layouts.get(path) for path in sources_of(plan)]

@@ -1,0 +1,40 @@
+"""From Arrow items to the dict that a training loop gets."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from lazydata.build import KEPT
+from lazydata.errors import LazyDataError
+from lazydata.rng import Keys
+from lazydata.tasks.layout import Layout
+
+
+def collate(items: pa.RecordBatch, keys: Keys, layout: Layout | None) -> dict[str, Any]:
+    """Instances follow their layout. Row columns become tensors where they are numbers with no nulls, else lists."""
+    names = items.schema.names
+    if layout is None:
+        return {name: _plain(column) for name, column in zip(names, items.columns, strict=True)}
+    kept = [name for name in names if name.startswith(KEPT)]
+    arrays = layout.collate(items.drop_columns(kept) if kept else items, keys)
+    batch = {
+        name: array.tolist() if array.dtype == object else torch.from_numpy(array) for name, array in arrays.items()
+    }
+    for name in kept:
+        if (plain := name.removeprefix(KEPT)) in batch:
+            raise LazyDataError(f"keep='{plain}' would overwrite the task's own '{plain}'; rename the column")
+        batch[plain] = _plain(items[name])
+    return batch
+
+
+def _plain(column: pa.Array) -> Any:
+    kind = column.type
+    if column.null_count or kind == pa.uint64():
+        return column.to_pylist()
+    if pa.types.is_integer(kind):
+        return torch.from_numpy(column.to_numpy().astype(np.int64))
+    if pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        return torch.from_numpy(column.to_numpy(zero_copy_only=False, writable=True))
+    return column.to_pylist()

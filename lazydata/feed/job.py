@@ -1,0 +1,87 @@
+"""A pipeline together with the loader's options: everything that is the same on all ranks."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from lazydata.build import tasks_of
+from lazydata.errors import LazyDataError, whole_number
+from lazydata.feed.device import checked_device
+from lazydata.order.read import sources_of
+from lazydata.order.shuffle import Shuffle
+from lazydata.order.stage import Stage
+from lazydata.order.state import fingerprint
+from lazydata.rng import derive
+
+SHUFFLED_LANES = 8
+PEER_WINDOW = 1024
+
+
+@dataclass(frozen=True)
+class Job:
+    plan: Stage
+    batch_size: int
+    seed: int = 0
+    epochs: int | None = None
+    steps: int | None = None
+    lanes: int | None = None
+    tail: str | None = None
+    peer: str | None = None
+    threads: int | None = None
+    device: Any = None
+
+    @classmethod
+    def checked(
+        cls,
+        plan: Stage,
+        batch_size: int,
+        seed: int,
+        epochs: int | None,
+        steps: int | None,
+        lanes: int | None,
+        tail: str | None,
+        peer: str | None,
+        threads: int | None,
+        device: Any,
+    ) -> "Job":
+        if epochs is not None and steps is not None:
+            raise LazyDataError("epochs and steps both say where the stream ends; pass only one of them")
+        if tail not in (None, "uneven", "repeat"):
+            raise LazyDataError(f"tail={tail!r} is not known; use 'uneven' or 'repeat'")
+        if peer is not None and not (isinstance(peer, str) and peer):
+            raise LazyDataError(f"peer={peer!r} is not usable; pass the peer's name as a string")
+        if peer is not None and not _is_shuffled(plan):
+            plan = Shuffle(plan, PEER_WINDOW)
+        optional = {"epochs": epochs, "steps": steps, "lanes": lanes, "threads": threads}
+        counts = {name: whole_number(name, value) for name, value in optional.items() if value is not None}
+        size, seed = whole_number("batch_size", batch_size), whole_number("seed", seed, -(2**63))
+        return cls(plan, size, seed, tail=tail, peer=peer, device=checked_device(device), **counts)
+
+    @property
+    def endless(self) -> bool:
+        return self.epochs is None and self.steps is None
+
+    @cached_property
+    def recipe(self) -> dict[str, Any]:
+        return fingerprint(self.plan, seed=self.seed, epochs=self.epochs, peer=self.peer)
+
+    def key(self, epoch: int) -> int:
+        """The root of all random numbers after `set_epoch(epoch)`."""
+        return derive(self.seed, self.peer, epoch)
+
+    def lane_count(self, world_size: int) -> int:
+        return self.lanes or (-(-SHUFFLED_LANES // world_size) * world_size if _is_shuffled(self.plan) else world_size)
+
+    def pin(self) -> None:
+        for source in sources_of(self.plan).values():
+            source.pin()
+
+    def prepare(self) -> None:
+        """List the files and load the kernels, on the caller's thread."""
+        _ = self.recipe
+        for task in tasks_of(self.plan):
+            task.prepare()
+
+
+def _is_shuffled(plan: Stage) -> bool:
+    return any(isinstance(stage, Shuffle) for _, stage in plan.walk())

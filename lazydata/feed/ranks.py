@@ -1,0 +1,110 @@
+"""Where this process stands in a `torch.distributed` job, and the few things that ranks tell each other."""
+
+import inspect
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lazydata.errors import LazyDataError, whole_number
+from lazydata.order.slots import Seat
+
+
+def _initialized() -> bool:
+    return bool(dist.is_available() and dist.is_initialized())
+
+
+def world_seat() -> Seat:
+    """This process's rank in the whole job. torchrun's variables tell it before the process group exists."""
+    if _initialized():
+        return Seat(dist.get_rank(), dist.get_world_size())
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return Seat(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    return Seat(0, 1)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The user's `rank`, `world_size` and `group` options."""
+
+    rank: int | None = None
+    world_size: int | None = None
+    group: Any = None
+
+    def __post_init__(self) -> None:
+        if (self.rank is None) != (self.world_size is None) or (self.rank is not None and self.group is not None):
+            raise LazyDataError("pass both rank and world_size, or group, or none of the three")
+        if self.rank is not None and whole_number("rank", self.rank, 0) >= whole_number("world_size", self.world_size):
+            raise LazyDataError(f"rank={self.rank} is not below world_size={self.world_size}; ranks count from 0")
+        if self.group is not None and dist.get_rank(self.group) < 0:
+            raise LazyDataError("this process is not in the given group; pass its own data-parallel group")
+
+    @property
+    def guessed(self) -> bool:
+        return self.rank is None and self.group is None
+
+    @property
+    def seat(self) -> Seat:
+        if self.rank is not None and self.world_size is not None:
+            return Seat(int(self.rank), int(self.world_size))
+        return world_seat() if self.guessed else Seat(dist.get_rank(self.group), dist.get_world_size(self.group))
+
+    @property
+    def connected(self) -> bool:
+        """Whether the ranks that share the stream are exactly those of a live process group."""
+        return _initialized() and (self.group is not None or self.seat == world_seat())
+
+    def any(self, flag: bool) -> bool:
+        """Whether `flag` is true on any rank. Every rank must call it."""
+        return bool(self._largest(int(flag)))
+
+    def gather(self, text: str) -> list[str]:
+        """Every rank's `text`, sent as bytes since `all_gather_object` would unpickle. Every rank must call it."""
+        if self.seat.readers == 1:
+            return [text]
+        if not _initialized():
+            raise LazyDataError("there is no process group to gather from; collect the states and use ld.merge_states")
+        encoded = text.encode()
+        padded = bytearray(encoded.ljust(self._largest(len(encoded)), b"\0"))
+        mine = torch.frombuffer(padded, dtype=torch.uint8).to(self._device)
+        everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size(self.group))]
+        dist.all_gather(everyone, mine, group=self.group)
+        return [part.cpu().numpy().tobytes().rstrip(b"\0").decode() for part in everyone]
+
+    def _largest(self, number: int) -> int:
+        largest = torch.tensor([number], device=self._device)
+        dist.all_reduce(largest, op=dist.ReduceOp.MAX, group=self.group)
+        return int(largest.item())
+
+    @property
+    def _device(self) -> Any:
+        return "cpu" if "gloo" in dist.get_backend(self.group) else torch.accelerator.current_accelerator()
+
+
+def _callers() -> Iterator[str]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
+        frame = frame.f_back
+
+
+def inside_distributed_checkpoint() -> bool:
+    """Whether `torch.distributed.checkpoint` is asking for the state. It passes no sign of that but the call stack."""
+    return any(caller.startswith("torch.distributed.checkpoint.") for caller in _callers())
+
+
+def refuse_second_split(seat: Seat) -> None:
+    """Stop accelerate, and so Trainer, from keeping only a slice of a stream that is already one rank's share.
+
+    Its wrappers neither ask nor tell the dataset, so the call stack is the only place where they show.
+    """
+    splitters = ("accelerate.data_loader.IterableDatasetShard.", "accelerate.data_loader.DataLoaderDispatcher.")
+    if seat.readers > 1 and any(caller.startswith(splitters) for caller in _callers()):
+        raise LazyDataError(
+            f"this loader is one rank's share of {seat.readers}, and accelerate would split it again and lose rows. "
+            "Use lazydata.integrations.trainer.Trainer, or leave the loader out of accelerator.prepare, "
+            "or hand accelerate the whole stream with .samples(rank=0, world_size=1)"
+        )

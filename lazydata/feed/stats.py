@@ -1,0 +1,75 @@
+"""What a loader has read, dropped and delivered, and how long its consumer waited."""
+
+import time
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Stats:
+    def __init__(self, labels: dict[str, str]) -> None:
+        """`labels` maps the path of each source to the name under which it is reported."""
+        self._labels = labels
+        self._instances = np.zeros(len(labels), np.int64)
+        self._tokens = np.zeros(len(labels), np.int64)
+        self.counts: Counter[str] = Counter()
+        self._first_wait: float | None = None
+        self._waited = self._elapsed = 0.0
+        self._last: float | None = None
+
+    def add(self, sources: NDArray[np.intp], tokens: NDArray[np.int64]) -> None:
+        np.add.at(self._instances, sources, 1)
+        np.add.at(self._tokens, sources, tokens)
+
+    def waited_since(self, asked: float) -> None:
+        """Record the wait for a batch. The first after a start or resume does not count towards the share."""
+        now = time.perf_counter()
+        if self._last is None:
+            self._first_wait = now - asked
+        else:
+            self._waited += now - asked
+            self._elapsed += now - self._last
+        self._last = now
+
+    def pause(self) -> None:
+        self._last = None
+
+    def report(self, running: Counter[str]) -> dict[str, Any]:
+        counts = self.counts + running
+        instances, tokens = int(self._instances.sum()), int(self._tokens.sum())
+        sources = {
+            label: {
+                "rows": counts[f"rows.{path}"],
+                "instances": int(own_instances),
+                "tokens": int(own_tokens),
+                "instance_share": int(own_instances) / (instances or 1),
+                "token_share": int(own_tokens) / (tokens or 1),
+            }
+            for (path, label), own_instances, own_tokens in zip(
+                self._labels.items(), self._instances, self._tokens, strict=True
+            )
+        }
+        rows = sum(source["rows"] for source in sources.values())
+        for source in sources.values():
+            source["row_share"] = source["rows"] / (rows or 1)
+        return {
+            "batches": counts["batches"],
+            "repeated_batches": counts["repeated_batches"],
+            "instances": instances,
+            "tokens": tokens,
+            "rows": rows,
+            "tokens_read": counts["tokens"],
+            "dropped": _under("dropped.", counts),
+            "sources": sources,
+            "fetch": _under("fetch.", counts),
+            "first_batch_seconds": self._first_wait,
+            "wait_seconds": self._waited,
+            "wait_share": self._waited / self._elapsed if self._elapsed else 0.0,
+            "stage_seconds": {stage: spent / 1e9 for stage, spent in _under("nanoseconds.", counts).items()},
+        }
+
+
+def _under(prefix: str, counts: Counter[str]) -> dict[str, int]:
+    return {name.removeprefix(prefix): int(count) for name, count in counts.items() if name.startswith(prefix)}

@@ -1,0 +1,51 @@
+"""The few numbers that a loader shares with its copies in DataLoader workers."""
+
+from typing import Any
+
+import torch
+
+_EPOCH, _EPOCH_CALLS, _LOADS, _STARTED = range(4)
+_MOST_WORKERS = 1024
+
+
+class Board:
+    """Shared memory. The parent posts `set_epoch` and loads; each worker posts that it has taken over the position."""
+
+    def __init__(self) -> None:
+        self._cells = torch.zeros(_STARTED + _MOST_WORKERS, dtype=torch.int64).share_memory_()
+        self._epoch_calls = self._loads = 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._cells.share_memory_()  # A plain pickle made a private copy. One sent to a worker is shared already.
+
+    def post_epoch(self, epoch: int) -> None:
+        self._epoch_calls += 1
+        self._cells[_EPOCH], self._cells[_EPOCH_CALLS] = epoch, self._epoch_calls
+
+    def new_epoch(self) -> int | None:
+        """The epoch that the parent has set since this copy was made or last asked."""
+        known, self._epoch_calls = self._epoch_calls, int(self._cells[_EPOCH_CALLS])
+        return None if known == self._epoch_calls else int(self._cells[_EPOCH])
+
+    def post_load(self) -> None:
+        self._loads += 1
+        self._cells[_LOADS] = self._loads
+        self.forget_workers()
+
+    @property
+    def missed_load(self) -> bool:
+        return self._loads != int(self._cells[_LOADS])
+
+    def post_start(self, worker: int) -> bool:
+        """Returns whether a worker of this number had already started from the parent's position."""
+        before = bool(self._cells[_STARTED + worker])
+        self._cells[_STARTED + worker] = 1
+        return before
+
+    @property
+    def workers_started(self) -> bool:
+        return bool(self._cells.numpy()[_STARTED:].any())
+
+    def forget_workers(self) -> None:
+        self._cells[_STARTED:] = 0

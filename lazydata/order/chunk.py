@@ -1,0 +1,100 @@
+"""What flows between stages: a run of items with their origins and cursors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lazydata.errors import LazyDataError
+
+Cursor = Any  # Nested lists of whole numbers. None is the start.
+CursorAt = Callable[[int], Cursor]
+
+# The columns of `Chunk.origins`. KEY seeds every random choice about an item; the others say where its row is.
+KEY, SOURCE, FILE, BLOCK, ROW = range(5)
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """One or more consecutive items of a lane. Where chunks begin and end never affects the items."""
+
+    data: pa.RecordBatch
+    origins: NDArray[np.uint64]
+    at: CursorAt
+    """The cursor just before item `i`, for `i` from 0 to the length. It outlives the chunk, so it holds no data."""
+    epoch: int
+    """No source has anything left to give from an epoch before this one."""
+
+    def __len__(self) -> int:
+        return len(self.origins)
+
+    @property
+    def keys(self) -> NDArray[np.uint64]:
+        return np.ascontiguousarray(self.origins[:, KEY])
+
+    def slice(self, start: int, stop: int) -> "Chunk":
+        at = _Shifted(self.at.at, self.at.by + start) if isinstance(self.at, _Shifted) else _Shifted(self.at, start)
+        return Chunk(self.data.slice(start, stop - start), self.origins[start:stop], at, self.epoch)
+
+
+@dataclass(slots=True)
+class _Shifted:
+    """The cursors of a slice. Unlike closures, these do not nest when a slice is sliced again."""
+
+    at: CursorAt
+    by: int
+
+    def __call__(self, index: int) -> Cursor:
+        return self.at(self.by + index)
+
+
+def joined(chunks: Sequence[Chunk]) -> Chunk:
+    """Consecutive chunks as one."""
+    if len(chunks) == 1:
+        return chunks[0]
+    spans = [(len(chunk), chunk.at) for chunk in chunks]
+
+    def at(index: int) -> Cursor:
+        for length, part_at in spans:
+            if index <= length:
+                return part_at(index)
+            index -= length
+        raise IndexError(index)
+
+    return Chunk(*stacked(chunks), at, chunks[0].epoch)
+
+
+def stacked(chunks: Sequence[Chunk]) -> tuple[pa.RecordBatch, NDArray[np.uint64]]:
+    """The data and origins of `chunks`, end to end. Types widen, and a column that some chunks lack is null there."""
+    batches = [chunk.data for chunk in chunks]
+    if any(batch.schema != batches[0].schema for batch in batches):
+        schema = common_schema([batch.schema for batch in batches])
+        batches = [conformed(batch, schema) for batch in batches]
+    return pa.concat_batches(batches), np.concatenate([chunk.origins for chunk in chunks])
+
+
+def common_schema(schemas: Sequence[pa.Schema]) -> pa.Schema:
+    try:
+        return pa.unify_schemas(schemas, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise LazyDataError(
+            f"rows of one stream disagree on a column's type ({error}); "
+            "name only the columns you need with ld.source(..., columns=[...]), or convert it with .map"
+        ) from error
+
+
+def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    present = set(batch.schema.names)
+    columns = [
+        batch[field.name].cast(field.type) if field.name in present else pa.nulls(len(batch), field.type)
+        for field in schema
+    ]
+    return pa.RecordBatch.from_arrays(columns, schema.names)
+
+
+def is_count(value: object) -> bool:
+    """Whether `value` can be one of the numbers in a cursor."""
+    return type(value) is int and 0 <= value < 2**62

@@ -1,0 +1,97 @@
+"""The stage that reads a lane's share of a source, epoch after epoch."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lazydata.errors import LazyDataError
+from lazydata.order.chunk import KEY, ROW, Chunk, Cursor, is_count
+from lazydata.order.deal import Deal, Piece
+from lazydata.order.stage import Lane, Stage
+from lazydata.rng import derive, draws
+from lazydata.rows import Reader, Source
+
+PIECES_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class Read(Stage):
+    """Cursor: `[epoch, pool, piece, rows taken from the piece]`."""
+
+    source: Source
+
+    def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
+        reader = lane.run.reader(lane.path, lane.columns)
+        key = derive(lane.key, "deal") if lane.shuffled else None
+        epoch, *place = cursor or [0, 0, 0, 0]
+        last_found = epoch if cursor else -1
+        while lane.epochs is None or epoch < lane.epochs:
+            lane.run.check()
+            for chunk in _read_epoch(lane, reader, Deal(reader.file_count, lane.index, lane.count, epoch, key), *place):
+                last_found = epoch
+                yield chunk
+            if epoch - last_found >= 2 * lane.count:  # Any such stretch holds a whole rotation of the deal.
+                raise LazyDataError(f"source '{lane.run.label(lane.path)}' has no rows; check its files and split")
+            epoch, place = epoch + 1, [0, 0, 0]
+
+    def accepts(self, cursor: Cursor) -> bool:
+        return len(cursor) == 4 and all(map(is_count, cursor))
+
+    def describe(self) -> dict[str, Any]:
+        return self.source.describe()
+
+    def inputs(self) -> dict[str, Stage]:
+        return {}
+
+
+def sources_of(stage: Stage) -> dict[str, Source]:
+    """The sources of a pipeline by their paths through its mixes."""
+    return {path: leaf.source for path, leaf in stage.walk() if isinstance(leaf, Read)}
+
+
+def _read_epoch(lane: Lane, reader: Reader, deal: Deal, first_pool: int, first: int, taken: int) -> Iterator[Chunk]:
+    pools = deal.pools()
+    for pool in range(first_pool, len(pools)):
+        lane.run.check()
+        with lane.timed("read"):
+            _hint_files(reader, pools[pool])
+            pieces = deal.pieces({file: reader.blocks(file) for file in pools[pool]})
+        for index in range(first, len(pieces)):
+            for coming in pieces[index + 1 : index + 1 + PIECES_AHEAD]:
+                reader.prefetch(coming.file, coming.block)
+            if index + PIECES_AHEAD >= len(pieces) and pool + 1 < len(pools):
+                _hint_files(reader, pools[pool + 1])
+            yield from _read_piece(lane, reader, pieces[index], (deal.epoch, pool, index), taken)
+            taken = 0
+        first = 0
+
+
+def _hint_files(reader: Reader, files: Sequence[int]) -> None:
+    for file in files:
+        reader.prefetch(file, None)
+
+
+def _read_piece(lane: Lane, reader: Reader, piece: Piece, place: tuple[int, int, int], taken: int) -> Iterator[Chunk]:
+    epoch = place[0]
+    key = derive(lane.key, epoch, piece.file, piece.block)
+    origin = np.array([0, lane.run.numbers[lane.path], piece.file, piece.block, 0], np.uint64)
+    batches = reader.read(piece.file, piece.block, slice(piece.start + taken * piece.step, piece.stop, piece.step))
+    while True:
+        lane.run.check()
+        with lane.timed("read"):
+            data = next(batches, None)
+        if data is None:
+            return
+        origins = np.tile(origin, (len(data), 1))
+        origins[:, ROW] = piece.start + np.arange(taken, taken + len(data)) * piece.step
+        origins[:, KEY] = draws(key, origins[:, ROW])
+        lane.counts[f"rows.{lane.path}"] += len(data)
+        yield Chunk(data, origins, partial(_cursor, place, taken), epoch)
+        taken += len(data)
+
+
+def _cursor(place: tuple[int, int, int], taken: int, index: int) -> Cursor:
+    return [*place, taken + index]

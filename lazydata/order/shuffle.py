@@ -1,0 +1,72 @@
+"""The stage that permutes windows of a lane's items."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from lazydata.order.chunk import Chunk, Cursor, is_count
+from lazydata.order.stage import Lane, Stage, fits
+from lazydata.rng import derive, permutation
+
+FIRST_WINDOW = 256
+SLICE = 256
+
+
+def window_size(window: int, limit: int) -> int:
+    """Windows start small, for a quick first batch, and grow by half: slowly enough to be filled in passing."""
+    steps = min(window, 64)
+    return min(limit, FIRST_WINDOW * 3**steps // 2**steps)
+
+
+@dataclass(frozen=True)
+class Shuffle(Stage):
+    """Cursor: `[the input's cursor at the start of the window, window, items taken from it]`."""
+
+    input: Stage
+    size: int
+
+    def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
+        start, window, taken = cursor or [None, 0, 0]
+        key = derive(lane.key, "shuffle", lane.index)
+        tap = self.input.open(lane.asking(shuffled=True, key=derive(lane.key, "shuffled")), start)
+        while True:
+            before = tap.cursor
+            size = window_size(window, self.size)
+            if not (count := min(size, tap.fill(size))):
+                return
+            with lane.timed("shuffle"):
+                slices = _permuted(tap.take(count), derive(key, window), before, tap.cursor, window, taken)
+            window, taken, total = window + 1, 0, len(slices)
+            while slices:
+                # The next window fills as this one drains, so there is no pause between them and no second copy.
+                tap.fill(math.ceil(window_size(window, self.size) * (1 - len(slices) / total)))
+                yield slices.popleft()
+
+    def accepts(self, cursor: Cursor) -> bool:
+        return len(cursor) == 3 and fits(self.input, cursor[0]) and all(map(is_count, cursor[1:]))
+
+    def describe(self) -> dict[str, Any]:
+        return {"size": self.size}
+
+    def inputs(self) -> dict[str, Stage]:
+        return {"": self.input}
+
+
+def _permuted(
+    items: Chunk | None, key: int, before: Callable[[], Cursor], after: Callable[[], Cursor], window: int, taken: int
+) -> deque[Chunk]:
+    assert items is not None
+    count = len(items)
+    order = permutation(key, count)
+
+    def at(start: int, index: int) -> Cursor:
+        return [before(), window, start + index] if start + index < count else [after(), window + 1, 0]
+
+    slices: deque[Chunk] = deque()
+    for start in range(taken, count, SLICE):
+        picks = order[start : start + SLICE]
+        slices.append(Chunk(items.data.take(picks), items.origins[picks], partial(at, start), items.epoch))
+    return slices

@@ -1,0 +1,164 @@
+"""Positions as plain JSON: writing, checking, reading and merging loader states."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from lazydata.errors import LazyDataError
+from lazydata.order.chunk import is_count
+from lazydata.order.slots import ALONE, Place, Position, Seat
+from lazydata.order.stage import Stage, fits
+
+STATE_VERSION = 1
+ORDER_VERSION = 1  # Covers the deal, block and group sizes, window ramp, mixing times and random numbers.
+
+State = dict[str, Any]
+
+_COUNTS = ("epoch", "batch_size", "slot", "step", "reader", "readers")
+
+
+def fingerprint(plan: Stage, **settings: Any) -> dict[str, Any]:
+    """Everything that decides the order, under flat names that a message can quote."""
+    found = dict(settings)
+    chains: dict[str, list[str]] = {}
+    for path, stage in plan.walk():
+        kind = type(stage).__name__.lower().replace("read", "data")
+        chain = chains.setdefault(path, [])
+        chain.append(kind)
+        label = kind if chain.count(kind) == 1 else f"{kind}{chain.count(kind)}"
+        found |= {f"{path} {label}.{name}".lstrip(): value for name, value in stage.describe().items()}
+    return found | {f"{path} stages".lstrip(): " > ".join(chain) for path, chain in chains.items()}
+
+
+def dump(position: Position, *, recipe: dict[str, Any], epoch: int, batch_size: int) -> State:
+    return {
+        "version": STATE_VERSION,
+        "order": ORDER_VERSION,
+        "recipe": dict(recipe),
+        "epoch": epoch,
+        "batch_size": batch_size,
+        "reader": position.seat.number,
+        "readers": position.seat.readers,
+        "slot": position.slot,
+        "step": position.step,
+        "ended": position.ended,
+        "repeats": dict(position.repeats),
+        "owed": position.owed,
+        "lanes": [[place.slot, place.taken, place.cursor()] for place in position.places],
+    }
+
+
+def restore(state: State, plan: Stage, *, recipe: dict[str, Any], batch_size: int) -> Position:
+    """The position in `state`, after checking that it belongs to this recipe."""
+    _check_shape(state)
+    _check_recipe(state["recipe"], recipe)
+    if not all(fits(plan, cursor) for _, _, cursor in state["lanes"]):
+        raise _damaged("a cursor does not match the stream")
+    if len(state["lanes"]) % state["readers"] and state["batch_size"] != batch_size:
+        raise LazyDataError(
+            f"this state of one rank was saved with batch_size={state['batch_size']} on lanes that ranks shared; "
+            "to change the batch size, load ld.merge_states([...]) of all ranks"
+        )
+    places = [Place.fixed(*place) for place in state["lanes"]]
+    seat = Seat(state["reader"], state["readers"])
+    return Position(places, state["slot"], seat, state["step"], state["ended"], dict(state["repeats"]), state["owed"])
+
+
+def merge_states(states: Iterable[State]) -> State:
+    """Combine the states of all ranks, taken at the same step, into one that resumes on any number of ranks."""
+    states = list(states)
+    if not states:
+        raise LazyDataError("there are no states to merge; pass a list with the state of every rank")
+    for state in states:
+        _check_shape(state)
+    first = states[0]
+    for state in states[1:]:
+        _check_recipe(state["recipe"], first["recipe"])
+        for name in ("epoch", "batch_size", "readers"):
+            if state[name] != first[name]:
+                raise LazyDataError(f"the states come from different runs: {name} is {first[name]} and {state[name]}")
+        if len(state["lanes"]) != len(first["lanes"]):
+            raise LazyDataError("the states come from different runs: their lane counts differ")
+    present = {state["reader"] for state in states}
+    if len(present) < first["readers"]:
+        missing = next(rank for rank in range(first["readers"]) if rank not in present)
+        raise LazyDataError(
+            f"the state of rank {missing} of {first['readers']} is missing ({len(present)} were given); "
+            "merge the states of all ranks"
+        )
+    repeats: Counter[str] = Counter()
+    for state in states:
+        repeats |= Counter(state["repeats"])
+    lanes = [max(places, key=lambda place: place[:2]) for places in zip(*(s["lanes"] for s in states), strict=True)]
+    merged = first | {"reader": ALONE.number, "readers": ALONE.readers, "step": 0, "owed": None, "lanes": lanes}
+    merged |= {"slot": _common_slot(states), "ended": all(s["ended"] for s in states), "repeats": dict(repeats)}
+    return copy.deepcopy(merged)
+
+
+def _common_slot(states: list[State]) -> int:
+    running = [state for state in states if not state["ended"]]
+    if not running:
+        return max(state["slot"] for state in states)
+    slot = min(state["slot"] for state in running)
+    # The ranks of a finite stream pass dry lanes at different times, so only their steps need agree.
+    in_rounds = states[0]["recipe"].get("epochs") is None
+    if len({state["slot" if in_rounds else "step"] for state in running}) > 1:
+        steps = {state["reader"]: state["step"] for state in running}
+        raise LazyDataError(f"the ranks are at different steps ({steps}); save every rank's state at the same step")
+    lanes, readers = len(states[0]["lanes"]), states[0]["readers"]
+    if lanes % readers and any(s["slot"] > slot or any(place[1] for place in s["lanes"]) for s in states):
+        raise LazyDataError(
+            f"{readers} ranks that share {lanes} lanes are at different points of one lane; give each rank its own "
+            "state back, or use a lane count that is a multiple of the number of ranks"
+        )
+    return slot
+
+
+def _check_shape(state: State) -> None:
+    if not isinstance(state, Mapping) or "version" not in state or "order" not in state:
+        hint = (
+            "combine a list of states with ld.merge_states" if isinstance(state, list) else "pass loader.state_dict()"
+        )
+        raise LazyDataError(f"this is not the state of a lazydata loader; {hint}")
+    if (state["version"], state["order"]) != (STATE_VERSION, ORDER_VERSION):
+        raise LazyDataError(
+            f"the state has version {state['version']!r} and order version {state['order']!r}, but this release reads "
+            f"{STATE_VERSION} and {ORDER_VERSION}; upgrade lazydata"
+        )
+    lanes, repeats = state.get("lanes"), state.get("repeats")
+    sound = {name: is_count(state.get(name)) for name in _COUNTS} | {
+        "recipe": isinstance(state.get("recipe"), Mapping),
+        "ended": isinstance(state.get("ended"), bool),
+        "repeats": isinstance(repeats, Mapping) and all(map(is_count, repeats.values())),
+        "owed": state.get("owed", -1) is None or is_count(state.get("owed")),
+        "lanes": isinstance(lanes, list)
+        and bool(lanes)
+        and all(_is_place(p, i, len(lanes)) for i, p in enumerate(lanes)),
+    }
+    for name, is_sound in sound.items():
+        if not is_sound:
+            raise _damaged(f"'{name}' is missing or wrong")
+    if state["reader"] >= state["readers"]:
+        raise _damaged("'reader' is not below 'readers'")
+
+
+def _is_place(place: Any, lane: int, lanes: int) -> bool:
+    return isinstance(place, list) and len(place) == 3 and all(map(is_count, place[:2])) and place[0] % lanes == lane
+
+
+def _damaged(reason: str) -> LazyDataError:
+    return LazyDataError(f"the state is damaged: {reason}; use an earlier checkpoint")
+
+
+def _check_recipe(saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:
+    changes = [
+        f"{name} was {saved.get(name)!r:.200} and is now {current.get(name)!r:.200}"
+        for name in {**saved, **current}
+        if saved.get(name) != current.get(name)
+    ]
+    if changes:
+        raise LazyDataError(
+            f"the state belongs to another stream: {'; '.join(changes[:6])}. "
+            "Restore those settings, or start without the state"
+        )

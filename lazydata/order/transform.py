@@ -1,0 +1,114 @@
+"""The base of the stages that turn each row, or each fixed group of rows, into any number of items."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lazydata.errors import LazyDataError, RowError
+from lazydata.order.chunk import KEY, Chunk, Cursor, CursorAt, is_count
+from lazydata.order.read import sources_of
+from lazydata.order.stage import Lane, Stage, fits, subpath
+from lazydata.rng import draws
+
+
+class Made(NamedTuple):
+    """Items, and in ascending order the index of the input row that each came from."""
+
+    data: pa.RecordBatch
+    parents: NDArray[np.integer]
+
+
+@dataclass(frozen=True)
+class Transform(Stage):
+    """Cursor: `[the input's cursor at a row or group, items taken of those made from it]`."""
+
+    input: Stage
+
+    name: ClassVar[str]
+    group: ClassVar[int | None] = None
+    """Set where a result may depend on which rows arrive together. They then always arrive in groups of this size."""
+
+    @abstractmethod
+    def apply(self, rows: Chunk, lane: Lane) -> Made: ...
+
+    def needs(self, columns: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        """The input columns that it takes to make `columns`. None stands for all."""
+        return None
+
+    def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
+        start, taken = cursor or [None, 0]
+        barren_since = None
+        for rows in self._rows(lane.asking(columns=self.needs(lane.columns)), start):
+            lane.run.check()
+            with lane.timed(self.name):
+                items = self._items(rows, lane)
+            if len(items) > taken:
+                barren_since = None
+                yield items.slice(taken, len(items)) if taken else items
+            elif lane.epochs is None:
+                barren_since = self._watch(lane, barren_since, rows.epoch)
+            taken = 0
+
+    def _rows(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
+        if self.group is None:
+            return self.input.read(lane, cursor)
+        return iter(partial(self.input.open(lane, cursor).take, self.group), None)
+
+    def _items(self, rows: Chunk, lane: Lane) -> Chunk:
+        try:
+            data, parents = self.apply(rows, lane)
+        except RowError as error:
+            raise LazyDataError(f"{lane.run.locate(rows.origins[error.index])}: {error}") from error.__cause__
+        siblings = np.arange(len(parents)) - parents.searchsorted(parents)
+        origins = rows.origins[parents]
+        origins[:, KEY] = draws(~origins[:, KEY], siblings)  # Inverted, to stay clear of a task's draws from the key.
+        anchors = parents if self.group is None else np.zeros_like(parents)
+        return Chunk(data, origins, partial(_cursor, rows.at, len(rows), anchors), rows.epoch)
+
+    def _watch(self, lane: Lane, since: tuple[int, bool] | None, epoch: int) -> tuple[int, bool]:
+        """Track a stretch with no output, and refuse to go on once it has covered every row.
+
+        The stretch counts from its first change of epoch, because one shuffle window may span many epochs.
+        """
+        if since is None or (not since[1] and epoch != since[0]):
+            return epoch, since is not None
+        if epoch > since[0] + 2 * lane.count:
+            names = ", ".join(f"'{lane.run.label(subpath(lane.path, path))}'" for path in sources_of(self))
+            dropped = {name[8:]: count for name, count in lane.counts.items() if name.startswith("dropped.") and count}
+            raise LazyDataError(
+                f"nothing is left of source {names} after .{self.name} (dropped so far: {dropped}); "
+                "loosen that step, or check that the column holds what it expects"
+            )
+        return since
+
+    def accepts(self, cursor: Cursor) -> bool:
+        return len(cursor) == 2 and fits(self.input, cursor[0]) and is_count(cursor[1])
+
+    def describe(self) -> dict[str, Any]:
+        return {}
+
+    def inputs(self) -> dict[str, Stage]:
+        return {"": self.input}
+
+
+def _cursor(rows_at: CursorAt, row_count: int, anchors: NDArray[np.integer], index: int) -> Cursor:
+    if index == len(anchors):
+        return [rows_at(row_count), 0]
+    anchor = int(anchors[index])
+    return [rows_at(anchor), index - int(anchors.searchsorted(anchor))]
+
+
+def require_columns(rows: Chunk, columns: tuple[str, ...]) -> None:
+    present = rows.data.schema.names
+    for column in columns:
+        if column not in present:
+            raise RowError(
+                f"there is no column '{column}', only {present}; "
+                f"rename one with ld.source(..., columns={{'its name': '{column}'}})"
+            )

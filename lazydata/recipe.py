@@ -1,0 +1,114 @@
+"""Streams described in YAML. A recipe is data: it names sources and built-in tasks, and cannot run code."""
+
+import difflib
+import glob
+import inspect
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal
+
+import pydantic
+import yaml
+
+from lazydata.errors import LazyDataError
+from lazydata.sources.source import is_hub_repo
+from lazydata.stream import Stream, mix, source
+from lazydata.tasks.sop import SOP
+from lazydata.tasks.task import Task
+
+TASKS: dict[str, type[Task]] = {"sop": SOP}
+
+
+class _Strict(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _name_typos(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and cls.model_config["extra"] == "forbid":
+            for key in fields:
+                if key not in cls.model_fields:
+                    raise ValueError(_unknown("key", key, cls.model_fields))
+        return fields
+
+
+class _Source(_Strict):
+    path: str | list[str]
+    config: str | None = None
+    split: str = "train"
+    columns: list[str] | dict[str, str] | None = None
+    format: str | None = None
+    revision: str | None = None
+    weight: float | None = None
+
+
+class _Task(_Strict):
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    name: str
+    tokenizer: str
+    keep: list[str] = []
+
+
+class _Recipe(_Strict):
+    version: Literal[1] = 1
+    sources: dict[str, _Source] = pydantic.Field(min_length=1)
+    task: _Task | None = None
+    shuffle: pydantic.PositiveInt | None = None
+
+
+def load(path: str | os.PathLike[str]) -> Stream:
+    """The stream that the YAML recipe at `path` describes. Relative paths in it start at the recipe's folder."""
+    path = Path(path)
+    try:
+        with path.open("rb") as file:
+            recipe = _Recipe.model_validate(yaml.safe_load(file))
+        return _stream(recipe, path.absolute().parent)
+    except OSError as error:
+        raise LazyDataError(f"cannot read the recipe {path}: {error.strerror}; check the path") from error
+    except yaml.YAMLError as error:
+        raise LazyDataError(f"the recipe {path} is not valid YAML: {error}") from error
+    except pydantic.ValidationError as error:
+        faults = (f"{'.'.join(map(str, e['loc'])) or 'top level'}: {e['msg']}" for e in error.errors())
+        raise LazyDataError(f"recipe {path}: {'; '.join(faults).replace('Value error, ', '')}") from None
+    except LazyDataError as error:
+        raise LazyDataError(f"recipe {path}: {error}") from error
+
+
+def _stream(recipe: _Recipe, folder: Path) -> Stream:
+    streams = {name: _source(entry, folder) for name, entry in recipe.sources.items()}
+    weights = {name: entry.weight for name, entry in recipe.sources.items() if entry.weight is not None}
+    stream = mix(streams, weights=weights or None)
+    if recipe.task is not None:
+        stream = stream.build(_task(recipe.task, folder), keep=recipe.task.keep)
+    return stream if recipe.shuffle is None else stream.shuffle(recipe.shuffle)
+
+
+def _source(entry: _Source, folder: Path) -> Stream:
+    what = _place(entry.path, folder) if isinstance(entry.path, str) else [_place(p, folder) for p in entry.path]
+    return source(what, **entry.model_dump(exclude={"path", "weight"}))
+
+
+def _task(entry: _Task, folder: Path) -> Task:
+    if (kind := TASKS.get(entry.name.lower())) is None:
+        raise LazyDataError(f"task.name: {_unknown('task', entry.name, TASKS)}")
+    options, known = entry.model_extra or {}, inspect.signature(kind).parameters
+    for option in options:
+        if option not in known:
+            raise LazyDataError(f"task: {_unknown('key', option, known)}")
+    local = folder / os.path.expanduser(entry.tokenizer)
+    return kind(str(local) if local.exists() else entry.tokenizer, **options)  # type: ignore[call-arg]
+
+
+def _place(what: str, folder: Path) -> str:
+    """A relative path, taken from `folder`. URLs and Hub names stay as they are."""
+    local = folder / os.path.expanduser(what)
+    if "://" in what or (is_hub_repo(what) and not local.exists()):
+        return what
+    return str(local) if local.exists() else os.path.join(glob.escape(str(folder)), os.path.expanduser(what))
+
+
+def _unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
+    return f"unknown {kind} {name!r}; " + (f"did you mean {nearest[0]!r}?" if nearest else f"use one of {list(known)}")
