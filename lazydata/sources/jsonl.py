@@ -144,7 +144,7 @@ def _parse_by_line(chunk: bytes, schema: pa.Schema, columns: Sequence[str] | Non
         values = [row.get(name) for row in rows]
         column = _column(values, expected)
         if column is None:
-            bad = bisect_left(range(len(rows)), True, key=lambda row: _column(values[: row + 1], expected) is None)  # noqa: B023
+            bad = bisect_left(range(len(rows)), True, key=lambda row: _column(values[: row + 1], expected) is None)
             raise RowError(
                 f"column {name!r} holds {ascii(values[bad])[:80]}, which is malformed or not of the type of the rows "
                 "before it; correct the line, or leave the column out with columns=",

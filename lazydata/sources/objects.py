@@ -1,0 +1,151 @@
+"""Sources that wrap a `datasets.Dataset` or `datasets.IterableDataset`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import datasets
+import pyarrow as pa
+
+from lazydata.errors import LazyDataError, RowError
+from lazydata.rows import Reader, Source
+from lazydata.sources.columns import Columns, MissingColumn, require
+from lazydata.sources.session import MB, Session
+from lazydata.sources.sharing import SharedBlock
+
+_BLOCK_ROWS = 1000  # Part of the order version.
+_ITERABLE_BATCH_ROWS = 64
+
+
+def wrap(dataset: Any, split: str, columns: Columns) -> Source:
+    if isinstance(dataset, dict):
+        if split not in dataset:
+            raise LazyDataError(f"the datasets have no split {split!r}; pass split= with one of {list(dataset)}")
+        dataset = dataset[split]
+    elif split != "train":
+        raise LazyDataError("split= does not apply to a dataset that is one split already; leave it out")
+    return ObjectSource(dataset, columns)
+
+
+class ObjectSource:
+    def __init__(self, dataset: Any, columns: Columns) -> None:
+        self._dataset = dataset
+        self._columns = columns
+        self._indexed = isinstance(dataset, datasets.Dataset)
+
+    @property
+    def name(self) -> str:
+        return f"{type(self._dataset).__name__}({self._dataset.info.dataset_name or ''})".removesuffix("()")
+
+    def pin(self) -> None:
+        """There is nothing to resolve."""
+
+    def describe(self) -> dict[str, Any]:
+        # The fingerprint of `datasets` depends on paths, and is random after a function that it cannot hash.
+        size = {"rows": len(self._dataset)} if self._indexed else {"shards": self._dataset.num_shards}
+        return {**size, "columns": self._columns.describe()}
+
+    def open(self, session: Session, columns: Sequence[str] | None) -> Reader:
+        arguments = self._dataset, self.name, session, self._columns.narrow(columns, self.name)
+        return _DatasetReader(*arguments) if self._indexed else _IterableReader(*arguments)
+
+
+class _ObjectReader:
+    """One file, with nothing to fetch."""
+
+    file_count = 1
+
+    def __init__(self, dataset: Any, name: str, session: Session, columns: Columns) -> None:
+        self._dataset = dataset
+        self._name = name
+        self._session = session
+        self._columns = columns
+
+    def prefetch(self, file: int, block: int | None) -> None:
+        """The hint is of no use here."""
+
+    def locate(self, file: int, block: int, row: int) -> str:
+        return f"{self._name}, row {block * _BLOCK_ROWS + row}"
+
+    def _require(self, present: Sequence[str]) -> None:
+        try:
+            require(self._columns.stored, present)
+        except MissingColumn as error:
+            raise LazyDataError(f"source {self._name} {error}") from None
+
+    def _deliver(self, rows: pa.Table | dict[str, list[Any]], positions: range) -> pa.RecordBatch:
+        """Rows as `datasets` gives them, as one batch. `positions` are their numbers in the dataset."""
+        try:
+            if isinstance(rows, dict):
+                self._require(list(rows))
+                rows = pa.table({name: _array(name, rows[name]) for name in self._columns.stored or rows})
+            return pa.concat_batches([self._columns.deliver(batch) for batch in rows.combine_chunks().to_batches()])
+        except RowError as error:
+            raise LazyDataError(f"{self.locate(0, 0, positions[error.index])}: {error}") from None
+
+
+class _DatasetReader(_ObjectReader):
+    def __init__(self, dataset: Any, name: str, session: Session, columns: Columns) -> None:
+        super().__init__(dataset, name, session, columns)
+        # A transform makes the rows that the user sees; any other format only dresses them.
+        if dataset.format["type"] != "custom":
+            self._require(dataset.column_names)
+            self._dataset = dataset.with_format("arrow", columns=columns.stored or None)
+        row_bytes = max(1, dataset.data.nbytes // max(1, dataset.data.num_rows))
+        self._batch_rows = max(1, session.batch_bytes // row_bytes)
+        self._blocks = [min(_BLOCK_ROWS, len(dataset) - start) for start in range(0, len(dataset), _BLOCK_ROWS)]
+
+    def blocks(self, file: int) -> Sequence[int | None]:
+        return self._blocks
+
+    def read(self, file: int, block: int, rows: slice) -> Iterator[pa.RecordBatch]:
+        wanted = range(block * _BLOCK_ROWS, block * _BLOCK_ROWS + self._blocks[block])[rows]
+        for start in range(0, len(wanted), self._batch_rows):
+            self._session.check()
+            positions = wanted[start : start + self._batch_rows]
+            yield self._deliver(self._dataset[positions if positions.step == 1 else list(positions)], positions)
+
+
+class _IterableReader(_ObjectReader):
+    """One block, which is replayed from its start to reach a position."""
+
+    def __init__(self, dataset: Any, name: str, session: Session, columns: Columns) -> None:
+        super().__init__(dataset.with_format(None), name, session, columns)
+        self._block = SharedBlock(session, self._decode, name=name, rows=None, decoder_bytes=MB, keep=False)
+
+    def blocks(self, file: int) -> Sequence[int | None]:
+        return [None]
+
+    def read(self, file: int, block: int, rows: slice) -> Iterator[pa.RecordBatch]:
+        return self._block.read(rows)
+
+    def _decode(self) -> Iterator[pa.RecordBatch]:
+        # Unlike `iter(dataset)`, this does not split the rows between DataLoader workers, which the lanes do already.
+        batches = self._dataset.iter(_ITERABLE_BATCH_ROWS)
+        start = 0
+        while rows := self._next(batches, start):
+            count = len(next(iter(rows.values())))
+            if start:  # A key that the first rows have may be left out of later ones.
+                rows = {name: [None] * count for name in self._columns.stored or ()} | rows
+            yield self._deliver(rows, range(start, start + count))
+            start += count
+
+    def _next(self, batches: Iterator[dict[str, list[Any]]], start: int) -> dict[str, list[Any]] | None:
+        try:
+            return self._session.call(lambda: next(batches, None))
+        except LazyDataError:
+            raise
+        except Exception as error:
+            raise LazyDataError(
+                f"{self._name} raised {error!r} in rows {start} to {start + _ITERABLE_BATCH_ROWS - 1}; "
+                "the traceback above shows where"
+            ) from error
+
+
+def _array(name: str, values: list[Any]) -> pa.Array:
+    try:
+        return pa.array(values)
+    except (pa.ArrowException, OverflowError, UnicodeError) as error:
+        raise RowError(
+            f"from here on, column {name!r} does not hold plain values of one type ({error}); "
+            "convert them, or leave the column out with columns="
+        ) from None

@@ -1,0 +1,293 @@
+"""A loopback server that stands in for the Hugging Face Hub and for a plain file server.
+
+    with StandinHub() as hub:
+        hub.add_repo("wikimedia/wikipedia", {"20231101.bn": folder})
+        url = hub.add_file(path)
+        printed = hub.run("import lazydata as ld; ...")
+
+The Hub client reads `HF_ENDPOINT` at import, so code that names a repo runs in a subprocess, through `run` or with
+`environment()`. Data files redirect to signed URLs on a second port, as the Hub's do to its content network.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import threading
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qs, quote, unquote, urlsplit
+
+# The dataset viewer ignores HF_ENDPOINT and has no environment variable. Scripts that call `datasets` run this first.
+VIEWER_OFF = "import datasets.config; datasets.config.USE_PARQUET_EXPORT = False\n"
+
+
+@dataclass
+class Request:
+    kind: str  # "api", "resolve", "signed" or "file"
+    method: str
+    path: str
+    range: str | None
+    authorization: str | None
+    status: int = 0
+    bytes_sent: int = 0
+
+
+@dataclass
+class Fault:
+    """What `StandinHub.hook` returns to spoil one request."""
+
+    delay: float = 0.0
+    status: int | None = None
+    headers: dict = field(default_factory=dict)
+    cut: bool = False  # Hang up halfway through the body.
+    drop: bool = False  # Hang up without an answer.
+    ignore_range: bool = False
+
+
+@dataclass
+class Repo:
+    files: dict  # From the path in the repo to a Path, or to bytes.
+    commit: str
+    token: str | None
+    private: bool
+
+
+class StandinHub:
+    """`log` lists every `Request`. `delay` is added to each, and `hook(request)` may return a `Fault`."""
+
+    def __init__(self, *, delay=0.0, page_size=1000):
+        self.delay = delay
+        self.page_size = page_size
+        self.hook = lambda request: None
+        self.log = []
+        self.repos = {}
+        self.files = {}
+        self.signature = 0
+        self.stopping = threading.Event()
+        self._home = tempfile.TemporaryDirectory()
+        self._servers = [_Server(self), _Server(self)]
+        self.url, self.signed_url = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def close(self):
+        self.stopping.set()
+        for server in self._servers:
+            server.stop()
+        self._home.cleanup()
+
+    def add_repo(self, name, content, *, token=None, private=False):
+        """Serve a folder as it is, or `{config: folder}` under a card that takes splits from the file names.
+
+        With `token` the repo is gated, or with `private` as well hidden. Returns the commit.
+        """
+        if isinstance(content, dict):
+            files, configs = {}, []
+            for config, folder in content.items():
+                found = _files_in(folder)
+                files |= {f"{config}/{path}": file for path, file in found.items()}
+                splits = [split for split in ("train", "validation", "test") if any(p.startswith(split) for p in found)]
+                patterns = {split: f"{config}/{split}*" for split in splits} or {"train": f"{config}/*"}
+                data_files = [{"split": split, "path": pattern} for split, pattern in patterns.items()]
+                configs.append({"config_name": config, "data_files": data_files})
+            files["README.md"] = f"---\nconfigs: {json.dumps(configs)}\n---\n".encode()
+        else:
+            files = {"README.md": b"A dataset.\n", **_files_in(content)}
+        commit = _digest(name, [(path, _size(file)) for path, file in sorted(files.items())])
+        self.repos[name] = Repo(files, commit, token, private)
+        return commit
+
+    def add_file(self, path, *, redirect=False):
+        """Serve one file with ranges, directly or through a signed URL. Returns its URL."""
+        key = f"/files/{len(self.files)}/{Path(path).name}"
+        self.files[key] = Path(path), redirect
+        return self.url + quote(key)
+
+    def expire_signed_urls(self):
+        self.signature += 1
+
+    def requests(self, *kinds):
+        return [request for request in self.log if not kinds or request.kind in kinds]
+
+    @property
+    def data_bytes_sent(self):
+        return sum(request.bytes_sent for request in self.requests("signed", "file"))
+
+    def environment(self):
+        """For a client process: this Hub, an empty cache, no token, no proxy and no download counter."""
+        kept = {k: v for k, v in os.environ.items() if not re.match(r"HF_|HUGGING|\w+_proxy$", k, re.IGNORECASE)}
+        return kept | {
+            "HF_ENDPOINT": self.url,
+            "HF_HOME": self._home.name,
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_XET": "1",
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), kept.get("PYTHONPATH")])),
+        }
+
+    def run(self, script, *arguments, timeout=240):
+        """Run Python source against this Hub and return what it printed. It may import modules from `tests`."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "client.py")
+            path.write_text(VIEWER_OFF + textwrap.dedent(script), encoding="utf-8")
+            command = [sys.executable, path, *map(str, arguments)]
+            done = subprocess.run(
+                command, env=self.environment(), cwd=folder, capture_output=True, text=True, timeout=timeout
+            )
+        if done.returncode:
+            raise RuntimeError(f"the client exited with {done.returncode}:\n{done.stderr}")
+        return done.stdout
+
+
+def _files_in(folder):
+    return {path.relative_to(folder).as_posix(): path for path in sorted(Path(folder).rglob("*")) if path.is_file()}
+
+
+def _size(file):
+    return len(file) if isinstance(file, bytes) else file.stat().st_size
+
+
+def _digest(*parts):
+    return hashlib.sha1(repr(parts).encode()).hexdigest()
+
+
+class _Server(ThreadingHTTPServer):
+    daemon_threads = False
+    request_queue_size = 128
+
+    def __init__(self, hub):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.hub = hub
+        self.connections = set()
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def process_request(self, request, address):
+        self.connections.add(request)
+        super().process_request(request, address)
+
+    def close_request(self, request):
+        self.connections.discard(request)
+        super().close_request(request)
+
+    def handle_error(self, request, address):
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(request, address)
+
+    def stop(self):
+        self.shutdown()
+        for connection in list(self.connections):
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        self.hub = self.server.hub
+        url = urlsplit(self.path)
+        path, self.query = unquote(url.path), {name: values[0] for name, values in parse_qs(url.query).items()}
+        kind = {"datasets": "resolve", "signed": "signed", "files": "file"}.get(path.split("/")[1], "api")
+        self.entry = Request(kind, self.command, path, self.headers["Range"], self.headers["Authorization"])
+        self.hub.log.append(self.entry)
+        self.fault = self.hub.hook(self.entry) or Fault()
+        if self.hub.stopping.wait(self.hub.delay + self.fault.delay) or self.fault.drop:
+            self.close_connection = True
+        elif self.fault.status:
+            self.answer(self.fault.status, self.fault.headers)
+        elif kind == "signed" and self.query.get("signature") != f"secret{self.hub.signature}":
+            self.answer(403)
+        else:
+            self.route(path.removeprefix("/signed"))
+
+    do_HEAD = do_GET
+
+    def route(self, path):
+        if path in self.hub.files:
+            return self.serve(*self.hub.files[path])
+        match = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/(resolve|revision|tree)/([^/]+)/?(.*))?", path)
+        name, action, revision, inside = match.groups() if match else [None] * 4
+        repo = self.hub.repos.get(name)
+        allowed = repo and (self.entry.kind == "signed" or self.holds(repo.token))
+        if not repo or (repo.private and not allowed):
+            return self.answer(401, {"X-Error-Code": "RepoNotFound"})
+        if revision not in (None, "main", repo.commit):
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        if action == "tree":
+            return self.list(repo, inside)
+        if action != "resolve":
+            return self.answer(200, body=json.dumps({"id": name, "sha": repo.commit}).encode())
+        if not allowed:
+            return self.answer(403 if self.entry.authorization else 401, {"X-Error-Code": "GatedRepo"})
+        if inside not in repo.files:
+            return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": repo.commit})
+        return self.serve(repo.files[inside], not inside.endswith((".md", ".py")), {"X-Repo-Commit": repo.commit})
+
+    def holds(self, token):
+        return token is None or self.entry.authorization == f"Bearer {token}"
+
+    def list(self, repo, folder):
+        prefix, entries = f"{folder}/" if folder else "", {}
+        recursive = self.query.get("recursive", "").lower() == "true"
+        for path, file in repo.files.items():
+            parts = path.removeprefix(prefix).split("/") if path.startswith(prefix) else []
+            for depth in range(1, len(parts) + 1)[: None if recursive else 1]:
+                name = prefix + "/".join(parts[:depth])
+                kind, size = ("file", _size(file)) if name == path else ("directory", 0)
+                entries[name] = {"type": kind, "path": name, "size": size, "oid": _digest(name, size)}
+        if not entries:
+            return self.answer(404, {"X-Error-Code": "EntryNotFound"})
+        start = int(self.query.get("cursor", 0))
+        stop = start + self.hub.page_size
+        following = f"{self.hub.url}{urlsplit(self.path).path}?recursive={recursive}&cursor={stop}"
+        headers = {"Link": f'<{following}>; rel="next"'} if stop < len(entries) else {}
+        return self.answer(200, headers, json.dumps([*entries.values()][start:stop]).encode())
+
+    def serve(self, file, redirect, headers=None):
+        size = _size(file)
+        etag = f'"{_digest(file if isinstance(file, bytes) else (str(file), size, file.stat().st_mtime_ns))}"'
+        headers = {"ETag": etag, "Accept-Ranges": "bytes", **(headers or {})}
+        if redirect and self.entry.kind != "signed":
+            target = f"{self.hub.signed_url}/signed{quote(self.entry.path)}?signature=secret{self.hub.signature}"
+            return self.answer(302, headers | {"Location": target, "X-Linked-Size": size, "X-Linked-Etag": etag})
+        start, stop, status = 0, size, 200
+        if not self.fault.ignore_range and (asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.entry.range or "")):
+            start, stop, status = int(asked[1]), min(size, int(asked[2] or size) + 1), 206
+            if start >= size:
+                return self.answer(416, {"Content-Range": f"bytes */{size}"})
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
+        if isinstance(file, bytes):
+            return self.answer(status, headers, file[start:stop])
+        with file.open("rb") as stream:
+            stream.seek(start)
+            return self.answer(status, headers, stream.read(stop - start))
+
+    def answer(self, status, headers=None, body=b""):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        if self.fault.cut:
+            body, self.close_connection = body[: len(body) // 2], True
+        if self.command == "HEAD":
+            body = b""
+        self.entry.status, self.entry.bytes_sent = status, len(body)
+        self.end_headers()
+        self.wfile.write(body)

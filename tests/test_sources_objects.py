@@ -1,0 +1,89 @@
+from contextlib import closing
+
+import datasets
+import pytest
+import torch
+
+from lazydata.errors import LazyDataError
+from lazydata.sources.session import Session
+from lazydata.sources.source import make_source
+from test_sources_files import ROWS, read, rows_of
+
+
+def table():
+    return datasets.Dataset.from_list(ROWS * 5)
+
+
+def generate(shards):
+    for shard in shards:
+        yield from ROWS[shard::4]
+
+
+def generated():
+    return datasets.IterableDataset.from_generator(generate, gen_kwargs={"shards": [0, 1, 2, 3]})
+
+
+KINDS = {
+    "table": table,
+    "selected": lambda: table().shuffle(seed=1).select(range(3, 2200, 2)),
+    "transformed": lambda: table().with_transform(lambda rows: {"length": [len(text) for text in rows["text"]]}),
+    "interleaved": lambda: datasets.interleave_datasets([table(), table().select(range(90))], [0.7, 0.3], seed=0),
+    "generated": generated,
+    "mapped": lambda: table().to_iterable_dataset(3).map(lambda row: {"n": 1}).filter(lambda row: row["id"] % 3),
+    "streams": lambda: datasets.interleave_datasets([generated(), generated().skip(9)], [0.5, 0.5], seed=0),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_rows_are_those_that_the_object_gives(kind):
+    dataset = KINDS[kind]()
+    expected = list(dataset)
+    assert read(dataset) == expected
+    with closing(Session()) as session:
+        reader = make_source(dataset).open(session, None)
+        shares = [row for lane in range(3) for row in rows_of(reader, slice(lane, None, 3))]
+    assert sorted(map(str, shares)) == sorted(map(str, expected))
+
+
+class EveryOtherRow(torch.utils.data.IterableDataset):
+    def __init__(self, source):
+        self.source = source
+
+    def __iter__(self):
+        with closing(Session()) as session:
+            share = slice(torch.utils.data.get_worker_info().id, None, 2)
+            yield [row["id"] for row in rows_of(self.source.open(session, ["id"]), share)]
+
+
+def nested(inner):
+    yield from inner
+
+
+@pytest.mark.parametrize(
+    "make", [generated, lambda: datasets.IterableDataset.from_generator(nested, gen_kwargs={"inner": generated()})]
+)
+def test_a_worker_sees_every_row_of_an_iterable(make):
+    loader = torch.utils.data.DataLoader(EveryOtherRow(make_source(make())), batch_size=None, num_workers=2)
+    assert sorted(row for share in loader for row in share) == list(range(len(ROWS)))
+
+
+@pytest.mark.parametrize("make", [table, generated])
+def test_columns_and_splits(make):
+    assert read(make().with_format("torch"), columns={"id": "n"})[0] == {"n": 0}
+    assert read(make(), only=[]) == [{}] * len(list(make()))
+    with pytest.raises(LazyDataError, match=r"Dataset.* no column 'body'.*\['id', 'text'\]"):
+        read(make(), only=["body"])
+    splits = (datasets.DatasetDict if make is table else datasets.IterableDatasetDict)({"test": make()})
+    assert read(splits, split="test") == list(make())
+    with pytest.raises(LazyDataError, match=r"no split 'train'.*\['test'\]"):
+        read(splits)
+
+
+def test_a_generator_that_fails_is_named_with_its_cause():
+    def failing():
+        yield from ROWS[:70]
+        raise KeyError("gone")
+
+    with pytest.raises(LazyDataError, match=r"KeyError\('gone'\) in rows 64 to") as caught:
+        read(datasets.IterableDataset.from_generator(failing))
+    assert isinstance(caught.value.__cause__, KeyError)
