@@ -23,6 +23,7 @@ from lazydata.sources.jsonl import JsonLinesLayout
 from lazydata.sources.parquet import ParquetLayout
 from lazydata.sources.session import Session
 from lazydata.sources.source import make_source
+from lazydata.sources.utf8 import is_utf8
 
 ALL = slice(0, None)
 ROWS = [{"id": i, "text": f"বাক্য {i}। " * (i % 17)} for i in range(500)]
@@ -181,6 +182,23 @@ def test_invalid_utf8_in_parquet_is_named(tmp_path, bad):
     pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet", row_group_size=5)
     with pytest.raises(LazyDataError, match=r"a\.parquet, row 7: column 'text' is not valid UTF-8"):
         read(tmp_path)
+
+
+def test_the_utf8_check_agrees_with_python():
+    rng = random.Random(0)
+    edges = bytes.fromhex("00 7f 80 8f 90 9f a0 bf c0 c1 c2 df e0 e1 ed ef f0 f1 f4 f5 ff")
+    verdicts = set()
+    for _ in range(5000):
+        data = bytearray("".join(rng.choices("aéক\ud7ff😀\U0010ffff", k=rng.choice([0, 1, 2, 40]))).encode())
+        for _ in range(rng.randrange(3)):
+            at = rng.randrange(len(data) + 1)
+            data[at : at + rng.randrange(2)] = rng.choices(edges)
+        cut = rng.choice([0, rng.randrange(len(data) + 1)])
+        texts = [bytes(data[:cut]), bytes(data[cut:])]
+        expected = all(text.decode(errors="ignore").encode() == text for text in texts)
+        assert is_utf8(pa.array([b"\xff", None, *texts], pa.large_binary()).view(pa.large_string())[1:]) == expected
+        verdicts.add(expected)
+    assert verdicts == {True, False}
 
 
 def test_every_kind_of_string_comes_as_large_string(tmp_path):

@@ -87,3 +87,14 @@ def test_a_generator_that_fails_is_named_with_its_cause():
     with pytest.raises(LazyDataError, match=r"KeyError\('gone'\) in rows 64 to") as caught:
         read(datasets.IterableDataset.from_generator(failing))
     assert isinstance(caught.value.__cause__, KeyError)
+
+
+@pytest.mark.parametrize("kind", ["streams", "mapped", "generated"])
+def test_two_passes_over_an_iterable_do_not_disturb_each_other(kind):
+    dataset = KINDS[kind]()
+    expected = list(dataset)
+    with closing(Session()) as session:
+        first, second = (make_source(dataset).open(session, None).read(0, 0, slice(0, None)) for _ in range(2))
+        head = next(first).to_pylist()
+        assert [row for batch in second for row in batch.to_pylist()] == expected
+        assert head + [row for batch in first for row in batch.to_pylist()] == expected

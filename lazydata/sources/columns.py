@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError, RowError
+from lazydata.sources.utf8 import is_utf8
 
 ColumnChoice = str | Sequence[str] | Mapping[str, str] | None
 
@@ -34,6 +36,7 @@ class Columns:
     def parse(cls, choice: ColumnChoice) -> "Columns":
         if choice is None:
             return cls(None)
+        pairs: tuple[tuple[Any, Any], ...]
         if isinstance(choice, Mapping):
             pairs = tuple(choice.items())
         else:
@@ -95,6 +98,8 @@ def _widened(column: pa.Array) -> pa.Array:
 
 
 def _is_valid(column: pa.Array) -> bool:
+    if column.type == pa.large_string():
+        return is_utf8(column)
     try:
         column.validate(full=True)
     except pa.ArrowInvalid:

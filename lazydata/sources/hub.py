@@ -84,7 +84,7 @@ class HubSplit:
                 f"{self.name} has no split {self.split!r}; pass split= with one of {sorted(map(str, splits))}"
             )
         endpoint = datasets.config.HF_ENDPOINT
-        filesystem = HfFileSystem(endpoint=endpoint, token=self.token)
+        filesystem: Any = HfFileSystem(endpoint=endpoint, token=self.token)
         prefix = f"hf://datasets/{self.repo}@{builder.hash}/"
         urls = sorted(splits[self.split])
         elsewhere = tuple(url for url in urls if not url.startswith(prefix))

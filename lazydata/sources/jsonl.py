@@ -121,7 +121,6 @@ def _parse_with_arrow(chunk: bytes, schema: pa.Schema, columns: Sequence[str] | 
         as_text = pa.schema(_without_dates(pa.struct(table.schema)))
         if as_text != table.schema:
             table = parse(as_text, "ignore")
-    table.validate(full=True)
     return table
 
 

@@ -1,5 +1,8 @@
 """Sources that wrap a `datasets.Dataset` or `datasets.IterableDataset`."""
 
+import copy
+import sys
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +12,7 @@ import pyarrow as pa
 from lazydata.errors import LazyDataError, RowError
 from lazydata.rows import Reader, Source
 from lazydata.sources.columns import Columns, MissingColumn, require
-from lazydata.sources.session import MB, Session
+from lazydata.sources.session import MB, THREAD_NAME, Session
 from lazydata.sources.sharing import SharedBlock
 
 _BLOCK_ROWS = 1000  # Part of the order version.
@@ -75,8 +78,8 @@ class _ObjectReader:
     def _deliver(self, rows: pa.Table | dict[str, list[Any]], positions: range) -> pa.RecordBatch:
         """Rows as `datasets` gives them, as one batch. `positions` are their numbers in the dataset."""
         try:
+            self._require(list(rows) if isinstance(rows, dict) else rows.column_names)
             if isinstance(rows, dict):
-                self._require(list(rows))
                 rows = pa.table({name: _array(name, rows[name]) for name in self._columns.stored or rows})
             return pa.concat_batches([self._columns.deliver(batch) for batch in rows.combine_chunks().to_batches()])
         except RowError as error:
@@ -109,7 +112,8 @@ class _IterableReader(_ObjectReader):
     """One block, which is replayed from its start to reach a position."""
 
     def __init__(self, dataset: Any, name: str, session: Session, columns: Columns) -> None:
-        super().__init__(dataset.with_format(None), name, session, columns)
+        super().__init__(dataset, name, session, columns)
+        _hide_dataloader_worker()
         self._block = SharedBlock(session, self._decode, name=name, rows=None, decoder_bytes=MB, keep=False)
 
     def blocks(self, file: int) -> Sequence[int | None]:
@@ -119,17 +123,19 @@ class _IterableReader(_ObjectReader):
         return self._block.read(rows)
 
     def _decode(self) -> Iterator[pa.RecordBatch]:
-        # Unlike `iter(dataset)`, this does not split the rows between DataLoader workers, which the lanes do already.
-        batches = self._dataset.iter(_ITERABLE_BATCH_ROWS)
+        # Without declared features Arrow would have to guess at columns that nobody asked for.
+        dataset = self._dataset.with_format("arrow" if self._dataset.features else None)
+        dataset._ex_iterable = _unshared(dataset._ex_iterable)
+        batches = dataset.iter(_ITERABLE_BATCH_ROWS)
         start = 0
         while rows := self._next(batches, start):
-            count = len(next(iter(rows.values())))
-            if start:  # A key that the first rows have may be left out of later ones.
+            count = len(next(iter(rows.values())) if isinstance(rows, dict) else rows)
+            if start and isinstance(rows, dict):  # A key that the first rows have may be left out of later ones.
                 rows = {name: [None] * count for name in self._columns.stored or ()} | rows
             yield self._deliver(rows, range(start, start + count))
             start += count
 
-    def _next(self, batches: Iterator[dict[str, list[Any]]], start: int) -> dict[str, list[Any]] | None:
+    def _next(self, batches: Iterator[Any], start: int) -> Any:
         try:
             return self._session.call(lambda: next(batches, None))
         except LazyDataError:
@@ -139,6 +145,30 @@ class _IterableReader(_ObjectReader):
                 f"{self._name} raised {error!r} in rows {start} to {start + _ITERABLE_BATCH_ROWS - 1}; "
                 "the traceback above shows where"
             ) from error
+
+
+def _unshared(node: Any) -> Any:
+    """A copy of a dataset's tree of iterables, not of their data.
+
+    They keep their position on themselves, so two passes over the same tree at once would lose and repeat rows.
+    """
+    if type(node) is list:
+        return [_unshared(item) for item in node]
+    if isinstance(node, datasets.iterable_dataset._BaseExamplesIterable):
+        node = copy.copy(node)
+        vars(node).update({name: _unshared(value) for name, value in vars(node).items()})
+    return node
+
+
+def _hide_dataloader_worker() -> None:
+    """In a DataLoader worker, make code on the session's threads see a plain process.
+
+    Lanes split the rows already. A dataset that a generator iterates over would split them again and lose most.
+    """
+    data = sys.modules.get("torch.utils.data")
+    if data is None or (worker := data.get_worker_info()) is None:
+        return
+    vars(data)["get_worker_info"] = lambda: None if threading.current_thread().name == THREAD_NAME else worker
 
 
 def _array(name: str, values: list[Any]) -> pa.Array:

@@ -15,7 +15,6 @@ _BUFFER_BYTES = 64 * KB
 # Pages are mostly 1 MB, but older writers end one only every 1,024 values.
 _PAGE_BYTES, _PAGE_ROWS = MB, 1024
 _MAX_BATCH_ROWS = 16384
-_PARSED_FOOTER_GROWTH = 8
 
 
 class ParquetLayout:
@@ -29,7 +28,7 @@ class ParquetLayout:
         self._leaves = [leaf for leaf, path in enumerate(paths) if columns is None or path[0] in columns]
         self.blocks = [self._metadata.row_group(group).num_rows for group in range(self._metadata.num_row_groups)]
         self._starts = [0, *accumulate(self.blocks)]
-        self.nbytes = 4 * KB + self._metadata.serialized_size * _PARSED_FOOTER_GROWTH
+        self.nbytes = self._metadata.serialized_size + (4 + len(paths) * len(self.blocks)) * KB
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         stored_bytes = sum(chunk.total_uncompressed_size for chunk in self._chunks(block))
