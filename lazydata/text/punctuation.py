@@ -106,6 +106,12 @@ def _list_nonzero(words: NDArray[np.int64], indices: NDArray[np.int64]) -> int:
 
 
 @kernel
+def _is_plain_danda(data: Bytes, at: int) -> bool:
+    """A shortcut past `_judge` for the commonest case at a flagged byte: a danda, a space and an Indic character."""
+    return (data[at] == 0xE0) & (data[at + 2] == 0xA4) & (data[at + 3] == 0x20) & (data[at + 4] == 0xE0)
+
+
+@kernel
 def _judge(data: Bytes, at: int, start: int, stop: int) -> tuple[int, int]:
     """The sentence end that the character at `at` makes in the text `start:stop` (or 0), and where to scan on."""
     kind, end = _character(data, at, stop)
@@ -181,7 +187,11 @@ def _scan(
                 if at >= resume:
                     while at >= offsets[text + 1]:
                         text += 1
-                    end, resume = _judge(data, at, offsets[text], offsets[text + 1])
+                    start, stop = offsets[text], offsets[text + 1]
+                    if at + 4 < stop and _is_plain_danda(data, at):
+                        end, resume = at + 3, at + 4
+                    else:
+                        end, resume = _judge(data, at, start, stop)
                     if end:
                         if count < len(ends):
                             ends[count] = end
