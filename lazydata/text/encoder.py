@@ -94,7 +94,7 @@ class Encoder:
         if isinstance(route := self._find_route(), Engine):
             try:
                 return route.tokenize(data, offsets, marks, spans)
-            except (Entangled, UnicodeDecodeError):
+            except Entangled:
                 # Halving narrows the trouble down to one text, for the tokenizer to do or to name in an error.
                 if (rows := len(offsets) - 1) > 1:
                     return self._in_slices(data, offsets, marks, spans, [0, rows // 2, rows])
@@ -134,8 +134,11 @@ def _through_tokenizer(
         if tokenizer.backend is None:
             row_ids, found[own] = _in_python(tokenizer.wrapper, raw.tobytes(), cuts)
         else:
-            # The batch methods would start a thread pool, which warns or hangs in a forked worker.
-            encoding = tokenizer.backend.encode(text, add_special_tokens=False)
+            try:
+                # The batch methods would start a thread pool, which warns or hangs in a forked worker.
+                encoding = tokenizer.backend.encode(text, add_special_tokens=False)
+            except Exception as error:  # tokenizers raises nothing narrower.
+                raise RowError(f"the tokenizer refused a text ({error}); give it an unknown token", row) from error
             row_ids = encoding.ids
             if spans or len(cuts):
                 place = np.array(encoding.offsets, np.int32).reshape(-1, 2)

@@ -39,6 +39,12 @@ class Alphabet:
         self.characters = np.zeros((0x110000, ROW), np.int32)
         self.pairs = np.zeros(PAIR_SLOTS, np.int64)
         self._blank_kind = DROPPED if pipeline.byte_level else self._split_kind(" ")
+        # A changed pair is kept only where one kind of step can be the cause, so that its offsets are known.
+        contexts = [step.context for step in pipeline.steps]
+        triggers = "".join(step.triggers for step in pipeline.steps)
+        simple = triggers.isascii() and not pipeline.has("pair", "run", "graphemes")
+        self._replaceable = triggers if simple else ""
+        self._may_fuse = simple and contexts.count("marks") == 1
 
     def learn(self, keys: list[int]) -> None:
         """Each key is a code, or `(left + 1) << 21 | right` for a pair of known characters."""
@@ -78,7 +84,7 @@ class Alphabet:
             elif context in ("marks", "graphemes") and text:
                 flags |= _mark_flags(text[0]) if context == "marks" else _grapheme_flags(text)
             elif triggers and any(trigger in text for trigger in triggers):
-                flags |= LEANS if context == "pair" else HARD
+                flags |= HARD if context == "run" else LEANS
             before, text = text, normalize(text)
             if context == "graphemes" and before and not text:
                 flags |= HARD  # Precompiled charges a deletion to the offsets of its neighbours.
@@ -107,16 +113,13 @@ class Alphabet:
         if both == first + second:
             verdict = APART
         elif len(first) == len(second) == 1 and both and ord(both[-1]) < REPLACED and self._kind(both[-1]) == LETTER:
-            if both[:-1] == first and not self.characters[ord(right), 0] & STACKS:
+            if both[:-1] == first and right in self._replaceable:
                 verdict = REPLACED + ord(both[-1])
-            elif both == unicodedata.normalize("NFC", left + right) and len(both) == 1 and self._only_composes():
+            elif both == unicodedata.normalize("NFC", left + right) and len(both) == 1 and self._may_fuse:
                 verdict = FUSED + ord(both)
         # Two slots per pair; an evicted pair is simply learned again.
         slot = key * SCATTER >> 40 & PAIR_SLOTS - 1
         self.pairs[slot ^ 1 if self.pairs[slot] else slot] = key << 22 | verdict
-
-    def _only_composes(self) -> bool:
-        return not self._pipeline.has("graphemes") and sum(context == "marks" for _, context, _ in self._steps) == 1
 
 
 def _mark_flags(character: str) -> int:

@@ -20,7 +20,7 @@ _ANCHOR = "a"  # Goes before a word that is sent to the tokenizer, lest it be ta
 
 
 class Entangled(Exception):
-    """A word changes the tokens or offsets of the words around it, so its text cannot be cut."""
+    """A word cannot be done alone: it is broken, or it changes the tokens or offsets of the words around it."""
 
 
 class _Chunk(NamedTuple):
@@ -65,7 +65,7 @@ class Engine:
         self.tokenize(np.empty(0, np.uint8), np.zeros(1, np.int64), np.empty(0, np.int64), False)
 
     def tokenize(self, data: NDArray[np.uint8], offsets: Offsets, marks: Offsets, spans: bool) -> Tokens:
-        """As `Encoder.tokenize`. Raises `Entangled`, or `UnicodeDecodeError` for broken text."""
+        """As `Encoder.tokenize`. Raises `Entangled` if some text must go to the tokenizer whole."""
         text = np.concatenate([data, np.zeros(PADDING, np.uint8)])
         wanted = np.zeros(WANTED_SLOTS, np.int64)
         words, rows = np.empty(len(data) // 2 + len(offsets) + 1, np.int64), np.empty(len(offsets), np.int64)
@@ -119,9 +119,12 @@ class Engine:
 
     def _delegate(self, table: Table, raw: bytes, first: int) -> int:
         """Have the tokenizer do one word, and record the result."""
-        word = raw.decode()
         lead, skip = ("", 0) if first else (_ANCHOR, len(self._anchor_ids))
-        encoding = self._backend.encode(lead + word, add_special_tokens=False)
+        try:
+            word = raw.decode()
+            encoding = self._backend.encode(lead + word, add_special_tokens=False)
+        except Exception as error:  # It comes up again with the whole text, where its row is known.
+            raise Entangled from error
         ids, places = encoding.ids, encoding.offsets
         if ids[:skip] != self._anchor_ids[:skip]:
             raise Entangled

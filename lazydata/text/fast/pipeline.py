@@ -23,8 +23,8 @@ class Step(NamedTuple):
     """One normalizer, and how a character's neighbours can change what it does."""
 
     normalizer: Any
-    context: str  # "none", "marks", "graphemes", "spaces", "pair" (the left neighbour) or "run" (several)
-    triggers: str = ""  # The characters that a "pair" or "run" can replace.
+    context: str  # "none", "marks", "graphemes", "spaces", a look "behind", a literal "pair" or a longer "run".
+    triggers: str = ""  # The characters at which the last three can act.
 
 
 @dataclass
@@ -64,7 +64,7 @@ def read_pipeline(tokenizer: Tokenizer) -> Pipeline:
         forms = [token["content"]]
         if token["normalized"] and backend.normalizer is not None:
             forms.append(backend.normalizer.normalize_str(token["content"]))
-        if token["rstrip"] or any(form.split() != [form] for form in forms):
+        if token["rstrip"] or any(form.split() != [form] for form in forms) or MARKER in "".join(forms[1:]):
             raise Unsupported("an added token that takes in whitespace")
         pipeline.added += forms
     return pipeline
@@ -102,7 +102,7 @@ def _step(part: dict[str, Any]) -> Step:
     if regex == " {2,}" and part["content"] == " ":
         return Step(normalizer, "spaces")
     if behind := _LOOKBEHIND.fullmatch(regex):
-        return Step(normalizer, "pair", behind[1])
+        return Step(normalizer, "behind", behind[1])
     raise Unsupported("an unknown Replace pattern")
 
 
