@@ -98,3 +98,11 @@ def test_two_passes_over_an_iterable_do_not_disturb_each_other(kind):
         head = next(first).to_pylist()
         assert [row for batch in second for row in batch.to_pylist()] == expected
         assert head + [row for batch in first for row in batch.to_pylist()] == expected
+
+
+def test_the_description_tells_orders_apart_but_not_places(tmp_path):
+    table().save_to_disk(tmp_path)
+    described = make_source(table()).describe()
+    assert make_source(datasets.load_from_disk(tmp_path)).describe() == described
+    assert make_source(table().shuffle(seed=0)).describe() != described
+    assert make_source(table().select([])).describe()["rows"] == 0

@@ -194,7 +194,11 @@ def served(tmp_path_factory):
     write(folder / "bn" / "test-0.parquet", ROWS[:3])
     write(folder / "en" / "part one.json.gz", ROWS[:7])
     write(folder / "script" / "script.py", [])
+    write(folder / "filtered" / "a.parquet")
+    card = "configs: [{config_name: default, data_files: a.parquet, filters: [[id, '<', 5]]}]"
+    (folder / "filtered" / "README.md").write_text(f"---\n{card}\n---\n")
     with StandinHub(page_size=2) as hub:
+        hub.add_repo("org/filtered", folder / "filtered")
         commit = hub.add_repo("org/wiki", {"bn": folder / "bn", "de": folder / "bn"})
         hub.add_repo("org/plain", folder / "en")
         hub.add_repo("org/busy", folder / "en")
@@ -218,6 +222,7 @@ def served(tmp_path_factory):
             "split": {"what": "org/wiki", "config": "bn", "split": "dev"},
             "revision": {"what": "org/wiki", "config": "bn", "revision": "v9"},
             "script": {"what": "org/script"},
+            "filtered": {"what": "org/filtered"},
             "file": {"what": "folder/a.parquet"},
         }
         yield hub, json.loads(hub.run(CLIENT, json.dumps(cases)))
@@ -254,6 +259,7 @@ def test_nothing_goes_where_it_should_not(served):
         ("split", ["no split 'dev'", "['test', 'train']"]),
         ("revision", ["no revision 'v9'", "branch"]),
         ("script", ["loading script", "refs/convert/parquet"]),
+        ("filtered", ["'filters'", "streaming=True"]),
         ("file", ["a.parquet does not exist"]),
     ],
 )

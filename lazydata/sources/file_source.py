@@ -3,7 +3,7 @@
 import hashlib
 import json
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
@@ -120,8 +120,9 @@ class FileReader:
         return shared.read(rows)
 
     def prefetch(self, file: int, block: int | None) -> None:
-        # The system reads ahead in local files, and a block that is being shared has been fetched already.
-        if file < len(self._files) and is_url(self._files[file].location) and (file, block) not in self._shared:
+        reached = (self, file) in self._session.layouts if block is None else (file, block) in self._shared
+        # The system reads ahead in local files by itself.
+        if not reached and file < len(self._files) and is_url(self._files[file].location):
             self._session.read_ahead(partial(self._prefetch, file, block))
 
     def locate(self, file: int, block: int, row: int) -> str:
@@ -147,7 +148,7 @@ class FileReader:
 
     def _decode(self, file: int, block: int) -> Iterator[pa.RecordBatch]:
         row = 0
-        with self._naming(file, block):
+        with self._naming(file, lambda: f"{self.locate(file, block, row)} or later"):
             for batch in self._layout(file).decode(block):
                 try:
                     batch = self._columns.deliver(batch)
@@ -157,7 +158,7 @@ class FileReader:
                 yield batch
 
     @contextmanager
-    def _naming(self, file: int, block: int | None = None) -> Iterator[None]:
+    def _naming(self, file: int, where: Callable[[], str] | None = None) -> Iterator[None]:
         """Turns what a format or a store raises into an error that names the source and the file."""
         try:
             yield
@@ -165,13 +166,10 @@ class FileReader:
             raise LazyDataError(f"source {self._source.name} (file {self._files[file].name!r}) {error}") from None
         except (OSError, pa.ArrowException, UnicodeError) as error:
             self._session.check()
-            place = shown(self._files[file].location) if block is None else self._from(file, block)
+            place = where() if where else shown(self._files[file].location)
             remedy = (
                 "check that it exists and that you may read it"
                 if isinstance(error, FileNotFoundError | PermissionError)
                 else "if it is cut short or damaged, replace it; if its name hides its format, pass format="
             )
             raise LazyDataError(f"cannot read {place}: {str(error).strip()!r}; {remedy}") from error
-
-    def _from(self, file: int, block: int) -> str:
-        return f"{self.locate(file, block, 0)} onwards"

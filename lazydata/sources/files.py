@@ -2,8 +2,10 @@
 
 import io
 import os
+import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -31,11 +33,8 @@ def is_http(location: str) -> bool:
 def shown(location: str) -> str:
     """A location as messages give it: without a password, a signed query or control characters."""
     if is_url(location):
-        scheme, _, rest = location.partition("://")
-        host, slash, path = rest.partition("/")
-        location = f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
-        if is_http(location):
-            location = location.partition("?")[0].partition("#")[0]
+        location = re.sub(r"://[^/]*@", "://", location)
+        location = re.sub(r"(?is)(https?://[^?#]*).*", r"\1", location)
     return location if location.isprintable() else repr(location)
 
 
@@ -100,7 +99,8 @@ class Handle:
         if is_http(self.file.location):
             return self.session.http.read(self.file, start, stop)
         filesystem, path = open_filesystem(self.file.location)
-        data = filesystem.cat_file(path, start=start, end=stop)
+        with store_errors(self.file.location):
+            data = filesystem.cat_file(path, start=start, end=stop)
         self.session.count("requests")
         self.session.count("bytes_fetched", len(data))
         if len(data) != stop - start:
@@ -109,6 +109,20 @@ class Handle:
 
     def _pieces(self, plan: Iterable[Range]) -> list[Range]:
         return pieces(((start, min(stop, self.file.size)) for start, stop in plan), self.session.request_bytes)
+
+
+@contextmanager
+def store_errors(location: str) -> Iterator[None]:
+    """Names the location in whatever a file system raises; each of fsspec's has its own kinds of error."""
+    try:
+        yield
+    except LazyDataError:
+        raise
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        raise LazyDataError(
+            f"cannot read {shown(location)}: {cause}; check that it exists and that you may read it"
+        ) from error
 
 
 def open_filesystem(url: str) -> tuple[Any, str]:

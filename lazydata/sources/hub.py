@@ -64,7 +64,7 @@ class HubSplit:
 
         key = self.repo, self.config, self.revision, self.token
         if key not in _builders:
-            with _only_the_endpoint():
+            with _without_side_effects():
                 builder = datasets.load_dataset_builder(
                     self.repo, self.config, revision=self.revision, token=self.token
                 )
@@ -83,6 +83,12 @@ class HubSplit:
             raise LazyDataError(
                 f"{self.name} has no split {self.split!r}; pass split= with one of {sorted(map(str, splits))}"
             )
+        for option in "field", "filters":
+            if getattr(builder.config, option, None):
+                raise LazyDataError(
+                    f"the card of {self.name} chooses its rows with {option!r}, which lazydata does not apply; "
+                    "pass the result of datasets.load_dataset(..., streaming=True) as the source"
+                )
         endpoint = datasets.config.HF_ENDPOINT
         filesystem: Any = HfFileSystem(endpoint=endpoint, token=self.token)
         prefix = f"hf://datasets/{self.repo}@{builder.hash}/"
@@ -146,7 +152,7 @@ class HubSplit:
                     raise_if_transient(response)
                 except Transient as transient:
                     return transient
-            elif isinstance(cause, ConnectionError | TransportError):
+            elif isinstance(cause, ConnectionError | TransportError) or "LocalEntryNotFoundError" in text:
                 return Transient("no connection to the Hub, and no such path on disk", None)
         return LazyDataError(
             f"cannot resolve the Hub dataset {self.name}: {type(error).__name__}: {text!r}; "
@@ -167,13 +173,15 @@ def _headers(token: str | bool | None) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _only_the_endpoint() -> Iterator[None]:
-    """Turns off the download counter and the dataset viewer, which ignore `HF_ENDPOINT` and are not needed."""
+def _without_side_effects() -> Iterator[None]:
+    """Turns off the download counter and dataset viewer, which ignore `HF_ENDPOINT`, and tqdm's lasting thread."""
     from datasets import config
+    from tqdm import tqdm
 
-    before = config.HF_UPDATE_DOWNLOAD_COUNTS, config.USE_PARQUET_EXPORT
+    before = config.HF_UPDATE_DOWNLOAD_COUNTS, config.USE_PARQUET_EXPORT, tqdm.monitor_interval
     config.HF_UPDATE_DOWNLOAD_COUNTS = config.USE_PARQUET_EXPORT = False
+    tqdm.monitor_interval = 0
     try:
         yield
     finally:
-        config.HF_UPDATE_DOWNLOAD_COUNTS, config.USE_PARQUET_EXPORT = before
+        config.HF_UPDATE_DOWNLOAD_COUNTS, config.USE_PARQUET_EXPORT, tqdm.monitor_interval = before

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from lazydata.errors import LazyDataError
-from lazydata.sources.files import File, is_http, is_url, open_filesystem, shown
+from lazydata.sources.files import File, is_http, is_url, open_filesystem, shown, store_errors
 from lazydata.sources.formats import FORMATS, format_of
 
 logger = logging.getLogger("lazydata")
@@ -40,13 +40,8 @@ class Locations:
         files = []
         for location in self.locations:
             if not is_http(location):
-                try:
+                with store_errors(location):
                     files += self._expand(location)
-                except OSError as error:
-                    raise LazyDataError(
-                        f"cannot list {shown(location)}: {error.strerror or type(error).__name__}; "
-                        "check that it exists and that you may read it"
-                    ) from error
         if urls := list(filter(is_http, self.locations)):
             from lazydata.sources.http import probe
 

@@ -1,6 +1,7 @@
 """Sources that wrap a `datasets.Dataset` or `datasets.IterableDataset`."""
 
 import copy
+import hashlib
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from lazydata.sources.sharing import SharedBlock
 
 _BLOCK_ROWS = 1000  # Part of the order version.
 _ITERABLE_BATCH_ROWS = 64
+_DESCRIBED_ROWS = 8
 
 
 def wrap(dataset: Any, split: str, columns: Columns) -> Source:
@@ -44,8 +46,12 @@ class ObjectSource:
 
     def describe(self) -> dict[str, Any]:
         # The fingerprint of `datasets` depends on paths, and is random after a function that it cannot hash.
-        size = {"rows": len(self._dataset)} if self._indexed else {"shards": self._dataset.num_shards}
-        return {**size, "columns": self._columns.describe()}
+        if not self._indexed:
+            return {"shards": self._dataset.num_shards, "columns": self._columns.describe()}
+        rows = len(self._dataset)
+        sample = self._dataset.with_format("arrow")[list(range(0, rows, rows // _DESCRIBED_ROWS + 1))]
+        digest = hashlib.sha256(ascii(sample.to_pylist()).encode()).hexdigest()[:16]
+        return {"rows": rows, "digest": digest, "columns": self._columns.describe()}
 
     def open(self, session: Session, columns: Sequence[str] | None) -> Reader:
         arguments = self._dataset, self.name, session, self._columns.narrow(columns, self.name)

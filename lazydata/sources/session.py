@@ -37,7 +37,7 @@ class Session:
         self.layouts = Cache(192 * MB)
         self.fetched = Cache(fetch_budget)
         self.batches = Cache(_clamp(readers * 32 * MB, 32 * MB, 256 * MB))
-        self.decoders = Cache(768 * MB)
+        self.decoders = Cache(640 * MB)
         self.counts: Counter[str] = Counter(bytes_fetched=0, requests=0, retries=0)
         self._closed = False
         self._changed = threading.Condition()

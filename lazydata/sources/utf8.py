@@ -17,7 +17,7 @@ def is_utf8(texts: pa.Array) -> bool:
 @kernel
 def _all_well_formed(data: np.ndarray, offsets: Offsets) -> bool:
     size = len(data)
-    bad = np.False_
+    bad: np.bool_ = np.False_
     for i in range(size - 3):
         bad |= _cannot_follow(data[i], data[i + 1], data[i + 2], data[i + 3])
     # The first three bytes follow nothing, and nothing follows the last three.
