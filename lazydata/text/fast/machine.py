@@ -7,10 +7,12 @@ Nothing here checks bounds, and the caller keeps the arrays alive.
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
+from numpy.typing import NDArray
 
 Pointer = Any
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -22,6 +24,13 @@ SCATTER = 0x2545F4914F6CDD1D  # An odd multiplier for hashing; the high bits of 
 def helper(function: _Function) -> _Function:
     """Compile `function` into the kernels that call it, without the cost of a Python entry point."""
     return cast(_Function, register_jitable(function))
+
+
+def table_of_zeros(size: int) -> NDArray[np.int64]:
+    """Zeros that lie on huge pages where NumPy can get them, which spares random reads a walk of the page tables."""
+    page = 2 << 20
+    memory = np.zeros(size + page // 4, np.int64)
+    return memory[-memory.ctypes.data % page // 8 :][:size]
 
 
 def _operation(result: Any, arguments: tuple[Any, ...], build: Callable[..., Any]) -> tuple[Any, Any]:
@@ -85,6 +94,19 @@ def find64(_: Any, pointer: Any, index: Any, byte: Any) -> Any:
 @intrinsic
 def lowest_bit(_: Any, bits: Any) -> Any:
     return types.int64(types.int64), lambda _, builder, __, values: builder.cttz(values[0], cgutils.true_bit)
+
+
+@intrinsic
+def choose(_: Any, condition: Any, yes: Any, no: Any) -> Any:
+    """`yes if condition else no` for two int64 or two float64, without a branch."""
+    kind = types.float64 if isinstance(yes, types.Float) else types.int64
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        chosen = builder.select(*values)
+        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return chosen
+
+    return kind(types.boolean, kind, kind), generate
 
 
 @intrinsic

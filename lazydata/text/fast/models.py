@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazydata.text.fast.machine import Pointer, helper
+from lazydata.text.fast.machine import Pointer, choose, helper
 from lazydata.text.fast.vocabulary import (
     CONTINUATIONS,
     ID_SHIFT,
@@ -53,8 +53,8 @@ def wordpiece(vocabulary: Vocabulary, work: Work, start: int, end: int, count: i
             node = descend(trie, vocabulary.trie_mask, node, path, work.codes[symbol])
             if trie[node] == 0:
                 break
-            if trie[node] >> ID_SHIFT:
-                stop, found = symbol + 1, trie[node] >> ID_SHIFT
+            here = trie[node] >> ID_SHIFT
+            stop, found = choose(here != 0, symbol + 1, stop), choose(here != 0, here, found)
         if found == 0:
             break
         work.ids[count], work.firsts[count], work.stops[count] = found - 1, at, stop
@@ -79,13 +79,12 @@ def unigram(vocabulary: Vocabulary, work: Work, start: int, end: int, count: int
             node = descend(trie, vocabulary.trie_mask, node, path, work.codes[symbol])
             if trie[node] == 0:
                 break
-            piece = (trie[node] >> ID_SHIFT) - 1
-            if piece >= 0:
-                covered |= symbol == at
-                score = vocabulary.scores[piece] + so_far
-                better = score > best[symbol + 1]
-                links[symbol + 1] = at << 20 | piece if better else links[symbol + 1]
-                best[symbol + 1] = score if better else best[symbol + 1]
+            # Branches on scores would be mispredicted half the time, so there are none.
+            found = trie[node] >> ID_SHIFT
+            covered |= (symbol == at) & (found != 0)
+            score, rival = vocabulary.scores[found] + so_far, best[symbol + 1]
+            links[symbol + 1] = choose(score > rival, at << 20 | found - 1, links[symbol + 1])
+            best[symbol + 1] = choose(score > rival, score, rival)
         if not covered:
             if vocabulary.unknown < 0:
                 return DELEGATE
@@ -119,7 +118,7 @@ def bpe(vocabulary: Vocabulary, work: Work, start: int, end: int, count: int) ->
         if ids[last] < 0:
             return DELEGATE
         if last > count:
-            offers[last - 1] = merges[merge_slot(merges, mask, ids[last - 1], ids[last]) + 1]
+            offers[last - 1] = vocabulary.byte_merges[work.codes[at - 1] << 8 | work.codes[at]]
     while True:
         offer, left = NO_MERGE, count
         for token in range(count, last):

@@ -72,8 +72,11 @@ def _verdict(pairs: Pointer, wanted: Pointer, left: int, right: int) -> int:
 
 
 @helper
-def _holds_added_token(trie: Pointer, mask: int, codes: Pointer, start: int, end: int) -> bool:
+def _holds_added_token(vocabulary: Vocabulary, codes: Pointer, start: int, end: int) -> bool:
+    trie, mask = vocabulary.trie, vocabulary.trie_mask
     for at in range(start, end):
+        if not vocabulary.added_starts[codes[at] & 0xFF]:
+            continue
         node, path = ADDED, ADDED << 24
         for symbol in range(at, end):
             path = extend(path, codes[symbol])
@@ -218,8 +221,8 @@ def spell(
     end = _normalize(rules, work, wanted, length) if at == start + size else DELEGATE
     if (
         end == DELEGATE
-        or _holds_added_token(vocabulary.trie, vocabulary.trie_mask, work.ids, 0, length)
-        or _holds_added_token(vocabulary.trie, vocabulary.trie_mask, work.codes, 1, end)
+        or _holds_added_token(vocabulary, work.ids, 0, length)
+        or _holds_added_token(vocabulary, work.codes, 1, end)
     ):
         return DELEGATE, length
     if vocabulary.model == BPE:

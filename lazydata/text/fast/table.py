@@ -24,6 +24,7 @@ from lazydata.text.fast.machine import (
     prefetch,
     release,
     store8,
+    table_of_zeros,
 )
 from lazydata.text.fast.models import Work
 from lazydata.text.fast.spell import Rules, decode, flags_of, spell
@@ -51,7 +52,7 @@ def new_table(size: int) -> Table:
     """An empty table with `size` bytes for records. Its pages cost memory only once they are written."""
     slots = 1 << (size // 64).bit_length()
     arena = np.empty(size // 4 + PADDING, np.int32)
-    return Table(np.zeros(slots, np.int64), slots - 1, arena, size // 4, np.ones(1, np.int64))
+    return Table(table_of_zeros(slots), slots - 1, arena, size // 4, np.ones(1, np.int64))
 
 
 @kernel

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazydata.jit import kernel
-from lazydata.text.fast.machine import SCATTER, Pointer, helper
+from lazydata.text.fast.machine import SCATTER, Pointer, helper, table_of_zeros
 from lazydata.text.fast.pipeline import Pipeline, Unsupported
 
 WORDPIECE, UNIGRAM, BPE = range(3)
@@ -23,23 +23,25 @@ class Vocabulary(NamedTuple):
     model: int
     trie: Pointer
     trie_mask: int
-    scores: Pointer
+    added_starts: Pointer  # Whether an added token may begin with a code, by its low bits.
+    scores: Pointer  # By id + 1, after a first one of minus infinity.
     unknown: int  # -1 where only the tokenizer knows what to do with an unknown piece.
     unknown_score: float
     max_characters: int
     byte_ids: Pointer
     merges: Pointer  # Pairs of `left << 20 | right` and `rank << 20 | merged`.
     merge_mask: int
+    byte_merges: Pointer  # The `rank << 20 | merged` of every two bytes.
 
 
 def build_vocabulary(pipeline: Pipeline) -> Vocabulary:
     model = pipeline.model
     vocab = model["vocab"]
     entries = [(ADDED, pipeline.added, [0] * len(pipeline.added))]
-    scores, byte_ids, merges = np.zeros(1), np.zeros(1, np.int64), np.zeros((0, 3), np.int64)
+    scores, byte_ids, merges = np.zeros(1), np.zeros(0, np.int64), np.zeros((0, 3), np.int64)
     if model["type"] == "Unigram":
         kind, unknown = UNIGRAM, -1 if model["unk_id"] is None or model["byte_fallback"] else model["unk_id"]
-        scores = np.array([score for _, score in vocab], np.float64)
+        scores = np.array([-np.inf, *(score for _, score in vocab)], np.float64)
         entries.append((PIECES, [piece for piece, _ in vocab], list(range(len(vocab)))))
     elif model["type"] == "WordPiece":
         kind, unknown, prefix = WORDPIECE, vocab.get(model["unk_token"], -1), model["continuing_subword_prefix"]
@@ -53,12 +55,25 @@ def build_vocabulary(pipeline: Pipeline) -> Vocabulary:
         merges = np.array(flat, np.int64).reshape(-1, 3)
     trie = _build_trie(entries)
     merge_slots = 1 << (2 * len(merges)).bit_length()
-    merge_table = np.full(2 * merge_slots, NO_MERGE, np.int64)
-    _fill_merges(merge_table, merges)
-    longest = min(model.get("max_input_chars_per_word", 0), 1 << 62)
-    unknown_score = float(scores.min(initial=np.inf)) - 10
+    merge_table = table_of_zeros(2 * merge_slots)
+    merge_table.fill(NO_MERGE)
+    byte_merges = np.empty(len(byte_ids) ** 2, np.int64)
+    _fill_merges(merge_table, merges, byte_ids, byte_merges)
+    added_starts = np.zeros(1 << 8, np.uint8)
+    added_starts[[ord(token[0]) & 0xFF for token in pipeline.added]] = 1
     return Vocabulary(
-        kind, trie, len(trie) - 1, scores, unknown, unknown_score, longest, byte_ids, merge_table, merge_slots - 1
+        model=kind,
+        trie=trie,
+        trie_mask=len(trie) - 1,
+        added_starts=added_starts,
+        scores=scores,
+        unknown=unknown,
+        unknown_score=float(scores[1:].min(initial=np.inf)) - 10,
+        max_characters=min(model.get("max_input_chars_per_word", 0), 1 << 62),
+        byte_ids=byte_ids,
+        merges=merge_table,
+        merge_mask=merge_slots - 1,
+        byte_merges=byte_merges,
     )
 
 
@@ -80,7 +95,7 @@ def _build_trie(entries: list[tuple[int, list[str], list[int]]]) -> NDArray[np.i
     ]
     slots = 1 << max(10, (4 * sum(len(group[2]) for group in groups)).bit_length())
     while slots <= _MAX_NODES:
-        trie = np.zeros(slots, np.int64)
+        trie = table_of_zeros(slots)
         trie[: ADDED + 1] = _EDGE
         room = slots // 2
         for group in groups:
@@ -135,8 +150,11 @@ def _fill_trie(trie: np.ndarray, room: int, root: int, codes: np.ndarray, length
 
 
 @kernel
-def _fill_merges(table: np.ndarray, merges: np.ndarray) -> None:
+def _fill_merges(table: np.ndarray, merges: np.ndarray, byte_ids: np.ndarray, byte_merges: np.ndarray) -> None:
     for rank in range(len(merges)):
         slot = merge_slot(table, len(table) // 2 - 1, merges[rank, 0], merges[rank, 1])
         table[slot] = merges[rank, 0] << 20 | merges[rank, 1]
         table[slot + 1] = rank << 20 | merges[rank, 2]
+    for pair in range(len(byte_merges)):
+        slot = merge_slot(table, len(table) // 2 - 1, byte_ids[pair >> 8], byte_ids[pair & 0xFF])
+        byte_merges[pair] = table[slot + 1]
