@@ -5,7 +5,8 @@ import math
 import os
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import cloudpickle
@@ -43,7 +44,9 @@ class Loader(IterableDataset):
         self._check_ranks()
         job.pin()
 
-    def __iter__(self) -> "_Iterator":
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        if self._board.missed_load:
+            return _missed_load()
         self._check_ranks()
         refuse_second_split(self._ranks.seat)
         previous = self._delivery
@@ -149,6 +152,18 @@ class Loader(IterableDataset):
         self._check_ranks()
         return self
 
+    def _for_ranks(self, ranks: Ranks, batch_size: int | None) -> "Loader":
+        """A loader of whole batches for a framework that knows the ranks. It is this one, if that fits."""
+        if self._ranks.seat == ranks.seat and not self._flat:
+            return self
+        job = self._job
+        if batch_size is not None:
+            steps = job.steps and -(-job.steps * job.batch_size // batch_size)
+            job = replace(job, batch_size=batch_size, steps=steps)
+        if self._ranks.seat == ALONE:  # The steps were those of the whole job.
+            job = replace(job, steps=job.steps and -(-job.steps // ranks.seat.readers), tail=job.tail or "repeat")
+        return Loader(job, ranks)
+
     def _adopt(self) -> None:
         """Set up what belongs to one process."""
         self._pid = os.getpid()
@@ -204,10 +219,6 @@ class Loader(IterableDataset):
         """Catch up, in a DataLoader worker, with what the parent has done since it made this copy."""
         if self._job.device is not None:
             raise LazyDataError("device= does not work in DataLoader workers; use num_workers=0, or pin_memory=True")
-        if self._board.missed_load:
-            raise LazyDataError(
-                "persistent workers cannot see a state loaded after they started; make a new DataLoader"
-            )
         was_used = self._board.post_start(worker)
         if (epoch := self._board.new_epoch()) is not None:
             self._enter_epoch(epoch)
@@ -290,6 +301,12 @@ class _Iterator:
     def close(self) -> None:
         self._closed = True
         self._release()
+
+
+def _missed_load() -> Iterator[dict[str, Any]]:
+    """Raises from `next`, because an error from `iter` kills a persistent worker and loses the message."""
+    yield from ()
+    raise LazyDataError("persistent workers cannot see a state loaded after they started; make a new DataLoader")
 
 
 def _warn_of_repeated_work(position: Position) -> None:
