@@ -27,6 +27,7 @@ TRAPS = [
     *" \n\t\r\x00\x01\x0b\x0c\x1c\x85\xa0\xa8\xad\u200b\u200c\u200d\u2028\u2581\u3000\ufeff\ufffd",
     *"\u0301\u0323\u0327\u0600\u064e\u0651\u09bc\u09be\u09c7\u09cd\u09d7\u09df\u09e4\u1100\u1161\u11a8\uff9e",
     *"İﬁ½…ﷺ😀𓀀:|'`1২",
+    "\U0001d164\u064c",
     *["'s", "'re", "'ll", "ক:", "\r\n", "  ", "<unk>", "[MASK]", "[mask]", "［MASK］", "<s>", "xyz", "##a", "a" * 101],
 ]
 BENGALI = [

@@ -111,7 +111,8 @@ class Alphabet:
         first, second, both = normalize(left), normalize(right), normalize(left + right)
         verdict = TANGLED
         if both == first + second:
-            verdict = APART
+            # A mark that is stripped in the end may first trade places, and so offsets, with one that stays.
+            verdict = TANGLED if not second and _mark_flags(first[-1]) & STACKS else APART
         elif len(first) == len(second) == 1 and both and ord(both[-1]) < REPLACED and self._kind(both[-1]) == LETTER:
             if both[:-1] == first and right in self._replaceable:
                 verdict = REPLACED + ord(both[-1])
