@@ -23,15 +23,13 @@ COLUMNS = {
 }
 
 
-def run_lazydata(meter: Meter, corpora: Path, tokenizer: Path, prepared: bool = True) -> Figures:
-    """One epoch. Unless `prepared`, the clock includes building the tables and loading or compiling the kernels."""
+def run_lazydata(meter: Meter, corpora: Path, tokenizer: Path) -> Figures:
+    """One epoch."""
     import lazydata as ld
 
     rows = ld.mix({name: ld.source(corpora / name) for name in WEIGHTS}, weights=WEIGHTS)
     stream = rows.build(ld.SOP(str(tokenizer), max_length=LENGTH)).shuffle(SHUFFLE)
     with stream.batches(BATCH_SIZE, epochs=1) as loader:
-        if prepared:
-            loader.prepare()
         figures = {"prepare_seconds": meter.seconds, "prepare_cpu_seconds": meter.cpu_seconds}
         meter.restart()
         for _ in loader:
@@ -96,18 +94,17 @@ def main() -> None:
         # The first run finds this cache empty and fills it for the rest.
         environment = {"NUMBA_CACHE_DIR": str(Path(scratch, "kernels")), "HF_HUB_OFFLINE": "1"}
 
-        def ours(folder: Path, *, prepared: bool = True) -> Figures:
-            return measure(run_lazydata, folder, tokenizer, prepared, imports=LAZYDATA_IMPORTS, environment=environment)
+        def ours(folder: Path) -> Figures:
+            return measure(run_lazydata, folder, tokenizer, imports=LAZYDATA_IMPORTS, environment=environment)
 
         def theirs() -> Figures:
             return measure(run_datasets, corpora, tokenizer, imports=DATASETS_IMPORTS, environment=environment)
 
-        first_ever = ours(corpora, prepared=False)
+        first_ever = ours(corpora)
         rounds = [(theirs(), ours(corpora)) for _ in range(options.repeats)]
         results = {
             "datasets": median_run([run for run, _ in rounds]),
             "lazydata": median_run([run for _, run in rounds]),
-            "lazydata, no prepare()": ours(corpora, prepared=False),
             "lazydata, first ever": first_ever,
             f"lazydata, {options.copies}x data": ours(copy_corpora(corpora, Path(scratch, "more"), options.copies)),
         }

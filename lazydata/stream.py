@@ -73,7 +73,7 @@ class Stream:
         threads: int | None = None,
         device: Any = None,
     ) -> "Loader":
-        """The loader: a torch `IterableDataset` of dicts. Hub sources are pinned to a commit now.
+        """The loader: a torch `IterableDataset` of dicts. Making it pins Hub revisions and loads the kernels.
 
         Args:
             batch_size: Items per batch on each rank.

@@ -91,7 +91,7 @@ def test_a_hint_fetches_the_block_before_it_is_read(hub, tmp_path):
 )
 def test_faults_change_no_row_and_log_one_line(hub, tmp_path, caplog, faults):
     source = make_source(hub.add_file(write(tmp_path / "a.parquet"), redirect=True))
-    source.pin()
+    source.describe()
     hub.hook, start = in_turn(*faults), time.monotonic()
     with closing(Session()) as session, caplog.at_level(logging.INFO):
         assert rows_of(source.open(session, None)) == ROWS
@@ -121,7 +121,7 @@ def test_a_server_that_ignores_ranges_gives_the_right_rows_or_an_error(hub, tmp_
 
 def test_a_file_that_changes_is_an_error(hub, tmp_path):
     source = make_source(hub.add_file(write(tmp_path / "a.jsonl")))
-    source.pin()
+    source.describe()
     write(tmp_path / "a.jsonl", ROWS[::-1])
     with closing(Session()) as session, pytest.raises(LazyDataError, match="changed while"):
         rows_of(source.open(session, None))

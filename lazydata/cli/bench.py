@@ -13,7 +13,6 @@ def measure(recipe: Path, *, batch_size: int, seconds: float, epochs: int, threa
     loader = ld.load(recipe).batches(batch_size, epochs=epochs, threads=threads)
     with loader, progress_bar() as progress, Meter() as meter:
         bar = progress.add_task("Preparing", total=None)
-        loader.prepare()
         prepare_seconds = meter.seconds
         progress.update(bar, description="Reading", total=seconds)
         meter.restart()
@@ -46,7 +45,7 @@ def show(figures: dict[str, Any]) -> None:
         ("Tokens per second", f"{figures['tokens_per_second']:,.0f}"),
         ("Tokens per CPU second", f"{figures['tokens_per_cpu_second']:,.0f}"),
         ("Instances per second", f"{figures['instances_per_second']:,.0f}"),
-        ("Preparing sources and kernels", f"{figures['prepare_seconds']:.2f} s"),
+        ("Loading the recipe and kernels", f"{figures['prepare_seconds']:.2f} s"),
         ("Time to first batch", f"{figures['first_batch_seconds']:.2f} s"),
         ("Peak memory above the imports", f"{figures['peak_memory_mb']:,.0f} MB"),
         ("Rows read", f"{figures['rows']:,}"),

@@ -73,8 +73,11 @@ class Job:
         return self.lanes or (-(-SHUFFLED_LANES // world_size) * world_size if _is_shuffled(self.plan) else world_size)
 
     def pin(self) -> None:
+        """Do once, before there are threads or workers, what each of them would otherwise do again."""
         for source in sources_of(self.plan).values():
             source.pin()
+        for task in tasks_of(self.plan):
+            task.prepare()
 
     def prepare(self) -> None:
         """List the files and load the kernels, on the caller's thread."""

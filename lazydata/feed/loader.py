@@ -107,10 +107,6 @@ class Loader(IterableDataset):
         if get_worker_info() is None:
             self._board.post_epoch(epoch)
 
-    def prepare(self) -> None:
-        """List the files, build the tokenizer's tables and load the kernels now rather than at the first batch."""
-        self._job.prepare()
-
     def stats(self) -> dict[str, Any]:
         """What this process has read, dropped and delivered, and how long it waited for batches."""
         if get_worker_info() is None and self._board.workers_started:

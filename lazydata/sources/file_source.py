@@ -28,6 +28,9 @@ class Origin(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def has_revisions(self) -> bool: ...
+
     def resolve(self) -> list[File]: ...
 
 
@@ -45,15 +48,16 @@ class FileSource:
 
     @property
     def files(self) -> list[File]:
-        self.pin()
-        return self._files
-
-    def pin(self) -> None:
         if not self._files:
             files = self._origin.resolve()
             for file in files:
                 self._format_of(file)
             self._files = files
+        return self._files
+
+    def pin(self) -> None:
+        if self._origin.has_revisions:
+            _ = self.files
 
     def describe(self) -> dict[str, Any]:
         identities = [(file.name, file.size, self._format_of(file)) for file in self.files]
@@ -68,7 +72,7 @@ class FileSource:
     def open(self, session: Session, columns: Sequence[str] | None) -> "FileReader":
         narrowed = self._columns.narrow(columns, self.name)
         if not self._files:
-            session.call(self.pin)
+            session.call(lambda: self.files)
         return FileReader(self, session, narrowed)
 
     def layout(self, handle: Handle, columns: Columns) -> Layout:

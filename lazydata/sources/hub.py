@@ -39,6 +39,8 @@ class HubSplit:
     revision: str | None
     token: str | bool | None = field(repr=False)
 
+    has_revisions = True
+
     @property
     def name(self) -> str:
         return f"{self.repo}:{self.config}" if self.config else self.repo

@@ -31,6 +31,8 @@ class Locations:
     split: str
     format: str | None
 
+    has_revisions = False
+
     @property
     def name(self) -> str:
         others = len(self.locations) - 1
