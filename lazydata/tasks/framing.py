@@ -8,7 +8,15 @@ from lazydata.buffers import Offsets, list_array
 from lazydata.jit import kernel
 from lazydata.tasks.layout import IDS
 from lazydata.tasks.masking import FLAGS, TEMPLATE, TYPE_SHIFT
-from lazydata.text.vocabulary import SPECIAL_TOKEN, WORD_START, Template
+from lazydata.text.vocabulary import SPECIAL_TOKEN, WORD_START, Template, Vocabulary
+
+
+def pair_template(vocabulary: Vocabulary) -> Template:
+    """The tokenizer's own; BERT's for one that has those tokens but no template, as after training."""
+    cls_id, sep_id = vocabulary.cls_id, vocabulary.sep_id
+    if vocabulary.pair.size or cls_id is None or sep_id is None:
+        return vocabulary.pair
+    return Template(((cls_id,), (sep_id,), (sep_id,)), ((0,), (0,), (1,)), (0, 1))
 
 
 def frame(

@@ -32,13 +32,14 @@ class Layout:
 
     `input_ids` is padded with `pad_id` to `length` (None: the longest in the batch). `attention_mask`,
     `token_type_ids`, `special_tokens_mask` and, with `masking`, `labels` are derived from it and from `token_flags`.
-    Without that column every token is an ordinary one-token word of type 0.
+    Without that column every token is an ordinary one-token word of type 0. Padding has the type `pad_type`.
 
     Other list columns follow their entry in `others`. By default they are padded with 0 (`labels` with -100), and
     as far as `input_ids` if each is as long as its instance's `input_ids`. Integers and booleans become int64.
     """
 
     pad_id: int = 0
+    pad_type: int = 0
     length: int | None = None
     attention_mask: bool = True
     token_type_ids: bool = False
@@ -129,6 +130,8 @@ class Layout:
             np.array(masking.special_ids if masking else (), np.int64),
             *outputs.values(),
         )
+        if self.pad_type and self.token_type_ids:
+            outputs["token_type_ids"][np.arange(width) >= np.diff(offsets)[:, None]] = self.pad_type
         return {name: output for name, output in outputs.items() if wanted[name]}
 
 

@@ -1,0 +1,252 @@
+"""Extractive question answering: a question beside each window of its context."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from lazydata.buffers import Offsets, list_array
+from lazydata.errors import LazyDataError, RowError, whole_number
+from lazydata.rng import Keys
+from lazydata.tasks.answers import AMBIGUOUS, MISSING, REPAIRED, TOKENLESS, first_answers, locate_answers
+from lazydata.tasks.framing import frame, pair_template
+from lazydata.tasks.layout import Layout, Padding, padded_length
+from lazydata.tasks.task import Task, text_column
+from lazydata.tasks.windows import max_context_flags, plan_windows, ranks_within
+from lazydata.text.encoder import Encoder, Tokens
+from lazydata.text.vocabulary import Template, Vocabulary
+
+_XLNET_PAD_TYPE = 3
+_TOKEN_COLUMNS = {"offset_starts": -1, "offset_ends": -1, "max_context": 0, "paragraph_mask": 0}  # With their fillers.
+
+
+class _Windows(NamedTuple):
+    """A value for each window."""
+
+    rows: Offsets
+    starts: Offsets  # In the tokens of the row's context.
+    stops: Offsets
+    firsts: Offsets  # The window's first token among those of all contexts.
+    shifts: Offsets  # Where that token lands in the instance.
+    class_indices: Offsets
+
+
+class QA(Task):
+    """Windows over SQuAD-style rows: `question`, `context` and `answers` ({"text": [...], "answer_start": [...]}).
+
+    Batches have `input_ids`, `attention_mask`, `token_type_ids` if the tokenizer gives them to its model, and the
+    inclusive `start_positions` and `end_positions` of the first answer. Both point at the class token in a window
+    that lacks the whole answer. Windows start `step` tokens apart (128 by default) or else share `overlap` tokens.
+    An answer that is not at its `answer_start` is repaired if the context has it once; otherwise the row is dropped.
+
+    `order="xlnet"` puts the context first and the class token last. `features` adds `paragraph_mask`, `class_index`
+    and `is_impossible`. With `evaluation` no row is dropped, and `offset_starts`, `offset_ends`, `max_context`,
+    `class_index` and the rows' `id`, `context` and `answers` replace the labels. The last four options name columns.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        max_length: int = 384,
+        step: int | None = None,
+        overlap: int | None = None,
+        max_question: int | None = 64,
+        order: str = "bert",
+        features: bool = False,
+        evaluation: bool = False,
+        token_type_ids: bool | None = None,
+        padding: str = "max_length",
+        id: str = "id",
+        question: str = "question",
+        context: str = "context",
+        answers: str | None = "answers",
+    ) -> None:
+        names = {"id": id, "question": question, "context": context, "answers": answers}
+        for option, name in names.items():
+            if not isinstance(name, str) and not (option == "answers" and name is None and evaluation):
+                raise LazyDataError(f"{option}={name!r} is not usable; pass the name of a column")
+        labels = () if answers is None else (answers,)
+        self.columns = (question, context) if evaluation else (question, context, *labels)
+        self.keep = (id, context, *labels) if evaluation else ()
+        self._features, self._evaluation, self._context_first = features, evaluation, order == "xlnet"
+
+        self._encoder = Encoder(tokenizer)
+        if self._encoder.tokenizer.backend is None:
+            raise LazyDataError("a tokenizer written in Python gives no character offsets; use a fast tokenizer")
+        self._vocabulary = vocabulary = Vocabulary(self._encoder.tokenizer)
+        self._template = _template(vocabulary, order)
+
+        max_length = whole_number("max_length", max_length, self._template.size + 2)
+        self._room = max_length - self._template.size
+        if step is not None and overlap is not None:
+            raise LazyDataError("step and overlap both say where the next window starts; pass only one")
+        self._overlap = None if overlap is None else whole_number("overlap", overlap, 0)
+        self._step = whole_number("step", 128 if step is None else step)
+        self._max_question = None if max_question is None else whole_number("max_question", max_question)
+        if self._room - (self._max_question or 1) <= (self._overlap or 0):
+            raise LazyDataError(self._no_room(self._max_question or 1))
+
+        if token_type_ids is None:
+            token_type_ids = self._context_first or _takes_types(self._encoder.tokenizer.wrapper, self._template)
+        length = padded_length(padding, max_length)
+        self.layout = Layout(
+            pad_id=(vocabulary.eos_id or 0) if vocabulary.pad_id is None else vocabulary.pad_id,
+            pad_type=_XLNET_PAD_TYPE if self._context_first else 0,
+            length=length,
+            token_type_ids=token_type_ids,
+            others=tuple(Padding(column=name, value=value, length=length) for name, value in _TOKEN_COLUMNS.items()),
+        )
+        self._options = {
+            "max_length": max_length,
+            "step": self._step if overlap is None else None,
+            "overlap": self._overlap,
+            "max_question": self._max_question,
+            "order": order,
+            "features": features,
+            "evaluation": evaluation,
+            "token_type_ids": token_type_ids,
+            "padding": padding,
+            **names,
+        }
+
+    def describe(self) -> dict[str, Any]:
+        return {"task": "qa", "tokenizer": self._encoder.tokenizer.fingerprint, **self._options}
+
+    def info(self) -> dict[str, Any]:
+        return {"tokenizer": self._encoder.path}
+
+    def prepare(self) -> None:
+        self._encoder.prepare()
+        # A null row reaches every kernel but not the word table.
+        self.build(pa.record_batch(dict.fromkeys(self.columns, pa.nulls(1))), np.zeros(1, np.uint64), Counter())
+        self.layout.prepare(self._vocabulary.id_type)
+
+    def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
+        questions = self._encoder.tokenize(pc.utf8_ltrim_whitespace(text_column(rows, self.columns[0])))
+        texts, context_of, contexts = self._tokenize_contexts(text_column(rows, self.columns[1]))
+        ids = np.concatenate([contexts.ids, questions.ids])
+        traits = self._vocabulary.token_traits(ids)
+        asked, lengths = np.diff(questions.bounds), np.diff(contexts.bounds)[context_of]
+        counts["tokens"] += len(questions.ids) + int(lengths.sum())
+
+        kept = np.arange(len(rows))
+        if not self._evaluation:
+            answers = first_answers(rows, self.columns[2])
+            outcomes, firsts, lasts = locate_answers(*answers, texts, context_of, contexts, traits)
+            kept = _labelled_rows(asked, lengths, outcomes, counts)
+        sizes = np.minimum(asked, self._max_question) if self._max_question else asked
+        if cut := int((asked - sizes)[kept].sum()):
+            counts["dropped.long_question_tokens"] += cut
+
+        windows = self._plan(kept, sizes, lengths, contexts.bounds[context_of])
+        question_firsts = len(contexts.ids) + questions.bounds[windows.rows]
+        question = [question_firsts, question_firsts + sizes[windows.rows]]
+        window = [windows.firsts, windows.firsts + windows.stops - windows.starts]
+        spans = np.stack(window + question if self._context_first else question + window, axis=1)
+        columns = frame(self._template, ids, traits, spans, self._vocabulary.id_type)
+        if not self._evaluation:
+            columns |= self._labels(windows, firsts[windows.rows], lasts[windows.rows])
+        if self._evaluation or self._features:
+            columns |= self._token_columns(windows, contexts, columns["input_ids"].offsets.to_numpy())
+            columns["class_index"] = pa.array(windows.class_indices, pa.int32())
+        return pa.record_batch(columns), windows.rows
+
+    def _tokenize_contexts(self, column: pa.Array) -> tuple[pa.Array, Offsets, Tokens]:
+        """The distinct contexts, which of them each row has, and their tokens."""
+        distinct = column.fill_null("").dictionary_encode()
+        context_of = distinct.indices.to_numpy().astype(np.int64)
+        try:
+            return distinct.dictionary, context_of, self._encoder.tokenize(distinct.dictionary, spans=True)
+        except RowError as error:
+            error.index = int(np.argmax(context_of == error.index))
+            raise
+
+    def _plan(self, kept: Offsets, question_sizes: Offsets, lengths: Offsets, context_firsts: Offsets) -> _Windows:
+        capacities = self._room - question_sizes[kept]
+        steps = np.full(len(kept), self._step) if self._overlap is None else capacities - self._overlap
+        stuck = kept[(lengths[kept] > capacities) & (np.minimum(steps, capacities) < 1)]
+        if len(stuck):
+            raise RowError(self._no_room(question_sizes[stuck[0]]), int(stuck[0]))
+        owners, starts, stops = plan_windows(lengths[kept], capacities, steps)
+        rows = kept[owners]
+
+        before, between, after = self._template.ids
+        asked = question_sizes[rows]
+        shifts = np.full(len(rows), len(before)) if self._context_first else len(before) + asked + len(between)
+        class_indices = np.zeros(len(rows), np.int64)
+        if self._vocabulary.cls_id in after and self._vocabulary.cls_id not in before:
+            class_indices += asked + stops - starts + len(before + between) + after.index(self._vocabulary.cls_id)
+        return _Windows(rows, starts, stops, context_firsts[rows] + starts, shifts, class_indices)
+
+    def _labels(self, windows: _Windows, firsts: Offsets, lasts: Offsets) -> dict[str, pa.Array]:
+        inside = (firsts >= windows.starts) & (lasts < windows.stops)
+        columns = {
+            name: pa.array(np.where(inside, token - windows.starts + windows.shifts, windows.class_indices), pa.int32())
+            for name, token in (("start_positions", firsts), ("end_positions", lasts))
+        }
+        return {**columns, "is_impossible": pa.array(~inside)} if self._features else columns
+
+    def _token_columns(self, windows: _Windows, contexts: Tokens, offsets: Offsets) -> dict[str, pa.Array]:
+        sizes = windows.stops - windows.starts
+        ranks = ranks_within(sizes)
+        places = np.repeat(offsets[:-1] + windows.shifts, sizes) + ranks
+        on_context = {"paragraph_mask": np.ones(1, np.int8)} if self._features else {}
+        if self._evaluation:
+            tokens = np.repeat(windows.firsts, sizes) + ranks
+            on_context["offset_starts"], on_context["offset_ends"] = contexts.starts[tokens], contexts.ends[tokens]
+            on_context["max_context"] = max_context_flags(windows.starts, windows.stops)
+        columns = {}
+        for name, values in on_context.items():
+            column = np.full(offsets[-1], _TOKEN_COLUMNS[name], values.dtype)
+            column[places] = values
+            if name == "paragraph_mask":
+                column[(offsets[:-1] + windows.class_indices)[np.diff(offsets) > 0]] = 1
+            columns[name] = list_array(column, offsets)
+        return columns
+
+    def _no_room(self, question_size: int) -> str:
+        problem = f"max_length={self._room + self._template.size} leaves no room for the context"
+        if self._overlap:
+            return (
+                f"{problem} beside a question of {question_size} tokens and overlap={self._overlap}; "
+                "raise max_length, or lower overlap or max_question"
+            )
+        return f"{problem} beside a question of {question_size} tokens; raise max_length or lower max_question"
+
+
+def _labelled_rows(asked: Offsets, lengths: Offsets, outcomes: Offsets, counts: Counter[str]) -> Offsets:
+    """The rows to train on. Each of the others is counted under its first fault."""
+    kept = np.ones(len(outcomes), bool)
+    faults = {
+        "blank_context": lengths == 0,
+        "blank_question": asked == 0,
+        "missing_answer": outcomes == MISSING,
+        "ambiguous_answer": outcomes == AMBIGUOUS,
+        "tokenless_answer": outcomes == TOKENLESS,
+    }
+    for reason, faulty in faults.items():
+        if count := int((faulty & kept).sum()):
+            counts[f"dropped.{reason}_rows"] += count
+            kept &= ~faulty
+    if repaired := int((outcomes[kept] == REPAIRED).sum()):
+        counts["repaired_answers"] += repaired
+    return np.flatnonzero(kept)
+
+
+def _template(vocabulary: Vocabulary, order: str) -> Template:
+    if order == "bert":
+        return pair_template(vocabulary)
+    if order != "xlnet":
+        raise LazyDataError(f'order={order!r} is not known; pass "bert" or "xlnet"')
+    cls_id, sep_id = vocabulary.cls_id, vocabulary.sep_id
+    if cls_id is None or sep_id is None:
+        raise LazyDataError('order="xlnet" needs a class and a separator token; add them to the tokenizer')
+    return Template(((), (sep_id,), (sep_id, cls_id)), ((), (0,), (1, 2)), (0, 1))
+
+
+def _takes_types(wrapper: Any, template: Template) -> bool:
+    return any(template.text_types) if wrapper is None else "token_type_ids" in wrapper.model_input_names
