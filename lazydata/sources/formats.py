@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from lazydata.errors import LazyDataError
 from lazydata.sources.files import COMPRESSIONS
-from lazydata.sources.jsonl import JsonLinesLayout
 from lazydata.sources.parquet import ParquetLayout
+from lazydata.sources.squad import SquadLayout, json_layout
 
 
 class Layout(Protocol):
@@ -49,7 +49,8 @@ class Format:
 
 FORMATS = {
     "parquet": Format(ParquetLayout, (".parquet", ".parq", ".pq")),
-    "jsonl": Format(JsonLinesLayout, (".jsonl", ".ndjson", ".json")),
+    "jsonl": Format(json_layout, (".jsonl", ".ndjson", ".json")),
+    "squad": Format(SquadLayout, ()),
 }
 
 
