@@ -57,10 +57,12 @@ def every_state(meter: Meter, make: Any, *arguments: Any) -> Figures:
     """One epoch with a state at each batch. The share is that of the process's CPU time."""
     loader, states, spent = make(*arguments), [], 0.0
     meter.restart()
-    for _ in loader:
+    for number, _ in enumerate(loader):
         started = time.thread_time()
-        states.append(loader.state_dict())
+        state = loader.state_dict()
         spent += time.thread_time() - started
+        if number % 20 == 0:
+            states.append(state)
     return {"state_share": spent / meter.cpu_seconds, "states": [states[len(states) * n // 10] for n in (1, 9)]}
 
 
@@ -74,12 +76,18 @@ def resume(meter: Meter, make: Any, state: Any, *arguments: Any) -> Figures:
 
 
 def consume(meter: Meter, pause: float, *arguments: Any) -> Figures:
-    loader = lazydata_loader(*arguments)
+    """Times every call of `next` after the first, from outside the loader."""
+    batches, count, waited = iter(lazydata_loader(*arguments)), 0, 0.0
+    batch = next(batches)
     meter.restart()
-    for _ in loader:
+    while batch is not None:
+        batch = None
         if pause:
             time.sleep(pause)
-    return {name: loader.stats()[name] for name in ("batches", "wait_share")}
+        asked = time.perf_counter()
+        batch = next(batches, None)
+        count, waited = count + 1, waited + time.perf_counter() - asked
+    return {"batches": count, "wait_share": waited / meter.seconds}
 
 
 def main() -> None:
@@ -88,7 +96,7 @@ def main() -> None:
     parser.add_argument("--copies", type=int, default=10, help="the timed runs read this many copies of the corpora")
     options = parser.parse_args()
     corpora, tokenizer = options.data / "bn", options.data / "tokenizers" / "sahajbert"
-    results, offline = {}, {"HF_HUB_OFFLINE": "1"}
+    results, offline = {}, {"HF_HUB_OFFLINE": "1", "DATASETS_VERBOSITY": "error"}
     with TemporaryDirectory() as scratch:
         more = copy_corpora(corpora, Path(scratch), options.copies)
         for name, make, task in ("datasets", datasets_loader, None), ("lazydata", lazydata_loader, tokenizer):

@@ -51,7 +51,8 @@ class Stream:
         """Turn rows into the task's instances. The row columns in `keep` are copied onto each instance."""
         if not isinstance(task, Task):
             raise LazyDataError(f".build needs a task such as ld.SOP(tokenizer), not {task!r:.80}")
-        return Stream(Build(self._rows("build"), task, (keep,) if isinstance(keep, str) else tuple(keep)))
+        kept = dict.fromkeys([*task.keep, *([keep] if isinstance(keep, str) else keep)])
+        return Stream(Build(self._rows("build"), task, tuple(kept)))
 
     def shuffle(self, n: int) -> "Stream":
         """Permute the files and blocks upstream, and windows of `n` items in each lane."""

@@ -1,5 +1,7 @@
 """`lazydata bench`: drain a recipe's loader as fast as it will go."""
 
+from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,11 @@ from lazydata.cli.terminal import print_table, progress_bar
 
 def measure(recipe: Path, *, batch_size: int, seconds: float, epochs: int, threads: int | None) -> dict[str, Any]:
     """The figures of one run as plain JSON. Rates cover the time from `iter()`, the first batch included."""
-    loader = ld.load(recipe).batches(batch_size, epochs=epochs, threads=threads)
-    with loader, progress_bar() as progress, Meter() as meter:
+    for module in "lazydata.recipe", "lazydata.feed.loader", "transformers.models.auto.tokenization_auto":
+        import_module(module)  # Memory and time count from after the imports.
+    with ExitStack() as stack, progress_bar() as progress, Meter() as meter:
         bar = progress.add_task("Preparing", total=None)
+        loader = stack.enter_context(ld.load(recipe).batches(batch_size, epochs=epochs, threads=threads))
         prepare_seconds = meter.seconds
         progress.update(bar, description="Reading", total=seconds)
         meter.restart()

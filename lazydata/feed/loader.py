@@ -134,7 +134,7 @@ class Loader(IterableDataset):
         refuse_second_split(seat)
         position, epoch = self._delivery.position, self._delivery.epoch
         # A spawned worker has no process group, and cloudpickle carries lambdas, which pickle cannot.
-        packed = cloudpickle.dumps((self._job, Ranks(*seat), position.frozen(), epoch))
+        packed = cloudpickle.dumps((self._job, Ranks(*seat), position, epoch))
         return {"packed": packed, "flat": self._flat, "board": self._board, "restored": self._restored}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from queue import Empty
@@ -24,6 +25,7 @@ class Prefetcher(Generic[_Item]):
 
     def __init__(self, items: Iterable[_Item], depth: int) -> None:
         self._stopped = threading.Event()
+        self._taken: deque[_Item] = deque()
         # After a stop the thread may still put one item and the end marker, so the queue has room for two.
         self._thread = BackgroundGenerator(_guarded(items, self._stopped), max_prefetch=max(depth, 2))
         self._thread.name = "lazydata-prefetch"
@@ -35,10 +37,17 @@ class Prefetcher(Generic[_Item]):
     def __next__(self) -> _Item:
         if self._stopped.is_set():
             raise StopIteration
-        return next(self._thread)
+        if not self._taken:
+            # Taking an item wakes the thread, which costs more than all else here, so take several at a time.
+            ready = min(self._thread.queue.qsize() - 2, self._thread.queue.maxsize // 4)  # The last two may be ends.
+            self._taken.extend([next(self._thread) for _ in range(max(ready, 1))])
+        return self._taken.popleft()
 
 
 def _guarded(items: Iterable[_Item], stopped: threading.Event) -> Iterator[_Item]:
+    with suppress(AttributeError, OSError):
+        # On Linux this keeps the thread, when it is woken, from taking the core of the training loop that woke it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         for item in items:
             if stopped.is_set():

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,16 +83,18 @@ class Ranks:
         return "cpu" if "gloo" in dist.get_backend(self.group) else torch.accelerator.current_accelerator()
 
 
-def _callers() -> Iterator[str]:
+def _called_from(module: str, names: tuple[str, ...] = ("",)) -> bool:
     frame = inspect.currentframe()
     while frame is not None:
-        yield f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
+        if str(frame.f_globals.get("__name__")).startswith(module) and frame.f_code.co_qualname.startswith(names):
+            return True
         frame = frame.f_back
+    return False
 
 
 def inside_distributed_checkpoint() -> bool:
     """Whether `torch.distributed.checkpoint` is asking for the state. It passes no sign of that but the call stack."""
-    return any(caller.startswith("torch.distributed.checkpoint.") for caller in _callers())
+    return _called_from("torch.distributed.checkpoint.")
 
 
 def refuse_second_split(seat: Seat) -> None:
@@ -101,8 +102,7 @@ def refuse_second_split(seat: Seat) -> None:
 
     Its wrappers neither ask nor tell the dataset, so the call stack is the only place where they show.
     """
-    splitters = ("accelerate.data_loader.IterableDatasetShard.", "accelerate.data_loader.DataLoaderDispatcher.")
-    if seat.readers > 1 and any(caller.startswith(splitters) for caller in _callers()):
+    if seat.readers > 1 and _called_from("accelerate.data_loader", ("IterableDatasetShard.", "DataLoaderDispatcher.")):
         raise LazyDataError(
             f"this loader is one rank's share of {seat.readers}, and accelerate would split it again and lose rows. "
             "Use lazydata.integrations.trainer.Trainer, or leave the loader out of accelerator.prepare, "

@@ -14,14 +14,24 @@ class Stats:
         self._labels = labels
         self._instances = np.zeros(len(labels), np.int64)
         self._tokens = np.zeros(len(labels), np.int64)
+        self._unsummed: list[tuple[NDArray[np.intp], NDArray[np.int64]]] = []
         self.counts: Counter[str] = Counter()
         self._first_wait: float | None = None
         self._waited = self._elapsed = 0.0
         self._last: float | None = None
 
     def add(self, sources: NDArray[np.intp], tokens: NDArray[np.int64]) -> None:
-        np.add.at(self._instances, sources, 1)
-        np.add.at(self._tokens, sources, tokens)
+        """Note delivered items. They are summed in bulk, since this runs on the training thread."""
+        self._unsummed.append((sources, tokens))
+        if len(self._unsummed) >= 256:
+            self._sum()
+
+    def _sum(self) -> None:
+        unsummed, self._unsummed = self._unsummed, []
+        if unsummed:
+            sources, tokens = map(np.concatenate, zip(*unsummed, strict=True))
+            np.add.at(self._instances, sources, 1)
+            np.add.at(self._tokens, sources, tokens)
 
     def waited_since(self, asked: float) -> None:
         """Record the wait for a batch. The first after a start or resume does not count towards the share."""
@@ -37,6 +47,7 @@ class Stats:
         self._last = None
 
     def report(self, running: Counter[str]) -> dict[str, Any]:
+        self._sum()
         counts = self.counts + running
         instances, tokens = int(self._instances.sum()), int(self._tokens.sum())
         sources = {

@@ -1,11 +1,10 @@
 """The global order of batches: slot `i` holds the next batch of lane `i mod lanes`, and readers share the slots."""
 
+import json
 import math
 from collections.abc import Callable, Iterator
-from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lazydata.order.chunk import Chunk, Cursor, CursorAt
 from lazydata.order.stage import Lane, Stage
@@ -32,16 +31,25 @@ class Seat(NamedTuple):
 ALONE = Seat(0, 1)
 
 
-class Place(NamedTuple):
-    """A lane stands at `cursor()`, which is `taken` items into the batch of `slot`."""
+@dataclass
+class Place:
+    """A lane stands `taken` items into the batch of `slot`. Its cursor is worked out only when someone asks."""
 
     slot: int
     taken: int
-    cursor: Callable[[], Cursor]
+    _cursor: Callable[[], Cursor] | str
 
     @classmethod
-    def fixed(cls, slot: int, taken: int, cursor: Cursor) -> "Place":
-        return cls(slot, taken, partial(deepcopy, deepcopy(cursor)))
+    def of(cls, slot: int, taken: int, cursor: Cursor) -> "Place":
+        return cls(slot, taken, json.dumps(cursor))
+
+    def cursor(self) -> Cursor:
+        if not isinstance(self._cursor, str):
+            self._cursor = json.dumps(self._cursor())
+        return json.loads(self._cursor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Place.of, (self.slot, self.taken, self.cursor())
 
 
 @dataclass
@@ -62,16 +70,12 @@ class Position:
 
     @classmethod
     def start(cls, lanes: int) -> "Position":
-        return cls([Place.fixed(lane, 0, None) for lane in range(lanes)])
+        return cls([Place.of(lane, 0, None) for lane in range(lanes)])
 
     def seated(self, seat: Seat) -> "Position":
         """An independent copy for the reader at `seat`."""
         copy = replace(self, places=list(self.places), repeats=dict(self.repeats))
         return copy if seat == self.seat else replace(copy, seat=seat, step=0, owed=None)
-
-    def frozen(self) -> "Position":
-        """A copy whose cursors are worked out, and so hold on to nothing of the running stages."""
-        return replace(self, places=[Place.fixed(slot, taken, cursor()) for slot, taken, cursor in self.places])
 
     def of_worker(self, worker: int, workers: int) -> "Position":
         """A copy for one of the workers that take turns at this rank's slots, worker 0 beginning with the next."""

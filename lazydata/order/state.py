@@ -60,7 +60,7 @@ def restore(state: State, plan: Stage, *, recipe: dict[str, Any], batch_size: in
             f"this state of one rank was saved with batch_size={state['batch_size']} on lanes that ranks shared; "
             "to change the batch size, load ld.merge_states([...]) of all ranks"
         )
-    places = [Place.fixed(*place) for place in state["lanes"]]
+    places = [Place.of(*place) for place in state["lanes"]]
     seat = Seat(state["reader"], state["readers"])
     return Position(places, state["slot"], seat, state["step"], state["ended"], dict(state["repeats"]), state["owed"])
 

@@ -22,6 +22,9 @@ class Task(ABC):
     columns: tuple[str, ...]
     """The columns that `build` reads."""
 
+    keep: tuple[str, ...] = ()
+    """Row columns to copy onto each instance, besides those that the user names in `.build`."""
+
     layout: Layout = Layout()
     """How instances become a batch."""
 
