@@ -16,7 +16,8 @@ from lazydata.errors import LazyDataError
 from lazydata.sources.session import KB, Session
 
 Range = tuple[int, int]
-COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+# Arrow's gzip codec reads zlib streams too.
+COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zlib": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _MERGE_GAP = 8 * KB
 _MIN_REQUEST = 64 * KB
 _PIECES_AHEAD = 2

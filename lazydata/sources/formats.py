@@ -1,6 +1,7 @@
 """The file formats. To add one, write a module with a `Layout` and give it a line in `FORMATS`."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,6 +12,7 @@ from lazydata.errors import LazyDataError
 from lazydata.sources.files import COMPRESSIONS
 from lazydata.sources.parquet import ParquetLayout
 from lazydata.sources.squad import SquadLayout, json_layout
+from lazydata.sources.tfrecord import TFRecordLayout
 
 
 class Layout(Protocol):
@@ -51,7 +53,9 @@ FORMATS = {
     "parquet": Format(ParquetLayout, (".parquet", ".parq", ".pq")),
     "jsonl": Format(json_layout, (".jsonl", ".ndjson", ".json")),
     "squad": Format(SquadLayout, ()),
+    "tfrecord": Format(TFRecordLayout, (".tfrecord", ".tfrecords", ".tf_record")),
 }
+_SHARD_SUFFIX = re.compile(r"-\d+(-of-\d+)?$")  # As in train.tfrecord-00000-of-00002.
 
 
 def format_named(name: object) -> str:
@@ -66,6 +70,7 @@ def format_of(file_name: str) -> str | None:
     stem, extension = os.path.splitext(file_name.lower())
     if extension in COMPRESSIONS:
         extension = os.path.splitext(stem)[1]
+    extension = _SHARD_SUFFIX.sub("", extension)
     return next((name for name, known in FORMATS.items() if extension in known.extensions), None)
 
 

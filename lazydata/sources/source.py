@@ -14,7 +14,7 @@ from lazydata.sources.formats import check_options, format_named, format_of
 from lazydata.sources.listing import Locations
 
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_OTHER_FILE_ENDINGS = (*COMPRESSIONS, ".txt", ".csv", ".tsv", ".arrow", ".tfrecord", ".bz2", ".xz", ".zip", ".tar")
+_OTHER_FILE_ENDINGS = (*COMPRESSIONS, ".txt", ".csv", ".tsv", ".arrow", ".bz2", ".xz", ".zip", ".tar")
 
 
 def make_source(
