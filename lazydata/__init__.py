@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from lazydata.compat.sahajbert import make_lazy_wikioscar_dataset
     from lazydata.order.state import merge_states
     from lazydata.recipe import load
+    from lazydata.scoring.qa import QAScorer
     from lazydata.stream import Stream, mix, source
+    from lazydata.tasks.qa import QA
     from lazydata.tasks.sop import SOP
     from lazydata.tasks.task import Task
     from lazydata.text.encoder import Encoder
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 # Names load on first use, so that `import lazydata` does not pay for torch, Arrow or Numba.
 _HOMES = {
     "Encoder": "text.encoder",
+    "QA": "tasks.qa",
+    "QAScorer": "scoring.qa",
     "SOP": "tasks.sop",
     "Stream": "stream",
     "Task": "tasks.task",
@@ -31,9 +35,11 @@ _HOMES = {
 }
 
 __all__ = [
+    "QA",
     "SOP",
     "Encoder",
     "LazyDataError",
+    "QAScorer",
     "Stream",
     "Task",
     "load",

@@ -14,10 +14,11 @@ import yaml
 from lazydata.errors import LazyDataError
 from lazydata.sources.source import is_hub_repo
 from lazydata.stream import Stream, mix, source
+from lazydata.tasks.qa import QA
 from lazydata.tasks.sop import SOP
 from lazydata.tasks.task import Task
 
-TASKS: dict[str, type[Task]] = {"sop": SOP}
+TASKS: dict[str, type[Task]] = {"sop": SOP, "qa": QA}
 
 
 class _Strict(pydantic.BaseModel):
