@@ -233,7 +233,7 @@ def _labelled_rows(asked: Offsets, lengths: Offsets, outcomes: Offsets, counts: 
             counts[f"dropped.{reason}_rows"] += count
             kept &= ~faulty
     if repaired := int((outcomes[kept] == REPAIRED).sum()):
-        counts["repaired_answers"] += repaired
+        counts["repaired.answers"] += repaired
     return np.flatnonzero(kept)
 
 
