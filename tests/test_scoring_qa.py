@@ -45,7 +45,7 @@ def test_an_oracle_scores_100_and_the_threshold_decides_on_no_answer(tmp_path):
     scorer = scored(write_questions(tmp_path / "dev.json"))
     scores = scorer.scores()
     assert (scores["exact_match"], scores["f1"], scores["total"], scores["no_answer_total"]) == (100, 100, 24, 8)
-    assert scorer.scores(null_threshold=50)["no_answer_f1"] == 0
+    assert all(scorer.predictions(null_threshold=50).values())
     assert scorer.scores(null_threshold=-50)["has_answer_f1"] == 0
     best = scorer.n_best()["q1"]
     assert best[0]["text"] == scorer.predictions()["q1"]
