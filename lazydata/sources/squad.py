@@ -109,7 +109,8 @@ def _parse(text: bytes, file: str) -> pa.StructArray:
     """The articles, with every required field present."""
     try:
         # Arrow's own JSON reader refuses a single object of several megabytes.
-        return _converted(json.loads(text.decode("utf-8-sig"))).field("data").flatten()
+        document = json.loads(text.decode().removeprefix("\ufeff"), parse_float=_whole_or_text)
+        return _converted(document).field("data").flatten()
     except UnicodeDecodeError as error:
         raise LazyDataError(f"{file}, byte {error.start}: not valid UTF-8; convert the file to UTF-8") from None
     except json.JSONDecodeError as error:
@@ -119,6 +120,11 @@ def _parse(text: bytes, file: str) -> pa.StructArray:
         ) from None
     except (ValueError, RecursionError) as error:
         raise LazyDataError(f"{file}: {error}; correct the file so that it has SQuAD's layout") from None
+
+
+def _whole_or_text(number: str) -> int | str:
+    """Keeps floats away from Arrow, which would round an `answer_start` of 1.5 without a word."""
+    return int(float(number)) if float(number).is_integer() else number
 
 
 def _converted(document: Any) -> pa.StructArray:
