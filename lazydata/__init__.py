@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lazydata.recipe import load
     from lazydata.scoring.qa import QAScorer
     from lazydata.stream import Stream, mix, source
+    from lazydata.tasks.causal import Causal
     from lazydata.tasks.qa import QA
     from lazydata.tasks.sop import SOP
     from lazydata.tasks.task import Task
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that `import lazydata` does not pay for torch, Arrow or Numba.
 _HOMES = {
+    "Causal": "tasks.causal",
     "Encoder": "text.encoder",
     "QA": "tasks.qa",
     "QAScorer": "scoring.qa",
@@ -37,6 +39,7 @@ _HOMES = {
 __all__ = [
     "QA",
     "SOP",
+    "Causal",
     "Encoder",
     "LazyDataError",
     "QAScorer",

@@ -7,6 +7,7 @@ import numpy as np
 
 from lazydata.errors import LazyDataError, RowError
 from lazydata.order.chunk import Chunk
+from lazydata.order.cut import Cut
 from lazydata.order.read import sources_of
 from lazydata.order.stage import Lane, Stage, subpath
 from lazydata.order.transform import Made, Transform, require_columns
@@ -46,6 +47,33 @@ class Build(Transform):
 
     def describe(self) -> dict[str, Any]:
         return self.task.describe()
+
+
+@dataclass(frozen=True)
+class Pack(Transform):
+    """Lets a task pack fixed groups of its instances. Kept columns come from a pack's first member."""
+
+    task: Task
+
+    name = "pack"
+
+    @property
+    def group(self) -> int | None:
+        return self.task._pack_group
+
+    def apply(self, rows: Chunk, lane: Lane) -> Made:
+        kept = [name for name in rows.data.schema.names if name.startswith(KEPT)]
+        packed, firsts = self.task._pack(rows.data.drop_columns(kept))
+        for name in kept:
+            packed = packed.append_column(name, rows.data[name].take(firsts))
+        return Made(packed, firsts)
+
+
+def built(rows: Stage, task: Task, keep: tuple[str, ...]) -> Stage:
+    instances = Build(rows, task, keep)
+    if task._cut_length:
+        return Cut(instances, task._cut_length)
+    return Pack(instances, task) if task._pack_group else instances
 
 
 def tasks_of(plan: Stage) -> list[Task]:

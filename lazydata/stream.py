@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from lazydata.build import Build, layouts_of, tasks_of
+from lazydata.build import built, layouts_of, tasks_of
 from lazydata.errors import LazyDataError, whole_number
 from lazydata.order.mix import Mix
 from lazydata.order.read import Read
@@ -52,7 +52,7 @@ class Stream:
         if not isinstance(task, Task):
             raise LazyDataError(f".build needs a task such as ld.SOP(tokenizer), not {task!r:.80}")
         kept = dict.fromkeys([*task.keep, *([keep] if isinstance(keep, str) else keep)])
-        return Stream(Build(self._rows("build"), task, tuple(kept)))
+        return Stream(built(self._rows("build"), task, tuple(kept)))
 
     def shuffle(self, n: int) -> "Stream":
         """Permute the files and blocks upstream, and windows of `n` items in each lane."""

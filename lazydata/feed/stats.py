@@ -73,6 +73,7 @@ class Stats:
             "rows": rows,
             "tokens_read": counts["tokens"],
             "dropped": _under("dropped.", counts),
+            "repaired": _under("repaired.", counts),
             "sources": sources,
             "fetch": _under("fetch.", counts),
             "first_batch_seconds": self._first_wait,

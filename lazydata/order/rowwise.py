@@ -22,7 +22,9 @@ class _UserCode(Transform):
     function: Callable[[Any], Any]
     batched: bool
 
-    group = 256
+    @property
+    def group(self) -> int:
+        return 256
 
     def call(self, argument: Any, index: int) -> Any:
         try:

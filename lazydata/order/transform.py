@@ -31,8 +31,11 @@ class Transform(Stage):
     input: Stage
 
     name: ClassVar[str]
-    group: ClassVar[int | None] = None
-    """Set where a result may depend on which rows arrive together. They then always arrive in groups of this size."""
+
+    @property
+    def group(self) -> int | None:
+        """Set where a result may depend on which rows arrive together. They then arrive in groups of this size."""
+        return None
 
     @abstractmethod
     def apply(self, rows: Chunk, lane: Lane) -> Made: ...

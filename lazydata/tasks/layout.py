@@ -33,6 +33,7 @@ class Layout:
     `input_ids` is padded with `pad_id` to `length` (None: the longest in the batch). `attention_mask`,
     `token_type_ids`, `special_tokens_mask` and, with `masking`, `labels` are derived from it and from `token_flags`.
     Without that column every token is an ordinary one-token word of type 0. Padding has the type `pad_type`.
+    With `labels`, those are the ids themselves.
 
     Other list columns follow their entry in `others`. By default they are padded with 0 (`labels` with -100), and
     as far as `input_ids` if each is as long as its instance's `input_ids`. Integers and booleans become int64.
@@ -44,6 +45,7 @@ class Layout:
     attention_mask: bool = True
     token_type_ids: bool = False
     special_tokens_mask: bool = False
+    labels: bool = False
     masking: Masking | None = None
     others: tuple[Padding, ...] = ()
 
@@ -55,6 +57,9 @@ class Layout:
         if IDS in columns:
             ids, id_offsets = _lists(IDS, columns.pop(IDS))
             batch = self._collate_ids(ids, id_offsets, columns.pop(FLAGS, None), keys)
+            if self.labels:
+                is_padding = np.arange(batch[IDS].shape[1]) >= np.diff(id_offsets)[:, None]
+                batch["labels"] = np.where(is_padding, IGNORED, batch[IDS])
         for name, column in columns.items():
             if not _is_list(column):
                 batch[name] = _widen(column.to_numpy(zero_copy_only=False))

@@ -12,13 +12,13 @@ from lazydata.buffers import utf8
 from lazydata.errors import LazyDataError, whole_number
 from lazydata.rng import Keys
 from lazydata.tasks import pairs
-from lazydata.tasks.framing import frame
+from lazydata.tasks.framing import frame, pair_template
 from lazydata.tasks.layout import Layout, padded_length
 from lazydata.tasks.masking import masking_for
 from lazydata.tasks.task import Task, text_column
 from lazydata.text.encoder import Encoder, Tokens
 from lazydata.text.sentences import Sentences, splitter
-from lazydata.text.vocabulary import Template, Vocabulary
+from lazydata.text.vocabulary import Vocabulary
 
 
 class SOP(Task):
@@ -47,7 +47,7 @@ class SOP(Task):
         self._sentence_ends = splitter(sentences)
         self._encoder = Encoder(tokenizer)
         self._vocabulary = vocabulary = Vocabulary(self._encoder.tokenizer)
-        self._template = _pair_template(vocabulary)
+        self._template = pair_template(vocabulary)
         max_length = whole_number("max_length", max_length, self._template.size + 2)
         self._room = max_length - self._template.size
         masking = masking_for(vocabulary, mask=mask, whole_word=whole_word)
@@ -112,11 +112,3 @@ class SOP(Task):
         prefixes = pa.LargeStringArray.from_buffers(len(texts), pa.py_buffer(added), pa.py_buffer(spacing))
         texts = pc.binary_join_element_wise(prefixes, texts, pa.scalar("", pa.large_string()))
         return self._encoder.tokenize(texts, marks=ends + added[np.searchsorted(offsets, ends, "right")])
-
-
-def _pair_template(vocabulary: Vocabulary) -> Template:
-    """The tokenizer's own; BERT's for one that has those tokens but no template, as after training."""
-    cls_id, sep_id = vocabulary.cls_id, vocabulary.sep_id
-    if vocabulary.pair.size or cls_id is None or sep_id is None:
-        return vocabulary.pair
-    return Template(((cls_id,), (sep_id,), (sep_id,)), ((0,), (0,), (1,)), (0, 1))

@@ -28,6 +28,10 @@ class Task(ABC):
     layout: Layout = Layout()
     """How instances become a batch."""
 
+    # Ways for built-in tasks to join the instances of several rows.
+    _cut_length: int | None = None  # Lay `input_ids` end to end and cut them at this length.
+    _pack_group: int | None = None  # Hand them to `_pack`, this many at a time.
+
     @abstractmethod
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         """Return the instances of `rows` and, ascending, the index of the row that each came from.
@@ -36,6 +40,10 @@ class Task(ABC):
         Add to `counts["tokens"]` and, for whatever is left out, to `counts["dropped.<reason>_<unit>"]`.
         Raise `RowError(message, index)` for a bad row.
         """
+
+    def _pack(self, instances: pa.RecordBatch) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
+        """The packed instances of a group and, ascending, the index of the first member of each."""
+        raise NotImplementedError
 
     def describe(self) -> dict[str, Any]:
         """Flat JSON of whatever shapes the instances. A saved state is refused when this differs.

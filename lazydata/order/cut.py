@@ -1,0 +1,84 @@
+"""The stage that lays a lane's documents end to end and cuts the result into sequences of one length."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lazydata.buffers import Offsets, list_array, ragged
+from lazydata.order.chunk import KEY, Chunk, Cursor, CursorAt, is_count, stacked
+from lazydata.order.stage import Lane, Stage, fits
+from lazydata.rng import draws
+
+
+@dataclass(frozen=True)
+class Cut(Stage):
+    """Cuts the list column `input_ids`, and adds `position_ids` that restart with each document and each sequence.
+
+    Other columns come from the document in which a sequence begins. Only a finite lane's last sequence is short.
+    Cursor: `[the input's cursor at a document, tokens taken from it]`.
+    """
+
+    input: Stage
+    length: int
+
+    def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
+        start, taken = cursor or [None, 0]
+        rest: Chunk | None = None  # The documents that the next sequence begins with.
+        for documents in self.input.read(lane, start):
+            with lane.timed("pack"):
+                documents = _after(rest, documents)
+                sequences, document, taken = self._cut(documents, taken, last=False)
+                rest = documents.slice(document, len(documents)) if document < len(documents) else None
+            if len(sequences):
+                yield sequences
+        if rest is not None:
+            yield self._cut(rest, taken, last=True)[0]
+
+    def _cut(self, documents: Chunk, taken: int, *, last: bool) -> tuple[Chunk, int, int]:
+        """The sequences, and the document and the token in it at which the next one begins."""
+        ids, bounds = ragged(documents.data["input_ids"])
+        taken = min(taken, int(bounds[1]))
+        edges = np.arange(taken, len(ids) + 1, self.length)
+        if last and edges[-1] < len(ids):
+            edges = np.append(edges, len(ids))
+        owners = bounds.searchsorted(edges, "right") - 1
+        within = edges - bounds[owners]
+        restarts = np.union1d(edges, bounds[(bounds > taken) & (bounds < edges[-1])])
+        positions = np.arange(taken, edges[-1], dtype=np.int32) - np.repeat(restarts[:-1], np.diff(restarts))
+        data = documents.data.drop_columns("input_ids")
+        columns = {name: data[name].take(owners[:-1]) for name in data.schema.names}
+        columns["input_ids"] = list_array(ids[taken : edges[-1]], edges - taken)
+        columns["position_ids"] = list_array(positions.astype(np.min_scalar_type(self.length)), edges - taken)
+        origins = documents.origins[owners[:-1]]
+        origins[:, KEY] = draws(origins[:, KEY], within[:-1])
+        at = partial(_cursor, documents.at, owners, within)
+        return Chunk(pa.record_batch(columns), origins, at, documents.epoch), int(owners[-1]), int(within[-1])
+
+    def accepts(self, cursor: Cursor) -> bool:
+        return len(cursor) == 2 and fits(self.input, cursor[0]) and is_count(cursor[1])
+
+    def describe(self) -> dict[str, Any]:
+        return {}
+
+    def inputs(self) -> dict[str, Stage]:
+        return {"": self.input}
+
+
+def _after(rest: Chunk | None, documents: Chunk) -> Chunk:
+    """`rest`, then `documents`. Only the first of `rest` can begin a sequence, so only its cursor is kept.
+
+    Keeping the others would chain every chunk's cursors to those of the one before, without end.
+    """
+    if rest is None:
+        return documents
+    first, skipped, at = rest.at(0), len(rest), documents.at
+    return Chunk(*stacked([rest, documents]), lambda i: at(i - skipped) if i else first, rest.epoch)
+
+
+def _cursor(documents_at: CursorAt, owners: NDArray[np.intp], within: Offsets, index: int) -> Cursor:
+    return [documents_at(int(owners[index])), int(within[index])]

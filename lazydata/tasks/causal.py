@@ -1,0 +1,61 @@
+"""Next-token prediction on documents packed end to end."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lazydata.buffers import list_array
+from lazydata.errors import LazyDataError, whole_number
+from lazydata.rng import Keys
+from lazydata.tasks.layout import IDS, Layout
+from lazydata.tasks.task import Task
+from lazydata.tasks.token_columns import count_rows, ids_of
+from lazydata.text.encoder import Encoder
+from lazydata.text.vocabulary import Vocabulary
+
+
+class Causal(Task):
+    """Documents, each ended by one EOS, cut into sequences of `max_length` with no token lost or repeated.
+
+    Batches have `input_ids`, `position_ids` and `labels`. Positions restart with each document and each sequence.
+    Labels equal the ids, since transformers shifts them, and are -100 on the padding of a finite lane's last sequence.
+    The column `text` holds strings or lists of ids.
+    """
+
+    def __init__(self, tokenizer: Any, *, max_length: int = 1024, text: str = "text") -> None:
+        if not isinstance(text, str):
+            raise LazyDataError(f"text={text!r} is not usable; pass the name of the column that holds the documents")
+        self.columns = (text,)
+        self._cut_length = whole_number("max_length", max_length, 2)
+        self._encoder = Encoder(tokenizer)
+        self._vocabulary = vocabulary = Vocabulary(self._encoder.tokenizer)
+        end = vocabulary.sep_id if vocabulary.eos_id is None else vocabulary.eos_id
+        if end is None:
+            raise LazyDataError(
+                'the tokenizer has no EOS token; add one, as in add_special_tokens({"eos_token": "</s>"})'
+            )
+        self._end = end
+        pad_id = end if vocabulary.pad_id is None else vocabulary.pad_id
+        self.layout = Layout(pad_id=pad_id, length=self._cut_length, attention_mask=False, labels=True)
+
+    def describe(self) -> dict[str, Any]:
+        options = {"max_length": self._cut_length, "text": self.columns[0], "eos": self._end}
+        return {"task": "causal", "tokenizer": self._encoder.tokenizer.fingerprint, **options}
+
+    def info(self) -> dict[str, Any]:
+        return {"tokenizer": self._encoder.path}
+
+    def prepare(self) -> None:
+        self._encoder.prepare()
+        self.layout.prepare(self._vocabulary.id_type)
+
+    def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
+        ids, bounds = ids_of(rows, self.columns[0], self._encoder, self._vocabulary.size)
+        filled = count_rows(rows, self.columns[0], bounds, counts)
+        stops = bounds[filled + 1]
+        unended = ids[stops - 1] != self._end
+        ended = np.insert(ids.astype(self._vocabulary.id_type), stops[unended], self._end)
+        return pa.record_batch({IDS: list_array(ended, np.append(0, stops + np.cumsum(unended)))}), filled
