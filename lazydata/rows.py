@@ -42,5 +42,8 @@ class Source(Protocol):
     def describe(self) -> dict[str, Any]:
         """Small plain JSON that identifies the rows and is the same wherever the files are kept."""
 
+    def count(self) -> int | None:
+        """The number of rows where metadata tells it, else None. It may fetch the footer of every file."""
+
     def open(self, session: Any, columns: Sequence[str] | None) -> Reader:
         """A reader of `columns` (as named after renaming; None for all) that lives as long as `session`."""

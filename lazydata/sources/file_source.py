@@ -4,7 +4,7 @@ import hashlib
 import json
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
@@ -20,6 +20,7 @@ from lazydata.sources.sharing import SharedBlock
 
 # A source this small comes round again so soon that its decoded rows are worth keeping.
 _TINY_SOURCE_BYTES = 2 * MB
+_FOOTERS_AHEAD = 16
 
 
 class Origin(Protocol):
@@ -68,6 +69,19 @@ class FileSource:
             "columns": self._columns.describe(),
             "options": self._options,
         }
+
+    def count(self) -> int | None:
+        with closing(Session()) as session:
+            reader = self.open(session, None)
+            total = 0
+            for file in range(reader.file_count):
+                for rows in reader.blocks(file):
+                    if rows is None:
+                        return None
+                    total += rows
+                for later in range(file + 1, file + 1 + _FOOTERS_AHEAD):
+                    reader.prefetch(later, None)
+            return total
 
     def open(self, session: Session, columns: Sequence[str] | None) -> "FileReader":
         narrowed = self._columns.narrow(columns, self.name)

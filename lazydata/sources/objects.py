@@ -53,6 +53,9 @@ class ObjectSource:
         digest = hashlib.sha256(ascii(sample.to_pylist()).encode()).hexdigest()[:16]
         return {"rows": rows, "digest": digest, "columns": self._columns.describe()}
 
+    def count(self) -> int | None:
+        return len(self._dataset) if self._indexed else None
+
     def open(self, session: Session, columns: Sequence[str] | None) -> Reader:
         arguments = self._dataset, self.name, session, self._columns.narrow(columns, self.name)
         return _DatasetReader(*arguments) if self._indexed else _IterableReader(*arguments)
