@@ -154,6 +154,18 @@ def test_unusual_encodings_read_as_protobuf_reads_them(tmp_path):
     assert rows(store(tmp_path / "a.tfrecord", UNUSUAL)) == [parsed(payload) for payload in UNUSUAL]
 
 
+def test_integers_of_every_length_and_alignment(tmp_path):
+    rng = random.Random(0)
+    widths = [0, 7] * 12 + [8, 14, 15, 35, 56, 63]
+    lists = [[rng.getrandbits(rng.choice(widths)) for _ in range(rng.randrange(1, 40))] for _ in range(300)]
+    lists += [[-(2**63), -1, *numbers] for numbers in lists]
+    path = store(tmp_path / "a.tfrecord", [example(i=numbers) for numbers in lists])
+    assert rows(path) == [{"i": numbers} for numbers in lists]
+    for unfinished in b"\x01\x80", b"\x80" * 10 + b"\x01":
+        with pytest.raises(ld.LazyDataError, match="byte 0: the record is not"):
+            rows(store(path, [field(1, entry(b"i", 3, field(1, unfinished)))]))
+
+
 def test_mutated_payloads_are_refused_or_agree_with_protobuf(tmp_path):
     rng = random.Random(0)
     outcomes = set()

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from lazydata.errors import RowError
 from lazydata.sources import tfrecord_proto as proto
@@ -35,11 +36,11 @@ class Examples:
             try:
                 yield name.decode()
             except UnicodeDecodeError:
-                raise _malformed(self._entries_of(name)[0, RECORD]) from None
+                raise _malformed(self._entries[self._named(name)[0], RECORD]) from None
 
     def kind(self, name: str) -> int:
         """The kind of list in the first record that has one under `name`."""
-        kinds = self._entries_of(name.encode())[:, KIND]
+        kinds = self._entries[self._named(name.encode()), KIND]
         return int(kinds[np.argmax(kinds != NO_KIND)]) if len(kinds) else NO_KIND
 
     def batch(self, columns: Sequence[str] | None, kinds: Mapping[str, int]) -> pa.RecordBatch:
@@ -51,16 +52,17 @@ class Examples:
             return pa.record_batch([pa.nulls(self._rows)], ["rows"]).select([])
         return pa.record_batch([self._column(name, kinds.get(name) or self.kind(name)) for name in names], names)
 
-    def _entries_of(self, name: bytes) -> Entries:
+    def _named(self, name: bytes) -> NDArray[np.intp]:
+        """The indices of a feature's entries, in order."""
         code = self._codes.get(name)
         if code is None:
-            return self._entries[:0]
-        return self._entries.take(self._by_code[self._code_starts[code] : self._code_starts[code + 1]], axis=0)
+            return self._by_code[:0]
+        return self._by_code[self._code_starts[code] : self._code_starts[code + 1]]
 
     def _column(self, name: str, kind: int) -> pa.Array:
         if kind == NO_KIND:
             return pa.nulls(self._rows)
-        entries = self._one_per_record(self._entries_of(name.encode()))
+        entries = proto.by_record(self._entries, self._named(name.encode()), self._rows)
         present = entries[:, KIND] != NO_KIND
         if len(others := np.flatnonzero(present & (entries[:, KIND] != kind))):
             raise RowError(
@@ -69,30 +71,26 @@ class Examples:
                 int(others[0]),
             )
         offsets = np.zeros(self._rows + 1, np.int32)
-        room = int((entries[:, STOP] - entries[:, START]).sum())
-        buffers: list[np.ndarray]
+        room = int((entries[:, STOP] - entries[:, START]).sum()) + 1
         if kind == INT64:
-            *buffers, malformed = proto.read_ints(self._data, entries, offsets)
+            values = _empty(room, np.int64)
+            malformed = proto.read_ints(self._data, entries, offsets, values)
+            buffers = [values[: offsets[-1]]]
         elif kind == FLOAT:
-            *buffers, malformed = proto.read_floats(self._data, entries, offsets, room)
+            values = _empty(room, np.uint8)
+            malformed = proto.read_floats(self._data, entries, offsets, values)
+            buffers = [values[: 4 * offsets[-1]]]
         else:
-            *buffers, malformed = proto.read_bytes(self._data, entries, offsets, room)
+            values, ends = _empty(room, np.uint8), _empty(room // 2 + 1, np.int32)
+            malformed = proto.read_bytes(self._data, entries, offsets, values, ends)
+            buffers = [ends[: offsets[-1] + 1].copy(), values]
         if malformed >= 0:
             raise _malformed(malformed)
-        values = _array(_VALUE_TYPES[kind], int(offsets[-1]), *buffers)
+        items = _array(_VALUE_TYPES[kind], int(offsets[-1]), *buffers)
         validity = None if present.all() else pa.py_buffer(np.packbits(present, bitorder="little"))
         return pa.Array.from_buffers(
-            pa.list_(values.type), self._rows, [validity, pa.py_buffer(offsets)], children=[values]
+            pa.list_(items.type), self._rows, [validity, pa.py_buffer(offsets)], children=[items]
         )
-
-    def _one_per_record(self, entries: Entries) -> Entries:
-        """An empty entry where a record has none. Of a name that is repeated the last counts, as in protobuf."""
-        last = np.diff(entries[:, RECORD], append=self._rows) != 0
-        if len(entries) == self._rows and last.all():
-            return entries
-        spread = np.zeros((self._rows, entries.shape[1]), np.int32)
-        spread[entries[last, RECORD]] = entries[last]
-        return spread
 
 
 def _entries(run: Run) -> Entries:
@@ -107,6 +105,11 @@ def _entries(run: Run) -> Entries:
         if count > _MAX_CELLS // 8:
             raise RowError(f"the records from here on hold {count} features in one batch; store them as lists")
         room = count
+
+
+def _empty(length: int, dtype: type) -> np.ndarray:
+    """Arrow's pool reuses memory, where NumPy would have the system clear fresh pages for each batch."""
+    return np.frombuffer(pa.allocate_buffer(length * np.dtype(dtype).itemsize), dtype)
 
 
 def _array(kind: pa.DataType, length: int, *buffers: np.ndarray) -> pa.Array:

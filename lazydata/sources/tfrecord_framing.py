@@ -26,7 +26,7 @@ _TABLES = _crc_tables()
 
 
 @kernel
-def _load32(data: Bytes, at: int) -> int:
+def load32(data: Bytes, at: int) -> int:
     # Unsigned indices need no check for negative ones, which lets the compiler merge the four loads.
     return int(
         np.int64(data[np.uint64(at)])
@@ -47,7 +47,7 @@ def masked_crc(data: Bytes, at: int, stop: int) -> int:
     """The CRC-32C of `data[at:stop]`, eight bytes at a time, rotated and offset as the format demands."""
     crc = 0xFFFFFFFF
     while at + 8 <= stop:
-        low, high = crc ^ _load32(data, at), _load32(data, at + 4)
+        low, high = crc ^ load32(data, at), load32(data, at + 4)
         crc = (
             (_TABLES[3, high & 255] ^ _TABLES[2, (high >> 8) & 255])
             ^ (_TABLES[1, (high >> 16) & 255] ^ _TABLES[0, (high >> 24) & 255])
@@ -63,15 +63,15 @@ def masked_crc(data: Bytes, at: int, stop: int) -> int:
 
 @kernel
 def is_header(data: Bytes, at: int) -> bool:
-    return at + HEADER_BYTES <= len(data) and masked_crc(data, at, at + 8) == _load32(data, at + 8)
+    return at + HEADER_BYTES <= len(data) and masked_crc(data, at, at + 8) == load32(data, at + 8)
 
 
 @kernel
 def _is_usable_header(data: Bytes, at: int) -> bool:
     return (
         at + HEADER_BYTES <= len(data)
-        and _load32(data, at + 4) == 0
-        and _load32(data, at) <= MAX_RECORD_BYTES
+        and load32(data, at + 4) == 0
+        and load32(data, at) <= MAX_RECORD_BYTES
         and is_header(data, at)
     )
 
@@ -91,7 +91,7 @@ def record_bounds(data: Bytes, stop: int) -> Offsets:
     bounds = np.empty(len(data) // (HEADER_BYTES + FOOTER_BYTES) + 1, np.int64)
     bounds[0] = count = at = 0
     while at < stop and _is_usable_header(data, at):
-        at += HEADER_BYTES + _load32(data, at) + FOOTER_BYTES
+        at += HEADER_BYTES + load32(data, at) + FOOTER_BYTES
         if at > len(data):
             break
         count += 1
@@ -104,7 +104,7 @@ def first_damaged(data: Bytes, bounds: Offsets) -> int:
     """The first record whose payload does not match its checksum, or -1."""
     for record in range(len(bounds) - 1):
         footer = bounds[record + 1] - FOOTER_BYTES
-        if masked_crc(data, bounds[record] + HEADER_BYTES, footer) != _load32(data, footer):
+        if masked_crc(data, bounds[record] + HEADER_BYTES, footer) != load32(data, footer):
             return record
     return -1
 

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from lazydata.buffers import Offsets
 from lazydata.jit import kernel
-from lazydata.sources.tfrecord_framing import FOOTER_BYTES, HEADER_BYTES, Bytes
+from lazydata.sources.tfrecord_framing import FOOTER_BYTES, HEADER_BYTES, Bytes, load32
 
 NO_KIND, BYTES, FLOAT, INT64 = range(4)  # The fields of a `Feature`.
 # An entry is one feature of one record. START and STOP enclose its list message.
@@ -109,17 +109,47 @@ def entry_names(data: Bytes, entries: Entries) -> tuple[Bytes, Offsets]:
     return names, offsets
 
 
-# The three readers of lists take one entry for each record. They write where each list ends to `offsets[1:]`, and
-# return the values, then the first malformed record or -1.
+@kernel
+def by_record(entries: Entries, chosen: NDArray[np.intp], records: int) -> Entries:
+    """One of the `chosen` entries for each record: the last, as in protobuf, or else an empty one."""
+    spread = np.zeros((records, entries.shape[1]), np.int32)
+    for index in chosen:
+        for part in range(entries.shape[1]):
+            spread[entries[index, RECORD], part] = entries[index, part]
+    return spread
 
 
 @kernel
-def read_ints(data: Bytes, entries: Entries, offsets: NDArray[np.int32]) -> tuple[NDArray[np.int64], int]:
-    room = 0  # Each number ends in one byte below 128.
-    for record in range(len(entries)):
-        for at in range(np.uint64(entries[record, START]), np.uint64(entries[record, STOP])):
-            room += data[at] < 128
-    values = np.empty(room, np.int64)
+def _unpack(data: Bytes, at: int, stop: int, values: NDArray[np.int64], count: int) -> int:
+    """Append a run of varints to `values`, which has one place to spare. Returns the new count, or `_BAD`."""
+    value = shift = longest = 0
+    while at < stop:
+        word = load32(data, at) | load32(data, at + 4) << 32 if at + 8 <= stop else -1
+        if shift == 0 and word & ~0x7F7F7F7F7F7F7F7F == 0:  # Masks and padding are long runs of small numbers.
+            for index in range(8):
+                values[np.uint64(count + index)] = (word >> 8 * index) & 127
+            count += 8
+        else:
+            # The lengths of token ids follow no pattern, so a branch on them would often be mispredicted.
+            for index in range(at, min(at + 8, stop)):
+                byte = int(np.int64(data[np.uint64(index)]))
+                value |= (byte & 127) << (shift & 63)
+                values[np.uint64(count)] = value
+                unfinished = -(byte >> 7)
+                count += 1 + unfinished
+                value &= unfinished
+                shift = (shift + 7) & unfinished
+                longest = max(longest, shift)
+        at += 8
+    return count if shift == 0 and longest < 70 else _BAD
+
+
+# The three readers of lists take one entry for each record. They fill `values`, write where each list ends to
+# `offsets[1:]`, and return the first malformed record or -1. `values` has one more place than the lists have bytes.
+
+
+@kernel
+def read_ints(data: Bytes, entries: Entries, offsets: NDArray[np.int32], values: NDArray[np.int64]) -> int:
     count = 0
     for record in range(len(entries)):
         at, stop = entries[record, START], entries[record, STOP]
@@ -128,21 +158,16 @@ def read_ints(data: Bytes, entries: Entries, offsets: NDArray[np.int32]) -> tupl
             if number > 1:
                 continue
             if number == _BAD or wire not in (_DELIMITED, _VARINT):
-                return values, record
-            while start < at:
-                value, start = _varint(data, start, at)
-                if start == _BAD:
-                    return values, record
-                values[np.uint64(count)] = value
-                count += 1
+                return record
+            count = _unpack(data, start, at, values, count)
+            if count == _BAD:
+                return record
         offsets[record + 1] = count
-    return values, -1
+    return -1
 
 
 @kernel
-def read_floats(data: Bytes, entries: Entries, offsets: NDArray[np.int32], room: int) -> tuple[Bytes, int]:
-    """`room` is the size of all the list messages."""
-    values = np.empty(room, np.uint8)
+def read_floats(data: Bytes, entries: Entries, offsets: NDArray[np.int32], values: Bytes) -> int:
     filled = 0
     for record in range(len(entries)):
         at, stop = entries[record, START], entries[record, STOP]
@@ -151,19 +176,17 @@ def read_floats(data: Bytes, entries: Entries, offsets: NDArray[np.int32], room:
             if number > 1:
                 continue
             if number == _BAD or wire not in (_DELIMITED, _FIXED32) or (at - start) % 4:
-                return values, record
+                return record
             filled = _copy(data, start, at, values, filled)
         offsets[record + 1] = filled // 4
-    return values, -1
+    return -1
 
 
 @kernel
 def read_bytes(
-    data: Bytes, entries: Entries, offsets: NDArray[np.int32], room: int
-) -> tuple[NDArray[np.int32], Bytes, int]:
-    """`room` is the size of all the list messages. The values come as their offsets and their bytes."""
-    values = np.empty(room, np.uint8)
-    ends = np.empty(room // 2 + 1, np.int32)
+    data: Bytes, entries: Entries, offsets: NDArray[np.int32], values: Bytes, ends: NDArray[np.int32]
+) -> int:
+    """`ends` gets the offsets into `values`, and needs a place for every two bytes, and one more."""
     ends[0] = count = 0
     for record in range(len(entries)):
         at, stop = entries[record, START], entries[record, STOP]
@@ -172,11 +195,11 @@ def read_bytes(
             if number > 1:
                 continue
             if number == _BAD or wire != _DELIMITED:
-                return ends, values, record
+                return record
             ends[count + 1] = _copy(data, start, at, values, ends[count])
             count += 1
         offsets[record + 1] = count
-    return ends[: count + 1].copy(), values, -1
+    return -1
 
 
 @kernel
