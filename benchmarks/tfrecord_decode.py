@@ -14,7 +14,7 @@ COLUMNS = {
 }
 
 
-def run_lazydata(meter: Meter, sample: Path, path: Path) -> Figures:
+def run_lazydata(meter: Meter, warm_up: Path, path: Path) -> Figures:
     """Every feature of every record as Arrow lists, with both checksums verified."""
     from lazydata.sources.session import Session
     from lazydata.sources.source import make_source
@@ -27,7 +27,7 @@ def run_lazydata(meter: Meter, sample: Path, path: Path) -> Figures:
         session.close()
         return records
 
-    count(sample)  # Loads the kernels.
+    count(warm_up)  # Loads the kernels.
     meter.restart()
     return {"records": count(path)}
 
@@ -38,6 +38,11 @@ def run_tfrecord(meter: Meter, path: Path) -> Figures:
 
     meter.restart()
     return {"records": sum(1 for _ in tfrecord_loader(str(path), None))}
+
+
+def write_copies(sample: Path, path: Path, megabytes: int) -> int:
+    records = sample.read_bytes()
+    return path.write_bytes(records * (megabytes * 10**6 // len(records)))
 
 
 def main() -> None:
@@ -54,12 +59,13 @@ def main() -> None:
         if not sample.exists():
             parser.error(f"{sample} is missing; docs/performance.md describes the data folder")
         with TemporaryDirectory() as scratch:
-            path = Path(scratch, "copies.tfrecord")
-            size = path.write_bytes(sample.read_bytes() * (options.megabytes * 10**6 // sample.stat().st_size))
+            path, warm_up = Path(scratch, "copies.tfrecord"), Path(scratch, "two-blocks.tfrecord")
+            size = write_copies(sample, path, options.megabytes)
+            write_copies(sample, warm_up, 5)
             rounds = [
                 (
                     measure(run_tfrecord, path, imports=["tfrecord"]),
-                    measure(run_lazydata, sample, path, imports=["lazydata.sources.source"]),
+                    measure(run_lazydata, warm_up, path, imports=["lazydata.sources.source"]),
                 )
                 for _ in range(options.repeats)
             ]

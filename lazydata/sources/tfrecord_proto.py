@@ -20,14 +20,13 @@ _BAD = -1
 def _varint(data: Bytes, at: int, stop: int) -> tuple[int, int]:
     """A number and the place after it, which is `_BAD` if the number is cut off or too long."""
     value = shift = 0
-    while at < stop and shift < 70:
+    byte = 128
+    while byte >= 128 and at < stop and shift < 70:
         byte = int(np.int64(data[np.uint64(at)]))
         at += 1
         value |= (byte & 127) << shift
-        if byte < 128:
-            return value, at
         shift += 7
-    return 0, _BAD
+    return value, at if byte < 128 else _BAD
 
 
 @kernel
