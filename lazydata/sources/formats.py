@@ -13,6 +13,7 @@ from lazydata.sources.files import COMPRESSIONS
 from lazydata.sources.parquet import ParquetLayout
 from lazydata.sources.squad import SquadLayout, json_layout
 from lazydata.sources.tfrecord import TFRecordLayout
+from lazydata.sources.token_store import IDS_ENDING, TokenStoreLayout
 
 
 class Layout(Protocol):
@@ -54,6 +55,7 @@ FORMATS = {
     "jsonl": Format(json_layout, (".jsonl", ".ndjson", ".json")),
     "squad": Format(SquadLayout, ()),
     "tfrecord": Format(TFRecordLayout, (".tfrecord", ".tfrecords", ".tf_record")),
+    "tokens": Format(TokenStoreLayout, ()),
 }
 _SHARD_SUFFIX = re.compile(r"-\d+(-of-\d+)?$")  # As in train.tfrecord-00000-of-00002.
 
@@ -67,6 +69,8 @@ def format_named(name: object) -> str:
 
 
 def format_of(file_name: str) -> str | None:
+    if file_name.endswith(IDS_ENDING):
+        return "tokens"
     stem, extension = os.path.splitext(file_name.lower())
     if extension in COMPRESSIONS:
         extension = os.path.splitext(stem)[1]

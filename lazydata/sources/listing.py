@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from lazydata.errors import LazyDataError
 from lazydata.sources.files import File, is_http, is_url, open_filesystem, shown, store_errors
 from lazydata.sources.formats import FORMATS, format_of
+from lazydata.sources.token_store import without_indexes
 
 logger = logging.getLogger("lazydata")
 
@@ -62,6 +63,7 @@ class Locations:
         if kind == "glob":
             names = [name for name in names if not os.path.basename(name).startswith(".")]
             names = [name for name in names if format_of(name) or not os.path.basename(name).startswith("_")]
+            names = without_indexes(names, location)
             if not names:
                 raise LazyDataError(f"no file matches {shown(location)}; check the pattern")
         else:
@@ -70,6 +72,7 @@ class Locations:
 
     def _data_files(self, names: list[str], folder: str) -> list[str]:
         names = [name for name in names if not re.search(r"(^|/)[._]", name)]
+        names = without_indexes(names, folder) if self.format in (None, "tokens") else names
         known = [name for name in names if format_of(name)]
         data = [name for name in known if self.format in (None, format_of(name))]
         if self.format and not data:
