@@ -12,10 +12,13 @@ if TYPE_CHECKING:
     from lazydata.compat.sahajbert import make_lazy_wikioscar_dataset
     from lazydata.order.state import merge_states
     from lazydata.recipe import load
+    from lazydata.scoring.choices import RankScorer
     from lazydata.scoring.qa import QAScorer
-    from lazydata.stream import Stream, mix, source
+    from lazydata.stream import Stream, mix, source, weights_by_size
     from lazydata.tasks.causal import Causal
+    from lazydata.tasks.mlm import MLM
     from lazydata.tasks.qa import QA
+    from lazydata.tasks.seq2seq import Seq2Seq
     from lazydata.tasks.sop import SOP
     from lazydata.tasks.task import Task
     from lazydata.text.encoder import Encoder
@@ -24,9 +27,12 @@ if TYPE_CHECKING:
 _HOMES = {
     "Causal": "tasks.causal",
     "Encoder": "text.encoder",
+    "MLM": "tasks.mlm",
     "QA": "tasks.qa",
     "QAScorer": "scoring.qa",
+    "RankScorer": "scoring.choices",
     "SOP": "tasks.sop",
+    "Seq2Seq": "tasks.seq2seq",
     "Stream": "stream",
     "Task": "tasks.task",
     "load": "recipe",
@@ -34,15 +40,19 @@ _HOMES = {
     "merge_states": "order.state",
     "mix": "stream",
     "source": "stream",
+    "weights_by_size": "stream",
 }
 
 __all__ = [
+    "MLM",
     "QA",
     "SOP",
     "Causal",
     "Encoder",
     "LazyDataError",
     "QAScorer",
+    "RankScorer",
+    "Seq2Seq",
     "Stream",
     "Task",
     "load",
@@ -50,6 +60,7 @@ __all__ = [
     "merge_states",
     "mix",
     "source",
+    "weights_by_size",
 ]
 
 

@@ -1,6 +1,6 @@
 """The stage that runs a task: where the order meets the tasks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,10 @@ import numpy as np
 from lazydata.errors import LazyDataError, RowError
 from lazydata.order.chunk import Chunk
 from lazydata.order.cut import Cut
-from lazydata.order.read import sources_of
-from lazydata.order.stage import Lane, Stage, subpath
+from lazydata.order.mix import Turns
+from lazydata.order.shuffle import Shuffle
+from lazydata.order.stage import Lane, Stage
 from lazydata.order.transform import Made, Transform, require_columns
-from lazydata.tasks.layout import Layout
 from lazydata.tasks.task import Task
 
 KEPT = "keep:"  # Marks the instance columns that are copies of row columns.
@@ -77,15 +77,12 @@ def built(rows: Stage, task: Task, keep: tuple[str, ...]) -> Stage:
 
 
 def tasks_of(plan: Stage) -> list[Task]:
-    return [stage.task for _, stage in plan.walk() if isinstance(stage, Build)]
+    """Each task of a pipeline once, however many branches use it."""
+    return list({id(stage.task): stage.task for _, stage in plan.walk() if isinstance(stage, Build)}.values())
 
 
-def layouts_of(plan: Stage) -> list[Layout | None]:
-    """For each source, by its number, how its items are collated: None for rows."""
-    layouts = {
-        subpath(path, below): stage.task.layout
-        for path, stage in plan.walk()
-        if isinstance(stage, Build)
-        for below in sources_of(stage)
-    }
-    return [layouts.get(path) for path in sources_of(plan)]
+def shuffled(plan: Stage, size: int) -> Stage:
+    """Tasks that take turns are shuffled apart, since a window would put their instances in one batch."""
+    if isinstance(plan, Turns):
+        return replace(plan, branches={name: shuffled(branch, size) for name, branch in plan.branches.items()})
+    return Shuffle(plan, size)

@@ -13,12 +13,13 @@ import yaml
 
 from lazydata.errors import LazyDataError
 from lazydata.sources.source import is_hub_repo
-from lazydata.stream import Stream, mix, source
+from lazydata.stream import Stream, mix, source, weights_by_size
+from lazydata.tasks.causal import Causal
 from lazydata.tasks.qa import QA
 from lazydata.tasks.sop import SOP
 from lazydata.tasks.task import Task
 
-TASKS: dict[str, type[Task]] = {"sop": SOP, "qa": QA}
+TASKS: dict[str, type[Task]] = {"sop": SOP, "qa": QA, "causal": Causal}
 
 
 class _Strict(pydantic.BaseModel):
@@ -34,16 +35,6 @@ class _Strict(pydantic.BaseModel):
         return fields
 
 
-class _Source(_Strict):
-    path: str | list[str]
-    config: str | None = None
-    split: str = "train"
-    columns: list[str] | dict[str, str] | None = None
-    format: str | None = None
-    revision: str | None = None
-    weight: float | None = None
-
-
 class _Task(_Strict):
     model_config = pydantic.ConfigDict(extra="allow")
 
@@ -52,9 +43,30 @@ class _Task(_Strict):
     keep: list[str] = []
 
 
+class _Source(_Strict):
+    path: str | list[str]
+    config: str | None = None
+    split: str = "train"
+    columns: list[str] | dict[str, str] | None = None
+    format: str | None = None
+    revision: str | None = None
+    weight: float | None = None
+    dataset: str | None = None
+    task: _Task | None = None
+
+
+class _Mix(_Strict):
+    by: str = "items"
+    weights: Literal["size"] | None = None
+    temperature: float = 1.0
+    cap: int | None = None
+    schedule: dict[int, dict[str, float]] | None = None
+
+
 class _Recipe(_Strict):
     version: Literal[1] = 1
     sources: dict[str, _Source] = pydantic.Field(min_length=1)
+    mix: _Mix = _Mix()
     task: _Task | None = None
     shuffle: pydantic.PositiveInt | None = None
 
@@ -78,17 +90,38 @@ def load(path: str | os.PathLike[str]) -> Stream:
 
 
 def _stream(recipe: _Recipe, folder: Path) -> Stream:
+    tasks: dict[str, Task] = {}
+
+    def built(rows: Stream, entry: _Task | None) -> Stream:
+        if entry is None:
+            return rows
+        if (key := repr(entry)) not in tasks:  # Sources with equal tasks share one tokenizer and word table.
+            tasks[key] = _task(entry, folder)
+        return rows.build(tasks[key], keep=entry.keep)
+
     streams = {name: _source(entry, folder) for name, entry in recipe.sources.items()}
-    weights = {name: entry.weight for name, entry in recipe.sources.items() if entry.weight is not None}
-    stream = mix(streams, weights=weights or None)
-    if recipe.task is not None:
-        stream = stream.build(_task(recipe.task, folder), keep=recipe.task.keep)
+    apart = recipe.mix.by == "tokens" or any(entry.task for entry in recipe.sources.values())
+    if apart:
+        streams = {name: built(rows, recipe.sources[name].task or recipe.task) for name, rows in streams.items()}
+    stream = mix(streams, weights=_weights(recipe, streams), by=recipe.mix.by, schedule=recipe.mix.schedule)
+    stream = stream if apart else built(stream, recipe.task)
     return stream if recipe.shuffle is None else stream.shuffle(recipe.shuffle)
+
+
+def _weights(recipe: _Recipe, streams: dict[str, Stream]) -> dict[str, float] | None:
+    given = {name: entry.weight for name, entry in recipe.sources.items() if entry.weight is not None}
+    datasets = {name: entry.dataset for name, entry in recipe.sources.items() if entry.dataset is not None}
+    if recipe.mix.weights == "size":
+        sizes: dict[str, Stream | float] = {**streams, **given}
+        return weights_by_size(sizes, temperature=recipe.mix.temperature, cap=recipe.mix.cap, datasets=datasets)
+    if datasets or recipe.mix.model_fields_set & {"temperature", "cap"}:
+        raise LazyDataError("temperature, cap and dataset apply to weights by size; add 'weights: size' under mix")
+    return given or None
 
 
 def _source(entry: _Source, folder: Path) -> Stream:
     what = _place(entry.path, folder) if isinstance(entry.path, str) else [_place(p, folder) for p in entry.path]
-    return source(what, **entry.model_dump(exclude={"path", "weight"}))
+    return source(what, **entry.model_dump(exclude={"path", "weight", "dataset", "task"}))
 
 
 def _task(entry: _Task, folder: Path) -> Task:

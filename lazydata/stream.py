@@ -1,16 +1,15 @@
 """The chain of verbs that describes a pipeline. Nothing is opened or read here."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from lazydata.build import built, layouts_of, tasks_of
+from lazydata.build import built, shuffled, tasks_of
 from lazydata.errors import LazyDataError, whole_number
-from lazydata.order.mix import Mix
-from lazydata.order.read import Read
+from lazydata.mixing import Weights, mixed, tempered
+from lazydata.order.mix import Turns
+from lazydata.order.read import Read, sources_of
 from lazydata.order.rowwise import Filter, Holdout, Map
-from lazydata.order.shuffle import Shuffle
 from lazydata.order.stage import Stage
 from lazydata.sources.source import make_source
 from lazydata.tasks.task import Task
@@ -56,7 +55,7 @@ class Stream:
 
     def shuffle(self, n: int) -> "Stream":
         """Permute the files and blocks upstream, and windows of `n` items in each lane."""
-        return Stream(Shuffle(self._plan, whole_number("n", n)))
+        return Stream(shuffled(self._plan, whole_number("n", n)))
 
     def batches(
         self,
@@ -99,6 +98,8 @@ class Stream:
 
     def samples(self, batch_size: int = 1, **options: Any) -> "Loader":
         """`.batches`, with the same options, flattened for a `DataLoader` or Trainer that makes the batches itself."""
+        if isinstance(self._plan, Turns) and batch_size != 1:
+            raise LazyDataError("samples of different tasks cannot be batched again; use .batches, or batch_size=1")
         return self.batches(batch_size, **options)._flattened()
 
     def _rows(self, verb: str) -> Stage:
@@ -126,35 +127,53 @@ def source(
     return Stream(Read(described))
 
 
-def mix(streams: Mapping[str, Stream], *, weights: Mapping[str, float] | None = None) -> Stream:
+def mix(
+    streams: Mapping[str, Stream],
+    *,
+    weights: Weights | None = None,
+    by: str = "items",
+    schedule: Mapping[int, Weights] | None = None,
+) -> Stream:
     """Interleave named streams of rows, or of built instances, in proportion to `weights` (equal by default).
 
-    A stream with weight 0 is left out. With finite `epochs`, a stream that ends drops out and the others go on.
+    Built streams of one kind of task share batches. Different tasks take turns, and each batch has its stream's name
+    under "task". `by="tokens"` weighs built streams by their `input_ids`. `schedule` maps an amount (items or tokens,
+    of all ranks together) to the weights from then on. A stream gives nothing while its weight is 0. With finite
+    `epochs`, a stream that ends drops out and the others go on.
     """
     if not isinstance(streams, Mapping) or not streams or not all(isinstance(s, Stream) for s in streams.values()):
         raise LazyDataError("ld.mix needs a dict of named streams, such as {'wiki': ld.source(...), 'web': ...}")
     for name in streams:
         if not isinstance(name, str) or not name:
             raise LazyDataError(f"{name!r} cannot name a stream in a mix; use a non-empty string")
-    shares = _shares(dict.fromkeys(streams, 1.0) if weights is None else weights, sorted(streams))
-    branches = {name: streams[name]._plan for name in shares}
-    layouts = {layout for plan in branches.values() for layout in layouts_of(plan)}
-    if len(layouts) > 1:
-        raise LazyDataError("the streams of a mix must all be rows or all be built alike; call .build after ld.mix")
-    return Stream(Mix(branches, tuple(shares.values()), of_rows=layouts == {None}))
+    plan = mixed({name: stream._plan for name, stream in streams.items()}, weights, by, schedule)
+    if len(sources_of(plan)) < sum(isinstance(stage, Read) for _, stage in plan.walk()):
+        raise LazyDataError("two sources of this mix get the same name once nested names are joined; rename one")
+    return Stream(plan)
 
 
-def _shares(weights: Mapping[str, float], names: list[str]) -> dict[str, float]:
-    """The positive weights, scaled to sum to 1 and rounded so that 23:77 and 0.23:0.77 are the same mix."""
-    if not isinstance(weights, Mapping) or set(weights) != set(names):
-        raise LazyDataError(f"weights={weights!r} does not match the streams; give one weight for each of {names}")
-    for name, weight in weights.items():
-        if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
-            raise LazyDataError(f"the weight of '{name}' is {weight!r}; use a finite number that is not negative")
-    total = math.fsum(weights.values())
-    if not total:
-        raise LazyDataError("all weights are 0; give at least one stream a positive weight")
-    return {name: float(f"{weights[name] / total:.12g}") for name in names if weights[name] > 0}
+def weights_by_size(
+    sizes: Mapping[str, Stream | float],
+    *,
+    temperature: float = 1.0,
+    cap: int | None = None,
+    datasets: Mapping[str, str] | None = None,
+) -> dict[str, float]:
+    """Weights for `mix`, in proportion to `size ** (1 / temperature)`.
+
+    A size is a number, or a stream whose sources' rows are counted now from their metadata. With T0's `cap` (500,000
+    there), a larger size counts as `cap // templates`, where `datasets` maps each stream to the dataset that it is a
+    template of.
+    """
+    counted = {name: _row_count(name, size) if isinstance(size, Stream) else size for name, size in sizes.items()}
+    return tempered(counted, temperature, cap, datasets or {})
+
+
+def _row_count(name: str, stream: Stream) -> int:
+    counts = [source.count() for source in sources_of(stream._plan).values()]
+    if None in counts:
+        raise LazyDataError(f"the rows of '{name}' cannot be counted without reading them; give its size as a number")
+    return sum(filter(None, counts))
 
 
 def _function(verb: str, fn: Callable[[Any], Any]) -> Callable[[Any], Any]:

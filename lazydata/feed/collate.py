@@ -8,13 +8,13 @@ import torch
 
 from lazydata.build import KEPT
 from lazydata.errors import LazyDataError
+from lazydata.forms import Form
 from lazydata.rng import Keys
-from lazydata.tasks.layout import Layout
 
 
-def collate(items: pa.RecordBatch, keys: Keys, layout: Layout | None) -> dict[str, Any]:
+def collate(items: pa.RecordBatch, keys: Keys, form: Form) -> dict[str, Any]:
     """Instances follow their layout. Row columns become tensors where they are numbers with no nulls, else lists."""
-    names = items.schema.names
+    names, layout = items.schema.names, form.layout
     if layout is None:
         return {name: _plain(column) for name, column in zip(names, items.columns, strict=True)}
     kept = [name for name in names if name.startswith(KEPT)]
@@ -22,10 +22,13 @@ def collate(items: pa.RecordBatch, keys: Keys, layout: Layout | None) -> dict[st
     batch = {
         name: array.tolist() if array.dtype == object else torch.from_numpy(array) for name, array in arrays.items()
     }
-    for name in kept:
-        if (plain := name.removeprefix(KEPT)) in batch:
-            raise LazyDataError(f"keep='{plain}' would overwrite the task's own '{plain}'; rename the column")
-        batch[plain] = _plain(items[name])
+    added = {
+        name.removeprefix(KEPT): _plain(pa.concat_arrays([items[name]] * getattr(layout, "views", 1))) for name in kept
+    }
+    for name, values in [*added.items(), *([("task", form.task)] if form.task else [])]:
+        if name in batch:
+            raise LazyDataError(f"a batch would have two values under '{name}'; rename the column that you keep")
+        batch[name] = values
     return batch
 
 

@@ -44,7 +44,7 @@ class Delivery:
         self._open = (batch, index + 1) if index + 1 < (batch.room if self._repeats else size) else None
         if index < size:
             self._deliver(batch, index, index + 1)
-        return {name: values[index % size] for name, values in batch.values.items()}
+        return {name: _of_item(values, index % size, size) for name, values in batch.values.items()}
 
     def skip(self, batches: int) -> None:
         for _ in range(batches):
@@ -133,3 +133,10 @@ class Delivery:
             self.position.deliver(batch.slot, batch.at, len(batch.sources), start, stop)
         elif stop == len(batch.sources):
             self.position.repeat()
+
+
+def _of_item(values: Any, index: int, size: int) -> Any:
+    """A task's name is the whole batch's, and an instance with several views has a row for each."""
+    if isinstance(values, str):
+        return values
+    return values[index] if len(values) == size else values[index::size]

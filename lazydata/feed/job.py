@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from lazydata.build import tasks_of
+from lazydata.build import shuffled, tasks_of
 from lazydata.errors import LazyDataError, whole_number
 from lazydata.feed.device import checked_device
 from lazydata.order.read import sources_of
@@ -51,7 +51,7 @@ class Job:
         if peer is not None and not (isinstance(peer, str) and peer):
             raise LazyDataError(f"peer={peer!r} is not usable; pass the peer's name as a string")
         if peer is not None and not _is_shuffled(plan):
-            plan = Shuffle(plan, PEER_WINDOW)
+            plan = shuffled(plan, PEER_WINDOW)
         optional = {"epochs": epochs, "steps": steps, "lanes": lanes, "threads": threads}
         counts = {name: whole_number(name, value) for name, value in optional.items() if value is not None}
         size, seed = whole_number("batch_size", batch_size), whole_number("seed", seed, -(2**63))

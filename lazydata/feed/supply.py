@@ -10,17 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
-from lazydata.build import layouts_of
 from lazydata.feed.collate import collate
 from lazydata.feed.device import Transfer
 from lazydata.feed.job import Job
 from lazydata.feed.prefetch import Prefetcher
+from lazydata.forms import forms_of
 from lazydata.order.chunk import SOURCE, CursorAt
 from lazydata.order.read import sources_of
 from lazydata.order.slots import LaneBatches, Position
 from lazydata.order.stage import Lane, Run
 from lazydata.sources.session import Session
-from lazydata.tasks.layout import Layout
 
 ITEMS_AHEAD = 2048  # For each thread: enough to cover the moments when all its lanes build at once.
 MOST_BATCHES_AHEAD = 256
@@ -82,7 +81,7 @@ class Supply:
 
 def _produce(job: Job, position: Position, lanes: list[Lane], transfer: Transfer) -> Iterator[Batch | None]:
     """The batch of each slot of `lanes`, or None for the slot where a lane runs dry."""
-    layouts: list[Layout | None] = layouts_of(job.plan)
+    forms = forms_of(job.plan)
     cutters = {lane.index: (lane, LaneBatches(job.plan, lane, position, job.batch_size)) for lane in lanes}
     live = set(cutters)
     for slot in position.slots(live):
@@ -94,9 +93,9 @@ def _produce(job: Job, position: Position, lanes: list[Lane], transfer: Transfer
             continue
         with lane.timed("collate"):
             sources = chunk.origins[:, SOURCE].astype(np.intp)
-            layout = layouts[sources[0]]
-            values = collate(chunk.data, chunk.keys, layout)
-            tokens = layout.tokens(chunk.data) if layout else np.zeros(len(chunk), np.int64)
+            form = forms[sources[0]]
+            values = collate(chunk.data, chunk.keys, form)
+            tokens = form.layout.tokens(chunk.data) if form.layout else np.zeros(len(chunk), np.int64)
             batch = Batch(slot, cutter.room, values, chunk.at, sources, tokens, transfer.send(values))
         yield batch
 

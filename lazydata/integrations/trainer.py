@@ -84,7 +84,7 @@ class TrainerMixin:
         return {name: value for name, value in batch.items() if name in self._signature_columns}
 
     def _collate_samples(self: Any, batch: dict[str, Any]) -> Any:
-        batch = self._model_inputs(batch)
+        batch = {name: values for name, values in self._model_inputs(batch).items() if not isinstance(values, str)}
         return self.data_collator([dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)])
 
 

@@ -1,10 +1,11 @@
-"""The stage that interleaves several streams by weight.
+"""The stages that interleave several streams by weight.
 
-Item `k` of a branch with weight `w` is due at time `(k + u) / w`, with `u` drawn from [0, 1), and items leave in the
-order of their times. Every stretch of the result is therefore within an item or two per branch of the weights, and a
-branch that ends simply has nothing more due.
+In a branch with weight `w`, the item that follows `k` items (or tokens) is due at time `(k + u) / w`, with `u` drawn
+from [0, 1), and items leave in the order of their times. Every stretch of the result is therefore within an item or
+two per branch of the weights, and a branch that ends simply has nothing more due.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,63 +13,74 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lazydata.order.chunk import Chunk, Cursor, common_schema, conformed, is_count, stacked
+from lazydata.buffers import Offsets
+from lazydata.errors import LazyDataError
+from lazydata.order.chunk import Chunk, Cursor, CursorAt, common_schema, conformed, is_count, stacked
+from lazydata.order.pace import Pace
 from lazydata.order.stage import Lane, Stage, Tap, fits, subpath
 from lazydata.rng import derive, draws
 
 FIRST_STEP, LARGEST_STEP = 64, 4096
+TOKENS_PER_STEP = 256  # What an item is taken to weigh when a step is measured in tokens.
 STEP_BYTES = 1 << 20
+
+Schedule = dict[int, tuple[float, ...]]
+"""One weight for each branch, from an amount of all lanes together on. It begins at 0, and no phase sums to over 1."""
 
 
 @dataclass(frozen=True)
 class Mix(Stage):
-    """Cursor: one `[items taken, cursor]` per branch. The weights are positive and sum to 1."""
+    """Cursor: one `[amount taken, cursor]` per branch."""
 
     branches: dict[str, Stage]
-    weights: tuple[float, ...]
-    of_rows: bool
+    schedule: Schedule
+    of_rows: bool = False
+    by_tokens: bool = False
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         schema = None
-        if self.of_rows and lane.columns is None:
+        if self.of_rows and lane.columns is None and len(self.branches) > 1:
             schema = lane.run.once((id(self), lane.path), partial(self._schema, lane))
         branches = self._open(lane, cursor)
-        step = FIRST_STEP
-        while live := [branch for branch in branches if not branch.ended]:
+        step, unit = FIRST_STEP, TOKENS_PER_STEP if self.by_tokens else 1
+        while live := [branch for branch in branches if branch.due < math.inf]:
             before = [(branch.taken, branch.tap.cursor) for branch in branches]
-            horizon = min(branch.due for branch in live) + step / sum(branch.weight for branch in live)
+            now = min(branch.due for branch in live)
+            speed = sum(branch.pace.weight(now) for branch in live) or 1
+            horizon = min(now + step * unit / speed, live[0].pace.next_change(now))
             parts = {i: part for i, branch in enumerate(branches) if (part := branch.take_before(horizon))}
             if not parts:
                 continue
             with lane.timed("mix"):
-                data, origins = stacked([chunk for chunk, _ in parts.values()])
-                order = np.argsort(np.concatenate([times for _, times in parts.values()]), kind="stable")
-                data = data.take(order)
+                data, origins = stacked([part.chunk for part in parts.values()])
+                order = np.argsort(np.concatenate([part.times for part in parts.values()]), kind="stable")
+                data = data.take(order) if len(parts) > 1 else data
                 if schema is not None and data.schema != schema:
                     data = conformed(data, common_schema([schema, data.schema]))
-                picks = np.repeat(list(parts), [len(chunk) for chunk, _ in parts.values()])[order]
-                at = partial(_cursor, before, {i: chunk.at for i, (chunk, _) in parts.items()}, picks)
+                picks = np.repeat(list(parts), [len(part.chunk) for part in parts.values()])[order]
+                at = partial(_cursor, before, {i: (part.amounts, part.chunk.at) for i, part in parts.items()}, picks)
                 step = max(8, min(2 * step, LARGEST_STEP, step * STEP_BYTES // (data.get_total_buffer_size() + 1)))
             yield Chunk(data, origins[order], at, min(branch.epoch for branch in live))
 
     def _open(self, lane: Lane, cursor: Cursor) -> list["_Branch"]:
         branches = []
-        places = cursor or [[0, None]] * len(self.weights)
-        for (name, stage), weight, (taken, start) in zip(self.branches.items(), self.weights, places, strict=True):
+        places = cursor or [[0, None]] * len(self.branches)
+        starts = [start / lane.count for start in self.schedule]
+        for number, ((name, stage), (taken, start)) in enumerate(zip(self.branches.items(), places, strict=True)):
             # A mix of one only names its stream, so a recipe with one source equals the same chain without a mix.
             key = derive(lane.key, "branch", name) if len(self.branches) > 1 else lane.key
             tap = stage.open(lane.asking(path=subpath(lane.path, name), key=key), start)
-            branches.append(_Branch(tap, weight, derive(key, "mix", lane.index), taken))
+            pace = Pace(starts, [weights[number] for weights in self.schedule.values()])
+            branches.append(_Branch(tap, pace, derive(key, "mix", lane.index), taken, self.by_tokens))
         return branches
 
     def _schema(self, lane: Lane) -> pa.Schema:
         """The columns of all branches, so that a row has the same ones whichever rows travel beside it."""
-        whole = Lane(lane.run, index=0, count=1, key=0, epochs=1)
-        firsts = (
-            stage.open(whole.asking(path=subpath(lane.path, n)), None).take(1) for n, stage in self.branches.items()
-        )
+        lanes = (Lane(lane.run, 0, 1, key=0, epochs=1, path=subpath(lane.path, name)) for name in self.branches)
+        firsts = (stage.open(whole, None).take(1) for stage, whole in zip(self.branches.values(), lanes, strict=True))
         return common_schema([first.data.schema for first in firsts if first] or [pa.schema([])])
 
     def accepts(self, cursor: Cursor) -> bool:
@@ -78,43 +90,102 @@ class Mix(Stage):
         )
 
     def describe(self) -> dict[str, Any]:
-        return {"weights": dict(zip(self.branches, self.weights, strict=True))}
+        phases = {
+            f"weights from {start}" if start else "weights": dict(zip(self.branches, weights, strict=True))
+            for start, weights in self.schedule.items()
+        }
+        return phases | ({"by": "tokens"} if self.by_tokens else {})
 
     def inputs(self) -> dict[str, Stage]:
         return self.branches
 
 
-class _Branch:
-    """One input of a running mix. It is not read until one of its items is due."""
+@dataclass(frozen=True)
+class Turns(Mix):
+    """A mix whose branches cannot share a batch: each `take` comes wholly from the branch that is due first.
 
-    def __init__(self, tap: Tap, weight: float, key: int, taken: int) -> None:
-        self.tap, self.weight, self.key, self.taken = tap, weight, key, taken
-        self.due = float(self._times(1)[0])
-        self.ended = False
+    It is always the last stage, or a branch of another `Turns`.
+    """
+
+    def open(self, lane: Lane, cursor: Cursor) -> Tap:
+        return _TurnTap(self._open(lane, cursor), cursor)
+
+
+class _TurnTap(Tap):
+    def __init__(self, branches: list["_Branch"], cursor: Cursor) -> None:
+        super().__init__(iter(()), cursor)
+        self._branches = branches
+
+    def take(self, count: int) -> Chunk | None:
+        before = [(branch.taken, branch.tap.cursor) for branch in self._branches]
+        while (branch := min(self._branches, key=lambda branch: branch.due)).due < math.inf:
+            if (part := branch.take(count)) is not None:
+                number, chunk = self._branches.index(branch), part.chunk
+                at = partial(_cursor, before, {number: (part.amounts, chunk.at)}, np.full(len(chunk), number))
+                self.cursor = partial(at, len(chunk))
+                return Chunk(chunk.data, chunk.origins, at, chunk.epoch)
+        return None
+
+
+@dataclass
+class _Part:
+    chunk: Chunk
+    times: NDArray[np.float64]
+    amounts: Offsets  # The branch's amount before each item, and after the last.
+
+
+class _Branch:
+    """One input of a running mix. It is not read until one of its items is due, and is never due once it has ended."""
+
+    def __init__(self, tap: Tap, pace: Pace, key: int, taken: int, by_tokens: bool) -> None:
+        self.tap, self.pace, self.taken = tap, pace, taken
+        self._key, self._by_tokens = key, by_tokens
+        self.due = float(self._times(np.array([taken]))[0])
         self.epoch = 0
 
-    def _times(self, count: int) -> NDArray[np.float64]:
-        numbers = np.arange(self.taken, self.taken + count)
-        return (numbers + (draws(self.key, numbers) >> np.uint64(44)) / 2**20) / self.weight
+    def take(self, count: int) -> _Part | None:
+        if (chunk := self.tap.take(count)) is None:
+            self.due = math.inf
+            return None
+        amounts = self.taken + np.append(0, np.cumsum(self._sizes(chunk)))
+        times = self._times(amounts)
+        self.taken, self.due, self.epoch = int(amounts[-1]), float(times[-1]), chunk.epoch
+        return _Part(chunk, times[:-1], amounts)
 
-    def take_before(self, horizon: float) -> tuple[Chunk, NDArray[np.float64]] | None:
-        if self.ended or self.due >= horizon:
+    def take_before(self, horizon: float) -> _Part | None:
+        if self.due >= horizon:
             return None
-        times = self._times(int(horizon * self.weight) - self.taken + 3)
-        count = int(times.searchsorted(horizon))
-        chunk = self.tap.take(count)
-        self.ended = chunk is None or len(chunk) < count
-        if chunk is None:
-            return None
-        self.taken, self.due, self.epoch = self.taken + len(chunk), float(times[count]), chunk.epoch
-        return chunk, times[: len(chunk)]
+        wanted = int(self.pace.amount(horizon)) - self.taken + 2
+        amounts = np.arange(wanted) if not self._by_tokens else self._upcoming_amounts(wanted)
+        return self.take(max(1, int(self._times(self.taken + amounts).searchsorted(horizon))))
+
+    def _upcoming_amounts(self, wanted: int) -> Offsets:
+        sizes = [np.zeros(1, np.int64)]
+        for chunk in self.tap.upcoming():
+            sizes.append(self._sizes(chunk))
+            if (wanted := wanted - int(sizes[-1].sum())) <= 0:
+                break
+        return np.cumsum(np.concatenate(sizes))
+
+    def _sizes(self, chunk: Chunk) -> Offsets:
+        if not self._by_tokens:
+            return np.ones(len(chunk), np.int64)
+        if "input_ids" not in chunk.data.schema.names:
+            raise LazyDataError("a mix by tokens counts input_ids, and one of its tasks makes none; mix by items")
+        return np.maximum(pc.list_value_length(chunk.data["input_ids"]).to_numpy(), 1, dtype=np.int64)
+
+    def _times(self, amounts: Offsets) -> NDArray[np.float64]:
+        return self.pace.times(amounts + (draws(self._key, amounts) >> np.uint64(44)) / 2**20)
 
 
 def _cursor(
     before: list[tuple[int, Callable[[], Cursor]]],
-    parts: dict[int, Callable[[int], Cursor]],
+    parts: dict[int, tuple[Offsets, CursorAt]],
     picks: NDArray[np.int64],
     index: int,
 ) -> Cursor:
     used = np.bincount(picks[:index], minlength=len(before)).tolist()
-    return [[taken + used[i], parts[i](used[i]) if used[i] else cursor()] for i, (taken, cursor) in enumerate(before)]
+    return [
+        [int(parts[i][0][used[i]]), parts[i][1](used[i])] if used[i] else [taken, cursor()]
+        for i, (taken, cursor) in enumerate(before)
+    ]

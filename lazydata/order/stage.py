@@ -135,6 +135,13 @@ class Tap:
             self._available += len(chunk)
         return self._available
 
+    def upcoming(self) -> Iterator[Chunk]:
+        """Look at the chunks that `take` will draw on, reading more as needed."""
+        seen = 0
+        while seen < len(self._waiting) or self._available < self.fill(self._available + 1):
+            yield self._waiting[seen]
+            seen += 1
+
     def take(self, count: int) -> Chunk | None:
         """The next `count` items; fewer at the end of the stream, and None after it."""
         count = min(count, self.fill(count))
