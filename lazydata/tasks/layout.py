@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from lazydata.buffers import Offsets, list_array, ragged
 from lazydata.errors import LazyDataError
 from lazydata.jit import kernel
-from lazydata.rng import Keys
+from lazydata.rng import Keys, draws
 from lazydata.tasks.masking import FLAGS, IGNORED, TEMPLATE, TYPE_SHIFT, Masking, mask_instance
 from lazydata.text.vocabulary import WORD_START
 
@@ -33,7 +33,8 @@ class Layout:
     `input_ids` is padded with `pad_id` to `length` (None: the longest in the batch). `attention_mask`,
     `token_type_ids`, `special_tokens_mask` and, with `masking`, `labels` are derived from it and from `token_flags`.
     Without that column every token is an ordinary one-token word of type 0. Padding has the type `pad_type`.
-    With `labels`, those are the ids themselves.
+    With `labels`, those are the ids themselves. With `views`, a batch of B instances has that many rows for each:
+    rows `i`, `i + B` and so on, masked independently.
 
     Other list columns follow their entry in `others`. By default they are padded with 0 (`labels` with -100), and
     as far as `input_ids` if each is as long as its instance's `input_ids`. Integers and booleans become int64.
@@ -47,10 +48,15 @@ class Layout:
     special_tokens_mask: bool = False
     labels: bool = False
     masking: Masking | None = None
+    views: int = 1
     others: tuple[Padding, ...] = ()
 
     def collate(self, instances: pa.RecordBatch, keys: Keys) -> dict[str, np.ndarray]:
-        """One array per key, a row per instance. An instance's mask depends on itself and its key alone."""
+        """One array per key, a row per instance and view. An instance's masks depend on itself and its key alone."""
+        if self.views > 1:
+            instances = pa.concat_batches([instances] * self.views)
+            # Masking counts its draws up from 0, so negative counters give keys that it never meets.
+            keys = np.concatenate([keys, *(draws(keys, -1 - view) for view in range(1, self.views))])
         columns = dict(zip(instances.schema.names, instances.columns, strict=True))
         batch: dict[str, np.ndarray] = {}
         id_offsets = None
@@ -129,9 +135,9 @@ class Layout:
             offsets,
             _frozen(keys, np.uint64),
             self.pad_id,
-            (float(masking.rate), masking.whole_word, masking.mask_id, masking.vocabulary_size)
+            (float(masking.rate), masking.whole_word, masking.mask_id, masking.vocabulary_size, masking.at_least_one)
             if masking
-            else (0.0, False, 0, 0),
+            else (0.0, False, 0, 0, False),
             np.array(masking.special_ids if masking else (), np.int64),
             *outputs.values(),
         )
@@ -194,7 +200,7 @@ def _fill(
     offsets: Offsets,
     keys: Keys,
     pad_id: int,
-    settings: tuple[float, bool, int, int],
+    settings: tuple[float, bool, int, int, bool],
     special_ids: NDArray[np.int64],
     input_ids: NDArray[np.int64],
     token_type_ids: NDArray[np.int64],

@@ -25,7 +25,7 @@ class Masking:
     """Every token that is not special is chosen with probability `rate`, with its word if `whole_word`.
 
     Of the chosen, 80% become `mask_id`, 10% a random id below `vocabulary_size` that is not among `special_ids`
-    (ascending), and 10% stay.
+    (ascending), and 10% stay. With `at_least_one`, an instance that would get no label has one word chosen anyway.
     """
 
     rate: float
@@ -33,6 +33,7 @@ class Masking:
     mask_id: int
     vocabulary_size: int
     special_ids: tuple[int, ...]
+    at_least_one: bool = False
 
 
 def masking_for(vocabulary: Vocabulary, *, mask: float, whole_word: bool) -> Masking | None:
@@ -69,12 +70,12 @@ def mask_instance(
     labels: NDArray[np.int64],
     flags: NDArray[np.uint8],
     key: np.uint64,
-    settings: tuple[float, bool, int, int],
+    settings: tuple[float, bool, int, int, bool],
     special_ids: NDArray[np.int64],
     starts: NDArray[np.int64],
 ) -> None:
     """Mask the first `len(flags)` of `ids` in place and label them. `starts` is scratch space of that length."""
-    rate, whole_word, mask_id, vocabulary_size = settings
+    rate, whole_word, mask_id, vocabulary_size, owes_label = settings
     length = len(flags)
     forced = 0 if whole_word else WORD_START
     words = min(length, 1)
@@ -86,13 +87,16 @@ def mask_instance(
     # A quota of words, rounded at random, gives each word the chance `rate` exactly. Filling a quota of tokens
     # would favour short words, and plain rounding would bias short instances.
     quota = min(words, int(rate * words + below(draw(key, 0), 1 << 30) / (1 << 30)))
-    for turn in range(quota):
+    for turn in range(words):
+        if turn >= quota and not owes_label:
+            break
         pick = turn + below(draw(key, 1 + 3 * turn), words - turn)
         position = starts[pick]
         starts[pick] = starts[turn]
         while True:
             if not flags[position] & SPECIAL_TOKEN:
                 labels[position] = ids[position]
+                owes_label = False
                 fate = below(draw(key, 2 + 3 * position), 10)
                 if fate < 8:
                     ids[position] = mask_id

@@ -1,6 +1,7 @@
 """The ids of a column that holds either text or ids made earlier."""
 
 from collections import Counter
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,11 @@ from numpy.typing import NDArray
 from lazydata.buffers import Offsets, ragged
 from lazydata.errors import RowError
 from lazydata.tasks.task import text_column
+from lazydata.text.chinese import SUFFIX_CHARACTERS
 from lazydata.text.encoder import Encoder
+from lazydata.text.tokenizer import Tokenizer
+
+_CHARACTER_IDS: WeakKeyDictionary[Tokenizer, NDArray[np.int32]] = WeakKeyDictionary()
 
 
 def holds_ids(column: pa.Array) -> bool:
@@ -21,21 +26,56 @@ def holds_ids(column: pa.Array) -> bool:
 def ids_of(rows: pa.RecordBatch, name: str, encoder: Encoder, limit: int) -> tuple[NDArray[np.int32], Offsets]:
     """A writable copy of the flat ids of column `name`, and the rows' bounds. A null row has none.
 
-    Ready-made ids must be below `limit`, because kernels index tables with them.
+    Ready-made ids come back below `limit`, the size of the vocabulary, because kernels index tables with them.
     """
+    return marked_ids_of(rows, name, encoder, limit)[:2]
+
+
+def marked_ids_of(
+    rows: pa.RecordBatch, name: str, encoder: Encoder, limit: int
+) -> tuple[NDArray[np.int32], Offsets, NDArray[np.int64]]:
+    """As `ids_of`, and the places that held a token store's suffix id: a Chinese character that continues a word."""
     column = rows.column(name)
     if not holds_ids(column):
         tokens = encoder.tokenize(text_column(rows, name))
-        return tokens.ids, tokens.bounds
+        return tokens.ids, tokens.bounds, np.empty(0, np.int64)
     lists = column.cast(pa.large_list(pa.int64()))
     values, bounds = ragged(pc.fill_null(lists, pa.scalar([], lists.type)) if lists.null_count else lists)
-    if len(wrong := np.flatnonzero(~((values >= 0) & (values < limit)))):
+    ids, suffixes = resolve_suffixes(values, bounds, encoder.tokenizer, limit, f"column {name!r}")
+    return ids, bounds, suffixes
+
+
+def resolve_suffixes(
+    stored: np.ndarray, bounds: Offsets, tokenizer: Tokenizer, limit: int, holder: str
+) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+    """A copy of `stored` with each suffix id replaced by its character's id, and the places of those.
+
+    Any other id outside the vocabulary is refused, naming `holder`.
+    """
+    places = np.flatnonzero(~((stored >= 0) & (stored < limit)))
+    if not len(places):
+        return stored.astype(np.int32), places
+    indices = stored[places].astype(np.float64) - limit  # Null ids arrive as NaN.
+    in_range = (indices >= 0) & (indices < len(SUFFIX_CHARACTERS))
+    characters = np.full(len(places), -1, np.int32)
+    characters[in_range] = _character_ids(tokenizer)[indices[in_range].astype(np.int64)]
+    if len(wrong := places[characters < 0]):
         raise RowError(
-            f"column {name!r} holds the id {values[wrong[0]]}, but the tokenizer's ids are below {limit}; "
+            f"{holder} holds the id {stored[wrong[0]]}, but the tokenizer's ids are below {limit}; "
             "use the tokenizer that made them",
             int(bounds.searchsorted(wrong[0], "right")) - 1,
         )
-    return values.astype(np.int32), bounds
+    ids = stored.astype(np.int32)
+    ids[places] = characters
+    return ids, places
+
+
+def _character_ids(tokenizer: Tokenizer) -> NDArray[np.int32]:
+    """The id of each of `SUFFIX_CHARACTERS`, or -1."""
+    if tokenizer not in _CHARACTER_IDS:
+        known = (tokenizer.wrapper if tokenizer.backend is None else tokenizer.backend).get_vocab()
+        _CHARACTER_IDS[tokenizer] = np.array([known.get(chr(code), -1) for code in SUFFIX_CHARACTERS], np.int32)
+    return _CHARACTER_IDS[tokenizer]
 
 
 def count_rows(rows: pa.RecordBatch, name: str, bounds: Offsets, counts: Counter[str]) -> NDArray[np.int64]:

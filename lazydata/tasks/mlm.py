@@ -1,0 +1,135 @@
+"""Masked language modelling on single texts, the pretraining task of RoBERTa and of ELECTRA's generator."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lazydata.buffers import Offsets
+from lazydata.errors import LazyDataError, whole_number
+from lazydata.jit import kernel
+from lazydata.rng import Keys
+from lazydata.tasks.framing import frame
+from lazydata.tasks.layout import Layout, padded_length
+from lazydata.tasks.masking import masking_for
+from lazydata.tasks.task import Task, text_column
+from lazydata.tasks.token_columns import count_rows, holds_ids, marked_ids_of
+from lazydata.text.chinese import Words, word_finder
+from lazydata.text.encoder import Encoder
+from lazydata.text.vocabulary import WORD_START, Template, Vocabulary
+
+
+class MLM(Task):
+    """Documents cut at words into instances of at most `max_length`, with no token lost, and masked anew each time.
+
+    Batches have `input_ids`, `attention_mask` and `labels`; with `mask=0`, `special_tokens_mask` replaces `labels`.
+    With `views=2`, a batch of B instances has 2B rows, and rows `i` and `i + B` are two maskings of one instance.
+    `words` is "jieba" or a function from a text to its words, for scripts without spaces. The column `text` holds
+    strings or lists of ids, and `padding` is "max_length" or "longest".
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        max_length: int = 512,
+        mask: float = 0.15,
+        whole_word: bool = True,
+        views: int = 1,
+        words: str | Words | None = None,
+        text: str = "text",
+        padding: str = "max_length",
+    ) -> None:
+        if not isinstance(text, str):
+            raise LazyDataError(f"text={text!r} is not usable; pass the name of the column that holds the documents")
+        self.columns = (text,)
+        self._continuations = None if words is None else word_finder(words)
+        self._encoder = Encoder(tokenizer)
+        if words is not None and self._encoder.tokenizer.backend is None:
+            raise LazyDataError("words= needs character offsets, which this tokenizer lacks; use a fast tokenizer")
+        self._vocabulary = vocabulary = Vocabulary(self._encoder.tokenizer)
+        self._template = single_template(vocabulary)
+        max_length = whole_number("max_length", max_length, self._template.size + 1)
+        self._room = max_length - self._template.size
+        masking = masking_for(vocabulary, mask=mask, whole_word=whole_word)
+        self.layout = Layout(
+            pad_id=(vocabulary.eos_id or 0) if vocabulary.pad_id is None else vocabulary.pad_id,
+            length=padded_length(padding, max_length),
+            special_tokens_mask=masking is None,
+            masking=masking,
+            views=whole_number("views", views),
+        )
+        self._options = {
+            "max_length": max_length,
+            "mask": float(mask),
+            "whole_word": whole_word,
+            "views": self.layout.views,
+            "words": "callable" if callable(words) else words,
+            "text": text,
+            "padding": padding,
+        }
+
+    def describe(self) -> dict[str, Any]:
+        return {"task": "mlm", "tokenizer": self._encoder.tokenizer.fingerprint, **self._options}
+
+    def info(self) -> dict[str, Any]:
+        return {"tokenizer": self._encoder.path}
+
+    def prepare(self) -> None:
+        self._encoder.prepare()
+        # A null row reaches every kernel but neither the word table nor a user's segmenter.
+        rows = pa.record_batch({self.columns[0]: pa.nulls(1, pa.large_string())})
+        self.build(rows, np.zeros(1, np.uint64), Counter())
+        self.layout.prepare(self._vocabulary.id_type)
+
+    def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
+        ids, bounds, continuing = self._tokenize(rows)
+        count_rows(rows, self.columns[0], bounds, counts)
+        traits = self._vocabulary.token_traits(ids)
+        traits[continuing] &= ~np.uint8(WORD_START)
+        spans = cut_at_words(traits, bounds, self._room)
+        columns = frame(self._template, ids, traits, spans, self._vocabulary.id_type)
+        return pa.record_batch(columns), np.searchsorted(bounds, spans[:, 0], "right") - 1
+
+    def _tokenize(self, rows: pa.RecordBatch) -> tuple[NDArray[np.int32], Offsets, NDArray[np.int64]]:
+        """The ids, the rows' bounds, and the places that continue a word although their tokens do not say so."""
+        name = self.columns[0]
+        if self._continuations is None:
+            return marked_ids_of(rows, name, self._encoder, self._vocabulary.size)
+        if holds_ids(rows.column(name)):
+            raise LazyDataError(
+                f"words= needs text, but column {name!r} holds ids; leave it out, and mark words when exporting the ids"
+            )
+        texts = text_column(rows, name)
+        tokens = self._encoder.tokenize(texts, spans=True)
+        return tokens.ids, tokens.bounds, np.flatnonzero(self._continuations(texts, tokens))
+
+
+def single_template(vocabulary: Vocabulary) -> Template:
+    """The tokenizer's own; BERT's for one that has those tokens but no template, as after training."""
+    cls_id, sep_id = vocabulary.cls_id, vocabulary.sep_id
+    if vocabulary.single.size or cls_id is None or sep_id is None:
+        return vocabulary.single
+    return Template(((cls_id,), (sep_id,)), ((0,), (0,)), (0,))
+
+
+@kernel
+def cut_at_words(traits: NDArray[np.uint8], bounds: Offsets, room: int) -> Offsets:
+    """Ascending (start, stop) pairs that cover every text. Only a word longer than `room` is cut inside."""
+    # Any two neighbouring pieces of a text hold more than `room` tokens.
+    spans = np.empty((2 * len(traits) // room + len(bounds), 2), np.int64)
+    count = 0
+    for row in range(len(bounds) - 1):
+        start, end = bounds[row], bounds[row + 1]
+        while start < end:
+            stop = min(start + room, end)
+            while start < stop < end and not traits[stop] & WORD_START:
+                stop -= 1
+            if stop == start:
+                stop += room
+            spans[count, 0], spans[count, 1] = start, stop
+            count += 1
+            start = stop
+    return spans[:count]
