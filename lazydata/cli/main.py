@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -43,6 +43,21 @@ def bench(
         print(json.dumps(figures, indent=2))
     else:
         show(figures)
+
+
+@app.command()
+def export(
+    recipe: Annotated[Path, typer.Argument(help="A YAML recipe.")],
+    out: Annotated[str, typer.Argument(help="A folder, or a file named for the format. Nothing is overwritten.")],
+    to: Annotated[Literal["tokens", "parquet", "tfrecord"], typer.Option(help="The format.")],
+    words: Annotated[str | None, typer.Option(help="For tokens: 'jieba' marks Chinese words.")] = None,
+    batch_size: Annotated[int | None, typer.Option(min=1, help="Instances padded together; by default 256.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Decides the instances' order and masks; by default 0.")] = None,
+) -> None:
+    """Write one epoch of a recipe: its text as a token store, or its instances as Parquet or TFRecord."""
+    from lazydata.cli.export import run
+
+    run(recipe, out, to=to, words=words, batch_size=batch_size, seed=seed)
 
 
 def main() -> None:

@@ -1,0 +1,44 @@
+"""`lazydata export`: write one epoch of a recipe to disk."""
+
+from pathlib import Path
+
+import lazydata as ld
+from lazydata.build import Build
+from lazydata.cli.terminal import print_table, progress_bar
+from lazydata.export import Exported, export_instances, export_tokens
+from lazydata.stream import Stream
+from lazydata.text.encoder import Encoder
+
+
+def run(recipe: Path, out: str, *, to: str, words: str | None, batch_size: int | None, seed: int | None) -> None:
+    options = {name: value for name, value in {"batch_size": batch_size, "seed": seed}.items() if value is not None}
+    if to == "tokens" and options:
+        raise ld.LazyDataError("--batch-size and --seed apply to instances; leave them out with --to tokens")
+    if to != "tokens" and words is not None:
+        raise ld.LazyDataError("--words applies to --to tokens; for instances, set words in the recipe's task")
+    with progress_bar() as bar:
+        line = bar.add_task("Preparing", total=None)
+
+        def show(done: Exported) -> None:
+            bar.update(line, description=f"{done.rows:,} rows, {done.tokens:,} tokens")
+
+        stream = ld.load(recipe)
+        if to == "tokens":
+            rows, encoder, text = _text_of(stream)
+            done = export_tokens(rows, encoder.tokenizer, out, text=text, words=words, progress=show)
+        else:
+            done = export_instances(stream, out, to=to, progress=show, **options)
+    figures = {"Rows": done.rows, "Tokens": done.tokens, **{f"Dropped: {why}": n for why, n in done.dropped.items()}}
+    print_table(("Wrote", str(done.path)), ((name, f"{count:,}") for name, count in figures.items()))
+
+
+def _text_of(stream: Stream) -> tuple[Stream, Encoder, str]:
+    """The rows that a recipe's task is given, unshuffled, with the task's encoder and its column of text."""
+    builds = [stage for _, stage in stream._plan.walk() if isinstance(stage, Build)]
+    if len(builds) != 1 or len(builds[0].task.columns) != 1:
+        raise ld.LazyDataError(
+            "--to tokens takes its tokenizer and column from the recipe's task; give the recipe one task for all its "
+            "sources that reads one column of text, such as mlm or causal, and do not mix by tokens"
+        )
+    task = builds[0].task
+    return Stream(builds[0].input), task._encoder, task.columns[0]  # type: ignore[attr-defined]

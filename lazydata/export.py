@@ -1,0 +1,257 @@
+"""Writes one epoch of a stream to disk: its text as a token store, or its instances as Parquet or TFRecord."""
+
+import os
+import tempfile
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from lazydata.buffers import list_array, ragged
+from lazydata.build import tasks_of
+from lazydata.errors import LazyDataError
+from lazydata.order.chunk import common_schema, conformed
+from lazydata.order.read import sources_of
+from lazydata.order.stage import Lane, Run
+from lazydata.rng import Keys, derive
+from lazydata.sources.files import COMPRESSIONS, is_url, shown
+from lazydata.sources.formats import format_of
+from lazydata.sources.session import MB, Session
+from lazydata.sources.tfrecord_writer import write_tfrecord
+from lazydata.sources.token_store import COLUMN, IDS_ENDING, VERSION, index_of
+from lazydata.stream import Stream
+from lazydata.tasks.task import Task, text_column
+from lazydata.tasks.token_columns import count_rows
+from lazydata.text.chinese import SUFFIX_CHARACTERS, Words, word_finder
+from lazydata.text.encoder import Encoder
+from lazydata.text.vocabulary import Vocabulary
+
+__all__ = ["Exported", "export_instances", "export_tokens"]
+
+_FILE_NAMES = {"tokens": "tokens" + IDS_ENDING, "parquet": "instances.parquet", "tfrecord": "instances.tfrecord"}
+_NPY_HEADER_BYTES = 128  # NumPy pads the header of a flat array to this, whatever its length.
+_ROW_GROUP_BYTES = 16 * MB
+
+
+@dataclass
+class Exported:
+    """What an export has written. `path` is for `ld.source`, and `tokens` leaves out padding."""
+
+    path: Path
+    rows: int = 0
+    tokens: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+
+
+Progress = Callable[[Exported], object]
+
+
+def export_tokens(
+    rows: Stream,
+    tokenizer: Any,
+    out: str | os.PathLike[str],
+    *,
+    text: str = "text",
+    words: str | Words | None = None,
+    progress: Progress | None = None,
+) -> Exported:
+    """Tokenize column `text` of one epoch of `rows` into a token store. Rows without tokens are dropped and counted.
+
+    `out` is a file named `*_ids.npy`, or else a folder that gets `tokens_ids.npy`. With `words` ("jieba", or a function
+    from a text to its words), a Chinese character that continues a word is stored as its suffix id.
+    """
+    if not isinstance(rows, Stream) or tasks_of(rows._plan):
+        raise LazyDataError("export_tokens needs a stream of rows, such as ld.source(...); leave out .build")
+    done = Exported(_target(out, "tokens"))
+    with _publishing(Path(index_of(str(done.path))), done.path) as (index, ids):
+        task = _StoredIds(tokenizer, text, words)
+        task.prepare()
+        plan, counts = rows.build(task)._plan, Counter[str]()
+        with closing(Session()) as session, ids.open("wb") as flat, tempfile.TemporaryFile(dir=ids.parent) as lens:
+            flat.seek(_NPY_HEADER_BYTES)
+            lane = Lane(Run(sources_of(plan), session), 0, 1, derive(0, None, 0), epochs=1, counts=counts)
+            for chunk in plan.read(lane, None):
+                values, bounds = ragged(chunk.data[COLUMN])
+                flat.write(values.astype(task.dtype).data)
+                lens.write(np.diff(bounds).astype(np.int32).data)
+                done.rows, done.tokens = done.rows + len(chunk), done.tokens + len(values)
+                if progress:
+                    progress(done)
+            done.dropped = {name.removeprefix("dropped."): n for name, n in counts.items() if n and "dropped." in name}
+            _require_rows(done)
+            flat.seek(0)
+            npy.write_array_header_1_0(flat, {"descr": task.dtype.str, "fortran_order": False, "shape": (done.tokens,)})
+            assert flat.tell() == _NPY_HEADER_BYTES
+            lens.flush()
+            with index.open("wb") as file:
+                np.savez(file, lens=np.memmap(lens, np.int32, "r"), format_version=VERSION, **task.origin)
+    return done
+
+
+def export_instances(
+    stream: Stream,
+    out: str | os.PathLike[str],
+    *,
+    to: str = "parquet",
+    batch_size: int = 256,
+    seed: int = 0,
+    progress: Progress | None = None,
+) -> Exported:
+    """Write `stream.batches(batch_size, seed=seed, epochs=1)` with a row for each instance, padded and masked.
+
+    `to` is "parquet" or "tfrecord". `out` is a file with that extension, or else a folder that gets `instances.<to>`.
+    """
+    if to not in ("parquet", "tfrecord"):
+        raise LazyDataError(f"to={to!r} is not known; pass 'parquet' or 'tfrecord', or call export_tokens")
+    if not isinstance(stream, Stream) or not tasks_of(stream._plan):
+        raise LazyDataError("there are no instances to export; call .build(task), or give the recipe a task")
+    done = Exported(_target(out, to))
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        with stream.batches(batch_size, seed=seed, epochs=1, rank=0, world_size=1) as loader:
+            for values in loader:
+                yield (batch := _record_batch(values))
+                done.rows, done.tokens = done.rows + len(batch), loader.stats()["tokens"]
+                if progress:
+                    progress(done)
+            done.dropped = loader.stats()["dropped"]
+        _require_rows(done)
+
+    with _publishing(done.path) as (partial,), closing(batches()) as made:  # type: ignore[type-var]
+        (_write_parquet if to == "parquet" else write_tfrecord)(partial, made)
+    return done
+
+
+class _StoredIds(Task):
+    """Text to the rows of a store. As a task, its faults name their source, file and row."""
+
+    def __init__(self, tokenizer: Any, text: str, words: str | Words | None) -> None:
+        self.columns = (text,)
+        self._find_words = None if words is None else word_finder(words)
+        self._encoder = Encoder(tokenizer)
+        tokenizer = self._encoder.tokenizer
+        size = Vocabulary(tokenizer).size
+        self.origin: dict[str, Any] = {"tokenizer_size": size, "tokenizer_fingerprint": tokenizer.fingerprint}
+        self._continuing = np.arange(size, dtype=np.int32)  # What stands for each id inside a word.
+        if words is not None:
+            ids = (tokenizer.backend or tokenizer.wrapper).get_vocab()
+            marks = {ids[chr(code)]: size + place for place, code in enumerate(SUFFIX_CHARACTERS) if chr(code) in ids}
+            if not marks:
+                raise LazyDataError(
+                    "word marks need a tokenizer with a token for each Chinese character, and this one has none; "
+                    "use one like BERT's, or leave out words"
+                )
+            self._continuing[list(marks)] = list(marks.values())
+        self.dtype = np.dtype(np.uint16 if self._continuing.max() < 1 << 16 else np.int32)
+
+    def prepare(self) -> None:
+        self._encoder.prepare()
+
+    def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
+        texts = text_column(rows, self.columns[0])
+        tokens = self._encoder.tokenize(texts, spans=self._find_words is not None)
+        ids = tokens.ids
+        if self._find_words is not None:
+            ids = np.where(self._find_words(texts, tokens), self._continuing[ids], ids)
+        filled = count_rows(rows, self.columns[0], tokens.bounds, counts)
+        return pa.record_batch({COLUMN: list_array(ids, np.append(tokens.bounds[filled], len(ids)))}), filled
+
+
+def _target(out: str | os.PathLike[str], format: str) -> Path:
+    if is_url(os.fspath(out)):
+        raise LazyDataError(f"cannot write to {shown(os.fspath(out))}; export to a local path and upload the result")
+    path = Path(os.path.expanduser(out))
+    named = None if os.path.isdir(path) else format_of(path.name)
+    if named is None:
+        return path / _FILE_NAMES[format]
+    suffix = path.suffix.lower()
+    if named != format or (suffix in COMPRESSIONS and (format == "parquet" or suffix == ".zlib")):
+        raise LazyDataError(
+            f"{shown(str(path))} is no name for {format}; name a folder, or a file such as {_FILE_NAMES[format]}"
+        )
+    return path
+
+
+@contextmanager
+def _publishing(*targets: Path) -> Iterator[list[Path]]:
+    """Hidden files to write, which take the names of `targets`, in order, once all are complete and on disk."""
+
+    def refuse_existing() -> None:
+        for target in filter(os.path.lexists, targets):
+            raise LazyDataError(f"{shown(str(target))} exists already; remove it or export to another place")
+
+    refuse_existing()
+    # Only the last suffix stays, for it chooses the compression.
+    partials = [target.with_name(f".partial-{uuid.uuid4().hex}{target.suffix}") for target in targets]
+    try:
+        targets[0].parent.mkdir(parents=True, exist_ok=True)
+        yield partials
+        for partial in partials:
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+        refuse_existing()
+        for partial, target in zip(partials, targets, strict=True):
+            partial.rename(target)
+    except OSError as error:
+        raise LazyDataError(
+            f"cannot write {shown(str(targets[-1]))}: {error.strerror or error}; "
+            "name a folder that has room and that you may write to"
+        ) from error
+    finally:
+        for partial in partials:
+            with suppress(OSError):
+                partial.unlink()
+
+
+def _require_rows(done: Exported) -> None:
+    if not done.rows:
+        raise LazyDataError(f"there is nothing to export (dropped: {done.dropped}); check the sources and columns")
+
+
+def _record_batch(values: dict[str, Any]) -> pa.RecordBatch:
+    count = len(next(iter(values.values())))
+    return pa.record_batch({name: _column(column, count) for name, column in values.items()})
+
+
+def _column(values: Any, count: int) -> pa.Array:
+    if isinstance(values, str):  # The name of a batch's task.
+        return pa.repeat(values, count)
+    if isinstance(values, list):
+        return pa.array(values)
+    array = values.numpy()
+    return pa.array(array) if array.ndim == 1 else list_array(array.ravel(), np.arange(count + 1) * array.shape[1])
+
+
+def _write_parquet(path: Path, batches: Iterable[pa.RecordBatch]) -> None:
+    groups = _row_groups(batches)
+    group = next(groups)
+    schema = common_schema([batch.schema for batch in group])
+    with pq.ParquetWriter(path, schema, compression="zstd", write_page_checksum=True) as writer:
+        while group:
+            widened = common_schema([schema, *(batch.schema for batch in group)])
+            if changed := [column.name for column in widened if column not in schema]:
+                raise LazyDataError(
+                    f"the columns {changed} appear or change their type late in the stream, which one Parquet file "
+                    "cannot hold; fill their nulls, export each task by itself, or export to tfrecord"
+                )
+            writer.write_table(pa.Table.from_batches([conformed(batch, schema) for batch in group]))
+            group = next(groups, [])
+
+
+def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
+    group, size = [], 0
+    for batch in batches:
+        group.append(batch)
+        if (size := size + batch.nbytes) >= _ROW_GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    yield group
