@@ -4,7 +4,7 @@ import os
 import tempfile
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -87,7 +87,8 @@ def export_tokens(
                 if progress:
                     progress(done)
             done.dropped = {name.removeprefix("dropped."): n for name, n in counts.items() if n and "dropped." in name}
-            _require_rows(done)
+            if not done.rows:
+                raise LazyDataError(f"there is nothing to export (dropped: {done.dropped}); check the source's text")
             flat.seek(0)
             npy.write_array_header_1_0(flat, {"descr": task.dtype.str, "fortran_order": False, "shape": (done.tokens,)})
             assert flat.tell() == _NPY_HEADER_BYTES
@@ -116,7 +117,7 @@ def export_instances(
         raise LazyDataError("there are no instances to export; call .build(task), or give the recipe a task")
     done = Exported(_target(out, to))
 
-    def batches() -> Iterator[pa.RecordBatch]:
+    def batches() -> Generator[pa.RecordBatch, None, None]:
         with stream.batches(batch_size, seed=seed, epochs=1, rank=0, world_size=1) as loader:
             for values in loader:
                 yield (batch := _record_batch(values))
@@ -124,9 +125,8 @@ def export_instances(
                 if progress:
                     progress(done)
             done.dropped = loader.stats()["dropped"]
-        _require_rows(done)
 
-    with _publishing(done.path) as (partial,), closing(batches()) as made:  # type: ignore[type-var]
+    with _publishing(done.path) as (partial,), closing(batches()) as made:
         (_write_parquet if to == "parquet" else write_tfrecord)(partial, made)
     return done
 
@@ -210,11 +210,6 @@ def _publishing(*targets: Path) -> Iterator[list[Path]]:
         for partial in partials:
             with suppress(OSError):
                 partial.unlink()
-
-
-def _require_rows(done: Exported) -> None:
-    if not done.rows:
-        raise LazyDataError(f"there is nothing to export (dropped: {done.dropped}); check the sources and columns")
 
 
 def _record_batch(values: dict[str, Any]) -> pa.RecordBatch:

@@ -17,7 +17,7 @@ from lazydata.export import export_instances, export_tokens
 from lazydata.sources.token_store import TokenStore
 
 PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "</s>", "a", "play", "##ing", ".", *"我们喜欢北京"]
-TEXTS = ["我们喜欢北京", "", "a playing 北京.", None, "play a. a play. playing a."] * 8
+TEXTS = ["我们喜欢北京", "", "a playing 北京.", None, "play a! a play! playing a."] * 8
 
 
 def make_tokenizer(size=0):
@@ -90,6 +90,17 @@ def test_instances_are_the_loaders_own(recipe, tmp_path, monkeypatch, to, out):
     assert expected and found == expected
 
 
+def test_tasks_with_different_keys_share_a_file_unless_one_comes_late(rows, tmp_path, monkeypatch):
+    tasks = {"sop": ld.SOP(make_tokenizer(), max_length=16), "lm": ld.Causal(make_tokenizer(), max_length=8)}
+    stream = ld.mix({name: rows.build(task) for name, task in tasks.items()})
+    found = pq.read_table(export_instances(stream, tmp_path / "both", batch_size=4).path).to_pylist()
+    assert {(row["task"], row["position_ids"] is None) for row in found} == {("sop", True), ("lm", False)}
+    monkeypatch.setattr(export, "_ROW_GROUP_BYTES", 1)
+    with pytest.raises(ld.LazyDataError, match="late in the stream"):
+        export_instances(stream, tmp_path / "late", batch_size=4)
+    assert not list((tmp_path / "late").iterdir())
+
+
 @pytest.mark.parametrize("name", ["tokens_ids.npy", "tokens_idx.npz", "instances.parquet", "instances.tfrecord"])
 def test_nothing_is_overwritten(recipe, tmp_path, name):
     (tmp_path / name).write_text("mine")
@@ -102,6 +113,8 @@ def test_a_failed_export_names_the_row_and_leaves_nothing(rows, tmp_path):
     with pytest.raises(ld.LazyDataError, match=r"a\.parquet, row 2"):
         export_tokens(rows, make_tokenizer(), tmp_path / "out", words=lambda text: ["我们"])
     with pytest.raises(ld.LazyDataError, match="nothing to export"):
+        export_tokens(rows.filter(lambda row: not row["text"]), make_tokenizer(), tmp_path / "out")
+    with pytest.raises(ld.LazyDataError, match="empty"):
         export_instances(rows.filter(lambda row: False).build(ld.SOP(make_tokenizer())), tmp_path / "out")
     assert not list((tmp_path / "out").iterdir())
 
