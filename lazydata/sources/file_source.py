@@ -15,6 +15,8 @@ from lazydata.errors import LazyDataError, RowError
 from lazydata.sources.columns import Columns, MissingColumn
 from lazydata.sources.files import File, Handle, is_url, shown
 from lazydata.sources.formats import FORMATS, Layout, format_of
+from lazydata.sources.seqio import Shard
+from lazydata.sources.seqio_features import SeqioLayout
 from lazydata.sources.session import MB, Session
 from lazydata.sources.sharing import SharedBlock
 
@@ -71,6 +73,9 @@ class FileSource:
         }
 
     def count(self) -> int | None:
+        shards = [file for file in self.files if isinstance(file, Shard)]
+        if len(shards) == len(self.files):
+            return sum(shard.split.examples for shard in shards if shard.index == 0)
         with closing(Session()) as session:
             reader = self.open(session, None)
             total = 0
@@ -90,6 +95,8 @@ class FileSource:
         return FileReader(self, session, narrowed)
 
     def layout(self, handle: Handle, columns: Columns) -> Layout:
+        if isinstance(handle.file, Shard):
+            return SeqioLayout(handle, columns.stored, handle.file.split.features)
         format = FORMATS[self._format_of(handle.file)]
         options = {name: value for name, value in self._options.items() if name in format.options}
         return format.layout(handle, columns.stored, **options)

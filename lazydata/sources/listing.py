@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from lazydata.errors import LazyDataError
 from lazydata.sources.files import File, is_http, is_url, open_filesystem, shown, store_errors
 from lazydata.sources.formats import FORMATS, format_of
+from lazydata.sources.seqio import cached_shards
 from lazydata.sources.token_store import without_indexes
 
 logger = logging.getLogger("lazydata")
@@ -59,6 +60,8 @@ class Locations:
             raise LazyDataError(
                 f"{shown(location)} does not exist; check the path, or for a Hub dataset write 'owner/name'"
             )
+        if kind == "folder" and not self.format and (shards := cached_shards(location, found, self.split)):
+            return shards
         names = [name for name in found if not _NOT_DATA.fullmatch(os.path.basename(name))]
         if kind == "glob":
             names = [name for name in names if not os.path.basename(name).startswith(".")]
@@ -99,6 +102,15 @@ class Locations:
                 f"{sorted(names)[:5]}. Leave split= out, or name the files with a glob"
             )
         return list(chosen)
+
+
+def files_in(folder: str) -> dict[str, File]:
+    """The files of a folder at any depth, by their path inside it."""
+    with store_errors(folder):
+        kind, found = _list_remote(folder) if is_url(folder) else _list_local(folder)
+    if kind != "folder":
+        raise LazyDataError(f"{shown(folder)} is not a folder; check the path")
+    return found
 
 
 def _mentioning(names: Sequence[str], words: set[str]) -> set[str]:
