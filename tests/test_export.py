@@ -16,8 +16,8 @@ from lazydata.cli.main import app
 from lazydata.export import export_instances, export_tokens
 from lazydata.sources.token_store import TokenStore
 
-PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "</s>", "a", "play", "##ing", ".", *"我们喜欢北京"]
-TEXTS = ["我们喜欢北京", "", "a playing 北京.", None, "play a! a play! playing a."] * 8
+PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "</s>", "a", "play", "##ing", ".", *"我们喜欢北京。"]
+TEXTS = ["我们喜欢北京", "", "a playing 北京.", None, "我们喜欢北京。我们喜欢。喜欢北京。"] * 8
 
 
 def make_tokenizer(size=0):
@@ -87,6 +87,8 @@ def test_instances_are_the_loaders_own(recipe, tmp_path, monkeypatch, to, out):
         found = pq.read_table(tmp_path / out / "instances.parquet").to_pylist()
     else:
         found = as_rows(ld.source(tmp_path / out).batches(4, epochs=1))
+        for row in expected:  # tf.Example holds only lists, and text as bytes.
+            row.update(id=[row["id"].encode()], sentence_order_label=[row["sentence_order_label"]])
     assert expected and found == expected
 
 
