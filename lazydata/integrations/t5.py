@@ -1,0 +1,90 @@
+"""Feeds the batches of `ld.Seq2Seq(..., pack=True)` to a transformers T5 so that no example sees another.
+
+T5 takes one `attention_mask` for both the encoder and cross-attention, which need different masks once rows are
+packed. Hooks supply the two, inside the model's own call, so that wrappers such as DDP see an ordinary forward pass.
+"""
+
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from lazydata.errors import LazyDataError
+from lazydata.tasks.masking import IGNORED
+
+__all__ = ["accept_packed"]
+
+_Model = TypeVar("_Model", bound=torch.nn.Module)
+_Call = tuple[tuple[Any, ...], dict[str, Any]]
+_PACKING_KEYS = ("encoder_segment_ids", "encoder_positions", "decoder_segment_ids", "decoder_positions")
+
+
+class _DecoderMasks(NamedTuple):
+    """Travels as `decoder_attention_mask`, which the model hands to its decoder untouched."""
+
+    own: torch.Tensor
+    cross: torch.Tensor
+
+
+def accept_packed(model: _Model) -> _Model:
+    """Make `model(**batch)` give each packed example the logits that it would get alone. Returns the same model.
+
+    Call it before wrapping or compiling the model, and again after loading one: the hooks are not saved. Batches that
+    are not packed, and `generate`, work as before.
+    """
+    config, decoder = getattr(model, "config", None), getattr(model, "decoder", None)
+    # Relative positions are the same wherever in a row an example lies. Absolute ones would not be.
+    if getattr(config, "model_type", None) not in ("t5", "mt5") or decoder is None:
+        raise LazyDataError(
+            f"{type(model).__name__} is not a T5 or mT5 with a decoder; "
+            "pass the transformers model before it is wrapped, or build with pack=False"
+        )
+    model.register_forward_pre_hook(_separate_examples, with_kwargs=True)
+    decoder.register_forward_pre_hook(_hand_out_masks, with_kwargs=True)
+    return model
+
+
+def _separate_examples(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
+    if not any(name in kwargs for name in _PACKING_KEYS):
+        _refuse_stripped(model, kwargs.get("labels"))
+        return None
+    if missing := [name for name in (*_PACKING_KEYS, "labels") if kwargs.get(name) is None]:
+        raise LazyDataError(f"the packed batch has no {missing}; pass all of it, as in model(**batch)")
+    if (attention := model.config._attn_implementation) not in ("eager", "sdpa"):
+        raise LazyDataError(f'{attention} cannot take packed rows; load the model with attn_implementation="sdpa"')
+    inputs, targets, labels = kwargs["encoder_segment_ids"], kwargs["decoder_segment_ids"], kwargs["labels"]
+    previous = labels.masked_fill(labels == IGNORED, model.config.pad_token_id).roll(1, -1)
+    starts = kwargs["decoder_positions"] == 0
+    return args, {name: value for name, value in kwargs.items() if name not in _PACKING_KEYS} | {
+        "attention_mask": _additive(_visible(inputs, inputs), model.dtype),
+        "decoder_input_ids": previous.masked_fill(starts, model.config.decoder_start_token_id),
+        "decoder_attention_mask": _DecoderMasks(
+            _additive(_visible(targets, targets).tril(), model.dtype), _additive(_visible(targets, inputs), model.dtype)
+        ),
+        "use_cache": False,
+    }
+
+
+def _refuse_stripped(model: Any, labels: torch.Tensor | None) -> None:
+    """Trainer removes the keys that a model's signature does not name, and the examples would mingle unnoticed."""
+    if model.training and labels is not None and ((labels == model.config.eos_token_id).sum(-1) > 1).any():
+        raise LazyDataError(
+            "a row's labels hold several EOS tokens but the batch has no segment ids; "
+            "pass all of a packed batch, and give Trainer remove_unused_columns=False"
+        )
+
+
+def _hand_out_masks(decoder: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
+    masks = kwargs.get("attention_mask")
+    if not isinstance(masks, _DecoderMasks):
+        return None
+    return args, kwargs | {"attention_mask": masks.own, "encoder_attention_mask": masks.cross}
+
+
+def _visible(queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+    """(rows, 1, queries, keys), from segment ids. Padding sees everything, since seeing nothing can give NaN."""
+    asking = queries[:, None, :, None]
+    return (asking == keys[:, None, None, :]) | (asking == 0)
+
+
+def _additive(visible: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.full_like(visible, torch.finfo(dtype).min, dtype=dtype).masked_fill_(visible, 0)

@@ -1,0 +1,70 @@
+"""Which examples share a row, when each takes room on two sides."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazydata.jit import kernel
+
+
+def plan_rows(
+    inputs: NDArray[np.int64], targets: NDArray[np.int64], max_input: int, max_target: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Place examples with these lengths, each within the limits. Row `i` is `order[bounds[i]:bounds[i + 1]]`.
+
+    Returns `order` and `bounds`. Every row starts with the earliest example that is in no row before it.
+    """
+    if inputs.sum() * max_target >= targets.sum() * max_input:
+        return _fill_rows(inputs, targets, max_input, max_target)
+    return _fill_rows(targets, inputs, max_target, max_input)
+
+
+@kernel
+def _fill_rows(
+    tight: NDArray[np.int64], loose: NDArray[np.int64], max_tight: int, max_loose: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Take what fits in order of arrival, then trade members for longer examples to close the gap on the tight side.
+
+    Sorting by length would put like examples together, and leave a gap in each row that no example is short enough for.
+    """
+    count = len(tight)
+    order = np.arange(count)  # Those from `placed` on are waiting, in order of arrival.
+    bounds = np.zeros(count + 1, np.int64)
+    rows = placed = 0
+    while placed < count:
+        room, loose_room = max_tight, max_loose
+        for place in range(placed, count):
+            example = order[place]
+            if tight[example] <= room and loose[example] <= loose_room:
+                room -= tight[example]
+                loose_room -= loose[example]
+                _reinsert(order, place, placed, example)
+                placed += 1
+        for seat in range(bounds[rows] + 1, placed):
+            member, best, best_gain = order[seat], -1, 0
+            for place in range(placed, count):
+                if best_gain == room:
+                    break
+                gain = tight[order[place]] - tight[member]
+                if best_gain < gain <= room and loose[order[place]] - loose[member] <= loose_room:
+                    best, best_gain = place, gain
+            if best >= 0:
+                order[seat] = order[best]
+                room -= best_gain
+                loose_room -= loose[order[seat]] - loose[member]
+                earlier = 0
+                for place in range(placed, count):
+                    earlier += place != best and order[place] < member
+                _reinsert(order, best, placed + earlier, member)
+        rows += 1
+        bounds[rows] = placed
+    return order, bounds[: rows + 1]
+
+
+@kernel
+def _reinsert(order: NDArray[np.int64], hole: int, place: int, example: int) -> None:
+    """Close `hole` by shifting what lies between, and put `example` at `place`."""
+    for index in range(hole, place, -1):
+        order[index] = order[index - 1]
+    for index in range(hole, place):
+        order[index] = order[index + 1]
+    order[place] = example
