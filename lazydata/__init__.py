@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lazydata.recipe import load
     from lazydata.scoring.choices import RankScorer
     from lazydata.scoring.qa import QAScorer
+    from lazydata.service.client import connect
     from lazydata.stream import Stream, mix, source, weights_by_size
     from lazydata.tasks.causal import Causal
     from lazydata.tasks.mlm import MLM
@@ -35,6 +36,7 @@ _HOMES = {
     "Seq2Seq": "tasks.seq2seq",
     "Stream": "stream",
     "Task": "tasks.task",
+    "connect": "service.client",
     "load": "recipe",
     "make_lazy_wikioscar_dataset": "compat.sahajbert",
     "merge_states": "order.state",
@@ -55,6 +57,7 @@ __all__ = [
     "Seq2Seq",
     "Stream",
     "Task",
+    "connect",
     "load",
     "make_lazy_wikioscar_dataset",
     "merge_states",

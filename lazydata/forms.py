@@ -4,6 +4,10 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
 from lazydata.build import Build, tasks_of
 from lazydata.order.mix import Turns
 from lazydata.order.read import sources_of
@@ -16,6 +20,9 @@ class Form(NamedTuple):
     """None for rows."""
     task: str | None = None
     """What a batch says under "task", where tasks take turns."""
+
+    def tokens(self, items: pa.RecordBatch) -> NDArray[np.int64]:
+        return self.layout.tokens(items) if self.layout else np.zeros(len(items), np.int64)
 
 
 def kind_of(plan: Stage) -> Hashable:

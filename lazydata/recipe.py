@@ -4,7 +4,8 @@ import difflib
 import glob
 import inspect
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,14 +13,17 @@ import pydantic
 import yaml
 
 from lazydata.errors import LazyDataError
+from lazydata.sources.hub import HubSplit
 from lazydata.sources.source import is_hub_repo
 from lazydata.stream import Stream, mix, source, weights_by_size
 from lazydata.tasks.causal import Causal
+from lazydata.tasks.mlm import MLM
 from lazydata.tasks.qa import QA
+from lazydata.tasks.seq2seq import Seq2Seq
 from lazydata.tasks.sop import SOP
 from lazydata.tasks.task import Task
 
-TASKS: dict[str, type[Task]] = {"sop": SOP, "qa": QA, "causal": Causal}
+TASKS: dict[str, type[Task]] = {"sop": SOP, "qa": QA, "mlm": MLM, "seq2seq": Seq2Seq, "causal": Causal}
 
 
 class _Strict(pydantic.BaseModel):
@@ -73,20 +77,57 @@ class _Recipe(_Strict):
 
 def load(path: str | os.PathLike[str]) -> Stream:
     """The stream that the YAML recipe at `path` describes. Relative paths in it start at the recipe's folder."""
-    path = Path(path)
+    with _naming(f"the recipe {path}"):
+        return _stream(_read(path), Path(path).absolute().parent)
+
+
+def portable(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The recipe at `path` as plain data for other machines, each source pinned to its present commit."""
+    with _naming(f"the recipe {path}"):
+        recipe = _read(path)
+        _require_hub(recipe, Path(path).parent)
+        for entry in recipe.sources.values():
+            entry.revision = HubSplit(str(entry.path), entry.config, entry.split, entry.revision, None).commit()
+        return recipe.model_dump(mode="json", exclude_unset=True)
+
+
+def from_portable(fields: dict[str, Any]) -> Stream:
+    """The stream of a recipe that came from another machine, and so may name nothing but what is on the Hub."""
+    with _naming("the server's recipe"):
+        recipe = _Recipe.model_validate(fields)
+        _require_hub(recipe, Path())
+        return _stream(recipe, Path())
+
+
+def _read(path: str | os.PathLike[str]) -> _Recipe:
     try:
-        with path.open("rb") as file:
-            recipe = _Recipe.model_validate(yaml.safe_load(file))
-        return _stream(recipe, path.absolute().parent)
+        with open(path, "rb") as file:
+            return _Recipe.model_validate(yaml.safe_load(file))
     except OSError as error:
-        raise LazyDataError(f"cannot read the recipe {path}: {error.strerror}; check the path") from error
+        raise LazyDataError(f"it cannot be read ({error.strerror}); check the path") from error
+
+
+@contextmanager
+def _naming(recipe: str) -> Iterator[None]:
+    try:
+        yield
     except yaml.YAMLError as error:
-        raise LazyDataError(f"the recipe {path} is not valid YAML: {error}") from error
+        raise LazyDataError(f"{recipe} is not valid YAML: {error}") from error
     except pydantic.ValidationError as error:
         faults = (f"{'.'.join(map(str, e['loc'])) or 'top level'}: {e['msg']}" for e in error.errors())
-        raise LazyDataError(f"recipe {path}: {'; '.join(faults).replace('Value error, ', '')}") from None
+        raise LazyDataError(f"{recipe}: {'; '.join(faults).replace('Value error, ', '')}") from None
     except LazyDataError as error:
-        raise LazyDataError(f"recipe {path}: {error}") from error
+        raise LazyDataError(f"{recipe}: {error}") from error
+
+
+def _require_hub(recipe: _Recipe, folder: Path) -> None:
+    tasks = filter(None, [recipe.task, *(entry.task for entry in recipe.sources.values())])
+    for name in [*(entry.path for entry in recipe.sources.values()), *(task.tokenizer for task in tasks)]:
+        if not (isinstance(name, str) and is_hub_repo(name)) or os.path.lexists(folder / name):
+            raise LazyDataError(
+                f"{name!r} is not the 'owner/name' of a Hub repo, or is also a local path. Peers that read for "
+                "themselves use only the Hub; serve other data with --mode instances"
+            )
 
 
 def _stream(recipe: _Recipe, folder: Path) -> Stream:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from lazydata.cli import service
 from lazydata.cli.terminal import printable
 from lazydata.errors import LazyDataError
 
@@ -58,6 +59,11 @@ def export(
     from lazydata.cli.export import run
 
     run(recipe, out, to=to, words=words, batch_size=batch_size, seed=seed)
+
+
+app.command()(service.serve)
+app.command()(service.status)
+app.add_typer(service.tokens, name="token", no_args_is_help=True)
 
 
 def main() -> None:

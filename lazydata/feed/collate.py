@@ -22,9 +22,7 @@ def collate(items: pa.RecordBatch, keys: Keys, form: Form) -> dict[str, Any]:
     batch = {
         name: array.tolist() if array.dtype == object else torch.from_numpy(array) for name, array in arrays.items()
     }
-    added = {
-        name.removeprefix(KEPT): _plain(pa.concat_arrays([items[name]] * getattr(layout, "views", 1))) for name in kept
-    }
+    added = {name.removeprefix(KEPT): _plain(pa.concat_arrays([items[name]] * layout.views)) for name in kept}
     for name, values in [*added.items(), *([("task", form.task)] if form.task else [])]:
         if name in batch:
             raise LazyDataError(f"a batch would have two values under '{name}'; rename the column that you keep")

@@ -65,6 +65,20 @@ class Job:
     def recipe(self) -> dict[str, Any]:
         return fingerprint(self.plan, seed=self.seed, epochs=self.epochs, peer=self.peer)
 
+    @property
+    def labels(self) -> dict[str, str]:
+        """The name under which each source is reported, by its path."""
+        return {path: path or source.name for path, source in sources_of(self.plan).items()}
+
+    def info(self) -> dict[str, Any]:
+        """The tasks' facts for `stats`. Where they differ, they are joined."""
+        facts: dict[str, Any] = {}
+        for task in tasks_of(self.plan):
+            for name, fact in task.info().items():
+                known = facts.get(name, fact)
+                facts[name] = known if str(fact) in str(known) else f"{known}; {fact}"
+        return facts
+
     def key(self, epoch: int) -> int:
         """The root of all random numbers after `set_epoch(epoch)`."""
         return derive(self.seed, self.peer, epoch)

@@ -12,14 +12,12 @@ from typing import Any
 import cloudpickle
 from torch.utils.data import IterableDataset, get_worker_info
 
-from lazydata.build import tasks_of
 from lazydata.errors import Closed, LazyDataError, whole_number
 from lazydata.feed.delivery import Delivery
 from lazydata.feed.job import Job
 from lazydata.feed.ranks import Ranks, inside_distributed_checkpoint, refuse_second_split, world_seat
 from lazydata.feed.stats import Stats
 from lazydata.feed.workers import Board
-from lazydata.order.read import sources_of
 from lazydata.order.slots import ALONE, Position
 from lazydata.order.state import State, dump, merge_states, restore
 
@@ -111,12 +109,8 @@ class Loader(IterableDataset):
         """What this process has read, dropped and delivered, and how long it waited for batches."""
         if get_worker_info() is None and self._board.workers_started:
             warnings.warn("stats() leaves out DataLoader workers; use num_workers=0 to count everything", stacklevel=2)
-        report = self._stats.report(self._delivery.counts())
-        for task in tasks_of(self._job.plan):
-            for name, fact in task.info().items():
-                known = report.get(name, fact)
-                report[name] = known if str(fact) in str(known) else f"{known}; {fact}"
-        return report
+        running = self._delivery.counts()
+        return self._stats.report(running) | self._job.info()
 
     def close(self) -> None:
         """End every thread and connection. The position stays, and a new `iter()` starts them again."""
@@ -163,7 +157,7 @@ class Loader(IterableDataset):
     def _adopt(self) -> None:
         """Set up what belongs to one process."""
         self._pid = os.getpid()
-        self._stats = Stats({path: path or source.name for path, source in sources_of(self._job.plan).items()})
+        self._stats = Stats(self._job.labels)
         self._iterators: weakref.WeakSet[_Iterator] = weakref.WeakSet()
         self._current = None
         self._joined = False

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 class Stats:
     def __init__(self, labels: dict[str, str]) -> None:
         """`labels` maps the path of each source to the name under which it is reported."""
-        self._labels = labels
+        self.labels = labels
         self._instances = np.zeros(len(labels), np.int64)
         self._tokens = np.zeros(len(labels), np.int64)
         self._unsummed: list[tuple[NDArray[np.intp], NDArray[np.int64]]] = []
@@ -59,7 +59,7 @@ class Stats:
                 "token_share": int(own_tokens) / (tokens or 1),
             }
             for (path, label), own_instances, own_tokens in zip(
-                self._labels.items(), self._instances, self._tokens, strict=True
+                self.labels.items(), self._instances, self._tokens, strict=True
             )
         }
         rows = sum(source["rows"] for source in sources.values())

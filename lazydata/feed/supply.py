@@ -15,7 +15,7 @@ from lazydata.feed.device import Transfer
 from lazydata.feed.job import Job
 from lazydata.feed.prefetch import Prefetcher
 from lazydata.forms import forms_of
-from lazydata.order.chunk import SOURCE, CursorAt
+from lazydata.order.chunk import CursorAt
 from lazydata.order.read import sources_of
 from lazydata.order.slots import LaneBatches, Position
 from lazydata.order.stage import Lane, Run
@@ -73,10 +73,7 @@ class Supply:
         return None
 
     def counts(self) -> Counter[str]:
-        total = Counter({f"fetch.{name}": count for name, count in dict(self._run.session.counts).items()})
-        for lane in self._lanes:
-            total.update(dict(lane.counts))
-        return total
+        return self._run.counts(lane.counts for lane in self._lanes)
 
 
 def _produce(job: Job, position: Position, lanes: list[Lane], transfer: Transfer) -> Iterator[Batch | None]:
@@ -92,11 +89,9 @@ def _produce(job: Job, position: Position, lanes: list[Lane], transfer: Transfer
             yield None
             continue
         with lane.timed("collate"):
-            sources = chunk.origins[:, SOURCE].astype(np.intp)
-            form = forms[sources[0]]
-            values = collate(chunk.data, chunk.keys, form)
-            tokens = form.layout.tokens(chunk.data) if form.layout else np.zeros(len(chunk), np.int64)
-            batch = Batch(slot, cutter.room, values, chunk.at, sources, tokens, transfer.send(values))
+            form = forms[chunk.sources[0]]
+            values, tokens = collate(chunk.data, chunk.keys, form), form.tokens(chunk.data)
+            batch = Batch(slot, cutter.room, values, chunk.at, chunk.sources, tokens, transfer.send(values))
         yield batch
 
 
@@ -111,7 +106,6 @@ def _default_threads() -> int:
 def _stop(run: Run, queues: list[Prefetcher[Batch | None]], pid: int) -> None:
     if pid != os.getpid():
         return
-    run.stopped.set()
-    run.session.close()
+    run.close()
     for queue in queues:
         queue.close()

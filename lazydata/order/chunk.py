@@ -35,6 +35,10 @@ class Chunk:
     def keys(self) -> NDArray[np.uint64]:
         return np.ascontiguousarray(self.origins[:, KEY])
 
+    @property
+    def sources(self) -> NDArray[np.intp]:
+        return self.origins[:, SOURCE].astype(np.intp)
+
     def slice(self, start: int, stop: int) -> "Chunk":
         at = _Shifted(self.at.at, self.at.by + start) if isinstance(self.at, _Shifted) else _Shifted(self.at, start)
         return Chunk(self.data.slice(start, stop - start), self.origins[start:stop], at, self.epoch)

@@ -156,7 +156,7 @@ class _Branch:
         if self.due >= horizon:
             return None
         wanted = int(self.pace.amount(horizon)) - self.taken + 2
-        amounts = np.arange(wanted) if not self._by_tokens else self._upcoming_amounts(wanted)
+        amounts: Offsets = np.arange(wanted) if not self._by_tokens else self._upcoming_amounts(wanted)
         return self.take(max(1, int(self._times(self.taken + amounts).searchsorted(horizon))))
 
     def _upcoming_amounts(self, wanted: int) -> Offsets:

@@ -14,7 +14,7 @@ class Pace:
         self._starts, self._weights = np.array(starts, float), np.array(weights, float)
         self._amounts = np.append(0, np.cumsum(np.diff(self._starts) * self._weights[:-1]))
 
-    def times(self, amounts: NDArray[np.float64]) -> NDArray[np.float64]:
+    def times(self, amounts: np.ndarray) -> NDArray[np.float64]:
         """When each of `amounts` is reached: infinite for those beyond a final weight of 0."""
         phases = self._amounts.searchsorted(amounts, "right") - 1
         weights = self._weights[phases]

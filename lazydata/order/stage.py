@@ -4,7 +4,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -88,6 +88,18 @@ class Run:
         number = int(origin[SOURCE])
         place = self._shared[number].locate(int(origin[FILE]), int(origin[BLOCK]), int(origin[ROW]))
         return f"source '{self.label(list(self.sources)[number])}', {place}"
+
+    def counts(self, of_lanes: Iterable[Counter[str]]) -> Counter[str]:
+        """The lanes' counts with those of fetching. Each is copied in one step, as other threads may be adding."""
+        total = Counter({f"fetch.{name}": count for name, count in dict(self.session.counts).items()})
+        for counts in of_lanes:
+            total.update(dict(counts))
+        return total
+
+    def close(self) -> None:
+        """Make every stage and read raise `Closed`."""
+        self.stopped.set()
+        self.session.close()
 
     def check(self) -> None:
         if self.stopped.is_set():

@@ -52,7 +52,7 @@ def dump(position: Position, *, recipe: dict[str, Any], epoch: int, batch_size: 
 def restore(state: State, plan: Stage, *, recipe: dict[str, Any], batch_size: int) -> Position:
     """The position in `state`, after checking that it belongs to this recipe."""
     _check_shape(state)
-    _check_recipe(state["recipe"], recipe)
+    check_recipe(state["recipe"], recipe)
     if not all(fits(plan, cursor) for _, _, cursor in state["lanes"]):
         raise _damaged("a cursor does not match the stream")
     if len(state["lanes"]) % state["readers"] and state["batch_size"] != batch_size:
@@ -74,7 +74,7 @@ def merge_states(states: Iterable[State]) -> State:
         _check_shape(state)
     first = states[0]
     for state in states[1:]:
-        _check_recipe(state["recipe"], first["recipe"])
+        check_recipe(state["recipe"], first["recipe"])
         for name in ("epoch", "batch_size", "readers"):
             if state[name] != first[name]:
                 raise LazyDataError(f"the states come from different runs: {name} is {first[name]} and {state[name]}")
@@ -151,7 +151,7 @@ def _damaged(reason: str) -> LazyDataError:
     return LazyDataError(f"the state is damaged: {reason}; use an earlier checkpoint")
 
 
-def _check_recipe(saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:
+def check_recipe(saved: Mapping[str, Any], current: Mapping[str, Any], what: str = "the state") -> None:
     changes = [
         f"{name} was {saved.get(name)!r:.200} and is now {current.get(name)!r:.200}"
         for name in {**saved, **current}
@@ -159,6 +159,5 @@ def _check_recipe(saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:
     ]
     if changes:
         raise LazyDataError(
-            f"the state belongs to another stream: {'; '.join(changes[:6])}. "
-            "Restore those settings, or start without the state"
+            f"{what} belongs to another stream: {'; '.join(changes[:6])}. Restore those settings, or start without it"
         )

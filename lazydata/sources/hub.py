@@ -53,6 +53,10 @@ class HubSplit:
                 _files[self] = retry(self._attempt, f"the Hub dataset {self.repo}", session, first_contact=True)
             return _files[self]
 
+    def commit(self) -> str:
+        self.resolve()
+        return str(self._builder().hash)
+
     def _attempt(self) -> list[File]:
         try:
             return self._list(self._builder())

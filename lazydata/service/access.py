@@ -1,0 +1,44 @@
+"""Who may call the server."""
+
+import hmac
+import ipaddress
+
+from lazydata.errors import LazyDataError
+from lazydata.service.ledger import Ledger, digest
+
+TOKEN_VARIABLE = "LAZYDATA_TOKEN"
+
+
+class Refused(LazyDataError):
+    pass
+
+
+class Gate:
+    """Open only on loopback, and only while there is no shared token and none was ever issued."""
+
+    def __init__(self, host: str, shared_token: str | None, ledger: Ledger) -> None:
+        self._shared = digest(shared_token) if shared_token else None
+        self._ledger = ledger
+        if not _is_loopback(host) and not self._shared and not ledger.has_tokens:
+            raise LazyDataError(
+                f"other machines can reach {host}, so it needs a token; set {TOKEN_VARIABLE}, "
+                "or give each peer its own with lazydata token add"
+            )
+
+    def admit(self, authorization: str | None) -> str | None:
+        """The name on the caller's own token; None for any other caller that may come in."""
+        if not self._shared and not self._ledger.has_tokens:
+            return None
+        token = (authorization or "").removeprefix("Bearer ")
+        if self._shared and hmac.compare_digest(digest(token), self._shared):
+            return None
+        if (name := self._ledger.owner_of(token)) is None:
+            raise Refused("the token is missing, wrong or revoked")
+        return name
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

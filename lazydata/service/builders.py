@@ -1,0 +1,85 @@
+"""The lanes that the server itself reads and builds, on the threads of the calls that ask for them."""
+
+import json
+import threading
+from collections.abc import Callable
+
+from lazydata.errors import LazyDataError
+from lazydata.feed.job import Job
+from lazydata.order.chunk import Chunk, Cursor
+from lazydata.order.stage import Lane, Run, Stage, Tap
+from lazydata.service.ledger import LaneRecord
+
+IDLE_BUILDERS = 8  # Lanes with no holder whose shuffle windows are kept for the next.
+
+
+class Builder:
+    """One lane. Any offset from the acknowledged one on can be reached, so a call may be repeated."""
+
+    def __init__(self, plan: Stage, lane: Lane) -> None:
+        self._plan, self._lane = plan, lane
+        self._lock = threading.Lock()
+        self._tap: Tap | None = None
+        self._offset = self._fence = 0
+        self._cursors: dict[int, Callable[[], Cursor]] = {}  # At the end of each batch not yet acknowledged.
+
+    def batches(self, record: LaneRecord, offset: int, count: int) -> list[Chunk]:
+        """Up to `count` batches from `offset`; fewer only at the end of the lane."""
+        with self._lock:
+            self._seek(record, offset)
+            chunks: list[Chunk] = []
+            while len(chunks) < count and (chunk := self._take(record)) is not None:
+                chunks.append(chunk)
+            return chunks
+
+    def cursor(self, record: LaneRecord, offset: int) -> Cursor:
+        # Usually known, and then a heartbeat does not wait for a fetch that is building.
+        found = self._cursors.get(offset) if self._fence == record.fence else None
+        if found is None:
+            with self._lock:
+                found = self._seek(record, offset).cursor
+        return found()
+
+    def _seek(self, record: LaneRecord, offset: int) -> Tap:
+        if record.fence < self._fence:
+            raise LazyDataError("the lease has passed to another peer")
+        is_new = record.fence != self._fence
+        if self._tap is None or not record.acknowledged <= self._offset <= (record.acknowledged if is_new else offset):
+            self._tap = self._plan.open(self._lane, json.loads(record.cursor))
+            self._offset, self._cursors = record.acknowledged, {}
+        self._cursors = {end: cursor for end, cursor in self._cursors.items() if end > record.acknowledged}
+        self._fence = record.fence
+        while self._offset < offset and self._take(record) is not None:
+            pass
+        if self._offset != offset:
+            raise LazyDataError(f"no batch of lane {record.lane} ends at offset {offset}")
+        return self._tap
+
+    def _take(self, record: LaneRecord) -> Chunk | None:
+        tap, self._tap = self._tap, None  # A stage that has raised would look like one that has ended.
+        assert tap is not None
+        if (chunk := tap.take(record.batch_size)) is not None:
+            self._offset += len(chunk)
+            self._cursors[self._offset] = tap.cursor
+        self._tap = tap
+        return chunk
+
+
+class Builders:
+    def __init__(self, job: Job, run: Run, lanes: int) -> None:
+        self._job, self._run, self._lanes = job, run, lanes
+        self._lock = threading.Lock()
+        self._builders: dict[int, Builder] = {}  # Least recently used first.
+
+    def of(self, lane: int) -> Builder:
+        job = self._job
+        with self._lock:
+            builder = self._builders.pop(lane, None)
+            builder = builder or Builder(job.plan, Lane(self._run, lane, self._lanes, job.key(0), job.epochs))
+            self._builders[lane] = builder
+            return builder
+
+    def trim(self, records: list[LaneRecord]) -> None:
+        with self._lock:
+            for lane in [lane for lane in self._builders if not records[lane].holder][:-IDLE_BUILDERS]:
+                del self._builders[lane]

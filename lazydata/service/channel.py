@@ -1,0 +1,116 @@
+"""A peer's calls to the server, repeated through outages."""
+
+import json
+import logging
+import os
+import re
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import pyarrow as pa
+import pydantic
+import tenacity
+from pyarrow import flight
+
+from lazydata.errors import Closed, LazyDataError
+from lazydata.service.access import TOKEN_VARIABLE
+from lazydata.service.wire import Message
+
+_Reply = TypeVar("_Reply", bound=pydantic.BaseModel)
+_log = logging.getLogger("lazydata")
+
+FIRST_CONTACT_SECONDS = 15  # A mistyped address should not look like a hang.
+_ADDRESS = re.compile(r"grpc(\+tcp|\+tls)?://([\w.-]+|\[[0-9a-fA-F:.]+\]):\d{1,5}")
+# gRPC's own pauses between attempts to connect grow to two minutes, far longer than a lease.
+_GRPC_OPTIONS = [("grpc.initial_reconnect_backoff_ms", 200), ("grpc.max_reconnect_backoff_ms", 1000)]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: str
+    token: str | None = field(repr=False)
+    certificate: bytes | None
+
+    @classmethod
+    def checked(cls, address: str, token: str | None, tls_ca: str | os.PathLike[str] | None) -> "Endpoint":
+        if not isinstance(address, str) or not _ADDRESS.fullmatch(address):
+            raise LazyDataError("the address must look like grpc://host:port, or grpc+tls://host:port")
+        token = token or os.environ.get(TOKEN_VARIABLE) or None
+        if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]{1,1024}", token)):
+            raise LazyDataError("the token is not usable; it must be ASCII with no spaces or line breaks")
+        if tls_ca is not None and not address.startswith("grpc+tls:"):
+            raise LazyDataError("a certificate was given, but the address is not encrypted; write grpc+tls://")
+        try:
+            return cls(address, token, None if tls_ca is None else Path(tls_ca).read_bytes())
+        except OSError as error:
+            raise LazyDataError(f"cannot read the certificate {tls_ca}: {error.strerror}") from error
+
+
+class Channel:
+    """Threads may share it. Setting `stopped` ends their retries."""
+
+    def __init__(self, endpoint: Endpoint, patience: float) -> None:
+        self._address, self._patience = endpoint.address, patience
+        self._headers = [(b"authorization", f"Bearer {endpoint.token}".encode())] if endpoint.token else []
+        self._client = flight.FlightClient(
+            endpoint.address, tls_root_certs=endpoint.certificate, generic_options=_GRPC_OPTIONS
+        )
+        self._reached = self._is_down = False
+        self.stopped = threading.Event()
+
+    def close(self) -> None:
+        """Let go of the connection. It ends with the last call, since closing it under one would crash."""
+        self.stopped.set()
+        self._client = None
+
+    def call(
+        self, verb: str, request: Message | None, reply: type[_Reply], *, timeout: float = 10, once: bool = False
+    ) -> tuple[_Reply, list[pa.Buffer]]:
+        """The reply, and the results after it."""
+        patience = 0 if once else self._patience if self._reached else min(self._patience, FIRST_CONTACT_SECONDS)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_is_passing),
+            stop=tenacity.stop_after_delay(patience),
+            wait=tenacity.wait_random_exponential(0.1, max=1),
+            sleep=self._pause,
+            reraise=True,
+        )
+        try:
+            first, *rest = retrying(
+                self._attempt, verb, request.model_dump_json().encode() if request else b"", timeout
+            )
+            if "error" in (fields := json.loads(first.to_pybytes())):
+                raise LazyDataError(f"the server at {self._address} says: {fields['error']!r}")
+            return reply.model_validate(fields, strict=False), rest
+        except flight.FlightUnauthenticatedError:
+            raise LazyDataError(
+                f"the server at {self._address} refused the token as missing, wrong or revoked; "
+                f"pass a valid one as token= or set {TOKEN_VARIABLE}"
+            ) from None
+        except (flight.FlightError, pa.ArrowException, OSError, ValueError, TypeError) as error:
+            raise LazyDataError(
+                f"no answer of lazydata serve came from {self._address} within {patience:g} s ({str(error)[:200]!r}); "
+                "check the address, that the server runs, and that both sides agree on TLS"
+            ) from None
+
+    def _attempt(self, verb: str, body: bytes, timeout: float) -> list[pa.Buffer]:
+        if (client := self._client) is None:
+            raise Closed("the loader was closed")
+        options = flight.FlightCallOptions(timeout=timeout, headers=self._headers)
+        results = [result.body for result in client.do_action(flight.Action(verb, body), options)]
+        self._reached, self._is_down = True, False
+        return results
+
+    def _pause(self, seconds: float) -> None:
+        if self._reached and not self._is_down and not self.stopped.is_set():
+            self._is_down = True
+            _log.warning("lazydata: the server at %s does not answer; trying again", self._address)
+        if self.stopped.wait(seconds):
+            raise Closed("the loader was closed")
+
+
+def _is_passing(error: BaseException) -> bool:
+    refusals = flight.FlightUnauthenticatedError, flight.FlightUnauthorizedError
+    return isinstance(error, flight.FlightError | OSError | pa.ArrowCancelled) and not isinstance(error, refusals)

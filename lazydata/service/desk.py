@@ -1,0 +1,164 @@
+"""What the server does for each call, apart from the network."""
+
+import json
+import os
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lazydata.errors import LazyDataError
+from lazydata.feed.job import Job
+from lazydata.forms import forms_of
+from lazydata.order.chunk import Cursor
+from lazydata.order.read import sources_of
+from lazydata.order.stage import Run, fits
+from lazydata.recipe import load, portable
+from lazydata.service import wire
+from lazydata.service.builders import Builders
+from lazydata.service.leases import Leases, check_lead
+from lazydata.service.ledger import LaneRecord, Ledger, digest
+from lazydata.service.progress import epochs_covered, source_cursors
+from lazydata.sources.session import Session
+
+_EXPECTED_READERS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    lanes: int = 64
+    seed: int = 0
+    epochs: int | None = None
+    peers_read: bool = False
+    lease_seconds: float = 30
+    stall_seconds: float = 3600
+    turn_items: int = 50_000
+    turn_seconds: float = 600
+
+
+class Desk:
+    """Thread-safe. `account` is the name on the caller's own token, if it has one."""
+
+    def __init__(self, recipe: str | os.PathLike[str], ledger: Ledger, settings: Settings) -> None:
+        handed_out = portable(Path(recipe)) if settings.peers_read else None
+        self._job = job = Job(load(recipe)._plan, 1, settings.seed, settings.epochs)
+        self._settings = settings
+        job.prepare()
+        sources = sources_of(job.plan)
+        self.hello = wire.Hello(
+            protocol=wire.PROTOCOL,
+            run=ledger.adopt(job.recipe | {"lanes": settings.lanes}),
+            lease_seconds=settings.lease_seconds,
+            turn_items=settings.turn_items,
+            turn_seconds=settings.turn_seconds,
+            lanes=settings.lanes,
+            seed=settings.seed,
+            epochs=settings.epochs,
+            labels=job.labels,
+            forms=[(layout.to_json() if layout else None, task) for layout, task in forms_of(job.plan)],
+            info=job.info(),
+            recipe=handed_out,
+            fingerprint=handed_out and job.recipe,
+        )
+        self._run = Run(sources, Session(readers=min(settings.lanes, _EXPECTED_READERS) * len(sources)))
+        self._builders = Builders(job, self._run, settings.lanes)
+        self._leases = Leases(
+            ledger, settings.lanes, lease_seconds=settings.lease_seconds, stall_seconds=settings.stall_seconds
+        )
+
+    def close(self) -> None:
+        self._run.close()
+
+    def acquire(self, request: wire.Acquire, account: str | None) -> wire.Grant:
+        holder = self._holder(request)
+        named = request.model_copy(update={"name": account or request.name})
+        grant = self._leases.acquire(named, holder, f"token {account}" if account else holder)
+        if grant.outcome == "granted" and not self._settings.peers_read:
+            self._builders.trim(self._leases.snapshot()[0])
+        return grant
+
+    def heartbeat(self, request: wire.Heartbeat) -> wire.Renewal:
+        holder = self._holder(request)
+        records = [self._leases.renew(report.lane, report.fence, holder) for report in request.reports]
+        kept = [
+            record is not None and self._leases.settle(record, report, self._checked_cursor(record, report))
+            for record, report in zip(records, request.reports, strict=True)
+        ]
+        return wire.Renewal(lost=[index for index, is_kept in enumerate(kept) if not is_kept])
+
+    def fetch(self, request: wire.Fetch) -> tuple[wire.Fetched, list[wire.Parcel]]:
+        if self._settings.peers_read:
+            raise LazyDataError("this server hands out its recipe and builds nothing")
+        if (record := self._leases.renew(request.lane, request.fence, self._holder(request))) is None:
+            return wire.Fetched(outcome="lost"), []
+        if not record.acknowledged <= request.offset <= record.sent:
+            raise LazyDataError(f"offset {request.offset} is outside what was sent and not yet acknowledged")
+        if request.batches * record.batch_size > wire.MAX_FETCH_ITEMS:
+            raise LazyDataError(f"one call fetches at most {wire.MAX_FETCH_ITEMS} items")
+        check_lead(record, request.offset + request.batches * record.batch_size)
+        chunks = self._builders.of(record.lane).batches(record, request.offset, request.batches)
+        if not self._leases.note_sent(record, request.offset + sum(map(len, chunks))):
+            return wire.Fetched(outcome="lost"), []
+        outcome = wire.Fetched(outcome="more" if len(chunks) == request.batches else "dry")
+        return outcome, [wire.Parcel.of(chunk) for chunk in chunks]
+
+    def status(self) -> dict[str, Any]:
+        records, rates = self._leases.snapshot()
+        peers: dict[str | None, dict[str, Any]] = {}
+        for lane, rate in rates.items():
+            peer = peers.setdefault(
+                records[lane].holder, {"name": records[lane].name, "lanes": [], "items_per_second": 0}
+            )
+            peer["lanes"].append(lane)
+            peer["items_per_second"] += rate
+        states = Counter("finished" if r.finished else "leased" if r.holder else "free" for r in records)
+        return {
+            "mode": "recipe" if self._settings.peers_read else "instances",
+            "lanes": {state: states[state] for state in ("leased", "free", "finished")},
+            "peers": list(peers.values()),
+            "items_per_second": sum(rates.values()),
+            "acknowledged": sum(record.acknowledged for record in records),
+            "repeats": sum(record.repeats for record in records),
+            "expired_leases": sum(record.expiries for record in records),
+            "coverage": self._coverage(records),
+        }
+
+    def _coverage(self, records: list[LaneRecord]) -> dict[str, dict[str, float]]:
+        covered: dict[str, list[float]] = {label: [] for label in self._job.labels.values()}
+        for record in records:
+            for path, cursor, shuffled in source_cursors(self._job.plan, json.loads(record.cursor)):
+                if record.finished or not any(cursor):
+                    epochs = float((self._job.epochs or 0) if record.finished else 0)
+                else:
+                    epochs = epochs_covered(cursor, shuffled, self._run.reader(path, None), record.lane, len(records))
+                covered[self._run.label(path)].append(epochs)
+        return {name: {"epochs": sum(own) / len(own), "slowest_lane": min(own)} for name, own in covered.items()}
+
+    def _holder(self, request: wire.Acquire | wire.Heartbeat | wire.Fetch) -> str:
+        if request.run != self.hello.run:
+            raise LazyDataError("the server now runs with another ledger; connect again")
+        return digest(request.peer)
+
+    def _checked_cursor(self, record: LaneRecord, report: wire.Report) -> Cursor:
+        """The cursor that a report moves its lane to; None if it moves nothing."""
+        if report.acknowledged > report.delivered or (report.delivered > record.sent and not self._settings.peers_read):
+            raise LazyDataError(f"a report on lane {record.lane} claims more than was sent or delivered")
+        if report.ending == "finish" and not self._may_finish(record, report):
+            raise LazyDataError(f"lane {record.lane} is not at its end")
+        if report.acknowledged <= record.acknowledged:
+            return None
+        if not self._settings.peers_read:
+            return self._builders.of(record.lane).cursor(record, report.acknowledged)
+        plan = self._job.plan
+        if report.cursor is None or not fits(plan, report.cursor):
+            raise LazyDataError(f"the cursor for lane {record.lane} does not match the recipe")
+        before, after = source_cursors(plan, json.loads(record.cursor)), source_cursors(plan, report.cursor)
+        for (_, old, _), (_, new, _) in zip(before, after, strict=True):
+            if new < old or new[0] >= (self._job.epochs or 2**62):
+                raise LazyDataError(f"the cursor for lane {record.lane} goes backwards or past the last epoch")
+        return report.cursor
+
+    def _may_finish(self, record: LaneRecord, report: wire.Report) -> bool:
+        if self._job.epochs is None or report.acknowledged < max(report.delivered, record.sent):
+            return False
+        return self._settings.peers_read or not self._builders.of(record.lane).batches(record, report.acknowledged, 1)

@@ -1,0 +1,147 @@
+"""Who holds which lane, and for how long."""
+
+import json
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lazydata.errors import LazyDataError
+from lazydata.order.chunk import Cursor
+from lazydata.service.ledger import LaneRecord, Ledger
+from lazydata.service.wire import MAX_LEASES, MAX_UNACKNOWLEDGED, Acquire, Grant, Report
+
+_log = logging.getLogger("lazydata")
+
+
+@dataclass
+class _Term:
+    """The times of a lease. They are not stored: after a restart every holder has a whole period to come back."""
+
+    granted: float
+    first_offset: int
+    renewed: float
+    advanced: float
+
+
+class Leases:
+    """The lanes' records. Each change reaches the ledger before anyone is told of it."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        lanes: int,
+        *,
+        lease_seconds: float,
+        stall_seconds: float,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._ledger, self._clock = ledger, clock
+        self._lease_seconds, self._stall_seconds = lease_seconds, stall_seconds
+        self._lock = threading.Lock()
+        self._records = ledger.lanes(lanes)
+        self._terms = {record.lane: self._new_term(record) for record in self._records if record.holder}
+
+    def acquire(self, request: Acquire, holder: str, account: str) -> Grant:
+        """Lease the free lane that has given the least."""
+        with self._lock:
+            self._expire_all()
+            if all(record.finished for record in self._records):
+                return Grant(outcome="finished")
+            free = (record for record in self._records if not record.holder and not record.finished)
+            record = min(free, key=lambda record: record.acknowledged, default=None)
+            if record is None or (request.behind is not None and record.acknowledged >= request.behind):
+                return Grant(outcome="taken")
+            if sum(self._records[lane].account == account for lane in self._terms) >= MAX_LEASES:
+                return Grant(outcome="limit")
+            lease = {"holder": holder, "account": account, "name": request.name, "batch_size": request.batch_size}
+            record = self._save(record, fence=record.fence + 1, **lease)
+            self._terms[record.lane] = self._new_term(record)
+            cursor = json.loads(record.cursor)
+            return Grant(
+                outcome="granted", lane=record.lane, fence=record.fence, offset=record.acknowledged, cursor=cursor
+            )
+
+    def renew(self, lane: int, fence: int, holder: str) -> LaneRecord | None:
+        """The lane's record, or None if that lease is over."""
+        with self._lock:
+            if (record := self._held(lane, fence, holder)) is not None:
+                self._terms[lane].renewed = self._clock()
+            return record
+
+    def note_sent(self, seen: LaneRecord, offset: int) -> bool:
+        """Record that the holder is about to get the items up to `offset`. False if its lease ended meanwhile."""
+        with self._lock:
+            if (record := self._held(seen.lane, seen.fence, seen.holder)) is not None and offset > record.sent:
+                self._save(record, sent=offset)
+            return record is not None
+
+    def settle(self, seen: LaneRecord, report: Report, cursor: Cursor) -> bool:
+        """Apply a checked report. False if the lease ended meanwhile."""
+        with self._lock:
+            if (record := self._held(seen.lane, seen.fence, seen.holder)) is None:
+                return False
+            changes: dict[str, Any] = {"sent": report.delivered} if report.delivered > record.sent else {}
+            if report.acknowledged > record.acknowledged:
+                changes |= {"acknowledged": report.acknowledged, "cursor": json.dumps(cursor)}
+                self._terms[record.lane].advanced = self._clock()
+            if changes:
+                record = self._save(record, **changes)
+            if report.ending:
+                self._end(record, report.delivered, finished=report.ending == "finish")
+            return True
+
+    def snapshot(self) -> tuple[list[LaneRecord], dict[int, float]]:
+        """All records, and for each held lane the items acknowledged per second under its lease."""
+        with self._lock:
+            self._expire_all()
+            now = self._clock()
+            rates = {
+                lane: (self._records[lane].acknowledged - term.first_offset) / max(now - term.granted, 1e-3)
+                for lane, term in self._terms.items()
+            }
+            return list(self._records), rates
+
+    def _held(self, lane: int, fence: int, holder: str | None) -> LaneRecord | None:
+        if lane >= len(self._records):
+            raise LazyDataError(f"there is no lane {lane}")
+        self._expire(lane, self._clock())
+        record = self._records[lane]
+        return record if (record.fence, record.holder) == (fence, holder) else None
+
+    def _expire_all(self) -> None:
+        now = self._clock()
+        for lane in list(self._terms):
+            self._expire(lane, now)
+
+    def _expire(self, lane: int, now: float) -> None:
+        term = self._terms.get(lane)
+        if term and (now - term.renewed > self._lease_seconds or now - term.advanced > self._stall_seconds):
+            record = self._records[lane]
+            _log.warning("lazydata: the lease of %r on lane %d has expired", record.name, lane)
+            self._end(record, record.sent, expiries=record.expiries + 1)
+
+    def _end(self, record: LaneRecord, reached: int, **changes: Any) -> None:
+        repeats = record.repeats + max(reached - record.acknowledged, 0)
+        self._save(record, holder=None, sent=record.acknowledged, repeats=repeats, **changes)
+        del self._terms[record.lane]
+
+    def _save(self, record: LaneRecord, **changes: Any) -> LaneRecord:
+        record = replace(record, **changes)
+        self._ledger.save(record)
+        self._records[record.lane] = record
+        return record
+
+    def _new_term(self, record: LaneRecord) -> _Term:
+        now = self._clock()
+        return _Term(now, record.acknowledged, now, now)
+
+
+def check_lead(record: LaneRecord, offset: int) -> None:
+    if offset - record.acknowledged > MAX_UNACKNOWLEDGED:
+        raise LazyDataError(
+            f"a peer may be at most {MAX_UNACKNOWLEDGED:,} items ahead of what it has acknowledged on a lane; "
+            "call loader.acknowledge() more often"
+        )

@@ -1,0 +1,127 @@
+"""The server's SQLite file: the run's identity, each lane's progress and lease, and the peers' tokens."""
+
+import hashlib
+import json
+import secrets
+import sqlite3
+import threading
+from dataclasses import astuple, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from lazydata.errors import LazyDataError
+from lazydata.order.state import ORDER_VERSION, check_recipe
+
+LEDGER_VERSION = 1
+_APPLICATION_ID = 0x4C5A4454
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE run (id TEXT NOT NULL, recipe TEXT NOT NULL);
+CREATE TABLE lanes (
+    lane INTEGER PRIMARY KEY, acknowledged INTEGER NOT NULL, cursor TEXT NOT NULL, sent INTEGER NOT NULL,
+    repeats INTEGER NOT NULL, expiries INTEGER NOT NULL, finished INTEGER NOT NULL, fence INTEGER NOT NULL,
+    holder TEXT, account TEXT NOT NULL, name TEXT NOT NULL, batch_size INTEGER NOT NULL
+);
+CREATE TABLE tokens (digest TEXT PRIMARY KEY, name TEXT NOT NULL, revoked INTEGER NOT NULL DEFAULT 0);
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {LEDGER_VERSION};
+COMMIT;
+"""
+
+
+@dataclass(frozen=True)
+class LaneRecord:
+    lane: int
+    acknowledged: int = 0
+    cursor: str = "null"
+    """JSON of the cursor after the acknowledged items."""
+    sent: int = 0
+    """How far the present holder may have got."""
+    repeats: int = 0
+    expiries: int = 0
+    finished: bool = False
+    fence: int = 0
+    """Grows with each grant, so that calls under an earlier lease can be told apart."""
+    holder: str | None = None
+    account: str = ""
+    """Whose limit of leases this one counts against."""
+    name: str = ""
+    batch_size: int = 1
+
+
+def digest(secret: str) -> str:
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+class Ledger:
+    """Every write is committed before it returns, and survives the death of the process."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._lock = path, threading.Lock()
+        try:
+            self._db = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
+        except sqlite3.Error as error:
+            raise LazyDataError(f"cannot open the ledger {path}: {error}; check its folder") from error
+        if not self._query("SELECT name FROM sqlite_master"):
+            self._db.executescript(_SCHEMA)
+        if self._query("PRAGMA application_id") != [(_APPLICATION_ID,)]:
+            raise LazyDataError(f"{path} is not a lazydata ledger; name another file with --ledger")
+        if (version := self._query("PRAGMA user_version")[0][0]) != LEDGER_VERSION:
+            raise LazyDataError(f"the ledger {path} has version {version}; upgrade lazydata to open it")
+        self._query("PRAGMA journal_mode = WAL")
+        self._query("PRAGMA synchronous = NORMAL")
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+    def adopt(self, recipe: dict[str, Any]) -> str:
+        """Record the run, or check that it is the recorded one. Returns its id."""
+        recipe = recipe | {"order version": ORDER_VERSION}
+        if not self._query("SELECT id FROM run"):
+            self._query("INSERT INTO run VALUES (?, ?)", secrets.token_hex(8), json.dumps(recipe))
+        [(run, saved)] = self._query("SELECT id, recipe FROM run")
+        check_recipe(json.loads(saved), recipe, f"the ledger {self._path}")
+        return run
+
+    def lanes(self, count: int) -> list[LaneRecord]:
+        saved = {row[0]: LaneRecord(*row) for row in self._query("SELECT * FROM lanes")}
+        return [saved.get(lane) or LaneRecord(lane) for lane in range(count)]
+
+    def save(self, record: LaneRecord) -> None:
+        self._query(f"REPLACE INTO lanes VALUES ({', '.join('?' * len(fields(record)))})", *astuple(record))
+
+    def issue_token(self, name: str) -> str:
+        """A new token for the peer `name`. Only its digest is kept."""
+        if not (name.isprintable() and 0 < len(name) <= 100):
+            raise LazyDataError("a peer's name must have 1 to 100 printable characters")
+        token = secrets.token_hex(24)
+        self._query("INSERT INTO tokens (digest, name) VALUES (?, ?)", digest(token), name)
+        return token
+
+    def revoke_tokens(self, name: str) -> None:
+        if name not in self.token_names():
+            raise LazyDataError(f"the ledger {self._path} has no token for {name!r}; see lazydata token list")
+        self._query("UPDATE tokens SET revoked = 1 WHERE name = ?", name)
+
+    def token_names(self) -> dict[str, bool]:
+        """For each peer that was ever given a token, whether one is still valid."""
+        return {
+            name: not revoked for name, revoked in self._query("SELECT name, MIN(revoked) FROM tokens GROUP BY name")
+        }
+
+    @property
+    def has_tokens(self) -> bool:
+        return bool(self._query("SELECT 1 FROM tokens LIMIT 1"))
+
+    def owner_of(self, token: str) -> str | None:
+        found = self._query("SELECT name FROM tokens WHERE digest = ? AND NOT revoked", digest(token))
+        return found[0][0] if found else None
+
+    def _query(self, statement: str, *values: Any) -> list[Any]:
+        try:
+            with self._lock:
+                return self._db.execute(statement, values).fetchall()
+        except sqlite3.Error as error:
+            raise LazyDataError(f"cannot use the ledger {self._path}: {error}; check the file and its disk") from error

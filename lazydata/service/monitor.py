@@ -1,0 +1,70 @@
+"""`/healthz` and Prometheus `/metrics` over HTTP."""
+
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+from lazydata.errors import LazyDataError
+from lazydata.service.access import Gate, Refused
+from lazydata.service.desk import Desk
+
+_LABEL_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
+
+
+def metrics(status: dict[str, Any]) -> str:
+    """Prometheus's text format. Peers' names are left out: peers choose them, and could make any number of series."""
+    coverage = {name.translate(_LABEL_ESCAPES): own["epochs"] for name, own in status["coverage"].items()}
+    families = [
+        ("peers", "gauge", {"": len(status["peers"])}),
+        ("lanes", "gauge", {f'{{state="{state}"}}': count for state, count in status["lanes"].items()}),
+        ("acknowledged_items_total", "counter", {"": status["acknowledged"]}),
+        ("repeated_items_total", "counter", {"": status["repeats"]}),
+        ("expired_leases_total", "counter", {"": status["expired_leases"]}),
+        ("epochs_covered", "gauge", {f'{{source="{name}"}}': epochs for name, epochs in coverage.items()}),
+    ]
+    lines = []
+    for name, kind, series in families:
+        lines += [f"# TYPE lazydata_{name} {kind}", *(f"lazydata_{name}{key} {value}" for key, value in series.items())]
+    return "\n".join(lines) + "\n"
+
+
+@contextmanager
+def monitoring(host: str, port: int, desk: Desk, gate: Gate) -> Iterator[str]:
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            code, text = self._answer()
+            self.send_response(code)
+            self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+        def _answer(self) -> tuple[int, str]:
+            if self.path != "/metrics":
+                return (200, "ok\n") if self.path == "/healthz" else (404, "try /healthz or /metrics\n")
+            try:
+                gate.admit(self.headers["Authorization"])
+                return 200, metrics(desk.status())
+            except LazyDataError as error:
+                return 401 if isinstance(error, Refused) else 503, f"{error}\n"
+
+        def log_message(self, *_: Any) -> None:
+            pass
+
+    class Server(ThreadingHTTPServer):
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+    try:
+        server = Server((host, port), Handler)
+    except OSError as error:
+        raise LazyDataError(f"cannot listen on port {port} ({error.strerror}); choose another --http-port") from error
+    with server:
+        threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
+        try:
+            yield f"http://{f'[{host}]' if ':' in host else host}:{server.server_port}"
+        finally:
+            server.shutdown()

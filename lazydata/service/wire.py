@@ -1,0 +1,125 @@
+"""What peers and the server say to each other. Every call is a Flight action with a JSON body.
+
+The first result of a call is its JSON reply. After that of `fetch` come the batches, each an Arrow IPC stream.
+"""
+
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, RootModel
+
+from lazydata.order.chunk import Chunk
+from lazydata.rng import Keys
+
+PROTOCOL = 1
+MAX_MESSAGE_BYTES = 1 << 20
+MAX_FETCH_ITEMS = 8192
+MAX_UNACKNOWLEDGED = 1 << 18
+MAX_LEASES = 16
+
+Count = Annotated[int, Field(ge=0, lt=2**62)]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(strict=True, hide_input_in_errors=True)
+
+
+class Hello(Message):
+    """What a peer needs to know of the run. With a `recipe`, it reads the data itself."""
+
+    protocol: int
+    run: str
+    lease_seconds: float
+    turn_items: int
+    turn_seconds: float
+    lanes: int
+    seed: int
+    epochs: int | None
+    labels: dict[str, str]
+    forms: list[tuple[dict[str, Any] | None, str | None]]
+    info: dict[str, Any]
+    recipe: dict[str, Any] | None
+    fingerprint: dict[str, Any] | None
+
+
+class _FromPeer(Message):
+    run: str = Field(max_length=64)
+    """Names the ledger, so that a peer notices when its address comes to serve another run."""
+    peer: str = Field(min_length=16, max_length=64)
+    """A random secret of one loader. Only the loader that was granted a lease can use it."""
+
+
+class Acquire(_FromPeer):
+    name: str = Field(max_length=100)
+    batch_size: int = Field(ge=1, le=MAX_FETCH_ITEMS)
+    behind: Count | None = None
+    """Only a lane that has given fewer items than this is wanted."""
+
+
+class Grant(Message):
+    outcome: Literal["granted", "taken", "limit", "finished"]
+    lane: int = 0
+    fence: int = 0
+    offset: int = 0
+    cursor: Any = None
+
+
+class Report(Message):
+    """Offsets count a lane's items from its very start."""
+
+    lane: Count
+    fence: Count
+    delivered: Count
+    acknowledged: Count
+    cursor: Any = None
+    ending: Literal["release", "finish"] | None = None
+
+
+class Heartbeat(_FromPeer):
+    reports: list[Report] = Field(max_length=4 * MAX_LEASES)
+
+
+class Renewal(Message):
+    lost: list[int]
+    """The indices of the reports whose leases are no longer the peer's."""
+
+
+class Fetch(_FromPeer):
+    lane: Count
+    fence: Count
+    offset: Count
+    batches: int = Field(ge=1, le=MAX_FETCH_ITEMS)
+
+
+class Fetched(Message):
+    outcome: Literal["more", "dry", "lost"]
+
+
+Status = RootModel[dict[str, Any]]
+
+
+class Parcel(NamedTuple):
+    """The items of one batch, not yet padded or masked."""
+
+    data: pa.RecordBatch
+    keys: Keys
+    sources: NDArray[np.intp]
+
+    @classmethod
+    def of(cls, chunk: Chunk) -> "Parcel":
+        return cls(chunk.data, chunk.keys, chunk.sources)
+
+    def encode(self) -> pa.Buffer:
+        origins = {"keys": self.keys.astype("<u8").tobytes(), "sources": self.sources.astype("<i8").tobytes()}
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, self.data.schema) as writer:
+            writer.write_batch(self.data, custom_metadata=origins)
+        return sink.getvalue()
+
+    @classmethod
+    def decode(cls, encoded: pa.Buffer) -> "Parcel":
+        data, origins = pa.ipc.open_stream(encoded).read_next_batch_with_custom_metadata()
+        data.validate(full=True)  # Kernels trust the offsets.
+        return cls(data, np.frombuffer(origins["keys"], "<u8"), np.frombuffer(origins["sources"], "<i8"))
