@@ -32,14 +32,8 @@ class Causal(Task):
         self._cut_length = whole_number("max_length", max_length, 2)
         self._encoder = Encoder(tokenizer)
         self._vocabulary = vocabulary = Vocabulary(self._encoder.tokenizer)
-        end = vocabulary.sep_id if vocabulary.eos_id is None else vocabulary.eos_id
-        if end is None:
-            raise LazyDataError(
-                'the tokenizer has no EOS token; add one, as in add_special_tokens({"eos_token": "</s>"})'
-            )
-        self._end = end
-        pad_id = end if vocabulary.pad_id is None else vocabulary.pad_id
-        self.layout = Layout(pad_id=pad_id, length=self._cut_length, attention_mask=False, labels=True)
+        self._end = vocabulary.end_id()
+        self.layout = Layout(pad_id=vocabulary.filler_id, length=self._cut_length, attention_mask=False, labels=True)
 
     def describe(self) -> dict[str, Any]:
         options = {"max_length": self._cut_length, "text": self.columns[0], "eos": self._end}

@@ -94,7 +94,7 @@ class QA(Task):
             token_type_ids = self._context_first or _takes_types(self._encoder.tokenizer.wrapper, self._template)
         length = padded_length(padding, max_length)
         self.layout = Layout(
-            pad_id=(vocabulary.eos_id or 0) if vocabulary.pad_id is None else vocabulary.pad_id,
+            pad_id=vocabulary.filler_id,
             pad_type=_XLNET_PAD_TYPE if self._context_first else 0,
             length=length,
             token_type_ids=token_type_ids,

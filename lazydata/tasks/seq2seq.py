@@ -68,19 +68,13 @@ class Seq2Seq(Task):
         self._padding = padding
         self._encoder = Encoder(tokenizer)
         self._vocabulary = vocabulary = Vocabulary(self._encoder.tokenizer)
-        end = vocabulary.sep_id if vocabulary.eos_id is None else vocabulary.eos_id
-        if end is None:
-            raise LazyDataError(
-                'the tokenizer has no EOS token; add one, as in add_special_tokens({"eos_token": "</s>"})'
-            )
-        self._end = end
+        self._end = vocabulary.end_id()
         input_length, target_length = (padded_length(padding, side.limit) for side in self._sides)
         others = [Padding(column="labels", value=IGNORED, length=target_length)]
         if pack:
             for stack, length in (("encoder", input_length), ("decoder", target_length)):
                 others += [Padding(column=f"{stack}_{name}", length=length) for name in ("segment_ids", "positions")]
-        pad_id = end if vocabulary.pad_id is None else vocabulary.pad_id
-        self.layout = Layout(pad_id=pad_id, length=input_length, others=tuple(others))
+        self.layout = Layout(pad_id=vocabulary.filler_id, length=input_length, others=tuple(others))
 
     def describe(self) -> dict[str, Any]:
         options: dict[str, Any] = {"pack": bool(self._pack_group), "padding": self._padding, "eos": self._end}

@@ -52,7 +52,7 @@ class SOP(Task):
         self._room = max_length - self._template.size
         masking = masking_for(vocabulary, mask=mask, whole_word=whole_word)
         self.layout = Layout(
-            pad_id=(vocabulary.eos_id or 0) if vocabulary.pad_id is None else vocabulary.pad_id,
+            pad_id=vocabulary.filler_id,
             length=padded_length(padding, max_length),
             token_type_ids=True,
             special_tokens_mask=masking is None,

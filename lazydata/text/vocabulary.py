@@ -73,6 +73,19 @@ class Vocabulary:
         special.update(*self.single.ids, *self.pair.ids)
         self.special_ids = tuple(sorted(token_id for token_id in special if token_id is not None))
 
+    @property
+    def filler_id(self) -> int:
+        """What to pad with. Any id will do where there is no pad token, since padding is masked or unlabelled."""
+        return (self.eos_id or 0) if self.pad_id is None else self.pad_id
+
+    def end_id(self) -> int:
+        """What ends a text: EOS, or else SEP."""
+        if (end := self.sep_id if self.eos_id is None else self.eos_id) is None:
+            raise LazyDataError(
+                'the tokenizer has no EOS token; add one, as in add_special_tokens({"eos_token": "</s>"})'
+            )
+        return end
+
     @cached_property
     def traits(self) -> NDArray[np.uint8]:
         """The trait bits of each id."""
