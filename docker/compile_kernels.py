@@ -1,0 +1,104 @@
+"""Fill Numba's cache by running every task and format on a few rows, and fail if a kernel was left out.
+
+Kernels have no declared types, so calling them as lazydata does is the only way to compile the right versions.
+"""
+
+import pkgutil
+import sys
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numba.core.dispatcher import Dispatcher
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import PreTrainedTokenizerFast
+
+import lazydata as ld
+from lazydata.sources.tfrecord_writer import write_tfrecord
+
+TEXT = "The river rises in June. Dr. Sen rows to the market! নদীর জল বাড়ে। Who comes back? Nobody knows. " * 4
+SPECIALS = {f"{name}_token": f"[{name.upper()}]" for name in ("pad", "unk", "cls", "sep", "mask", "eos")}
+
+
+def tokenizer_of_each_kind() -> list[Any]:
+    options = {"special_tokens": list(SPECIALS.values()), "show_progress": False}
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    kinds = [
+        (models.WordPiece(unk_token="[UNK]"), pre_tokenizers.BertPreTokenizer(), trainers.WordPieceTrainer(**options)),
+        (models.Unigram(), pre_tokenizers.Metaspace(), trainers.UnigramTrainer(unk_token="[UNK]", **options)),
+        (models.BPE(), pre_tokenizers.ByteLevel(), trainers.BpeTrainer(initial_alphabet=alphabet, **options)),
+    ]
+    trained = []
+    for model, splitter, trainer in kinds:
+        backend = Tokenizer(model)
+        backend.pre_tokenizer = splitter
+        if isinstance(model, models.WordPiece):
+            backend.normalizer = normalizers.BertNormalizer()
+        backend.train_from_iterator([TEXT], trainer)
+        ids = backend.get_vocab()
+        backend.post_processor = processors.BertProcessing(("[SEP]", ids["[SEP]"]), ("[CLS]", ids["[CLS]"]))
+        trained.append(PreTrainedTokenizerFast(tokenizer_object=backend, **SPECIALS))
+    return trained
+
+
+def drain(stream: ld.Stream) -> None:
+    with stream.batches(4, epochs=1, lanes=2) as loader:
+        list(loader)
+
+
+def run_tasks(folder: Path) -> None:
+    row = {"text": TEXT, "context": TEXT, "question": "When?", "inputs": "Who comes back?", "targets": "Nobody."}
+    answers = {"text": ["June"], "answer_start": [TEXT.index("June")]}
+    table = pa.Table.from_pylist([{"id": str(index), "answers": answers, **row} for index in range(16)])
+    pq.write_table(table, folder / "rows.parquet")
+    rows = ld.source(folder / "rows.parquet")
+    drain(rows.holdout(0.5, key="id")[0])
+    for tokenizer in tokenizer_of_each_kind():
+        ld.Encoder(tokenizer).encode([TEXT])
+        for task in (
+            ld.SOP(tokenizer, max_length=64),
+            ld.SOP(tokenizer, max_length=64, mask=0),
+            ld.MLM(tokenizer, max_length=64),
+            ld.QA(tokenizer),
+            ld.QA(tokenizer, features=True, evaluation=True),
+            ld.Seq2Seq(tokenizer),
+            ld.Seq2Seq(tokenizer, pack=True),
+            ld.Causal(tokenizer, max_length=64),
+        ):
+            drain(rows.build(task).shuffle(8))
+
+
+def run_tfrecord(folder: Path) -> None:
+    columns = {"text": [TEXT] * 16, "ids": [[1, 300]] * 16, "weights": [[0.5]] * 16}
+    write_tfrecord(folder / "rows.tfrecord", [pa.record_batch(columns)])
+    drain(ld.source(folder / "rows.tfrecord"))
+
+
+def kernels() -> set[Dispatcher]:
+    names = (module.name for module in pkgutil.walk_packages(ld.__path__, "lazydata."))
+    modules = (
+        import_module(name) for name in names if name.split(".")[1] in ("rng", "order", "sources", "tasks", "text")
+    )
+    return {value for module in modules for value in vars(module).values() if isinstance(value, Dispatcher)}
+
+
+def is_cached(kernel: Dispatcher) -> bool:
+    module = kernel.__module__.rpartition(".")[2]
+    return any(Path(kernel.stats.cache_path).glob(f"{module}.{kernel.__name__}-*.nbc"))
+
+
+def main() -> None:
+    with TemporaryDirectory() as folder:
+        run_tasks(Path(folder))
+        run_tfrecord(Path(folder))
+    found = kernels()
+    if missing := sorted(f"{kernel.__module__}.{kernel.__name__}" for kernel in found if not is_cached(kernel)):
+        sys.exit(f"nothing here calls {', '.join(missing)}; add a case to {Path(__file__).name}")
+    print(f"{len(found)} kernels are cached; this run compiled {sum(bool(k.stats.cache_misses) for k in found)}")
+
+
+if __name__ == "__main__":
+    main()
