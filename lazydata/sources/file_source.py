@@ -15,6 +15,7 @@ from lazydata.errors import LazyDataError, RowError
 from lazydata.sources.columns import Columns, MissingColumn
 from lazydata.sources.files import File, Handle, is_url, shown
 from lazydata.sources.formats import FORMATS, Layout, format_of
+from lazydata.sources.policy import Policy
 from lazydata.sources.seqio import Shard
 from lazydata.sources.seqio_features import SeqioLayout
 from lazydata.sources.session import MB, Session
@@ -38,7 +39,10 @@ class Origin(Protocol):
 
 
 class FileSource:
-    def __init__(self, origin: Origin, columns: Columns, format: str | None, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, origin: Origin, columns: Columns, format: str | None, options: Mapping[str, Any], policy: Policy
+    ) -> None:
+        self.policy = policy
         self._origin = origin
         self._columns = columns
         self._format = format
@@ -166,7 +170,7 @@ class FileReader:
     def _layout(self, file: int) -> Layout:
         def build() -> Layout:
             with self._naming(file):
-                return self._source.layout(Handle(self._files[file], self._session), self._columns)
+                return self._source.layout(Handle(self._files[file], self._session, self._source.policy), self._columns)
 
         self._session.check()
         return self._session.layouts.load((self, file), build, lambda layout: layout.nbytes)

@@ -13,6 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError
+from lazydata.sources.policy import Policy
 from lazydata.sources.session import KB, Session
 
 Range = tuple[int, int]
@@ -61,8 +62,9 @@ class File:
 class Handle:
     """The bytes of one file. It holds nothing open itself."""
 
-    def __init__(self, file: File, session: Session) -> None:
+    def __init__(self, file: File, session: Session, policy: Policy | None = None) -> None:
         self.file = file
+        self.policy = policy or Policy()
         self.session = session
         self.remote = is_url(file.location)
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 from lazydata.errors import LazyDataError
 from lazydata.sources.files import COMPRESSIONS
 from lazydata.sources.parquet import ParquetLayout
+from lazydata.sources.policy import POLICY_OPTIONS
 from lazydata.sources.squad import SquadLayout, json_layout
 from lazydata.sources.tfrecord import TFRecordLayout
 from lazydata.sources.token_store import IDS_ENDING, TokenStoreLayout
@@ -82,5 +83,5 @@ def check_options(options: Mapping[str, Any], format: str | None) -> None:
     accepted = sorted({option for name in ([format] if format else FORMATS) for option in FORMATS[name].options})
     for option in options:
         if option not in accepted:
-            known = ["config", "split", "columns", "format", "revision", "token", *accepted]
+            known = ["config", "split", "columns", "format", "revision", "token", *POLICY_OPTIONS, *accepted]
             raise LazyDataError(f"{option}= is not an option of this source; its options are {known}")

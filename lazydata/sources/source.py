@@ -12,6 +12,7 @@ from lazydata.sources.file_source import FileSource
 from lazydata.sources.files import COMPRESSIONS, is_url, shown
 from lazydata.sources.formats import check_options, format_named, format_of
 from lazydata.sources.listing import Locations
+from lazydata.sources.policy import POLICY_OPTIONS, Policy
 
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _OTHER_FILE_ENDINGS = (*COMPRESSIONS, ".txt", ".csv", ".tsv", ".arrow", ".bz2", ".xz", ".zip", ".tar")
@@ -36,23 +37,25 @@ def make_source(
         raise LazyDataError("token= is not usable; pass a Hub access token as a string without spaces or line breaks")
     chosen = Columns.parse(columns)
     format = None if format is None else format_named(format)
+    reading = {name: format_options.pop(name) for name in POLICY_OPTIONS if name in format_options}
+    policy = Policy(**reading)
     check_options(format_options, format)
     hub_options = {"config": config, "revision": revision, "token": token}
 
     if _is_datasets_object(what):
         from lazydata.sources.objects import wrap
 
-        _refuse({**hub_options, "format": format, **format_options}, "a datasets object")
+        _refuse({**hub_options, "format": format, **format_options, **reading}, "a datasets object")
         return wrap(what, split, chosen)
     if is_hub_repo(what):
         from lazydata.sources.hub import HubSplit
 
-        return FileSource(HubSplit(what, config, split, revision, token), chosen, format, format_options)
+        return FileSource(HubSplit(what, config, split, revision, token), chosen, format, format_options, policy)
     locations = tuple(map(_location, what if isinstance(what, list | tuple) else [what]))
     if not locations:
         raise LazyDataError("the list of files is empty; check the code that made it")
     _refuse(hub_options, f"{shown(locations[0])}, which is not a Hub dataset (those are named 'owner/name')")
-    return FileSource(Locations(locations, split, format), chosen, format, format_options)
+    return FileSource(Locations(locations, split, format), chosen, format, format_options, policy)
 
 
 def is_hub_repo(what: object) -> bool:
