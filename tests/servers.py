@@ -1,11 +1,21 @@
-"""`lazydata serve` as a real process on loopback."""
+"""`lazydata serve` on loopback, as a real process or in this one."""
 
 import json
 import re
+import secrets
 import subprocess
 import sys
+import time
+from contextlib import closing, contextmanager
 
+from pyarrow import flight
+
+from corpus import write_rows
 from launch import environment, free_port
+from lazydata.service.channel import Channel, Endpoint
+from lazydata.service.desk import Settings
+from lazydata.service.server import serving
+from lazydata.service.wire import Status
 
 
 class Served:
@@ -52,3 +62,55 @@ class Served:
 
     def __exit__(self, *_):
         self.kill()
+
+
+def rows_recipe(folder, sizes=(100,) * 4, extra="", **options):
+    """A recipe for numbered rows, which are written beside it."""
+    write_rows(folder / "rows", sizes, **options)
+    (folder / "recipe.yaml").write_text("sources: {rows: {path: rows}}\n" + extra)
+    return folder / "recipe.yaml"
+
+
+@contextmanager
+def in_process(recipe, *, network=None, **settings):
+    """A server on threads of this process. Gives its address."""
+    with serving(recipe, recipe.with_suffix(".ledger"), Settings(**settings), **network or {}) as (address, _):
+        yield address
+
+
+def status_of(address, token=None):
+    with closing(Channel(Endpoint.checked(address, token, None), patience=5)) as channel:
+        return channel.call("status", None, Status)[0].root
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.05)
+
+
+class RawPeer:
+    """Speaks the protocol with a bare Flight client, and so can say what a loader never would."""
+
+    def __init__(self, address):
+        self.client = flight.FlightClient(address)
+        self.identity = {"run": self.send("hello", b"")["run"], "peer": secrets.token_hex(16)}
+
+    def send(self, verb, body):
+        return json.loads(list(self.client.do_action(flight.Action(verb, body)))[0].body.to_pybytes())
+
+    def call(self, verb, **fields):
+        return self.send(verb, json.dumps(self.identity | fields).encode())
+
+    def acquire(self, name="raw"):
+        grant = self.call("acquire", name=name, batch_size=4)
+        self.lease = {"lane": grant["lane"], "fence": grant["fence"]}
+        return grant
+
+    def fetch(self, offset=0, batches=1):
+        return self.call("fetch", **self.lease, offset=offset, batches=batches)
+
+    def report(self, acknowledged, **fields):
+        report = self.lease | {"acknowledged": acknowledged, "delivered": acknowledged} | fields
+        return self.call("heartbeat", reports=[report])

@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import re
 
 from lazydata.errors import LazyDataError
 from lazydata.service.ledger import Ledger, digest
@@ -17,7 +18,7 @@ class Gate:
     """Open only on loopback, and only while there is no shared token and none was ever issued."""
 
     def __init__(self, host: str, shared_token: str | None, ledger: Ledger) -> None:
-        self._shared = digest(shared_token) if shared_token else None
+        self._shared = digest(checked_token(shared_token)) if shared_token else None
         self._ledger = ledger
         if not _is_loopback(host) and not self._shared and not ledger.has_tokens:
             raise LazyDataError(
@@ -35,6 +36,12 @@ class Gate:
         if (name := self._ledger.owner_of(token)) is None:
             raise Refused("the token is missing, wrong or revoked")
         return name
+
+
+def checked_token(token: object) -> str:
+    if not (isinstance(token, str) and re.fullmatch(r"[!-~]{1,1024}", token)):
+        raise LazyDataError("the token is not usable; it must be ASCII with no spaces or line breaks")
+    return token
 
 
 def _is_loopback(host: str) -> bool:

@@ -34,11 +34,13 @@ class Builder:
 
     def cursor(self, record: LaneRecord, offset: int) -> Cursor:
         # Usually known, and then a heartbeat does not wait for a fetch that is building.
-        found = self._cursors.get(offset) if self._fence == record.fence else None
-        if found is None:
-            with self._lock:
-                found = self._seek(record, offset).cursor
+        if (found := self._known(record, offset)) is None:
+            with self._lock:  # After a restart, the fetch that held the lock has often just passed this offset.
+                found = self._known(record, offset) or self._seek(record, offset).cursor
         return found()
+
+    def _known(self, record: LaneRecord, offset: int) -> Callable[[], Cursor] | None:
+        return self._cursors.get(offset) if self._fence == record.fence else None
 
     def _seek(self, record: LaneRecord, offset: int) -> Tap:
         if record.fence < self._fence:

@@ -15,7 +15,7 @@ import tenacity
 from pyarrow import flight
 
 from lazydata.errors import Closed, LazyDataError
-from lazydata.service.access import TOKEN_VARIABLE
+from lazydata.service.access import TOKEN_VARIABLE, checked_token
 from lazydata.service.wire import Message
 
 _Reply = TypeVar("_Reply", bound=pydantic.BaseModel)
@@ -37,9 +37,8 @@ class Endpoint:
     def checked(cls, address: str, token: str | None, tls_ca: str | os.PathLike[str] | None) -> "Endpoint":
         if not isinstance(address, str) or not _ADDRESS.fullmatch(address):
             raise LazyDataError("the address must look like grpc://host:port, or grpc+tls://host:port")
-        token = token or os.environ.get(TOKEN_VARIABLE) or None
-        if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]{1,1024}", token)):
-            raise LazyDataError("the token is not usable; it must be ASCII with no spaces or line breaks")
+        token = token or os.environ.get(TOKEN_VARIABLE)
+        token = checked_token(token) if token else None
         if tls_ca is not None and not address.startswith("grpc+tls:"):
             raise LazyDataError("a certificate was given, but the address is not encrypted; write grpc+tls://")
         try:
@@ -72,7 +71,8 @@ class Channel:
         patience = 0 if once else self._patience if self._reached else min(self._patience, FIRST_CONTACT_SECONDS)
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_is_passing),
-            stop=tenacity.stop_after_delay(patience),
+            # A peer that was frozen in a call for longer than its patience has not yet tried at all.
+            stop=tenacity.stop_after_delay(patience) & tenacity.stop_after_attempt(1 if once else 2),
             wait=tenacity.wait_random_exponential(0.1, max=1),
             sleep=self._pause,
             reraise=True,
@@ -84,6 +84,10 @@ class Channel:
             if "error" in (fields := json.loads(first.to_pybytes())):
                 raise LazyDataError(f"the server at {self._address} says: {fields['error']!r}")
             return reply.model_validate(fields, strict=False), rest
+        except pydantic.ValidationError:
+            raise LazyDataError(
+                f"the answer of {self._address} is not understood; use the same release of lazydata on both sides"
+            ) from None
         except flight.FlightUnauthenticatedError:
             raise LazyDataError(
                 f"the server at {self._address} refused the token as missing, wrong or revoked; "

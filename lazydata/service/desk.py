@@ -141,7 +141,8 @@ class Desk:
 
     def _checked_cursor(self, record: LaneRecord, report: wire.Report) -> Cursor:
         """The cursor that a report moves its lane to; None if it moves nothing."""
-        if report.acknowledged > report.delivered or (report.delivered > record.sent and not self._settings.peers_read):
+        possible = record.acknowledged + wire.MAX_CLAIM if self._settings.peers_read else record.sent
+        if not report.acknowledged <= report.delivered <= possible:
             raise LazyDataError(f"a report on lane {record.lane} claims more than was sent or delivered")
         if report.ending == "finish" and not self._may_finish(record, report):
             raise LazyDataError(f"lane {record.lane} is not at its end")
@@ -152,9 +153,11 @@ class Desk:
         plan = self._job.plan
         if report.cursor is None or not fits(plan, report.cursor):
             raise LazyDataError(f"the cursor for lane {record.lane} does not match the recipe")
+        if _largest(report.cursor) > wire.MAX_CURSOR_NUMBER:
+            raise LazyDataError(f"the cursor for lane {record.lane} is further on than any run gets")
         before, after = source_cursors(plan, json.loads(record.cursor)), source_cursors(plan, report.cursor)
         for (_, old, _), (_, new, _) in zip(before, after, strict=True):
-            if new < old or new[0] >= (self._job.epochs or 2**62):
+            if new < old or (self._job.epochs is not None and new[0] >= self._job.epochs):
                 raise LazyDataError(f"the cursor for lane {record.lane} goes backwards or past the last epoch")
         return report.cursor
 
@@ -162,3 +165,7 @@ class Desk:
         if self._job.epochs is None or report.acknowledged < max(report.delivered, record.sent):
             return False
         return self._settings.peers_read or not self._builders.of(record.lane).batches(record, report.acknowledged, 1)
+
+
+def _largest(cursor: Cursor) -> int:
+    return max(map(_largest, cursor)) if isinstance(cursor, list) else cursor or 0

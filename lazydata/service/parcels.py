@@ -23,7 +23,12 @@ _FETCH_SECONDS = 300  # The first call on a lane may wait for a whole shuffle wi
 class Fetcher:
     def __init__(self, tenant: Tenant, batch_size: int) -> None:
         self._tenant, self._batch_size = tenant, batch_size
-        self.forms = [Form(Layout.from_json(layout) if layout else None, task) for layout, task in tenant.hello.forms]
+        try:
+            self.forms = [Form(Layout.from_json(own) if own else None, task) for own, task in tenant.hello.forms]
+        except (KeyError, TypeError, ValueError):
+            raise LazyDataError(
+                "the server's batches have an unknown layout; use the same release of lazydata on both sides"
+            ) from None
         for layout in {form.layout for form in self.forms if form.layout}:
             layout.prepare()
 
