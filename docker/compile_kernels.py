@@ -72,7 +72,8 @@ def run_tasks(folder: Path) -> None:
 
 
 def run_tfrecord(folder: Path) -> None:
-    columns = {"text": [TEXT] * 16, "ids": [[1, 300]] * 16, "weights": [[0.5]] * 16}
+    long_text = TEXT * 2000  # Makes several blocks, so that a lane has to search for its first record.
+    columns = {"text": [long_text] * 16, "ids": [[1, 300]] * 16, "weights": [[0.5]] * 16}
     write_tfrecord(folder / "rows.tfrecord", [pa.record_batch(columns)])
     drain(ld.source(folder / "rows.tfrecord"))
 
