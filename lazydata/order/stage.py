@@ -92,6 +92,7 @@ class Run:
     def counts(self, of_lanes: Iterable[Counter[str]]) -> Counter[str]:
         """The lanes' counts with those of fetching. Each is copied in one step, as other threads may be adding."""
         total = Counter({f"fetch.{name}": count for name, count in dict(self.session.counts).items()})
+        total.update({f"dropped.{name}": count for name, count in dict(self.session.damage).items()})
         for counts in of_lanes:
             total.update(dict(counts))
         return total

@@ -39,6 +39,8 @@ class Session:
         self.batches = Cache(_clamp(readers * 32 * MB, 32 * MB, 256 * MB))
         self.decoders = Cache(640 * MB)
         self.counts: Counter[str] = Counter(bytes_fetched=0, requests=0, retries=0)
+        self.damage: Counter[str] = Counter()
+        self._damaged_places: set[int] = set()
         self._closed = False
         self._changed = threading.Condition()
         self._threads: list[threading.Thread] = []
@@ -53,6 +55,14 @@ class Session:
     def count(self, name: str, amount: int = 1) -> None:
         with self._changed:
             self.counts[name] += amount
+
+    def note_damage(self, place: int, lost: str) -> bool:
+        """Count a damaged place, unless it was met before. Returns whether it is new."""
+        with self._changed:
+            if is_new := place not in self._damaged_places:
+                self._damaged_places.add(place)
+                self.damage[f"damaged_{lost}"] += 1
+            return is_new
 
     def sleep(self, seconds: float) -> None:
         with self._changed:
