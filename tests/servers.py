@@ -98,7 +98,8 @@ class RawPeer:
         self.identity = {"run": self.send("hello", b"")["run"], "peer": secrets.token_hex(16)}
 
     def send(self, verb, body):
-        return json.loads(list(self.client.do_action(flight.Action(verb, body)))[0].body.to_pybytes())
+        reply, *_ = self.client.do_action(flight.Action(verb, body))
+        return json.loads(reply.body.to_pybytes())
 
     def call(self, verb, **fields):
         return self.send(verb, json.dumps(self.identity | fields).encode())

@@ -114,6 +114,13 @@ def numbers_replaced(cursor, number):
         yield from ([*cursor[:index], new, *cursor[index + 1 :]] for new in numbers_replaced(part, number))
 
 
+def in_epoch(cursor, epoch):
+    """`cursor` with its source's part, the only list of four, moved to the start of `epoch`."""
+    if not isinstance(cursor, list):
+        return cursor
+    return [epoch, 0, 0, 0] if len(cursor) == 4 else [in_epoch(part, epoch) for part in cursor]
+
+
 def honest_cursor(address):
     with ld.connect(address, 4) as loader:
         take(loader, 24)
@@ -130,8 +137,8 @@ def test_lying_reports_are_refused(recipe):
         offset = liar.acquire()["offset"]
         for cursor in None, "x", {}, [], [late], *numbers_replaced(late, -1), *numbers_replaced(late, 2**70):
             assert "does not match" in liar.report(offset + 1, cursor=cursor)["error"]
-        assert "past the last epoch" in liar.report(offset + 1, cursor=next(numbers_replaced(late, 1)))["error"]
-        for cursor in numbers_replaced(late, 2**62 - 1):
+        assert "past the last epoch" in liar.report(offset + 1, cursor=in_epoch(late, 1))["error"]
+        for cursor in numbers_replaced(late, 2**40):
             assert "further on" in liar.report(offset + 1, cursor=cursor)["error"]
         assert "claims more" in liar.report(2**62 - 1, cursor=late)["error"]
         assert "claims more" in liar.report(offset, delivered=2**62 - 1, ending="release")["error"]
@@ -144,14 +151,14 @@ def test_a_cursor_cannot_go_back_in_a_source(recipe):
     with in_process(recipe, peers_read=True, lanes=1) as address:
         honest, liar = honest_cursor(address), RawPeer(address)
         offset = liar.acquire()["offset"]
-        assert liar.report(offset + 1, cursor=next(numbers_replaced(honest, 5))) == {"lost": []}
+        assert liar.report(offset + 1, cursor=in_epoch(honest, 5)) == {"lost": []}
         assert "backwards" in liar.report(offset + 2, cursor=honest)["error"]
 
 
 def test_a_far_fetched_cursor_does_not_stop_the_next_holder(recipe):
     with in_process(recipe, peers_read=True, lanes=1) as address:
         honest = honest_cursor(address)
-    for cursor in numbers_replaced(honest, 2**53):
+    for cursor in numbers_replaced(honest, 2**32):
         recipe.with_suffix(".ledger").unlink()
         with in_process(recipe, peers_read=True, lanes=1) as address:
             liar = RawPeer(address)

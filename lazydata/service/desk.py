@@ -153,9 +153,10 @@ class Desk:
         plan = self._job.plan
         if report.cursor is None or not fits(plan, report.cursor):
             raise LazyDataError(f"the cursor for lane {record.lane} does not match the recipe")
-        if _largest(report.cursor) > wire.MAX_CURSOR_NUMBER:
-            raise LazyDataError(f"the cursor for lane {record.lane} is further on than any run gets")
-        before, after = source_cursors(plan, json.loads(record.cursor)), source_cursors(plan, report.cursor)
+        stored = json.loads(record.cursor)
+        if _largest(report.cursor) > _largest(stored) + wire.MAX_CLAIM:
+            raise LazyDataError(f"the cursor for lane {record.lane} is further on than one report can take it")
+        before, after = source_cursors(plan, stored), source_cursors(plan, report.cursor)
         for (_, old, _), (_, new, _) in zip(before, after, strict=True):
             if new < old or (self._job.epochs is not None and new[0] >= self._job.epochs):
                 raise LazyDataError(f"the cursor for lane {record.lane} goes backwards or past the last epoch")

@@ -18,9 +18,8 @@ MAX_MESSAGE_BYTES = 1 << 20
 MAX_FETCH_ITEMS = 8192
 MAX_UNACKNOWLEDGED = 1 << 18
 MAX_LEASES = 16
-# These keep the ledger's sums, and the counts of a lane's next holder, far from overflow.
+# The most that one report adds. It keeps the ledger's sums, and the counts of a lane's next holder, far from overflow.
 MAX_CLAIM = 1 << 32
-MAX_CURSOR_NUMBER = 1 << 53
 
 Count = Annotated[int, Field(ge=0, lt=2**62)]
 
