@@ -4,7 +4,7 @@ import difflib
 import glob
 import inspect
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +13,8 @@ import pydantic
 import yaml
 
 from lazydata.errors import LazyDataError
+from lazydata.plain_yaml import read_yaml
+from lazydata.sources.formats import FORMATS
 from lazydata.sources.hub import HubSplit
 from lazydata.sources.source import is_hub_repo
 from lazydata.stream import Stream, mix, source, weights_by_size
@@ -39,21 +41,31 @@ class _Strict(pydantic.BaseModel):
         return fields
 
 
-class _Task(_Strict):
-    model_config = pydantic.ConfigDict(extra="allow")
+class _Open(_Strict):
+    """Further keys are options for a task or a format."""
 
+    model_config = pydantic.ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, str | list[str] | None]
+
+
+class _Task(_Open):
     name: str
     tokenizer: str
     keep: list[str] = []
 
 
-class _Source(_Strict):
+class _Source(_Open):
     path: str | list[str]
     config: str | None = None
     split: str = "train"
     columns: list[str] | dict[str, str] | None = None
     format: str | None = None
     revision: str | None = None
+    on_error: str | None = None
+    max_errors: int | None = None
+    patience: float | None = None
+    cache: str | None = None
+    cache_bytes: int | None = None
     weight: float | None = None
     dataset: str | None = None
     task: _Task | None = None
@@ -68,7 +80,7 @@ class _Mix(_Strict):
 
 
 class _Recipe(_Strict):
-    version: Literal[1] = 1
+    version: int = pydantic.Field(1, ge=1, le=1)
     sources: dict[str, _Source] = pydantic.Field(min_length=1)
     mix: _Mix = _Mix()
     task: _Task | None = None
@@ -85,6 +97,8 @@ def portable(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The recipe at `path` as plain data for other machines, each source pinned to its present commit."""
     with _naming(f"the recipe {path}"):
         recipe = _read(path)
+        for entry in recipe.sources.values():
+            entry.cache = None  # The server's own folder.
         _require_hub(recipe, Path(path).parent)
         for entry in recipe.sources.values():
             entry.revision = HubSplit(str(entry.path), entry.config, entry.split, entry.revision, None).commit()
@@ -102,7 +116,7 @@ def from_portable(fields: dict[str, Any]) -> Stream:
 def _read(path: str | os.PathLike[str]) -> _Recipe:
     try:
         with open(path, "rb") as file:
-            return _Recipe.model_validate(yaml.safe_load(file))
+            return _Recipe.model_validate(read_yaml(file))
     except OSError as error:
         raise LazyDataError(f"it cannot be read ({error.strerror}); check the path") from error
 
@@ -121,6 +135,8 @@ def _naming(recipe: str) -> Iterator[None]:
 
 
 def _require_hub(recipe: _Recipe, folder: Path) -> None:
+    if any(entry.cache is not None for entry in recipe.sources.values()):
+        raise LazyDataError("it names a cache folder, and a recipe from another machine may not write on this one")
     tasks = filter(None, [recipe.task, *(entry.task for entry in recipe.sources.values())])
     for name in [*(entry.path for entry in recipe.sources.values()), *(task.tokenizer for task in tasks)]:
         if not (isinstance(name, str) and is_hub_repo(name)) or os.path.lexists(folder / name):
@@ -162,18 +178,36 @@ def _weights(recipe: _Recipe, streams: dict[str, Stream]) -> dict[str, float] | 
 
 def _source(entry: _Source, folder: Path) -> Stream:
     what = _place(entry.path, folder) if isinstance(entry.path, str) else [_place(p, folder) for p in entry.path]
-    return source(what, **entry.model_dump(exclude={"path", "weight", "dataset", "task"}))
+    options = entry.model_dump(exclude={"path", "weight", "dataset", "task"}, exclude_none=True)
+    if entry.cache is not None:
+        options["cache"] = folder / os.path.expanduser(entry.cache)
+    known = {name: form.layout for form in FORMATS.values() for name in form.options}
+    for name, value in (entry.model_extra or {}).items():
+        if name not in known:
+            raise LazyDataError(f"sources: {_unknown('key', name, [*_Source.model_fields, *known])}")
+        options[name] = _typed(known[name], name, value)
+    return source(what, **options)
 
 
 def _task(entry: _Task, folder: Path) -> Task:
     if (kind := TASKS.get(entry.name.lower())) is None:
         raise LazyDataError(f"task.name: {_unknown('task', entry.name, TASKS)}")
-    options, known = entry.model_extra or {}, inspect.signature(kind).parameters
-    for option in options:
-        if option not in known:
-            raise LazyDataError(f"task: {_unknown('key', option, known)}")
+    options, known = {}, inspect.signature(kind).parameters
+    for name, value in (entry.model_extra or {}).items():
+        if name not in known:
+            raise LazyDataError(f"task: {_unknown('key', name, known)}")
+        options[name] = _typed(kind, name, value)
     local = folder / os.path.expanduser(entry.tokenizer)
     return kind(str(local) if local.exists() else entry.tokenizer, **options)  # type: ignore[call-arg]
+
+
+def _typed(function: Callable[..., Any], name: str, value: Any) -> Any:
+    """The text of an option, as the type that `function` declares for it."""
+    parameter = inspect.signature(function).parameters.get(name)
+    try:
+        return value if parameter is None else pydantic.TypeAdapter(parameter.annotation).validate_python(value)
+    except pydantic.ValidationError as error:
+        raise LazyDataError(f"{name}: {value!r} is not usable: {error.errors()[0]['msg']}") from None
 
 
 def _place(what: str, folder: Path) -> str:

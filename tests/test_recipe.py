@@ -44,11 +44,14 @@ def test_a_recipe_with_one_source_needs_no_weight(folder):
     ("right", "wrong", "message"),
     [
         ("shuffle:", "shufle:", "'shufle'; did you mean 'shuffle'"),
-        ("weight: 0.23", "wieght: 0.23", r"sources\.wiki.*did you mean 'weight'"),
+        ("weight: 0.23", "wieght: 0.23", r"sources.*did you mean 'weight'"),
         (", weight: 0.23", "", "one weight for each"),
         ("max_length", "max_lenght", "did you mean 'max_length'"),
         ("name: sop", "name: sopp", "did you mean 'sop'"),
         ("shuffle: 100", "shuffle: [", "not valid YAML"),
+        ("  web:", "  wiki:", "'wiki' is given twice"),
+        ("max_length: 64", "max_length: long", "max_length: 'long'"),
+        pytest.param("shuffle: 100", "shuffle: " + "[" * 5000, "nested too deeply", id="deep"),
         ("shuffle: 100", "version: 2", "version"),
         ("shuffle: 100", "shuffle: !!python/object/apply:os.getpid []", "not valid YAML"),
     ],
@@ -56,6 +59,20 @@ def test_a_recipe_with_one_source_needs_no_weight(folder):
 def test_mistakes_are_named(folder, right, wrong, message):
     with pytest.raises(ld.LazyDataError, match=message):
         loaded(folder, RECIPE.replace(right, wrong))
+
+
+@pytest.mark.parametrize("name", ["no", "2024-01-01", "1.10", "007", "NA"])
+def test_text_that_looks_like_something_else_stays_text(tmp_path, name):
+    (tmp_path / name).mkdir()
+    (tmp_path / name / "rows.jsonl").write_text(f'{{"{name}": "found"}}')
+    loader = loaded(tmp_path, f"sources:\r\n  {name}: {{path: {name}, columns: [{name}]}}").batches(1, epochs=1)
+    assert take(loader) == [{name: ["found"]}]
+    assert list(loader.stats()["sources"]) == [name]
+
+
+def test_another_encoding_is_named(folder):
+    with pytest.raises(ld.LazyDataError, match="save it as UTF-8"):
+        loaded(folder, "# café" + RECIPE, "cp1252")
 
 
 def test_a_missing_recipe_is_named(tmp_path):

@@ -6,6 +6,7 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -77,7 +78,8 @@ class Loader(IterableDataset):
     def load_state_dict(self, state: State) -> None:
         """Go on from a merged state, or from this rank's own state on the same number of ranks."""
         if isinstance(state, dict) and set(state) == {_PACKED}:
-            state = json.loads(state[_PACKED])
+            with suppress(TypeError, ValueError):  # What does not unpack is refused below.
+                state = json.loads(state[_PACKED])
         position = restore(state, self._job.plan, recipe=self._job.recipe, batch_size=self._job.batch_size)
         if self._job.lanes not in (None, len(position.places)):
             raise LazyDataError(

@@ -101,4 +101,4 @@ def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
 
 def is_count(value: object) -> bool:
     """Whether `value` can be one of the numbers in a cursor."""
-    return type(value) is int and 0 <= value < 2**62
+    return type(value) is int and 0 <= value < 2**48  # Beyond this, the times of a mix would lose their precision.

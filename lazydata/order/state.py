@@ -1,6 +1,7 @@
 """Positions as plain JSON: writing, checking, reading and merging loader states."""
 
 import copy
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -32,7 +33,7 @@ def fingerprint(plan: Stage, **settings: Any) -> dict[str, Any]:
 
 
 def dump(position: Position, *, recipe: dict[str, Any], epoch: int, batch_size: int) -> State:
-    return {
+    state = {
         "version": STATE_VERSION,
         "order": ORDER_VERSION,
         "recipe": dict(recipe),
@@ -47,6 +48,7 @@ def dump(position: Position, *, recipe: dict[str, Any], epoch: int, batch_size: 
         "owed": position.owed,
         "lanes": [[place.slot, place.taken, place.cursor()] for place in position.places],
     }
+    return state | {"checksum": _checksum(state)}
 
 
 def restore(state: State, plan: Stage, *, recipe: dict[str, Any], batch_size: int) -> Position:
@@ -93,7 +95,7 @@ def merge_states(states: Iterable[State]) -> State:
     lanes = [max(places, key=lambda place: place[:2]) for places in zip(*(s["lanes"] for s in states), strict=True)]
     merged = first | {"reader": ALONE.number, "readers": ALONE.readers, "step": 0, "owed": None, "lanes": lanes}
     merged |= {"slot": _common_slot(states), "ended": all(s["ended"] for s in states), "repeats": dict(repeats)}
-    return copy.deepcopy(merged)
+    return copy.deepcopy(merged) | {"checksum": _checksum(merged)}
 
 
 def _common_slot(states: list[State]) -> int:
@@ -141,6 +143,14 @@ def _check_shape(state: State) -> None:
             raise _damaged(f"'{name}' is missing or wrong")
     if state["reader"] >= state["readers"]:
         raise _damaged("'reader' is not below 'readers'")
+    if state.get("checksum") != _checksum(state):
+        raise _damaged("its position does not match its checksum")
+
+
+def _checksum(state: State) -> int:
+    """Any number is a possible position, so only this tells an altered one."""
+    position = [state[name] for name in (*_COUNTS, "ended", "owed", "lanes")]
+    return zlib.crc32(repr([position, sorted(state["repeats"].items())]).encode())
 
 
 def _is_place(place: Any, lane: int, lanes: int) -> bool:
