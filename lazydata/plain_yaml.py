@@ -1,4 +1,4 @@
-"""YAML in which text stays text: `no`, `2024-01-01` and `1.10` are what they look like until a schema says otherwise."""
+"""YAML in which text stays text: `no`, `2024-01-01` and `1.10` are strings until a schema says otherwise."""
 
 from typing import IO, Any
 
