@@ -24,6 +24,7 @@ from sop import BATCH_SIZE, LENGTH, SHUFFLE, WEIGHTS, copy_corpora
 LANES = 8
 CROWD_THREADS = 16
 CROWD_BATCH_SIZE = 4
+JOIN_THREADS = 4
 JOIN_PERIODS = 2
 BEATS_PER_LEASE = 4  # As an idle `ld.connect` does.
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "LAZYDATA_TOKEN": secrets.token_hex(16)}
@@ -111,12 +112,16 @@ class SimulatedPeer:
 
 
 def run_crowd(meter: Meter, address: str, server: int, size: int, lease_seconds: float, periods: int) -> Figures:
-    """Peers join one by one, for at most two lease periods. Then they all hold on for `periods` more."""
+    """Peers join for at most two lease periods. Then they all hold on for `periods` more."""
     from lazydata.service.wire import Status
 
     peers: list[SimulatedPeer] = []
     interval, start, before = lease_seconds / BEATS_PER_LEASE, time.monotonic(), cpu_seconds(server)
     beats, done = (JOIN_PERIODS + periods + 1) * BEATS_PER_LEASE, threading.Event()
+
+    def join(_: int) -> None:
+        if meter.seconds < JOIN_PERIODS * lease_seconds:
+            peers.append(SimulatedPeer(address, beats))
 
     def drive(thread: int) -> None:
         for beat in range(beats):
@@ -131,8 +136,8 @@ def run_crowd(meter: Meter, address: str, server: int, size: int, lease_seconds:
     with ThreadPoolExecutor(CROWD_THREADS) as pool:
         drivers = pool.map(drive, range(CROWD_THREADS))
         try:
-            while len(peers) < size and meter.seconds < JOIN_PERIODS * lease_seconds:
-                peers.append(SimulatedPeer(address, beats))
+            with ThreadPoolExecutor(JOIN_THREADS) as door:
+                list(door.map(join, range(size)))
             join_seconds, memory = meter.seconds, [process.memory_info().rss / 1e6]
             for _ in range(periods):
                 time.sleep(lease_seconds)
