@@ -17,6 +17,8 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from transformers import PreTrainedTokenizerFast
 
 import lazydata as ld
+from lazydata.service.desk import Settings
+from lazydata.service.server import serving
 from lazydata.sources.tfrecord_writer import write_tfrecord
 
 TEXT = "The river rises in June. Dr. Sen rows to the market! নদীর জল বাড়ে। Who comes back? Nobody knows. " * 4
@@ -71,6 +73,17 @@ def run_tasks(folder: Path) -> None:
             drain(rows.build(task).shuffle(8))
 
 
+def run_service(folder: Path) -> None:
+    """Arrays that came over the network are read-only, which to Numba is another type."""
+    tokenizer_of_each_kind()[0].save_pretrained(folder / "tokenizer")
+    for task in "sop", "mlm", "qa", "seq2seq", "causal":
+        recipe = folder / f"{task}.yaml"
+        recipe.write_text(f"sources: {{rows: {{path: rows.parquet}}}}\ntask: {{name: {task}, tokenizer: ./tokenizer}}")
+        server = serving(recipe, recipe.with_suffix(".ledger"), Settings(lanes=1, epochs=1))
+        with server as (address, _), ld.connect(address, 4) as loader:
+            list(loader)
+
+
 def run_tfrecord(folder: Path) -> None:
     long_text = TEXT * 2000  # Makes several blocks, so that a lane has to search for its first record.
     columns = {"text": [long_text] * 16, "ids": [[1, 300]] * 16, "weights": [[0.5]] * 16}
@@ -94,6 +107,7 @@ def is_cached(kernel: Dispatcher) -> bool:
 def main() -> None:
     with TemporaryDirectory() as folder:
         run_tasks(Path(folder))
+        run_service(Path(folder))
         run_tfrecord(Path(folder))
     found = kernels()
     if missing := sorted(f"{kernel.__module__}.{kernel.__name__}" for kernel in found if not is_cached(kernel)):
