@@ -1,12 +1,14 @@
 """Picks and renames columns, and gives them the types that later stages rely on."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lazydata.errors import LazyDataError, RowError
+from lazydata.sources.limits import MAX_DOCUMENT_BYTES, TOO_LARGE
 from lazydata.sources.utf8 import is_utf8
 
 ColumnChoice = str | Sequence[str] | Mapping[str, str] | None
@@ -24,6 +26,10 @@ def require(wanted: Iterable[str] | None, present: Sequence[str]) -> None:
                 f"has no column {name!r}; its columns are {list(present)}. "
                 f"Name one of those, or rename it as in columns={example}"
             )
+
+
+def _refuse_row(row: int, cause: str) -> None:
+    raise RowError(cause, row)
 
 
 @dataclass(frozen=True)
@@ -70,34 +76,51 @@ class Columns:
                 )
         return Columns(tuple((stored[name], name) for name in names))
 
-    def deliver(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """The chosen columns under their new names, with text as `large_string` that is valid UTF-8."""
+    def deliver(self, batch: pa.RecordBatch, bad_row: Callable[[int, str], None] = _refuse_row) -> pa.RecordBatch:
+        """The chosen columns under their new names, with text as `large_string` that is valid UTF-8.
+
+        `bad_row` gets the index and the fault of each unusable row. If it returns, the row is left out.
+        """
         if self.pairs == ():
             return batch.select([])
         pairs = self.pairs or [(name, name) for name in batch.schema.names]
         require(self.stored, batch.schema.names)
         if not pairs:
             return batch
-        arrays = [_plain(batch.column(stored), stored) for stored, _ in pairs]
-        return pa.RecordBatch.from_arrays(arrays, [delivered for _, delivered in pairs])
+        arrays = [_plain(batch.column(stored)) for stored, _ in pairs]
+        faults = dict(
+            fault for (stored, _), array in zip(pairs, arrays, strict=True) for fault in _faults(array, stored)
+        )
+        for row in sorted(faults):
+            bad_row(row, faults[row])
+        batch = pa.RecordBatch.from_arrays(arrays, [delivered for _, delivered in pairs])
+        return batch.filter(pa.array([row not in faults for row in range(len(batch))])) if faults else batch
 
 
-def _plain(column: pa.Array, name: str) -> pa.Array:
+def _plain(column: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(column.type):
         column = _widened(column.dictionary).take(column.indices)
-    column = _widened(column)
-    if not _is_valid(column):
-        # The scan by rows runs only on the way to an error.
-        row = next((row for row in range(len(column)) if not _is_valid(pa.concat_arrays([column[row : row + 1]]))), 0)
-        raise RowError(f"column {name!r} is not valid UTF-8; convert the data to UTF-8 or remove the row", row)
-    return column
+    return _widened(column)
+
+
+def _faults(column: pa.Array, name: str) -> Iterator[tuple[int, str]]:
+    # The scans by rows run only where something is wrong.
+    if column.type == pa.large_string() and column.nbytes > MAX_DOCUMENT_BYTES:
+        sizes = pc.binary_length(column).fill_null(0).to_pylist()
+        yield from ((row, TOO_LARGE) for row, size in enumerate(sizes) if size > MAX_DOCUMENT_BYTES)
+    if not is_valid(column):
+        for row in range(len(column)):
+            if not is_valid(pa.concat_arrays([column[row : row + 1]])):
+                yield row, f"column {name!r} is not valid UTF-8; convert the data to UTF-8 or remove the row"
 
 
 def _widened(column: pa.Array) -> pa.Array:
     return column.cast(pa.large_string()) if column.type in (pa.string(), pa.string_view()) else column
 
 
-def _is_valid(column: pa.Array) -> bool:
+def is_valid(column: pa.Array) -> bool:
+    """Whether all the text in a column, at any depth, is UTF-8."""
+    column = _widened(column)
     if column.type == pa.large_string():
         return is_utf8(column)
     try:

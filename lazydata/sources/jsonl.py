@@ -2,23 +2,27 @@
 
 import json
 import re
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from lazydata.errors import LazyDataError, RowError
-from lazydata.sources.columns import require
-from lazydata.sources.files import Handle, shown
+from lazydata.sources.columns import is_valid, require
+from lazydata.sources.damage import damaged
+from lazydata.sources.files import Handle
+from lazydata.sources.limits import MAX_NESTING, TOO_DEEP, is_too_deep
 from lazydata.sources.lines import Lines
 from lazydata.sources.session import KB, MB
 
 _SAMPLE_BYTES = 64 * KB
 _STARTS_WITH_OBJECT = re.compile(rb"\s*\{")
+_SURROGATE, _ESCAPED_BYTE = re.compile("[\ud800-\udfff]"), re.compile("[\udc80-\udcff]")
+_NOT_UTF8 = "the line is not valid UTF-8; pass the file's encoding=, or remove the line"
 _NOT_CONVERTIBLE = (pa.ArrowException, OverflowError, UnicodeError, TypeError)
+_BadLine = Callable[[int, str], None]
 
 
 class JsonLinesLayout:
@@ -26,10 +30,10 @@ class JsonLinesLayout:
 
     nbytes = 4 * KB
 
-    def __init__(self, handle: Handle, columns: Sequence[str] | None) -> None:
+    def __init__(self, handle: Handle, columns: Sequence[str] | None, lines: Lines | None = None) -> None:
         self._handle = handle
         self._columns = columns
-        self._lines = Lines(handle)
+        self._lines = lines or Lines(handle)
         self.blocks = [None] * self._lines.block_count
         self._schema = pa.schema([])
         missing = set(columns or ())
@@ -65,11 +69,11 @@ class JsonLinesLayout:
         keys: dict[str, Any] = {}
         first = seen = 0
         for chunk in self._lines.chunks(0, 4 * _SAMPLE_BYTES, read_ahead=False):
-            try:
-                for number, line in _filled_lines(chunk):
-                    keys.update(_load(line, number))
-            except RowError as error:
-                raise self._broken(0, first, error) from None
+            rows, faults = _load_lines(chunk)
+            for number, cause in faults.items():
+                self._bad_line(0, first, number, cause)
+            for row in rows.values():
+                keys.update(row)
             first += chunk.count(b"\n")
             seen += len(chunk)
             if wanted <= keys.keys() or seen >= 4 * MB:
@@ -84,22 +88,25 @@ class JsonLinesLayout:
                 continue
             try:
                 table = _parse_with_arrow(chunk, self._schema, self._columns)
-            except pa.ArrowException:
+            except (pa.ArrowInvalid, pa.ArrowNotImplementedError, UnicodeError):
                 # Arrow names no line, and also refuses harmless things such as an unused column of mixed types.
-                try:
-                    table = _parse_by_line(chunk, self._schema, self._columns)
-                except RowError as error:
-                    raise self._broken(block, first, error) from None
-            yield from _with_columns(table, self._columns).to_batches()
+                table = _parse_by_line(chunk, self._schema, self._columns, partial(self._bad_line, block, first))
+            if self._handle.policy.on_error == "skip" and not all(map(_is_valid, table.columns)):
+                # Found later, on delivery, bad text could not be given its line: others may have been left out.
+                table = _parse_by_line(chunk, self._schema, self._columns, partial(self._bad_line, block, first))
+            yield from filter(len, _with_columns(table, self._columns).to_batches())
 
-    def _broken(self, block: int, first_line: int, error: RowError) -> LazyDataError:
-        place = self._lines.locate(block, first_line + error.index)
-        return LazyDataError(f"{shown(self._handle.file.location)}, {place}: {error}")
+    def _bad_line(self, block: int, first_line: int, number: int, cause: str) -> None:
+        damaged(self._handle, self._lines.locate(block, first_line + number), cause)
+
+
+def _is_valid(column: pa.ChunkedArray) -> bool:
+    return all(map(is_valid, column.chunks))
 
 
 def _parse_with_arrow(chunk: bytes, schema: pa.Schema, columns: Sequence[str] | None) -> pa.Table:
-    if not _STARTS_WITH_OBJECT.match(chunk):
-        raise pa.ArrowInvalid("not an object")
+    if not _STARTS_WITH_OBJECT.match(chunk) or is_too_deep(chunk):
+        raise pa.ArrowInvalid("not safe for Arrow")
     # Arrow reads on a thread of its own, which must not end up holding memory that belongs to Python.
     buffer = pa.allocate_buffer(len(chunk))
     memoryview(buffer).cast("B")[:] = chunk
@@ -132,25 +139,62 @@ def _without_dates(kind: pa.DataType) -> pa.DataType:
     return pa.string() if pa.types.is_timestamp(kind) else kind
 
 
-def _parse_by_line(chunk: bytes, schema: pa.Schema, columns: Sequence[str] | None) -> pa.Table:
-    """The slow parser. The index of its `RowError` is a line of the chunk."""
-    lines = _filled_lines(chunk)
-    rows = [_load(line, number) for number, line in lines]
-    keys = dict.fromkeys([*schema.names, *(key for row in rows for key in row)])
+def _parse_by_line(chunk: bytes, schema: pa.Schema, columns: Sequence[str] | None, bad_line: _BadLine) -> pa.Table:
+    """The slow parser. `bad_line` gets each faulty line of the chunk in order, and if it returns they are left out."""
+    rows, faults = _load_lines(chunk)
+    keys = dict.fromkeys([*schema.names, *(key for row in rows.values() for key in row)])
+    types = dict(zip(schema.names, schema.types, strict=True))
+    wanted = {name: types.get(name, pa.null()) for name in keys if columns is None or name in columns}
+    table = _table(list(rows.values()), wanted)
+    if table is None:
+        _find_misfits(list(rows.items()), wanted, faults)
+        kept = [row for number, row in rows.items() if number not in faults]
+        table = _table(kept, {name: kind for name, kind in wanted.items() if _is_text(name)})
+    for number in sorted(faults):
+        bad_line(number, faults[number])
+    if table is None:
+        raise pa.ArrowInvalid("the types of the rows do not go together")
+    return table
+
+
+def _table(rows: list[dict[str, Any]], types: dict[str, pa.DataType]) -> pa.Table | None:
     table = pa.table([pa.nulls(len(rows))], ["rows"]).select([])
-    for name in keys if columns is None else filter(keys.__contains__, columns):
-        expected = schema.field(name).type if name in schema.names else pa.null()
-        values = [row.get(name) for row in rows]
-        column = _column(values, expected)
-        if column is None:
-            bad = bisect_left(range(len(rows)), True, key=lambda row: _column(values[: row + 1], expected) is None)
-            raise RowError(
-                f"column {name!r} holds {ascii(values[bad])[:80]}, which is malformed or not of the type of the rows "
-                "before it; correct the line, or leave the column out with columns=",
-                lines[bad][0],
-            )
+    for name, expected in types.items():
+        column = _column([row.get(name) for row in rows], expected)
+        if column is None or not _is_text(name):
+            return None
         table = table.append_column(name, column)
     return table
+
+
+def _find_misfits(
+    rows: list[tuple[int, dict[str, Any]]], types: dict[str, pa.DataType], faults: dict[int, str]
+) -> None:
+    """Add to `faults` the lines that do not fit `types`, which widen with each line that does."""
+    columns = {name: _column([row.get(name) for _, row in rows], kind) for name, kind in types.items()}
+    misfits = [
+        name
+        for name, column in columns.items()
+        if column is None or (not _is_text(name) and any(name in row for _, row in rows))
+    ]
+    if not misfits:
+        types.update({name: column.type for name, column in columns.items() if column is not None})
+    elif len(rows) > 1:
+        _find_misfits(rows[: len(rows) // 2], types, faults)
+        _find_misfits(rows[len(rows) // 2 :], types, faults)
+    else:
+        (number, row), name = rows[0], misfits[0]
+        value = row[name]
+        faults[number] = (
+            _NOT_UTF8
+            if not _is_text(name) or (isinstance(value, str) and _ESCAPED_BYTE.search(value))
+            else f"column {name!r} holds {ascii(value)[:80]}, which is malformed or not of the type of the rows "
+            "before it; correct the line, or leave the column out with columns="
+        )
+
+
+def _is_text(name: str) -> bool:
+    return not _SURROGATE.search(name)
 
 
 def _column(values: list[Any], expected: pa.DataType) -> pa.Array | None:
@@ -173,16 +217,25 @@ def _filled_lines(chunk: bytes) -> list[tuple[int, bytes]]:
     return [(number, line) for number, line in enumerate(chunk.split(b"\n")) if line.strip()]
 
 
-def _load(line: bytes, number: int) -> dict[str, Any]:
+def _load_lines(chunk: bytes) -> tuple[dict[int, dict[str, Any]], dict[int, str]]:
+    """The objects of a chunk, and what is wrong with its other lines, both by line number."""
+    loaded = {number: _load(line) for number, line in _filled_lines(chunk)}
+    rows = {number: row for number, row in loaded.items() if isinstance(row, dict)}
+    return rows, {number: fault for number, fault in loaded.items() if isinstance(fault, str)}
+
+
+def _load(line: bytes) -> dict[str, Any] | str:
+    if len(line) > MAX_NESTING and is_too_deep(line):
+        return TOO_DEEP
+    # As with Arrow's parser, stray bytes matter only in a column that is needed.
+    text = line.decode(errors="surrogateescape")
     try:
-        row = json.loads(line.decode())
-    except UnicodeDecodeError:
-        raise RowError("the line is not valid UTF-8; convert the file to UTF-8 or remove the line", number) from None
-    except (ValueError, RecursionError) as error:
+        row = json.loads(text)
+    except ValueError as error:
+        if _ESCAPED_BYTE.search(text):
+            return _NOT_UTF8
         cause = f"{error.msg}: character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        raise RowError(
-            f"the line is not valid JSON ({cause}); correct or remove it. JSON Lines has one object to a line", number
-        ) from None
+        return f"the line is not valid JSON ({cause}); correct or remove it. JSON Lines has one object to a line"
     if not isinstance(row, dict):
-        raise RowError('the line is not a JSON object; write one object to a line, such as {"text": "..."}', number)
+        return 'the line is not a JSON object; write one object to a line, such as {"text": "..."}'
     return row

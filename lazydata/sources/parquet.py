@@ -7,7 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lazydata.sources.columns import require
+from lazydata.sources.damage import Damage
 from lazydata.sources.files import Handle, Range
+from lazydata.sources.limits import MAX_NESTING, TOO_DEEP, check_size
 from lazydata.sources.session import KB, MB
 
 # With a buffer, Arrow reads a column chunk page by page instead of whole.
@@ -26,12 +28,16 @@ class ParquetLayout:
             require(columns, footer.schema_arrow.names)
             paths = footer.reader.column_paths
         self._leaves = [leaf for leaf, path in enumerate(paths) if columns is None or path[0] in columns]
+        # A list takes up to three names in a path.
+        if any(len(paths[leaf]) > 3 * MAX_NESTING for leaf in self._leaves):
+            raise Damage.at(handle, None, TOO_DEEP)
         self.blocks = [self._metadata.row_group(group).num_rows for group in range(self._metadata.num_row_groups)]
         self._starts = [0, *accumulate(self.blocks)]
         self.nbytes = self._metadata.serialized_size + (4 + len(paths) * len(self.blocks)) * KB
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         stored_bytes = sum(chunk.total_uncompressed_size for chunk in self._chunks(block))
+        check_size(self._handle, f"{self.locate(block, 0)} or later", stored_bytes // max(self.blocks[block], 1))
         rows = self.blocks[block] * self._handle.session.batch_bytes // max(stored_bytes, 1)
         with self._handle.open(self._ranges(block)) as stored:
             reader = pq.ParquetFile(

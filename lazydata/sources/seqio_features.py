@@ -51,8 +51,7 @@ class SeqioLayout(TFRecordLayout):
         stored = super()._batch(run, kinds)
         if not self._features:
             return stored
-        with self._naming(run):
-            return pa.record_batch({name: _shaped(stored, feature) for name, feature in self._features.items()})
+        return pa.record_batch({name: _shaped(stored, feature) for name, feature in self._features.items()})
 
 
 def _length_columns(feature: Feature) -> list[str]:

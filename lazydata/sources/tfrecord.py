@@ -1,17 +1,19 @@
 """TFRecord files of `tf.Example` records: each feature is a column of lists."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import pyarrow as pa
 
 from lazydata.errors import RowError
 from lazydata.sources.columns import require
+from lazydata.sources.damage import damaged
 from lazydata.sources.files import Handle
 from lazydata.sources.session import KB, MB
 from lazydata.sources.tfrecord_blocks import Records, Run
 from lazydata.sources.tfrecord_examples import Examples
 
+_Result = TypeVar("_Result")
 _SAMPLE_BYTES = 64 * KB
 _MAX_SAMPLE_BYTES = 4 * MB
 
@@ -31,7 +33,7 @@ class TFRecordLayout:
         kinds = dict(self._kinds)
         # Small integers take several times the room once decoded.
         for run in self._records.runs(block, self._handle.session.batch_bytes // 2):
-            yield self._batch(run, kinds)
+            yield from self._around_faults(run, lambda part: self._batch(part, kinds))
 
     def decoder_bytes(self, block: int) -> int:
         session = self._handle.session
@@ -49,9 +51,8 @@ class TFRecordLayout:
 
     def _batch(self, run: Run, kinds: dict[str, int]) -> pa.RecordBatch:
         """The stored lists of a run. `kinds` learns what the run adds."""
-        with self._naming(run):
-            examples = Examples(run)
-            batch = examples.batch(self._columns, kinds)
+        examples = Examples(run)
+        batch = examples.batch(self._columns, kinds)
         kinds.update({name: examples.kind(name) for name in batch.schema.names if not kinds.get(name)})
         return batch
 
@@ -60,9 +61,8 @@ class TFRecordLayout:
         kinds: dict[str, int] = {}
         seen = 0
         for run in self._records.runs(0, _SAMPLE_BYTES, read_ahead=False):
-            with self._naming(run):
-                examples = Examples(run)
-                kinds.update({name: examples.kind(name) for name in examples.names() if not kinds.get(name)})
+            for found in self._around_faults(run, _kinds_in):
+                kinds.update({name: kind for name, kind in found.items() if not kinds.get(name)})
             seen = run.start_of(-1)
             if all(map(kinds.get, self._columns or ())) or seen >= _MAX_SAMPLE_BYTES:
                 break
@@ -70,9 +70,22 @@ class TFRecordLayout:
             require(self._columns, sorted(kinds))
         return kinds
 
-    @contextmanager
-    def _naming(self, run: Run) -> Iterator[None]:
-        try:
-            yield
-        except RowError as error:
-            raise self._records.fault(run.start_of(error.index), str(error)) from None
+    def _around_faults(self, run: Run, decode: Callable[[Run], _Result]) -> Iterator[_Result]:
+        """`decode` of the run, or of the parts between the records that it refuses if those are skipped."""
+        parts = [run]
+        while parts:
+            part = parts.pop()
+            try:
+                result = decode(part)
+            except RowError as error:
+                fault = error.index, str(error)
+            else:
+                yield result
+                continue
+            damaged(self._handle, self._records.place(part.start_of(fault[0])), fault[1])
+            parts += filter(len, [part.part(fault[0] + 1, len(part)), part.part(0, fault[0])])
+
+
+def _kinds_in(run: Run) -> dict[str, int]:
+    examples = Examples(run)
+    return {name: examples.kind(name) for name in examples.names()}

@@ -13,6 +13,7 @@ import numpy as np
 
 from lazydata.buffers import Offsets
 from lazydata.errors import LazyDataError
+from lazydata.sources.damage import Damage, skip
 from lazydata.sources.files import Handle, Range, shown
 from lazydata.sources.session import KB, MB
 from lazydata.sources.tfrecord_framing import (
@@ -31,7 +32,7 @@ _SEARCH_BYTES = 64 * KB
 _REPLACE = "replace the file, or if its name hides its format or compression, correct the name"
 
 
-class BadRecord(LazyDataError):
+class BadRecord(Damage):
     """Unlike a failed read, this says something about the bytes."""
 
 
@@ -48,6 +49,10 @@ class Run:
 
     def start_of(self, record: int) -> int:
         return self.position + int(self.bounds[record])
+
+    def part(self, start: int, stop: int) -> "Run":
+        bounds = self.bounds[start : stop + 1]
+        return Run(self.start_of(start), self.data[bounds[0] : bounds[-1]], bounds - bounds[0])
 
 
 class Records:
@@ -69,11 +74,15 @@ class Records:
         plan = self.plan(block) if read_ahead else []
         stop = (block + 1) * BLOCK_BYTES if block + 1 < self.block_count else self._size
         for run in self._follow(self._start(block), stop, run_bytes, plan):
-            if (damaged := first_damaged(run.data, run.bounds)) >= 0:
-                raise self.fault(run.start_of(damaged), f"the record does not match its checksum; {_REPLACE}")
+            sound, rest = [], run
+            while (damaged := first_damaged(rest.data, rest.bounds)) >= 0:
+                fault = self.fault(rest.start_of(damaged), f"the record does not match its checksum; {_REPLACE}")
+                skip(self._handle, fault, "rows")
+                sound.append(rest.part(0, damaged))
+                rest = rest.part(damaged + 1, len(rest))
             if run.start_of(-1) >= stop:
                 self._confirm_starts_after(block, run, plan)
-            yield run
+            yield from filter(len, [*sound, rest])
 
     def place(self, position: int) -> str:
         return f"byte {position}" + (" after decompression" if self._handle.file.compression else "")
@@ -122,10 +131,10 @@ class Records:
         for later in range(block + 1, min(end // BLOCK_BYTES + 1, self.block_count)):
             found = self._search(later, plan)
             if found is not None and found < end and self._is_unbroken(found, plan):
-                raise self.fault(
-                    last.start_of(-2),
-                    f"the record holds megabytes of other records from byte {found} on, so the file cannot be "
-                    "divided into blocks; compress it with gzip, and it is read as one",
+                raise LazyDataError(
+                    f"{shown(self._handle.file.location)}, {self.place(last.start_of(-2))}: the record holds megabytes "
+                    f"of other records from byte {found} on, so the file cannot be divided into blocks; "
+                    "compress it with gzip, and it is read as one"
                 )
             self._starts[later] = end
 

@@ -18,6 +18,7 @@ from numpy.lib import format as npy
 from lazydata.buffers import Offsets, list_array
 from lazydata.errors import LazyDataError
 from lazydata.sources.columns import require
+from lazydata.sources.damage import Damage
 from lazydata.sources.files import Handle, shown
 from lazydata.sources.session import KB
 
@@ -75,7 +76,7 @@ class TokenStore:
         self.group_starts = self._scan()
         """The number of tokens before every 256th row, and the total."""
         if self.group_starts[-1] != len(self._ids):
-            raise LazyDataError(
+            raise Damage(
                 f"the lengths in {shown(index)} add up to {self.group_starts[-1]:,}, but {shown(self.path)} holds "
                 f"{len(self._ids):,} ids; use two files that were written together"
             )
@@ -107,7 +108,7 @@ class TokenStore:
         for first in range(0, len(self), _SCAN_ROWS):
             lens = np.asarray(self._lens[first : first + _SCAN_ROWS]).astype(np.int64)
             if len(wrong := np.flatnonzero((lens < 0) | (lens >= 2**31))):
-                raise LazyDataError(
+                raise Damage(
                     f"{shown(self._index)} gives row {first + wrong[0]} the length {lens[wrong[0]]}; write it again"
                 )
             sums.append(np.add.reduceat(lens, np.arange(0, len(lens), _GROUP_ROWS)))
@@ -227,6 +228,7 @@ def _reading(path: str) -> Iterator[None]:
             f"{shown(path)} is missing; a token store needs <name>{IDS_ENDING} and <name>{INDEX_ENDING} side by side"
         ) from None
     except (OSError, ValueError, EOFError, RuntimeError, struct.error, zlib.error, zipfile.BadZipFile) as error:
-        raise LazyDataError(
+        kind = LazyDataError if getattr(error, "errno", None) else Damage
+        raise kind(
             f"cannot read {shown(path)} as part of a token store: {str(error)!r}; replace it or write the store again"
         ) from error

@@ -1,0 +1,85 @@
+"""Each read runs in a process of its own, which may grow by only so much memory."""
+
+import gzip
+import json
+import subprocess
+import sys
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from lazydata.sources.limits import MAX_NESTING, is_too_deep
+
+MB = 1 << 20
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the memory cap is Linux's RLIMIT_DATA")
+
+CAPPED = """
+import json, os, resource, sys
+import psutil, pyarrow as pa, pyarrow.compute as pc
+from lazydata.errors import LazyDataError
+from lazydata.sources.limits import is_too_deep
+from lazydata.sources.session import Session
+from lazydata.sources.source import make_source
+from lazydata.sources.utf8 import is_utf8
+
+is_too_deep(b"[" * 999), is_utf8(pa.array(["a"], pa.large_string()))
+cap = psutil.Process().memory_info().data + (int(sys.argv[1]) << 20)
+resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+for path in sys.argv[2:]:
+    session = Session()
+    try:
+        reader = make_source(path).open(session, None)
+        batches = (batch for block in range(len(reader.blocks(0))) for batch in reader.read(0, block, slice(0, None)))
+        print(sum(batch.nbytes for batch in batches))
+    except LazyDataError as error:
+        print(error)
+    session.close()
+"""
+
+
+def capped(megabytes, paths, monkeypatch):
+    monkeypatch.setenv("ARROW_DEFAULT_MEMORY_POOL", "system")  # The others reserve address space by the gigabyte.
+    done = subprocess.run([sys.executable, "-c", CAPPED, str(megabytes), *paths], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return dict(zip((path.name for path in paths), done.stdout.splitlines(), strict=True))
+
+
+def test_bombs_endless_lines_and_deep_nesting_are_refused_within_a_memory_cap(tmp_path, monkeypatch):
+    four_gigabytes = gzip.compress(b"a" * (16 * MB)) * 256
+    for name, head in {"a.jsonl": b'{"text": "', "a.json": b'[{"text": "', "a.txt": b"", "a.csv": b'text\n"'}.items():
+        (tmp_path / f"{name}.gz").write_bytes(gzip.compress(head) + four_gigabytes)
+    with open(tmp_path / "endless.jsonl", "wb") as sparse:
+        sparse.truncate(4096 * MB)
+    nested = b'{"a": ' + b"[" * MB + b"]" * MB + b"}"
+    (tmp_path / "deep.jsonl").write_bytes(nested)
+    (tmp_path / "deep.json").write_bytes(b"[" + nested + b"]")
+    for name, outcome in capped(800, sorted(tmp_path.iterdir()), monkeypatch).items():
+        assert name in outcome
+        assert ("100 levels" if "deep" in name else "256 MB") in outcome
+
+
+def test_a_50_mb_document_is_read_within_a_memory_cap(tmp_path, monkeypatch):
+    from lazydata.sources.tfrecord_writer import write_tfrecord
+
+    text = "word " * (10 * MB)
+    table = pa.table({"text": [text]})
+    pq.write_table(table, tmp_path / "a.parquet")
+    write_tfrecord(tmp_path / "a.tfrecord", table.to_batches())
+    with pa.ipc.new_stream(tmp_path / "a.arrow", table.schema) as writer:
+        writer.write_table(table)
+    row = json.dumps({"text": text})
+    for name, content in {"a.jsonl": row, "a.json": f"[{row}]", "a.txt": text, "a.csv": f"text\n{text}"}.items():
+        (tmp_path / name).write_text(content + "\n")
+    for name, outcome in capped(800, sorted(tmp_path.iterdir()), monkeypatch).items():
+        assert outcome.isdigit() and 0 <= int(outcome) - len(text) < 100, (name, outcome)
+
+
+def test_nesting_counts_brackets_outside_strings_only():
+    def nested(levels, inner):
+        return b"[" * levels + json.dumps(inner).encode() + b"]" * levels
+
+    assert not is_too_deep(nested(MAX_NESTING, '\\"' + "[{" * 500))
+    assert is_too_deep(nested(MAX_NESTING + 1, "]}" * 500))
+    assert is_too_deep(b'["\\\\", ' + nested(MAX_NESTING, 1) + b"]")
+    assert not is_too_deep(b'{"a": [1]}\n' * 1000)
