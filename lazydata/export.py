@@ -174,7 +174,7 @@ def _target(out: str | os.PathLike[str], format: str) -> Path:
     if named is None:
         return path / _FILE_NAMES[format]
     suffix = path.suffix.lower()
-    if named != format or (suffix in COMPRESSIONS and (format == "parquet" or suffix == ".zlib")):
+    if named != format or (suffix in COMPRESSIONS and (format == "parquet" or suffix in (".zlib", ".xz"))):
         raise LazyDataError(
             f"{shown(str(path))} is no name for {format}; name a folder, or a file such as {_FILE_NAMES[format]}"
         )

@@ -1,5 +1,7 @@
 """The file formats. To add one, write a module with a `Layout` and give it a line in `FORMATS`."""
 
+import codecs
+import difflib
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,10 +11,14 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError
-from lazydata.sources.files import COMPRESSIONS
+from lazydata.sources.arrow_ipc import ArrowLayout
+from lazydata.sources.delimited import csv_layout, tsv_layout
+from lazydata.sources.files import COMPRESSIONS, Handle, shown
+from lazydata.sources.json_items import json_layout
 from lazydata.sources.parquet import ParquetLayout
+from lazydata.sources.plain_text import UNITS, TextLayout
 from lazydata.sources.policy import POLICY_OPTIONS
-from lazydata.sources.squad import SquadLayout, json_layout
+from lazydata.sources.squad import SquadLayout
 from lazydata.sources.tfrecord import TFRecordLayout
 from lazydata.sources.token_store import IDS_ENDING, TokenStoreLayout
 
@@ -51,10 +57,30 @@ class Format:
     options: tuple[str, ...] = ()
 
 
+def _encoded(layout: Callable[..., Layout]) -> Callable[..., Layout]:
+    """Gives a format of text the `encoding` option."""
+
+    def build(handle: Handle, columns: Sequence[str] | None, *, encoding: str = "utf-8", **options: Any) -> Layout:
+        if codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig"):
+            handle.encoding = encoding
+        with handle.inflate() as stream:
+            # Much of UTF-16 passes for UTF-8, so skipping the rest as damage would deliver nonsense.
+            if re.fullmatch(rb"\xff\xfe|\xfe\xff|[^\0]\0", stream.read(2)):
+                raise LazyDataError(f"{shown(handle.file.location)} begins like UTF-16; pass encoding='utf-16'")
+        return layout(handle, columns, **options)
+
+    return build
+
+
+_TABLE_OPTIONS = ("encoding", "delimiter", "quoted", "header", "skip_lines")
 FORMATS = {
     "parquet": Format(ParquetLayout, (".parquet", ".parq", ".pq")),
-    "jsonl": Format(json_layout, (".jsonl", ".ndjson", ".json")),
-    "squad": Format(SquadLayout, ()),
+    "jsonl": Format(_encoded(json_layout), (".jsonl", ".ndjson", ".json"), ("encoding", "field")),
+    "squad": Format(_encoded(SquadLayout), (), ("encoding",)),
+    "csv": Format(_encoded(csv_layout), (".csv",), _TABLE_OPTIONS),
+    "tsv": Format(_encoded(tsv_layout), (".tsv", ".tab"), _TABLE_OPTIONS),
+    "text": Format(_encoded(TextLayout), (".txt", ".text"), ("encoding", "unit")),
+    "arrow": Format(ArrowLayout, (".arrow", ".arrows", ".feather", ".ipc")),
     "tfrecord": Format(TFRecordLayout, (".tfrecord", ".tfrecords", ".tf_record")),
     "tokens": Format(TokenStoreLayout, ()),
 }
@@ -84,4 +110,37 @@ def check_options(options: Mapping[str, Any], format: str | None) -> None:
     for option in options:
         if option not in accepted:
             known = ["config", "split", "columns", "format", "revision", "token", *POLICY_OPTIONS, *accepted]
-            raise LazyDataError(f"{option}= is not an option of this source; its options are {known}")
+            guess = "".join(f" (did you mean {near}=?)" for near in difflib.get_close_matches(option, known, 1))
+            raise LazyDataError(f"{option}= is not an option of this source{guess}; its options are {known}")
+        is_usable, wanted = _OPTION_VALUES[option]
+        if not is_usable(options[option]):
+            raise LazyDataError(f"{option}={options[option]!r} is not usable; pass {wanted}")
+
+
+def _is_encoding(name: Any) -> bool:
+    try:
+        "a".encode(name)
+    except (LookupError, TypeError, ValueError):
+        return False
+    return True
+
+
+def _is_name(name: Any) -> bool:
+    return isinstance(name, str) and name != ""
+
+
+_OPTION_VALUES: dict[str, tuple[Callable[[Any], object], str]] = {
+    "encoding": (_is_encoding, "the name of a text encoding, such as 'cp1252' or 'utf-16'"),
+    "field": (_is_name, "the top-level key that holds the list of rows"),
+    "unit": (UNITS.__contains__, f"one of {list(UNITS)}"),
+    "delimiter": (
+        lambda value: _is_name(value) and re.fullmatch(r"[\x01-\t -!#-~\x1c-\x1f]", value),
+        "one ASCII character other than a quote or a line break",
+    ),
+    "quoted": (lambda value: isinstance(value, bool), "True or False"),
+    "header": (
+        lambda value: isinstance(value, list) and value and all(map(_is_name, value)),
+        "a list with a name for each column of a file that has no header",
+    ),
+    "skip_lines": (lambda value: type(value) is int and value >= 0, "the number of lines above the header"),
+}

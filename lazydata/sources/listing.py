@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from lazydata.errors import LazyDataError
-from lazydata.sources.files import File, is_http, is_url, open_filesystem, shown, store_errors
+from lazydata.sources.files import File, is_http, is_url, shown, store_errors
 from lazydata.sources.formats import FORMATS, format_of
+from lazydata.sources.policy import Policy
+from lazydata.sources.saved_dataset import saved_shards
 from lazydata.sources.seqio import cached_shards
 from lazydata.sources.token_store import without_indexes
 
@@ -32,6 +34,7 @@ class Locations:
     locations: tuple[str, ...] = field(repr=False)
     split: str
     format: str | None
+    policy: Policy = field(default_factory=Policy)
 
     has_revisions = False
 
@@ -49,11 +52,11 @@ class Locations:
         if urls := list(filter(is_http, self.locations)):
             from lazydata.sources.http import probe
 
-            files += probe(urls)
+            files += probe(urls, self.policy.patience)
         return sorted(set(files), key=lambda file: file.location)
 
     def _expand(self, location: str) -> list[File]:
-        kind, found = _list_remote(location) if is_url(location) else _list_local(location)
+        kind, found = _list_remote(location, self.policy) if is_url(location) else _list_local(location)
         if kind == "file":
             return list(found.values())
         if kind == "missing":
@@ -62,6 +65,8 @@ class Locations:
             )
         if kind == "folder" and not self.format and (shards := cached_shards(location, found, self.split)):
             return shards
+        if kind == "folder" and (saved := saved_shards(location, found, self.split)) is not None:
+            return saved
         names = [name for name in found if not _NOT_DATA.fullmatch(os.path.basename(name))]
         if kind == "glob":
             names = [name for name in names if not os.path.basename(name).startswith(".")]
@@ -74,10 +79,12 @@ class Locations:
         return [found[name] for name in names]
 
     def _data_files(self, names: list[str], folder: str) -> list[str]:
-        names = [name for name in names if not re.search(r"(^|/)[._]", name)]
+        names = [name for name in names if not re.search(r"(^|/)([._]|~\$)", name)]
         names = without_indexes(names, folder) if self.format in (None, "tokens") else names
         known = [name for name in names if format_of(name)]
         data = [name for name in known if self.format in (None, format_of(name))]
+        if not self.format:
+            data = _without_side_files(data)
         if self.format and not data:
             data = names
         if not data:
@@ -86,7 +93,9 @@ class Locations:
                 f"pass format= with one of {list(FORMATS)}"
             )
         if len(data) < len(names) and not self.format:
-            logger.warning("%s: leaving out files of unknown format: %s", shown(folder), sorted({*names} - {*data})[:5])
+            logger.warning(
+                "%s: leaving out files of unknown or other format: %s", shown(folder), sorted({*names} - {*data})[:5]
+            )
         return data
 
     def _of_split(self, names: list[str], folder: str) -> list[str]:
@@ -107,10 +116,17 @@ class Locations:
 def files_in(folder: str) -> dict[str, File]:
     """The files of a folder at any depth, by their path inside it."""
     with store_errors(folder):
-        kind, found = _list_remote(folder) if is_url(folder) else _list_local(folder)
+        kind, found = _list_remote(folder, Policy()) if is_url(folder) else _list_local(folder)
     if kind != "folder":
         raise LazyDataError(f"{shown(folder)} is not a folder; check the path")
     return found
+
+
+def _without_side_files(names: list[str]) -> list[str]:
+    """Beside data in a richer format, text files are taken for notes and tables for statistics."""
+    for lesser in ({"text"}, {"csv", "tsv"}):
+        names = [name for name in names if format_of(name) not in lesser] or names
+    return names
 
 
 def _mentioning(names: Sequence[str], words: set[str]) -> set[str]:
@@ -122,7 +138,8 @@ def _list_local(path: str) -> tuple[str, dict[str, File]]:
     """What kind of thing `path` is, and its files; those of a folder by their path inside it."""
 
     def file(path: str) -> File:
-        return File(path, os.path.getsize(path), os.path.basename(path))
+        status = os.stat(path)
+        return File(path, status.st_size, os.path.basename(path), str(status.st_mtime_ns))
 
     if os.path.isdir(path):
         inside = glob.glob("**", root_dir=path, recursive=True)
@@ -140,23 +157,7 @@ def _list_local(path: str) -> tuple[str, dict[str, File]]:
     return "glob", {match: file(match) for match in matches if not os.path.isdir(match)}
 
 
-def _list_remote(url: str) -> tuple[str, dict[str, File]]:
-    filesystem, path = open_filesystem(url)
-    if filesystem.isfile(path):
-        kind, entries = "file", {path: filesystem.info(path)}
-    elif filesystem.isdir(path):
-        kind, entries = "folder", filesystem.find(path, detail=True)
-    elif glob.has_magic(path):
-        kind, entries = "glob", filesystem.glob(path, detail=True)
-    else:
-        return "missing", {}
-    # fsspec's paths leave out what else the URL holds, such as a host, a user or a chained store.
-    before, found, after = url.partition(path.lstrip("/"))
-    files = {}
-    for name, entry in entries.items():
-        if entry["type"] != "directory":
-            tail = after if "::" in after else ""
-            location = before + name.lstrip("/") + tail if found else filesystem.unstrip_protocol(name)
-            inside = name.removeprefix(path).lstrip("/") if kind == "folder" else name
-            files[inside] = File(location, entry["size"], os.path.basename(name))
-    return kind, files
+def _list_remote(url: str, policy: Policy) -> tuple[str, dict[str, File]]:
+    from lazydata.sources.stores import Store
+
+    return Store(url, policy).list_files()

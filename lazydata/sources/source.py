@@ -15,7 +15,7 @@ from lazydata.sources.listing import Locations
 from lazydata.sources.policy import POLICY_OPTIONS, Policy
 
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_OTHER_FILE_ENDINGS = (*COMPRESSIONS, ".txt", ".csv", ".tsv", ".arrow", ".bz2", ".xz", ".zip", ".tar")
+_OTHER_FILE_ENDINGS = (*COMPRESSIONS, ".zip", ".tar")
 
 
 def make_source(
@@ -50,12 +50,13 @@ def make_source(
     if is_hub_repo(what):
         from lazydata.sources.hub import HubSplit
 
-        return FileSource(HubSplit(what, config, split, revision, token), chosen, format, format_options, policy)
+        origin = HubSplit(what, config, split, revision, token, policy)
+        return FileSource(origin, chosen, format, format_options, policy)
     locations = tuple(map(_location, what if isinstance(what, list | tuple) else [what]))
     if not locations:
         raise LazyDataError("the list of files is empty; check the code that made it")
     _refuse(hub_options, f"{shown(locations[0])}, which is not a Hub dataset (those are named 'owner/name')")
-    return FileSource(Locations(locations, split, format), chosen, format, format_options, policy)
+    return FileSource(Locations(locations, split, format, policy), chosen, format, format_options, policy)
 
 
 def is_hub_repo(what: object) -> bool:

@@ -1,6 +1,5 @@
 """Nested SQuAD JSON, flattened to one row for each question, as the Hub has it."""
 
-import codecs
 import contextlib
 import json
 import re
@@ -11,16 +10,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lazydata.errors import LazyDataError
 from lazydata.sources.columns import require
+from lazydata.sources.damage import Damage
 from lazydata.sources.files import Handle, shown
-from lazydata.sources.jsonl import JsonLinesLayout
+from lazydata.sources.lines import NOT_UTF8
 from lazydata.sources.session import KB, MB
 
 BLOCK_ROWS = 512  # Part of the order version.
 MAX_BYTES = 256 * MB
 COLUMNS = ("id", "title", "context", "question", "answers")
-_HEAD_BYTES = 64 * KB
 
 
 def _objects(**fields: pa.DataType) -> pa.DataType:
@@ -41,12 +39,9 @@ _HEAD = re.compile(
 _SECOND_ROW = re.compile(rb"\}\s*\{\s*\"[^\"]*\"\s*:")
 
 
-def json_layout(handle: Handle, columns: Sequence[str] | None) -> "SquadLayout | JsonLinesLayout":
-    """JSON Lines and SQuAD files share their extensions; the first bytes tell them apart."""
-    with handle.inflate() as stream:
-        head = stream.read(_HEAD_BYTES).removeprefix(codecs.BOM_UTF8)
-    is_squad = _HEAD.match(head) and not _SECOND_ROW.search(head)
-    return SquadLayout(handle, columns) if is_squad else JsonLinesLayout(handle, columns)
+def is_squad(head: bytes) -> bool:
+    """Whether the first bytes of a JSON file are those of nested questions."""
+    return bool(_HEAD.match(head)) and not _SECOND_ROW.search(head)
 
 
 class SquadLayout:
@@ -99,7 +94,7 @@ def _read_whole(handle: Handle) -> bytes:
             size += len(parts[-1])
             if not parts[-1]:
                 return b"".join(parts)
-    raise LazyDataError(
+    raise Damage(
         f"{shown(handle.file.location)} holds over {MAX_BYTES // MB} MB of nested SQuAD JSON, which can only be "
         "parsed whole; split it into smaller files, or convert it to JSON Lines or Parquet with one question to a row"
     )
@@ -112,14 +107,14 @@ def _parse(text: bytes, file: str) -> pa.StructArray:
         document = json.loads(text.decode().removeprefix("\ufeff"), parse_float=_whole_or_text)
         return _converted(document).field("data").flatten()
     except UnicodeDecodeError as error:
-        raise LazyDataError(f"{file}, byte {error.start}: not valid UTF-8; convert the file to UTF-8") from None
+        raise Damage(f"{file}, byte {error.start}: {NOT_UTF8}") from None
     except json.JSONDecodeError as error:
-        raise LazyDataError(
+        raise Damage(
             f"{file}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}); correct it, or "
             "replace the file if it is cut short"
         ) from None
     except (ValueError, RecursionError) as error:
-        raise LazyDataError(f"{file}: {error}; correct the file so that it has SQuAD's layout") from None
+        raise Damage(f"{file}: {error}; correct the file so that it has SQuAD's layout") from None
 
 
 def _whole_or_text(number: str) -> int | str:
