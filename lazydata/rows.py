@@ -1,6 +1,6 @@
 """The contract between sources, which know formats and stores, and the order, which knows lanes and cursors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -24,6 +24,12 @@ class Reader(Protocol):
 
     def prefetch(self, file: int, block: int | None) -> None:
         """A hint, which never blocks or raises, that a block (or with None the file's block list) is needed soon."""
+
+    def follow(self, coming: Iterator[Sequence[tuple[int, int]]]) -> Callable[[int], None]:
+        """Fetch ahead along `coming`, runs of (file, block) that another thread may draw on.
+
+        Tell the returned function, which never blocks or raises, how many of those blocks are behind you.
+        """
 
     def locate(self, file: int, block: int, row: int) -> str:
         """Where a row is, for people: `data/a.parquet, row 1041`."""

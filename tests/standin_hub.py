@@ -50,6 +50,7 @@ class Fault:
     cut: bool = False  # Hang up halfway through the body.
     drop: bool = False  # Hang up without an answer.
     ignore_range: bool = False
+    trickle: float = 0.0  # Send the first 100 bytes of the body one at a time, with this pause.
 
 
 @dataclass
@@ -58,6 +59,8 @@ class Repo:
     commit: str
     token: str | None
     private: bool
+    conversion: "Repo | None" = None
+    listings: dict = field(default_factory=dict)
 
 
 class StandinHub:
@@ -109,6 +112,11 @@ class StandinHub:
         self.repos[name] = Repo(files, commit, token, private)
         return commit
 
+    def add_conversion(self, name, folder):
+        """Serve `{config}/{split}/0000.parquet` files as the repo's `refs/convert/parquet`. Returns the commit."""
+        self.repos[name].conversion = Repo(_files_in(folder), _digest(name, "conversion"), None, False)
+        return self.repos[name].conversion.commit
+
     def add_file(self, path, *, redirect=False):
         """Serve one file with ranges, directly or through a signed URL. Returns its URL."""
         key = f"/files/{len(self.files)}/{Path(path).name}"
@@ -154,6 +162,17 @@ class StandinHub:
 
 def _files_in(folder):
     return {path.relative_to(folder).as_posix(): path for path in sorted(Path(folder).rglob("*")) if path.is_file()}
+
+
+def _listing(files, folder, recursive):
+    prefix, entries = f"{folder}/" if folder else "", {}
+    for path, file in files.items():
+        parts = path.removeprefix(prefix).split("/") if path.startswith(prefix) else []
+        for depth in range(1, len(parts) + 1)[: None if recursive else 1]:
+            name = prefix + "/".join(parts[:depth])
+            kind, size = ("file", _size(file)) if name == path else ("directory", 0)
+            entries[name] = {"type": kind, "path": name, "size": size, "oid": _digest(name, size)}
+    return [*entries.values()]
 
 
 def _size(file):
@@ -221,6 +240,7 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def route(self, path):
+        path = path.replace("/refs/convert/parquet", "/conversion")
         if path in self.hub.files:
             return self.serve(*self.hub.files[path])
         match = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/(resolve|revision|tree)/([^/]+)/?(.*))?", path)
@@ -229,7 +249,9 @@ class _Handler(BaseHTTPRequestHandler):
         allowed = repo and (self.entry.kind == "signed" or self.holds(repo.token))
         if not repo or (repo.private and not allowed):
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})
-        if revision not in (None, "main", repo.commit):
+        if repo.conversion and revision in ("conversion", repo.conversion.commit):
+            repo = repo.conversion
+        elif revision not in (None, "main", repo.commit):
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         if action == "tree":
             return self.list(repo, inside)
@@ -245,21 +267,17 @@ class _Handler(BaseHTTPRequestHandler):
         return token is None or self.entry.authorization == f"Bearer {token}"
 
     def list(self, repo, folder):
-        prefix, entries = f"{folder}/" if folder else "", {}
         recursive = self.query.get("recursive", "").lower() == "true"
-        for path, file in repo.files.items():
-            parts = path.removeprefix(prefix).split("/") if path.startswith(prefix) else []
-            for depth in range(1, len(parts) + 1)[: None if recursive else 1]:
-                name = prefix + "/".join(parts[:depth])
-                kind, size = ("file", _size(file)) if name == path else ("directory", 0)
-                entries[name] = {"type": kind, "path": name, "size": size, "oid": _digest(name, size)}
+        if (folder, recursive) not in repo.listings:
+            repo.listings[folder, recursive] = _listing(repo.files, folder, recursive)
+        entries = repo.listings[folder, recursive]
         if not entries:
             return self.answer(404, {"X-Error-Code": "EntryNotFound"})
         start = int(self.query.get("cursor", 0))
         stop = start + self.hub.page_size
         following = f"{self.hub.url}{urlsplit(self.path).path}?recursive={recursive}&cursor={stop}"
         headers = {"Link": f'<{following}>; rel="next"'} if stop < len(entries) else {}
-        return self.answer(200, headers, json.dumps([*entries.values()][start:stop]).encode())
+        return self.answer(200, headers, json.dumps(entries[start:stop]).encode())
 
     def serve(self, file, redirect, headers=None):
         size = _size(file)
@@ -290,4 +308,8 @@ class _Handler(BaseHTTPRequestHandler):
             body = b""
         self.entry.status, self.entry.bytes_sent = status, len(body)
         self.end_headers()
-        self.wfile.write(body)
+        slow = body[:100] if self.fault.trickle else b""
+        for byte in slow:
+            self.hub.stopping.wait(self.fault.trickle)
+            self.wfile.write(bytes([byte]))
+        self.wfile.write(body[len(slow) :])

@@ -1,6 +1,7 @@
 import json
 import logging
 import random
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -127,14 +128,13 @@ def test_a_file_that_changes_is_an_error(hub, tmp_path):
         rows_of(source.open(session, None))
 
 
-def test_failures_are_named_without_credentials(hub, tmp_path, monkeypatch):
-    monkeypatch.setattr(http, "PATIENCE_SECONDS", 0.3)
+def test_failures_are_named_without_credentials(hub, tmp_path):
     url = hub.add_file(write(tmp_path / "a.parquet")).replace("://", "://me:secret@") + "?key=secret"
     assert read(url) == ROWS
     for status in 403, 404, 503:
         hub.hook = lambda request, status=status: Fault(status=status)
         with pytest.raises(LazyDataError, match=rf"a\.parquet: HTTP {status}") as caught:
-            read(url)
+            read(url, patience=0.3)
         assert "secret" not in str(caught.value) + make_source(url).name
 
 
@@ -194,6 +194,9 @@ def served(tmp_path_factory):
     write(folder / "bn" / "test-0.parquet", ROWS[:3])
     write(folder / "en" / "part one.json.gz", ROWS[:7])
     write(folder / "script" / "script.py", [])
+    write(folder / "converted" / "converted.py", [])
+    for number, split in enumerate(["bn/train-part0", "bn/train-part1", "bn/test", "en/partial-train"]):
+        write(folder / "conversion" / split / "0000.parquet", ROWS[number * 100 : number * 100 + 100])
     write(folder / "filtered" / "a.parquet")
     card = "configs: [{config_name: default, data_files: a.parquet, filters: [[id, '<', 5]]}]"
     (folder / "filtered" / "README.md").write_text(f"---\n{card}\n---\n")
@@ -204,6 +207,8 @@ def served(tmp_path_factory):
         hub.add_repo("org/busy", folder / "en")
         hub.add_repo("org/gated", folder / "en", token=TOKEN)
         hub.add_repo("org/script", folder / "script")
+        scripted = hub.add_repo("org/converted", folder / "converted")
+        conversion = hub.add_conversion("org/converted", folder / "conversion")
         busy = in_turn(Fault(status=429, headers={"RateLimit": '"api";r=0;t=0'}), None, Fault(status=502))
         hub.hook = lambda request: busy(request) if request.path.startswith("/api/datasets/org/busy") else None
         cases = {
@@ -222,6 +227,11 @@ def served(tmp_path_factory):
             "split": {"what": "org/wiki", "config": "bn", "split": "dev"},
             "revision": {"what": "org/wiki", "config": "bn", "revision": "v9"},
             "script": {"what": "org/script"},
+            "converted": {"what": "org/converted", "config": "bn"},
+            "pinned conversion": {"what": "org/converted", "config": "bn", "revision": conversion},
+            "old script": {"what": "org/converted", "config": "bn", "revision": scripted},
+            "partial": {"what": "org/converted", "config": "en"},
+            "converted config": {"what": "org/converted"},
             "filtered": {"what": "org/filtered"},
             "file": {"what": "folder/a.parquet"},
         }
@@ -233,7 +243,8 @@ def test_hub_splits_are_read_at_one_commit(served):
     assert results["train"] == ROWS
     assert results["test"] == results["commit"] == ROWS[:3]
     assert results["plain"] == results["busy"] == results["token"] == ROWS[:7]
-    fetches = [request.path for request in hub.requests("resolve") if "bn/train" in request.path]
+    assert results["converted"] == results["pinned conversion"] == ROWS[:200]
+    fetches = [request.path for request in hub.requests("resolve") if re.search("wiki.*bn/train", request.path)]
     assert fetches == [
         f"/datasets/org/wiki/resolve/{hub.repos['org/wiki'].commit}/bn/train-{i}.parquet" for i in range(5)
     ]
@@ -259,6 +270,9 @@ def test_nothing_goes_where_it_should_not(served):
         ("split", ["no split 'dev'", "['test', 'train']"]),
         ("revision", ["no revision 'v9'", "branch"]),
         ("script", ["loading script", "refs/convert/parquet"]),
+        ("old script", ["loading script", "leave revision= out"]),
+        ("partial", ["only the beginning", "en/partial-train"]),
+        ("converted config", ["several configs", "['bn', 'en']"]),
         ("filtered", ["'filters'", "streaming=True"]),
         ("file", ["a.parquet does not exist"]),
     ],

@@ -14,7 +14,8 @@ from lazydata.order.stage import Lane, Stage
 from lazydata.rng import derive, draws
 from lazydata.rows import Reader, Source
 
-PIECES_AHEAD = 2
+FILES_AHEAD = 12
+FEW_BLOCKS = 16  # A file with no more than this may be read sooner than the next footer arrives.
 
 
 @dataclass(frozen=True)
@@ -53,20 +54,35 @@ def sources_of(stage: Stage) -> dict[str, Source]:
 
 
 def _read_epoch(lane: Lane, reader: Reader, deal: Deal, first_pool: int, first: int, taken: int) -> Iterator[Chunk]:
-    pools = deal.pools()
-    for pool in range(first_pool, len(pools)):
+    pools = deal.pools()[first_pool:]
+    reach, turn = reader.follow(_coming(reader, deal, pools, first)), 0
+    for pool, files in enumerate(pools, first_pool):
         lane.run.check()
         with lane.timed("read"):
-            _hint_files(reader, pools[pool])
-            pieces = deal.pieces({file: reader.blocks(file) for file in pools[pool]})
+            pieces = _pieces(reader, deal, files)
         for index in range(first, len(pieces)):
-            for coming in pieces[index + 1 : index + 1 + PIECES_AHEAD]:
-                reader.prefetch(coming.file, coming.block)
-            if index + PIECES_AHEAD >= len(pieces) and pool + 1 < len(pools):
-                _hint_files(reader, pools[pool + 1])
-            yield from _read_piece(lane, reader, pieces[index], (deal.epoch, pool, index), taken)
-            taken = 0
+            reach(turn)
+            for chunk in _read_piece(lane, reader, pieces[index], (deal.epoch, pool, index), taken):
+                reach(turn)
+                yield chunk
+            turn, taken = turn + 1, 0
         first = 0
+
+
+def _coming(reader: Reader, deal: Deal, pools: list[Sequence[int]], first: int) -> Iterator[list[tuple[int, int]]]:
+    """The blocks that `_read_epoch` will read, pool by pool. Many small files get their block lists early."""
+    for pool, files in enumerate(pools):
+        pieces = _pieces(reader, deal, files)
+        if all(len(reader.blocks(file)) <= FEW_BLOCKS for file in files):
+            for later in pools[pool + 1 : pool + 1 + min(2 * pool + 1, FILES_AHEAD // len(files))]:
+                _hint_files(reader, later)
+        yield [(piece.file, piece.block) for piece in pieces[first:]]
+        first = 0
+
+
+def _pieces(reader: Reader, deal: Deal, files: Sequence[int]) -> list[Piece]:
+    _hint_files(reader, files)
+    return deal.pieces({file: reader.blocks(file) for file in files})
 
 
 def _hint_files(reader: Reader, files: Sequence[int]) -> None:

@@ -1,27 +1,38 @@
 """A data file, wherever it is kept, and access to its bytes."""
 
 import io
+import lzma
 import os
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from itertools import islice
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError
+from lazydata.sources.cache import Cache
 from lazydata.sources.policy import Policy
 from lazydata.sources.session import KB, Session
+
+if TYPE_CHECKING:
+    from lazydata.sources.stores import Stored
 
 Range = tuple[int, int]
 # Arrow's gzip codec reads zlib streams too.
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zlib": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+COMPRESSIONS |= {".bz2": "bz2", ".xz": "xz"}
 _MERGE_GAP = 8 * KB
 _MIN_REQUEST = 64 * KB
-_PIECES_AHEAD = 2
+_MOST_PIECES_AT_ONCE = 3
+# Between blocks, a gap is fetched along if it is this small a part of the next block, or no dearer than a request.
+_GAP_SHARE, _HEADER_BYTES = 16, KB
+_noted: ContextVar["list[tuple[Handle, Range]] | None"] = ContextVar("noted", default=None)
 
 
 def is_url(location: str) -> bool:
@@ -50,10 +61,19 @@ class File:
     """An ETag or a modification time, by which a change during the run is noticed."""
     headers: Callable[[], dict[str, str]] | None = field(default=None, compare=False, repr=False)
     """Gives the credentials for the host of `location`."""
+    stored: "Stored | None" = field(default=None, compare=False, repr=False)
+    """Set for a file that is read through fsspec."""
 
     @property
     def compression(self) -> str | None:
         return COMPRESSIONS.get(os.path.splitext(self.name)[1].lower())
+
+    def check_unchanged(self) -> None:
+        """Refuse a local file that was replaced or written to since it was listed. Remote reads check themselves."""
+        if not is_url(self.location):
+            status = os.stat(self.location)
+            if status.st_size != self.size or self.version not in (None, str(status.st_mtime_ns)):
+                raise self.changed()
 
     def changed(self) -> LazyDataError:
         return LazyDataError(f"{shown(self.location)} changed while it was being read; restore it, or start a new run")
@@ -61,6 +81,9 @@ class File:
 
 class Handle:
     """The bytes of one file. It holds nothing open itself."""
+
+    encoding: str | None = None
+    """That of a text file which is not in UTF-8."""
 
     def __init__(self, file: File, session: Session, policy: Policy | None = None) -> None:
         self.file = file
@@ -75,40 +98,64 @@ class Handle:
         """
         if self.remote:
             return pa.PythonFile(_RemoteFile(self, self._pieces(plan)), mode="r")
-        status = os.stat(self.file.location)
-        if status.st_size != self.file.size:
-            raise self.file.changed()
+        self.file.check_unchanged()
         return pa.OSFile(self.file.location)
 
+    @property
+    def seekable(self) -> bool:
+        """Whether what `inflate` gives can seek."""
+        return not (self.file.compression or self.encoding)
+
     def inflate(self, plan: Iterable[Range] = ()) -> pa.NativeFile:
-        """Like `open`, but a compressed file comes decompressed and cannot seek."""
-        stored = self.open(plan)
-        return pa.CompressedInputStream(stored, self.file.compression) if self.file.compression else stored
+        """Like `open`, but decompressed, and converted to UTF-8 from any other `encoding`."""
+        stream = self.open(plan)
+        if self.file.compression == "xz":
+            stream = pa.PythonFile(lzma.LZMAFile(stream), mode="r")
+        elif self.file.compression:
+            stream = pa.CompressedInputStream(stream, self.file.compression)
+        return pa.transcoding_input_stream(stream, self.encoding, "utf-8") if self.encoding else stream
 
     def prefetch(self, plan: Iterable[Range]) -> None:
-        """Start to fetch the beginning of what `open(plan)` would read."""
-        self.fetch_ahead(self._pieces(plan)[:_PIECES_AHEAD])
+        """Start to fetch the beginning of what `open(plan)` would read; within `noting_hints`, only note it all."""
+        if (noted := _noted.get()) is not None:
+            noted += [(self, piece) for piece in self._pieces(plan)]
+        else:
+            self.fetch_ahead(self._pieces(plan)[:1])
 
     def fetch_ahead(self, pieces: Iterable[Range]) -> None:
-        for piece in pieces:
-            if (self.file, piece) not in self.session.fetched:
-                self.session.read_ahead(partial(self.fetch, piece))
+        """Request in the background those of `pieces` that are not at hand, neighbours together."""
+        session = self.session
+        keys = [(self.file, piece) for piece in sorted(pieces)]
+        missing = [key[1] for key in keys if key not in session.unread and key not in session.fetched]
+        # Which gaps are bridged depends on timing, so a later run would miss some of them in a disk cache.
+        for run in _neighbours(missing, session.request_bytes, with_gaps=self.policy.cache is None):
+            request = _Request(self._download, run[0][0], max(stop for _, stop in run))
+            for start, stop in run:
+                session.unread.put((self.file, (start, stop)), request, stop - start + KB)
+            session.read_ahead(request.send)
 
     def fetch(self, piece: Range) -> bytes:
-        download = partial(self.session.call, partial(self._download, *piece))
-        return self.session.fetched.load((self.file, piece), download, len)
+        def take() -> bytes:
+            request = self.session.unread.pop((self.file, piece)) or _Request(self._download, *piece)
+            data = request.send() if request.done else self.session.call(request.send)
+            self.session.note_use(piece[1] - piece[0])
+            return data[piece[0] - request.start : piece[1] - request.start]
+
+        return self.session.fetched.load((self.file, piece), take, len)
 
     def _download(self, start: int, stop: int) -> bytes:
-        if is_http(self.file.location):
-            return self.session.http.read(self.file, start, stop)
-        filesystem, path = open_filesystem(self.file.location)
-        with store_errors(self.file.location):
-            data = filesystem.cat_file(path, start=start, end=stop)
-        self.session.count("requests")
-        self.session.count("bytes_fetched", len(data))
-        if len(data) != stop - start:
-            raise self.file.changed()
+        if self.policy.cache is None:
+            return self._request(start, stop)
+        from lazydata.sources.disk_cache import DiskCache
+
+        data, found = DiskCache(self.policy.cache, self.policy.cache_bytes).read(self.file, start, stop, self._request)
+        self.session.count("bytes_from_cache", found)
         return data
+
+    def _request(self, start: int, stop: int) -> bytes:
+        if stored := self.file.stored:
+            return stored.store.read(self.file, stored.path, start, stop, self.session)
+        return self.session.http.read(self.file, start, stop, self.policy.patience)
 
     def _pieces(self, plan: Iterable[Range]) -> list[Range]:
         return pieces(((start, min(stop, self.file.size)) for start, stop in plan), self.session.request_bytes)
@@ -116,7 +163,7 @@ class Handle:
 
 @contextmanager
 def store_errors(location: str) -> Iterator[None]:
-    """Names the location in whatever a file system raises; each of fsspec's has its own kinds of error."""
+    """Names the location in whatever a file system raises."""
     try:
         yield
     except LazyDataError:
@@ -126,17 +173,6 @@ def store_errors(location: str) -> Iterator[None]:
         raise LazyDataError(
             f"cannot read {shown(location)}: {cause}; check that it exists and that you may read it"
         ) from error
-
-
-def open_filesystem(url: str) -> tuple[Any, str]:
-    import fsspec
-
-    try:
-        return fsspec.core.url_to_fs(url)
-    except (ImportError, ValueError) as error:
-        raise LazyDataError(
-            f"cannot open {shown(url)}: {error}. Check the URL's scheme, and install fsspec's package for it"
-        ) from None
 
 
 def pieces(ranges: Iterable[Range], request_bytes: int) -> list[Range]:
@@ -154,10 +190,50 @@ def pieces(ranges: Iterable[Range], request_bytes: int) -> list[Range]:
     return cut
 
 
+@contextmanager
+def noting_hints() -> Iterator[list[tuple[Handle, Range]]]:
+    """Collects the pieces that this thread's calls of `Handle.prefetch` ask for, in place of fetching them."""
+    noted: list[tuple[Handle, Range]] = []
+    token = _noted.set(noted)
+    try:
+        yield noted
+    finally:
+        _noted.reset(token)
+
+
+def _neighbours(pieces: list[Range], request_bytes: int, *, with_gaps: bool) -> list[list[Range]]:
+    """Sorted pieces in runs that are worth one request each."""
+    runs: list[list[Range]] = []
+    for start, stop in pieces:
+        gap = max((stop - start) // _GAP_SHARE, _HEADER_BYTES) if with_gaps else 0
+        if runs and start <= runs[-1][-1][1] + gap and stop - runs[-1][0][0] <= request_bytes:
+            runs[-1].append((start, stop))
+        else:
+            runs.append([(start, stop)])
+    return runs
+
+
+class _Request:
+    """One download, made by whichever thread asks first, so that a needed one never waits in the backlog."""
+
+    def __init__(self, download: Callable[[int, int], bytes], start: int, stop: int) -> None:
+        self.start = start
+        self.done = False
+        self._download = partial(download, start, stop)
+        self._result = Cache(stop - start)
+
+    def send(self) -> bytes:
+        data = self._result.load(None, self._download, len)
+        self.done = True
+        return data
+
+
 class _RemoteFile(io.RawIOBase):
     def __init__(self, handle: Handle, planned: list[Range]) -> None:
         self._handle = handle
         self._planned = planned
+        self._taken: set[Range] = set()
+        self._hinted: set[Range] = set()
         self._position = 0
         self._start, self._data = 0, b""
 
@@ -188,6 +264,23 @@ class _RemoteFile(io.RawIOBase):
     def _next_piece(self, stop: int) -> Range:
         after = bisect_right(self._planned, self._position, key=lambda piece: piece[0])
         if after and self._position < self._planned[after - 1][1]:
-            self._handle.fetch_ahead(self._planned[after : after + _PIECES_AHEAD])
+            self._taken.add(self._planned[after - 1])
+            self._hinted.discard(self._planned[after - 1])
+            self._look_ahead(after, stop)
             return self._planned[after - 1]
         return self._position, min(max(stop, self._position + _MIN_REQUEST), self._handle.file.size)
+
+    def _look_ahead(self, first: int, stop: int) -> None:
+        """Request the pieces from `first` on that fit in the window, which is wider for a read that needs more."""
+        session = self._handle.session
+        room = session.window_bytes - sum(end - start for start, end in self._hinted)
+        wanted = []
+        for start, end in islice(self._planned, first, None):
+            if (start, end) not in self._taken and (start, end) not in self._hinted:
+                needed_now = start < stop and len(self._hinted) + len(wanted) < _MOST_PIECES_AT_ONCE
+                room -= end - start
+                if room < 0 and not needed_now:
+                    break
+                wanted.append((start, end))
+        self._hinted.update(wanted)
+        self._handle.fetch_ahead(wanted)

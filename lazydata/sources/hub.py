@@ -3,8 +3,9 @@
 import contextlib
 import os
 import posixpath
+import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,12 +13,19 @@ from typing import Any
 from lazydata.errors import LazyDataError
 from lazydata.sources.files import File
 from lazydata.sources.listing import Locations
+from lazydata.sources.policy import Policy
 from lazydata.sources.session import Session
 
 _LOG_IN = "run `hf auth login` or pass token="
+_CONVERSION = "refs/convert/parquet"
+# Large splits are cut into parts, and of the very largest the Hub converts only the beginning.
+_CONVERTED = re.compile(
+    r"(?P<config>[^/]+)/(?P<partial>partial-)?(?P<split>[^/]+?)(-part\d+)?/\d+\.parquet",
+)
 _lock = threading.RLock()
 _builders: dict[tuple[Any, ...], Any] = {}
-_files: dict["HubSplit", list[File]] = {}
+_conversions: dict[tuple[Any, ...], tuple[str, dict[str, int]]] = {}
+_resolved: dict["HubSplit", tuple[str, list[File]]] = {}
 
 
 def _renew_lock() -> None:
@@ -38,6 +46,7 @@ class HubSplit:
     split: str
     revision: str | None
     token: str | bool | None = field(repr=False)
+    policy: Policy = field(default_factory=Policy, compare=False)
 
     has_revisions = True
 
@@ -46,24 +55,100 @@ class HubSplit:
         return f"{self.repo}:{self.config}" if self.config else self.repo
 
     def resolve(self) -> list[File]:
+        return self._resolution()[1]
+
+    def commit(self) -> str:
+        return self._resolution()[0]
+
+    def _resolution(self) -> tuple[str, list[File]]:
         from lazydata.sources.http import retry
 
         with _lock, contextlib.closing(Session()) as session:
-            if self not in _files:
-                _files[self] = retry(self._attempt, f"the Hub dataset {self.repo}", session, first_contact=True)
-            return _files[self]
+            if self not in _resolved:
+                subject, patience = f"the Hub dataset {self.repo}", self.policy.patience
+                _resolved[self] = retry(self._attempt, subject, session, patience=patience, first_contact=True)
+            return _resolved[self]
 
-    def commit(self) -> str:
-        self.resolve()
-        return str(self._builder().hash)
-
-    def _attempt(self) -> list[File]:
+    def _attempt(self) -> tuple[str, list[File]]:
         try:
-            return self._list(self._builder())
+            return self._find()
         except LazyDataError:
             raise
         except Exception as error:  # `datasets` raises a dozen built-in types.
             raise self._explain(error) from None
+
+    def _find(self) -> tuple[str, list[File]]:
+        """The commit and the files. A conversion has no card, so `datasets` does not know its configs."""
+        if self.revision == _CONVERSION:
+            return self._converted(_CONVERSION)
+        try:
+            builder = self._builder()
+        except (RuntimeError, ValueError) as error:
+            if "scripts are no longer supported" in str(error) and self.revision in (None, "main"):
+                return self._converted(_CONVERSION)
+            if "BuilderConfig" in str(error) and self.revision and self._is_conversion(self.revision):
+                return self._converted(self.revision)
+            raise
+        return str(builder.hash), self._list(builder)
+
+    def _is_conversion(self, revision: str) -> bool:
+        paths = self._tree(revision)[1]
+        return "README.md" not in paths and any(map(_CONVERTED.fullmatch, paths))
+
+    def _tree(self, revision: str) -> tuple[str, dict[str, int]]:
+        """The commit of `revision`, and the size of each of its files."""
+        from huggingface_hub import HfApi, RepoFile
+        from huggingface_hub.errors import RevisionNotFoundError
+
+        key = self.repo, revision, self.token
+        if key not in _conversions:
+            api = HfApi(token=self.token)
+            try:
+                commit = str(api.dataset_info(self.repo, revision=revision, expand=["sha"]).sha)
+            except RevisionNotFoundError:
+                return revision, {}
+            entries = api.list_repo_tree(self.repo, repo_type="dataset", revision=commit, recursive=True)
+            _conversions[key] = commit, {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+        return _conversions[key]
+
+    def _converted(self, revision: str) -> tuple[str, list[File]]:
+        commit, sizes = self._tree(revision)
+        found = list(filter(None, map(_CONVERTED.fullmatch, sorted(sizes))))
+        if not found:
+            raise LazyDataError(
+                f"{self.repo} has no Parquet conversion ({_CONVERSION}), and lazydata runs no loading script; "
+                "pass the URLs of its data files, or a copy of it in Parquet"
+            )
+        configs = sorted({match["config"] for match in found})
+        config = self.config or (configs[0] if len(configs) == 1 else "default")
+        if config not in configs:
+            raise self._no_such_config(configs)
+        found = [match for match in found if match["config"] == config]
+        ours = [match for match in found if match["split"] == self.split]
+        if not ours:
+            raise self._no_such_split({match["split"] for match in found})
+        if whole := [match[0] for match in ours if not match["partial"]]:
+            return commit, self._files(commit, whole, sizes)
+        raise LazyDataError(
+            f"the Hub has converted only the beginning of {self.name} to Parquet, and lazydata runs no loading "
+            f"script; to read that part, pass 'hf://datasets/{self.repo}@{_CONVERSION}/{config}/partial-{self.split}*/*'"
+        )
+
+    def _files(self, commit: str, paths: list[str], sizes: dict[str, int]) -> list[File]:
+        from huggingface_hub import hf_hub_url
+
+        url_of = partial(hf_hub_url, self.repo, repo_type="dataset", revision=commit)
+        headers = partial(_headers, self.token)
+        return [File(url_of(path), sizes[path], posixpath.basename(path), headers=headers) for path in paths]
+
+    def _no_such_config(self, names: object) -> LazyDataError:
+        problem = f"has no config {self.config!r}" if self.config else "has several configs"
+        return LazyDataError(f"{self.repo} {problem}; pass one of {names} as the second argument")
+
+    def _no_such_split(self, splits: Iterable[object]) -> LazyDataError:
+        return LazyDataError(
+            f"{self.name} has no split {self.split!r}; pass split= with one of {sorted(map(str, splits))}"
+        )
 
     def _builder(self) -> Any:
         import datasets
@@ -82,13 +167,11 @@ class HubSplit:
 
     def _list(self, builder: Any) -> list[File]:
         import datasets
-        from huggingface_hub import HfFileSystem, hf_hub_url
+        from huggingface_hub import HfFileSystem
 
         splits = builder.config.data_files
         if self.split not in splits:
-            raise LazyDataError(
-                f"{self.name} has no split {self.split!r}; pass split= with one of {sorted(map(str, splits))}"
-            )
+            raise self._no_such_split(splits)
         for option in "field", "filters":
             if getattr(builder.config, option, None):
                 raise LazyDataError(
@@ -111,10 +194,7 @@ class HubSplit:
             for folder in sorted({posixpath.dirname(path) for path in paths})
             for entry in filesystem.ls(prefix + folder)
         }
-        url_of = partial(hf_hub_url, self.repo, repo_type="dataset", revision=builder.hash, endpoint=endpoint)
-        headers = partial(_headers, self.token)
-        files = [File(url_of(path), sizes[path], posixpath.basename(path), headers=headers) for path in paths]
-        files += Locations(elsewhere, "train", None).resolve()
+        files = self._files(builder.hash, paths, sizes) + Locations(elsewhere, "train", None, self.policy).resolve()
         if not files:
             raise LazyDataError(f"the split {self.split!r} of {self.name} has no files; choose another split")
         return files
@@ -146,12 +226,10 @@ class HubSplit:
         if "scripts are no longer supported" in text:
             return LazyDataError(
                 f"{self.repo} needs a loading script, which lazydata does not run; "
-                "try its Parquet conversion with revision='refs/convert/parquet'"
+                "leave revision= out to read the Parquet conversion of its latest commit"
             )
         if "BuilderConfig" in text or text.startswith("Config name is missing"):
-            problem = f"has no config {self.config!r}" if self.config else "has several configs"
-            names = text[text.find("[") : text.find("]") + 1]
-            return LazyDataError(f"{self.repo} {problem}; pass one of {names} as the second argument")
+            return self._no_such_config(text[text.find("[") : text.find("]") + 1])
         for cause in _chain(error):
             if (response := getattr(cause, "response", None)) is not None:
                 try:

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import datasets
@@ -71,6 +71,9 @@ class _ObjectReader:
         self._name = name
         self._session = session
         self._columns = columns
+
+    def follow(self, coming: Iterator[Sequence[tuple[int, int]]]) -> Callable[[int], None]:
+        return lambda turn: None
 
     def prefetch(self, file: int, block: int | None) -> None:
         """The hint is of no use here."""

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypeVar
 
@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 KB, MB = 1 << 10, 1 << 20
 THREAD_NAME = "lazydata-read"
-_READ_AHEAD_THREADS = 16
-_READ_AHEAD_BACKLOG = 256
+_READ_AHEAD_THREADS = 32
+_READ_AHEAD_BACKLOG = 4096
+_FIRST_WINDOW_BYTES = 256 * KB
 _JOIN_SECONDS = 1.0
 
 
@@ -33,9 +34,15 @@ class Session:
         readers = whole_number("readers", readers)
         fetch_budget = _clamp(readers * 16 * MB, 64 * MB, 256 * MB)
         self.batch_bytes = _clamp(256 * MB // readers, 32 * KB, MB)
-        self.request_bytes = _clamp(fetch_budget // (4 * readers), 256 * KB, 4 * MB)
+        self.request_bytes = _clamp(fetch_budget // (8 * readers), 256 * KB, 4 * MB)
+        # A reader has two windows open: one in the block it reads, and one on the blocks after it.
+        self._widest_window = fetch_budget * 2 // (5 * readers)
+        self._readers = readers
+        self._bytes_used = 0
         self.layouts = Cache(192 * MB)
-        self.fetched = Cache(fetch_budget)
+        # Apart from what has been read, which would push out the bytes of a slow source before their turn.
+        self.unread = Cache(fetch_budget)
+        self.fetched = Cache(fetch_budget // 2)
         self.batches = Cache(_clamp(readers * 32 * MB, 32 * MB, 256 * MB))
         self.decoders = Cache(640 * MB)
         self.counts: Counter[str] = Counter(bytes_fetched=0, requests=0, retries=0)
@@ -46,6 +53,7 @@ class Session:
         self._threads: list[threading.Thread] = []
         self._backlog: deque[Callable[[], object]] = deque()
         self._reading_ahead = 0
+        self._failing = 0
         self._http: HttpClient | None = None
 
     def check(self) -> None:
@@ -63,6 +71,27 @@ class Session:
                 self._damaged_places.add(place)
                 self.damage[f"damaged_{lost}"] += 1
             return is_new
+
+    @property
+    def window_bytes(self) -> int:
+        """How far one reader fetches ahead. It grows with what was read, so the first batch waits for little else."""
+        return min(_FIRST_WINDOW_BYTES + self._bytes_used // self._readers, self._widest_window)
+
+    def note_use(self, size: int) -> None:
+        with self._changed:
+            self._bytes_used += size
+
+    @contextlib.contextmanager
+    def incident(self) -> Iterator[bool]:
+        """Held while a request is failing. Gives whether it is the first, as overlapping failures are one incident."""
+        with self._changed:
+            self._failing += 1
+            is_first = self._failing == 1
+        try:
+            yield is_first
+        finally:
+            with self._changed:
+                self._failing -= 1
 
     def sleep(self, seconds: float) -> None:
         with self._changed:
@@ -98,15 +127,16 @@ class Session:
         self.check()
         return outcome.result()
 
-    def read_ahead(self, work: Callable[[], object]) -> None:
-        """Perhaps run `work` in the background. A failure is dropped: the read that needs the data will meet it."""
+    def read_ahead(self, work: Callable[[], object]) -> bool:
+        """Run `work` in the background, if True. A failure is dropped: the read that needs the data will meet it."""
         with self._changed:
             if self._closed or len(self._backlog) >= _READ_AHEAD_BACKLOG:
-                return
+                return False
             self._backlog.append(work)
             if self._reading_ahead < _READ_AHEAD_THREADS:
                 self._reading_ahead += 1
                 self._start(self._work_off_backlog)
+            return True
 
     def close(self) -> None:
         """Make every read raise `Closed`, and release threads, sockets, files and memory."""
@@ -122,7 +152,7 @@ class Session:
                 thread.join(max(0, deadline - time.monotonic()))
         if self._http:
             self._http.close()
-        for cache in self.decoders, self.batches, self.fetched, self.layouts:
+        for cache in self.decoders, self.batches, self.unread, self.fetched, self.layouts:
             cache.close()
 
     def _start(self, target: Callable[[], None]) -> None:
