@@ -79,7 +79,9 @@ class CachedTask:
         for index in range(split.shard_count):
             if (file := present.get(index)) is None:
                 raise self._lacks(f"{name}.tfrecord-{index:05}-of-{split.shard_count:05}")
-            shards.append(Shard(file.location, file.size, file.name, file.version, index=index, split=split))
+            shards.append(
+                Shard(file.location, file.size, file.name, file.version, stored=file.stored, index=index, split=split)
+            )
         if not any(shard.size for shard in shards):
             raise LazyDataError(f"the shards of {name!r} in {shown(self.folder)} are all empty; {_REMEDY}")
         return shards
