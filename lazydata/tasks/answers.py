@@ -69,20 +69,42 @@ def _place(
         if not len(answer):
             continue
         context = contexts[context_offsets[context_of[row]] : context_offsets[context_of[row] + 1]]
-        outcome, character = MISSING, -1
-        for place in range(len(context) - len(answer) + 1):
-            character += context[place] & 0xC0 != 0x80
-            same = 0
-            while same < len(answer) and context[place + same] == answer[same]:
-                same += 1
-            if same == len(answer):
-                starts[row] = character
-                if character == claimed[row]:
-                    outcome = FOUND
-                    break
-                outcome = REPAIRED if outcome == MISSING else AMBIGUOUS
-        outcomes[row] = outcome
+        place, character = -1, -1
+        while character < claimed[row] and place + len(answer) < len(context):
+            place += 1
+            character += context[np.uint64(place)] & 0xC0 != 0x80
+        same = 0
+        while character == claimed[row] >= 0 and same < len(answer) and context[place + same] == answer[same]:
+            same += 1
+        outcomes[row], starts[row] = (FOUND, character) if same == len(answer) else _search(answer, context)
     return outcomes, starts
+
+
+@kernel
+def _search(answer: NDArray[np.uint8], context: NDArray[np.uint8]) -> tuple[int, int]:
+    """The outcome for a misplaced answer, and the character at which it starts if that is REPAIRED.
+
+    Knuth, Morris and Pratt's method: a plain search is quadratic when a long answer nearly matches everywhere.
+    """
+    borders = np.zeros(len(answer) + 1, np.int64)  # For each prefix, the longest shorter one that also ends it.
+    character = same = 0
+    for place in range(len(answer)):
+        character -= answer[place] & 0xC0 != 0x80
+        while same and answer[place] != answer[same]:
+            same = borders[same]
+        same += place > 0 and answer[place] == answer[same]
+        borders[place + 1] = same
+    outcome, start, same = MISSING, 0, 0
+    for byte in context:
+        character += byte & 0xC0 != 0x80  # Where an answer that ends here would start.
+        while same and byte != answer[same]:
+            same = borders[same]
+        same += byte == answer[same]
+        if same == len(answer):
+            if outcome == REPAIRED:
+                return AMBIGUOUS, 0
+            outcome, start, same = REPAIRED, character, borders[same]
+    return outcome, start
 
 
 @kernel

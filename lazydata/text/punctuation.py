@@ -62,7 +62,8 @@ def _class_before(data: Bytes, at: int, start: int) -> tuple[int, int]:
     first = at - 1
     while first > start and data[first] & 0xC0 == 0x80:
         first -= 1
-    return np.int64(_character(data, first, at)[0]), first  # type: ignore[return-value]
+    kind, end = _character(data, first, at)
+    return (kind if end == at else OTHER), first  # A stray continuation byte is no part of the character before it.
 
 
 @kernel

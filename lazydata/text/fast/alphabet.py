@@ -112,7 +112,8 @@ class Alphabet:
         verdict = TANGLED
         if both == first + second:
             # A mark that is stripped in the end may first trade places, and so offsets, with one that stays.
-            verdict = TANGLED if not second and _mark_flags(first[-1]) & STACKS else APART
+            trades = not second and _mark_flags(first[-1]) & STACKS
+            verdict = TANGLED if trades or self._meet_midway(left, right) else APART
         elif len(first) == len(second) == 1 and both and ord(both[-1]) < REPLACED and self._kind(both[-1]) == LETTER:
             if both[:-1] == first and right in self._replaceable:
                 verdict = REPLACED + ord(both[-1])
@@ -121,6 +122,14 @@ class Alphabet:
         # Two slots per pair; an evicted pair is simply learned again.
         slot = key * SCATTER >> 40 & PAIR_SLOTS - 1
         self.pairs[slot ^ 1 if self.pairs[slot] else slot] = key << 22 | verdict
+
+    def _meet_midway(self, left: str, right: str) -> bool:
+        """Whether a step before the last joins the two. A later one may part them again, but not their offsets."""
+        for normalize, _, _ in self._steps[:-1]:
+            left, right, both = normalize(left), normalize(right), normalize(left + right)
+            if both != left + right:
+                return True
+        return False
 
 
 def _mark_flags(character: str) -> int:
