@@ -54,7 +54,11 @@ def test_bombs_endless_lines_and_deep_nesting_are_refused_within_a_memory_cap(tm
     nested = b'{"a": ' + b"[" * MB + b"]" * MB + b"}"
     (tmp_path / "deep.jsonl").write_bytes(nested)
     (tmp_path / "deep.json").write_bytes(b"[" + nested + b"]")
-    for name, outcome in capped(800, sorted(tmp_path.iterdir()), monkeypatch).items():
+    repeated = pa.DictionaryArray.from_arrays([0] * 1000, ["a" * MB])
+    pq.write_table(pa.table({"text": repeated}), tmp_path / "repeats.parquet", store_schema=False)
+    outcomes = capped(800, sorted(tmp_path.iterdir()), monkeypatch)
+    assert int(outcomes.pop("repeats.parquet")) >= 1000 * MB
+    for name, outcome in outcomes.items():
         assert name in outcome
         assert ("100 levels" if "deep" in name else "256 MB") in outcome
 
@@ -82,4 +86,5 @@ def test_nesting_counts_brackets_outside_strings_only():
     assert not is_too_deep(nested(MAX_NESTING, '\\"' + "[{" * 500))
     assert is_too_deep(nested(MAX_NESTING + 1, "]}" * 500))
     assert is_too_deep(b'["\\\\", ' + nested(MAX_NESTING, 1) + b"]")
+    assert is_too_deep(b'{"a":\n' * (MAX_NESTING + 1))
     assert not is_too_deep(b'{"a": [1]}\n' * 1000)

@@ -13,7 +13,7 @@ MAX_NESTING = 100
 TOO_LARGE = f"the document is over the limit of {MAX_DOCUMENT_BYTES // MB} MB; split it up, or check the file's format"
 TOO_DEEP = f"the document is nested more deeply than the limit of {MAX_NESTING} levels; flatten or remove it"
 
-_QUOTE, _BACKSLASH, _OPEN, _CLOSE = b'"\\{}'
+_NEWLINE, _RETURN, _QUOTE, _BACKSLASH, _OPEN, _CLOSE = b'\n\r"\\{}'
 _SQUARE_TO_CURLY = 0x20
 
 
@@ -26,8 +26,31 @@ def check_size(handle: Handle, place: str | None, size: int) -> None:
 def is_too_deep(json_text: bytes) -> bool:
     """Whether JSON values nest beyond the limit. Ask before Arrow parses them: it would overflow the stack."""
     data = np.frombuffer(json_text, np.uint8)
-    opened = int(np.count_nonzero(data | _SQUARE_TO_CURLY == _OPEN))
-    return opened > MAX_NESTING and _nests_beyond(data, MAX_NESTING)
+    opens = data | _SQUARE_TO_CURLY == _OPEN
+    if np.count_nonzero(opens) <= MAX_NESTING:
+        return False
+    return _may_nest_beyond(data, opens, MAX_NESTING) and _nests_beyond(data, MAX_NESTING)
+
+
+@kernel
+def _may_nest_beyond(data: NDArray[np.uint8], opens: NDArray[np.bool_], limit: int) -> bool:
+    """Whether some row has more opening brackets than `limit`. This is much quicker than following the strings.
+
+    A bracket straight after a closing brace and a line break is at the top level, or else the parser stops there.
+    """
+    words = opens[: len(opens) // 8 * 8].view(np.uint64)
+    count = 0
+    for word in range(len(words) + 1):
+        if word < len(words) and not words[word]:
+            continue
+        for at in range(8 * word, min(8 * word + 8, len(opens))):
+            if opens[at]:
+                after_break = at > 2 and data[at - 1] == _NEWLINE
+                starts_row = after_break and data[at - 2 - (data[at - 2] == _RETURN)] == _CLOSE
+                count = 1 if starts_row else count + 1
+                if count > limit:
+                    return True
+    return False
 
 
 @kernel

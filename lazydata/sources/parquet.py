@@ -9,14 +9,14 @@ import pyarrow.parquet as pq
 from lazydata.sources.columns import require
 from lazydata.sources.damage import Damage
 from lazydata.sources.files import Handle, Range
-from lazydata.sources.limits import MAX_NESTING, TOO_DEEP, check_size
+from lazydata.sources.limits import MAX_DOCUMENT_BYTES, MAX_NESTING, TOO_DEEP, check_size
 from lazydata.sources.session import KB, MB
 
 # With a buffer, Arrow reads a column chunk page by page instead of whole.
 _BUFFER_BYTES = 64 * KB
 # Pages are mostly 1 MB, but older writers end one only every 1,024 values.
 _PAGE_BYTES, _PAGE_ROWS = MB, 1024
-_MAX_BATCH_ROWS = 16384
+_MAX_BATCH_ROWS, _MAX_BATCH_BYTES = 16384, 16 * MB
 
 
 class ParquetLayout:
@@ -48,7 +48,13 @@ class ParquetLayout:
                 page_checksum_verification=True,
             ).reader
             rows = max(1, min(rows, _MAX_BATCH_ROWS))
-            yield from reader.iter_batches(rows, [block], column_indices=self._leaves, use_threads=False)
+            # The footer counts a dictionary's value once, however many rows repeat it. One row shows their real size.
+            probing = rows * sum(map(_dictionary_only_bytes, self._chunks(block))) > MAX_DOCUMENT_BYTES
+            batches = reader.iter_batches(1 if probing else rows, [block], self._leaves, use_threads=False)
+            for batch in batches:
+                if probing and len(batch):
+                    reader.set_batch_size(max(1, min(rows, _MAX_BATCH_BYTES * len(batch) // (batch.nbytes + 1))))
+                yield batch
 
     def decoder_bytes(self, block: int) -> int:
         sizes = [chunk.total_uncompressed_size for chunk in self._chunks(block)]
@@ -70,3 +76,10 @@ class ParquetLayout:
         for chunk in self._chunks(block):
             start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
             yield start, start + chunk.total_compressed_size
+
+
+def _dictionary_only_bytes(chunk: pq.ColumnChunkMetaData) -> int:
+    """The size of a chunk whose data pages are too small to hold anything but indices, and else 0."""
+    dictionary = chunk.data_page_offset - (chunk.dictionary_page_offset or chunk.data_page_offset)
+    only_indices = dictionary and chunk.total_compressed_size - dictionary < 4 * chunk.num_values + 16 * KB
+    return chunk.total_uncompressed_size if only_indices else 0
