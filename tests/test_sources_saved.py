@@ -70,6 +70,23 @@ def test_unclear_tables_name_the_option_that_settles_them(tmp_path):
     assert [row["text"] for row in read(path, header=["text", "n"], quoted=False)] == ['"Go" he said', '"Stay']
 
 
+def test_the_lower_of_two_header_rows_is_found_by_a_needed_column(tmp_path):
+    path = saved(tmp_path, "a.csv", "Details,,Dates\n" + CSV)
+    assert read(path, columns=list(ROWS[0])) == read(path, skip_lines=1) == ROWS
+    with pytest.raises(LazyDataError, match="two header rows; pass skip_lines=1"):
+        read(path)
+
+
+def test_a_cell_that_spells_a_needed_column_is_no_header(tmp_path):
+    with pytest.raises(LazyDataError, match=r"no column 'text'.*\['kind', 'body'\]"):
+        read(saved(tmp_path, "a.csv", "kind,body\ntext,hello\nimage,cat\n"), only=["text"])
+
+
+def test_squad_offsets_may_be_written_as_text(tmp_path):
+    path = saved(tmp_path, "a.json", SQUAD.replace('"answer_start": 0', '"answer_start": "0"'))
+    assert read(path)[0]["answers"] == {"text": ["Café"], "answer_start": [0]}
+
+
 def test_a_single_column_is_not_split_at_its_semicolons(tmp_path):
     path = saved(tmp_path, "a.csv", 'text\n"a, b"\nc; d\ne; f\ng; h\n')
     assert read(path, only=["text"]) == [{"text": text} for text in ("a, b", "c; d", "e; f", "g; h")]

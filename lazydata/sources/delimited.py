@@ -78,7 +78,7 @@ class DelimitedLayout:
         for position, rows in self._rows.runs(block, self._handle.session.batch_bytes):
             sound = rows.widths == len(self._names)
             starts = position + rows.offsets[:-1]
-            for row in np.flatnonzero(~sound & (rows.widths != BLANK)):
+            for row in np.flatnonzero(~sound & (rows.widths != BLANK)).tolist():
                 self._misshapen(int(rows.widths[row]), int(starts[row]))
             if not sound.any():
                 continue

@@ -70,7 +70,7 @@ def find_header(
         for index in range(searched if wanted else 0)
         for dialect in dialects
         for row in tables[dialect][index : index + 1]
-        if {*wanted} <= {cell.strip() for cell in row.cells}
+        if {*wanted} <= {cell.strip() for cell in row.cells} and _fuller_than(row, tables[dialect][:index])
     )
     dialect, index = next(holding, None) or (dialects[0], _title_rows(tables[dialects[0]][:searched], file))
     rows = tables[dialect]
@@ -114,10 +114,17 @@ def _fit(rows: list[_Row]) -> float:
     return len(alike) / len(rows) + (len(rows[0].cells) == width) / 4 + named / 2
 
 
+def _fuller_than(row: _Row, above: list[_Row]) -> bool:
+    """Tells a header under a title from a row of data in which a cell happens to spell a column's name."""
+    return all(sum(map(bool, other.cells)) < max(2, sum(map(bool, row.cells))) for other in above)
+
+
 def _title_rows(rows: list[_Row], file: str) -> int:
     """How many rows stand above the header."""
     width = _width(rows)
     index = next((index for index, row in enumerate(rows) if len(row.cells) >= width and any(row.cells[1:])), 0)
+    if not index and len(rows) > 1 and not all(rows[0].cells[1:-1]) and all(map(str.isidentifier, rows[1].cells)):
+        raise LazyDataError(f"{file} seems to have two header rows; pass skip_lines=1 for the second, or skip_lines=0")
     if not index or width == 1:
         return 0
     plain_names = all(_NAME.fullmatch(cell) for cell in rows[index].cells)

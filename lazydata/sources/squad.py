@@ -163,6 +163,7 @@ def _checked(value: Any, kind: pa.DataType, path: str) -> Any:
             return bool(value)
     else:
         wanted = "a 32-bit integer"
+        value = int(value) if isinstance(value, str) and re.fullmatch("[0-9]{1,10}", value) else value
         if type(value) is int and -(2**31) <= value < 2**31:
             return value
     found = "missing" if value is None else ascii(value)[:60]

@@ -55,6 +55,8 @@ def write_tfrecord(path: str | os.PathLike[str], record_batches: Iterable[pa.Rec
 def _create(partial: Path, target: Path) -> pa.NativeFile:
     if target.is_dir():
         raise LazyDataError(f"{shown(str(target))} is a folder; name a file in it")
+    if target.suffix.lower() == ".xz":
+        raise LazyDataError(f"cannot write {shown(str(target))} as xz; end its name in .gz or .zst")
     try:
         return pa.output_stream(str(partial), compression=COMPRESSIONS.get(target.suffix.lower()))
     except OSError as error:
