@@ -33,6 +33,14 @@ def test_a_mark_that_is_composed_and_then_decomposed_keeps_the_offsets_of_its_le
     assert_same_as(tokenizer, ld.Encoder(tokenizer), ["s s\u0301 s"])
 
 
+@pytest.mark.parametrize("byte_fallback", [False, True])
+def test_a_run_of_literal_unknown_pieces_is_fused_as_the_tokenizer_fuses_it(byte_fallback):
+    pieces = [("?", -1.0), ("??", -9.0), ("▁", -1.0), ("a", -1.0), ("<0x3F>", -9.0)]
+    tokenizer = Tokenizer(models.Unigram(pieces, 0, byte_fallback))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    assert_same_as(tokenizer, ld.Encoder(tokenizer), ["a ? ?? a???"])
+
+
 def test_a_stray_continuation_byte_does_not_repeat_a_sentence_end():
     texts = pa.array([b"One. \x80\nTwo"]).view(pa.string())
     assert splitter("auto")(texts).tolist() == [4, 6]

@@ -67,6 +67,12 @@ def read_pipeline(tokenizer: Tokenizer) -> Pipeline:
         if token["rstrip"] or any(form.split() != [form] for form in forms) or MARKER in "".join(forms[1:]):
             raise Unsupported("an added token that takes in whitespace")
         pipeline.added += forms
+    if pipeline.model.get("unk_id") is not None:
+        # Unigram fuses a literal unknown piece with its like and looks the result up, so such words are delegated too.
+        unknown = pipeline.model["vocab"][pipeline.model["unk_id"]][0]
+        if not unknown or MARKER in unknown:
+            raise Unsupported("an unknown token that starts a word")
+        pipeline.added.append(unknown)
     return pipeline
 
 
