@@ -78,6 +78,7 @@ class Seaweed:
     def __enter__(self):
         import botocore.config
         import botocore.exceptions
+        import botocore.handlers
         import botocore.session
 
         self._client = botocore.session.Session().create_client(
@@ -87,6 +88,8 @@ class Seaweed:
             aws_secret_access_key=SECRET,
             config=botocore.config.Config(retries={"total_max_attempts": 1}),
         )
+        # After an empty upload with `Expect: 100-continue`, the next one on that connection stalls.
+        self._client.meta.events.unregister("before-call.s3", botocore.handlers.add_expect_header)
         self.start()
         deadline = time.monotonic() + 90
         while self._process.poll() is None and time.monotonic() < deadline:
