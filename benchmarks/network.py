@@ -173,7 +173,7 @@ def run(meter: Meter, library: str, server: Any, root: Path, tokenizer: Path, se
     footer = pq.read_metadata(root / "wide" / "train.parquet")
     needed = sum(footer.row_group(group).column(1).total_compressed_size for group in range(footer.num_row_groups))
     batches = open_rows(library, "bench/wide", ["text"], epochs=1)
-    time.sleep(0.3)  # The last loader's requests are still being answered.
+    time.sleep(1)  # The last loader's requests are still being answered.
     server.traffic()
     rows = sum(len(batch["text"]) for batch in batches)
     if rows != footer.num_rows:
@@ -185,13 +185,14 @@ def run(meter: Meter, library: str, server: Any, root: Path, tokenizer: Path, se
 def main() -> None:
     parser = command_line(__doc__)
     parser.add_argument("--seconds", type=float, default=6, help="how long a rate is measured")
+    parser.add_argument("--delay", type=float, default=0.1, help="seconds added to each request")
     parser.add_argument("--only", choices=["lazydata", "datasets"])
     options = parser.parse_args()
     with TemporaryDirectory() as scratch:
         root, results = Path(scratch), {}
         write_copies(options.data, root / "large" / "train.parquet", 1e9, group=1000)
         write_copies(options.data, root / "wide" / "train.parquet", 1e8, group=500, spare=True)
-        with serving(root, delay=0.1) as server:
+        with serving(root, options.delay) as server:
             for library in [options.only] if options.only else ["datasets", "lazydata"]:
                 work = library, server, root, options.data / "tokenizers" / "sahajbert", options.seconds
                 results[library] = measure(run, *work, environment=server.environment())

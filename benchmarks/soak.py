@@ -20,9 +20,7 @@ FILES, FILE_BYTES = 24, 20e6  # Over twice what the caches of fetched bytes hold
 CORE_SHARE = 0.1  # For each of the two contenders.
 SAMPLES = 120
 COLUMNS = {
-    "minutes": ("Minutes", ".1f"),
     "batches": ("Batches", ",d"),
-    "gigabytes": ("GB", ".1f"),
     "requests": ("Requests", ",d"),
     "failed": ("Failed", ",d"),
     "outcome": ("Output", "s"),

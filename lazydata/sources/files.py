@@ -274,7 +274,7 @@ class _RemoteFile(io.RawIOBase):
         """Request the pieces from `first` on that fit in the window, which is wider for a read that needs more."""
         session = self._handle.session
         room = session.window_bytes - sum(end - start for start, end in self._hinted)
-        wanted = []
+        wanted: list[Range] = []
         for start, end in islice(self._planned, first, None):
             if (start, end) not in self._taken and (start, end) not in self._hinted:
                 needed_now = start < stop and len(self._hinted) + len(wanted) < _MOST_PIECES_AT_ONCE
