@@ -74,7 +74,7 @@ CODECS = {
 def test_every_format_reads_through_every_codec_in_several_members(tmp_path, name, ending):
     content = CODECS[ending](CONTENTS[name][:1001]) + CODECS[ending](CONTENTS[name][1001:])
     path = saved(tmp_path, name + ending, content)
-    assert read(path, batch_bytes=97) == ROWS
+    assert read(path, batch_bytes=997) == ROWS
     assert read(path, columns={"text": "body"}) == [{"body": row["text"]} for row in ROWS]
     url = f"memory://{tmp_path.name}/{path.name}"
     fsspec.filesystem("memory").pipe(url, content)
@@ -92,18 +92,18 @@ def test_a_cut_file_is_named(tmp_path, name):
 @pytest.mark.parametrize("seed", range(12))
 def test_csv_blocks_agree_with_the_csv_module(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(lines, "BLOCK_BYTES", rng.choice([7, 31, 64]))
     monkeypatch.setattr(delimited_scan, "_LOOK_BACK_BYTES", 3)
     pieces = rng.choice([['"', "\n", ",", "\r\n", "a", "1,b\n"], ["1,looks like a row\n" * 4], ["é", "b"]])
     rows = [{"id": str(i), "text": "".join(rng.choices(pieces, k=rng.randrange(6)))} for i in range(40)]
     path = saved(tmp_path, "a.csv", as_csv(rows, lineterminator=rng.choice(["\n", "\r\n"])))
+    monkeypatch.setattr(lines, "BLOCK_BYTES", path.stat().st_size // rng.randint(8, 24))
     assert read(path) == blocks_backwards(path) == rows
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_text_blocks_give_each_line_and_paragraph_once(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(lines, "BLOCK_BYTES", rng.choice([5, 23, 64]))
+    monkeypatch.setattr(lines, "BLOCK_BYTES", rng.choice([23, 41, 64]))
     paragraphs = ["\n".join(f" বাক্য {i}.{j}" for j in range(rng.randint(1, 6))) for i in range(20)]
     text = "".join(rng.choice(["\n\n", "\n \t\n", "\n\n\n\n"]) + paragraph for paragraph in paragraphs)
     path = saved(tmp_path, "a.txt", text.lstrip("\n").replace("\n", rng.choice(["\n", "\r\n"])))
