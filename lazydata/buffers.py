@@ -28,10 +28,11 @@ def utf8(texts: pa.Array) -> tuple[NDArray[np.uint8], Offsets]:
 
 def ragged(lists: pa.Array) -> tuple[np.ndarray, Offsets]:
     """The values of a list array of numbers, read-only, and offsets from 0."""
-    offsets = lists.offsets.to_numpy().astype(np.int64)
-    values = lists.values[offsets[0] : offsets[-1]].to_numpy(zero_copy_only=False)
+    offsets = lists.offsets.to_numpy().astype(np.int64, copy=False)
+    first, last = offsets.item(0), offsets.item(-1)
+    values = lists.values.slice(first, last - first).to_numpy(zero_copy_only=False)
     values.flags.writeable = False
-    return values, offsets - offsets[0]
+    return values, offsets - first
 
 
 def list_array(values: np.ndarray, offsets: Offsets) -> pa.LargeListArray:

@@ -1,6 +1,7 @@
 import threading
 from collections import Counter
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -9,6 +10,7 @@ import torch
 
 import lazydata as ld
 from corpus import assert_resumes_everywhere, ids, take, write_rows
+from lazydata.order.gather import gathered
 from toy import toy_tokenizer
 
 
@@ -218,3 +220,25 @@ def test_close_ends_the_threads_and_keeps_the_position(rows):
 def test_bad_options_are_named(rows, options):
     with pytest.raises(ld.LazyDataError, match=next(iter(options))):
         rows.batches(**{"batch_size": 2, **options})
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_gathering_equals_arrows_take(seed):
+    rng = np.random.default_rng(seed)
+
+    def batch(size):
+        lists = [rng.integers(0, 999, rng.integers(0, 4)).tolist() for _ in range(size + 2)]
+        columns = {
+            "ids": pa.array(lists, pa.large_list(pa.uint16())),
+            "holes": pa.array([[None, *own] for own in lists], pa.large_list(pa.int32())),
+            "text": pa.array(["ক" * len(own) for own in lists], pa.large_string()),
+            "nulls": pa.array(["x" * len(own) or None for own in lists], pa.large_string()),
+            "number": range(size + 2),
+        }
+        return pa.record_batch(columns).slice(1, size)
+
+    batches = [batch(size) for size in (1, 20, 7)]
+    picks = rng.permutation(28)[: rng.integers(1, 29)]
+    found = gathered(batches, picks)
+    found.validate(full=True)
+    assert found == pa.concat_batches(batches).take(picks)

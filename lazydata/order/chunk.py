@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lazydata.errors import LazyDataError
+from lazydata.order.gather import gathered
 
 Cursor = Any  # Nested lists of whole numbers. None is the start.
 CursorAt = Callable[[int], Cursor]
@@ -71,13 +72,16 @@ def joined(chunks: Sequence[Chunk]) -> Chunk:
     return Chunk(*stacked(chunks), at, chunks[0].epoch)
 
 
-def stacked(chunks: Sequence[Chunk]) -> tuple[pa.RecordBatch, NDArray[np.uint64]]:
-    """The data and origins of `chunks`, end to end. Types widen, and a column that some chunks lack is null there."""
+def stacked(
+    chunks: Sequence[Chunk], order: NDArray[np.integer] | None = None
+) -> tuple[pa.RecordBatch, NDArray[np.uint64]]:
+    """The data and origins of `chunks`, end to end or in `order`. Types widen, and missing columns are null."""
     batches = [chunk.data for chunk in chunks]
     if any(batch.schema != batches[0].schema for batch in batches):
         schema = common_schema([batch.schema for batch in batches])
         batches = [conformed(batch, schema) for batch in batches]
-    return pa.concat_batches(batches), np.concatenate([chunk.origins for chunk in chunks])
+    origins = np.concatenate([chunk.origins for chunk in chunks])
+    return (pa.concat_batches(batches), origins) if order is None else (gathered(batches, order), origins[order])
 
 
 def common_schema(schemas: Sequence[pa.Schema]) -> pa.Schema:

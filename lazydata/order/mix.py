@@ -55,15 +55,14 @@ class Mix(Stage):
             if not parts:
                 continue
             with lane.timed("mix"):
-                data, origins = stacked([part.chunk for part in parts.values()])
                 order = np.argsort(np.concatenate([part.times for part in parts.values()]), kind="stable")
-                data = data.take(order) if len(parts) > 1 else data
+                data, origins = stacked([part.chunk for part in parts.values()], order if len(parts) > 1 else None)
                 if schema is not None and data.schema != schema:
                     data = conformed(data, common_schema([schema, data.schema]))
                 picks = np.repeat(list(parts), [len(part.chunk) for part in parts.values()])[order]
                 at = partial(_cursor, before, {i: (part.amounts, part.chunk.at) for i, part in parts.items()}, picks)
                 step = max(8, min(2 * step, LARGEST_STEP, step * STEP_BYTES // (data.get_total_buffer_size() + 1)))
-            yield Chunk(data, origins[order], at, min(branch.epoch for branch in live))
+            yield Chunk(data, origins, at, min(branch.epoch for branch in live))
 
     def _open(self, lane: Lane, cursor: Cursor) -> list["_Branch"]:
         branches = []

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from lazydata.order.chunk import Chunk, Cursor, is_count
+from lazydata.order.gather import gathered
 from lazydata.order.stage import Lane, Stage, fits
 from lazydata.rng import derive, permutation
 
@@ -68,5 +69,5 @@ def _permuted(
     slices: deque[Chunk] = deque()
     for start in range(taken, count, SLICE):
         picks = order[start : start + SLICE]
-        slices.append(Chunk(items.data.take(picks), items.origins[picks], partial(at, start), items.epoch))
+        slices.append(Chunk(gathered([items.data], picks), items.origins[picks], partial(at, start), items.epoch))
     return slices

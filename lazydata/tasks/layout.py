@@ -84,7 +84,8 @@ class Layout:
         """The length of each instance's `input_ids` before padding; zeros for a task without that column."""
         if IDS not in instances.schema.names:
             return np.zeros(instances.num_rows, np.int64)
-        return np.diff(_lists(IDS, instances.column(IDS))[1])
+        offsets = _list_column(IDS, instances.column(IDS)).offsets.to_numpy()
+        return np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
 
     def prepare(self, id_type: DTypeLike = np.int32) -> None:
         """Load the kernel for ids of this type."""
@@ -158,11 +159,15 @@ def _is_list(column: pa.Array) -> bool:
 
 
 def _lists(name: str, column: pa.Array) -> tuple[np.ndarray, Offsets]:
+    return ragged(_list_column(name, column))
+
+
+def _list_column(name: str, column: pa.Array) -> pa.Array:
     if not _is_list(column) or column.null_count:
         raise LazyDataError(f"{name} ({column.type}) is not a list in every instance; make the task give one for each")
     if isinstance(column, pa.FixedSizeListArray):
         column = column.cast(pa.large_list(column.type.value_type))
-    return ragged(column)
+    return column
 
 
 def _frozen(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:

@@ -4,6 +4,7 @@ Python's Unicode tables differ from the tokenizer's, so they only choose which q
 """
 
 import unicodedata
+from functools import lru_cache
 
 import numpy as np
 
@@ -35,7 +36,8 @@ class Alphabet:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        self._steps = [(step.normalizer.normalize_str, step.context, step.triggers) for step in pipeline.steps]
+        # The same characters come up again in every pair.
+        self._steps = [(lru_cache(4096)(s.normalizer.normalize_str), s.context, s.triggers) for s in pipeline.steps]
         self.characters = np.zeros((0x110000, ROW), np.int32)
         self.pairs = np.zeros(PAIR_SLOTS, np.int64)
         self._blank_kind = DROPPED if pipeline.byte_level else self._split_kind(" ")
