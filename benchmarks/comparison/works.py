@@ -1,0 +1,145 @@
+"""The jobs to measure, and their data as local Parquet, so that every contender reads the same bytes."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from harness import Figures, Meter
+from sop import BATCH_SIZE, LENGTH, WEIGHTS
+
+HEADLINE = "sop-sahajbert"
+QA_OVERLAP = 128
+_DEFAULT_MEGABYTES = 50
+_ROWS_PER_GROUP = 1000
+_CHECK_EVERY = 100
+
+
+class Corpus(NamedTuple):
+    location: str
+    config: str | None = None
+    split: str = "train"
+    column: str = "text"
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class Work:
+    task: str
+    tokenizer: str
+    corpora: tuple[Corpus, ...]
+    length: int = LENGTH
+    batch_size: int = BATCH_SIZE
+    # `stage` sets the rest.
+    folder: Path = field(default_factory=Path)  # Holds tokenizer.json, ids.npy, bounds.npy and all the files in `flat`.
+    tokens: int = 0
+    rows: int = 0
+    end_id: int | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        return ["question", "context", "answers"] if self.task == "qa" else ["text"]
+
+    @property
+    def files(self) -> list[str]:
+        return [str(file) for corpus in self.corpora for file in sorted(Path(corpus.location).glob("*.parquet"))]
+
+
+def standard_works(data: Path | None) -> dict[str, Work]:
+    """On the data folder of docs/performance.md, or without one on the Hub."""
+
+    def corpus(path: str, *on_hub: str, weight: float = 1.0) -> Corpus:
+        return (Corpus(str(data / path)) if data else Corpus(*on_hub))._replace(weight=weight)
+
+    bengali = (
+        corpus("bn/wikipedia", "wikimedia/wikipedia", "20231101.bn", weight=WEIGHTS["wikipedia"]),
+        corpus("bn/prose", "HuggingFaceFW/fineweb-2", "ben_Beng", weight=WEIGHTS["prose"]),
+    )
+    english = corpus("en/wikipedia", "wikimedia/wikipedia", "20231101.en")
+    chinese = corpus("zh/medical.jsonl.gz", "wikimedia/wikipedia", "20231101.zh")
+    squad = corpus("squad/dev-v1.1.json", "rajpurkar/squad", "plain_text", "validation")
+    return {
+        HEADLINE: Work("sop", str(data / "tokenizers" / "sahajbert") if data else "neuropark/sahajBERT", bengali),
+        "sop-mbert": Work("sop", "google-bert/bert-base-multilingual-cased", bengali),
+        "causal-gpt2": Work("causal", "openai-community/gpt2", (english,), length=1024, batch_size=16),
+        "mlm-chinese": Work("mlm", "google-bert/bert-base-chinese", (chinese,)),
+        "qa-squad": Work("qa", "distilbert/distilbert-base-cased-distilled-squad", (squad,), length=384),
+    }
+
+
+def stage(meter: Meter, works: dict[str, Work], scratch: Path, megabytes: float | None) -> Figures:
+    """Gives under "works" each work with its files in place, or the message that says why it cannot run."""
+    from lazydata import LazyDataError
+
+    staged: dict[str, Work | str] = {}
+    for name, work in works.items():
+        try:
+            staged[name] = _staged(replace(work, folder=scratch / name), megabytes)
+        except LazyDataError as error:
+            staged[name] = str(error)
+    return {"works": staged}
+
+
+def _staged(work: Work, megabytes: float | None) -> Work:
+    import numpy as np
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    import lazydata as ld
+    from contenders.with_lazydata import Pipeline
+
+    (work.folder / "flat").mkdir(parents=True)
+    encoder = ld.Encoder(work.tokenizer)
+    backend, wrapper = encoder.tokenizer.backend, encoder.tokenizer.wrapper
+    if backend is None or wrapper is None:
+        raise ld.LazyDataError("the peers need a fast tokenizer with its configuration; pass a Hub name or a folder")
+    backend.save(str(work.folder / "tokenizer.json"))
+    folders = [_as_parquet(work, number, megabytes) for number in range(len(work.corpora))]
+    corpora = tuple(Corpus(str(f), weight=c.weight) for f, c in zip(folders, work.corpora, strict=True))
+    work = replace(work, corpora=corpora, end_id=wrapper.eos_token_id)
+    for number, file in enumerate(work.files):
+        (work.folder / "flat" / f"{number:05}.parquet").symlink_to(file)
+
+    columns = [name for name in work.columns if name != "answers"]
+    tables = [pq.read_table(file, columns=columns) for file in work.files]
+    texts = pa.concat_arrays([t[name].cast(pa.large_string()).combine_chunks() for t in tables for name in columns])
+    ids = encoder.encode(texts)
+    for row in range(0, len(texts), _CHECK_EVERY):
+        if texts[row].is_valid and ids[row].as_py() != backend.encode(texts[row].as_py(), add_special_tokens=False).ids:
+            raise ld.LazyDataError(f"text {row} got other ids than its tokenizer gives; please report this")
+    np.save(work.folder / "ids.npy", ids.values.to_numpy().astype(np.min_scalar_type(backend.get_vocab_size())))
+    np.save(work.folder / "bounds.npy", ids.offsets.to_numpy())
+    work = replace(work, tokens=len(ids.values), rows=sum(map(len, tables)))
+    with Pipeline(work).loader as loader:  # Fills the kernel cache, so that no measured run compiles.
+        if next(iter(loader), None) is None:
+            raise ld.LazyDataError("the corpus gives no batch; pass a larger one")
+    return work
+
+
+def _as_parquet(work: Work, number: int, megabytes: float | None) -> Path:
+    """A local Parquet folder as it is; of anything else, or under a limit, a copy of the first rows."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    import lazydata as ld
+
+    corpus = work.corpora[number]
+    local = sorted(Path(corpus.location).glob("*.parquet"))
+    if local and megabytes is None and corpus.column == "text" and {*work.columns} <= {*pq.read_schema(local[0]).names}:
+        return Path(corpus.location).absolute()
+    columns: Any = work.columns if work.task == "qa" else {corpus.column: "text"}
+    rows = ld.source(corpus.location, corpus.config, split=corpus.split, columns=columns)
+    room = (megabytes or _DEFAULT_MEGABYTES) * 1e6 / len(work.corpora)
+    tables = []
+    with rows.batches(10, epochs=1) as loader:
+        for batch in loader:
+            tables.append(pa.table(dict(batch)))
+            room -= tables[-1].nbytes
+            if room <= 0:
+                break
+    if not tables:
+        raise ld.LazyDataError(f"{corpus.location} has no rows; pass another corpus")
+    folder = work.folder / f"corpus-{number}"
+    folder.mkdir()
+    table = pa.concat_tables(tables, promote_options="default").combine_chunks()
+    pq.write_table(table, folder / "train.parquet", row_group_size=_ROWS_PER_GROUP)
+    return folder

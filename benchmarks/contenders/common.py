@@ -1,0 +1,103 @@
+"""What the peers share: the least work that turns rows into batches, as fast as their users write it.
+
+They do not mix, shuffle, split sentences, pair or mask.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from comparison.works import QA_OVERLAP, Work
+
+DOCUMENTS_PER_CALL = 256
+Columns = Mapping[str, Any]
+
+
+def record_batches(work: Work) -> Iterator[pa.RecordBatch]:
+    for file in work.files:
+        with pq.ParquetFile(file) as parquet:
+            yield from parquet.iter_batches(DOCUMENTS_PER_CALL, columns=work.columns, use_threads=False)
+
+
+def load_tokenizer(work: Work) -> Any:
+    from tokenizers import Tokenizer
+
+    backend = Tokenizer.from_file(str(work.folder / "tokenizer.json"))
+    backend.no_truncation()
+    backend.no_padding()
+    if work.task == "qa":
+        backend.enable_truncation(work.length, stride=QA_OVERLAP, strategy="only_second")
+    return backend
+
+
+def encode(backend: Any, texts: Sequence[str | None]) -> list[list[int]]:
+    encodings = backend.encode_batch_fast([text or "" for text in texts], add_special_tokens=False)
+    return [encoding.ids for encoding in encodings]
+
+
+def instance_maker(work: Work) -> Callable[[Columns], Columns]:
+    """A function from the columns of some rows to the columns of their instances."""
+    backend = load_tokenizer(work)
+    if work.task == "qa":
+        return partial(_windows, backend)
+    return lambda rows: {"input_ids": cut(work, encode(backend, rows["text"]))}
+
+
+def cut(work: Work, documents: Sequence[Any]) -> list[Any]:
+    """Sequences of at most `work.length` ids. For causal work the documents are joined first."""
+    if work.task == "causal":
+        end = [work.end_id]
+        documents = [np.concatenate([np.asarray(part, np.int64) for ids in documents for part in (ids, end)])]
+    return [ids[at : at + work.length] for ids in documents for at in range(0, len(ids), work.length)]
+
+
+def collate(work: Work, instances: Columns) -> Any:
+    """Makes an int64 array of every column, and returns the padded ids."""
+    padded = np.zeros((len(instances["input_ids"]), work.length), np.int64)
+    for row, ids in zip(padded, instances["input_ids"], strict=True):
+        row[: len(ids)] = ids
+    for name in instances.keys() - {"input_ids"}:
+        np.asarray(instances[name], np.int64)
+    return padded
+
+
+def as_columns(rows: Sequence[Columns]) -> Columns:
+    return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+def as_rows(columns: Columns) -> list[Columns]:
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def _windows(backend: Any, rows: Columns) -> Columns:
+    """The tokenizer's overflow method, then positions from its offsets. `row` is the place of a window's question."""
+    pairs = [(question.lstrip(), context) for question, context in zip(rows["question"], rows["context"], strict=True)]
+    windows = [
+        (row, window.ids, *_label(rows["answers"][row], window.offsets, window.sequence_ids))
+        for row, encoding in enumerate(backend.encode_batch(pairs))
+        for window in (encoding, *encoding.overflowing)
+    ]
+    names = ("row", "input_ids", "start_positions", "end_positions")
+    return dict(zip(names, map(list, zip(*windows, strict=True)), strict=True))
+
+
+def _label(
+    answers: dict[str, list[Any]], offsets: list[tuple[int, int]], sequences: list[int | None]
+) -> tuple[int, int]:
+    if len(answers["text"]) == 0:
+        return 0, 0
+    start = answers["answer_start"][0]
+    end = start + len(answers["text"][0])
+    first = sequences.index(1)
+    last = first + sequences.count(1) - 1
+    if offsets[first][0] > start or offsets[last][1] < end:
+        return 0, 0
+    while offsets[first][1] <= start:
+        first += 1
+    while offsets[last][0] >= end:
+        last -= 1
+    return first, last
