@@ -16,7 +16,7 @@ import psutil
 from harness import Figures, Meter, command_line, measure, report
 from network import open_rows, serving, write_copies
 
-FILES, FILE_BYTES = 24, 20e6  # Over twice what the caches of fetched bytes hold.
+FILES, FILE_BYTES = 24, 20e6  # More than the caches of fetched bytes hold.
 CORE_SHARE = 0.1  # For each of the two contenders.
 SAMPLES = 120
 COLUMNS = {

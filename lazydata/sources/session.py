@@ -32,9 +32,9 @@ class Session:
 
     def __init__(self, *, readers: int = 1) -> None:
         readers = whole_number("readers", readers)
-        fetch_budget = _clamp(readers * 16 * MB, 64 * MB, 256 * MB)
+        fetch_budget = _clamp(readers * 32 * MB, 64 * MB, 256 * MB)
         self.batch_bytes = _clamp(256 * MB // readers, 32 * KB, MB)
-        self.request_bytes = _clamp(fetch_budget // (8 * readers), 256 * KB, 4 * MB)
+        self.request_bytes = _clamp(fetch_budget // (8 * readers), 256 * KB, 2 * MB)
         # A reader has two windows open: one in the block it reads, and one on the blocks after it.
         self._widest_window = fetch_budget * 2 // (5 * readers)
         self._readers = readers
@@ -75,7 +75,7 @@ class Session:
     @property
     def window_bytes(self) -> int:
         """How far one reader fetches ahead. It grows with what was read, so the first batch waits for little else."""
-        return min(_FIRST_WINDOW_BYTES + self._bytes_used // self._readers, self._widest_window)
+        return min(_FIRST_WINDOW_BYTES + 2 * self._bytes_used // self._readers, self._widest_window)
 
     def note_use(self, size: int) -> None:
         with self._changed:
