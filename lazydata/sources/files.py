@@ -110,7 +110,7 @@ class Handle:
         """Like `open`, but decompressed, and converted to UTF-8 from any other `encoding`."""
         stream = self.open(plan)
         if self.file.compression == "xz":
-            stream = pa.PythonFile(lzma.LZMAFile(stream), mode="r")
+            stream = pa.PythonFile(lzma.LZMAFile(stream), mode="r")  # noqa: SIM115 - The caller closes it.
         elif self.file.compression:
             stream = pa.CompressedInputStream(stream, self.file.compression)
         return pa.transcoding_input_stream(stream, self.encoding, "utf-8") if self.encoding else stream
