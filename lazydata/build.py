@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from lazydata.errors import LazyDataError, RowError
 from lazydata.order.chunk import Chunk
@@ -27,6 +28,9 @@ class Build(Transform):
     def needs(self, columns: tuple[str, ...] | None) -> tuple[str, ...]:
         return tuple(dict.fromkeys((*self.task.columns, *self.keep)))
 
+    def requires(self, columns: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(self.task.columns)
+
     def apply(self, rows: Chunk, lane: Lane) -> Made:
         require_columns(rows, self.needs(None))
         name = type(self.task).__name__
@@ -38,6 +42,8 @@ class Build(Transform):
             raise RowError(str(error)) from error
         except Exception as error:
             raise RowError(f"{name}.build raised {error!r} in the batch that starts here") from error
+        if not isinstance(instances, pa.RecordBatch):
+            raise RowError(f"{name}.build must return a pyarrow.RecordBatch, not a {type(instances).__name__}")
         parents = np.asarray(parents, np.int64)
         if len(parents) != len(instances) or (np.diff(parents, prepend=0, append=len(rows) - 1) < 0).any():
             raise RowError(f"{name}.build must return one row index for each instance, in ascending order")

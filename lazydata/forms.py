@@ -26,14 +26,15 @@ class Form(NamedTuple):
 
 
 def kind_of(plan: Stage) -> Hashable:
-    """Equal for streams that can share a batch: rows, or one task with the same switches and any lengths."""
+    """Equal for streams that can share a batch: rows, or one task with the same tokenizer and switches."""
     if isinstance(plan, Turns):
         return object()
     for _, stage in plan.walk():
         if isinstance(stage, Build):
-            options = stage.task.describe().items()
-            switches = tuple(name for name, value in options if value is True)
-            return type(stage.task), frozenset(stage.keep), switches, _widened(stage.task.layout, [Layout()])
+            options = stage.task.describe()
+            switches = tuple(name for name, value in options.items() if value is True)
+            layout = _widened(stage.task.layout, [Layout()])
+            return type(stage.task), str(options.get("tokenizer")), frozenset(stage.keep), switches, layout
     return None
 
 

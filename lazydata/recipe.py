@@ -89,6 +89,8 @@ class _Recipe(_Strict):
 
 def load(path: str | os.PathLike[str]) -> Stream:
     """The stream that the YAML recipe at `path` describes. Relative paths in it start at the recipe's folder."""
+    if not isinstance(path, str | os.PathLike):
+        raise LazyDataError(f"ld.load needs the path of a YAML file, not {path!r:.80}")
     with _naming(f"the recipe {path}"):
         return _stream(_read(path), Path(path).absolute().parent)
 

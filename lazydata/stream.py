@@ -1,6 +1,6 @@
 """The chain of verbs that describes a pipeline. Nothing is opened or read here."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +43,8 @@ class Stream:
         """Split into `(train, held_out)` by a hash of the column `key`. No seed, order or release changes the split."""
         if not isinstance(fraction, Real) or not 0 < float(fraction) < 1:
             raise LazyDataError(f"fraction={fraction!r} is not usable; pass the share to hold out, between 0 and 1")
+        if not isinstance(key, str):
+            raise LazyDataError(f"key={key!r} is not usable; pass the name of one column")
         rows = self._rows("holdout")
         return Stream(Holdout(rows, float(fraction), key, False)), Stream(Holdout(rows, float(fraction), key, True))
 
@@ -50,6 +52,10 @@ class Stream:
         """Turn rows into the task's instances. The row columns in `keep` are copied onto each instance."""
         if not isinstance(task, Task):
             raise LazyDataError(f".build needs a task such as ld.SOP(tokenizer), not {task!r:.80}")
+        if isinstance(getattr(task, "columns", ""), str):
+            raise LazyDataError(f"{type(task).__name__} must name the columns that it reads, as in columns = ('text',)")
+        if not isinstance(keep, Iterable):
+            raise LazyDataError(f"keep={keep!r} is not usable; pass a list of column names")
         kept = dict.fromkeys([*task.keep, *([keep] if isinstance(keep, str) else keep)])
         return Stream(built(self._rows("build"), task, tuple(kept)))
 
@@ -165,6 +171,8 @@ def weights_by_size(
     there), a larger size counts as `cap // templates`, where `datasets` maps each stream to the dataset that it is a
     template of.
     """
+    if not isinstance(sizes, Mapping):
+        raise LazyDataError("ld.weights_by_size needs a dict of named streams or sizes, such as {'wiki': wiki}")
     counted = {name: _row_count(name, size) if isinstance(size, Stream) else size for name, size in sizes.items()}
     return tempered(counted, temperature, cap, datasets or {})
 

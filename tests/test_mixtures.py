@@ -1,5 +1,6 @@
 """Mixtures of built streams, and the core's promises for every task."""
 
+import copy
 import json
 import re
 from collections import Counter
@@ -161,3 +162,11 @@ def test_the_example_trains_one_encoder_on_two_tasks(folder):
     losses = json.loads(run(EXAMPLES / "multitask.py", *arguments, "--learning-rate=1e-2").stdout.splitlines()[-1])
     assert losses.keys() == {"sop", "qa"}
     assert all(last < first - 0.5 for first, last in losses.values())
+
+
+def test_ids_of_different_tokenizers_never_share_a_batch(folder):
+    other = copy.deepcopy(TOKENIZER)
+    other.add_tokens(["unheard"])
+    rows = ld.source(folder / "a")
+    built = {name: rows.build(ld.Causal(each, max_length=48)) for name, each in [("x", TOKENIZER), ("y", other)]}
+    assert {batch["task"] for batch in take(ld.mix(built).batches(4), 6)} == {"x", "y"}

@@ -11,7 +11,7 @@ import torch
 import lazydata as ld
 from corpus import assert_resumes_everywhere, ids, take, write_rows
 from lazydata.order.gather import gathered
-from toy import toy_tokenizer
+from toy import toy_documents, toy_tokenizer
 
 
 @pytest.fixture
@@ -242,3 +242,82 @@ def test_gathering_equals_arrows_take(seed):
     found = gathered(batches, picks)
     found.validate(full=True)
     assert found == pa.concat_batches(batches).take(picks)
+
+
+@pytest.fixture
+def unlike(tmp_path):
+    """Two sources that share no column of one type."""
+    texts = toy_documents(20)
+    pq.write_table(pa.table({"text": texts, "id": range(20)}), tmp_path / "a.parquet")
+    other = {"content": texts, "id": [f"b{number}" for number in range(20)], "meta": [{"x": 1}] * 20}
+    pq.write_table(pa.table(other), tmp_path / "b.parquet")
+    return ld.source(tmp_path / "a.parquet"), ld.source(tmp_path / "b.parquet")
+
+
+def test_a_mix_ignores_the_types_of_columns_that_no_task_reads(unlike):
+    a, b = unlike
+    task = ld.MLM(toy_tokenizer(), max_length=32)
+    branches = {"a": a.filter(bool), "b": b.map(lambda row: {"text": row["content"]})}
+    tokens = []
+    for rows in a, ld.mix(branches):
+        batches = rows.build(task).batches(8, epochs=1)
+        tokens.append(sum(int(batch["attention_mask"].sum()) for batch in batches))
+    assert tokens[1] == 2 * tokens[0] > 0
+
+
+def test_a_mix_does_not_hide_a_column_that_the_task_misses(unlike):
+    a, b = unlike[0], unlike[1].map(lambda row: {"id": 0})
+    task = ld.MLM(toy_tokenizer(), max_length=32)
+    mixed = ld.mix({"a": a, "b": b})
+    for rows in mixed, mixed.filter(bool):
+        with pytest.raises(ld.LazyDataError, match=r"source 'b'.*no column 'text'.*content"):
+            list(rows.build(task).batches(8, epochs=1))
+    loader = mixed.map(lambda row: {"text": row["text"] or row["content"]}).build(task).batches(8, epochs=1)
+    assert list(loader) and not loader.stats()["dropped"]
+
+
+@pytest.mark.parametrize("options", [{"epochs": 1}, {"steps": 5}])
+def test_skip_after_a_whole_pass_applies_to_the_next(rows, options):
+    loader = rows.batches(16, **options)
+    whole = list(loader)
+    loader.skip(2)
+    assert ids(loader) == ids(whole[2:])
+
+
+def test_an_empty_stream_is_an_error_on_ranks_that_repeat(rows):
+    with pytest.raises(ld.LazyDataError, match="empty"):
+        list(rows.filter(lambda row: False).batches(4, epochs=1, rank=1, world_size=2, tail="repeat"))
+
+
+def test_unusable_results_of_user_code_are_explained(rows):
+    for stream in rows.filter(lambda row: np.array([1, 2])), rows.map(lambda row: {1: 2}):
+        with pytest.raises(ld.LazyDataError, match="row 0"):
+            take(stream.batches(4), 1)
+    mixed = ld.mix({"a": rows.map(lambda row: {"x": 2**60 + 1}), "b": rows.map(lambda row: {"x": 0.5})})
+    with pytest.raises(ld.LazyDataError, match="column's type"):
+        take(mixed.batches(4), 1)
+
+
+def test_a_task_that_breaks_the_protocol_is_told_how(rows):
+    class Tabled(ld.Task):
+        def build(self, rows, keys, counts):
+            return pa.table({"input_ids": [[1]] * len(rows)}), np.arange(len(rows))
+
+    with pytest.raises(ld.LazyDataError, match="columns"):
+        rows.build(Tabled())
+    Tabled.columns = ("text",)
+    with pytest.raises(ld.LazyDataError, match="RecordBatch"):
+        take(rows.build(Tabled()).batches(4), 1)
+
+
+def test_arguments_of_the_wrong_type_are_refused(rows):
+    for call in (
+        lambda: rows.build(ld.Causal(toy_tokenizer()), keep=None),
+        lambda: rows.holdout(0.1, key=["id"]),
+        lambda: rows.batches(1, group="data"),
+        lambda: ld.weights_by_size([rows]),
+        lambda: ld.load(None),
+        lambda: ld.merge_states(None),
+    ):
+        with pytest.raises(ld.LazyDataError):
+            call()

@@ -28,6 +28,8 @@ class Delivery:
         self._filler: Supply | None = None
         self._open: tuple[Batch, int] | None = None
         self.is_iterated = False
+        self.is_spent = False
+        """Whether an iterator has reached the end, so that the next pass starts again."""
 
     def next_batch(self) -> dict[str, Any] | None:
         if (batch := self._fetch()) is None:
@@ -97,13 +99,16 @@ class Delivery:
         supply = self._supply = self._supply or Supply(self._job, position, self._job.key(self.epoch))
         batch = supply.take()
         if batch is None and position.seat == ALONE and not position.slot:
-            dropped = self._stats.report(self.counts())["dropped"]
-            raise LazyDataError(
-                f"the stream is empty: its sources have no rows, or nothing is left of them (dropped: {dropped}); "
-                "check the files, the split and any filter"
-            )
+            raise self._empty()
         position.ended = batch is None
         return batch
+
+    def _empty(self) -> LazyDataError:
+        dropped = self._stats.report(self.counts())["dropped"]
+        return LazyDataError(
+            f"the stream is empty: its sources have no rows, or nothing is left of them (dropped: {dropped}); "
+            "check the files, the split and any filter"
+        )
 
     def _fetch_or_repeat(self) -> Batch | None:
         position, key = self.position, self._job.key(self.epoch)
@@ -112,6 +117,8 @@ class Delivery:
             position.owed = batches_owed(self._job, position, self._rank, key)
         batch = self._fetch_own()
         goes_on = self._ranks.any(batch is not None) if asks_others else position.owed
+        if batch is None and not (goes_on or position.slot or position.repeats or get_worker_info()):
+            raise self._empty()  # No rank had a first batch.
         if batch is not None or not goes_on:
             return batch
         if self._filler is None:

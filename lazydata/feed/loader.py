@@ -92,8 +92,10 @@ class Loader(IterableDataset):
     def skip(self, n: int) -> None:
         """Pass over this rank's next `n` batches. They are read and built, but not delivered."""
         self._refuse_unknown_position()
-        delivery = self._delivery
-        delivery.skip(whole_number("n", n, 0))
+        n, delivery = whole_number("n", n, 0), self._delivery
+        if delivery.is_spent:
+            delivery = self._current = self._deliver_from(self._start(delivery.position), delivery.epoch)
+        delivery.skip(n)
         if not delivery.is_iterated:
             delivery.stop()
             self._mark_restored()
@@ -185,7 +187,7 @@ class Loader(IterableDataset):
     def _move_to(self, position: Position, epoch: int) -> None:
         delivery = self._delivery
         delivery.stop()
-        delivery.position, delivery.epoch = position, epoch
+        delivery.position, delivery.epoch, delivery.is_spent = position, epoch, False
 
     def _mark_restored(self) -> None:
         self._restored = True
@@ -286,6 +288,7 @@ class _Iterator:
         if self._closed:
             raise Closed("the loader was closed; call iter() on it to go on")
         if (values := self._next()) is None:
+            self._delivery.is_spent = True
             raise StopIteration
         self._loader._restored = False
         return values

@@ -38,6 +38,8 @@ class Ranks:
             raise LazyDataError("pass both rank and world_size, or group, or none of the three")
         if self.rank is not None and whole_number("rank", self.rank, 0) >= whole_number("world_size", self.world_size):
             raise LazyDataError(f"rank={self.rank} is not below world_size={self.world_size}; ranks count from 0")
+        if self.group is not None and not _initialized():
+            raise LazyDataError("group= needs torch.distributed to be initialized; or pass rank and world_size")
         if self.group is not None and dist.get_rank(self.group) < 0:
             raise LazyDataError("this process is not in the given group; pass its own data-parallel group")
 

@@ -88,19 +88,26 @@ def common_schema(schemas: Sequence[pa.Schema]) -> pa.Schema:
     try:
         return pa.unify_schemas(schemas, promote_options="permissive")
     except pa.ArrowException as error:
-        raise LazyDataError(
-            f"rows of one stream disagree on a column's type ({error}); "
-            "name only the columns you need with ld.source(..., columns=[...]), or convert it with .map"
-        ) from error
+        raise _disagreement(error) from error
 
 
 def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     present = set(batch.schema.names)
-    columns = [
-        batch[field.name].cast(field.type) if field.name in present else pa.nulls(len(batch), field.type)
-        for field in schema
-    ]
+    try:
+        columns = [
+            batch[field.name].cast(field.type) if field.name in present else pa.nulls(len(batch), field.type)
+            for field in schema
+        ]
+    except pa.ArrowException as error:
+        raise _disagreement(error) from error
     return pa.RecordBatch.from_arrays(columns, schema.names)
+
+
+def _disagreement(error: Exception) -> LazyDataError:
+    return LazyDataError(
+        f"rows of one stream disagree on a column's type ({error}); "
+        "name only the columns you need with ld.source(..., columns=[...]), or convert it with .map"
+    )
 
 
 def is_count(value: object) -> bool:

@@ -7,7 +7,7 @@ two per branch of the weights, and a branch that ends simply has nothing more du
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from lazydata.errors import LazyDataError
 from lazydata.order.chunk import Chunk, Cursor, CursorAt, common_schema, conformed, is_count, stacked
 from lazydata.order.pace import Pace
 from lazydata.order.stage import Lane, Stage, Tap, fits, subpath
+from lazydata.order.transform import require_columns
 from lazydata.rng import derive, draws
 
 FIRST_STEP, LARGEST_STEP = 64, 4096
@@ -56,7 +57,8 @@ class Mix(Stage):
                 continue
             with lane.timed("mix"):
                 order = np.argsort(np.concatenate([part.times for part in parts.values()]), kind="stable")
-                data, origins = stacked([part.chunk for part in parts.values()], order if len(parts) > 1 else None)
+                chunks = [_narrowed(part.chunk, lane) if self.of_rows else part.chunk for part in parts.values()]
+                data, origins = stacked(chunks, order if len(parts) > 1 else None)
                 if schema is not None and data.schema != schema:
                     data = conformed(data, common_schema([schema, data.schema]))
                 picks = np.repeat(list(parts), [len(part.chunk) for part in parts.values()])[order]
@@ -97,6 +99,17 @@ class Mix(Stage):
 
     def inputs(self) -> dict[str, Stage]:
         return self.branches
+
+
+def _narrowed(rows: Chunk, lane: Lane) -> Chunk:
+    """Only the columns that are read downstream, since the branches need not agree on the types of the others."""
+    names = rows.data.schema.names
+    if not set(lane.required).issubset(names):
+        with lane.run.blaming(rows, "ld.mix"):
+            require_columns(rows, lane.required)
+    if lane.columns is None or set(names).issubset(lane.columns):
+        return rows
+    return replace(rows, data=rows.data.select([name for name in names if name in lane.columns]))
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,9 @@ class Filter(_UserCode):
 class Map(_UserCode):
     name = "map"
 
+    def requires(self, columns: tuple[str, ...]) -> tuple[str, ...]:
+        return ()
+
     def apply(self, rows: Chunk, lane: Lane) -> Made:
         result = self.call(rows.data, 0) if self.batched else _as_columns(self.call_per_row(rows), rows.data)
         if isinstance(result, pa.RecordBatch | pa.Table):

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from lazydata.errors import Closed
+from lazydata.errors import Closed, LazyDataError, RowError
 from lazydata.order.chunk import BLOCK, FILE, ROW, SOURCE, Chunk, Cursor, joined
 from lazydata.rows import Reader, Source
 
@@ -89,6 +89,19 @@ class Run:
         place = self._shared[number].locate(int(origin[FILE]), int(origin[BLOCK]), int(origin[ROW]))
         return f"source '{self.label(list(self.sources)[number])}', {place}"
 
+    @contextmanager
+    def blaming(self, items: Chunk, step: str) -> Iterator[None]:
+        """Turn a fault in working on `items` into an error that names the source, file and row."""
+        try:
+            yield
+        except RowError as error:
+            raise LazyDataError(f"{self.locate(items.origins[error.index])}: {error}") from error.__cause__
+        except LazyDataError:
+            raise
+        except Exception as error:
+            place = self.locate(items.origins[0])
+            raise LazyDataError(f"{place}: {step} failed with {error!r} in the batch that starts here") from error
+
     def counts(self, of_lanes: Iterable[Counter[str]]) -> Counter[str]:
         """The lanes' counts with those of fetching. Each is copied in one step, as other threads may be adding."""
         total = Counter({f"fetch.{name}": count for name, count in dict(self.session.counts).items()})
@@ -118,6 +131,8 @@ class Lane:
     epochs: int | None
     path: str = ""
     columns: tuple[str, ...] | None = None
+    required: tuple[str, ...] = ()
+    """Columns that every source must have, so a mix may not fill them with nulls."""
     shuffled: bool = False
     counts: Counter[str] = field(default_factory=Counter)
 

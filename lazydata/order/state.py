@@ -69,7 +69,7 @@ def restore(state: State, plan: Stage, *, recipe: dict[str, Any], batch_size: in
 
 def merge_states(states: Iterable[State]) -> State:
     """Combine the states of all ranks, taken at the same step, into one that resumes on any number of ranks."""
-    states = list(states)
+    states = list(states) if isinstance(states, Iterable) else []
     if not states:
         raise LazyDataError("there are no states to merge; pass a list with the state of every rank")
     for state in states:

@@ -44,10 +44,15 @@ class Transform(Stage):
         """The input columns that it takes to make `columns`. None stands for all."""
         return None
 
+    def requires(self, columns: tuple[str, ...]) -> tuple[str, ...]:
+        """The columns that every input row must have, if every output row must have `columns`."""
+        return columns
+
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         start, taken = cursor or [None, 0]
         barren_since = None
-        for rows in self._rows(lane.asking(columns=self.needs(lane.columns)), start):
+        upstream = lane.asking(columns=self.needs(lane.columns), required=self.requires(lane.required))
+        for rows in self._rows(upstream, start):
             lane.run.check()
             with lane.timed(self.name):
                 items = self._items(rows, lane)
@@ -64,10 +69,8 @@ class Transform(Stage):
         return iter(partial(self.input.open(lane, cursor).take, self.group), None)
 
     def _items(self, rows: Chunk, lane: Lane) -> Chunk:
-        try:
+        with lane.run.blaming(rows, f".{self.name}"):
             data, parents = self.apply(rows, lane)
-        except RowError as error:
-            raise LazyDataError(f"{lane.run.locate(rows.origins[error.index])}: {error}") from error.__cause__
         siblings = np.arange(len(parents)) - parents.searchsorted(parents)
         origins = rows.origins[parents]
         origins[:, KEY] = draws(~origins[:, KEY], siblings)  # Inverted, to stay clear of a task's draws from the key.
