@@ -1,5 +1,6 @@
 """Sentence splitters, which all answer in byte positions so that a document is tokenized only once."""
 
+import random
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 
@@ -43,8 +44,10 @@ def bnlp_sentences(text: str) -> list[str]:
 
 @cache
 def _bnlp() -> Callable[[str], list[str]]:
+    seeded = random.getstate()  # Importing it draws from the global generator, which the user may just have seeded.
     from bnlp import NLTKTokenizer
 
+    random.setstate(seeded)
     return NLTKTokenizer().sentence_tokenize
 
 
