@@ -28,6 +28,7 @@ MODELS = {
     "albert/albert-base-v2": "Unigram",
     "google-t5/t5-small": "Unigram",
     "FacebookAI/roberta-base": "BPE",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "BPE",
 }
 
 
@@ -44,16 +45,21 @@ def digest(ids):
     return hashlib.sha256(np.asarray(ids, np.int32).tobytes()).hexdigest()[:16]
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_tokens_and_offsets_match_on_samples_and_awkward_strings(name, pretrained, data):
+@cache
+def samples(data):
     texts = [json.loads(line)["text"] for line in (data / "awkward.jsonl").read_bytes().splitlines()]
     texts += random_texts(20_000 if FULL else 1000, seed=1, extra=texts)
     for language in ("bn", "en", "zh"):
         corpus = documents(data / language)
         texts += [text[:800] for text in corpus[:: len(corpus) // (300 if FULL else 25)]]
+    return texts
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_tokens_and_offsets_match_on_samples_and_awkward_strings(name, pretrained, data):
     encoder = ld.Encoder(pretrained(name))
     assert encoder.path == f"fast ({MODELS[name]})"
-    assert_same_as(pretrained(name).backend_tokenizer, encoder, texts)
+    assert_same_as(pretrained(name).backend_tokenizer, encoder, samples(data))
 
 
 @pytest.mark.skipif(not FULL, reason="set LAZYDATA_TEST_FULL=1 to compare whole corpora")

@@ -13,8 +13,9 @@ import numba
 import numpy as np
 import pyarrow as pa
 import pytest
-from fuzz_tokenizers import random_alphabet, random_text, random_tokenizer
+from fuzz_tokenizers import SPECIALS, numbered, random_alphabet, random_text, random_tokenizer
 from google.protobuf.unknown_fields import UnknownFieldSet
+from tokenizers import AddedToken, pre_tokenizers, processors
 
 import lazydata as ld
 from lazydata.buffers import utf8
@@ -27,6 +28,7 @@ from lazydata.tasks.answers import AMBIGUOUS, FOUND, MISSING, REPAIRED, _place
 from lazydata.text.fast import engine
 from lazydata.text.punctuation import sentence_ends
 from test_encoder import assert_same_as, trained
+from test_encoder_bpe import BYTE_LEVEL, EDGES, UNSPLIT, assemble
 
 BROKEN = [b"\x80", b"\xe0", b"\xe0\xa5", b"\xf0\x9f", b"\xff", b"\xc3", b"\xed\xa0\x80", b"\xf4\x90\x80\x80"]
 
@@ -54,9 +56,48 @@ def panics(tokenizer, texts):
     return False
 
 
+def random_bpe(rng, alphabet):
+    """A pipeline of Llama's or Qwen's kind, whose merges and whole pieces are stretches of likely text."""
+    name = rng.choice([*BYTE_LEVEL, *UNSPLIT])
+    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
+    text = "".join(rng.choices(alphabet, k=300))
+    text = text.replace(" ", "▁") if name in UNSPLIT else spell(text)[0][0]
+    pieces, merges = [symbol for symbol in sorted(set(text)) if rng.random() < 0.8] + ["▁"], []
+    symbols, crosses = list(text), name in BYTE_LEVEL or rng.random() < 0.1
+    for _ in range(rng.choice([0, 40, 200])):
+        at = rng.randrange(len(symbols) - 1)
+        left, right = symbols[at : at + 2]
+        if left in pieces and right in pieces and (crosses or right[0] != "▁" or left[-1] == "▁"):
+            merges.append((left, right))
+            pieces.append(left + right)
+            symbols[at : at + 2] = [left + right]
+    pieces += [text[at : at + rng.randint(2, 4)] for at in range(60)] + [" a", "\n"]
+    if name in BYTE_LEVEL and rng.random() < 0.8:
+        pieces += sorted(pre_tokenizers.ByteLevel.alphabet())
+    if rng.random() < 0.3:
+        rng.shuffle(merges)
+    tokenizer = assemble(name, numbered(rng, SPECIALS + pieces), merges)
+    if name in BYTE_LEVEL and rng.random() < 0.5:
+        tokenizer.post_processor = processors.ByteLevel(trim_offsets=True, add_prefix_space=rng.random() < 0.5)
+    tokenizer.add_special_tokens(SPECIALS)
+    tokenizer.encode_special_tokens = rng.random() < 0.2
+    if rng.random() < 0.5:
+        options = {option: rng.random() < 0.4 for option in ("lstrip", "single_word", "normalized")}
+        tokenizer.add_tokens([AddedToken(rng.choice(["sA", "A.", "'A", "▁A", "A▁", "b", "Aé"]), **options)])
+    return tokenizer
+
+
 def encoder(rng):
     alphabet = random_alphabet(rng)
-    tokenizer = random_tokenizer(rng, alphabet)
+    compare(rng, random_tokenizer(rng, alphabet), alphabet)
+
+
+def bpe(rng):
+    alphabet = [*random_alphabet(rng), *rng.sample(EDGES, 5)]
+    compare(rng, random_bpe(rng, alphabet), alphabet)
+
+
+def compare(rng, tokenizer, alphabet):
     engine.TABLE_BYTES = rng.choice([1 << 10, 1 << 16])
     ours = ld.Encoder(tokenizer)
     texts = [random_text(rng, alphabet) for _ in range(100)]

@@ -29,6 +29,8 @@ REPLACED = 1 << 20  # The right character becomes the letter with this code.
 FUSED = 2 << 20  # The two become the letter with this code, at the left one's offsets.
 PAIR_SLOTS = 1 << 16
 
+_LONG_S = "\u017f"  # GPT-4's pattern ignores the case of 's, and this is an s to it.
+
 
 class Alphabet:
     """The tables of characters and pairs. Kernels may read them while other threads add to them."""
@@ -38,7 +40,7 @@ class Alphabet:
         self._steps = [(step.normalizer.normalize_str, step.context, step.triggers) for step in pipeline.steps]
         self.characters = np.zeros((0x110000, ROW), np.int32)
         self.pairs = np.zeros(PAIR_SLOTS, np.int64)
-        self._blank_kind = DROPPED if pipeline.byte_level else self._split_kind(" ")
+        self._blank_kind = DROPPED if pipeline.byte_level or pipeline.unsplit else self._split_kind(" ")
         # A changed pair is kept only where one kind of step can be the cause, so that its offsets are known.
         contexts = [step.context for step in pipeline.steps]
         triggers = "".join(step.triggers for step in pipeline.steps)
@@ -70,8 +72,11 @@ class Alphabet:
         # The kernels' buffers have room for one symbol per byte.
         if flags & HARD or len(text) > min(ROW - 1, len(character.encode())):
             return [KNOWN | HARD]
+        if self._pipeline.digit_run and _LONG_S in text:
+            return [KNOWN | HARD]
         kinds = [self._kind(symbol) for symbol in text]
-        if text and not (character.isspace() or text[-1].isspace() or kinds[-1] in (BLANK, DROPPED, OPENER)):
+        blank = not text or character.isspace() or text[-1].isspace() or kinds[-1] in (BLANK, DROPPED, OPENER)
+        if not blank and character not in self._pipeline.clinging:
             flags |= SOLID
         symbols = [ord(symbol) << 3 | kind for symbol, kind in zip(text, kinds, strict=True)]
         return [KNOWN | flags | len(text) << COUNT_SHIFT, *symbols]
@@ -94,7 +99,11 @@ class Alphabet:
         return flags if text else flags | OPEN, text
 
     def _kind(self, symbol: str) -> int:
+        if self._pipeline.unsplit:
+            return OPENER if symbol in (" ", MARKER) else BLANK if symbol == "\n" else LETTER
         if self._pipeline.byte_level:
+            if self._pipeline.digits and len(self._pipeline.digits.pre_tokenize_str(symbol * 2)) == 2:
+                return ALONE
             split = self._pipeline.splitter.pre_tokenize_str
             peers = (("a", LETTER), ("1", DIGIT), ("!", SYMBOL))
             return next((kind for peer, kind in peers if len(split(peer + symbol)) == 1), BLANK)

@@ -39,8 +39,7 @@ class Engine:
         self._alphabet = alphabet = Alphabet(pipeline)
         self._vocabulary = build_vocabulary(pipeline)
         pipeline.model = {}  # The tables replace it, at a fraction of the memory.
-        # ByteLevel would put a space before a line break that starts a word.
-        cuts_lines = alphabet.separates("\n") and not (pipeline.byte_level and pipeline.prefix == "first")
+        cuts_lines = pipeline.cuts_lines and alphabet.separates("\n")
         self._rules = Rules(
             characters=alphabet.characters,
             pairs=alphabet.pairs,
@@ -48,6 +47,8 @@ class Engine:
             collapses=pipeline.has("spaces"),
             prefixes_all=pipeline.prefix == "always",
             prefixes_first=pipeline.prefix == "first",
+            prefixes_spaces=pipeline.prefixes_spaces,
+            digit_run=pipeline.digit_run,
             trims=pipeline.trims,
             keeps_first_space=pipeline.keeps_first_space,
         )
@@ -58,6 +59,8 @@ class Engine:
         except Exception as error:  # The bare Exception of a model that has no unknown token.
             raise Unsupported("no unknown token") from error
         self._checks_wake = pipeline.has("graphemes")
+        # A byte of text becomes at most one symbol, and a normalized symbol at most four bytes.
+        self._growth = 4 if pipeline.byte_level and pipeline.steps else 1
         self._table = new_table(TABLE_BYTES)
 
     def load_kernels(self) -> None:
@@ -97,7 +100,7 @@ class Engine:
 
     def _find_records(self, table: Table, chunk: _Chunk, records: Offsets) -> int:
         """Fill in every word's record. Returns the number of tokens, or FULL."""
-        shared = (self._rules, self._vocabulary, table, new_work(chunk.longest))
+        shared = (self._rules, self._vocabulary, table, new_work(chunk.longest * self._growth))
         todo, total = np.arange(len(records)), 0
         for _ in range(_LEARNING_ROUNDS):
             left, tokens = resolve(shared, chunk.text, chunk.wanted, chunk.words, todo, records)

@@ -1,6 +1,6 @@
 """WordPiece, Unigram and BPE on one piece of a word.
 
-Each reads `work.codes[start:end]`, appends tokens after the first `count`, and returns the new count, or DELEGATE.
+Each model reads `work.codes[start:end]`, appends tokens after the first `count`, and returns the new count or DELEGATE.
 """
 
 from typing import NamedTuple
@@ -9,6 +9,7 @@ import numpy as np
 
 from lazydata.text.fast.machine import Pointer, choose, helper
 from lazydata.text.fast.vocabulary import (
+    CHARACTER_BPE,
     CONTINUATIONS,
     ID_SHIFT,
     NO_MERGE,
@@ -106,14 +107,31 @@ def unigram(vocabulary: Vocabulary, work: Work, start: int, end: int, count: int
 
 
 @helper
+def whole_piece(vocabulary: Vocabulary, codes: Pointer, start: int, end: int) -> int:
+    """The id of the piece `codes[start:end]`, or -1."""
+    node, path = PIECES, PIECES << 24
+    for at in range(start, end):
+        path = extend(path, codes[at])
+        node = descend(vocabulary.trie, vocabulary.trie_mask, node, path, codes[at])
+        if vocabulary.trie[node] == 0:
+            break
+    return (vocabulary.trie[node] >> ID_SHIFT) - 1
+
+
+@helper
 def bpe(vocabulary: Vocabulary, work: Work, start: int, end: int, count: int) -> int:
-    """Merges the pair of lowest rank, the leftmost among equals, until none is left. The codes are bytes."""
+    """Merges the pair of lowest rank, the leftmost among equals, until none is left. The codes are bytes or ids."""
     if end - start > _LONGEST_BPE_PIECE:
         return DELEGATE
     ids, stops, offers, merges, mask = work.ids, work.stops, work.links, vocabulary.merges, vocabulary.merge_mask
     last = count - 1
     for at in range(start, end):
         last += 1
+        if vocabulary.model == CHARACTER_BPE:
+            ids[last], stops[last] = work.codes[at], at + 1
+            if last > count:
+                offers[last - 1] = merges[merge_slot(merges, mask, ids[last - 1], ids[last]) + 1]
+            continue
         ids[last], stops[last] = vocabulary.byte_ids[work.codes[at]], at + 1
         if ids[last] < 0:
             return DELEGATE

@@ -11,8 +11,20 @@ from tokenizers import pre_tokenizers
 from lazydata.text.tokenizer import Tokenizer
 
 MARKER = "\u2581"
+BYTE_PIECES = [f"<0x{byte:02X}>" for byte in range(256)]
 _MAX_VOCABULARY = (1 << 20) - 1
 _LOOKBEHIND = re.compile(r"\(\?<=\[[^\[\]]+\]\)([\w:;,!])")
+# GPT-4's split pattern as Llama 3 and Qwen 2 write it, and the most digits that each puts in a piece.
+_DIGIT_RUNS = {
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+    + digits
+    + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+": run
+    for digits, run in ((r"\p{N}{1,3}", 3), (r"\p{N}", 1))
+}
+_PREPEND_AND_REPLACE = [
+    {"type": "Prepend", "prepend": MARKER},
+    {"type": "Replace", "pattern": {"String": " "}, "content": MARKER},
+]
 
 
 class Unsupported(Exception):
@@ -33,12 +45,18 @@ class Pipeline:
 
     backend: tokenizers.Tokenizer
     model: dict[str, Any]
-    steps: list[Step]
+    steps: list[Step] = field(default_factory=list)
     added: list[str] = field(default_factory=list)  # Added tokens, as written and as normalized.
     splitter: Any = None  # The pre-tokenizer without its Metaspace.
     metaspace: bool = False
     byte_level: bool = False
+    digits: Any = None  # The pre-tokenizer that isolates digits before ByteLevel.
+    digit_run: int = 0  # The most digits in a piece of GPT-4's pattern; 0 for GPT-2's.
+    unsplit: bool = False  # BPE gets a whole text, with markers for spaces.
+    cuts_lines: bool = True  # False if a word may not start at a line break.
+    clinging: str = ""  # Characters after which the text may not be cut.
     prefix: str = "never"  # Where a piece gets a leading space or marker: "always", "first" or "never".
+    prefixes_spaces: bool = False  # The first piece gets one even if it has one.
     trims: bool = False  # Offsets leave out a token's spaces...
     keeps_first_space: bool = False  # ...except for a single one at the start of the text.
 
@@ -53,17 +71,28 @@ def read_pipeline(tokenizer: Tokenizer) -> Pipeline:
         raise Unsupported("written in Python")
     # The live object's text, read by Python's parser, has the exact scores. The file may not.
     description = json.loads(serialized)
-    steps = [_step(part) for part in _parts(description["normalizer"], "normalizers")]
-    pipeline = Pipeline(backend, description["model"], steps)
-    if sum(step.context == "spaces" for step in steps) > 1:
-        raise Unsupported("spaces collapsed twice")
-    _read_pre_tokenizer(pipeline, _parts(description["pre_tokenizer"], "pretokenizers"))
+    pipeline = Pipeline(backend, description["model"])
+    normalizers = _parts(description["normalizer"], "normalizers")
+    splitters = _parts(description["pre_tokenizer"], "pretokenizers")
+    if pipeline.model["type"] == "BPE" and not any(part["type"] == "ByteLevel" for part in splitters):
+        _read_unsplit(pipeline, normalizers, splitters, description["added_tokens"])
+    else:
+        pipeline.steps = [_step(part) for part in normalizers]
+        if sum(step.context == "spaces" for step in pipeline.steps) > 1:
+            raise Unsupported("spaces collapsed twice")
+        if splitters and splitters[-1]["type"] == "ByteLevel":
+            _read_byte_level(pipeline, normalizers, splitters)
+        else:
+            _read_pre_tokenizer(pipeline, splitters)
     _check_model(pipeline)
     _read_post_processor(pipeline, _parts(description["post_processor"], "processors"))
     for token in description["added_tokens"]:
         forms = [token["content"]]
         if token["normalized"] and backend.normalizer is not None:
             forms.append(backend.normalizer.normalize_str(token["content"]))
+            if pipeline.unsplit and not token["single_word"]:
+                # Leading markers lie inside a word. With `single_word`, the character before them would matter.
+                forms[1] = forms[1].lstrip(MARKER)
         if token["rstrip"] or any(form.split() != [form] for form in forms) or MARKER in "".join(forms[1:]):
             raise Unsupported("an added token that takes in whitespace")
         pipeline.added += forms
@@ -112,15 +141,60 @@ def _step(part: dict[str, Any]) -> Step:
     raise Unsupported("an unknown Replace pattern")
 
 
+def _read_unsplit(
+    pipeline: Pipeline, normalizers: list[dict[str, Any]], splitters: list[dict[str, Any]], added: list[dict[str, Any]]
+) -> None:
+    """BPE on whole texts. They may be cut only where no merge can join the two sides."""
+    if normalizers == _PREPEND_AND_REPLACE and not splitters:
+        scheme, pipeline.prefixes_spaces = "always", True
+    elif not normalizers and [(part.get("replacement"), part.get("split")) for part in splitters] == [(MARKER, False)]:
+        scheme = splitters[0]["prepend_scheme"]
+    else:
+        raise Unsupported("BPE that is neither byte-level nor laid out as Llama 2's")
+    model, bytes_ = pipeline.model, set(BYTE_PIECES)
+    # Otherwise a character could vanish, or fuse with other unknown ones.
+    if not model["byte_fallback"] or not all(piece in model["vocab"] for piece in (MARKER, *bytes_)):
+        raise Unsupported("BPE without a fallback for every byte")
+    if model["ignore_merges"]:
+        raise Unsupported("ignore_merges on whole texts")
+    for left, right in model["merges"]:
+        if not left or not right or left in bytes_ or right in bytes_:
+            raise Unsupported("a merge of fallback bytes or empty pieces")
+        if right[0] == MARKER and left[-1] != MARKER:
+            raise Unsupported("a merge across words")
+        pipeline.cuts_lines &= right[0] != "\n"
+    pipeline.unsplit, pipeline.prefix = True, "never" if scheme == "never" else "first"
+    if scheme == "always":
+        # What follows an added token is prefixed anew, so it stays in that token's word.
+        restarting = [token for token in added if not (token["normalized"] and normalizers)]
+        pipeline.clinging = "".join({token["content"][-1] for token in restarting})
+
+
+def _read_byte_level(pipeline: Pipeline, normalizers: list[dict[str, Any]], parts: list[dict[str, Any]]) -> None:
+    if normalizers not in ([], [{"type": "NFC"}]):
+        raise Unsupported("a normalizer other than NFC before ByteLevel")
+    *before, last = parts
+    if before and last["add_prefix_space"]:
+        raise Unsupported("a space before every piece")
+    if before == [{"type": "Digits", "individual_digits": True}] and last["use_regex"]:
+        pipeline.digits = _build("pre_tokenizer", before[0])
+    elif [part["type"] for part in before] == ["Split"] and not last["use_regex"]:
+        pipeline.digit_run = _DIGIT_RUNS.get(before[0]["pattern"].get("Regex"), 0)
+        # The pattern matches all of a text, so keeping only its matches is the same as isolating them.
+        keeps_matches = (before[0]["behavior"], before[0]["invert"]) in (("Isolated", False), ("Removed", True))
+        if not pipeline.digit_run or not keeps_matches:
+            raise Unsupported("an unknown Split pattern")
+    elif before or not last["use_regex"]:
+        raise Unsupported(f"pre-tokenizer: {' '.join(part['type'] for part in parts)}")
+    pipeline.byte_level, pipeline.prefix = True, "first" if last["add_prefix_space"] else "never"
+    # A line break that starts a word would get a space before it, and GPT-4's pattern joins one to punctuation.
+    pipeline.cuts_lines = not (last["add_prefix_space"] or pipeline.digit_run)
+    # Both patterns have the same classes of characters, so GPT-2's can sort them for either.
+    pipeline.splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
+
+
 def _read_pre_tokenizer(pipeline: Pipeline, parts: list[dict[str, Any]]) -> None:
     kinds = [part["type"] for part in parts]
-    if kinds == ["ByteLevel"] and parts[0]["use_regex"]:
-        if pipeline.steps:
-            raise Unsupported("a normalizer before ByteLevel")
-        pipeline.byte_level = True
-        pipeline.prefix = "first" if parts[0]["add_prefix_space"] else "never"
-        pipeline.splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
-        return
     names = " ".join(kinds)
     known = r"((WhitespaceSplit )?Metaspace|WhitespaceSplit|BertPreTokenizer|Whitespace)( Digits| Punctuation)*"
     if (
@@ -140,12 +214,12 @@ def _read_pre_tokenizer(pipeline: Pipeline, parts: list[dict[str, Any]]) -> None
 def _check_model(pipeline: Pipeline) -> None:
     model = pipeline.model
     kind = model["type"]
-    if kind not in (("BPE",) if pipeline.byte_level else ("WordPiece", "Unigram")):
+    if kind not in (("BPE",) if pipeline.byte_level or pipeline.unsplit else ("WordPiece", "Unigram")):
         raise Unsupported(f"{kind} model {'with' if pipeline.byte_level else 'without'} ByteLevel")
     if (len(model["vocab"]) if kind == "Unigram" else max(model["vocab"].values(), default=0)) >= _MAX_VOCABULARY:
         raise Unsupported("over a million ids")
     if kind == "BPE":
-        for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges"):
+        for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
             if model.get(option):
                 raise Unsupported(f"BPE with {option}")
 

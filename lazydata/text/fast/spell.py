@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 from lazydata.text.fast import alphabet as abc
 from lazydata.text.fast.machine import SCATTER, Pointer, helper
-from lazydata.text.fast.models import DELEGATE, Work, bpe, unigram, wordpiece
-from lazydata.text.fast.vocabulary import ADDED, BPE, ID_SHIFT, UNIGRAM, Vocabulary, descend, extend
+from lazydata.text.fast.models import DELEGATE, Work, bpe, unigram, whole_piece, wordpiece
+from lazydata.text.fast.patterns import piece_stop
+from lazydata.text.fast.vocabulary import ADDED, BYTE_BPE, CHARACTER_BPE, ID_SHIFT, UNIGRAM, Vocabulary, descend, extend
 
 WANTED_SLOTS = 1 << 13
-_SPACE, _QUOTE, _MARKER, _NO_CODE = 32, 39, 0x2581, 0x110000
+_SPACE, _MARKER, _NO_CODE = 32, 0x2581, 0x110000
 
 
 class Rules(NamedTuple):
@@ -20,6 +21,8 @@ class Rules(NamedTuple):
     collapses: bool
     prefixes_all: bool
     prefixes_first: bool
+    prefixes_spaces: bool
+    digit_run: int
     trims: bool
     keeps_first_space: bool
 
@@ -148,43 +151,73 @@ def _split_by_kind(rules: Rules, vocabulary: Vocabulary, work: Work, end: int) -
 
 
 @helper
-def _contraction(codes: Pointer, at: int, end: int) -> int:
-    """The length of 's, 't, 'm, 'd, 're, 've or 'll at `at`, else 0."""
-    one = codes[at + 1] if at + 1 < end else 0
-    two = codes[at + 2] if at + 2 < end else 0
-    if one == ord("s") or one == ord("t") or one == ord("m") or one == ord("d"):
-        return 2
-    return 3 if ((one == ord("r") or one == ord("v")) and two == ord("e")) or one == two == ord("l") else 0
+def _width(code: int) -> int:
+    return 1 + (code >= 0x80) + (code >= 0x800) + (code >= 0x10000)
 
 
 @helper
-def _split_like_gpt2(vocabulary: Vocabulary, work: Work, at: int, end: int) -> int:
-    codes, kinds, count = work.codes, work.kinds, 0
+def _byte(code: int, width: int, index: int) -> int:
+    """One of the `width` bytes of a character in UTF-8."""
+    bits = code >> 6 * (width - 1 - index)
+    return 0x80 | bits & 63 if index else bits | (0xFF00 >> width & 0xFF if width > 1 else 0)
+
+
+@helper
+def _spread_bytes(work: Work, end: int) -> int:
+    """Replace each symbol by its bytes, working backwards so as to overwrite only what has been read."""
+    stop = 1
+    for symbol in range(1, end):
+        stop += _width(work.codes[symbol] + 0)
+    at = stop
+    while at > end:
+        end -= 1
+        code, kind, source = work.codes[end] + 0, work.kinds[end], work.sources[end]
+        width = _width(code)
+        at -= width
+        for index in range(width):
+            work.codes[at + index] = _byte(code, width, index)
+            work.kinds[at + index], work.sources[at + index] = kind, source
+    return stop
+
+
+@helper
+def _split_by_pattern(rules: Rules, vocabulary: Vocabulary, work: Work, at: int, end: int) -> int:
+    count = 0
     while at < end and count >= 0:
-        stop = at + _contraction(codes, at, end) if codes[at] == _QUOTE else at
-        if stop == at:
-            stop += 1 if codes[at] == _SPACE and at + 1 < end else 0
-            kind = kinds[stop]
-            while stop < end and kinds[stop] == kind:
-                stop += 1
-            if kind == abc.BLANK and stop < end:
-                # A run of whitespace leaves its last character to what follows, unless that is all there is.
-                last = stop - 1
-                while codes[last] & 0xC0 == 0x80:
-                    last -= 1
-                stop = last if last > at else stop
-        count, at = bpe(vocabulary, work, at, stop, count), stop
+        stop = piece_stop(work.codes, work.kinds, at, end, rules.digit_run)
+        found = whole_piece(vocabulary, work.codes, at, stop) if vocabulary.ignores_merges else -1
+        if found < 0:
+            count = bpe(vocabulary, work, at, stop, count)
+        else:
+            work.ids[count], work.firsts[count], work.stops[count] = found, at, stop
+            count += 1
+        at = stop
     return count
 
 
 @helper
-def _spread_bytes(data: Pointer, start: int, length: int, work: Work, symbols: int) -> None:
-    """Replace each symbol by its bytes, working backwards so as to overwrite only what has been read."""
-    source = symbols - 1
-    for at in range(length, 0, -1):
-        byte = data[start + at - 1]
-        work.codes[at], work.kinds[at], work.sources[at] = byte, work.kinds[source + 1], source
-        source -= 1 if byte & 0xC0 != 0x80 else 0
+def _split_at_fallbacks(vocabulary: Vocabulary, work: Work, start: int, end: int) -> int:
+    """A character outside the vocabulary becomes its bytes, which never merge. BPE gets the runs between them."""
+    codes, count = work.codes, 0
+    while start < end:
+        stop = start
+        while stop < end:
+            codes[stop] = _MARKER if codes[stop] == _SPACE else codes[stop]
+            found = whole_piece(vocabulary, codes, stop, stop + 1)
+            if found < 0:
+                break
+            codes[stop], stop = found, stop + 1
+        if stop > start:
+            count = bpe(vocabulary, work, start, stop, count)
+        if stop == end or count < 0:
+            break
+        code, start = codes[stop] + 0, stop + 1
+        width = _width(code)
+        for index in range(width):
+            work.ids[count] = vocabulary.byte_ids[_byte(code, width, index)]
+            work.firsts[count], work.stops[count] = stop, start
+            count += 1
+    return count
 
 
 @helper
@@ -225,11 +258,14 @@ def spell(
         or _holds_added_token(vocabulary, work.codes, 1, end)
     ):
         return DELEGATE, length
-    if vocabulary.model == BPE:
-        _spread_bytes(data, start, size, work, length)
+    if vocabulary.model == BYTE_BPE or vocabulary.model == CHARACTER_BPE:
         work.codes[0], work.kinds[0], work.sources[0] = _SPACE, abc.BLANK, 0
-        prefixed = first and rules.prefixes_first and work.codes[1] != _SPACE
-        count = _split_like_gpt2(vocabulary, work, 0 if prefixed else 1, size + 1)
+        spaced = work.codes[1] == _SPACE or work.kinds[1] == abc.OPENER
+        at = 0 if first and rules.prefixes_first and (rules.prefixes_spaces or not spaced) else 1
+        if vocabulary.model == BYTE_BPE:
+            count = _split_by_pattern(rules, vocabulary, work, at, _spread_bytes(work, end))
+        else:
+            count = _split_at_fallbacks(vocabulary, work, at, end)
     elif first and rules.prefixes_first:
         count = DELEGATE  # Metaspace decides by the offsets that the normalizer leaves.
     else:

@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from lazydata.jit import kernel
 from lazydata.text.fast.machine import SCATTER, Pointer, helper, table_of_zeros
-from lazydata.text.fast.pipeline import Pipeline, Unsupported
+from lazydata.text.fast.pipeline import BYTE_PIECES, Pipeline, Unsupported
 
-WORDPIECE, UNIGRAM, BPE = range(3)
+WORDPIECE, UNIGRAM, BYTE_BPE, CHARACTER_BPE = range(4)
 
 # A node is a slot of the trie that holds `(id + 1) << 43 | parent << 21 | code`. The first slots are the roots.
 PIECES, CONTINUATIONS, ADDED = 1, 2, 3
@@ -32,6 +32,7 @@ class Vocabulary(NamedTuple):
     merges: Pointer  # Pairs of `left << 20 | right` and `rank << 20 | merged`.
     merge_mask: int
     byte_merges: Pointer  # The `rank << 20 | merged` of every two bytes.
+    ignores_merges: bool  # A piece that is in the vocabulary is taken whole.
 
 
 def build_vocabulary(pipeline: Pipeline) -> Vocabulary:
@@ -49,8 +50,16 @@ def build_vocabulary(pipeline: Pipeline) -> Vocabulary:
         entries.append((PIECES, list(vocab), list(vocab.values())))
         entries.append((CONTINUATIONS, [piece[len(prefix) :] for piece in tails], [vocab[piece] for piece in tails]))
     else:
-        kind, unknown = BPE, -1
-        byte_ids = np.array([vocab.get(symbol, -1) for symbol in _byte_symbols()], np.int64)
+        kind, unknown = BYTE_BPE if pipeline.byte_level else CHARACTER_BPE, -1
+        symbols = _byte_symbols() if pipeline.byte_level else BYTE_PIECES
+        byte_ids = np.array([vocab.get(symbol, -1) for symbol in symbols], np.int64)
+        if not pipeline.byte_level:
+            characters = [piece for piece in vocab if len(piece) == 1]
+            entries.append((PIECES, characters, [vocab[piece] for piece in characters]))
+        elif model["ignore_merges"]:
+            # A character that stands for no byte must not pass for one.
+            as_bytes = dict.fromkeys(range(256), 256) | {ord(symbol): byte for byte, symbol in enumerate(symbols)}
+            entries.append((PIECES, [piece.translate(as_bytes) for piece in vocab], list(vocab.values())))
         flat = [vocab[piece] for left, right in model["merges"] for piece in (left, right, left + right)]
         merges = np.array(flat, np.int64).reshape(-1, 3)
     trie = _build_trie(entries)
@@ -74,6 +83,7 @@ def build_vocabulary(pipeline: Pipeline) -> Vocabulary:
         merges=merge_table,
         merge_mask=merge_slots - 1,
         byte_merges=byte_merges,
+        ignores_merges=bool(model.get("ignore_merges")),
     )
 
 
