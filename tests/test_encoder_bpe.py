@@ -4,7 +4,7 @@ import json
 from functools import cache
 
 import pytest
-from tokenizers import AddedToken, Regex, Tokenizer, models, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, models, processors, trainers
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 
@@ -108,6 +108,12 @@ def test_whole_texts_are_cut_only_where_no_merge_can_reach(merge, options, path)
     encoder = ld.Encoder(tokenizer)
     assert path in encoder.path
     assert_same_as(tokenizer, encoder, ["a a  ab a\na▁ a", " a"])
+
+
+def test_the_first_token_keeps_its_space_after_a_word_that_vanishes():
+    tokenizer = assemble("llama3", {"a": 0, "Ġ": 1}, [])
+    tokenizer.post_processor = processors.ByteLevel(trim_offsets=True, add_prefix_space=True)
+    assert_same_as(tokenizer, ld.Encoder(tokenizer), [". a", "a a"])
 
 
 def test_another_split_pattern_runs_through_the_tokenizer():

@@ -131,6 +131,9 @@ class Engine:
         ids, places = encoding.ids, encoding.offsets
         if ids[:skip] != self._anchor_ids[:skip]:
             raise Entangled
+        # The first token of a text keeps its space, and a word with no tokens passes that on to the next.
+        if self._rules.keeps_first_space and not (ids if first else skip):
+            raise Entangled
         if self._checks_wake and self._alphabet.is_solid(word[-1]):
             self._check_wake(lead + word, ids)
         starts, ends = np.array(places[skip:], np.int32).reshape(-1, 2).T - len(lead)
