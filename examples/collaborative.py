@@ -134,6 +134,7 @@ def main() -> None:
             target_batch_size=args.items_per_step,
             matchmaking_time=args.matchmaking_seconds,
             averaging_timeout=4 * args.matchmaking_seconds,
+            delay_state_averaging=False,  # So that peers leave each step with the same weights.
             verbose=True,
         )
         cleanup.callback(optimizer.shutdown)

@@ -36,6 +36,9 @@ def pretrained():
                 loaded[name] = error
         if isinstance(loaded[name], Exception):
             pytest.skip(f"the tokenizer {name} is not available")
+        # Calling a transformers tokenizer leaves that call's padding and truncation on its backend.
+        loaded[name].backend_tokenizer.no_padding()
+        loaded[name].backend_tokenizer.no_truncation()
         return loaded[name]
 
     return load

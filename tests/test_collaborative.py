@@ -21,6 +21,7 @@ from toy import toy_tokenizer
 pytestmark = [
     pytest.mark.skipif(not find_spec("hivemind"), reason="hivemind is missing; install lazydata[hivemind]"),
     pytest.mark.xdist_group("distributed"),
+    pytest.mark.timeout(600),
 ]
 
 
@@ -28,13 +29,13 @@ class Peer:
     def __init__(self, folder, name, *options):
         self.out, self.log = folder / f"{name}.out", folder / f"{name}.log"
         command = [sys.executable, EXAMPLES / "collaborative.py", folder / "tokenizer", f"--name={name}", *options]
-        command += ["--width=16", "--layers=1", "--batch-size=4", "--items-per-step=256", "--matchmaking-seconds=1.5"]
+        command += ["--width=16", "--layers=1", "--batch-size=4", "--items-per-step=1536", "--matchmaking-seconds=1.5"]
         with self.out.open("w") as out, self.log.open("w") as log:
             env = environment(CUDA_VISIBLE_DEVICES="")
             self.process = subprocess.Popen(command, env=env, stdout=out, stderr=log, start_new_session=True)
 
     def until(self, condition):
-        deadline = time.monotonic() + 90
+        deadline = time.monotonic() + 150
         while not (result := condition()):
             assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()[-4000:]
             time.sleep(0.1)

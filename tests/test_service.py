@@ -74,12 +74,15 @@ def test_peers_share_epochs_without_repeats(tmp_path, lanes):
 
 @pytest.mark.parametrize("turn", [{"turn_items": 200}, {"turn_seconds": 0}])
 def test_one_peer_covers_the_lanes_evenly(tmp_path, turn):
-    recipe = rows_recipe(tmp_path, [4000], group=1000)
+    recipe, seen = rows_recipe(tmp_path, [80_000], group=20_000), []
     with in_process(recipe, lanes=4, **turn) as address, ld.connect(address, 100) as loader:
-        seen = ids(take(loader, 24))
-    per_lane = Counter(id // 1000 for id in seen)
-    assert len(set(seen)) == 2400 and len(per_lane) == 4
-    assert max(per_lane.values()) - min(per_lane.values()) <= 400
+        for _ in range(400):
+            seen += ids(take(loader, 1))
+            loader.acknowledge()  # Frees a lane that was left now, and not whenever the next heartbeat comes.
+    per_lane = Counter(id // 20_000 for id in seen)
+    assert len(set(seen)) == 40_000 and len(per_lane) == 4
+    # A peer chooses its lane as it fetches, which is up to 15 batches ahead of what it delivers.
+    assert max(per_lane.values()) - min(per_lane.values()) <= 2000
 
 
 def test_a_peer_is_told_that_every_lane_is_taken_or_waits(tmp_path, caplog):
