@@ -1,5 +1,6 @@
 """Time and memory of the whole process, for `lazydata bench` and the benchmarks."""
 
+import gc
 import threading
 import time
 from typing import Self
@@ -30,6 +31,7 @@ class Meter:
         self._sampler.join()
 
     def restart(self) -> None:
+        gc.collect()  # Imports leave a full collection due, of 0.2 s, which would fall into some runs and not others.
         self._wall_start = time.perf_counter()
         self._cpu_start = time.process_time() - self._sampling_seconds
 

@@ -4,14 +4,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
 from lazydata.build import shuffled, tasks_of
 from lazydata.errors import LazyDataError, whole_number
 from lazydata.feed.device import checked_device
+from lazydata.order.gather import gathered
 from lazydata.order.read import sources_of
 from lazydata.order.shuffle import Shuffle
 from lazydata.order.stage import Stage
 from lazydata.order.state import fingerprint
 from lazydata.rng import derive
+from lazydata.sources.utf8 import is_utf8
 
 SHUFFLED_LANES = 8
 PEER_WINDOW = 1024
@@ -90,6 +95,9 @@ class Job:
         """Do once, before there are threads or workers, what each of them would otherwise do again."""
         for source in sources_of(self.plan).values():
             source.pin()
+        # Every stream needs these two kernels.
+        texts = pa.record_batch({"text": pa.array(["a"], pa.large_string())})
+        is_utf8(gathered([texts], np.arange(1))["text"])
         for task in tasks_of(self.plan):
             task.prepare()
 
