@@ -3,6 +3,7 @@
 Kernels have no declared types, so calling them as lazydata does is the only way to compile the right versions.
 """
 
+import json
 import pkgutil
 import sys
 from importlib import import_module
@@ -91,6 +92,19 @@ def run_tfrecord(folder: Path) -> None:
     drain(ld.source(folder / "rows.tfrecord"))
 
 
+def run_text_formats(folder: Path) -> None:
+    row = json.dumps({"text": TEXT, "lists": [[]] * 200})  # Enough brackets to have its nesting measured.
+    contents = {
+        "rows.csv": "id,text\n" + f'1,"{TEXT}"\n' * 20_000,  # Several blocks, so that a lane has to find its first row.
+        "rows.txt": f"{TEXT}\n" * 4,
+        "rows.json": f"[\n{row},\n{row}\n]",
+        "rows.jsonl": f"{row}\n" * 4,
+    }
+    for name, content in contents.items():
+        (folder / name).write_text(content, encoding="utf-8")
+        drain(ld.source(folder / name))
+
+
 def kernels() -> set[Dispatcher]:
     names = (module.name for module in pkgutil.walk_packages(ld.__path__, "lazydata."))
     modules = (
@@ -109,6 +123,7 @@ def main() -> None:
         run_tasks(Path(folder))
         run_service(Path(folder))
         run_tfrecord(Path(folder))
+        run_text_formats(Path(folder))
     found = kernels()
     if missing := sorted(f"{kernel.__module__}.{kernel.__name__}" for kernel in found if not is_cached(kernel)):
         sys.exit(f"nothing here calls {', '.join(missing)}; add a case to {Path(__file__).name}")
