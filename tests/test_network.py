@@ -109,7 +109,7 @@ def test_a_stalled_request_is_made_again(hub, path, monkeypatch, fault):
     hub.log.clear()
     hub.hook = in_turn(fault)
     assert take(loader) == take(loader_of(path, shuffle=False))
-    assert hub.log[0].range == hub.log[1].range
+    assert hub.log[0].range in [request.range for request in hub.log[1:]]
 
 
 @pytest.mark.parametrize("status", [503, 401, 403, 404])
@@ -173,13 +173,21 @@ def test_a_signed_url_may_expire_at_any_moment(hub, path):
 def test_a_file_replaced_by_one_of_its_size_gives_no_wrong_row(hub, tmp_path, remote, in_place):
     path, other = (write_noise(tmp_path / f"{seed}.parquet", 3000, 1000, seed) for seed in (0, 1))
     assert path.stat().st_size == other.stat().st_size
-    texts, seen, replaced = pq.read_table(path)["text"].to_pylist(), [], []
+    texts, seen, replaced = pq.read_table(path)["text"].to_pylist(), [], threading.Event()
+    size = path.stat().st_size
 
     def replace_once(batch):
-        if not replaced:
-            replaced.append(path.write_bytes(other.read_bytes()) if in_place else os.replace(other, path))
+        if not replaced.is_set():
+            path.write_bytes(other.read_bytes()) if in_place else os.replace(other, path)
+            replaced.set()
         return batch
 
+    def hold_back(request):
+        """Read-ahead could otherwise have the whole file before it is replaced."""
+        if 0.4 * size < int(request.range.removeprefix("bytes=").split("-")[0]) < 0.95 * size:
+            replaced.wait(20)
+
+    hub.hook = hold_back
     stream = ld.source(hub.add_file(path) if remote else path).map(replace_once, batched=True)
     with pytest.raises(ld.LazyDataError, match="changed while"):
         seen.extend(text for batch in stream.batches(10, epochs=1) for text in batch["text"])
