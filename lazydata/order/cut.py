@@ -3,27 +3,25 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from lazydata.buffers import Offsets, list_array, ragged
-from lazydata.order.chunk import KEY, Chunk, Cursor, CursorAt, is_count, stacked
-from lazydata.order.stage import Lane, Stage, fits
+from lazydata.order.chunk import KEY, Chunk, Cursor, CursorAt, stacked
+from lazydata.order.stage import Lane, Subdividing
 from lazydata.rng import draws
 
 
 @dataclass(frozen=True)
-class Cut(Stage):
+class Cut(Subdividing):
     """Cuts the list column `input_ids`, and adds `position_ids` that restart with each document and each sequence.
 
     Other columns come from the document in which a sequence begins. Only a finite lane's last sequence is short.
     Cursor: `[the input's cursor at a document, tokens taken from it]`.
     """
 
-    input: Stage
     length: int
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
@@ -58,15 +56,6 @@ class Cut(Stage):
         origins[:, KEY] = draws(origins[:, KEY], within[:-1])
         at = partial(_cursor, documents.at, owners, within)
         return Chunk(pa.record_batch(columns), origins, at, documents.epoch), int(owners[-1]), int(within[-1])
-
-    def accepts(self, cursor: Cursor) -> bool:
-        return len(cursor) == 2 and fits(self.input, cursor[0]) and is_count(cursor[1])
-
-    def describe(self) -> dict[str, Any]:
-        return {}
-
-    def inputs(self) -> dict[str, Stage]:
-        return {"": self.input}
 
 
 def _after(rest: Chunk | None, documents: Chunk) -> Chunk:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazydata.errors import Closed, LazyDataError, RowError
-from lazydata.order.chunk import BLOCK, FILE, ROW, SOURCE, Chunk, Cursor, joined
+from lazydata.order.chunk import BLOCK, FILE, ROW, SOURCE, Chunk, Cursor, is_count, joined
 from lazydata.rows import Reader, Source
 
 _Shared = TypeVar("_Shared")
@@ -47,6 +47,22 @@ class Stage(ABC):
         for name, stage in self.inputs().items():
             yield from stage.walk(subpath(path, name))
         yield path, self
+
+
+@dataclass(frozen=True)
+class Subdividing(Stage):
+    """A stage whose cursor is `[its one input's cursor, an offset into what it makes from there]`."""
+
+    input: Stage
+
+    def accepts(self, cursor: Cursor) -> bool:
+        return len(cursor) == 2 and fits(self.input, cursor[0]) and is_count(cursor[1])
+
+    def describe(self) -> dict[str, Any]:
+        return {}
+
+    def inputs(self) -> dict[str, Stage]:
+        return {"": self.input}
 
 
 def subpath(path: str, name: str) -> str:

@@ -4,16 +4,16 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from lazydata.errors import LazyDataError, RowError
-from lazydata.order.chunk import KEY, Chunk, Cursor, CursorAt, is_count
+from lazydata.order.chunk import KEY, Chunk, Cursor, CursorAt
 from lazydata.order.read import sources_of
-from lazydata.order.stage import Lane, Stage, fits, subpath
+from lazydata.order.stage import Lane, Subdividing, subpath
 from lazydata.rng import draws
 
 
@@ -25,10 +25,8 @@ class Made(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Transform(Stage):
+class Transform(Subdividing):
     """Cursor: `[the input's cursor at a row or group, items taken of those made from it]`."""
-
-    input: Stage
 
     name: ClassVar[str]
 
@@ -92,15 +90,6 @@ class Transform(Stage):
                 "loosen that step, or check that the column holds what it expects"
             )
         return since
-
-    def accepts(self, cursor: Cursor) -> bool:
-        return len(cursor) == 2 and fits(self.input, cursor[0]) and is_count(cursor[1])
-
-    def describe(self) -> dict[str, Any]:
-        return {}
-
-    def inputs(self) -> dict[str, Stage]:
-        return {"": self.input}
 
 
 def _cursor(rows_at: CursorAt, row_count: int, anchors: NDArray[np.integer], index: int) -> Cursor:
