@@ -2,9 +2,11 @@
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 Offsets = NDArray[np.int64]
+_TEXT = pa.large_string()
+_INTEGERS = {pa.from_numpy_dtype(kind).id: kind for kind in ("u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8")}
 
 
 def utf8(texts: pa.Array) -> tuple[NDArray[np.uint8], Offsets]:
@@ -12,29 +14,43 @@ def utf8(texts: pa.Array) -> tuple[NDArray[np.uint8], Offsets]:
 
     Nulls are empty texts.
     """
-    texts = texts.cast(pa.large_string())
+    if texts.type != _TEXT:
+        texts = texts.cast(_TEXT)
     if texts.null_count:
         texts = texts.fill_null("")
     _, offset_buffer, data_buffer = texts.buffers()
-    offsets = (
-        np.frombuffer(offset_buffer, np.int64, len(texts) + 1, texts.offset * 8)
-        if len(texts)
-        else np.zeros(1, np.int64)
-    )
-    data = np.frombuffer(data_buffer or b"", np.uint8)[offsets[0] : offsets[-1]]
-    data.flags.writeable = False  # Numba compiles a kernel again for each writability that it meets.
-    return data, offsets - offsets[0]
+    offsets = _offsets(texts, offset_buffer, np.int64)
+    first = offsets.item(0)
+    return _view(data_buffer, np.uint8, first, offsets.item(-1)), offsets - first
 
 
 def ragged(lists: pa.Array) -> tuple[np.ndarray, Offsets]:
     """The values of a list array of numbers, read-only, and offsets from 0."""
-    offsets = lists.offsets.to_numpy().astype(np.int64, copy=False)
+    buffers, items = lists.buffers(), lists.values
+    offsets = _offsets(lists, buffers[1], np.int64 if isinstance(lists, pa.LargeListArray) else np.int32)
     first, last = offsets.item(0), offsets.item(-1)
-    values = lists.values.slice(first, last - first).to_numpy(zero_copy_only=False)
-    values.flags.writeable = False
-    return values, offsets - first
+    if (kind := _INTEGERS.get(items.type.id)) and not items.null_count:
+        values = _view(buffers[3], kind, items.offset + first, items.offset + last)
+    else:
+        values = items.slice(first, last - first).to_numpy(zero_copy_only=False)
+        values.flags.writeable = False
+    return values, np.subtract(offsets, first, dtype=np.int64)
+
+
+def lengths(lists: pa.Array) -> NDArray[np.int64]:
+    offsets = _offsets(lists, lists.buffers()[1], np.int64 if isinstance(lists, pa.LargeListArray) else np.int32)
+    return np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
 
 
 def list_array(values: np.ndarray, offsets: Offsets) -> pa.LargeListArray:
     """The inverse of `ragged`, without a copy."""
     return pa.LargeListArray.from_arrays(pa.array(offsets), pa.array(values))
+
+
+def _offsets(array: pa.Array, buffer: pa.Buffer, kind: DTypeLike) -> np.ndarray:
+    return _view(buffer, kind, array.offset, array.offset + len(array) + 1) if len(array) else np.zeros(1, kind)
+
+
+def _view(buffer: pa.Buffer | None, kind: DTypeLike, start: int, stop: int) -> np.ndarray:
+    """Read-only, because Numba compiles a kernel again for each writability that it meets."""
+    return np.frombuffer(memoryview(buffer or b"").toreadonly(), kind, stop)[start:]

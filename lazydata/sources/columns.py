@@ -115,7 +115,7 @@ def _faults(column: pa.Array, name: str) -> Iterator[tuple[int, str]]:
 
 
 def _widened(column: pa.Array) -> pa.Array:
-    return column.cast(pa.large_string()) if column.type in (pa.string(), pa.string_view()) else column
+    return column.cast(pa.large_string()) if isinstance(column, pa.StringArray | pa.StringViewArray) else column
 
 
 def is_valid(column: pa.Array) -> bool:

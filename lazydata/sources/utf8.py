@@ -5,38 +5,44 @@ import pyarrow as pa
 
 from lazydata.buffers import Offsets, utf8
 from lazydata.jit import kernel
+from lazydata.machine import Pointer, find64, helper, pointers, reach64
 
 
 def is_utf8(texts: pa.Array) -> bool:
     """Whether every text of a `large_string` array is well formed."""
-    # Without its validity bitmap, the array is not copied to fill in nulls.
-    buffers = [None, *texts.buffers()[1:]]
-    return _all_well_formed(*utf8(pa.Array.from_buffers(texts.type, len(texts), buffers, offset=texts.offset)))
+    if texts.null_count:  # Without its validity bitmap, the array is not copied to fill in nulls.
+        buffers = [None, *texts.buffers()[1:]]
+        texts = pa.Array.from_buffers(texts.type, len(texts), buffers, offset=texts.offset)
+    return _all_well_formed(*utf8(texts), np.zeros(65, np.uint8))
 
 
 @kernel
-def _all_well_formed(data: np.ndarray, offsets: Offsets) -> bool:
-    size = len(data)
-    bad: np.bool_ = np.False_
-    for i in range(size - 3):
-        bad |= _cannot_follow(data[i], data[i + 1], data[i + 2], data[i + 3])
-    # The first three bytes follow nothing, and nothing follows the last three.
-    for i in (0, 1, 2, size):
-        bad |= _cannot_follow(_at(data, i - 3), _at(data, i - 2), _at(data, i - 1), _at(data, i))
+def _all_well_formed(data: np.ndarray, offsets: Offsets, tail: np.ndarray) -> bool:
+    """`tail` is 65 zeros. The end is copied there, so that wide loads stay in bounds and a cut character shows."""
+    text, rest = pointers((data, tail))
+    whole = max(len(data) - 1, 0) // 64 * 64
+    for at in range(whole, len(data)):
+        rest[at - whole] = text[at]
+    faults = owed = 0
+    for block in range(0, whole, 64):
+        fault, owed = _check(text, block, owed)
+        faults |= fault
+    fault, owed = _check(rest, 0, owed)
     for offset in offsets:
-        bad |= _at(data, offset) & 0xC0 == 0x80
-    return not bad
+        faults |= offset < len(data) and text[offset] & 0xC0 == 0x80
+    return faults | fault | owed == 0
 
 
-@kernel
-def _at(data: np.ndarray, index: int) -> np.uint8:
-    return data[index] if 0 <= index < len(data) else np.uint8(0)
-
-
-@kernel
-def _cannot_follow(third_last: np.uint8, second_last: np.uint8, last: np.uint8, byte: np.uint8) -> np.bool_:
-    """Free of branches, so that the loop over it becomes vector instructions."""
-    must_continue = (last >= 0xC0) | (second_last >= 0xE0) | (third_last >= 0xF0)
-    overlong = (byte & 0xFE == 0xC0) | (last == 0xE0) & (byte < 0xA0) | (last == 0xF0) & (byte < 0x90)
-    no_character = (byte > 0xF4) | (last == 0xED) & (byte > 0x9F) | (last == 0xF4) & (byte > 0x8F)
-    return (must_continue != (byte & 0xC0 == 0x80)) | overlong | no_character
+@helper
+def _check(text: Pointer, at: int, owed: int) -> tuple[int, int]:
+    """A bit for each fault in 64 bytes. `owed` marks the first bytes that must continue a character; so does the second
+    result, for the next 64.
+    """
+    two, three, four = reach64(text, at, 0xC0), reach64(text, at, 0xE0), reach64(text, at, 0xF0)
+    faults = reach64(text, at, 0x80) & ~two ^ (owed | two << 1 | three << 2 | four << 3)
+    faults |= two & ~reach64(text, at, 0xC2) | reach64(text, at, 0xF5)
+    # The second byte tells overlong forms, surrogates and codes past the last.
+    from_90, from_a0 = reach64(text, at + 1, 0x90), reach64(text, at + 1, 0xA0)
+    faults |= find64(text, at, 0xE0) & ~from_a0 | find64(text, at, 0xF0) & ~from_90
+    faults |= find64(text, at, 0xED) & from_a0 | find64(text, at, 0xF4) & from_90
+    return faults, two >> 63 & 1 | three >> 62 & 3 | four >> 61 & 7

@@ -1,20 +1,23 @@
 """From ragged, narrow instances to a padded, masked int64 batch."""
 
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from lazydata.buffers import Offsets, list_array, ragged
+from lazydata.buffers import Offsets, lengths, list_array, ragged
 from lazydata.errors import LazyDataError
 from lazydata.jit import kernel
+from lazydata.machine import Pointer, helper, pointers
 from lazydata.rng import Keys, draws
 from lazydata.tasks.masking import FLAGS, IGNORED, TEMPLATE, TYPE_SHIFT, Masking, mask_instance
 from lazydata.text.vocabulary import WORD_START
 
 IDS = "input_ids"
+_LISTS = pa.LargeListArray, pa.ListArray, pa.FixedSizeListArray
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,9 +66,6 @@ class Layout:
         if IDS in columns:
             ids, id_offsets = _lists(IDS, columns.pop(IDS))
             batch = self._collate_ids(ids, id_offsets, columns.pop(FLAGS, None), keys)
-            if self.labels:
-                is_padding = np.arange(batch[IDS].shape[1]) >= np.diff(id_offsets)[:, None]
-                batch["labels"] = np.where(is_padding, IGNORED, batch[IDS])
         for name, column in columns.items():
             if not _is_list(column):
                 batch[name] = _widen(column.to_numpy(zero_copy_only=False))
@@ -73,7 +73,7 @@ class Layout:
             values, offsets = _lists(name, column)
             padding = next((other for other in self.others if other.column == name), None)
             if padding is None:
-                aligned = id_offsets is not None and np.array_equal(offsets, id_offsets)
+                aligned = id_offsets is not None and offsets.tobytes() == id_offsets.tobytes()
                 padding = Padding(
                     column=name, value=IGNORED if name == "labels" else 0, length=self.length if aligned else None
                 )
@@ -84,8 +84,7 @@ class Layout:
         """The length of each instance's `input_ids` before padding; zeros for a task without that column."""
         if IDS not in instances.schema.names:
             return np.zeros(instances.num_rows, np.int64)
-        offsets = _list_column(IDS, instances.column(IDS)).offsets.to_numpy()
-        return np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
+        return lengths(_list_column(IDS, instances.column(IDS)))
 
     def prepare(self, id_type: DTypeLike = np.int32) -> None:
         """Load the kernel for ids of this type."""
@@ -116,35 +115,37 @@ class Layout:
             flags = np.full(len(ids), WORD_START, np.uint8)
         else:
             flags, flag_offsets = _lists(FLAGS, flag_lists)
-            if not np.array_equal(flag_offsets, offsets):
+            if flag_offsets.tobytes() != offsets.tobytes():
                 raise LazyDataError(f"{FLAGS} and {IDS} differ in length; make the task give one flag for each id")
         if len(keys) != count:
             raise LazyDataError(f"{len(keys)} keys came with {count} instances; pass one key for each")
         width = _width(IDS, offsets, self.length)
+        wanted, settings = self._kernel_settings
+        outputs = [np.empty((count * is_wanted, width), np.int64) for is_wanted in wanted.values()]
+        ids = _frozen(ids, np.uint16 if ids.dtype == np.uint16 else np.int32)
+        scratch = np.empty(width + 1, np.int64)
+        _fill(ids, _frozen(flags, np.uint8), offsets, _frozen(keys, np.uint64), *settings, scratch, *outputs)
+        return {name: output for name, output in zip(wanted, outputs, strict=True) if wanted[name]}
+
+    @cached_property
+    def _kernel_settings(self) -> tuple[dict[str, bool], tuple[Any, ...]]:
+        """Which outputs `_fill` writes, and its arguments that are the same for every batch."""
         masking = self.masking
         wanted = {
             IDS: True,
             "token_type_ids": self.token_type_ids,
             "attention_mask": self.attention_mask,
             "special_tokens_mask": self.special_tokens_mask,
-            "labels": masking is not None,
+            "labels": self.labels or masking is not None,
         }
-        outputs = {name: np.empty((count if wanted[name] else 0, width), np.int64) for name in wanted}
-        _fill(
-            _frozen(ids, np.uint16 if ids.dtype == np.uint16 else np.int32),
-            _frozen(flags, np.uint8),
-            offsets,
-            _frozen(keys, np.uint64),
-            self.pad_id,
+        return wanted, (
+            (self.pad_id, self.pad_type),
+            self.labels,
             (float(masking.rate), masking.whole_word, masking.mask_id, masking.vocabulary_size, masking.at_least_one)
             if masking
             else (0.0, False, 0, 0, False),
             np.array(masking.special_ids if masking else (), np.int64),
-            *outputs.values(),
         )
-        if self.pad_type and self.token_type_ids:
-            outputs["token_type_ids"][np.arange(width) >= np.diff(offsets)[:, None]] = self.pad_type
-        return {name: output for name, output in outputs.items() if wanted[name]}
 
 
 def padded_length(padding: str, max_length: int) -> int | None:
@@ -155,7 +156,7 @@ def padded_length(padding: str, max_length: int) -> int | None:
 
 
 def _is_list(column: pa.Array) -> bool:
-    return isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)
+    return isinstance(column, _LISTS)
 
 
 def _lists(name: str, column: pa.Array) -> tuple[np.ndarray, Offsets]:
@@ -172,7 +173,10 @@ def _list_column(name: str, column: pa.Array) -> pa.Array:
 
 def _frozen(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """A contiguous read-only view, so that the kernel is compiled for one kind of array only."""
-    view = np.ascontiguousarray(values, dtype).view()
+    view = np.ascontiguousarray(values, dtype)
+    if not view.flags.writeable:
+        return view
+    view = view.view()
     view.flags.writeable = False
     return view
 
@@ -183,7 +187,7 @@ def _widen(values: np.ndarray) -> np.ndarray:
 
 
 def _width(name: str, offsets: Offsets, length: int | None) -> int:
-    longest = int((offsets[1:] - offsets[:-1]).max(initial=0))
+    longest = max((offsets[1:] - offsets[:-1]).tolist(), default=0)
     if length is not None and longest > length:
         raise LazyDataError(
             f"an instance has {longest} {name} but the layout pads to {length}; cut it in the task or raise the length"
@@ -192,7 +196,10 @@ def _width(name: str, offsets: Offsets, length: int | None) -> int:
 
 
 def _pad(values: np.ndarray, offsets: Offsets, padding: Padding) -> np.ndarray:
-    filled = np.arange(_width(padding.column, offsets, padding.length)) < np.diff(offsets)[:, None]
+    shape = len(offsets) - 1, _width(padding.column, offsets, padding.length)
+    if len(values) == shape[0] * shape[1]:
+        return values.reshape(shape)
+    filled = np.arange(shape[1]) < np.diff(offsets)[:, None]
     padded = np.full(filled.shape, padding.value, values.dtype)
     padded[filled] = values
     return padded
@@ -204,9 +211,11 @@ def _fill(
     flags: NDArray[np.uint8],
     offsets: Offsets,
     keys: Keys,
-    pad_id: int,
+    pad: tuple[int, int],
+    copies_labels: bool,
     settings: tuple[float, bool, int, int, bool],
     special_ids: NDArray[np.int64],
+    scratch: NDArray[np.int64],
     input_ids: NDArray[np.int64],
     token_type_ids: NDArray[np.int64],
     attention_mask: NDArray[np.int64],
@@ -214,25 +223,41 @@ def _fill(
     labels: NDArray[np.int64],
 ) -> None:
     """Write each instance's row of every output that has rows. The loops are separate so that each vectorizes."""
-    scratch = np.empty(input_ids.shape[1], np.int64)
+    width = input_ids.shape[1]
     for row in range(len(keys)):
-        own_ids = ids[offsets[row] : offsets[row + 1]]
-        own_flags = flags[offsets[row] : offsets[row + 1]]
-        length = len(own_ids)
+        start, length = offsets[row], offsets[row + 1] - offsets[row]
+        own_ids, own_flags, specials, starts = pointers((ids[start:], flags[start:], special_ids, scratch))
+        (out,) = pointers((input_ids[row],))
         for position in range(length):
-            input_ids[row, position] = own_ids[position]
-        input_ids[row, length:] = pad_id
+            out[position] = own_ids[position]
+        _repeat(out, length, width, pad[0])
         if len(token_type_ids):
+            (types,) = pointers((token_type_ids[row],))
             for position in range(length):
-                token_type_ids[row, position] = own_flags[position] >> TYPE_SHIFT
-            token_type_ids[row, length:] = 0
+                types[position] = own_flags[position] >> TYPE_SHIFT
+            _repeat(types, length, width, pad[1])
         if len(attention_mask):
-            attention_mask[row, :length] = 1
-            attention_mask[row, length:] = 0
+            (attended,) = pointers((attention_mask[row],))
+            _repeat(attended, 0, length, 1)
+            _repeat(attended, length, width, 0)
         if len(special_tokens_mask):
+            (added,) = pointers((special_tokens_mask[row],))
             for position in range(length):
-                special_tokens_mask[row, position] = own_flags[position] & TEMPLATE != 0
-            special_tokens_mask[row, length:] = 1
+                added[position] = own_flags[position] & TEMPLATE != 0
+            _repeat(added, length, width, 1)
         if len(labels):
-            labels[row, :] = IGNORED
-            mask_instance(input_ids[row], labels[row], own_flags, keys[row], settings, special_ids, scratch)
+            (own_labels,) = pointers((labels[row],))
+            _repeat(own_labels, length if copies_labels else 0, width, IGNORED)
+            if copies_labels:
+                for position in range(length):
+                    own_labels[position] = out[position]
+            else:
+                mask_instance(
+                    (out, own_labels, own_flags, specials, starts), length, keys[row], settings, len(special_ids)
+                )
+
+
+@helper
+def _repeat(target: Pointer, start: int, stop: int, value: int) -> None:
+    for position in range(start, stop):
+        target[position] = value

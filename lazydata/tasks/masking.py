@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from numbers import Real
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lazydata.errors import LazyDataError
 from lazydata.jit import kernel
+from lazydata.machine import Pointer, choose, helper
 from lazydata.rng import draw
 from lazydata.text.vocabulary import SPECIAL_TOKEN, WORD_START, Vocabulary
 
@@ -64,22 +64,20 @@ def below(bits: np.uint64, limit: int) -> int:
     return np.int64(((bits >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32))  # type: ignore[return-value]
 
 
-@kernel
+@helper
 def mask_instance(
-    ids: NDArray[np.int64],
-    labels: NDArray[np.int64],
-    flags: NDArray[np.uint8],
+    arrays: tuple[Pointer, Pointer, Pointer, Pointer, Pointer],
+    length: int,
     key: np.uint64,
     settings: tuple[float, bool, int, int, bool],
-    special_ids: NDArray[np.int64],
-    starts: NDArray[np.int64],
+    special_count: int,
 ) -> None:
-    """Mask the first `len(flags)` of `ids` in place and label them. `starts` is scratch space of that length."""
+    """Mask an instance in place and label it. `arrays` are its ids, labels and flags, the special ids, and scratch."""
+    ids, labels, flags, special_ids, starts = arrays
     rate, whole_word, mask_id, vocabulary_size, owes_label = settings
-    length = len(flags)
     forced = 0 if whole_word else WORD_START
     words = min(length, 1)
-    starts[:words] = 0
+    starts[0] = 0
     for position in range(1, length):
         starts[words] = position
         words += (flags[position] | forced) & WORD_START
@@ -98,12 +96,11 @@ def mask_instance(
                 labels[position] = ids[position]
                 owes_label = False
                 fate = below(draw(key, 2 + 3 * position), 10)
-                if fate < 8:
-                    ids[position] = mask_id
-                elif fate == 8:
-                    substitute = below(draw(key, 3 + 3 * position), vocabulary_size - len(special_ids))
-                    for special in special_ids:
-                        substitute += substitute >= special
+                ids[position] = choose(fate < 8, mask_id, ids[position])
+                if fate == 8:
+                    substitute = below(draw(key, 3 + 3 * position), vocabulary_size - special_count)
+                    for special in range(special_count):
+                        substitute += substitute >= special_ids[special]
                     ids[position] = substitute
             position += 1
             if position == length or (flags[position] | forced) & WORD_START:

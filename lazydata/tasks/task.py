@@ -71,6 +71,8 @@ def text_column(rows: pa.RecordBatch, name: str) -> pa.Array:
     if name not in rows.schema.names:
         raise LazyDataError(f"there is no column {name!r}, only {rows.schema.names}; pass the task one of those names")
     column = rows.column(name)
+    if column.type == pa.large_string():
+        return column
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if column.type not in (pa.string(), pa.large_string(), pa.string_view(), pa.null()):

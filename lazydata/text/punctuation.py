@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from lazydata.buffers import Offsets
 from lazydata.jit import kernel
+from lazydata.machine import Pointer, find64, helper, lowest_bit, pointers, reach64
 
 Bytes = NDArray[np.uint8]
 
@@ -27,7 +28,6 @@ _ABBREVIATIONS = (
     "Mr Mrs Ms Dr Prof St Mt Ft Jr Sr Gen Gov Sen Rep Rev Lt Col Sgt Capt Maj Hon Pres Inc Corp Co Ltd Bros "
     "No Nos Vol vol Fig fig pp vs cf ca al approx Jan Feb Aug Sep Sept Oct Nov Dec"
 )
-_BLOCK = 4096
 
 
 def _class_table() -> Bytes:
@@ -41,8 +41,8 @@ _CLASSES = _class_table()
 _PACKED_ABBREVIATIONS = np.array([int.from_bytes(word.encode(), "little") for word in _ABBREVIATIONS.split()], np.int64)
 
 
-@kernel
-def _character(data: Bytes, at: int, stop: int) -> tuple[int, int]:
+@helper
+def _character(data: Pointer, at: int, stop: int) -> tuple[int, int]:
     """The class of the character at `at`, and where the next one starts."""
     if at >= stop:
         return OTHER, at
@@ -56,8 +56,8 @@ def _character(data: Bytes, at: int, stop: int) -> tuple[int, int]:
     return OTHER, at + 1
 
 
-@kernel
-def _class_before(data: Bytes, at: int, start: int) -> tuple[int, int]:
+@helper
+def _class_before(data: Pointer, at: int, start: int) -> tuple[int, int]:
     """The class of the character that ends at `at`, and where it starts."""
     first = at - 1
     while first > start and data[first] & 0xC0 == 0x80:
@@ -66,8 +66,8 @@ def _class_before(data: Bytes, at: int, start: int) -> tuple[int, int]:
     return (kind if end == at else OTHER), first  # A stray continuation byte is no part of the character before it.
 
 
-@kernel
-def _abbreviates(data: Bytes, period: int, start: int) -> bool:
+@helper
+def _abbreviates(data: Pointer, period: int, start: int) -> bool:
     """Whether the period belongs to the word before it: an initial, a listed word, or a short Indic word."""
     at, packed = period, 0
     while at > start and period - at < 7 and 0x61 <= data[at - 1] | 0x20 <= 0x7A:
@@ -85,35 +85,24 @@ def _abbreviates(data: Bytes, period: int, start: int) -> bool:
     return 0 < period - at <= 18
 
 
-@kernel
-def _flag(data: Bytes, flags: Bytes) -> None:
-    """Flag the bytes that may start a terminator or a line break. Free of branches, so that it vectorizes."""
-    for i in range(len(data) - 1):
-        lead, second = data[i], data[i + 1]
-        flags[i] = (
-            (lead == 0x0A) | (lead == 0x21) | (lead == 0x2E) | (lead == 0x3F) | (lead == 0xDB) | (lead == 0xEF)
-            | (lead == 0xE0) & (second == 0xA5) | (lead == 0xE3) & (second == 0x80) | (lead == 0xD8) & (second == 0x9F)
-        )  # fmt: skip
+@helper
+def _candidates(data: Pointer, at: int) -> int:
+    """A bit for each of 64 bytes that may start a terminator or a line break."""
+    found = find64(data, at, 0x0A) | find64(data, at, 0x21) | find64(data, at, 0x2E) | find64(data, at, 0x3F)
+    found |= find64(data, at, 0xDB) | find64(data, at, 0xEF) | find64(data, at, 0xD8) & find64(data, at + 1, 0x9F)
+    # U+0964 and U+0965 are the dandas. Their second byte is that of half the Devanagari letters too.
+    found |= find64(data, at, 0xE0) & find64(data, at + 1, 0xA5) & reach64(data, at + 2, 0xA4)
+    return found | find64(data, at, 0xE3) & find64(data, at + 1, 0x80)
 
 
-@kernel
-def _list_nonzero(words: NDArray[np.int64], indices: NDArray[np.int64]) -> int:
-    """`np.flatnonzero` into `indices`, with no branch to mispredict. Returns the count."""
-    count = 0
-    for i in range(len(words)):
-        indices[np.uint64(count)] = i
-        count += words[i] != 0
-    return count
-
-
-@kernel
-def _is_plain_danda(data: Bytes, at: int) -> bool:
-    """A shortcut past `_judge` for the commonest case at a flagged byte: a danda, a space and an Indic character."""
+@helper
+def _is_plain_danda(data: Pointer, at: int) -> bool:
+    """A shortcut past `_judge` for the commonest case at a candidate: a danda, a space and an Indic character."""
     return (data[at] == 0xE0) & (data[at + 2] == 0xA4) & (data[at + 3] == 0x20) & (data[at + 4] == 0xE0)
 
 
-@kernel
-def _judge(data: Bytes, at: int, start: int, stop: int) -> tuple[int, int]:
+@helper
+def _judge(data: Pointer, at: int, start: int, stop: int) -> tuple[int, int]:
     """The sentence end that the character at `at` makes in the text `start:stop` (or 0), and where to scan on."""
     kind, end = _character(data, at, stop)
     if kind == NEWLINE:
@@ -164,49 +153,40 @@ def _judge(data: Bytes, at: int, start: int, stop: int) -> tuple[int, int]:
 
 
 @kernel
-def _scan(
-    data: Bytes,
-    offsets: Offsets,
-    flags: Bytes,
-    words: NDArray[np.int64],
-    indices: Offsets,
-    ends: Offsets,
-) -> int:
-    """Fill `ends` and return how many there are, even if they do not all fit. `words` is a view of `flags`."""
-    count = text = resume = 0
-    for base in range(0, len(data), _BLOCK):
-        block = data[base : base + _BLOCK + 1]
-        _flag(block, flags)
-        flags[len(block) - 1 :] = 0
-        for index in range(_list_nonzero(words, indices)):
-            word = indices[index]
-            flagged = words[word]
-            while flagged:
-                # The lowest flag, 1 << 8k, shifts byte 7 - k of this constant, which is k, to the top.
-                at = base + 8 * word + ((flagged & -flagged) * 0x0001020304050607 >> 56)
-                flagged &= flagged - 1
-                if at >= resume:
-                    while at >= offsets[text + 1]:
-                        text += 1
-                    start, stop = offsets[text], offsets[text + 1]
-                    if at + 4 < stop and _is_plain_danda(data, at):
-                        end, resume = at + 3, at + 4
-                    else:
-                        end, resume = _judge(data, at, start, stop)
-                    if end:
-                        if count < len(ends):
-                            ends[count] = end
-                        count += 1
+def _scan(text: Bytes, offsets: Offsets, tail: Bytes, ends: Offsets) -> int:
+    """Fill `ends` and return how many there are, even if they do not all fit. `tail` is room for the last bytes."""
+    data, rest = pointers((text, tail))
+    count = row = resume = 0
+    for block in range(0, len(text), 64):
+        if block + len(tail) <= len(text):
+            found = _candidates(data, block)
+        else:
+            for at in range(len(tail)):
+                rest[at] = data[block + at] if block + at < len(text) else 0
+            found = _candidates(rest, 0)
+        while found:
+            at = block + lowest_bit(found)
+            found &= found - 1
+            if at >= resume:
+                while at >= offsets[row + 1]:
+                    row += 1
+                start, stop = offsets[row], offsets[row + 1]
+                if at + 4 < stop and _is_plain_danda(data, at):
+                    end, resume = at + 3, at + 4
+                else:
+                    end, resume = _judge(data, at, start, stop)
+                if end:
+                    if count < len(ends):
+                        ends[count] = end
+                    count += 1
     return count
 
 
 def sentence_ends(data: Bytes, offsets: Offsets) -> Offsets:
     """Ascending positions in `data` where a sentence ends and more of the same text follows."""
-    # Scratch space is made here because allocating inside a kernel is slow to compile.
-    flags, indices = np.zeros(_BLOCK, np.uint8), np.empty(_BLOCK // 8, np.int64)
     count = len(data) // 32
     while True:
         ends = np.empty(count, np.int64)
-        count = _scan(data, offsets, flags, flags.view(np.int64), indices, ends)
+        count = _scan(data, offsets, np.empty(66, np.uint8), ends)
         if count <= len(ends):
             return ends[:count]

@@ -39,7 +39,7 @@ def checks(rng):
     for name, value in ("PADDING", 0), ("new_work", lambda _: small):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(IndexError, match="pointer out of bounds"):
             patch.setattr(engine, name, value)
-            ld.Encoder(tokenizer).encode(["a" * 50])
+            ld.Encoder(tokenizer).encode(["a" * 80])
     with pytest.raises(IndexError):
         sentence_ends(utf8(pa.array(["One. Two. Three."]))[0], np.array([0, 1]))
 
@@ -117,7 +117,7 @@ def sentences(rng):
     pieces = [piece.encode() for piece in [*' .!?\n।。؟“”")aA1১ক,\xa0\u3000😀', "Mr", ". ", "। ক"]]
     pieces = rng.sample(pieces + BROKEN, 8)
     texts = [b"".join(rng.choices(pieces, k=rng.randrange(30))) for _ in range(40)]
-    texts[0] = b"x" * rng.choice([0, 4096 - rng.randrange(200)])
+    texts[0] = b"x" * rng.randrange(200)
     data, offsets = utf8(pa.array(texts).view(pa.string()))
     alone = []
     for start, stop in pairwise(offsets):

@@ -1,14 +1,15 @@
-"""Swaps the encoder's raw pointers for ones that know their length, since Numba's bounds checks cover only arrays."""
+"""Swaps the kernels' raw pointers for ones that know their length, since Numba's bounds checks cover only arrays."""
 
 import operator
+import sys
 
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from lazydata.text.fast import machine, table
+from lazydata import machine
 
-BYTES_TOUCHED = {"load8": 8, "store8": 8, "find64": 64, "acquire": 8, "release": 8, "fetch_add": 8, "prefetch": None}
+BYTES_TOUCHED = {"find64": 64, "reach64": 64, "load32": 32, "store32": 32, "prefetch": None}  # The rest touch eight.
 
 
 class Bounded(types.Type):
@@ -77,15 +78,18 @@ def pointers(_, group):
 
 
 def operation(result, arguments, build):
-    size = BYTES_TOUCHED[build.__qualname__.partition(".")[0]]
+    size = BYTES_TOUCHED.get(build.__qualname__.partition(".")[0], 8)
 
     def generate(context, builder, signature, values):
         value = build(builder, address(context, builder, signature, values, size), *values[2:])
         return context.get_dummy_value() if result is types.none else value
 
-    return result(arguments[0], *[types.int64] * (len(arguments) - 1)), generate
+    return result(arguments[0], *map(machine._widened, arguments[1:])), generate
 
 
 def install():
     """Call before any kernel is compiled, in a process whose NUMBA_CACHE_DIR no ordinary run uses."""
-    table.pointers, machine._operation = pointers, operation
+    machine._operation = operation
+    for name, module in sys.modules.items():
+        if name.startswith("lazydata.") and "pointers" in vars(module):
+            module.pointers = pointers

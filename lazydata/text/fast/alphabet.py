@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from lazydata.text.fast.machine import SCATTER
+from lazydata.machine import SCATTER
 from lazydata.text.fast.pipeline import MARKER, Pipeline
 
 # A character's row holds these flags, with the number of its symbols above them, and then the symbols.
@@ -39,10 +39,12 @@ class Alphabet:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         # The same characters come up again in every pair.
-        self._steps = [(lru_cache(4096)(s.normalizer.normalize_str), s.context, s.triggers) for s in pipeline.steps]
+        self._steps = [(lru_cache(4096)(step.normalizer.normalize_str), *step[1:]) for step in pipeline.steps]
+        self._normalize_all = lru_cache(4096)(pipeline.backend.normalizer.normalize_str if pipeline.steps else str)
         self.characters = np.zeros((0x110000, ROW), np.int32)
         self.pairs = np.zeros(PAIR_SLOTS, np.int64)
         self._blank_kind = DROPPED if pipeline.byte_level or pipeline.unsplit else self._split_kind(" ")
+        self._spaces_only_part = self._blank_kind == DROPPED and not (pipeline.metaspace or pipeline.byte_level)
         # A changed pair is kept only where one kind of step can be the cause, so that its offsets are known.
         contexts = [step.context for step in pipeline.steps]
         triggers = "".join(step.triggers for step in pipeline.steps)
@@ -52,13 +54,13 @@ class Alphabet:
 
     def learn(self, keys: list[int]) -> None:
         """Each key is a code, or `(left + 1) << 21 | right` for a pair of known characters."""
+        if codes := [key for key in keys if not key >> 21]:
+            rows = np.array([[*self._row(chr(code)), 0, 0, 0][:ROW] for code in codes], np.int32)
+            self.characters[codes, 1:] = rows[:, 1:]
+            self.characters[codes, 0] = rows[:, 0]
         for key in keys:
             if key >> 21:
                 self._learn_pair(key)
-            else:
-                row = self._row(chr(key))
-                self.characters[key, 1 : len(row)] = row[1:]
-                self.characters[key, 0] = row[0]
 
     def separates(self, character: str) -> bool:
         """Whether a piece always ends before `character`, and nothing that follows looks back past it."""
@@ -76,6 +78,10 @@ class Alphabet:
             return [KNOWN | HARD]
         if self._pipeline.digit_run and _LONG_S in text:
             return [KNOWN | HARD]
+        if len(text) == 3 and text[0] == text[2] == " " != text[1] and self._spaces_only_part:
+            # BERT's way with Chinese. The result is no word's end, as it ends in a space.
+            kind = self._kind(text[1])
+            return [KNOWN | flags | 1 << COUNT_SHIFT, ord(text[1]) << 3 | (DROPPED if kind == DROPPED else ALONE)]
         kinds = [self._kind(symbol) for symbol in text]
         blank = not text or character.isspace() or text[-1].isspace() or kinds[-1] in (BLANK, DROPPED, OPENER)
         if not blank and character not in self._pipeline.clinging:
@@ -85,14 +91,14 @@ class Alphabet:
 
     def _normalize(self, character: str) -> tuple[int, str]:
         flags, text, collapsed = 0, character, None
-        for normalize, context, triggers in self._steps:
+        for normalize, context, triggers, needle in self._steps:
             if context == "spaces":
                 collapsed = text
             elif context in ("marks", "graphemes") and text:
                 flags |= _mark_flags(text[0]) if context == "marks" else _grapheme_flags(text)
             elif triggers and any(trigger in text for trigger in triggers):
                 flags |= HARD if context == "run" else LEANS
-            before, text = text, normalize(text)
+            before, text = text, normalize(text) if needle in text else text
             if context == "graphemes" and before and not text:
                 flags |= HARD  # Precompiled charges a deletion to the offsets of its neighbours.
         # The kernel collapses spaces last, which is the same only if the later steps neither add nor expose any.
@@ -118,8 +124,7 @@ class Alphabet:
 
     def _learn_pair(self, key: int) -> None:
         left, right = chr((key >> 21) - 1), chr(key & 0x1FFFFF)
-        normalize = self._pipeline.backend.normalizer.normalize_str
-        first, second, both = normalize(left), normalize(right), normalize(left + right)
+        first, second, both = map(self._normalize_all, (left, right, left + right))
         verdict = TANGLED
         if both == first + second:
             # A mark that is stripped in the end may first trade places, and so offsets, with one that stays.
@@ -136,7 +141,9 @@ class Alphabet:
 
     def _meet_midway(self, left: str, right: str) -> bool:
         """Whether a step before the last joins the two. A later one may part them again, but not their offsets."""
-        for normalize, _, _ in self._steps[:-1]:
+        for normalize, _, _, needle in self._steps[:-1]:
+            if needle not in left + right:
+                continue
             left, right, both = normalize(left), normalize(right), normalize(left + right)
             if both != left + right:
                 return True

@@ -10,12 +10,14 @@ from lazydata.text.fast.alphabet import Alphabet
 from lazydata.text.fast.models import new_work
 from lazydata.text.fast.pipeline import Pipeline, Unsupported
 from lazydata.text.fast.spell import WANTED_SLOTS, Rules
-from lazydata.text.fast.table import FULL, PADDING, Table, add_word, cut, gather, new_table, resolve
+from lazydata.text.fast.table import FULL, PADDING, Table, add_word, gather, look_up, new_table, resolve
 from lazydata.text.fast.vocabulary import build_vocabulary
+from lazydata.text.fast.words import FIRST, PLACED, cut, flag_marked, room_for_words
 from lazydata.text.tokenizer import Tokens
 
 TABLE_BYTES = 60 << 20
 _LEARNING_ROUNDS = 12
+_MISSED_CUTS = 64  # A chunk is cut again if new characters stood in the way of more than one cut in this many.
 _ANCHOR = "a"  # Goes before a word that is sent to the tokenizer, lest it be taken for the start of a text.
 
 
@@ -26,7 +28,7 @@ class Entangled(Exception):
 class _Chunk(NamedTuple):
     text: NDArray[np.uint8]  # Padded.
     words: Offsets
-    longest: int
+    count: int
     wanted: Offsets
 
 
@@ -44,6 +46,7 @@ class Engine:
             characters=alphabet.characters,
             pairs=alphabet.pairs,
             line_break=ord("\n" if cuts_lines else " "),
+            looks_back=any(step.context not in ("none", "spaces") for step in pipeline.steps),
             collapses=pipeline.has("spaces"),
             prefixes_all=pipeline.prefix == "always",
             prefixes_first=pipeline.prefix == "first",
@@ -65,20 +68,24 @@ class Engine:
 
     def load_kernels(self) -> None:
         add_word(new_table(1 << 10), new_work(0), np.zeros(PADDING, np.uint8), 0, 0, 0)
+        nothing = np.empty(0, np.int64)
+        shared = self._rules, self._vocabulary, self._table, new_work(0)
+        resolve(shared, np.empty(0, np.uint8), nothing, nothing, nothing, nothing)
         self.tokenize(np.empty(0, np.uint8), np.zeros(1, np.int64), np.empty(0, np.int64), False)
 
     def tokenize(self, data: NDArray[np.uint8], offsets: Offsets, marks: Offsets, spans: bool) -> Tokens:
         """As `Encoder.tokenize`. Raises `Entangled` if some text must go to the tokenizer whole."""
         text = np.concatenate([data, np.zeros(PADDING, np.uint8)])
         wanted = np.zeros(WANTED_SLOTS, np.int64)
-        words, rows = np.empty(len(data) // 2 + len(offsets) + 1, np.int64), np.empty(len(offsets), np.int64)
+        words, rows = room_for_words(len(data), len(offsets)), np.empty(len(offsets), np.int64)
         for _ in range(_LEARNING_ROUNDS):
-            count, longest = cut(self._rules, text, offsets, wanted, words, rows)
-            if not self._learn(wanted):
+            count, missed = cut(self._rules, text, offsets, PLACED if spans else 0, (words, rows, wanted))
+            if missed * _MISSED_CUTS <= count or not self._learn(wanted):
                 break
-        chunk, records = _Chunk(text, words, longest, wanted), np.empty(count, np.int64)
+        flag_marked(words, count, marks)
+        chunk, finds = _Chunk(text, words, count, wanted), np.empty(count + PADDING, np.int64)
         table, size = self._table, TABLE_BYTES
-        while (total := self._find_records(table, chunk, records)) == FULL:
+        while (total := self._find_words(table, chunk, finds)) == FULL:
             # Calls in flight keep the old table alive. A chunk too big for an empty one gets one of its own.
             if size > TABLE_BYTES:
                 table = new_table(size)
@@ -87,10 +94,10 @@ class Engine:
             else:
                 table = self._table
             size *= 2
-        ids, found = np.empty(total + PADDING, np.int32), marks.copy()
+        ids, found = np.empty(total + PADDING, np.int32), np.append(marks, len(text))
         starts, ends = np.empty((2, total if spans else 0), np.int32)
-        gather(table.arena, text, words, records, rows, found, (ids, starts, ends), spans)
-        return Tokens(ids[:total], rows, found, starts, ends)
+        gather(table.arena, text, words, finds, rows, found, (ids, starts, ends), spans)
+        return Tokens(ids[:total], rows, found[:-1], starts, ends)
 
     def _learn(self, wanted: Offsets) -> bool:
         keys = (wanted[wanted != 0] - 1).tolist()
@@ -98,30 +105,33 @@ class Engine:
         self._alphabet.learn(keys)
         return bool(keys)
 
-    def _find_records(self, table: Table, chunk: _Chunk, records: Offsets) -> int:
-        """Fill in every word's record. Returns the number of tokens, or FULL."""
-        shared = (self._rules, self._vocabulary, table, new_work(chunk.longest * self._growth))
-        todo, total = np.arange(len(records)), 0
-        for _ in range(_LEARNING_ROUNDS):
-            left, tokens = resolve(shared, chunk.text, chunk.wanted, chunk.words, todo, records)
+    def _find_words(self, table: Table, chunk: _Chunk, finds: Offsets) -> int:
+        """Fill in every word's find. Returns the number of tokens, or FULL."""
+        todo = np.empty(chunk.count, np.int64)
+        left, total, longest = look_up(table, chunk.text, chunk.words, finds, todo)
+        shared = (self._rules, self._vocabulary, table, new_work(longest * self._growth))
+        for attempt in range(_LEARNING_ROUNDS):
+            if not left or (attempt and not self._learn(chunk.wanted)):
+                break
+            left, tokens = resolve(shared, chunk.text, chunk.wanted, chunk.words, todo[:left], finds)
             if left == FULL:
                 return FULL
-            todo, total = todo[:left], total + tokens
-            if not left or not self._learn(chunk.wanted):
-                break
+            total += tokens
         seen: dict[tuple[bytes, int], int] = {}
-        for word, start, end in zip(*np.array([todo, chunk.words[todo], chunk.words[todo + 1]]).tolist(), strict=True):
-            key = chunk.text[start >> 1 : end >> 1].tobytes(), start & 1
+        for word in todo[:left].tolist():
+            start, end = chunk.words[word : word + 2].tolist()
+            key = chunk.text[start >> 2 : end >> 2].tobytes(), start & 3
             if key not in seen:
                 seen[key] = self._delegate(table, *key)
             if seen[key] == FULL:
                 return FULL
-            records[word] = seen[key]
-            total += int(table.arena[seen[key] + 1])
+            finds[word] = seen[key]
+            total += seen[key] >> 32
         return total
 
-    def _delegate(self, table: Table, raw: bytes, first: int) -> int:
+    def _delegate(self, table: Table, raw: bytes, flags: int) -> int:
         """Have the tokenizer do one word, and record the result."""
+        first = flags & FIRST
         lead, skip = ("", 0) if first else (_ANCHOR, len(self._anchor_ids))
         try:
             word = raw.decode()
@@ -137,9 +147,12 @@ class Engine:
         if self._checks_wake and self._alphabet.is_solid(word[-1]):
             self._check_wake(lead + word, ids)
         starts, ends = np.array(places[skip:], np.int32).reshape(-1, 2).T - len(lead)
-        work = new_work(0)._replace(ids=np.array(ids[skip:], np.int32), firsts=starts.copy(), stops=ends.copy())
+        if not flags and len(ends) and ends[0] <= 0:  # A mark before the word would come after this token.
+            raise Entangled
+        work = new_work(len(ends))
+        work.ids[: len(ends)], work.firsts[: len(ends)], work.stops[: len(ends)] = ids[skip:], starts, ends
         padded = np.frombuffer(bytearray(raw + bytes(PADDING)), np.uint8)
-        return add_word(table, work, padded, len(raw) << 1 | first, len(starts), len(word))
+        return add_word(table, work, padded, len(raw) << 2 | flags, len(starts), len(word))
 
     def _check_wake(self, text: str, ids: list[int]) -> None:
         """Precompiled can swallow the end of a word, and a deletion at its start shifts every later offset."""

@@ -7,20 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazydata.text.fast.machine import Pointer, choose, helper
-from lazydata.text.fast.vocabulary import (
-    CHARACTER_BPE,
-    CONTINUATIONS,
-    ID_SHIFT,
-    NO_MERGE,
-    PIECES,
-    Vocabulary,
-    descend,
-    extend,
-    merge_slot,
-)
+from lazydata.machine import Pointer, choose, helper
+from lazydata.text.fast.trie import IN_NO_PIECE, child
+from lazydata.text.fast.vocabulary import CHARACTER_BPE, NO_MERGE, Vocabulary, merge_slot
 
 DELEGATE = -1
+_SHORT = 16  # A loop of a fixed length costs no misprediction, and few pieces are longer than this.
 _LONGEST_BPE_PIECE = 512  # Merging is quadratic here; the tokenizer has a heap for longer pieces.
 
 
@@ -38,7 +30,7 @@ class Work(NamedTuple):
 
 
 def new_work(longest_word: int) -> Work:
-    size = longest_word + 8
+    size = longest_word + _SHORT + 8
     codes, kinds, sources, ids, firsts, stops = np.empty((6, size), np.int32)
     return Work(codes, kinds, sources, ids, firsts, stops, np.empty(size, np.float64), np.empty(size, np.int64))
 
@@ -47,14 +39,11 @@ def new_work(longest_word: int) -> Work:
 def wordpiece(vocabulary: Vocabulary, work: Work, start: int, end: int, count: int) -> int:
     trie, at, before = vocabulary.trie, start, count
     while at < end and end - start <= vocabulary.max_characters:
-        node = PIECES if at == start else CONTINUATIONS
-        path, stop, found = node << 24, at, 0
+        node, stop, found = vocabulary.pieces if at == start else vocabulary.continuations, at, 0
         for symbol in range(at, end):
-            path = extend(path, work.codes[symbol])
-            node = descend(trie, vocabulary.trie_mask, node, path, work.codes[symbol])
-            if trie[node] == 0:
+            exists, node, here = child(trie, node, work.codes[symbol])
+            if not exists:
                 break
-            here = trie[node] >> ID_SHIFT
             stop, found = choose(here != 0, symbol + 1, stop), choose(here != 0, here, found)
         if found == 0:
             break
@@ -69,28 +58,28 @@ def wordpiece(vocabulary: Vocabulary, work: Work, start: int, end: int, count: i
 @helper
 def unigram(vocabulary: Vocabulary, work: Work, start: int, end: int, count: int) -> int:
     """Viterbi with the tokenizer's order of sums and comparisons, on which ties depend."""
-    trie, best, links = vocabulary.trie, work.best, work.links
+    trie, codes, best, links = vocabulary.trie, work.codes, work.best, work.links
+    following, codes[end] = codes[end], IN_NO_PIECE
+    for block in range(start, end + 1, _SHORT):
+        for at in range(_SHORT):
+            best[block + at] = -np.inf
     best[start] = 0.0
     for at in range(start, end):
-        best[at + 1] = -np.inf
-    for at in range(start, end):
-        node, path, so_far, covered = PIECES, PIECES << 24, best[at], False
-        for symbol in range(at, end):
-            path = extend(path, work.codes[symbol])
-            node = descend(trie, vocabulary.trie_mask, node, path, work.codes[symbol])
-            if trie[node] == 0:
-                break
-            # Branches on scores would be mispredicted half the time, so there are none.
-            found = trie[node] >> ID_SHIFT
-            covered |= (symbol == at) & (found != 0)
-            score, rival = vocabulary.scores[found] + so_far, best[symbol + 1]
-            links[symbol + 1] = choose(score > rival, at << 20 | found - 1, links[symbol + 1])
-            best[symbol + 1] = choose(score > rival, score, rival)
-        if not covered:
+        so_far, link, stop = best[at], (at << 20) - 1, at + 1
+        exists, node, found = child(trie, vocabulary.pieces, codes[at])
+        if not (exists and found):
             if vocabulary.unknown < 0:
                 return DELEGATE
-            if vocabulary.unknown_score + so_far > best[at + 1]:
-                best[at + 1], links[at + 1] = vocabulary.unknown_score + so_far, at << 20 | vocabulary.unknown
+            if vocabulary.unknown_score + so_far > best[stop]:
+                best[stop], links[stop] = vocabulary.unknown_score + so_far, at << 20 | vocabulary.unknown
+        while exists:
+            # Branches on scores would be mispredicted half the time, so there are none.
+            score, rival = vocabulary.scores[found] + so_far, best[stop]
+            links[stop] = choose(score > rival, link + found, links[stop])
+            best[stop] = choose(score > rival, score, rival)
+            exists, node, found = child(trie, node, codes[stop])
+            stop += 1
+    codes[end] = following
     # The path is found backwards: write it at the far end of its room, then move it up.
     room = token = count + end - start
     at = end
@@ -109,13 +98,12 @@ def unigram(vocabulary: Vocabulary, work: Work, start: int, end: int, count: int
 @helper
 def whole_piece(vocabulary: Vocabulary, codes: Pointer, start: int, end: int) -> int:
     """The id of the piece `codes[start:end]`, or -1."""
-    node, path = PIECES, PIECES << 24
+    node, found = vocabulary.pieces, 0
     for at in range(start, end):
-        path = extend(path, codes[at])
-        node = descend(vocabulary.trie, vocabulary.trie_mask, node, path, codes[at])
-        if vocabulary.trie[node] == 0:
-            break
-    return (vocabulary.trie[node] >> ID_SHIFT) - 1
+        exists, node, found = child(vocabulary.trie, node, codes[at])
+        if not exists:
+            return -1
+    return found - 1
 
 
 @helper

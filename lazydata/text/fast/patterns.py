@@ -1,7 +1,7 @@
 """The split patterns of byte-level BPE. Each takes a word's bytes and their kinds, and finds where a piece stops."""
 
+from lazydata.machine import Pointer, helper
 from lazydata.text.fast.alphabet import ALONE, BLANK, DIGIT, LETTER, SYMBOL
-from lazydata.text.fast.machine import Pointer, helper
 
 _SPACE, _QUOTE, _LOWERCASE = 32, 39, 32
 

@@ -37,6 +37,7 @@ class Step(NamedTuple):
     normalizer: Any
     context: str  # "none", "marks", "graphemes", "spaces", a look "behind", a literal "pair" or a longer "run".
     triggers: str = ""  # The characters at which the last three can act.
+    needle: str = ""  # It changes no text that lacks this.
 
 
 @dataclass
@@ -131,13 +132,13 @@ def _step(part: dict[str, Any]) -> Step:
         raise Unsupported(f"{kind} normalizer")
     literal, regex = part["pattern"].get("String", ""), part["pattern"].get("Regex", "")
     if len(literal) == 1:
-        return Step(normalizer, "none")
+        return Step(normalizer, "none", needle=literal)
     if literal.split() == [literal]:
-        return Step(normalizer, "pair", literal[1]) if len(literal) == 2 else Step(normalizer, "run", literal)
+        return Step(normalizer, *(("pair", literal[1]) if len(literal) == 2 else ("run", literal)), needle=literal)
     if regex == " {2,}" and part["content"] == " ":
-        return Step(normalizer, "spaces")
+        return Step(normalizer, "spaces", needle="  ")
     if behind := _LOOKBEHIND.fullmatch(regex):
-        return Step(normalizer, "behind", behind[1])
+        return Step(normalizer, "behind", behind[1], needle=behind[1])
     raise Unsupported("an unknown Replace pattern")
 
 

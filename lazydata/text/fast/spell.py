@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+from lazydata.machine import SCATTER, Pointer, choose, helper
 from lazydata.text.fast import alphabet as abc
-from lazydata.text.fast.machine import SCATTER, Pointer, helper
 from lazydata.text.fast.models import DELEGATE, Work, bpe, unigram, whole_piece, wordpiece
 from lazydata.text.fast.patterns import piece_stop
-from lazydata.text.fast.vocabulary import ADDED, BYTE_BPE, CHARACTER_BPE, ID_SHIFT, UNIGRAM, Vocabulary, descend, extend
+from lazydata.text.fast.trie import child
+from lazydata.text.fast.vocabulary import BYTE_BPE, CHARACTER_BPE, UNIGRAM, Vocabulary
 
 WANTED_SLOTS = 1 << 13
 _SPACE, _MARKER, _NO_CODE = 32, 0x2581, 0x110000
@@ -18,6 +19,7 @@ class Rules(NamedTuple):
     characters: Pointer
     pairs: Pointer
     line_break: int  # A second byte to cut before, besides the space.
+    looks_back: bool  # Whether a character can depend on its left neighbour.
     collapses: bool
     prefixes_all: bool
     prefixes_first: bool
@@ -75,37 +77,48 @@ def _verdict(pairs: Pointer, wanted: Pointer, left: int, right: int) -> int:
 
 
 @helper
+def _doubt(pairs: Pointer, left: int, right: int, leans: bool, blocked: int) -> int:
+    """Nonzero unless `right` is known to ignore `left`. In Indic text a branch on `leans` would be a coin toss."""
+    key = choose(leans, left + 1 << 21 | right, 0)
+    slot, apart = key * SCATTER >> 40 & abc.PAIR_SLOTS - 1, key << 22 | abc.APART
+    return choose(leans, choose(pairs[slot] == apart, 0, pairs[slot ^ 1] ^ apart) | blocked, 0)
+
+
+@helper
 def _holds_added_token(vocabulary: Vocabulary, codes: Pointer, start: int, end: int) -> bool:
-    trie, mask = vocabulary.trie, vocabulary.trie_mask
     for at in range(start, end):
-        if not vocabulary.added_starts[codes[at] & 0xFF]:
-            continue
-        node, path = ADDED, ADDED << 24
+        node = vocabulary.added
         for symbol in range(at, end):
-            path = extend(path, codes[symbol])
-            node = descend(trie, mask, node, path, codes[symbol])
-            if trie[node] == 0:
+            exists, node, found = child(vocabulary.trie, node, codes[symbol])
+            if not exists:
                 break
-            if trie[node] >> ID_SHIFT:
+            if found:
                 return True
     return False
 
 
 @helper
-def _normalize(rules: Rules, work: Work, wanted: Pointer, length: int) -> int:
-    """Turn the `length` characters in `work.ids` into symbols from index 1 on, and return where they end."""
-    end, left, left_flags, proven = 1, -1, 0, True
-    for source in range(length):
-        code = work.ids[source]
+def _normalize(
+    rules: Rules, vocabulary: Vocabulary, work: Work, wanted: Pointer, data: Pointer, at: int, stop: int
+) -> tuple[int, int]:
+    """Turn the bytes `at:stop` into symbols from index 1 on. Returns where they end, and the number of characters."""
+    end, source, left, left_flags, proven, may_be_added = 1, 0, -1, 0, True, 0
+    while at < stop:
+        code, width = decode(data, at)
         flags = flags_of(rules.characters, wanted, code)
         if flags & abc.HARD:
-            return DELEGATE
+            return DELEGATE, 0
+        work.ids[source] = code
+        may_be_added |= vocabulary.added_starts[code & 0xFF]
         proven &= flags != 0
         verdict = abc.APART
-        if flags & abc.LEANS and left_flags:
-            if left < 0 or left_flags >> abc.COUNT_SHIFT == 0 or (flags & abc.STACKS and left_flags & abc.OPEN):
-                return DELEGATE
-            verdict = _verdict(rules.pairs, wanted, left, code)
+        if rules.looks_back:
+            stacked = choose(flags & abc.STACKS != 0, left_flags & abc.OPEN, 0)
+            blocked = stacked | (left < 0) | (left_flags >> abc.COUNT_SHIFT == 0)
+            if _doubt(rules.pairs, left, code, choose(left_flags != 0, flags, 0) & abc.LEANS != 0, blocked):
+                if blocked:
+                    return DELEGATE, 0
+                verdict = _verdict(rules.pairs, wanted, left, code)
         left, left_flags = code, flags
         if verdict == abc.TANGLED:
             proven = False  # Go on, to ask for all that the word needs in one round.
@@ -114,6 +127,7 @@ def _normalize(rules: Rules, work: Work, wanted: Pointer, length: int) -> int:
                 work.sources[end] = source
                 end += 1
             work.codes[end - 1], work.kinds[end - 1] = verdict & abc.REPLACED - 1, abc.LETTER
+            may_be_added = 1
             left = -1  # No pair describes what it has become.
         else:
             for item in range(flags >> abc.COUNT_SHIFT):
@@ -122,8 +136,16 @@ def _normalize(rules: Rules, work: Work, wanted: Pointer, length: int) -> int:
                 if symbol >> 3 == _SPACE and rules.collapses and end > 1 and work.codes[end - 1] == _SPACE:
                     end -= 1
                 work.codes[end], work.kinds[end], work.sources[end] = symbol >> 3, symbol & 7, source
+                may_be_added |= vocabulary.added_starts[symbol >> 3 & 0xFF]
                 end += 1
-    return end if proven else DELEGATE
+        at, source = at + width, source + 1
+    if not proven or at != stop:
+        return DELEGATE, 0
+    if may_be_added and (
+        _holds_added_token(vocabulary, work.ids, 0, source) or _holds_added_token(vocabulary, work.codes, 1, end)
+    ):
+        return DELEGATE, 0
+    return end, source
 
 
 @helper
@@ -221,7 +243,7 @@ def _split_at_fallbacks(vocabulary: Vocabulary, work: Work, start: int, end: int
 
 
 @helper
-def _place(rules: Rules, work: Work, count: int, first: bool) -> None:
+def place(rules: Rules, work: Work, count: int, first: bool) -> None:
     """Turn each token's range of symbols into a range of the word's characters."""
     for token in range(count):
         low, high = work.firsts[token], work.stops[token]
@@ -247,16 +269,8 @@ def spell(
 
     Returns the numbers of tokens and of characters. The first is DELEGATE if the tables do not settle the word.
     """
-    at, length = start, 0
-    while at < start + size:
-        work.ids[length], width = decode(data, at)
-        at, length = at + width, length + 1
-    end = _normalize(rules, work, wanted, length) if at == start + size else DELEGATE
-    if (
-        end == DELEGATE
-        or _holds_added_token(vocabulary, work.ids, 0, length)
-        or _holds_added_token(vocabulary, work.codes, 1, end)
-    ):
+    end, length = _normalize(rules, vocabulary, work, wanted, data, start, start + size)
+    if end == DELEGATE:
         return DELEGATE, length
     if vocabulary.model == BYTE_BPE or vocabulary.model == CHARACTER_BPE:
         work.codes[0], work.kinds[0], work.sources[0] = _SPACE, abc.BLANK, 0
@@ -270,5 +284,4 @@ def spell(
         count = DELEGATE  # Metaspace decides by the offsets that the normalizer leaves.
     else:
         count = _split_by_kind(rules, vocabulary, work, end)
-    _place(rules, work, count, first)
     return count, length

@@ -1,28 +1,24 @@
-"""A model's vocabulary as flat tables: a hashed trie of pieces, and a hash table of BPE merges."""
+"""A model's vocabulary as flat tables: tries of pieces, and a hash table of BPE merges."""
 
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lazydata.jit import kernel
-from lazydata.text.fast.machine import SCATTER, Pointer, helper, table_of_zeros
-from lazydata.text.fast.pipeline import BYTE_PIECES, Pipeline, Unsupported
+from lazydata.machine import SCATTER, Pointer, helper, table_of_zeros
+from lazydata.text.fast.pipeline import BYTE_PIECES, Pipeline
+from lazydata.text.fast.trie import build_tries
 
 WORDPIECE, UNIGRAM, BYTE_BPE, CHARACTER_BPE = range(4)
-
-# A node is a slot of the trie that holds `(id + 1) << 43 | parent << 21 | code`. The first slots are the roots.
-PIECES, CONTINUATIONS, ADDED = 1, 2, 3
-ID_SHIFT = 43
-_EDGE = (1 << ID_SHIFT) - 1
-_MAX_NODES = 1 << 22
 NO_MERGE = 1 << 62
 
 
 class Vocabulary(NamedTuple):
     model: int
     trie: Pointer
-    trie_mask: int
+    pieces: int  # The roots of the tries: whole pieces,
+    continuations: int  # WordPiece's pieces for the rest of a word,
+    added: int  # and added tokens.
     added_starts: Pointer  # Whether an added token may begin with a code, by its low bits.
     scores: Pointer  # By id + 1, after a first one of minus infinity.
     unknown: int  # -1 where only the tokenizer knows what to do with an unknown piece.
@@ -38,31 +34,32 @@ class Vocabulary(NamedTuple):
 def build_vocabulary(pipeline: Pipeline) -> Vocabulary:
     model = pipeline.model
     vocab = model["vocab"]
-    entries = [(ADDED, pipeline.added, [0] * len(pipeline.added))]
+    pieces: tuple[list[str], list[int]] = [], []
+    continuations: tuple[list[str], list[int]] = [], []
     scores, byte_ids, merges = np.zeros(1), np.zeros(0, np.int64), np.zeros((0, 3), np.int64)
     if model["type"] == "Unigram":
         kind, unknown = UNIGRAM, -1 if model["unk_id"] is None or model["byte_fallback"] else model["unk_id"]
         scores = np.array([-np.inf, *(score for _, score in vocab)], np.float64)
-        entries.append((PIECES, [piece for piece, _ in vocab], list(range(len(vocab)))))
+        pieces = [piece for piece, _ in vocab], list(range(len(vocab)))
     elif model["type"] == "WordPiece":
         kind, unknown, prefix = WORDPIECE, vocab.get(model["unk_token"], -1), model["continuing_subword_prefix"]
         tails = [piece for piece in vocab if piece.startswith(prefix)]
-        entries.append((PIECES, list(vocab), list(vocab.values())))
-        entries.append((CONTINUATIONS, [piece[len(prefix) :] for piece in tails], [vocab[piece] for piece in tails]))
+        pieces = list(vocab), list(vocab.values())
+        continuations = [piece[len(prefix) :] for piece in tails], [vocab[piece] for piece in tails]
     else:
         kind, unknown = BYTE_BPE if pipeline.byte_level else CHARACTER_BPE, -1
         symbols = _byte_symbols() if pipeline.byte_level else BYTE_PIECES
         byte_ids = np.array([vocab.get(symbol, -1) for symbol in symbols], np.int64)
         if not pipeline.byte_level:
             characters = [piece for piece in vocab if len(piece) == 1]
-            entries.append((PIECES, characters, [vocab[piece] for piece in characters]))
+            pieces = characters, [vocab[piece] for piece in characters]
         elif model["ignore_merges"]:
             # A character that stands for no byte must not pass for one.
             as_bytes = dict.fromkeys(range(256), 256) | {ord(symbol): byte for byte, symbol in enumerate(symbols)}
-            entries.append((PIECES, [piece.translate(as_bytes) for piece in vocab], list(vocab.values())))
+            pieces = [piece.translate(as_bytes) for piece in vocab], list(vocab.values())
         flat = [vocab[piece] for left, right in model["merges"] for piece in (left, right, left + right)]
         merges = np.array(flat, np.int64).reshape(-1, 3)
-    trie = _build_trie(entries)
+    trie, roots = build_tries([pieces, continuations, (pipeline.added, [0] * len(pipeline.added))])
     merge_slots = 1 << (2 * len(merges)).bit_length()
     merge_table = table_of_zeros(2 * merge_slots)
     merge_table.fill(NO_MERGE)
@@ -73,7 +70,9 @@ def build_vocabulary(pipeline: Pipeline) -> Vocabulary:
     return Vocabulary(
         model=kind,
         trie=trie,
-        trie_mask=len(trie) - 1,
+        pieces=roots[0],
+        continuations=roots[1],
+        added=roots[2],
         added_starts=added_starts,
         scores=scores,
         unknown=unknown,
@@ -93,44 +92,6 @@ def _byte_symbols() -> list[str]:
     return [chr(byte if 32 < byte < 127 or (byte > 160 and byte != 173) else next(spare)) for byte in range(256)]
 
 
-def _build_trie(entries: list[tuple[int, list[str], list[int]]]) -> NDArray[np.int64]:
-    groups = [
-        (
-            root,
-            np.frombuffer("".join(pieces).encode("utf-32-le"), np.int32),
-            np.fromiter(map(len, pieces), np.int64, len(pieces)),
-            np.array(ids, np.int64),
-        )
-        for root, pieces, ids in entries
-    ]
-    slots = 1 << max(10, (4 * sum(len(group[2]) for group in groups)).bit_length())
-    while slots <= _MAX_NODES:
-        trie = table_of_zeros(slots)
-        trie[: ADDED + 1] = _EDGE
-        room = slots // 2
-        for group in groups:
-            room = _fill_trie(trie, room, *group)
-        if room > 0:
-            return trie
-        slots *= 2
-    raise Unsupported("a very large vocabulary")
-
-
-@helper
-def extend(path: int, code: int) -> int:
-    """The hash of a path that goes on with `code`. Slots follow from it alone, so a walk's loads can overlap."""
-    return (path + code + (path >> 32)) * SCATTER
-
-
-@helper
-def descend(trie: Pointer, mask: int, node: int, path: int, code: int) -> int:
-    """The slot of the child of `node` along `code`; it holds 0 if there is no such child."""
-    slot, edge = path >> 40 & mask, node << 21 | code
-    while trie[slot] != 0 and trie[slot] & _EDGE != edge:
-        slot = slot + 1 & mask
-    return slot
-
-
 @helper
 def merge_slot(merges: Pointer, mask: int, left: int, right: int) -> int:
     key = left << 20 | right
@@ -138,25 +99,6 @@ def merge_slot(merges: Pointer, mask: int, left: int, right: int) -> int:
     while merges[2 * slot] != key and merges[2 * slot] != NO_MERGE:
         slot = slot + 1 & mask
     return 2 * slot
-
-
-@kernel
-def _fill_trie(trie: np.ndarray, room: int, root: int, codes: np.ndarray, lengths: np.ndarray, ids: np.ndarray) -> int:
-    start = 0
-    for piece in range(len(ids)):
-        node, path = root, root << 24
-        for at in range(start, start + lengths[piece]):
-            if room <= 0:
-                return 0
-            path = extend(path, codes[at])
-            child = descend(trie, len(trie) - 1, node, path, codes[at])
-            if trie[child] == 0:
-                trie[child] = node << 21 | codes[at]
-                room -= 1
-            node = child
-        trie[node] = trie[node] & _EDGE | ids[piece] + 1 << ID_SHIFT
-        start += lengths[piece]
-    return room
 
 
 @kernel

@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic, models, register_jitable, register_model
 from numpy.typing import NDArray
 
 Pointer = Any
@@ -23,7 +23,7 @@ SCATTER = 0x2545F4914F6CDD1D  # An odd multiplier for hashing; the high bits of 
 
 def helper(function: _Function) -> _Function:
     """Compile `function` into the kernels that call it, without the cost of a Python entry point."""
-    return cast(_Function, register_jitable(function))
+    return cast(_Function, register_jitable(forceinline=True)(function))
 
 
 def table_of_zeros(size: int) -> NDArray[np.int64]:
@@ -33,14 +33,18 @@ def table_of_zeros(size: int) -> NDArray[np.int64]:
     return memory[-memory.ctypes.data % page // 8 :][:size]
 
 
+def _widened(kind: Any) -> Any:
+    return kind if kind == _BLOCK else types.int64
+
+
 def _operation(result: Any, arguments: tuple[Any, ...], build: Callable[..., Any]) -> tuple[Any, Any]:
-    """What `intrinsic` wants, for an operation on `pointer[index]` whose other arguments are int64."""
+    """What `intrinsic` wants, for an operation on `pointer[index]` whose numbers are int64."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         value = build(builder, builder.gep(values[0], [values[1]]), *values[2:])
         return context.get_dummy_value() if result is types.none else value
 
-    return result(arguments[0], *[types.int64] * (len(arguments) - 1)), generate
+    return result(arguments[0], *map(_widened, arguments[1:])), generate
 
 
 @intrinsic
@@ -69,31 +73,80 @@ def load8(_: Any, pointer: Any, index: Any) -> Any:
     return _operation(types.int64, (pointer, index), build)
 
 
-@intrinsic
-def store8(_: Any, pointer: Any, index: Any, value: Any) -> Any:
-    def build(builder: Any, address: Any, value: Any) -> Any:
-        builder.store(value, builder.bitcast(address, _I64.as_pointer()), align=1)
-
-    return _operation(types.none, (pointer, index, value), build)
+def _compared(builder: Any, relation: str, address: Any, byte: Any) -> Any:
+    row = ir.VectorType(_I8, 64)
+    one = builder.insert_element(row(None), builder.trunc(byte, _I8), _I32(0))
+    wanted = builder.shuffle_vector(one, one, ir.VectorType(_I32, 64)(None))
+    loaded = builder.load(builder.bitcast(address, row.as_pointer()), align=1)
+    return builder.bitcast(builder.icmp_unsigned(relation, loaded, wanted), _I64)
 
 
 @intrinsic
 def find64(_: Any, pointer: Any, index: Any, byte: Any) -> Any:
     """One bit for each of the 64 bytes from `pointer[index]` on, set where it equals `byte`."""
+    return _operation(types.int64, (pointer, index, byte), lambda builder, *rest: _compared(builder, "==", *rest))
 
-    def build(builder: Any, address: Any, byte: Any) -> Any:
-        row = ir.VectorType(_I8, 64)
-        one = builder.insert_element(row(None), builder.trunc(byte, _I8), _I32(0))
-        wanted = builder.shuffle_vector(one, one, ir.VectorType(_I32, 64)(None))
-        found = builder.icmp_unsigned("==", builder.load(builder.bitcast(address, row.as_pointer()), align=1), wanted)
-        return builder.bitcast(found, _I64)
 
-    return _operation(types.int64, (pointer, index, byte), build)
+@intrinsic
+def reach64(_: Any, pointer: Any, index: Any, byte: Any) -> Any:
+    """As `find64`, for the bytes that are at least `byte`."""
+    return _operation(types.int64, (pointer, index, byte), lambda builder, *rest: _compared(builder, ">=", *rest))
+
+
+class _Block(types.Type):
+    """32 bytes in a vector register."""
+
+
+_BLOCK, _V32 = _Block("Block"), ir.VectorType(_I8, 32)
+register_model(_Block)(lambda manager, kind: models.PrimitiveModel(manager, kind, _V32))
+
+
+@intrinsic
+def load32(_: Any, pointer: Any, index: Any) -> Any:
+    def build(builder: Any, address: Any) -> Any:
+        return builder.load(builder.bitcast(address, _V32.as_pointer()), align=1)
+
+    return _operation(_BLOCK, (pointer, index), build)
+
+
+@intrinsic
+def store32(_: Any, pointer: Any, index: Any, block: Any) -> Any:
+    def build(builder: Any, address: Any, block: Any) -> Any:
+        builder.store(block, builder.bitcast(address, _V32.as_pointer()), align=1)
+
+    return _operation(types.none, (pointer, index, block), build)
+
+
+@intrinsic
+def differences(_: Any, left: Any, right: Any) -> Any:
+    """One bit for each of the 32 bytes of two blocks, set where they differ."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.zext(builder.bitcast(builder.icmp_unsigned("!=", *values), _I32), _I64)
+
+    return types.int64(_BLOCK, _BLOCK), generate
 
 
 @intrinsic
 def lowest_bit(_: Any, bits: Any) -> Any:
-    return types.int64(types.int64), lambda _, builder, __, values: builder.cttz(values[0], cgutils.true_bit)
+    return types.int64(types.int64), lambda _, builder, __, values: builder.cttz(values[0], cgutils.false_bit)
+
+
+@intrinsic
+def count_bits(_: Any, bits: Any) -> Any:
+    return types.int64(types.int64), lambda _, builder, __, values: builder.ctpop(values[0])
+
+
+@intrinsic
+def fold(_: Any, left: Any, right: Any) -> Any:
+    """The two halves of a 128-bit product, xored: every bit of it depends on every bit of both factors."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        wide = ir.IntType(128)
+        product = builder.mul(*(builder.zext(value, wide) for value in values))
+        return builder.xor(builder.trunc(product, _I64), builder.trunc(builder.lshr(product, wide(64)), _I64))
+
+    return types.int64(types.int64, types.int64), generate
 
 
 @intrinsic
