@@ -52,6 +52,21 @@ def test_split_special_tokens_is_honoured_and_survives_pickling():
     assert encoder.tokenizer.fingerprint != Tokenizer(wrapped("bytes")).fingerprint
 
 
+@pytest.mark.parametrize(
+    ("part", "other"),
+    [
+        ("normalizer", tokenizers.normalizers.Lowercase()),
+        ("pre_tokenizer", tokenizers.pre_tokenizers.WhitespaceSplit()),
+        ("post_processor", tokenizers.processors.BertProcessing(("a", 1), ("b", 2))),
+    ],
+)
+def test_the_fingerprint_tells_pipelines_with_one_vocabulary_apart(part, other):
+    backend = wrapped("bert-cased").backend_tokenizer
+    before = Tokenizer(backend).fingerprint
+    setattr(backend, part, other)
+    assert Tokenizer(backend).fingerprint != before
+
+
 def test_pickling_keeps_every_digit_of_unigram_scores():
     rng = random.Random(0)
     pieces = [("<unk>", 0.0), *((f"p{index}", float(np.float32(-10 * rng.random()))) for index in range(500))]

@@ -36,6 +36,15 @@ _TARGETS = (
     ("Two threads, times the speed of one", HEADLINE, "tokens_per_second", "lazydata-2-threads", "lazydata", ge, 1.7),
     ("Ten times the data, times the CPU time", HEADLINE, "cpu_seconds", "lazydata-10x", "lazydata", le, 11),
     ("Ten times the data, times the memory", HEADLINE, "peak_memory_mb", "lazydata-10x", "lazydata", le, 1.1),
+    (
+        "The same, with windows that one copy fills",
+        HEADLINE,
+        "peak_memory_mb",
+        "lazydata-small-10x",
+        "lazydata-small",
+        le,
+        1.1,
+    ),
 )
 
 

@@ -44,6 +44,10 @@ CONTENDERS = {
     "lazydata-2-threads": _lazydata("two threads", {"threads": 2}, headline_only=True),
     "lazydata-warm": _lazydata("warm word table", {"warm": True}, headline_only=True),
     "lazydata-10x": _lazydata("ten copies of the data", {"copies": COPIES}, headline_only=True, slow=True),
+    "lazydata-small": _lazydata("windows of 500", {"window": 500}, headline_only=True, slow=True),
+    "lazydata-small-10x": _lazydata(
+        "windows of 500, ten copies", {"window": 500, "copies": COPIES}, headline_only=True, slow=True
+    ),
     "lazydata-first-ever": _lazydata("empty kernel cache", {}, on_request=True, slow=True),
     BASELINE: _peer("datasets", "with_datasets", *DATASETS_IMPORTS),
     "grain": _peer("Grain", "with_grain", "tokenizers", "grain"),

@@ -16,12 +16,14 @@ _SPECIALS_OF_A_PAIR = 3
 
 
 class Pipeline:
-    def __init__(self, work: Work, *, threads: int = 1, warm: bool = False, copies: int = 1) -> None:
+    def __init__(
+        self, work: Work, *, threads: int = 1, warm: bool = False, copies: int = 1, window: int = SHUFFLE
+    ) -> None:
         self._work, self._copies = work, copies
         sources = {str(n): ld.source(_copied(Path(c.location), copies)) for n, c in enumerate(work.corpora)}
         weights = {str(n): corpus.weight for n, corpus in enumerate(work.corpora)}
         rows = ld.mix(sources, weights=weights) if len(sources) > 1 else sources["0"]
-        stream = rows.build(_task(work)).shuffle(SHUFFLE)
+        stream = rows.build(_task(work)).shuffle(window)
         if warm:
             with stream.batches(work.batch_size, epochs=1) as loader:
                 for _ in loader:

@@ -89,9 +89,10 @@ def _produce(job: Job, position: Position, lanes: list[Lane], transfer: Transfer
             yield None
             continue
         with lane.timed("collate"), lane.run.blaming(chunk, "making a batch"):
-            form = forms[chunk.sources[0]]
+            sources = chunk.sources
+            form = forms[sources[0]]
             values, tokens = collate(chunk.data, chunk.keys, form), form.tokens(chunk.data)
-            batch = Batch(slot, cutter.room, values, chunk.at, chunk.sources, tokens, transfer.send(values))
+            batch = Batch(slot, cutter.room, values, chunk.at, sources, tokens, transfer.send(values))
         yield batch
 
 

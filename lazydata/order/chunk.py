@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from lazydata.buffers import POOL
 from lazydata.errors import LazyDataError
 from lazydata.order.gather import gathered
 
@@ -81,7 +82,9 @@ def stacked(
         schema = common_schema([batch.schema for batch in batches])
         batches = [conformed(batch, schema) for batch in batches]
     origins = np.concatenate([chunk.origins for chunk in chunks])
-    return (pa.concat_batches(batches), origins) if order is None else (gathered(batches, order), origins[order])
+    if order is None:
+        return pa.concat_batches(batches, POOL), origins
+    return gathered(batches, order), origins[order]
 
 
 def common_schema(schemas: Sequence[pa.Schema]) -> pa.Schema:

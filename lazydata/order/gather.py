@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.buffers import Offsets
+from lazydata.buffers import POOL, Offsets
 from lazydata.jit import kernel
 
 
@@ -39,7 +39,7 @@ def _column(parts: Sequence[pa.Array], picks: NDArray[np.integer]) -> pa.Array:
     np.cumsum(lengths[picks], out=offsets[1:])
     targets = np.full(len(lengths), -1)
     targets[picks] = offsets[:-1]
-    values, first = pa.allocate_buffer(int(offsets[-1]) * width), 0
+    values, first = pa.allocate_buffer(int(offsets[-1]) * width, POOL), 0
     target = np.frombuffer(values, np.uint8)
     for own, own_bounds in zip(buffers, bounds, strict=True):
         source = np.frombuffer(own[-1] or b"", np.uint8)

@@ -64,7 +64,9 @@ class Mix(Stage):
                 picks = np.repeat(list(parts), [len(part.chunk) for part in parts.values()])[order]
                 at = partial(_cursor, before, {i: (part.amounts, part.chunk.at) for i, part in parts.items()}, picks)
                 step = max(8, min(2 * step, LARGEST_STEP, step * STEP_BYTES // (data.get_total_buffer_size() + 1)))
-            yield Chunk(data, origins, at, min(branch.epoch for branch in live))
+            mixed = [Chunk(data, origins, at, min(branch.epoch for branch in live))]
+            del parts, part, chunks, data  # A paused lane would keep them, and so its last megabytes of text.
+            yield mixed.pop()
 
     def _open(self, lane: Lane, cursor: Cursor) -> list["_Branch"]:
         branches = []

@@ -13,7 +13,7 @@ from lazydata.order.stage import Lane, Stage, fits
 from lazydata.rng import derive, permutation
 
 FIRST_WINDOW = 256
-SLICE = 256
+SLICE = 512
 
 
 def window_size(window: int, limit: int) -> int:

@@ -5,7 +5,6 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -105,18 +104,9 @@ class Run:
         place = self._shared[number].locate(int(origin[FILE]), int(origin[BLOCK]), int(origin[ROW]))
         return f"source '{self.label(list(self.sources)[number])}', {place}"
 
-    @contextmanager
-    def blaming(self, items: Chunk, step: str) -> Iterator[None]:
-        """Turn a fault in working on `items` into an error that names the source, file and row."""
-        try:
-            yield
-        except RowError as error:
-            raise LazyDataError(f"{self.locate(items.origins[error.index])}: {error}") from error.__cause__
-        except LazyDataError:
-            raise
-        except Exception as error:
-            place = self.locate(items.origins[0])
-            raise LazyDataError(f"{place}: {step} failed with {error!r} in the batch that starts here") from error
+    def blaming(self, items: Chunk, step: str) -> "_Blame":
+        """A context that turns a fault in working on `items` into an error that names the source, file and row."""
+        return _Blame(self, items, step)
 
     def counts(self, of_lanes: Iterable[Counter[str]]) -> Counter[str]:
         """The lanes' counts with those of fetching. Each is copied in one step, as other threads may be adding."""
@@ -134,6 +124,23 @@ class Run:
     def check(self) -> None:
         if self.stopped.is_set():
             raise Closed("the loader was closed")
+
+
+@dataclass(slots=True)
+class _Blame:
+    run: Run
+    items: Chunk
+    step: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, RowError):
+            raise LazyDataError(f"{self.run.locate(self.items.origins[error.index])}: {error}") from error.__cause__
+        if isinstance(error, Exception) and not isinstance(error, LazyDataError):
+            place = self.run.locate(self.items.origins[0])
+            raise LazyDataError(f"{place}: {self.step} failed with {error!r} in the batch that starts here") from error
 
 
 @dataclass(frozen=True)
@@ -155,11 +162,21 @@ class Lane:
     def asking(self, **changes: Any) -> "Lane":
         return replace(self, **changes)
 
-    @contextmanager
-    def timed(self, stage: str) -> Iterator[None]:
-        started = time.thread_time_ns()
-        yield
-        self.counts[f"nanoseconds.{stage}"] += time.thread_time_ns() - started
+    def timed(self, stage: str) -> "_Timer":
+        return _Timer(self.counts, f"nanoseconds.{stage}")
+
+
+@dataclass(slots=True)
+class _Timer:
+    counts: Counter[str]
+    name: str
+    started: int = 0
+
+    def __enter__(self) -> None:
+        self.started = time.thread_time_ns()
+
+    def __exit__(self, *error: object) -> None:
+        self.counts[self.name] += time.thread_time_ns() - self.started
 
 
 class Tap:

@@ -54,11 +54,12 @@ class Transform(Subdividing):
             lane.run.check()
             with lane.timed(self.name):
                 items = self._items(rows, lane)
+            del rows  # A paused lane would keep their text.
             if len(items) > taken:
                 barren_since = None
                 yield items.slice(taken, len(items)) if taken else items
             elif lane.epochs is None:
-                barren_since = self._watch(lane, barren_since, rows.epoch)
+                barren_since = self._watch(lane, barren_since, items.epoch)
             taken = 0
 
     def _rows(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:

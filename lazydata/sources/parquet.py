@@ -6,6 +6,7 @@ from itertools import accumulate
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from lazydata.buffers import POOL
 from lazydata.sources.columns import require
 from lazydata.sources.damage import Damage
 from lazydata.sources.files import Handle, Range
@@ -39,22 +40,32 @@ class ParquetLayout:
         stored_bytes = sum(chunk.total_uncompressed_size for chunk in self._chunks(block))
         check_size(self._handle, f"{self.locate(block, 0)} or later", stored_bytes // max(self.blocks[block], 1))
         rows = self.blocks[block] * self._handle.session.batch_bytes // max(stored_bytes, 1)
+        if 3 * rows >= self.blocks[block] and stored_bytes <= self.decoder_bytes(block):
+            rows = self.blocks[block]  # All its rows take less memory than a paused decoder.
         with self._handle.open(self._ranges(block)) as stored:
-            reader = pq.ParquetFile(
+            reader = pq.ParquetReader(POOL)
+            reader.open(
                 stored,
                 metadata=self._metadata,
                 buffer_size=_BUFFER_BYTES,
                 pre_buffer=False,
                 page_checksum_verification=True,
-            ).reader
+                arrow_extensions_enabled=True,
+            )
             rows = max(1, min(rows, _MAX_BATCH_ROWS))
             # The footer counts a dictionary's value once, however many rows repeat it. One row shows their real size.
             probing = rows * sum(map(_dictionary_only_bytes, self._chunks(block))) > MAX_DOCUMENT_BYTES
             batches = reader.iter_batches(1 if probing else rows, [block], self._leaves, use_threads=False)
-            for batch in batches:
+            waiting = []
+            for number, batch in enumerate(batches):
                 if probing and len(batch):
                     reader.set_batch_size(max(1, min(rows, _MAX_BATCH_BYTES * len(batch) // (batch.nbytes + 1))))
-                yield batch
+                waiting.append(batch)
+                # The probe waits for the rows after it, since each batch has a cost in every later stage.
+                if number or not probing:
+                    yield pa.concat_batches(waiting, POOL) if len(waiting) > 1 else batch
+                    waiting.clear()
+            yield from waiting
 
     def decoder_bytes(self, block: int) -> int:
         sizes = [chunk.total_uncompressed_size for chunk in self._chunks(block)]

@@ -40,6 +40,7 @@ class Encoder:
 
     def prepare(self) -> None:
         """Build the tables and load the kernels now, and not at the first text. The word table stays empty."""
+        _ = self.tokenizer.fingerprint
         if isinstance(route := self._find_route(), Engine):
             route.load_kernels()
 

@@ -69,16 +69,23 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A short digest of what decides the ids, wherever the tokenizer was loaded from."""
-        serialized = self.serialized()
-        if self.backend is not None and serialized is not None:
-            facts = f"{self.backend.encode_special_tokens}{serialized}"
-        else:
-            owner = self.backend if self.wrapper is None else self.wrapper
-            options = getattr(owner, "init_kwargs", {})
-            switches = {name: on for name, on in options.items() if isinstance(on, bool) and name not in _LOADING}
-            facts = json.dumps([type(owner).__name__, switches, owner.get_vocab()], sort_keys=True)  # type: ignore[union-attr]
-        return hashlib.sha256(facts.encode()).hexdigest()[:16]
+        """A short digest of the vocabulary and of what the tokenizer does with some sample texts.
+
+        Saved states hold it, so it does not depend on how a version of `tokenizers` describes a pipeline.
+        """
+        owner: Any = self.wrapper if self.backend is None else self.backend
+        vocabulary = owner.get_vocab()
+        pieces = sorted(sorted(vocabulary), key=vocabulary.__getitem__)
+        added = owner.added_tokens_decoder if self.backend is None else owner.get_added_tokens_decoder()
+        samples = [*_SAMPLES, *(f"a {added[number].content} b{added[number].content}c" for number in sorted(added)[:8])]
+        framed = [self._sample_ids(*texts) for texts in (*((sample,) for sample in samples), ("a", "a"))]
+        return hashlib.sha256(json.dumps([pieces, framed]).encode()).hexdigest()[:16]
+
+    def _sample_ids(self, *texts: str) -> list[int] | None:
+        try:
+            return self.wrapper.encode(*texts) if self.backend is None else self.backend.encode(*texts).ids
+        except Exception:  # The bare Exception of a model that has no unknown token.
+            return None
 
     def __getstate__(self) -> dict[str, Any]:
         serialized = self.serialized()
@@ -101,7 +108,13 @@ class Tokenizer:
         self.fingerprint = state["fingerprint"]
 
 
-_LOADING = ("is_local", "local_files_only", "from_slow", "trust_remote_code")
+# These belong to the format of a state.
+_SAMPLES = (
+    "The River's 2 ferries  didn't leave at 10:45, they'll WAIT!\n\nUnbelievably (ok?) 1234567 a_b|c",
+    " Café nai\u0308ve ﬁn Ａ① Straße\tİz “quoted” ``so'' … 😀",
+    "নদীর ধারে ছ\u09c7\u09beট গ্রাম। দু:খ হ\u09df\u200c না৷ ১২৩ नदी के किनारे॥",
+    "河边有一个小村庄。 かわのそば 강가에 Река течёт. النهر يجري؟",
+)
 
 
 def _load(name: str) -> Any:

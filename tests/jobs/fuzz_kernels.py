@@ -24,6 +24,7 @@ from lazydata.sources import tfrecord_framing as framing
 from lazydata.sources import tfrecord_proto as proto
 from lazydata.sources.tfrecord_blocks import Run
 from lazydata.sources.tfrecord_examples import Examples
+from lazydata.sources.utf8 import is_utf8
 from lazydata.tasks.answers import AMBIGUOUS, FOUND, MISSING, REPAIRED, _place
 from lazydata.text.fast import engine
 from lazydata.text.punctuation import sentence_ends
@@ -125,6 +126,19 @@ def sentences(rng):
         assert (np.diff([0, *ends, stop - start]) > 0).all() or start == stop, data[start:stop].tobytes()
         alone += (ends + start).tolist()
     assert sentence_ends(data, offsets).tolist() == alone
+
+
+def validity(rng):
+    """Python's decoder agrees, wherever in a block of 64 bytes a character or a fault falls."""
+    edges = [0x7F, 0x80, 0x8F, 0x90, 0x9F, 0xA0, 0xBF, 0xC0, 0xC1, 0xC2, 0xDF, 0xE0, 0xED, 0xEF, 0xF0, 0xF4, 0xF5]
+    for _ in range(100):
+        odd = bytes([rng.choice(edges), *rng.choices(edges[1:7], k=rng.randrange(4))])
+        raw = b"x" * rng.choice([0, rng.randrange(56, 66), 125]) + odd + "".join(rng.choices("aéক😀", k=3)).encode()
+        raw = raw[: len(raw) - rng.choice([0, 0, rng.randrange(9)])]
+        cut = rng.choice([0, rng.randint(0, len(raw))])
+        texts = [raw[:cut], raw[cut:]]
+        expected = all(text.decode(errors="ignore").encode() == text for text in texts)
+        assert is_utf8(pa.array(texts, pa.large_binary()).view(pa.large_string())) == expected, texts
 
 
 def tasks(rng):
