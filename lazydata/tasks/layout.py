@@ -124,7 +124,7 @@ class Layout:
         outputs = [np.empty((count * is_wanted, width), np.int64) for is_wanted in wanted.values()]
         ids = _frozen(ids, np.uint16 if ids.dtype == np.uint16 else np.int32)
         scratch = np.empty(width + 1, np.int64)
-        _fill(ids, _frozen(flags, np.uint8), offsets, _frozen(keys, np.uint64), *settings, scratch, *outputs)
+        _fill(ids, _frozen(flags, np.uint8), offsets, _frozen(keys, np.uint64), scratch, *settings, *outputs)
         return {name: output for name, output in zip(wanted, outputs, strict=True) if wanted[name]}
 
     @cached_property
@@ -211,11 +211,11 @@ def _fill(
     flags: NDArray[np.uint8],
     offsets: Offsets,
     keys: Keys,
+    scratch: NDArray[np.int64],
     pad: tuple[int, int],
     copies_labels: bool,
     settings: tuple[float, bool, int, int, bool],
     special_ids: NDArray[np.int64],
-    scratch: NDArray[np.int64],
     input_ids: NDArray[np.int64],
     token_type_ids: NDArray[np.int64],
     attention_mask: NDArray[np.int64],

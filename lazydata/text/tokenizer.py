@@ -78,12 +78,12 @@ class Tokenizer:
         pieces = sorted(sorted(vocabulary), key=vocabulary.__getitem__)
         added = owner.added_tokens_decoder if self.backend is None else owner.get_added_tokens_decoder()
         samples = [*_SAMPLES, *(f"a {added[number].content} b{added[number].content}c" for number in sorted(added)[:8])]
-        framed = [self._sample_ids(*texts) for texts in (*((sample,) for sample in samples), ("a", "a"))]
+        framed = [*map(self._sample_ids, samples), self._sample_ids("a", "a")]
         return hashlib.sha256(json.dumps([pieces, framed]).encode()).hexdigest()[:16]
 
-    def _sample_ids(self, *texts: str) -> list[int] | None:
+    def _sample_ids(self, text: str, pair: str | None = None) -> list[int] | None:
         try:
-            return self.wrapper.encode(*texts) if self.backend is None else self.backend.encode(*texts).ids
+            return self.wrapper.encode(text, pair) if self.backend is None else self.backend.encode(text, pair).ids
         except Exception:  # The bare Exception of a model that has no unknown token.
             return None
 

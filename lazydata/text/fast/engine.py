@@ -28,7 +28,7 @@ class Entangled(Exception):
 class _Chunk(NamedTuple):
     text: NDArray[np.uint8]  # Padded.
     words: Offsets
-    count: int
+    size: int  # In words.
     wanted: Offsets
 
 
@@ -107,7 +107,7 @@ class Engine:
 
     def _find_words(self, table: Table, chunk: _Chunk, finds: Offsets) -> int:
         """Fill in every word's find. Returns the number of tokens, or FULL."""
-        todo = np.empty(chunk.count, np.int64)
+        todo = np.empty(chunk.size, np.int64)
         left, total, longest = look_up(table, chunk.text, chunk.words, finds, todo)
         shared = (self._rules, self._vocabulary, table, new_work(longest * self._growth))
         for attempt in range(_LEARNING_ROUNDS):

@@ -40,7 +40,7 @@ def build_tries(groups: Sequence[tuple[Sequence[str], Sequence[int]]]) -> tuple[
     # Nodes with one child fit anywhere, so they go last and fill the gaps.
     order = np.concatenate([np.flatnonzero(sizes > 1), np.flatnonzero(sizes == 1)])
     bases, taken = np.zeros(len(values), np.int64), np.zeros((2, _BASES + _MARGIN), np.bool_)
-    if not _choose_bases(order, firsts, codes, bases, *taken, np.full(64, _MARGIN + 1)):
+    if not _choose_bases(order, firsts, codes, bases, taken[0], taken[1], np.full(64, _MARGIN + 1)):
         raise Unsupported("a very large vocabulary")
     trie = np.zeros(bases.max() + _MARGIN, np.int64)
     trie[bases[parents] + codes] = (bases << _BASE_SHIFT | values << _CODE_BITS)[len(groups) :] | codes + 1
