@@ -9,7 +9,7 @@ from lazydata.buffers import Offsets
 from lazydata.text.fast.alphabet import Alphabet
 from lazydata.text.fast.models import new_work
 from lazydata.text.fast.pipeline import Pipeline, Unsupported
-from lazydata.text.fast.spell import WANTED_SLOTS, Rules
+from lazydata.text.fast.spell import PLAIN_SLOTS, WANTED_SLOTS, Rules
 from lazydata.text.fast.table import FULL, PADDING, Table, add_word, gather, look_up, new_table, resolve
 from lazydata.text.fast.vocabulary import build_vocabulary
 from lazydata.text.fast.words import FIRST, PLACED, cut, flag_marked, room_for_words
@@ -45,8 +45,9 @@ class Engine:
         self._rules = Rules(
             characters=alphabet.characters,
             pairs=alphabet.pairs,
+            plain=np.zeros(PLAIN_SLOTS, np.int64),
+            left_mask=-any(step.context != "none" for step in pipeline.steps),
             line_break=ord("\n" if cuts_lines else " "),
-            looks_back=any(step.context not in ("none", "spaces") for step in pipeline.steps),
             collapses=pipeline.has("spaces"),
             prefixes_all=pipeline.prefix == "always",
             prefixes_first=pipeline.prefix == "first",

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazydata.machine import Pointer, choose, helper
-from lazydata.text.fast.trie import IN_NO_PIECE, child
-from lazydata.text.fast.vocabulary import CHARACTER_BPE, NO_MERGE, Vocabulary, merge_slot
+from lazydata.machine import Pointer, choose, helper, prefetch
+from lazydata.text.fast.trie import FIRST_NODE, IN_NO_PIECE, child
+from lazydata.text.fast.vocabulary import CHARACTER_BPE, NO_MERGE, UNIGRAM, Vocabulary, merge_slot
 
 DELEGATE = -1
 _SHORT = 16  # A loop of a fixed length costs no misprediction, and few pieces are longer than this.
@@ -31,8 +31,18 @@ class Work(NamedTuple):
 
 def new_work(longest_word: int) -> Work:
     size = longest_word + _SHORT + 8
-    codes, kinds, sources, ids, firsts, stops = np.empty((6, size), np.int32)
+    codes, kinds, sources, ids, firsts, stops = np.zeros((6, size), np.int32)
     return Work(codes, kinds, sources, ids, firsts, stops, np.empty(size, np.float64), np.empty(size, np.int64))
+
+
+@helper
+def warm_up(vocabulary: Vocabulary) -> None:
+    """Unigram reads its tables all over, and looking up a chunk's words has just pushed them out of the cache."""
+    if vocabulary.model == UNIGRAM:
+        for item in range(0, 1 << 15, 8):
+            prefetch(vocabulary.scores, item)
+        for item in range(0, 3 << 15, 8):
+            prefetch(vocabulary.trie, FIRST_NODE + item)
 
 
 @helper
@@ -41,10 +51,10 @@ def wordpiece(vocabulary: Vocabulary, work: Work, start: int, end: int, count: i
     while at < end and end - start <= vocabulary.max_characters:
         node, stop, found = vocabulary.pieces if at == start else vocabulary.continuations, at, 0
         for symbol in range(at, end):
-            exists, node, here = child(trie, node, work.codes[symbol])
-            if not exists:
-                break
+            node, here = child(trie, node, work.codes[symbol])
             stop, found = choose(here != 0, symbol + 1, stop), choose(here != 0, here, found)
+            if not node:
+                break
         if found == 0:
             break
         work.ids[count], work.firsts[count], work.stops[count] = found - 1, at, stop
@@ -53,6 +63,14 @@ def wordpiece(vocabulary: Vocabulary, work: Work, start: int, end: int, count: i
         return count
     work.ids[before], work.firsts[before], work.stops[before] = vocabulary.unknown, start, end
     return DELEGATE if vocabulary.unknown < 0 else before + 1
+
+
+@helper
+def _offer(vocabulary: Vocabulary, work: Work, stop: int, so_far: float, link: int, found: int) -> None:
+    """Let a piece end the best path to `stop`, if it is better. A branch on that would be a coin toss."""
+    score, rival = vocabulary.scores[found] + so_far, work.best[stop]
+    work.links[stop] = choose(score > rival, link + found, work.links[stop])
+    work.best[stop] = choose(score > rival, score, rival)
 
 
 @helper
@@ -66,18 +84,15 @@ def unigram(vocabulary: Vocabulary, work: Work, start: int, end: int, count: int
     best[start] = 0.0
     for at in range(start, end):
         so_far, link, stop = best[at], (at << 20) - 1, at + 1
-        exists, node, found = child(trie, vocabulary.pieces, codes[at])
-        if not (exists and found):
+        node, found = child(trie, vocabulary.pieces, codes[at])
+        if not found:
             if vocabulary.unknown < 0:
                 return DELEGATE
             if vocabulary.unknown_score + so_far > best[stop]:
                 best[stop], links[stop] = vocabulary.unknown_score + so_far, at << 20 | vocabulary.unknown
-        while exists:
-            # Branches on scores would be mispredicted half the time, so there are none.
-            score, rival = vocabulary.scores[found] + so_far, best[stop]
-            links[stop] = choose(score > rival, link + found, links[stop])
-            best[stop] = choose(score > rival, score, rival)
-            exists, node, found = child(trie, node, codes[stop])
+        while node | found:
+            _offer(vocabulary, work, stop, so_far, link, found)
+            node, found = child(trie, node, codes[stop])
             stop += 1
     codes[end] = following
     # The path is found backwards: write it at the far end of its room, then move it up.
@@ -100,9 +115,9 @@ def whole_piece(vocabulary: Vocabulary, codes: Pointer, start: int, end: int) ->
     """The id of the piece `codes[start:end]`, or -1."""
     node, found = vocabulary.pieces, 0
     for at in range(start, end):
-        exists, node, found = child(vocabulary.trie, node, codes[at])
-        if not exists:
+        if not node:
             return -1
+        node, found = child(vocabulary.trie, node, codes[at])
     return found - 1
 
 

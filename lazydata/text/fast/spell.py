@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lazydata.machine import SCATTER, Pointer, choose, helper
+from lazydata.machine import SCATTER, Pointer, helper
 from lazydata.text.fast import alphabet as abc
 from lazydata.text.fast.models import DELEGATE, Work, bpe, unigram, whole_piece, wordpiece
 from lazydata.text.fast.patterns import piece_stop
@@ -10,7 +10,9 @@ from lazydata.text.fast.trie import child
 from lazydata.text.fast.vocabulary import BYTE_BPE, CHARACTER_BPE, UNIGRAM, Vocabulary
 
 WANTED_SLOTS = 1 << 13
+PLAIN_SLOTS = 1 << 13
 _SPACE, _MARKER, _NO_CODE = 32, 0x2581, 0x110000
+_START = 0xD800  # Stands to the left of a word. No text has this surrogate.
 
 
 class Rules(NamedTuple):
@@ -18,8 +20,9 @@ class Rules(NamedTuple):
 
     characters: Pointer
     pairs: Pointer
+    plain: Pointer  # A cache of `(left << 21 | code) + 1 << 24 | symbol`, for characters that just become one symbol.
+    left_mask: int  # 0 where no character depends on its left neighbour, and else -1.
     line_break: int  # A second byte to cut before, besides the space.
-    looks_back: bool  # Whether a character can depend on its left neighbour.
     collapses: bool
     prefixes_all: bool
     prefixes_first: bool
@@ -77,11 +80,22 @@ def _verdict(pairs: Pointer, wanted: Pointer, left: int, right: int) -> int:
 
 
 @helper
-def _doubt(pairs: Pointer, left: int, right: int, leans: bool, blocked: int) -> int:
-    """Nonzero unless `right` is known to ignore `left`. In Indic text a branch on `leans` would be a coin toss."""
-    key = choose(leans, left + 1 << 21 | right, 0)
-    slot, apart = key * SCATTER >> 40 & abc.PAIR_SLOTS - 1, key << 22 | abc.APART
-    return choose(leans, choose(pairs[slot] == apart, 0, pairs[slot ^ 1] ^ apart) | blocked, 0)
+def _judge(rules: Rules, wanted: Pointer, left: int, code: int, flags: int) -> int:
+    """The verdict on a character after `left`: DELEGATE if none can be had, and TANGLED also while it is not known."""
+    if flags & abc.HARD:
+        return DELEGATE
+    if flags == 0:
+        return abc.TANGLED
+    if not flags & abc.LEANS or left == _START:
+        return abc.APART
+    if left == _NO_CODE:
+        return DELEGATE
+    left_flags = rules.characters[left * abc.ROW]
+    if left_flags == 0:
+        return abc.TANGLED
+    if left_flags >> abc.COUNT_SHIFT == 0 or (flags & abc.STACKS and left_flags & abc.OPEN):
+        return DELEGATE
+    return _verdict(rules.pairs, wanted, left, code)
 
 
 @helper
@@ -89,11 +103,11 @@ def _holds_added_token(vocabulary: Vocabulary, codes: Pointer, start: int, end: 
     for at in range(start, end):
         node = vocabulary.added
         for symbol in range(at, end):
-            exists, node, found = child(vocabulary.trie, node, codes[symbol])
-            if not exists:
-                break
+            node, found = child(vocabulary.trie, node, codes[symbol])
             if found:
                 return True
+            if not node:
+                break
     return False
 
 
@@ -102,42 +116,44 @@ def _normalize(
     rules: Rules, vocabulary: Vocabulary, work: Work, wanted: Pointer, data: Pointer, at: int, stop: int
 ) -> tuple[int, int]:
     """Turn the bytes `at:stop` into symbols from index 1 on. Returns where they end, and the number of characters."""
-    end, source, left, left_flags, proven, may_be_added = 1, 0, -1, 0, True, 0
+    end, source, left, proven, may_be_added = 1, 0, _START, True, 0
     while at < stop:
         code, width = decode(data, at)
-        flags = flags_of(rules.characters, wanted, code)
-        if flags & abc.HARD:
-            return DELEGATE, 0
         work.ids[source] = code
-        may_be_added |= vocabulary.added_starts[code & 0xFF]
-        proven &= flags != 0
-        verdict = abc.APART
-        if rules.looks_back:
-            stacked = choose(flags & abc.STACKS != 0, left_flags & abc.OPEN, 0)
-            blocked = stacked | (left < 0) | (left_flags >> abc.COUNT_SHIFT == 0)
-            if _doubt(rules.pairs, left, code, choose(left_flags != 0, flags, 0) & abc.LEANS != 0, blocked):
-                if blocked:
-                    return DELEGATE, 0
-                verdict = _verdict(rules.pairs, wanted, left, code)
-        left, left_flags = code, flags
-        if verdict == abc.TANGLED:
-            proven = False  # Go on, to ask for all that the word needs in one round.
-        elif verdict != abc.APART:
-            if verdict < abc.FUSED:
-                work.sources[end] = source
-                end += 1
-            work.codes[end - 1], work.kinds[end - 1] = verdict & abc.REPLACED - 1, abc.LETTER
-            may_be_added = 1
-            left = -1  # No pair describes what it has become.
+        key = (left & rules.left_mask) << 21 | code
+        slot = key * SCATTER >> 40 & PLAIN_SLOTS - 1
+        plain = rules.plain[slot]
+        if plain >> 24 == key + 1:
+            work.codes[end], work.kinds[end], work.sources[end] = plain >> 3 & 0x1FFFFF, plain & 7, source
+            end, left = end + 1, code
         else:
-            for item in range(flags >> abc.COUNT_SHIFT):
-                symbol = rules.characters[code * abc.ROW + 1 + item]
-                proven &= symbol != 0  # Another thread's writes may show in any order.
-                if symbol >> 3 == _SPACE and rules.collapses and end > 1 and work.codes[end - 1] == _SPACE:
-                    end -= 1
-                work.codes[end], work.kinds[end], work.sources[end] = symbol >> 3, symbol & 7, source
-                may_be_added |= vocabulary.added_starts[symbol >> 3 & 0xFF]
-                end += 1
+            flags = flags_of(rules.characters, wanted, code)
+            verdict = _judge(rules, wanted, left, code, flags)
+            if verdict == DELEGATE:
+                return DELEGATE, 0
+            suspect = vocabulary.added_starts[code & 0xFF] + 0
+            if verdict == abc.APART:
+                for item in range(flags >> abc.COUNT_SHIFT):
+                    symbol = rules.characters[code * abc.ROW + 1 + item]
+                    proven &= symbol != 0  # Another thread's writes may show in any order.
+                    if symbol >> 3 == _SPACE and rules.collapses and end > 1 and work.codes[end - 1] == _SPACE:
+                        end -= 1
+                    work.codes[end], work.kinds[end], work.sources[end] = symbol >> 3, symbol & 7, source
+                    suspect |= vocabulary.added_starts[symbol >> 3 & 0xFF]
+                    end += 1
+                is_single = proven and flags >> abc.COUNT_SHIFT == 1 and not suspect and key < 1 << 38
+                if is_single and not (rules.collapses and work.codes[end - 1] == _SPACE and source):
+                    rules.plain[slot] = key + 1 << 24 | rules.characters[code * abc.ROW + 1]
+                left = code
+            elif verdict == abc.TANGLED:
+                proven, left = False, code  # Go on, to ask for all that the word needs in one round.
+            else:
+                if verdict < abc.FUSED:
+                    work.sources[end] = source
+                    end += 1
+                work.codes[end - 1], work.kinds[end - 1] = verdict & abc.REPLACED - 1, abc.LETTER
+                suspect, left = 1, _NO_CODE  # No pair describes what it has become.
+            may_be_added |= suspect
         at, source = at + width, source + 1
     if not proven or at != stop:
         return DELEGATE, 0

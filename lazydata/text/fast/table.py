@@ -30,7 +30,7 @@ from lazydata.machine import (
     store32,
     table_of_zeros,
 )
-from lazydata.text.fast.models import Work
+from lazydata.text.fast.models import Work, warm_up
 from lazydata.text.fast.spell import Rules, place, spell
 from lazydata.text.fast.vocabulary import Vocabulary
 from lazydata.text.fast.words import FIRST, PLACED
@@ -40,6 +40,7 @@ FULL = -1
 _HEADER = 2
 _PROBES = 8
 _BATCH = 64
+_MANY_WORDS = 2000
 _SLAB = 1024  # The most room that a thread reserves beyond the record at hand.
 _RECORD = (1 << 32) - 1
 _HEAD = 32  # So many bytes of a word are compared and copied at once.
@@ -222,6 +223,8 @@ def resolve(
     rules, vocabulary, table, work = pointers(shared[0]), pointers(shared[1]), pointers(shared[2]), pointers(shared[3])
     data, wanted, words, todo, finds = pointers((text, wanted_, words_, todo_, finds_))
     left = tokens = free = room = 0
+    if len(todo_) > _MANY_WORDS:
+        warm_up(vocabulary)
     for low in range(0, len(todo_), _BATCH):
         high = min(low + _BATCH, len(todo_))
         for item in range(low, high):
@@ -229,7 +232,8 @@ def resolve(
             digest = finds[todo[item]] = _hash(data, start, label)
             prefetch(table.slots, digest & table.mask)
         for item in range(low, high):
-            prefetch(table.arena, table.slots[finds[todo[item]] & table.mask] & _RECORD)
+            entry = table.slots[finds[todo[item]] & table.mask]
+            prefetch(table.arena, choose((entry ^ finds[todo[item]]) & ~_RECORD == 0, entry & _RECORD, 0))
         for item in range(low, high):
             word = todo[item]
             start, label = _word(words, word)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazydata.jit import kernel
-from lazydata.machine import Pointer, helper
+from lazydata.machine import Pointer, choose, helper
 from lazydata.text.fast.pipeline import Unsupported
 
 IN_NO_PIECE = 0xD800  # A surrogate, which ends any walk.
@@ -18,13 +18,15 @@ _CODE_BITS, _BASE_SHIFT = 21, 41
 _CODE = (1 << _CODE_BITS) - 1
 _MARGIN = 0x110000  # Zeros on both sides let any character be tried at any node. Unwritten pages cost no memory.
 _BASES = 1 << 22
+FIRST_NODE = _MARGIN + 1
 
 
 @helper
-def child(trie: Pointer, base: int, code: int) -> tuple[bool, int, int]:
-    """Whether the node at `base` has a child along `code`, the child's base, and its id + 1 (0 if no piece ends)."""
+def child(trie: Pointer, base: int, code: int) -> tuple[int, int]:
+    """The base and the id + 1 of the child along `code`: 0 if it has no children, 0 if no piece ends, or both."""
     node = trie[base + code]
-    return node & _CODE == code + 1, node >> _BASE_SHIFT, node >> _CODE_BITS & 0xFFFFF
+    node = choose(node & _CODE == code + 1, node, 0)
+    return node >> _BASE_SHIFT, node >> _CODE_BITS & 0xFFFFF
 
 
 def build_tries(groups: Sequence[tuple[Sequence[str], Sequence[int]]]) -> tuple[NDArray[np.int64], list[int]]:
@@ -40,7 +42,7 @@ def build_tries(groups: Sequence[tuple[Sequence[str], Sequence[int]]]) -> tuple[
     # Nodes with one child fit anywhere, so they go last and fill the gaps.
     order = np.concatenate([np.flatnonzero(sizes > 1), np.flatnonzero(sizes == 1)])
     bases, taken = np.zeros(len(values), np.int64), np.zeros((2, _BASES + _MARGIN), np.bool_)
-    if not _choose_bases(order, firsts, codes, bases, taken[0], taken[1], np.full(64, _MARGIN + 1)):
+    if not _choose_bases(order, firsts, codes, bases, taken[0], taken[1], np.full(64, FIRST_NODE)):
         raise Unsupported("a very large vocabulary")
     trie = np.zeros(bases.max() + _MARGIN, np.int64)
     trie[bases[parents] + codes] = (bases << _BASE_SHIFT | values << _CODE_BITS)[len(groups) :] | codes + 1
