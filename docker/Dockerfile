@@ -8,9 +8,6 @@ RUN pip install "torch>=2.6,<3" --index-url "${TORCH_INDEX:?set it to the CPU in
 COPY pyproject.toml README.md /src/
 COPY lazydata /src/lazydata
 RUN pip install /src
-# Numba may compare a source file's exact time with its cache's record of it, and layers keep only whole seconds.
-RUN find /opt/venv/lib/python3*/site-packages/lazydata -name "*.py" -exec touch -d 2020-01-01 {} + \
-    && python -m compileall -q /opt/venv/lib/python3*/site-packages/lazydata
 
 FROM python:3.11-slim
 # Numba keys its cache by CPU, so kernels made for the builder's own would be compiled again on most other hosts.

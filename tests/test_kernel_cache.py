@@ -1,0 +1,41 @@
+"""The cache of kernels, on a copy of the package."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import lazydata as ld
+from launch import environment
+
+SCRIPT = (
+    "from lazydata.sources.utf8 import is_utf8; import pyarrow as pa; print(is_utf8(pa.array(['é'], 'large_string')))"
+)
+
+
+def copied(folder):
+    return shutil.copytree(Path(ld.__file__).parent, folder / "lazydata", ignore=shutil.ignore_patterns("__pycache__"))
+
+
+def checked(folder, **settings):
+    env = environment(NUMBA_CACHE_DIR="", **settings)
+    done = subprocess.run([sys.executable, "-B", "-c", SCRIPT], cwd=folder, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip(), done.stderr
+
+
+def test_a_kernel_is_compiled_once_and_again_when_a_helper_in_another_file_changes(tmp_path):
+    machine = copied(tmp_path) / "machine.py"
+    assert "compiling" in checked(tmp_path)[1]
+    assert checked(tmp_path) == ("True", "")
+    machine.write_text(machine.read_text().replace('">="', '"<"'))
+    assert checked(tmp_path)[0] == "False"
+
+
+def test_kernels_run_where_no_cache_can_be_written(tmp_path):
+    """Files stand where the folders would be made, since permissions do not stop root."""
+    for folder in [path.parent for path in copied(tmp_path).rglob("__init__.py")]:
+        (folder / "__pycache__").touch()
+    (home := tmp_path / "home").touch()
+    result, log = checked(tmp_path, HOME=home, XDG_CACHE_HOME=home, LOCALAPPDATA=home)
+    assert result == "True" and "set NUMBA_CACHE_DIR" in log
