@@ -5,6 +5,7 @@ torchrun --nproc-per-node 4 examples/pretrain_albert.py ...
 """
 
 import argparse
+import json
 import os
 from pathlib import Path
 
@@ -17,7 +18,7 @@ import lazydata as ld
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("recipe", help="a recipe whose task is sop")
 parser.add_argument("tokenizer", help="the recipe's tokenizer, for the size of the vocabulary")
-parser.add_argument("out", type=Path, help="folder for the checkpoint")
+parser.add_argument("out", type=Path, help="folder for the checkpoint and the model")
 parser.add_argument("--steps", type=int, default=1000)
 parser.add_argument("--batch-size", type=int, default=8)
 parser.add_argument("--batches-per-step", type=int, default=4, help="over all processes together")
@@ -37,8 +38,9 @@ if spare:
     parser.error(f"--batches-per-step must be a multiple of the {world_size} processes")
 
 torch.manual_seed(0)
+tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
 config = AlbertConfig(
-    vocab_size=len(AutoTokenizer.from_pretrained(args.tokenizer)),
+    vocab_size=len(tokenizer),
     hidden_size=args.width,
     intermediate_size=4 * args.width,
     num_attention_heads=max(1, args.width // 64),
@@ -72,6 +74,9 @@ for step in range(done + 1, args.steps + 1):
             saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "loader": position, "step": step}
             torch.save(saved, checkpoint.with_suffix(".partial"))
             checkpoint.with_suffix(".partial").replace(checkpoint)
+            (args.out / f"state-{step}.json").write_text(json.dumps(position))  # For `lazydata inspect --state`.
+            model.save_pretrained(args.out / "model")
+            tokenizer.save_pretrained(args.out / "model")
             print(
                 f"step {step}: loss {loss.item():.3f}, waited for data {loader.stats()['wait_share']:.1%} of the time"
             )

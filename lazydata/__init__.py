@@ -1,15 +1,16 @@
 """Stream raw text into PyTorch training batches.
 
-The names in `__all__` and the modules under `compat` and `integrations` are public. Everything else is private.
+What docs/api.md lists is public. Everything else is private.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lazydata.errors import LazyDataError
+from lazydata.errors import LazyDataError, RowError
 
 if TYPE_CHECKING:
     from lazydata.compat.sahajbert import make_lazy_wikioscar_dataset
+    from lazydata.feed.loader import Loader
     from lazydata.order.state import merge_states
     from lazydata.recipe import load
     from lazydata.scoring.choices import RankScorer
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from lazydata.service.client import connect
     from lazydata.stream import Stream, mix, source, weights_by_size
     from lazydata.tasks.causal import Causal
+    from lazydata.tasks.layout import Layout
     from lazydata.tasks.mlm import MLM
     from lazydata.tasks.qa import QA
     from lazydata.tasks.seq2seq import Seq2Seq
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "Causal": "tasks.causal",
     "Encoder": "text.encoder",
+    "Layout": "tasks.layout",
+    "Loader": "feed.loader",
     "MLM": "tasks.mlm",
     "QA": "tasks.qa",
     "QAScorer": "scoring.qa",
@@ -51,9 +55,12 @@ __all__ = [
     "SOP",
     "Causal",
     "Encoder",
+    "Layout",
     "LazyDataError",
+    "Loader",
     "QAScorer",
     "RankScorer",
+    "RowError",
     "Seq2Seq",
     "Stream",
     "Task",

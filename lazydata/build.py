@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError, RowError
-from lazydata.order.chunk import Chunk
+from lazydata.order.chunk import MEMBERS, Chunk, members_column
 from lazydata.order.cut import Cut
 from lazydata.order.mix import Turns
 from lazydata.order.shuffle import Shuffle
@@ -47,12 +47,20 @@ class Build(Transform):
         parents = np.asarray(parents, np.int64)
         if len(parents) != len(instances) or (np.diff(parents, prepend=0, append=len(rows) - 1) < 0).any():
             raise RowError(f"{name}.build must return one row index for each instance, in ascending order")
+        if lane.run.tracing:
+            self._count_by_source(rows, instances, parents, lane)
         for column in self.keep:
             instances = instances.append_column(KEPT + column, rows.data[column].take(parents))
         return Made(instances, parents)
 
     def describe(self) -> dict[str, Any]:
         return self.task.describe()
+
+    def _count_by_source(self, rows: Chunk, instances: pa.RecordBatch, parents: np.ndarray, lane: Lane) -> None:
+        sources, tokens = rows.sources, self.task.layout.tokens(instances)
+        for source in np.unique(sources).tolist():
+            lane.counts[f"built_rows.{source}"] += int((sources == source).sum())
+            lane.counts[f"built_tokens.{source}"] += int(tokens[sources[parents] == source].sum())
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,10 @@ class Pack(Transform):
 
     def apply(self, rows: Chunk, lane: Lane) -> Made:
         kept = [name for name in rows.data.schema.names if name.startswith(KEPT)]
-        packed, firsts = self.task._pack(rows.data.drop_columns(kept))
+        packed, members, bounds = self.task._pack(rows.data.drop_columns(kept))
+        firsts = members[bounds[:-1]]
+        if lane.run.tracing:
+            packed = packed.append_column(MEMBERS, members_column(rows, np.split(members, bounds[1:-1])))
         for name in kept:
             packed = packed.append_column(name, rows.data[name].take(firsts))
         return Made(packed, firsts)

@@ -27,7 +27,7 @@ from lazydata.sources.files import COMPRESSIONS, is_url, shown
 from lazydata.sources.formats import format_of
 from lazydata.sources.session import MB, Session
 from lazydata.sources.tfrecord_writer import write_tfrecord
-from lazydata.sources.token_store import COLUMN, IDS_ENDING, VERSION, index_of
+from lazydata.sources.token_store import COLUMN, IDS_ENDING, VERSION, TokenStore, index_of
 from lazydata.stream import Stream
 from lazydata.tasks.task import Task, text_column
 from lazydata.tasks.token_columns import count_rows
@@ -35,7 +35,7 @@ from lazydata.text.chinese import SUFFIX_CHARACTERS, Words, word_finder
 from lazydata.text.encoder import Encoder
 from lazydata.text.vocabulary import Vocabulary
 
-__all__ = ["Exported", "export_instances", "export_tokens"]
+__all__ = ["Exported", "TokenStore", "export_instances", "export_tokens", "write_tfrecord"]
 
 _FILE_NAMES = {"tokens": "tokens" + IDS_ENDING, "parquet": "instances.parquet", "tfrecord": "instances.tfrecord"}
 _NPY_HEADER_BYTES = 128  # NumPy pads the header of a flat array to this, whatever its length.

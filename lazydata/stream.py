@@ -11,6 +11,7 @@ from lazydata.order.mix import Turns
 from lazydata.order.read import Read, sources_of
 from lazydata.order.rowwise import Filter, Holdout, Map
 from lazydata.order.stage import Stage
+from lazydata.reprs import expression
 from lazydata.sources.source import make_source
 from lazydata.tasks.task import Task
 
@@ -23,6 +24,9 @@ class Stream:
 
     def __init__(self, plan: Stage) -> None:
         self._plan = plan
+
+    def __repr__(self) -> str:
+        return f"<Stream {expression(self._plan)}>"
 
     def filter(self, fn: Callable[[Any], Any], *, batched: bool = False) -> "Stream":
         """Keep the rows for which `fn` is true. `fn` must be pure: it runs on several threads, and again on resume.

@@ -1,22 +1,42 @@
 """The `lazydata` command. Each command imports its work when it runs, so that `--help` is instant."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from lazydata.cli import service
-from lazydata.cli.terminal import printable
+from lazydata.cli.terminal import printable, progress_bar
 from lazydata.errors import LazyDataError
 
+_Recipe = Annotated[Path, typer.Argument(help="A YAML recipe.")]
+_AsJson = Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")]
+
 app = typer.Typer(
+    epilog="Exit codes: 0 for success, 1 for bad data or a failed read, 2 for a wrong command line, 130 for Ctrl-C.",
     help="Stream raw text into PyTorch training batches.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"lazydata {version('lazydata')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -28,13 +48,65 @@ def demo(steps: Annotated[int, typer.Option(min=2, help="Training steps.")] = 20
 
 
 @app.command()
+def inspect(
+    recipe: _Recipe,
+    html: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write a page with charts here.")] = None,
+    show: Annotated[int | None, typer.Option(min=0, help="Instances to decode: 4, or all with --state.")] = None,
+    state: Annotated[Path | None, typer.Option(help="Show the batch after this JSON state or checkpoint.")] = None,
+    skip: Annotated[int, typer.Option(min=0, help="With --state: pass over this many batches on each rank.")] = 0,
+    batch_size: Annotated[int | None, typer.Option(min=1, help="The run's: 32, or that of --state.")] = None,
+    seed: Annotated[int | None, typer.Option(help="The run's; by default 0.")] = None,
+    lanes: Annotated[int | None, typer.Option(min=1, help="The run's, if it sets them.")] = None,
+    world_size: Annotated[int, typer.Option(min=1, help="The run's ranks.")] = 1,
+    workers: Annotated[int, typer.Option(min=0, help="The run's DataLoader workers on each rank.")] = 0,
+    steps: Annotated[int | None, typer.Option(min=1, help="The run's batches on each rank, to count passes.")] = None,
+    batches: Annotated[int, typer.Option(min=1, help="Batches to take the figures from.")] = 256,
+    seconds: Annotated[float, typer.Option(min=0, help="Take fewer if they need longer than this.")] = 5,
+    as_json: _AsJson = False,
+) -> None:
+    """Show what the model will see: decoded instances, the realised mix, the size of an epoch, and known traps."""
+    if state is None and skip:
+        raise typer.BadParameter("it needs --state", param_hint="--skip")
+    if state is not None and (seed, lanes, steps, workers) != (None, None, None, 0):
+        raise typer.BadParameter(
+            "it settles the run; leave out --seed, --lanes, --steps and --workers", param_hint="--state"
+        )
+    from dataclasses import asdict
+
+    from lazydata.cli.inspect import print_report, read_state
+    from lazydata.cli.page import write_page
+    from lazydata.feed.job import Job
+    from lazydata.inspection.inspector import inspect_start, inspect_state
+    from lazydata.recipe import load
+
+    saved = read_state(state) if state else {}
+    with progress_bar() as bar:
+        bar.add_task("Inspecting", total=None)
+        plan = load(recipe)._plan
+        if state is None:
+            job = Job.checked(plan, batch_size or 32, seed or 0, lanes=lanes)
+            show = 4 if show is None else show
+            report = inspect_start(
+                job, world_size=world_size, workers=workers, steps=steps, show=show, batches=batches, seconds=seconds
+            )
+        else:
+            report = inspect_state(plan, saved, batch_size=batch_size, world_size=world_size, skip=skip, show=show)
+    if html:
+        write_page(report, recipe.name, html)
+    if as_json:
+        print(json.dumps(asdict(report), indent=2))
+    else:
+        print_report(report)
+
+
+@app.command()
 def bench(
-    recipe: Annotated[Path, typer.Argument(help="A YAML recipe.")],
+    recipe: _Recipe,
     batch_size: Annotated[int, typer.Option(min=1, help="Instances in a batch.")] = 32,
     seconds: Annotated[float, typer.Option(min=0, help="Stop this long after the first batch.")] = 10,
     epochs: Annotated[int, typer.Option(min=1, help="Stop after this many epochs, if that is sooner.")] = 1,
     threads: Annotated[int | None, typer.Option(min=1, help="Worker threads; by default the loader's choice.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    as_json: _AsJson = False,
 ) -> None:
     """Measure a recipe: throughput, time to the first batch, peak memory and time per stage."""
     from lazydata.cli.bench import measure, show
@@ -48,7 +120,7 @@ def bench(
 
 @app.command()
 def export(
-    recipe: Annotated[Path, typer.Argument(help="A YAML recipe.")],
+    recipe: _Recipe,
     out: Annotated[str, typer.Argument(help="A folder, or a file named for the format. Nothing is overwritten.")],
     to: Annotated[Literal["tokens", "parquet", "tfrecord"], typer.Option(help="The format.")],
     words: Annotated[str | None, typer.Option(help="For tokens: 'jieba' marks Chinese words.")] = None,
@@ -67,6 +139,8 @@ app.add_typer(service.tokens, name="token", no_args_is_help=True)
 
 
 def main() -> None:
+    # A pipe on Windows, or a plain C locale, cannot encode every script.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="lazydata")
     except LazyDataError as error:

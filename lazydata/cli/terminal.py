@@ -16,6 +16,11 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def one_line(text: str) -> str:
+    """As `printable`, with line feeds shown too, so that data cannot pass for a line of the report."""
+    return printable(text.replace("\n", "↵"))
+
+
 def progress_bar() -> Progress:
     """A bar that disappears when it is done, and never shows in a pipe."""
     console = Console(stderr=True)

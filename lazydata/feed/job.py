@@ -40,14 +40,14 @@ class Job:
         cls,
         plan: Stage,
         batch_size: int,
-        seed: int,
-        epochs: int | None,
-        steps: int | None,
-        lanes: int | None,
-        tail: str | None,
-        peer: str | None,
-        threads: int | None,
-        device: Any,
+        seed: int = 0,
+        epochs: int | None = None,
+        steps: int | None = None,
+        lanes: int | None = None,
+        tail: str | None = None,
+        peer: str | None = None,
+        threads: int | None = None,
+        device: Any = None,
     ) -> "Job":
         if epochs is not None and steps is not None:
             raise LazyDataError("epochs and steps both say where the stream ends; pass only one of them")
@@ -91,19 +91,13 @@ class Job:
     def lane_count(self, world_size: int) -> int:
         return self.lanes or (-(-SHUFFLED_LANES // world_size) * world_size if _is_shuffled(self.plan) else world_size)
 
-    def pin(self) -> None:
-        """Do once, before there are threads or workers, what each of them would otherwise do again."""
+    def prepare(self) -> None:
+        """Pin Hub revisions and load the kernels: once, before there are threads or workers to do it again each."""
         for source in sources_of(self.plan).values():
             source.pin()
         # Every stream needs these two kernels.
         texts = pa.record_batch({"text": pa.array(["a"], pa.large_string())})
         is_utf8(gathered([texts], np.arange(1))["text"])
-        for task in tasks_of(self.plan):
-            task.prepare()
-
-    def prepare(self) -> None:
-        """List the files and load the kernels, on the caller's thread."""
-        _ = self.recipe
         for task in tasks_of(self.plan):
             task.prepare()
 

@@ -1,7 +1,6 @@
 """The torch dataset that a training loop iterates, saves and restores."""
 
 import json
-import math
 import os
 import warnings
 import weakref
@@ -19,8 +18,9 @@ from lazydata.feed.job import Job
 from lazydata.feed.ranks import Ranks, inside_distributed_checkpoint, refuse_second_split, world_seat
 from lazydata.feed.stats import Stats
 from lazydata.feed.workers import Board
-from lazydata.order.slots import ALONE, Position
+from lazydata.order.slots import ALONE, Position, repeated_work
 from lazydata.order.state import State, dump, merge_states, restore
+from lazydata.reprs import expression
 
 _PACKED = "lazydata"  # The only key of the state that `torch.distributed.checkpoint` gets.
 
@@ -41,7 +41,15 @@ class Loader(IterableDataset):
         self._restored = False
         self._adopt()
         self._check_ranks()
-        job.pin()
+        job.prepare()
+
+    def __repr__(self) -> str:
+        job, seat = self._job, self._ranks.seat
+        options = {name: getattr(job, name) for name in ("seed", "epochs", "steps", "tail", "peer", "device")}
+        options["lanes"] = len(self._current.position.places) if self._current else job.lane_count(seat.readers)
+        options |= {"rank": seat.number, "world_size": seat.readers} if seat != ALONE else {}
+        listed = "".join(f", {name}={value!r}" for name, value in options.items() if value is not None)
+        return f"<Loader {expression(job.plan)}.{'samples' if self._flat else 'batches'}({job.batch_size}{listed})>"
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if self._board.missed_load:
@@ -59,7 +67,8 @@ class Loader(IterableDataset):
             position = position.of_worker(worker.id, worker.num_workers)
         if self._restored or self._job.endless:
             previous.stop()
-        _warn_of_repeated_work(position)
+        if message := repeated_work(len(position.places), position.seat.readers):
+            warnings.warn(message, stacklevel=2)
         self._restored = False
         self._current = self._deliver_from(position.seated(position.seat), previous.epoch)
         return _Iterator(self, self._current)
@@ -302,13 +311,3 @@ def _missed_load() -> Iterator[dict[str, Any]]:
     """Raises from `next`, because an error from `iter` kills a persistent worker and loses the message."""
     yield from ()
     raise LazyDataError("persistent workers cannot see a state loaded after they started; make a new DataLoader")
-
-
-def _warn_of_repeated_work(position: Position) -> None:
-    lanes, readers = len(position.places), position.seat.readers
-    if lanes % readers:
-        warnings.warn(
-            f"{readers} readers (ranks x workers) share {lanes} lanes, so the work is repeated "
-            f"{readers // math.gcd(lanes, readers)} times; use a number of lanes that is a multiple of {readers}",
-            stacklevel=3,
-        )

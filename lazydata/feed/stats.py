@@ -72,16 +72,16 @@ class Stats:
             "tokens": tokens,
             "rows": rows,
             "tokens_read": counts["tokens"],
-            "dropped": _under("dropped.", counts),
-            "repaired": _under("repaired.", counts),
+            "dropped": counts_under("dropped.", counts),
+            "repaired": counts_under("repaired.", counts),
             "sources": sources,
-            "fetch": _under("fetch.", counts),
+            "fetch": counts_under("fetch.", counts),
             "first_batch_seconds": self._first_wait,
             "wait_seconds": self._waited,
             "wait_share": self._waited / self._elapsed if self._elapsed else 0.0,
-            "stage_seconds": {stage: spent / 1e9 for stage, spent in _under("nanoseconds.", counts).items()},
+            "stage_seconds": {stage: spent / 1e9 for stage, spent in counts_under("nanoseconds.", counts).items()},
         }
 
 
-def _under(prefix: str, counts: Counter[str]) -> dict[str, int]:
+def counts_under(prefix: str, counts: Counter[str]) -> dict[str, int]:
     return {name.removeprefix(prefix): int(count) for name, count in counts.items() if name.startswith(prefix)}

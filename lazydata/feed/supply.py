@@ -41,6 +41,7 @@ class Supply:
     """Batches in slot order from `position` on. Each thread runs its own lanes, so timing cannot change them."""
 
     def __init__(self, job: Job, position: Position, key: int) -> None:
+        _ = job.recipe  # Lists the files here, where Ctrl-C can end the wait.
         job.prepare()
         position = position.seated(position.seat)
         sources, count = sources_of(job.plan), len(position.places)

@@ -11,11 +11,10 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from lazydata.errors import LazyDataError
 from lazydata.feed.loader import Loader
 from lazydata.feed.ranks import Ranks
+from lazydata.order.state import STATE_FILE
 from lazydata.stream import Stream
 
 __all__ = ["Trainer", "TrainerMixin"]
-
-_STATE_FILE = "lazydata_state.json"
 
 
 class TrainerMixin:
@@ -63,7 +62,7 @@ class TrainerMixin:
             if self.args.should_save:
                 folder = Path(self._get_output_dir(trial=trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
                 folder.mkdir(parents=True, exist_ok=True)
-                (folder / _STATE_FILE).write_text(json.dumps(state), encoding="utf-8")
+                (folder / STATE_FILE).write_text(json.dumps(state), encoding="utf-8")
         super()._save_checkpoint(model, trial)  # type: ignore[misc]
 
     def _rank_loader(self: Any) -> Loader:
@@ -119,9 +118,9 @@ class _Epochs(_Batches):
 
 def _read_state(checkpoint: Path) -> Any:
     try:
-        return json.loads((checkpoint / _STATE_FILE).read_bytes())
+        return json.loads((checkpoint / STATE_FILE).read_bytes())
     except (OSError, ValueError) as error:
         raise LazyDataError(
-            f"{checkpoint} has no readable {_STATE_FILE} ({error}); resume from a checkpoint of this Trainer, "
+            f"{checkpoint} has no readable {STATE_FILE} ({error}); resume from a checkpoint of this Trainer, "
             "or set ignore_data_skip=True to start the data from its beginning"
         ) from error

@@ -1,6 +1,6 @@
 """What flows between stages: a run of items with their origins and cursors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,8 @@ CursorAt = Callable[[int], Cursor]
 
 # The columns of `Chunk.origins`. KEY seeds every random choice about an item; the others say where its row is.
 KEY, SOURCE, FILE, BLOCK, ROW = range(5)
+# In a traced run, a column with the origins, end to end, of all the rows that an item was packed from.
+MEMBERS = "members:"
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +57,11 @@ class _Shifted:
 
     def __call__(self, index: int) -> Cursor:
         return self.at(self.by + index)
+
+
+def members_column(rows: Chunk, groups: Iterable[Any]) -> pa.Array:
+    """The column MEMBERS, given for each item the indices of its rows."""
+    return pa.array([rows.origins[group].ravel() for group in groups], pa.large_list(pa.uint64()))
 
 
 def joined(chunks: Sequence[Chunk]) -> Chunk:

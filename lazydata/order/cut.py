@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lazydata.buffers import Offsets, list_array, ragged
-from lazydata.order.chunk import KEY, Chunk, Cursor, CursorAt, stacked
+from lazydata.order.chunk import KEY, MEMBERS, Chunk, Cursor, CursorAt, members_column, stacked
 from lazydata.order.stage import Lane, Subdividing
 from lazydata.rng import draws
 
@@ -30,14 +30,14 @@ class Cut(Subdividing):
         for documents in self.input.read(lane, start):
             with lane.timed("pack"):
                 documents = _after(rest, documents)
-                sequences, document, taken = self._cut(documents, taken, last=False)
+                sequences, document, taken = self._cut(documents, taken, lane, last=False)
                 rest = documents.slice(document, len(documents)) if document < len(documents) else None
             if len(sequences):
                 yield sequences
         if rest is not None:
-            yield self._cut(rest, taken, last=True)[0]
+            yield self._cut(rest, taken, lane, last=True)[0]
 
-    def _cut(self, documents: Chunk, taken: int, *, last: bool) -> tuple[Chunk, int, int]:
+    def _cut(self, documents: Chunk, taken: int, lane: Lane, *, last: bool) -> tuple[Chunk, int, int]:
         """The sequences, and the document and the token in it at which the next one begins."""
         ids, bounds = ragged(documents.data["input_ids"])
         taken = min(taken, int(bounds[1]))
@@ -52,6 +52,8 @@ class Cut(Subdividing):
         columns = {name: data[name].take(owners[:-1]) for name in data.schema.names}
         columns["input_ids"] = list_array(ids[taken : edges[-1]], edges - taken)
         columns["position_ids"] = list_array(positions.astype(np.min_scalar_type(self.length)), edges - taken)
+        if lane.run.tracing:
+            columns[MEMBERS] = members_column(documents, map(slice, owners[:-1], bounds.searchsorted(edges[1:])))
         origins = documents.origins[owners[:-1]]
         origins[:, KEY] = draws(origins[:, KEY], within[:-1])
         at = partial(_cursor, documents.at, owners, within)

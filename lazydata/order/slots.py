@@ -31,6 +31,16 @@ class Seat(NamedTuple):
 ALONE = Seat(0, 1)
 
 
+def repeated_work(lanes: int, readers: int) -> str | None:
+    """A warning, if readers must build the batches of others in order to pass over them."""
+    if lanes % readers == 0:
+        return None
+    return (
+        f"{readers} readers (ranks x workers) share {lanes} lanes, so the work is repeated "
+        f"{readers // math.gcd(lanes, readers)} times; use a number of lanes that is a multiple of {readers}"
+    )
+
+
 @dataclass
 class Place:
     """A lane stands `taken` items into the batch of `slot`. Its cursor is worked out only when someone asks."""

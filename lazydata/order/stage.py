@@ -73,9 +73,10 @@ def fits(stage: Stage, cursor: Cursor) -> bool:
 
 
 class Run:
-    """What the lanes of one running iterator share."""
+    """What the lanes of one running iterator share. With `tracing`, stages note more about where items come from."""
 
-    def __init__(self, sources: dict[str, Source], session: Any) -> None:
+    def __init__(self, sources: dict[str, Source], session: Any, *, tracing: bool = False) -> None:
+        self.tracing = tracing
         self.sources = sources
         self.numbers = {path: number for number, path in enumerate(sources)}
         self.session = session

@@ -13,6 +13,7 @@ from lazydata.order.stage import Stage, fits
 
 STATE_VERSION = 1
 ORDER_VERSION = 1  # Covers the deal, block and group sizes, window ramp, mixing times and random numbers.
+STATE_FILE = "lazydata_state.json"  # Its name in a checkpoint folder.
 
 State = dict[str, Any]
 
@@ -53,7 +54,7 @@ def dump(position: Position, *, recipe: dict[str, Any], epoch: int, batch_size: 
 
 def restore(state: State, plan: Stage, *, recipe: dict[str, Any], batch_size: int) -> Position:
     """The position in `state`, after checking that it belongs to this recipe."""
-    _check_shape(state)
+    check_shape(state)
     check_recipe(state["recipe"], recipe)
     if not all(fits(plan, cursor) for _, _, cursor in state["lanes"]):
         raise _damaged("a cursor does not match the stream")
@@ -73,7 +74,7 @@ def merge_states(states: Iterable[State]) -> State:
     if not states:
         raise LazyDataError("there are no states to merge; pass a list with the state of every rank")
     for state in states:
-        _check_shape(state)
+        check_shape(state)
     first = states[0]
     for state in states[1:]:
         check_recipe(state["recipe"], first["recipe"])
@@ -117,7 +118,7 @@ def _common_slot(states: list[State]) -> int:
     return slot
 
 
-def _check_shape(state: State) -> None:
+def check_shape(state: State) -> None:
     if not isinstance(state, Mapping) or "version" not in state or "order" not in state:
         hint = (
             "combine a list of states with ld.merge_states" if isinstance(state, list) else "pass loader.state_dict()"

@@ -80,6 +80,10 @@ class RemoteLoader(IterableDataset):
         self._info: dict[str, Any] = {}
         self._closes = 0
 
+    def __repr__(self) -> str:
+        options = self._options
+        return f"<Loader connect({options.endpoint.address!r}, {options.batch_size}, name={options.name!r})>"
+
     def __iter__(self) -> "_Iterator":
         return _Iterator(self)
 

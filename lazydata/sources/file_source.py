@@ -16,7 +16,7 @@ from lazydata.errors import LazyDataError
 from lazydata.sources.columns import Columns, MissingColumn
 from lazydata.sources.damage import Damage, budget, damaged, is_malformed, over_budget, refuse_stand_in, skip
 from lazydata.sources.files import File, Handle, Range, is_url, noting_hints, shown
-from lazydata.sources.formats import FORMATS, Layout, format_of
+from lazydata.sources.formats import FORMATS, FileLayout, format_of
 from lazydata.sources.lookout import Lookout
 from lazydata.sources.policy import Policy
 from lazydata.sources.seqio import Shard
@@ -104,7 +104,7 @@ class FileSource:
             session.call(lambda: self.files)
         return FileReader(self, session, narrowed)
 
-    def layout(self, handle: Handle, columns: Columns) -> Layout:
+    def layout(self, handle: Handle, columns: Columns) -> FileLayout:
         if isinstance(handle.file, Shard):
             return SeqioLayout(handle, columns.stored, handle.file.split.features)
         format = FORMATS[self._format_of(handle.file)]
@@ -141,7 +141,7 @@ class FileReader:
     def __init__(self, source: FileSource, session: Session, columns: Columns) -> None:
         self._source = source
         self._session = session
-        self._columns = columns
+        self.columns = columns
         self._files = source.files
         self._remote = any(is_url(file.location) for file in self._files)
         self._tiny = sum(file.size for file in self._files) <= _TINY_SOURCE_BYTES
@@ -201,7 +201,7 @@ class FileReader:
 
     def _place(self, file: int, block: int, row: int) -> str:
         try:
-            with self._naming(file):
+            with self.naming(file):
                 return self._layout(file).locate(block, row)
         except LazyDataError:  # This is called to explain an error, which a second one must not hide.
             return f"row {row} of block {block}"
@@ -221,19 +221,19 @@ class FileReader:
                 self._prefetch(file, block)
         return noted
 
-    def _layout(self, file: int) -> Layout:
+    def _layout(self, file: int) -> FileLayout:
         self._session.check()
         return self._session.layouts.load((self, file), partial(self._open, file), lambda layout: layout.nbytes)
 
-    def _open(self, file: int) -> Layout:
+    def _open(self, file: int) -> FileLayout:
         handle = self._handle(file)
         try:
-            with self._naming(file), budget(set()):
+            with self.naming(file), budget(set()):
                 if not self._source.shows_stand_ins(handle.file):
                     refuse_stand_in(handle)
-                return self._source.layout(handle, self._columns)
+                return self._source.layout(handle, self.columns)
         except Damage:
-            with self._naming(file):
+            with self.naming(file):
                 refuse_stand_in(handle)
             raise
 
@@ -258,10 +258,10 @@ class FileReader:
         def decoded() -> Iterator[pa.RecordBatch]:
             nonlocal row
             try:
-                with self._naming(file, lambda: f"{self._place(file, block, row)} or later"):
+                with self.naming(file, lambda: f"{self._place(file, block, row)} or later"):
                     for batch in layout.decode(block):
                         handle.file.check_unchanged()
-                        delivered = self._columns.deliver(batch, bad_row)
+                        delivered = self.columns.deliver(batch, bad_row)
                         row += len(batch)
                         yield delivered
             except Damage as damage:
@@ -298,7 +298,7 @@ class FileReader:
             )
 
     @contextmanager
-    def _naming(self, file: int, where: Callable[[], str] | None = None) -> Iterator[None]:
+    def naming(self, file: int, where: Callable[[], str] | None = None) -> Iterator[None]:
         """Turns what a format or a store raises into an error that names the source and the file."""
         try:
             yield

@@ -1,4 +1,4 @@
-"""The file formats. To add one, write a module with a `Layout` and give it a line in `FORMATS`."""
+"""The file formats. To add one, write a module with a `FileLayout` and give it a line in `FORMATS`."""
 
 import codecs
 import difflib
@@ -23,7 +23,7 @@ from lazydata.sources.tfrecord import TFRecordLayout
 from lazydata.sources.token_store import IDS_ENDING, TokenStoreLayout
 
 
-class Layout(Protocol):
+class FileLayout(Protocol):
     """One file as a format sees it, built as `layout(handle, columns, **options)` when the file is reached.
 
     It is cached and shared between threads, and holds no file open. It calls `columns.require` for its columns.
@@ -52,15 +52,15 @@ class Layout(Protocol):
 
 @dataclass(frozen=True)
 class Format:
-    layout: Callable[..., Layout]
+    layout: Callable[..., FileLayout]
     extensions: tuple[str, ...]
     options: tuple[str, ...] = ()
 
 
-def _encoded(layout: Callable[..., Layout]) -> Callable[..., Layout]:
+def _encoded(layout: Callable[..., FileLayout]) -> Callable[..., FileLayout]:
     """Gives a format of text the `encoding` option."""
 
-    def build(handle: Handle, columns: Sequence[str] | None, *, encoding: str = "utf-8", **options: Any) -> Layout:
+    def build(handle: Handle, columns: Sequence[str] | None, *, encoding: str = "utf-8", **options: Any) -> FileLayout:
         if codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig"):
             handle.encoding = encoding
         with handle.inflate() as stream:

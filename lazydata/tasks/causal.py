@@ -8,16 +8,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lazydata.buffers import list_array
-from lazydata.errors import LazyDataError, whole_number
+from lazydata.errors import whole_number
 from lazydata.rng import Keys
 from lazydata.tasks.layout import IDS, Layout
-from lazydata.tasks.task import Task
 from lazydata.tasks.token_columns import count_rows, ids_of
-from lazydata.text.encoder import Encoder
-from lazydata.text.vocabulary import Vocabulary
+from lazydata.tasks.tokenizing import TokenizingTask, column_name
 
 
-class Causal(Task):
+class Causal(TokenizingTask):
     """Documents, each ended by one EOS, cut into sequences of `max_length` with no token lost or repeated.
 
     Batches have `input_ids`, `position_ids` and `labels`. Positions restart with each document and each sequence.
@@ -25,26 +23,16 @@ class Causal(Task):
     The column `text` holds strings or lists of ids.
     """
 
+    _name = "causal"
+
     def __init__(self, tokenizer: Any, *, max_length: int = 1024, text: str = "text") -> None:
-        if not isinstance(text, str):
-            raise LazyDataError(f"text={text!r} is not usable; pass the name of the column that holds the documents")
-        self.columns = (text,)
+        self.columns = (column_name("text", text),)
         self._cut_length = whole_number("max_length", max_length, 2)
-        self._encoder = Encoder(tokenizer)
-        self._vocabulary = vocabulary = Vocabulary(self._encoder.tokenizer)
+        super().__init__(tokenizer)
+        vocabulary = self._vocabulary
         self._end = vocabulary.end_id()
         self.layout = Layout(pad_id=vocabulary.filler_id, length=self._cut_length, attention_mask=False, labels=True)
-
-    def describe(self) -> dict[str, Any]:
-        options = {"max_length": self._cut_length, "text": self.columns[0], "eos": self._end}
-        return {"task": "causal", "tokenizer": self._encoder.tokenizer.fingerprint, **options}
-
-    def info(self) -> dict[str, Any]:
-        return {"tokenizer": self._encoder.path}
-
-    def prepare(self) -> None:
-        self._encoder.prepare()
-        self.layout.prepare(self._vocabulary.id_type)
+        self._options = {"max_length": self._cut_length, "text": text, "eos": self._end}
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         ids, bounds = ids_of(rows, self.columns[0], self._encoder, self._vocabulary.size)

@@ -14,14 +14,14 @@ from lazydata.rng import Keys
 from lazydata.tasks.framing import frame
 from lazydata.tasks.layout import Layout, padded_length
 from lazydata.tasks.masking import masking_for
-from lazydata.tasks.task import Task, text_column
+from lazydata.tasks.task import text_column
 from lazydata.tasks.token_columns import count_rows, holds_ids, marked_ids_of
+from lazydata.tasks.tokenizing import TokenizingTask, column_name
 from lazydata.text.chinese import Words, word_finder
-from lazydata.text.encoder import Encoder
 from lazydata.text.vocabulary import WORD_START, Template, Vocabulary
 
 
-class MLM(Task):
+class MLM(TokenizingTask):
     """Documents cut at words into instances of at most `max_length`, with no token lost, and masked anew each time.
 
     Batches have `input_ids`, `attention_mask` and `labels`; with `mask=0`, `special_tokens_mask` replaces `labels`.
@@ -29,6 +29,8 @@ class MLM(Task):
     `words` is "jieba" or a function from a text to its words, for scripts without spaces. The column `text` holds
     strings or lists of ids, and `padding` is "max_length" or "longest".
     """
+
+    _name = "mlm"
 
     def __init__(
         self,
@@ -42,14 +44,12 @@ class MLM(Task):
         text: str = "text",
         padding: str = "max_length",
     ) -> None:
-        if not isinstance(text, str):
-            raise LazyDataError(f"text={text!r} is not usable; pass the name of the column that holds the documents")
-        self.columns = (text,)
+        self.columns = (column_name("text", text),)
         self._continuations = None if words is None else word_finder(words)
-        self._encoder = Encoder(tokenizer)
+        super().__init__(tokenizer)
         if words is not None and self._encoder.tokenizer.backend is None:
             raise LazyDataError("words= needs character offsets, which this tokenizer lacks; use a fast tokenizer")
-        self._vocabulary = vocabulary = Vocabulary(self._encoder.tokenizer)
+        vocabulary = self._vocabulary
         self._template = single_template(vocabulary)
         max_length = whole_number("max_length", max_length, self._template.size + 1)
         self._room = max_length - self._template.size
@@ -70,19 +70,6 @@ class MLM(Task):
             "text": text,
             "padding": padding,
         }
-
-    def describe(self) -> dict[str, Any]:
-        return {"task": "mlm", "tokenizer": self._encoder.tokenizer.fingerprint, **self._options}
-
-    def info(self) -> dict[str, Any]:
-        return {"tokenizer": self._encoder.path}
-
-    def prepare(self) -> None:
-        self._encoder.prepare()
-        # A null row reaches every kernel but neither the word table nor a user's segmenter.
-        rows = pa.record_batch({self.columns[0]: pa.nulls(1, pa.large_string())})
-        self.build(rows, np.zeros(1, np.uint64), Counter())
-        self.layout.prepare(self._vocabulary.id_type)
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         ids, bounds, continuing = self._tokenize(rows)

@@ -14,9 +14,10 @@ from lazydata.rng import Keys
 from lazydata.tasks.answers import AMBIGUOUS, MISSING, REPAIRED, TOKENLESS, first_answers, locate_answers
 from lazydata.tasks.framing import frame, pair_template
 from lazydata.tasks.layout import Layout, Padding, padded_length
-from lazydata.tasks.task import Task, text_column
+from lazydata.tasks.task import text_column
+from lazydata.tasks.tokenizing import TokenizingTask, column_name
 from lazydata.tasks.windows import max_context_flags, plan_windows, ranks_within
-from lazydata.text.encoder import Encoder, Tokens
+from lazydata.text.encoder import Tokens
 from lazydata.text.vocabulary import Template, Vocabulary
 
 _XLNET_PAD_TYPE = 3
@@ -34,7 +35,7 @@ class _Windows(NamedTuple):
     class_indices: Offsets
 
 
-class QA(Task):
+class QA(TokenizingTask):
     """Windows over SQuAD-style rows: `question`, `context` and `answers` ({"text": [...], "answer_start": [...]}).
 
     Batches have `input_ids`, `attention_mask`, `token_type_ids` if the tokenizer gives them to its model, and the
@@ -46,6 +47,8 @@ class QA(Task):
     and `is_impossible`. With `evaluation` no row is dropped, and `offset_starts`, `offset_ends`, `max_context`,
     `class_index` and the rows' `id`, `context` and `answers` replace the labels. The last four options name columns.
     """
+
+    _name = "qa"
 
     def __init__(
         self,
@@ -67,17 +70,17 @@ class QA(Task):
     ) -> None:
         names = {"id": id, "question": question, "context": context, "answers": answers}
         for option, name in names.items():
-            if not isinstance(name, str) and not (option == "answers" and name is None and evaluation):
-                raise LazyDataError(f"{option}={name!r} is not usable; pass the name of a column")
+            if not (option == "answers" and name is None and evaluation):
+                column_name(option, name)
         labels = () if answers is None else (answers,)
         self.columns = (question, context) if evaluation else (question, context, *labels)
         self.keep = (id, context, *labels) if evaluation else ()
         self._features, self._evaluation, self._context_first = features, evaluation, order == "xlnet"
 
-        self._encoder = Encoder(tokenizer)
+        super().__init__(tokenizer)
         if self._encoder.tokenizer.backend is None:
             raise LazyDataError("a tokenizer written in Python gives no character offsets; use a fast tokenizer")
-        self._vocabulary = vocabulary = Vocabulary(self._encoder.tokenizer)
+        vocabulary = self._vocabulary
         self._template = _template(vocabulary, order)
 
         max_length = whole_number("max_length", max_length, self._template.size + 2)
@@ -112,18 +115,6 @@ class QA(Task):
             "padding": padding,
             **names,
         }
-
-    def describe(self) -> dict[str, Any]:
-        return {"task": "qa", "tokenizer": self._encoder.tokenizer.fingerprint, **self._options}
-
-    def info(self) -> dict[str, Any]:
-        return {"tokenizer": self._encoder.path}
-
-    def prepare(self) -> None:
-        self._encoder.prepare()
-        # A null row reaches every kernel but not the word table.
-        self.build(pa.record_batch(dict.fromkeys(self.columns, pa.nulls(1))), np.zeros(1, np.uint64), Counter())
-        self.layout.prepare(self._vocabulary.id_type)
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         questions = self._encoder.tokenize(pc.utf8_ltrim_whitespace(text_column(rows, self.columns[0])))

@@ -13,10 +13,8 @@ from lazydata.rng import Keys
 from lazydata.tasks.layout import IDS, Layout, Padding, padded_length
 from lazydata.tasks.masking import IGNORED
 from lazydata.tasks.packing import plan_rows
-from lazydata.tasks.task import Task
 from lazydata.tasks.token_columns import ids_of
-from lazydata.text.encoder import Encoder
-from lazydata.text.vocabulary import Vocabulary
+from lazydata.tasks.tokenizing import TokenizingTask, column_name
 
 # Examples packed together. A group's last row is part empty, and a resume rereads a group. Part of the order version.
 PACK_GROUP = 1024
@@ -32,7 +30,7 @@ class _Side(NamedTuple):
     limit: int
 
 
-class Seq2Seq(Task):
+class Seq2Seq(TokenizingTask):
     """An input and a target, each cut on the right to its limit and ended by its only EOS.
 
     Batches have `input_ids`, `attention_mask` and `labels`. The columns `inputs` and `targets` hold strings or lists of
@@ -42,6 +40,8 @@ class Seq2Seq(Task):
     `{encoder,decoder}_positions` (from 0 in each example) tell them apart. The model must be made to respect them:
     see `lazydata.integrations.t5.accept_packed`.
     """
+
+    _name = "seq2seq"
 
     def __init__(
         self,
@@ -54,20 +54,16 @@ class Seq2Seq(Task):
         targets: str = "targets",
         padding: str = "max_length",
     ) -> None:
-        for option, column in (("inputs", inputs), ("targets", targets)):
-            if not isinstance(column, str):
-                raise LazyDataError(f"{option}={column!r} is not usable; pass the name of a column")
         if not isinstance(pack, bool):
             raise LazyDataError(f"pack={pack!r} is not usable; pass True or False")
-        self.columns = (inputs, targets)
+        self.columns = (column_name("inputs", inputs), column_name("targets", targets))
         self._sides = (
             _Side(inputs, IDS, "encoder", "input", whole_number("max_input", max_input, 2)),
             _Side(targets, "labels", "decoder", "target", whole_number("max_target", max_target, 2)),
         )
         self._pack_group = PACK_GROUP if pack else None
-        self._padding = padding
-        self._encoder = Encoder(tokenizer)
-        self._vocabulary = vocabulary = Vocabulary(self._encoder.tokenizer)
+        super().__init__(tokenizer)
+        vocabulary = self._vocabulary
         self._end = vocabulary.end_id()
         input_length, target_length = (padded_length(padding, side.limit) for side in self._sides)
         others = [Padding(column="labels", value=IGNORED, length=target_length)]
@@ -75,19 +71,12 @@ class Seq2Seq(Task):
             for stack, length in (("encoder", input_length), ("decoder", target_length)):
                 others += [Padding(column=f"{stack}_{name}", length=length) for name in ("segment_ids", "positions")]
         self.layout = Layout(pad_id=vocabulary.filler_id, length=input_length, others=tuple(others))
-
-    def describe(self) -> dict[str, Any]:
-        options: dict[str, Any] = {"pack": bool(self._pack_group), "padding": self._padding, "eos": self._end}
+        self._options = {"pack": pack, "padding": padding, "eos": self._end}
         for side in self._sides:
-            options |= {f"{side.noun}s": side.column, f"max_{side.noun}": side.limit}
-        return {"task": "seq2seq", "tokenizer": self._encoder.tokenizer.fingerprint, **options}
-
-    def info(self) -> dict[str, Any]:
-        return {"tokenizer": self._encoder.path}
+            self._options |= {f"{side.noun}s": side.column, f"max_{side.noun}": side.limit}
 
     def prepare(self) -> None:
-        self._encoder.prepare()
-        self.layout.prepare(self._vocabulary.id_type)
+        super().prepare()
         if self._pack_group:
             plan_rows(np.ones(1, np.int64), np.ones(1, np.int64), 1, 1)
 
@@ -123,7 +112,7 @@ class Seq2Seq(Task):
         counts[f"dropped.long_{side.noun}_tokens"] += int((whole + 1 - lengths).sum())
         return list_array(ended, offsets)
 
-    def _pack(self, instances: pa.RecordBatch) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
+    def _pack(self, instances: pa.RecordBatch) -> tuple[pa.RecordBatch, Offsets, Offsets]:
         inputs, targets = (np.diff(ragged(instances.column(side.key))[1]) for side in self._sides)
         order, bounds = plan_rows(inputs, targets, *(side.limit for side in self._sides))
         segments = np.arange(1, len(order) + 1) - np.repeat(bounds[:-1], np.diff(bounds))
@@ -137,4 +126,4 @@ class Seq2Seq(Task):
                 f"{side.stack}_positions": (np.arange(len(ids)) - np.repeat(offsets[:-1], lengths)).astype(narrow),
             }
             columns |= {name: list_array(values, offsets[bounds]) for name, values in flat.items()}
-        return pa.record_batch(columns), order[bounds[:-1]]
+        return pa.record_batch(columns), order, bounds

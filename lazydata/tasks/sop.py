@@ -9,19 +9,19 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lazydata.buffers import utf8
-from lazydata.errors import LazyDataError, whole_number
+from lazydata.errors import whole_number
 from lazydata.rng import Keys
 from lazydata.tasks import pairs
 from lazydata.tasks.framing import frame, pair_template
 from lazydata.tasks.layout import Layout, padded_length
 from lazydata.tasks.masking import masking_for
-from lazydata.tasks.task import Task, text_column
-from lazydata.text.encoder import Encoder, Tokens
+from lazydata.tasks.task import text_column
+from lazydata.tasks.tokenizing import TokenizingTask, column_name
+from lazydata.text.encoder import Tokens
 from lazydata.text.sentences import Sentences, splitter
-from lazydata.text.vocabulary import Vocabulary
 
 
-class SOP(Task):
+class SOP(TokenizingTask):
     """Pairs of adjacent runs of whole sentences, swapped half the time (`sentence_order_label` 1).
 
     Batches have `input_ids`, `token_type_ids`, `attention_mask`, `labels` and `sentence_order_label`; with `mask=0`,
@@ -29,6 +29,8 @@ class SOP(Task):
     that fits with no neighbour is cut at a word. `sentences` is "auto", "bnlp" or a function from a text to its
     sentences, `text` names the column, and `padding` is "max_length" or "longest".
     """
+
+    _name = "sop"
 
     def __init__(
         self,
@@ -41,12 +43,10 @@ class SOP(Task):
         text: str = "text",
         padding: str = "max_length",
     ) -> None:
-        if not isinstance(text, str):
-            raise LazyDataError(f"text={text!r} is not usable; pass the name of the column that holds the documents")
-        self.columns = (text,)
+        self.columns = (column_name("text", text),)
         self._sentence_ends = splitter(sentences)
-        self._encoder = Encoder(tokenizer)
-        self._vocabulary = vocabulary = Vocabulary(self._encoder.tokenizer)
+        super().__init__(tokenizer)
+        vocabulary = self._vocabulary
         self._template = pair_template(vocabulary)
         max_length = whole_number("max_length", max_length, self._template.size + 2)
         self._room = max_length - self._template.size
@@ -66,19 +66,6 @@ class SOP(Task):
             "text": text,
             "padding": padding,
         }
-
-    def describe(self) -> dict[str, Any]:
-        return {"task": "sop", "tokenizer": self._encoder.tokenizer.fingerprint, **self._options}
-
-    def info(self) -> dict[str, Any]:
-        return {"tokenizer": self._encoder.path}
-
-    def prepare(self) -> None:
-        self._encoder.prepare()
-        # A null row reaches every kernel but neither the word table nor a user's sentence function.
-        rows = pa.record_batch({self.columns[0]: pa.nulls(1, pa.large_string())})
-        self.build(rows, np.zeros(1, np.uint64), Counter())
-        self.layout.prepare(self._vocabulary.id_type)
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         texts = text_column(rows, self.columns[0])

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from lazydata.buffers import Offsets
 from lazydata.errors import LazyDataError
 from lazydata.rng import Keys
 from lazydata.tasks.layout import Layout
@@ -32,6 +33,10 @@ class Task(ABC):
     _cut_length: int | None = None  # Lay `input_ids` end to end and cut them at this length.
     _pack_group: int | None = None  # Hand them to `_pack`, this many at a time.
 
+    def __repr__(self) -> str:
+        options = (f"{name}={value!r}" for name, value in self.describe().items() if name != "task")
+        return f"{type(self).__name__}({', '.join(options)})"
+
     @abstractmethod
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         """Return the instances of `rows` and, ascending, the index of the row that each came from.
@@ -41,8 +46,11 @@ class Task(ABC):
         Raise `RowError(message, index)` for a bad row.
         """
 
-    def _pack(self, instances: pa.RecordBatch) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
-        """The packed instances of a group and, ascending, the index of the first member of each."""
+    def _pack(self, instances: pa.RecordBatch) -> tuple[pa.RecordBatch, Offsets, Offsets]:
+        """The packs of a group, and `members, bounds`: pack `i` holds `members[bounds[i]:bounds[i + 1]]`.
+
+        The first members ascend.
+        """
         raise NotImplementedError
 
     def describe(self) -> dict[str, Any]:

@@ -14,8 +14,6 @@ from lazydata.text.fast.engine import Engine, Entangled
 from lazydata.text.fast.pipeline import Unsupported, read_pipeline
 from lazydata.text.tokenizer import Tokenizer, Tokens
 
-__all__ = ["Encoder", "Tokens"]
-
 _SLICE_BYTES = 2 << 20  # Bounds the scratch memory of a call, and keeps its passes in the processor's cache.
 
 
@@ -28,6 +26,9 @@ class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = Tokenizer(tokenizer)
         self._route: Engine | str | None = None  # The fast path, or the reason why there is none.
+
+    def __repr__(self) -> str:
+        return f"Encoder({self.tokenizer!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Encoder, (self.tokenizer,)

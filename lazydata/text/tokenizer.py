@@ -40,6 +40,7 @@ class Tokenizer:
             self.__dict__.update(what.__dict__)
             return
         loaded = _load(os.fspath(what)) if isinstance(what, str | os.PathLike) else what
+        self._name = os.fspath(what) if loaded is not what else getattr(what, "name_or_path", "")
         if isinstance(loaded, tokenizers.Tokenizer):
             self.wrapper, self.backend = None, _twin(loaded, loaded.encode_special_tokens)
         elif isinstance(getattr(loaded, "backend_tokenizer", None), tokenizers.Tokenizer):
@@ -51,6 +52,15 @@ class Tokenizer:
                 f"a {type(what).__name__} is not a tokenizer; pass a transformers tokenizer, "
                 "a tokenizers.Tokenizer, a folder or a Hub name"
             )
+
+    def __repr__(self) -> str:
+        kind = type(self.wrapper if self.backend is None else self.backend.model).__name__
+        return repr(self._name) if self._name else f"<{kind} tokenizer>"
+
+    def decode(self, ids: list[int]) -> str:
+        """The text of `ids`, special tokens included."""
+        owner: Any = self.wrapper if self.backend is None else self.backend
+        return owner.decode(ids, skip_special_tokens=False)
 
     @cached_property
     def wrapper(self) -> Any:
@@ -96,6 +106,7 @@ class Tokenizer:
             "splits_special": self.backend is not None and self.backend.encode_special_tokens,
             "wrapper": pickle.dumps(self.wrapper) if "wrapper" in self.__dict__ else self._pickled_wrapper,
             "fingerprint": self.fingerprint,
+            "name": self._name,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -105,7 +116,7 @@ class Tokenizer:
         else:
             self.backend = _restore(state["serialized"])
             self.backend.encode_special_tokens = state["splits_special"]
-        self.fingerprint = state["fingerprint"]
+        self.fingerprint, self._name = state["fingerprint"], state["name"]
 
 
 # These belong to the format of a state.

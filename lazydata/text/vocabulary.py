@@ -67,6 +67,8 @@ class Vocabulary:
         named = {role: self._find(role) for role in _SPELLINGS}
         self.pad_id, self.mask_id, self.eos_id = named["pad"], named["mask"], named["eos"]
         self.cls_id, self.sep_id = named["cls"], named["sep"]
+        # -1 matches no id. GPT-2 calls its EOS unknown, though it knows every byte.
+        self.unknown_id = -1 if named["unk"] in (None, self.eos_id, self.pad_id) else named["unk"]
         self._probe = self._find_probe()
         self.single, self.pair = self._template(1), self._template(2)
         special = {*named.values(), *added.keys() - self._added, *getattr(wrapper, "all_special_ids", ())}

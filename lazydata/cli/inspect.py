@@ -1,0 +1,84 @@
+"""`lazydata inspect`: show a recipe's instances and figures in the terminal."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from lazydata.cli.terminal import one_line, print_table
+from lazydata.errors import LazyDataError
+from lazydata.inspection.decoding import Instance, Stretch
+from lazydata.inspection.report import Report
+from lazydata.inspection.tables import Cell, settings_of, tables_of
+from lazydata.order.state import STATE_FILE
+
+_BAR = 10
+# A role's style, and the marks that still tell it where there is no colour.
+_LOOKS = {
+    "first": ("", "{}"),
+    "second": ("cyan", "{}"),
+    "special": ("bold blue", "{}"),
+    "unknown": ("bold white on red", "{}"),
+    "masked": ("red", "⟦{}→"),
+    "label": ("green", "{}⟧"),
+    "answer": ("bold black on yellow", "⟪{}⟫"),
+}
+_LEGEND = {
+    "second": [Stretch("second", "every second segment")],
+    "masked": [Stretch("masked", "what the model sees"), Stretch("label", "what it must predict")],
+    "answer": [Stretch("answer", "the answer")],
+    "unknown": [Stretch("unknown", "an unknown token")],
+}
+
+
+def read_state(path: Path) -> Any:
+    path = path / STATE_FILE if path.is_dir() else path
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise LazyDataError(
+            f"{path} is no readable JSON ({getattr(error, 'strerror', error)!s:.100}); pass a checkpoint folder of "
+            "lazydata's Trainer, or a file written with json.dump(loader.state_dict(), file)"
+        ) from error
+
+
+def legend_of(report: Report) -> list[list[Stretch]]:
+    """Samples of the roles that occur."""
+    roles = {stretch.role for instance in report.instances for line in instance.lines.values() for stretch in line}
+    return [sample for role, sample in _LEGEND.items() if role in roles]
+
+
+def print_report(report: Report) -> None:
+    console = Console(soft_wrap=True, highlight=False)
+    console.print(Text(one_line(report.stream), "bold"), Text(one_line(settings_of(report))), sep="\n")
+    if legend := legend_of(report):
+        console.print(Text("Shown: ") + Text(", ").join(map(_text, legend)))
+    for instance in report.instances:
+        _print_instance(console, instance)
+    for table in tables_of(report):
+        console.print(Text.assemble("\n", (table.title, "bold underline"), "  ", one_line(table.note)))
+        if table.rows:
+            print_table(table.header, ([_with_bar(cell) for cell in row] for row in table.rows))
+    if report.figures:
+        console.print(Text.assemble("\n", ("Warnings", "bold underline"), "" if report.warnings else "  None."))
+    for warning in report.warnings:
+        console.print(Text(f"! {one_line(warning)}", "yellow"))
+
+
+def _print_instance(console: Console, instance: Instance) -> None:
+    console.print(Text.assemble("\n", (instance.title, "bold"), "  ", one_line(", ".join(instance.facts))))
+    for place in instance.places:
+        console.print(Text(f"from {one_line(place)}", "dim"))
+    for name, line in instance.lines.items():
+        console.print(Text.assemble((f"{one_line(name)}: ", "bold"), _text(line)))
+
+
+def _text(line: list[Stretch]) -> Text:
+    return Text.assemble(*((_LOOKS[part.role][1].format(one_line(part.text)), _LOOKS[part.role][0]) for part in line))
+
+
+def _with_bar(cell: Cell) -> str:
+    bar = "" if cell.bar is None else "▇" * round(cell.bar * _BAR) + " "
+    return bar + one_line(cell.text)

@@ -1,0 +1,69 @@
+"""An inspection as one HTML page. It has no script and fetches nothing, and its own policy forbids both."""
+
+from html import escape
+from pathlib import Path
+
+from lazydata.cli.inspect import legend_of
+from lazydata.cli.terminal import one_line
+from lazydata.errors import LazyDataError
+from lazydata.inspection.decoding import Instance, Stretch
+from lazydata.inspection.report import Report
+from lazydata.inspection.tables import Cell, Table, settings_of, tables_of
+
+_HEAD = """<!doctype html>
+<html>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+"""
+
+
+def write_page(report: Report, title: str, path: Path) -> None:
+    try:
+        path.write_text(page(report, title), encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise LazyDataError(f"cannot write {path}: {error.strerror}; name a file in a folder of yours") from error
+
+
+def page(report: Report, title: str) -> str:
+    style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
+    parts = [
+        f"{_HEAD}<title>lazydata: {_text(title)}</title><style>{style}</style>",
+        f"<h1>{_text(title)}</h1><p><code>{_text(report.stream)}</code><p class=note>{_text(settings_of(report))}",
+        *(f"<p class=warning>{_text(warning)}</p>" for warning in report.warnings),
+        "<div class=figures>",
+        *map(_table, tables_of(report)),
+        "</div><h2>What the model sees</h2>",
+        f"<p class=note>{' &emsp; '.join(map(_line, legend_of(report)))}</p>",
+        *map(_instance, report.instances),
+        "</html>\n",
+    ]
+    return "\n".join(parts)
+
+
+def _table(table: Table) -> str:
+    header = "".join(f"<th>{_text(name)}" for name in table.header)
+    rows = "".join(f"<tr>{''.join(map(_cell, row))}" for row in table.rows)
+    body = f"<table><tr>{header}{rows}</table>" if rows else ""
+    return f"<section><h2>{_text(table.title)}</h2><p class=note>{_text(table.note)}</p>{body}</section>"
+
+
+def _cell(cell: Cell) -> str:
+    if cell.bar is None:
+        return f"<td><bdi>{_text(cell.text)}</bdi>"
+    return f'<td class=chart><div><span>{_text(cell.text)}</span><b><i style="width:{cell.bar:.1%}"></i></b></div>'
+
+
+def _instance(instance: Instance) -> str:
+    places = "".join(f"<li>{_text(place)}" for place in instance.places)
+    lines = "".join(f"<dt>{_text(name)}<dd dir=auto>{_line(line)}" for name, line in instance.lines.items())
+    heading = f"<h3>{_text(instance.title)} <span class=note>{_text(', '.join(instance.facts))}</span></h3>"
+    return f"<article>{heading}<ul class=note>{places}</ul><dl>{lines}</dl></article>"
+
+
+def _line(line: list[Stretch]) -> str:
+    return "".join(f"<span class={stretch.role}>{_text(stretch.text)}</span>" for stretch in line)
+
+
+def _text(text: str) -> str:
+    return escape(one_line(text))

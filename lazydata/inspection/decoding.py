@@ -1,0 +1,111 @@
+"""One row of a batch as text, in stretches that each have one role."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from os.path import commonprefix
+from typing import Any, Literal
+
+import numpy as np
+
+from lazydata.tasks.layout import IDS
+from lazydata.tasks.masking import IGNORED
+from lazydata.tasks.tokenizing import TokenizingTask
+
+Role = Literal["first", "second", "special", "unknown", "masked", "label", "answer"]
+_CELL_CHARACTERS = 400
+
+
+@dataclass
+class Stretch:
+    """`first` and `second` are plain text of alternating segments. A `masked` stretch is followed by its `label`."""
+
+    role: Role
+    text: str
+
+
+@dataclass
+class Instance:
+    title: str
+    places: list[str]
+    facts: list[str]
+    lines: dict[str, list[Stretch]]
+
+
+def decode_row(values: dict[str, Any], index: int) -> dict[str, list[Stretch]]:
+    """The columns of a row that no task has built."""
+    cells = {
+        name: str(column[index] if isinstance(column, list) else column[index].item())
+        for name, column in values.items()
+    }
+    return {
+        name: [Stretch("first", cell[:_CELL_CHARACTERS] + "…" * (len(cell) > _CELL_CHARACTERS))]
+        for name, cell in cells.items()
+    }
+
+
+def decode_instance(
+    task: TokenizingTask, values: dict[str, Any], index: int, length: int
+) -> tuple[list[str], dict[str, list[Stretch]]]:
+    """Facts about row `index` of a batch, which has `length` tokens before its padding, and its text."""
+    row = {name: column[index].numpy() for name, column in values.items() if not isinstance(column, list | str)}
+    seen = row[IDS][:length]
+    facts = [f"{length} tokens", f"{len(row[IDS]) - length} of padding"]
+    roles = _roles(task, seen, _segments(row, "encoder")[:length])
+    ids = seen
+    if task.layout.masking:
+        labels = row["labels"][:length]
+        ids = np.where(labels == IGNORED, seen, labels)
+        roles[labels != IGNORED] = "label"
+        facts.append(f"{np.count_nonzero(labels != IGNORED)} to predict")
+    if "sentence_order_label" in row:
+        facts.append("label 1 (swapped)" if row["sentence_order_label"] else "label 0 (in order)")
+    if "start_positions" in row:
+        start, end = int(row["start_positions"]), int(row["end_positions"])
+        if start != row.get("class_index", 0) and not (start == end and roles[start] == "special"):
+            roles[start : end + 1] = "answer"
+            facts.append(f"answer at tokens {start} to {end}")
+        else:
+            facts.append(f"no answer in this window (label {start})")
+    if task.layout.labels:
+        facts.append("labels equal the ids")
+    facts += [f"{name} {column[index]!r:.60}" for name, column in values.items() if isinstance(column, list)]
+    lines = {"input": _stretches(task, ids, seen, roles)}
+    if "labels" in row and not (task.layout.masking or task.layout.labels):
+        target = row["labels"][row["labels"] != IGNORED]
+        lines["target"] = _stretches(task, target, target, _roles(task, target, _segments(row, "decoder")))
+    return facts, lines
+
+
+def _segments(row: dict[str, np.ndarray], stack: str) -> np.ndarray:
+    """A number for each position, which is even and odd in turn from one segment to the next."""
+    if f"{stack}_segment_ids" in row:
+        return row[f"{stack}_segment_ids"] - 1
+    if "position_ids" in row:
+        return np.cumsum(row["position_ids"] == 0) - 1
+    return row.get("token_type_ids", np.zeros_like(row[IDS if stack == "encoder" else "labels"]))
+
+
+def _roles(task: TokenizingTask, ids: np.ndarray, segments: np.ndarray) -> np.ndarray:
+    roles = np.where(segments[: len(ids)] % 2, "second", "first").astype(object)
+    roles[np.isin(ids, task._vocabulary.special_ids)] = "special"
+    roles[ids == task._vocabulary.unknown_id] = "unknown"
+    return roles
+
+
+def _stretches(task: TokenizingTask, ids: np.ndarray, seen: np.ndarray, roles: np.ndarray) -> list[Stretch]:
+    """A token's text depends on its neighbours, so each stretch is cut out of the text of the whole."""
+    decode = task._encoder.tokenizer.decode
+    whole, stretches, start, done = decode(ids.tolist()), [], 0, 0
+    for role, members in groupby(roles):
+        stop = start + len(list(members))
+        shared = commonprefix([whole, decode(ids[:stop].tolist())])  # noqa: RUF071 - By characters, as wanted.
+        end = max(done, len(shared))
+        text = whole[done:end]
+        if role not in ("first", "second") and text.strip(" ") and text[0] == " ":
+            stretches.append(Stretch("first", " "))
+            text = text[1:]
+        if role == "label":
+            stretches.append(Stretch("masked", "".join(decode([token]).strip() for token in seen[start:stop].tolist())))
+        stretches.append(Stretch(role, text))
+        start, done = stop, end
+    return stretches

@@ -1,0 +1,93 @@
+"""From the sums over a sample, and a look at each source, to the realised mix and the size of an epoch."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from lazydata.feed.stats import counts_under
+from lazydata.inspection.report import Dropped, Figures, SourceFigures
+from lazydata.inspection.tally import Tally
+from lazydata.sources.survey import Survey
+
+
+def figures_of(
+    surveys: dict[str, Survey], sample: Tally, epoch: Tally | None, *, built_together: bool, run: int | None
+) -> Figures:
+    """`epoch` covers every row once, where that was quick. `run` is the number of instances that will be trained on."""
+    numbers = range(len(surveys))
+    sizes = [_epoch_size(number, survey.rows, sample, epoch) for number, survey in enumerate(surveys.values())]
+    if built_together:
+        # One task gets the rows just as they were mixed, so its counts are free of the shuffle's chance.
+        rows = [float(sample.counts[f"built_rows.{number}"]) for number in numbers]
+        tokens = [sample.counts[f"built_tokens.{number}"] for number in numbers]
+    else:
+        rows = [sample.instances[n] * _ratio(size[0], size[1] or 0) for n, size in enumerate(sizes)]
+        tokens = [sample.tokens[number] for number in numbers]
+    passes = [_ratio(read, size[0]) for read, size in zip(rows, sizes, strict=True)]
+    if run is None:
+        scale = 1 / min(filter(None, passes), default=1)
+    else:
+        scale = _ratio(run, sum(share * (size[1] or 0) for share, size in zip(passes, sizes, strict=True)))
+    sources = [
+        SourceFigures(
+            name=name,
+            files=survey.files,
+            stored_bytes=survey.stored_bytes,
+            row_share=_share(rows, number),
+            instance_share=_ratio(sample.instances[number], sample.instances.total()),
+            token_share=_share(tokens, number),
+            unknown_share=_ratio(sample.unknown[number], sample.tokens[number]),
+            epoch_rows=sizes[number][0],
+            epoch_instances=sizes[number][1],
+            epoch_tokens=sizes[number][2],
+            passes=passes[number] * scale,
+        )
+        for number, (name, survey) in enumerate(surveys.items())
+    ]
+    counts = +(epoch or sample).counts
+    return Figures(
+        sampled_batches=sample.batches,
+        counted=epoch is not None,
+        sources=sources,
+        lengths=dict(sorted(sample.lengths.items())),
+        padding_share=_ratio(sample.positions - sample.tokens.total(), sample.positions),
+        dropped=_dropped(counts),
+        repaired=counts_under("repaired.", counts),
+    )
+
+
+def estimated_instances(surveys: dict[str, Survey], sample: Tally) -> int | None:
+    """In one epoch of all sources; None if the sample has not reached them all."""
+    sizes = [_epoch_size(number, survey.rows, sample, None)[1] for number, survey in enumerate(surveys.values())]
+    return None if None in sizes else sum(filter(None, sizes))
+
+
+def _epoch_size(number: int, rows: int, sample: Tally, epoch: Tally | None) -> tuple[int, int | None, int | None]:
+    """A source's rows, instances and tokens."""
+    if sample.tasks[number] is None:
+        rows = epoch.instances[number] if epoch else rows
+        return rows, rows, None
+    if epoch:
+        return epoch.counts[f"built_rows.{number}"], epoch.instances[number], epoch.counts[f"built_tokens.{number}"]
+    if not sample.tokens[number]:
+        return rows, None, None
+    tokens = rows * _ratio(sample.counts[f"built_tokens.{number}"], sample.counts[f"built_rows.{number}"])
+    return rows, round(tokens * sample.instances[number] / sample.tokens[number]), round(tokens)
+
+
+def _dropped(counts: Counter[str]) -> list[Dropped]:
+    read = {
+        "rows": sum(counts_under("rows.", counts).values()) + counts["dropped.damaged_rows"],
+        "tokens": counts["tokens"],
+    }
+    return [
+        Dropped(reason, count, count / total if (total := read.get(reason.rpartition("_")[2])) else None)
+        for reason, count in counts_under("dropped.", counts).items()
+    ]
+
+
+def _share(amounts: Sequence[float], number: int) -> float:
+    return _ratio(amounts[number], sum(amounts))
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0

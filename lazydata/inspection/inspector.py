@@ -1,0 +1,108 @@
+"""The two inspections: of a stream from its start, and of the batches that follow a saved state."""
+
+import math
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import replace
+from itertools import chain, islice, zip_longest
+from typing import cast
+
+from lazydata.build import Build
+from lazydata.errors import LazyDataError
+from lazydata.feed.job import Job
+from lazydata.inspection import traps
+from lazydata.inspection.decoding import Instance, decode_instance, decode_row
+from lazydata.inspection.figures import estimated_instances, figures_of
+from lazydata.inspection.report import Report
+from lazydata.inspection.tally import Tally
+from lazydata.inspection.tracing import Trace
+from lazydata.order.chunk import Chunk
+from lazydata.order.read import sources_of
+from lazydata.order.slots import ALONE, Position
+from lazydata.order.stage import Stage
+from lazydata.order.state import State, check_shape, restore
+from lazydata.reprs import expression
+from lazydata.sources.file_source import FileSource
+from lazydata.sources.survey import survey
+from lazydata.tasks.tokenizing import TokenizingTask
+
+_SURVEY_BYTES = 32 << 20  # To decode of all sources together.
+
+
+def inspect_start(
+    job: Job, *, world_size: int, workers: int, steps: int | None, show: int, batches: int, seconds: float
+) -> Report:
+    """Looks at the first `batches` of all ranks, and at a whole epoch if that takes at most twice as long."""
+    job.prepare()
+    tasks, lanes = _tasks_by_source(job.plan), job.lane_count(world_size)
+    sample, candidates = Tally(tasks), dict[int, list[tuple[int, Chunk, int]]]()
+    with closing(Trace(job, Position.start(lanes))) as trace:
+        for slot, items in sample.follow(trace, batches, seconds):
+            for index, source in enumerate(items.sources.tolist()):
+                if len(candidates.setdefault(source, [])) < show:
+                    candidates[source].append((slot, items, index))
+        in_turns = filter(None, chain.from_iterable(zip_longest(*candidates.values())))
+        chosen = sorted(islice(in_turns, show), key=lambda choice: (choice[0], choice[2]))
+        instances = [_instance(trace, tasks, items, index, f"Batch {slot}") for slot, items, index in chosen]
+
+    sources, budget = sources_of(job.plan), _SURVEY_BYTES // max(len(tasks), 2)
+    surveys = {
+        job.labels[path]: survey(cast(FileSource, source), task.columns if task else None, budget)
+        for (path, source), task in zip(sources.items(), tasks, strict=True)
+    }
+    epoch = None
+    if (estimated_instances(surveys, sample) or math.inf) <= 2 * max(sample.instances.total(), 1000):
+        epoch = Tally(tasks)
+        with closing(Trace(replace(job, epochs=1), Position.start(lanes))) as trace:
+            for _ in epoch.follow(trace, math.inf, math.inf):
+                pass
+    built_together = sum(isinstance(stage, Build) for _, stage in job.plan.walk()) == 1
+    run = steps and steps * world_size * job.batch_size
+    figures = figures_of(surveys, sample, epoch, built_together=built_together, run=run)
+    warnings = chain(
+        traps.in_tokenizers(surveys, tasks),
+        traps.in_figures(figures, of_run=steps is not None),
+        traps.in_lanes(surveys, lanes, world_size * max(workers, 1)),
+    )
+    return replace(_report(job, lanes, instances), figures=figures, warnings=list(dict.fromkeys(warnings)))
+
+
+def inspect_state(
+    plan: Stage, state: State, *, batch_size: int | None, world_size: int, skip: int, show: int | None
+) -> Report:
+    """The batches of the step that comes `skip` steps after `state`: one rank's, or all for a merged state."""
+    check_shape(state)
+    settings = {name: state["recipe"].get(name) for name in ("seed", "epochs", "peer")}
+    job = Job.checked(plan, batch_size or state["batch_size"], **settings)
+    position = restore(state, job.plan, recipe=job.recipe, batch_size=job.batch_size)
+    if position.seat != ALONE and world_size not in (1, position.seat.readers):
+        raise LazyDataError(f"this is the state of one rank of {position.seat.readers}; leave out --world-size")
+    job.prepare()
+    tasks, at_once = _tasks_by_source(job.plan), world_size if position.seat == ALONE else 1
+    ranks, instances, found = max(world_size, position.seat.readers), [], False
+    with closing(Trace(job, position, state["epoch"])) as trace:
+        for slot, items in islice(trace, skip * at_once, (skip + 1) * at_once):
+            title, found = f"Batch {slot}" + (f" on rank {slot % ranks}" if ranks > 1 else ""), True
+            instances += [_instance(trace, tasks, items, index, title) for index in range(len(items))[:show]]
+    if not found:
+        raise LazyDataError("the stream ends before that step; pass an earlier state, or a smaller --skip")
+    return _report(job, len(position.places), instances)
+
+
+def _report(job: Job, lanes: int, instances: Iterable[Instance]) -> Report:
+    return Report(expression(job.plan), job.info().get("tokenizer"), job.batch_size, lanes, list(instances))
+
+
+def _instance(trace: Trace, tasks: list[TokenizingTask | None], items: Chunk, index: int, batch: str) -> Instance:
+    task, values = tasks[items.sources[index]], trace.values(items)
+    if task is None:
+        return Instance(f"{batch}, row {index}", trace.places(items, index), [], decode_row(values, index))
+    facts, lines = decode_instance(task, values, index, int(trace.tokens(items)[index]))
+    return Instance(f"{batch}, instance {index}", trace.places(items, index), facts, lines)
+
+
+def _tasks_by_source(plan: Stage) -> list[TokenizingTask | None]:
+    """A recipe has built-in tasks only, and either all of its sources have one or none has."""
+    builds = [stage for _, stage in plan.walk() if isinstance(stage, Build)]
+    tasks = [cast(TokenizingTask, build.task) for build in builds for _ in sources_of(build)]
+    return [*tasks] or [None] * len(sources_of(plan))

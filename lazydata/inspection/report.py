@@ -1,0 +1,54 @@
+"""The findings of an inspection, as plain data."""
+
+from dataclasses import dataclass, field
+
+from lazydata.inspection.decoding import Instance
+
+
+@dataclass
+class SourceFigures:
+    name: str
+    files: int
+    stored_bytes: int
+    row_share: float
+    instance_share: float
+    token_share: float
+    unknown_share: float
+    epoch_rows: int
+    epoch_instances: int | None
+    """None, like `epoch_tokens`, for a source that the sample did not reach."""
+    epoch_tokens: int | None
+    passes: float
+    """How often it is read during the run or, without the run's length, while the slowest source is read once."""
+
+
+@dataclass
+class Dropped:
+    reason: str
+    count: int
+    share: float | None
+    """Of the rows or tokens that were read."""
+
+
+@dataclass
+class Figures:
+    """Shares and lengths are those of the first `sampled_batches`. With `counted`, the rest is of one whole epoch."""
+
+    sampled_batches: int
+    counted: bool
+    sources: list[SourceFigures]
+    lengths: dict[int, int]
+    padding_share: float
+    dropped: list[Dropped]
+    repaired: dict[str, int]
+
+
+@dataclass
+class Report:
+    stream: str
+    tokenizer: str | None
+    batch_size: int
+    lanes: int
+    instances: list[Instance]
+    figures: Figures | None = None
+    warnings: list[str] = field(default_factory=list)

@@ -1,0 +1,129 @@
+"""A report's figures as headings and cells, worded once for the terminal and for the page."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from lazydata.inspection.report import Figures, Report
+
+_BINS = 8
+_WHY = {
+    "null_rows": "The text is null",
+    "blank_rows": "The text gives no tokens",
+    "unpaired_tokens": "A lone sentence, with no neighbour to pair it with",
+    "final_punctuation_tokens": "A terminator that would give the order away",
+    "trailing_space_tokens": "Whitespace at the end of a document",
+    "missing_answer_rows": "The context does not hold the answer",
+    "ambiguous_answer_rows": "The answer is not at its start, but in several other places",
+    "tokenless_answer_rows": "The tokenizer removes the whole answer",
+    "blank_context_rows": "The context gives no tokens",
+    "blank_question_rows": "The question gives no tokens",
+    "long_question_tokens": "Cut by max_question",
+    "long_input_tokens": "Cut by max_input",
+    "long_target_tokens": "Cut by max_target",
+    "extra_eos_tokens": "An EOS before the end of the text",
+    "damaged_rows": "Unreadable, and skipped by on_error",
+    "damaged_blocks": "Unreadable, and skipped by on_error",
+    "damaged_files": "Unreadable, and skipped by on_error",
+}
+
+
+class Cell(NamedTuple):
+    text: str
+    bar: float | None = None
+    """The length, from 0 to 1, of a bar to draw beside the text."""
+
+
+class Table(NamedTuple):
+    title: str
+    note: str
+    header: tuple[str, ...]
+    rows: list[list[Cell]]
+
+
+def settings_of(report: Report) -> str:
+    tokenizer = f"; tokenizer path: {report.tokenizer}" if report.tokenizer else ""
+    return f"Batches of {report.batch_size} from {report.lanes} lane{'s' * (report.lanes != 1)}{tokenizer}."
+
+
+def tables_of(report: Report) -> Iterator[Table]:
+    if (figures := report.figures) is None:
+        return
+    yield _mix(figures)
+    if figures.lengths:
+        yield _lengths(figures)
+    yield _dropped(figures)
+    yield _epoch(figures, report.batch_size)
+
+
+def _mix(figures: Figures) -> Table:
+    header = ("Source", "Rows", "Instances", "Tokens", "Unknown tokens", "Passes")
+    rows = [
+        [
+            Cell(source.name),
+            *(Cell(f"{share:.1%}", share) for share in (source.row_share, source.instance_share, source.token_share)),
+            Cell(f"{source.unknown_share:.2%}"),
+            Cell(f"{source.passes:,.2f}"),
+        ]
+        for source in figures.sources
+    ]
+    shown = range(len(header)) if figures.lengths else (0, 1, 5)
+    note = f"In the first {figures.sampled_batches:,} batches."
+    return Table("Realised mix", note, tuple(header[n] for n in shown), [[row[n] for n in shown] for row in rows])
+
+
+def _lengths(figures: Figures) -> Table:
+    lengths = np.repeat(list(figures.lengths), list(figures.lengths.values()))
+    width = -(-int(lengths[-1]) // _BINS)
+    shares = np.bincount((lengths - 1) // width) / len(lengths)
+    rows = [
+        [Cell(f"{number * width + 1} to {min((number + 1) * width, lengths[-1])}"), Cell(f"{share:.1%}", share)]
+        for number, share in enumerate(shares.tolist())
+    ]
+    note = (
+        f"Shortest {lengths[0]}, median {lengths[len(lengths) // 2]}, mean {lengths.mean():.0f}, "
+        f"longest {lengths[-1]}. Padding fills {figures.padding_share:.1%} of the positions."
+    )
+    return Table("Lengths and padding", note, ("Tokens", "Instances"), rows)
+
+
+def _dropped(figures: Figures) -> Table:
+    rows = [
+        [
+            Cell(f"{dropped.reason}: {_WHY[dropped.reason]}" if dropped.reason in _WHY else dropped.reason),
+            Cell(f"{dropped.count:,}"),
+            Cell("" if dropped.share is None else f"{dropped.share:.2%}"),
+        ]
+        for dropped in figures.dropped
+    ]
+    scope = "one whole epoch" if figures.counted else "what was read for those batches"
+    note = f"In {scope}." if rows else f"Nothing in {scope}."
+    note += "".join(f" Repaired: {count:,} {what}." for what, count in figures.repaired.items())
+    return Table("Dropped", note, ("Reason", "Count", "Share"), rows)
+
+
+def _epoch(figures: Figures, batch_size: int) -> Table:
+    sizes = [
+        (source.name, source.files, source.stored_bytes, source.epoch_rows, source.epoch_instances, source.epoch_tokens)
+        for source in figures.sources
+    ]
+    totals = [None if None in column else sum(column) for column in list(zip(*sizes, strict=True))[1:]]
+    if len(sizes) > 1:
+        sizes.append(("All", *totals))  # type: ignore[arg-type]
+    rows = [
+        [Cell(name), Cell(f"{files:,}"), Cell(f"{stored / 1e6:,.1f}"), *(Cell(_amount(n, figures)) for n in amounts)]
+        for name, files, stored, *amounts in sizes
+    ]
+    note = "Every row once, counted." if figures.counted else "Every row once, estimated from a sample."
+    if totals[3]:
+        note += f" That is about {_amount(-(-totals[3] // batch_size), figures)} batches over all ranks."
+    shown = 6 if figures.lengths else 4
+    header = ("Source", "Files", "Stored MB", "Rows", "Instances", "Tokens")
+    return Table("Size of an epoch", note, header[:shown], [row[:shown] for row in rows])
+
+
+def _amount(number: int | None, figures: Figures) -> str:
+    if number is None:
+        return "not sampled"
+    return f"{number if figures.counted else round(float(f'{number:.3g}')):,}"

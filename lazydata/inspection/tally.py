@@ -1,0 +1,53 @@
+"""Sums over a run of batches."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lazydata.buffers import ragged
+from lazydata.inspection.tracing import Trace
+from lazydata.order.chunk import Chunk
+from lazydata.tasks.layout import IDS
+from lazydata.tasks.tokenizing import TokenizingTask
+
+
+@dataclass
+class Tally:
+    """`tasks` has the task of each source, by its number, and the counters of sources go by that number too."""
+
+    tasks: list[TokenizingTask | None]
+    batches: int = 0
+    positions: int = 0
+    instances: Counter[int] = field(default_factory=Counter)
+    tokens: Counter[int] = field(default_factory=Counter)
+    unknown: Counter[int] = field(default_factory=Counter)
+    lengths: Counter[int] = field(default_factory=Counter)
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def follow(self, trace: Trace, batches: float, seconds: float) -> Iterator[tuple[int, Chunk]]:
+        """Add and pass on that many batches, or as many as come within `seconds` of the first."""
+        deadline = None
+        for slot, items in trace:
+            self._add(trace, items)
+            yield slot, items
+            deadline = deadline or time.monotonic() + seconds
+            if self.batches >= batches or time.monotonic() >= deadline:
+                break
+        self.counts = trace.counts()
+
+    def _add(self, trace: Trace, items: Chunk) -> None:
+        sources, task = items.sources, self.tasks[items.sources[0]]
+        self.batches += 1
+        self.instances.update(sources.tolist())
+        if task is None:
+            return
+        lengths = trace.tokens(items)
+        self.lengths.update(lengths.tolist())
+        self.positions += trace.values(items)[IDS][: len(items)].numel()
+        owners = np.repeat(sources, lengths)
+        is_unknown = ragged(items.data[IDS])[0] == task._vocabulary.unknown_id
+        self.tokens.update(dict(enumerate(np.bincount(owners).tolist())))
+        self.unknown.update(dict(enumerate(np.bincount(owners[is_unknown]).tolist())))

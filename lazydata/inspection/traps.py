@@ -1,0 +1,97 @@
+"""Warnings about what spoils runs without any error."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from lazydata.inspection.report import Figures
+from lazydata.order.deal import FILES_PER_LANE
+from lazydata.order.slots import repeated_work
+from lazydata.sources.survey import Survey
+from lazydata.tasks.tokenizing import TokenizingTask
+from lazydata.text.tokenizer import Tokenizer
+
+UNKNOWN_SHARE = 0.01
+PASSES = 4
+PADDING_SHARE = 0.5
+DROPPED_SHARE = 0.05
+_STRIPPED_SHARE = 0.05
+_LARGE_BYTES = 64 << 20
+_SAMPLE_CHARACTERS = 50_000
+_INDIC_WORD = re.compile("[\u0900-\u0fff]+")  # Devanagari to Tibetan: here a combining mark is a letter, not an accent.
+
+
+def in_figures(figures: Figures, *, of_run: bool) -> Iterator[str]:
+    for source in figures.sources:
+        if source.unknown_share > UNKNOWN_SHARE:
+            yield (
+                f"{source.unknown_share:.1%} of the tokens of '{source.name}' are unknown to the tokenizer. "
+                "Use one that covers this text's language and script."
+            )
+        if source.passes > PASSES:
+            when = "during the run" if of_run else "while the slowest source is read once"
+            remedy = "Lower its weight, or find more such data" if len(figures.sources) > 1 else "Find more data"
+            yield (
+                f"'{source.name}' is small ({source.epoch_rows:,} rows) and is repeated about "
+                f"{source.passes:,.0f} times {when}, so the model may learn it by heart. {remedy}."
+            )
+    if figures.padding_share > PADDING_SHARE:
+        yield (
+            f"{figures.padding_share:.0%} of all positions are padding. Set `padding: longest`, lower the task's "
+            "length or, for seq2seq, set `pack: true`."
+        )
+    for dropped in figures.dropped:
+        if (dropped.share or 0) > DROPPED_SHARE:
+            yield f"{dropped.share:.0%} is dropped as {dropped.reason}. Check the data and the task's options."
+
+
+def in_tokenizers(surveys: dict[str, Survey], tasks: list[TokenizingTask | None]) -> Iterator[str]:
+    for (name, survey), task in zip(surveys.items(), tasks, strict=True):
+        if task is None:
+            continue
+        if not task._encoder.path.startswith("fast"):
+            yield f"The slow path is in use, at the tokenizer's own speed: {task._encoder.path}."
+        if survey.head is not None and (loss := _stripped_marks(task._encoder.tokenizer, _text_of(survey.head))):
+            yield f"In '{name}', {loss}. Use a tokenizer that keeps them, such as a cased one or strip_accents=False."
+
+
+def in_lanes(surveys: dict[str, Survey], lanes: int, readers: int) -> Iterator[str]:
+    if message := repeated_work(lanes, readers):
+        yield f"{message}."
+    for name, survey in surveys.items():
+        is_undivided = survey.files < FILES_PER_LANE * lanes and survey.blocks == 1 and lanes > 1
+        if is_undivided and (readers > 1 or survey.stored_bytes > _LARGE_BYTES):
+            yield (
+                f"The {lanes} lanes repeat work on '{name}': its files have one block each (compressed, or a single "
+                f"row group), so every process decodes all of them. Split it into {FILES_PER_LANE * lanes} files or "
+                "more, or store it as Parquet with small row groups."
+            )
+
+
+def _text_of(rows: pa.RecordBatch) -> str:
+    columns = (column[:200].drop_null().to_pylist() for column in rows.columns if column.type == pa.large_string())
+    return " ".join(text[:1000] for column in columns for text in column)[:_SAMPLE_CHARACTERS]
+
+
+def _stripped_marks(tokenizer: Tokenizer, text: str) -> str | None:
+    """Says how many of the text's vowel signs the normalizer removes, if that is many."""
+    if tokenizer.backend is None or tokenizer.backend.normalizer is None:
+        return None
+    words = {word: tokenizer.backend.normalizer.normalize_str(word) for word in _INDIC_WORD.findall(text)}
+    marks = _marks("".join(words))
+    lost = marks - _marks("".join(words.values()))
+    if lost.total() <= _STRIPPED_SHARE * marks.total():
+        return None
+    script = unicodedata.name(lost.most_common(1)[0][0]).split()[0].title()
+    example = max(list(words)[:200], key=lambda word: (_marks(word) - _marks(words[word])).total())
+    return (
+        f"the tokenizer strips {lost.total() / marks.total():.0%} of the {script} vowel signs and other marks: "
+        f"{example} becomes {words[example]}"
+    )
+
+
+def _marks(text: str) -> Counter[str]:
+    return Counter(mark for mark in unicodedata.normalize("NFD", text) if unicodedata.category(mark)[0] == "M")

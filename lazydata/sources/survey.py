@@ -1,0 +1,84 @@
+"""A quick look at a source: its size, its first rows, and how well it divides among lanes."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from lazydata.sources.file_source import FileReader, FileSource
+from lazydata.sources.files import Handle, Range
+from lazydata.sources.lines import BLOCK_BYTES
+from lazydata.sources.session import Session
+
+_FILES_OPENED = 8
+
+
+class Survey(NamedTuple):
+    files: int
+    stored_bytes: int
+    rows: int
+    counted: bool
+    """Whether `rows` is exact. Otherwise it is scaled up from some files, or from the start of one, by their bytes."""
+    blocks: int
+    """The most in any file that was opened."""
+    head: pa.RecordBatch | None
+
+
+class _Watched(Handle):
+    """Remembers the stream that it opened last, whose position tells how far a decoder has got."""
+
+    stream: pa.NativeFile
+
+    def open(self, plan: Sequence[Range] = ()) -> pa.NativeFile:  # type: ignore[override]
+        self.stream = super().open(plan)
+        return self.stream
+
+
+def survey(source: FileSource, columns: Sequence[str] | None, budget: int) -> Survey:
+    """Opens a few files, evenly spread. Where metadata gives no count, it decodes about `budget` bytes of rows."""
+    files = source.files
+    total = sum(file.size for file in files)
+    with closing(Session()) as session:
+        reader = source.open(session, columns)
+        picks = range(0, len(files), -(-len(files) // _FILES_OPENED))
+        for file in picks:
+            reader.prefetch(file, None)
+        rows = covered = most_blocks = 0
+        head = None
+        for file in picks:
+            sizes = reader.blocks(file)
+            most_blocks = max(most_blocks, len(sizes))
+            if head is None and sizes:
+                head = next(reader.read(file, 0, slice(0, None)), None)
+            if None not in sizes:
+                rows, covered = rows + sum(filter(None, sizes)), covered + files[file].size
+            elif budget > 0:
+                found, used, decoded = _read_start(source, reader, session, file, budget)
+                rows, covered, budget = rows + found, covered + used, budget - decoded
+    counted = covered == total
+    return Survey(len(files), total, rows if counted else rows * total // max(covered, 1), counted, most_blocks, head)
+
+
+def _read_start(source: FileSource, reader: FileReader, session: Session, file: int, budget: int) -> tuple[int, ...]:
+    """The rows at the start of a file, the stored bytes that they take, and their bytes once decoded."""
+    size, blocks = source.files[file].size, len(reader.blocks(file))
+    rows = decoded = 0
+    for block in range(blocks):
+        for batch in reader.read(file, block, slice(0, None)):
+            rows, decoded = rows + len(batch), decoded + batch.nbytes
+            if blocks == 1 and decoded > budget:
+                return rows, _stored_bytes(source, reader, session, file, rows), decoded
+        if decoded > budget:
+            return rows, min(size, (block + 1) * BLOCK_BYTES), decoded  # Blocks without a count are ranges of bytes.
+    return rows, size, decoded
+
+
+def _stored_bytes(source: FileSource, reader: FileReader, session: Session, file: int, rows: int) -> int:
+    """How much of a file that cannot seek is read for its first `rows` rows."""
+    handle = _Watched(source.files[file], session, source.policy)
+    with reader.naming(file):
+        for batch in source.layout(handle, reader.columns).decode(0):
+            if (rows := rows - len(batch)) <= 0 and not handle.stream.closed:
+                return min(handle.stream.tell(), handle.file.size - 1)
+    return handle.file.size - 1

@@ -1,0 +1,52 @@
+"""What the built-in tasks share: a tokenizer, and options that name the task in a state and for people."""
+
+import inspect
+from collections import Counter
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from lazydata.errors import LazyDataError
+from lazydata.tasks.task import Task
+from lazydata.text.encoder import Encoder
+from lazydata.text.vocabulary import Vocabulary
+
+
+class TokenizingTask(Task):
+    _name: ClassVar[str]
+    _options: dict[str, Any]
+    """Flat JSON of all that shapes the instances, besides the tokenizer."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._encoder = Encoder(tokenizer)
+        self._vocabulary = Vocabulary(self._encoder.tokenizer)
+
+    def __repr__(self) -> str:
+        """With the lengths, and the other options that differ from their defaults."""
+        parameters = inspect.signature(type(self)).parameters
+        options = [
+            f"{name}={value!r}"
+            for name, value in self._options.items()
+            if name in parameters and (name.startswith("max_") or value != parameters[name].default)
+        ]
+        return f"{type(self).__name__}({', '.join([repr(self._encoder.tokenizer), *options])})"
+
+    def describe(self) -> dict[str, Any]:
+        return {"task": self._name, "tokenizer": self._encoder.tokenizer.fingerprint, **self._options}
+
+    def info(self) -> dict[str, Any]:
+        return {"tokenizer": self._encoder.path}
+
+    def prepare(self) -> None:
+        self._encoder.prepare()
+        # A null row reaches every kernel, but neither the word table nor a user's function.
+        rows = pa.record_batch(dict.fromkeys(self.columns, pa.nulls(1)))
+        self.build(rows, np.zeros(1, np.uint64), Counter())
+        self.layout.prepare(self._vocabulary.id_type)
+
+
+def column_name(option: str, name: object) -> str:
+    if not isinstance(name, str):
+        raise LazyDataError(f"{option}={name!r} is not usable; pass the name of a column")
+    return name
