@@ -1,0 +1,106 @@
+"""Runs the manual's Python, page by page, among small stand-ins for the files, tokenizers and models that it names.
+
+The working folder is empty, and the stand-in Hub has the datasets. Every loader is cut to two batches.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+
+import lazydata as ld
+from corpus import write_rows
+from lazydata.export import export_tokens
+from seqio_cache import write_split
+from servers import in_process
+from toy import toy_documents, toy_tokenizer
+
+SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+TOKENIZER = toy_tokenizer()
+DOCUMENTS = toy_documents(8)
+CHOICE = {"inputs": "ka ke", "targets": "ki", "is_correct": True, "weight": 1.0}
+TEXT_ROWS = [{"text": text} for text in DOCUMENTS]
+QUESTIONS = [{"id": str(n), "question": "ka", "answers": [{"text": "ki", "answer_start": 3}]} for n in range(8)]
+
+
+def t5():
+    sizes = {"d_model": 8, "d_kv": 8, "d_ff": 8, "num_layers": 1, "num_heads": 1, "decoder_start_token_id": 0}
+    return transformers.T5ForConditionalGeneration(
+        transformers.T5Config(vocab_size=len(TOKENIZER), eos_token_id=5, **sizes)
+    )
+
+
+def jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return ld.source(path)
+
+
+def write_files():
+    for name in "google-bert/bert-base-multilingual-cased", "albert/albert-base-v2":
+        TOKENIZER.save_pretrained(name)
+    t5().save_pretrained("google-t5/t5-small")
+    Path("vocab.txt").write_text("\n".join(TOKENIZER.convert_ids_to_tokens(range(len(TOKENIZER)))), encoding="utf-8")
+    for name in "train-v1.1.json", "dev-v1.1.json":
+        Path(name).write_text(json.dumps({"data": [{"paragraphs": [{"context": "ke ki ko", "qas": QUESTIONS}]}]}))
+    documents = ld.source(write_rows(Path("corpus"), [20], format="jsonl", documents=True))
+    export_tokens(documents, TOKENIZER, "stores")
+    for split in "train", "validation":
+        records = [{"inputs_pretokenized": [b"ka"]}]
+        write_split(Path("P3/data/super_glue_rte_GPT_3_style"), split, {"inputs_pretokenized": ("string", [])}, records)
+    recipe = "sources: {a: {path: corpus}}\ntask: {name: sop, tokenizer: albert/albert-base-v2, max_length: 32}"
+    Path("recipe.yaml").write_text(recipe)
+
+
+def names_for(page):
+    """What a page's code takes for granted."""
+    config = transformers.AlbertConfig(vocab_size=len(TOKENIZER), embedding_size=8, **SIZES)
+    rows, model = jsonl("rows.jsonl", TEXT_ROWS), transformers.AlbertForPreTraining(config)
+    if page == "qa.md":
+        rows, model = ld.source("dev-v1.1.json"), transformers.AlbertForQuestionAnswering(config)
+    if page == "seq2seq.md":
+        rows, model = jsonl("choices.jsonl", [{"idx": [n, 0], **CHOICE} for n in range(4)]), t5()
+    return {
+        "ld": ld,
+        "tokenizer": TOKENIZER,
+        "rows": rows,
+        "stream": rows.build(ld.SOP(TOKENIZER, max_length=32)),
+        "model": model,
+        "optimizer": torch.optim.SGD(model.parameters(), lr=0.1),
+        "collator": torch.utils.data.default_collate,
+        "peer_seed": 7,
+        "url": "http://127.0.0.1:1",
+        "key": "a",
+        "secret": "b",
+    }
+
+
+def shorten_runs(address):
+    batches, connect, arguments = ld.Stream.batches, ld.connect, transformers.TrainingArguments.__init__
+
+    def two_batches(stream, batch_size, **options):
+        return batches(stream, batch_size, **options | ({} if options.get("epochs") else {"steps": 2}))
+
+    ld.Stream.batches = two_batches
+    ld.connect = lambda _, batch_size: connect(address, batch_size)
+    transformers.TrainingArguments.__init__ = lambda self, out, max_steps: arguments(self, out, max_steps=2)
+
+
+def main(blocks):
+    write_files()
+    with in_process(Path("recipe.yaml"), lanes=1, epochs=1) as address:
+        shorten_runs(address)
+        for page, own in blocks.items():
+            names = names_for(page)
+            for language, line, code in own:
+                if language == "python":
+                    exec(compile("\n" * line + code, page, "exec"), names)
+                else:
+                    Path("page.yaml").write_text(code)
+                    assert len(list(ld.load("page.yaml").batches(2))) == 2
+                print("ran", page, line, flush=True)
+
+
+if __name__ == "__main__":
+    main(json.loads(Path(sys.argv[1]).read_text()))
