@@ -16,7 +16,7 @@ _TITLES = {
 }
 _COLOURS = {"lazydata": "#1565c0", "lazydata-warm": "#8ab8ea", "parquet": "#dddddd", "memmap": "#dddddd"}
 _PEER_COLOUR = "#8a8a8a"
-_LEFT_OUT = ("lazydata-2-threads", "lazydata-10x", "lazydata-first-ever")
+_LEFT_OUT = ("lazydata-2-threads", "lazydata-10x", "lazydata-small", "lazydata-small-10x", "lazydata-first-ever")
 
 
 def draw(results: Results, path: Path) -> bool:

@@ -49,12 +49,16 @@ _TARGETS = (
 
 
 def speed_rows(results: Results) -> dict[str, dict[str, Figures]]:
-    """For each work, the figures of each contender."""
-    return {
+    """For each work, the figures of each contender. The baseline's are those that lazydata's ratio rests on."""
+    rows = {
         work: {n: results.row(work, n, BASELINE) for n in CONTENDERS if n in results.names("contender", work=work)}
         for work in results.names("work")
         if work not in (SHUFFLING, START_UP)
     }
+    for work, own in rows.items():
+        if pair := results.together(work, BASELINE, "lazydata"):
+            own[BASELINE] = {**pair[0], "ratio": 1.0}
+    return rows
 
 
 def markdown(results: Results) -> str:
