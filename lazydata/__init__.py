@@ -75,6 +75,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("lazydata")
     if name not in _HOMES:
         raise AttributeError(f"module 'lazydata' has no attribute {name!r}")
     return getattr(import_module(f"lazydata.{_HOMES[name]}"), name)

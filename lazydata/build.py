@@ -47,20 +47,14 @@ class Build(Transform):
         parents = np.asarray(parents, np.int64)
         if len(parents) != len(instances) or (np.diff(parents, prepend=0, append=len(rows) - 1) < 0).any():
             raise RowError(f"{name}.build must return one row index for each instance, in ascending order")
-        if lane.run.tracing:
-            self._count_by_source(rows, instances, parents, lane)
+        if lane.run.tracer:
+            lane.run.tracer(self.task, lane, rows, instances, parents)
         for column in self.keep:
             instances = instances.append_column(KEPT + column, rows.data[column].take(parents))
         return Made(instances, parents)
 
     def describe(self) -> dict[str, Any]:
         return self.task.describe()
-
-    def _count_by_source(self, rows: Chunk, instances: pa.RecordBatch, parents: np.ndarray, lane: Lane) -> None:
-        sources, tokens = rows.sources, self.task.layout.tokens(instances)
-        for source in np.unique(sources).tolist():
-            lane.counts[f"built_rows.{source}"] += int((sources == source).sum())
-            lane.counts[f"built_tokens.{source}"] += int(tokens[sources[parents] == source].sum())
 
 
 @dataclass(frozen=True)
@@ -79,7 +73,7 @@ class Pack(Transform):
         kept = [name for name in rows.data.schema.names if name.startswith(KEPT)]
         packed, members, bounds = self.task._pack(rows.data.drop_columns(kept))
         firsts = members[bounds[:-1]]
-        if lane.run.tracing:
+        if lane.run.tracer:
             packed = packed.append_column(MEMBERS, members_column(rows, np.split(members, bounds[1:-1])))
         for name in kept:
             packed = packed.append_column(name, rows.data[name].take(firsts))

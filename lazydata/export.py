@@ -21,7 +21,7 @@ from lazydata.build import tasks_of
 from lazydata.errors import LazyDataError
 from lazydata.order.chunk import common_schema, conformed
 from lazydata.order.read import sources_of
-from lazydata.order.stage import Lane, Run
+from lazydata.order.stage import Lane, Run, counts_under
 from lazydata.rng import Keys, derive
 from lazydata.sources.files import COMPRESSIONS, is_url, shown
 from lazydata.sources.formats import format_of
@@ -86,7 +86,7 @@ def export_tokens(
                 done.rows, done.tokens = done.rows + len(chunk), done.tokens + len(values)
                 if progress:
                     progress(done)
-            done.dropped = {name.removeprefix("dropped."): n for name, n in counts.items() if n and "dropped." in name}
+            done.dropped = counts_under("dropped.", +lane.run.counts([counts]))
             if not done.rows:
                 raise LazyDataError(f"there is nothing to export (dropped: {done.dropped}); check the source's text")
             flat.seek(0)
@@ -143,7 +143,7 @@ class _StoredIds(Task):
         self.origin: dict[str, Any] = {"tokenizer_size": size, "tokenizer_fingerprint": tokenizer.fingerprint}
         self._continuing = np.arange(size, dtype=np.int32)  # What stands for each id inside a word.
         if words is not None:
-            ids = (tokenizer.backend or tokenizer.wrapper).get_vocab()
+            ids = tokenizer.ids_by_piece()
             marks = {ids[chr(code)]: size + place for place, code in enumerate(SUFFIX_CHARACTERS) if chr(code) in ids}
             if not marks:
                 raise LazyDataError(

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -13,6 +14,8 @@ import numba
 from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
 
+from lazydata.errors import LazyDataError
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _ROOT = Path(__file__).parents[1]
 _IMPORT = re.compile(r"^from (lazydata[\w.]*) import \W*(\w+)", re.MULTILINE)
@@ -20,6 +23,8 @@ _IMPORT = re.compile(r"^from (lazydata[\w.]*) import \W*(\w+)", re.MULTILINE)
 
 def kernel(function: _Function) -> _Function:
     """Compile `function` on its first call, or load it from the cache."""
+    if numba.config.DISABLE_JIT:
+        raise LazyDataError("lazydata's kernels cannot run as Python; unset NUMBA_DISABLE_JIT")
     compile_ = partial(numba.njit, function, nogil=True, error_model="numpy")
     try:
         compiled = compile_(cache=True)
@@ -27,7 +32,10 @@ def kernel(function: _Function) -> _Function:
         _Announcer.message = "lazydata: compiling kernels; set NUMBA_CACHE_DIR to a writable folder to keep them"
         return cast(_Function, compile_())
     # Numba watches only the kernel's own file, and would run stale code after a change to a helper or a constant.
-    compiled._cache._cache_file._source_stamp = _source_digest(function.__module__)
+    with suppress(AttributeError):  # This is private to Numba. Without it, only editable installs are at risk.
+        index = compiled._cache._cache_file
+        # Unlike the stamp, the version is compared before an old entry's types, which may be gone, are looked up.
+        index._version, index._source_stamp = f"{numba.__version__} {_source_digest(function.__module__)}", None
     return cast(_Function, compiled)
 
 

@@ -50,6 +50,7 @@ def _operation(result: Any, arguments: tuple[Any, ...], build: Callable[..., Any
 @intrinsic
 def pointers(_: Any, group: Any) -> Any:
     """The same tuple, with each array replaced by a pointer to its first item."""
+    assert all(kind.layout == "C" for kind in group if isinstance(kind, types.Array)), "a pointer has no strides"
     kinds = [types.CPointer(kind.dtype) if isinstance(kind, types.Array) else kind for kind in group]
     result = types.BaseTuple.from_types(kinds, getattr(group, "instance_class", None))
 

@@ -103,7 +103,8 @@ class Stream:
         from lazydata.feed.loader import Loader
         from lazydata.feed.ranks import Ranks
 
-        job = Job.checked(self._plan, batch_size, seed, epochs, steps, lanes, tail, peer, threads, device)
+        counts = {"epochs": epochs, "steps": steps, "lanes": lanes, "threads": threads}
+        job = Job.checked(self._plan, batch_size, seed=seed, tail=tail, peer=peer, device=device, **counts)
         return Loader(job, Ranks(rank, world_size, group))
 
     def samples(self, batch_size: int = 1, **options: Any) -> "Loader":

@@ -129,13 +129,20 @@ def test_a_failed_export_names_the_row_and_leaves_nothing(rows, tmp_path):
         ("{0}/b.parquet.gz --to parquet", "no name for parquet"),
         ("memory://out --to parquet", "local path"),
         ("{0}/out --to tokens --words lac", "not known"),
-        ("{0}/out --to tokens --seed 1", "apply to instances"),
-        ("{0}/out --to parquet --words jieba", "applies to --to tokens"),
     ],
 )
 def test_bad_arguments_are_refused(recipe, tmp_path, arguments, message):
     with pytest.raises(ld.LazyDataError, match=message):
         command(recipe, *(part.format(tmp_path) for part in arguments.split()))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("tokens --seed 1", "apply to instances"), ("parquet --words jieba", "applies to --to tokens")],
+)
+def test_flags_of_another_format_are_a_wrong_command_line(recipe, tmp_path, flags, message):
+    result = CliRunner().invoke(app, ["export", str(recipe), str(tmp_path / "out"), "--to", *flags.split()])
+    assert result.exit_code == 2 and message in result.output
 
 
 @pytest.mark.parametrize("to", ["tokens", "parquet"])

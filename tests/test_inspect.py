@@ -10,11 +10,13 @@ from itertools import islice
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 from tokenizers import normalizers
 from typer.testing import CliRunner
 
 import lazydata as ld
 from lazydata.cli.main import app
+from lazydata.export import export_tokens
 from lazydata.sources.source import make_source
 from lazydata.sources.survey import survey
 from test_cli import lazydata
@@ -69,7 +71,9 @@ def test_a_state_leads_to_the_next_batch_with_its_masks_and_rows(tmp_path, kind)
     loader.skip(13)
     (tmp_path / "state.json").write_text(json.dumps(loader.state_dict()))
     for skip, batch in enumerate(islice(loader, 2)):
-        instances = inspected(recipe, "--state", tmp_path / "state.json", "--skip", skip)["instances"]
+        instances = inspected(recipe, "--state", tmp_path / "state.json", "--skip", skip, "--world-size", 1)[
+            "instances"
+        ]
         assert len(instances) == 4
         for number, instance in enumerate(instances):
             seen, labels = (batch[key][number][batch["attention_mask"][number] == 1] for key in ("input_ids", "labels"))
@@ -159,13 +163,17 @@ def test_a_large_epoch_is_estimated(tmp_path):
     assert not figures["counted"] and figures["sources"][0]["epoch_instances"] == pytest.approx(instances, rel=0.1)
 
 
-@pytest.mark.parametrize(("name", "files"), [("a.jsonl", 1), ("a.jsonl.gz", 1), ("a.jsonl", 40), ("a.parquet", 40)])
+@pytest.mark.parametrize(
+    ("name", "files"), [("a.jsonl", 1), ("a.jsonl.gz", 1), ("a.jsonl", 40), ("a.parquet", 40), ("a.feather", 1)]
+)
 def test_rows_are_estimated_from_a_part_of_the_data(tmp_path, name, files):
     rng, count = random.Random(0), 160_000 // files
     for file in range(files):
         texts, path = [rng.randbytes(rng.randrange(120)).hex() for _ in range(count)], tmp_path / f"{file}{name}"
         if name.endswith("parquet"):
             pq.write_table(pa.table({"text": texts}), path)
+        elif name.endswith("feather"):
+            feather.write_feather(pa.table({"text": texts}), path, chunksize=1000)
         else:
             raw = "".join(f'{{"text": "{text}"}}\n' for text in texts).encode()
             path.write_bytes(gzip.compress(raw, 1) if name.endswith("gz") else raw)
@@ -184,12 +192,41 @@ def test_a_sound_recipe_has_no_warnings_and_each_trap_has_its_own(tmp_path):
         r"'b' is small \(5 rows\) and is repeated about (79|80|81) times": ({"a": documents, "b": documents[:5]}, []),
         "during the run": ({"a": documents}, ["--steps", 1000]),
         "repeated 3 times; use a number of lanes": ({"a": documents}, ["--workers", 3]),
-        "lanes repeat work on 'a'": ({"a": documents}, ["--world-size", 2]),
+        "lanes repeat work on 'a'": ({"a": documents * 4}, ["--world-size", 2]),
         "are padding": ({"a": ["ka ke"] * 50}, []),
         "dropped as blank_rows": ({"a": documents + [""] * 100}, []),
     }
     for expected, (options, flags) in cases.items():
         assert re.search(expected, " ".join(inspected(write(tmp_path, task, **options), *flags)["warnings"]))
+
+
+def test_unknown_tokens_are_charged_to_their_own_source_in_packed_sequences(tmp_path):
+    recipe = write(tmp_path, "name: causal, max_length: 64", a=["ka ke ki"] * 50, b=["ka Река"] * 50)
+    assert [source["unknown_share"] for source in inspected(recipe)["figures"]["sources"]] == [0, pytest.approx(1 / 3)]
+
+
+def test_a_store_of_another_tokenizer_is_a_trap(tmp_path):
+    recipe = write(tmp_path, "name: causal, max_length: 64, text: input_ids", toy_tokenizer("bpe"), a=toy_documents(50))
+    text = recipe.read_text()
+    for kind, warnings in ("bpe", 0), ("unigram", 1):
+        export_tokens(ld.source(tmp_path / "a.jsonl"), toy_tokenizer(kind), tmp_path / kind)
+        recipe.write_text(text.replace("a.jsonl", kind))
+        assert sum("another tokenizer" in warning for warning in inspected(recipe)["warnings"]) == warnings
+
+
+@pytest.mark.parametrize(
+    ("task", "expected"),
+    [
+        ("name: mlm, mask: 0, keep: [labels]", "labels 7"),
+        ("name: mlm, views: 2, keep: [id]", "id 'q'"),
+        ("name: qa, evaluation: true", "context 'ke ki'"),
+        ("name: qa, order: xlnet", "⟪ke⟫"),
+    ],
+)
+def test_the_options_of_tasks_show(tmp_path, task, expected):
+    answers = {"text": ["ke"], "answer_start": [0]}
+    row = {"id": "q", "text": "ka ke", "labels": 7, "question": "ka", "context": "ke ki", "answers": answers}
+    assert expected in printed(write(tmp_path, task, a=[row]), "--batches", 2)
 
 
 class Page(HTMLParser):
@@ -221,11 +258,13 @@ def test_text_stays_text_in_the_terminal_and_the_page(tmp_path, task):
 def test_mistakes_get_one_message_and_their_exit_code(tmp_path):
     recipe = write(tmp_path, a=["ka"])
     (tmp_path / "state.json").write_text(json.dumps(ld.load(recipe).shuffle(9).batches(1).state_dict()))
+    (tmp_path / "own.json").write_text(json.dumps(ld.load(recipe).batches(1).state_dict()))
     (tmp_path / "list.json").write_text("[1]")
     for flags, message in (
         (["--state", recipe], "no readable JSON"),
         (["--state", tmp_path / "list.json"], "not the state"),
         (["--state", tmp_path / "state.json"], "another stream"),
+        (["--state", tmp_path / "own.json", "--skip", 1], "pass --world-size"),
         (["--html", tmp_path / "missing" / "page.html"], "cannot write"),
     ):
         with pytest.raises(ld.LazyDataError, match=message):

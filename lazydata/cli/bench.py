@@ -34,7 +34,7 @@ def measure(recipe: Path, *, batch_size: int, seconds: float, epochs: int, threa
         return {
             **stats,
             "tokens_per_second": stats["tokens"] / wall_seconds,
-            "tokens_per_cpu_second": stats["tokens"] / cpu_seconds,
+            "tokens_per_cpu_second": stats["tokens"] / max(cpu_seconds, 1e-3),  # The clock of Windows is coarse.
             "instances_per_second": stats["instances"] / wall_seconds,
             "first_batch_seconds": first_batch_seconds,
             "prepare_seconds": prepare_seconds,

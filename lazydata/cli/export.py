@@ -12,10 +12,6 @@ from lazydata.text.encoder import Encoder
 
 def run(recipe: Path, out: str, *, to: str, words: str | None, batch_size: int | None, seed: int | None) -> None:
     options = {name: value for name, value in {"batch_size": batch_size, "seed": seed}.items() if value is not None}
-    if to == "tokens" and options:
-        raise ld.LazyDataError("--batch-size and --seed apply to instances; leave them out with --to tokens")
-    if to != "tokens" and words is not None:
-        raise ld.LazyDataError("--words applies to --to tokens; for instances, set words in the recipe's task")
     with progress_bar() as bar:
         line = bar.add_task("Preparing", total=None)
 

@@ -1,18 +1,13 @@
 """`lazydata inspect`: show a recipe's instances and figures in the terminal."""
 
-import json
-from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
 from lazydata.cli.terminal import one_line, print_table
-from lazydata.errors import LazyDataError
 from lazydata.inspection.decoding import Instance, Stretch
 from lazydata.inspection.report import Report
 from lazydata.inspection.tables import Cell, settings_of, tables_of
-from lazydata.order.state import STATE_FILE
 
 _BAR = 10
 # A role's style, and the marks that still tell it where there is no colour.
@@ -31,17 +26,6 @@ _LEGEND = {
     "answer": [Stretch("answer", "the answer")],
     "unknown": [Stretch("unknown", "an unknown token")],
 }
-
-
-def read_state(path: Path) -> Any:
-    path = path / STATE_FILE if path.is_dir() else path
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise LazyDataError(
-            f"{path} is no readable JSON ({getattr(error, 'strerror', error)!s:.100}); pass a checkpoint folder of "
-            "lazydata's Trainer, or a file written with json.dump(loader.state_dict(), file)"
-        ) from error
 
 
 def legend_of(report: Report) -> list[list[Stretch]]:

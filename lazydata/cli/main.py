@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
+import lazydata
 from lazydata.cli import service
 from lazydata.cli.terminal import printable, progress_bar
 from lazydata.errors import LazyDataError
@@ -15,7 +16,7 @@ _Recipe = Annotated[Path, typer.Argument(help="A YAML recipe.")]
 _AsJson = Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")]
 
 app = typer.Typer(
-    epilog="Exit codes: 0 for success, 1 for bad data or a failed read, 2 for a wrong command line, 130 for Ctrl-C.",
+    epilog="Exit codes: 0 for success, 1 for bad or missing input, 2 for a wrong command line, 130 for Ctrl-C.",
     help="Stream raw text into PyTorch training batches.",
     no_args_is_help=True,
     add_completion=False,
@@ -26,9 +27,7 @@ app = typer.Typer(
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"lazydata {version('lazydata')}")
+        print(f"lazydata {lazydata.__version__}")
         raise typer.Exit
 
 
@@ -57,7 +56,7 @@ def inspect(
     batch_size: Annotated[int | None, typer.Option(min=1, help="The run's: 32, or that of --state.")] = None,
     seed: Annotated[int | None, typer.Option(help="The run's; by default 0.")] = None,
     lanes: Annotated[int | None, typer.Option(min=1, help="The run's, if it sets them.")] = None,
-    world_size: Annotated[int, typer.Option(min=1, help="The run's ranks.")] = 1,
+    world_size: Annotated[int | None, typer.Option(min=1, help="The run's ranks; by default 1.")] = None,
     workers: Annotated[int, typer.Option(min=0, help="The run's DataLoader workers on each rank.")] = 0,
     steps: Annotated[int | None, typer.Option(min=1, help="The run's batches on each rank, to count passes.")] = None,
     batches: Annotated[int, typer.Option(min=1, help="Batches to take the figures from.")] = 256,
@@ -73,10 +72,11 @@ def inspect(
         )
     from dataclasses import asdict
 
-    from lazydata.cli.inspect import print_report, read_state
+    from lazydata.cli.inspect import print_report
     from lazydata.cli.page import write_page
     from lazydata.feed.job import Job
     from lazydata.inspection.inspector import inspect_start, inspect_state
+    from lazydata.order.state import read_state
     from lazydata.recipe import load
 
     saved = read_state(state) if state else {}
@@ -84,10 +84,16 @@ def inspect(
         bar.add_task("Inspecting", total=None)
         plan = load(recipe)._plan
         if state is None:
-            job = Job.checked(plan, batch_size or 32, seed or 0, lanes=lanes)
+            job = Job.checked(plan, batch_size or 32, seed=seed or 0, lanes=lanes)
             show = 4 if show is None else show
             report = inspect_start(
-                job, world_size=world_size, workers=workers, steps=steps, show=show, batches=batches, seconds=seconds
+                job,
+                world_size=world_size or 1,
+                workers=workers,
+                steps=steps,
+                show=show,
+                batches=batches,
+                seconds=seconds,
             )
         else:
             report = inspect_state(plan, saved, batch_size=batch_size, world_size=world_size, skip=skip, show=show)
@@ -128,6 +134,10 @@ def export(
     seed: Annotated[int | None, typer.Option(help="Decides the instances' order and masks; by default 0.")] = None,
 ) -> None:
     """Write one epoch of a recipe: its text as a token store, or its instances as Parquet or TFRecord."""
+    if to == "tokens" and (batch_size, seed) != (None, None):
+        raise typer.BadParameter("--batch-size and --seed apply to instances; leave them out with --to tokens")
+    if to != "tokens" and words is not None:
+        raise typer.BadParameter("--words applies to --to tokens; for instances, set words in the recipe's task")
     from lazydata.cli.export import run
 
     run(recipe, out, to=to, words=words, batch_size=batch_size, seed=seed)

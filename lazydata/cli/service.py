@@ -30,7 +30,7 @@ class Mode(StrEnum):
 
 
 def serve(
-    recipe: Annotated[Path, typer.Argument(help="A YAML recipe.", exists=True, dir_okay=False)],
+    recipe: Annotated[Path, typer.Argument(help="A YAML recipe.")],
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = DEFAULT_PORT,
     host: Annotated[str, typer.Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
     ledger: Annotated[Path | None, typer.Option(help="The run's SQLite file. By default, RECIPE as .ledger.")] = None,
@@ -52,7 +52,7 @@ def serve(
     from lazydata.service.server import serving
 
     if (tls_cert is None) != (tls_key is None):
-        raise LazyDataError("TLS needs both --tls-cert and --tls-key")
+        raise typer.BadParameter("TLS needs both --tls-cert and --tls-key")
     settings = Settings(
         lanes=lanes,
         seed=seed,

@@ -40,6 +40,7 @@ class Job:
         cls,
         plan: Stage,
         batch_size: int,
+        *,
         seed: int = 0,
         epochs: int | None = None,
         steps: int | None = None,

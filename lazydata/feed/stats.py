@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lazydata.order.stage import counts_under
+
 
 class Stats:
     def __init__(self, labels: dict[str, str]) -> None:
@@ -81,7 +83,3 @@ class Stats:
             "wait_share": self._waited / self._elapsed if self._elapsed else 0.0,
             "stage_seconds": {stage: spent / 1e9 for stage, spent in counts_under("nanoseconds.", counts).items()},
         }
-
-
-def counts_under(prefix: str, counts: Counter[str]) -> dict[str, int]:
-    return {name.removeprefix(prefix): int(count) for name, count in counts.items() if name.startswith(prefix)}

@@ -17,7 +17,7 @@ from lazydata.feed.prefetch import Prefetcher
 from lazydata.forms import forms_of
 from lazydata.order.chunk import CursorAt
 from lazydata.order.read import sources_of
-from lazydata.order.slots import LaneBatches, Position
+from lazydata.order.slots import Position, slot_items
 from lazydata.order.stage import Lane, Run
 from lazydata.sources.session import Session
 
@@ -80,20 +80,15 @@ class Supply:
 def _produce(job: Job, position: Position, lanes: list[Lane], transfer: Transfer) -> Iterator[Batch | None]:
     """The batch of each slot of `lanes`, or None for the slot where a lane runs dry."""
     forms = forms_of(job.plan)
-    cutters = {lane.index: (lane, LaneBatches(job.plan, lane, position, job.batch_size)) for lane in lanes}
-    live = set(cutters)
-    for slot in position.slots(live):
-        lane, cutter = cutters[slot % len(position.places)]
-        chunk = cutter.batch(slot)
+    for slot, lane, room, chunk in slot_items(job.plan, lanes, position, job.batch_size):
         if chunk is None:
-            live.remove(lane.index)
             yield None
             continue
         with lane.timed("collate"), lane.run.blaming(chunk, "making a batch"):
             sources = chunk.sources
             form = forms[sources[0]]
             values, tokens = collate(chunk.data, chunk.keys, form), form.tokens(chunk.data)
-            batch = Batch(slot, cutter.room, values, chunk.at, sources, tokens, transfer.send(values))
+            batch = Batch(slot, room, values, chunk.at, sources, tokens, transfer.send(values))
         yield batch
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from lazydata.tasks.layout import IDS
 from lazydata.tasks.masking import IGNORED
+from lazydata.tasks.seq2seq import Seq2Seq
 from lazydata.tasks.tokenizing import TokenizingTask
 
 Role = Literal["first", "second", "special", "unknown", "masked", "label", "answer"]
@@ -33,21 +34,22 @@ class Instance:
 
 def decode_row(values: dict[str, Any], index: int) -> dict[str, list[Stretch]]:
     """The columns of a row that no task has built."""
-    cells = {
-        name: str(column[index] if isinstance(column, list) else column[index].item())
-        for name, column in values.items()
-    }
+    cells = {name: str(_cell(column, index)) for name, column in values.items()}
     return {
         name: [Stretch("first", cell[:_CELL_CHARACTERS] + "…" * (len(cell) > _CELL_CHARACTERS))]
         for name, cell in cells.items()
     }
 
 
+def _cell(column: Any, index: int) -> Any:
+    return column[index] if isinstance(column, list) else column[index].item()
+
+
 def decode_instance(
-    task: TokenizingTask, values: dict[str, Any], index: int, length: int
+    task: TokenizingTask, values: dict[str, Any], index: int, length: int, kept: list[str]
 ) -> tuple[list[str], dict[str, list[Stretch]]]:
     """Facts about row `index` of a batch, which has `length` tokens before its padding, and its text."""
-    row = {name: column[index].numpy() for name, column in values.items() if not isinstance(column, list | str)}
+    row = {name: column[index].numpy() for name, column in values.items() if name not in (*kept, "task")}
     seen = row[IDS][:length]
     facts = [f"{length} tokens", f"{len(row[IDS]) - length} of padding"]
     roles = _roles(task, seen, _segments(row, "encoder")[:length])
@@ -61,16 +63,17 @@ def decode_instance(
         facts.append("label 1 (swapped)" if row["sentence_order_label"] else "label 0 (in order)")
     if "start_positions" in row:
         start, end = int(row["start_positions"]), int(row["end_positions"])
-        if start != row.get("class_index", 0) and not (start == end and roles[start] == "special"):
+        # Without an answer both point at the class token or, if there is none, at the start of the question.
+        if roles[start] != "special" and (start or task._options["order"] == "xlnet"):
             roles[start : end + 1] = "answer"
             facts.append(f"answer at tokens {start} to {end}")
         else:
             facts.append(f"no answer in this window (label {start})")
     if task.layout.labels:
         facts.append("labels equal the ids")
-    facts += [f"{name} {column[index]!r:.60}" for name, column in values.items() if isinstance(column, list)]
+    facts += [f"{name} {_cell(values[name], index)!r:.60}" for name in kept]
     lines = {"input": _stretches(task, ids, seen, roles)}
-    if "labels" in row and not (task.layout.masking or task.layout.labels):
+    if isinstance(task, Seq2Seq):
         target = row["labels"][row["labels"] != IGNORED]
         lines["target"] = _stretches(task, target, target, _roles(task, target, _segments(row, "decoder")))
     return facts, lines

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from lazydata.feed.stats import counts_under
 from lazydata.inspection.report import Dropped, Figures, SourceFigures
 from lazydata.inspection.tally import Tally
+from lazydata.order.stage import counts_under
 from lazydata.sources.survey import Survey
 
 
@@ -35,7 +35,8 @@ def figures_of(
             row_share=_share(rows, number),
             instance_share=_ratio(sample.instances[number], sample.instances.total()),
             token_share=_share(tokens, number),
-            unknown_share=_ratio(sample.unknown[number], sample.tokens[number]),
+            unknown_share=_ratio(sample.counts[f"built_unknown.{number}"], sample.counts[f"built_tokens.{number}"]),
+            rows_counted=survey.counted or epoch is not None,
             epoch_rows=sizes[number][0],
             epoch_instances=sizes[number][1],
             epoch_tokens=sizes[number][2],

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from typing import cast
 
-from lazydata.build import Build
+from lazydata.build import KEPT, Build
 from lazydata.errors import LazyDataError
 from lazydata.feed.job import Job
 from lazydata.inspection import traps
@@ -61,43 +61,51 @@ def inspect_start(
     figures = figures_of(surveys, sample, epoch, built_together=built_together, run=run)
     warnings = chain(
         traps.in_tokenizers(surveys, tasks),
+        *(
+            traps.in_stores(cast(FileSource, source), task)
+            for source, task in zip(sources.values(), tasks, strict=True)
+        ),
         traps.in_figures(figures, of_run=steps is not None),
         traps.in_lanes(surveys, lanes, world_size * max(workers, 1)),
     )
-    return replace(_report(job, lanes, instances), figures=figures, warnings=list(dict.fromkeys(warnings)))
+    return replace(_report(job, lanes, world_size, instances), figures=figures, warnings=list(dict.fromkeys(warnings)))
 
 
 def inspect_state(
-    plan: Stage, state: State, *, batch_size: int | None, world_size: int, skip: int, show: int | None
+    plan: Stage, state: State, *, batch_size: int | None, world_size: int | None, skip: int, show: int | None
 ) -> Report:
     """The batches of the step that comes `skip` steps after `state`: one rank's, or all for a merged state."""
     check_shape(state)
     settings = {name: state["recipe"].get(name) for name in ("seed", "epochs", "peer")}
     job = Job.checked(plan, batch_size or state["batch_size"], **settings)
     position = restore(state, job.plan, recipe=job.recipe, batch_size=job.batch_size)
-    if position.seat != ALONE and world_size not in (1, position.seat.readers):
+    if position.seat == ALONE and skip and world_size is None:
+        raise LazyDataError("this state does not tell how many ranks went on from it; pass --world-size with --skip")
+    world_size = world_size or position.seat.readers
+    if position.seat != ALONE and world_size != position.seat.readers:
         raise LazyDataError(f"this is the state of one rank of {position.seat.readers}; leave out --world-size")
     job.prepare()
     tasks, at_once = _tasks_by_source(job.plan), world_size if position.seat == ALONE else 1
-    ranks, instances, found = max(world_size, position.seat.readers), [], False
+    instances, found = [], False
     with closing(Trace(job, position, state["epoch"])) as trace:
         for slot, items in islice(trace, skip * at_once, (skip + 1) * at_once):
-            title, found = f"Batch {slot}" + (f" on rank {slot % ranks}" if ranks > 1 else ""), True
+            title, found = f"Batch {slot}" + (f" on rank {slot % world_size}" if world_size > 1 else ""), True
             instances += [_instance(trace, tasks, items, index, title) for index in range(len(items))[:show]]
     if not found:
         raise LazyDataError("the stream ends before that step; pass an earlier state, or a smaller --skip")
-    return _report(job, len(position.places), instances)
+    return _report(job, len(position.places), world_size, instances)
 
 
-def _report(job: Job, lanes: int, instances: Iterable[Instance]) -> Report:
-    return Report(expression(job.plan), job.info().get("tokenizer"), job.batch_size, lanes, list(instances))
+def _report(job: Job, lanes: int, ranks: int, instances: Iterable[Instance]) -> Report:
+    return Report(expression(job.plan), job.info().get("tokenizer"), job.batch_size, lanes, ranks, list(instances))
 
 
 def _instance(trace: Trace, tasks: list[TokenizingTask | None], items: Chunk, index: int, batch: str) -> Instance:
     task, values = tasks[items.sources[index]], trace.values(items)
     if task is None:
         return Instance(f"{batch}, row {index}", trace.places(items, index), [], decode_row(values, index))
-    facts, lines = decode_instance(task, values, index, int(trace.tokens(items)[index]))
+    kept = [name.removeprefix(KEPT) for name in items.data.schema.names if name.startswith(KEPT)]
+    facts, lines = decode_instance(task, values, index, int(trace.tokens(items)[index]), kept)
     return Instance(f"{batch}, instance {index}", trace.places(items, index), facts, lines)
 
 

@@ -14,6 +14,7 @@ class SourceFigures:
     instance_share: float
     token_share: float
     unknown_share: float
+    rows_counted: bool
     epoch_rows: int
     epoch_instances: int | None
     """None, like `epoch_tokens`, for a source that the sample did not reach."""
@@ -49,6 +50,7 @@ class Report:
     tokenizer: str | None
     batch_size: int
     lanes: int
+    ranks: int
     instances: list[Instance]
     figures: Figures | None = None
     warnings: list[str] = field(default_factory=list)

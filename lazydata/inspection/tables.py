@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazydata.inspection.report import Figures, Report
+from lazydata.inspection.report import Figures, Report, SourceFigures
 
 _BINS = 8
 _WHY = {
     "null_rows": "The text is null",
     "blank_rows": "The text gives no tokens",
-    "unpaired_tokens": "A lone sentence, with no neighbour to pair it with",
-    "final_punctuation_tokens": "A terminator that would give the order away",
+    "unpaired_tokens": "A sentence with no neighbour",
+    "final_punctuation_tokens": "It would betray the order",
     "trailing_space_tokens": "Whitespace at the end of a document",
     "missing_answer_rows": "The context does not hold the answer",
     "ambiguous_answer_rows": "The answer is not at its start, but in several other places",
@@ -44,7 +44,7 @@ class Table(NamedTuple):
 
 def settings_of(report: Report) -> str:
     tokenizer = f"; tokenizer path: {report.tokenizer}" if report.tokenizer else ""
-    return f"Batches of {report.batch_size} from {report.lanes} lane{'s' * (report.lanes != 1)}{tokenizer}."
+    return f"Batch size: {report.batch_size}; lanes: {report.lanes}; ranks: {report.ranks}{tokenizer}."
 
 
 def tables_of(report: Report) -> Iterator[Table]:
@@ -104,26 +104,29 @@ def _dropped(figures: Figures) -> Table:
 
 
 def _epoch(figures: Figures, batch_size: int) -> Table:
-    sizes = [
-        (source.name, source.files, source.stored_bytes, source.epoch_rows, source.epoch_instances, source.epoch_tokens)
-        for source in figures.sources
-    ]
-    totals = [None if None in column else sum(column) for column in list(zip(*sizes, strict=True))[1:]]
-    if len(sizes) > 1:
-        sizes.append(("All", *totals))  # type: ignore[arg-type]
-    rows = [
-        [Cell(name), Cell(f"{files:,}"), Cell(f"{stored / 1e6:,.1f}"), *(Cell(_amount(n, figures)) for n in amounts)]
-        for name, files, stored, *amounts in sizes
-    ]
-    note = "Every row once, counted." if figures.counted else "Every row once, estimated from a sample."
-    if totals[3]:
-        note += f" That is about {_amount(-(-totals[3] // batch_size), figures)} batches over all ranks."
+    def total(amounts: list[int | None], *, counted: bool) -> Cell:
+        if None in amounts:
+            return Cell("not sampled")
+        number = sum(filter(None, amounts))
+        return Cell(f"{number:,}" if counted else f"~{round(float(f'{number:.3g}')):,}")
+
+    def row(name: str, sources: list[SourceFigures]) -> list[Cell]:
+        return [
+            Cell(name),
+            total([source.files for source in sources], counted=True),
+            Cell(f"{sum(source.stored_bytes for source in sources) / 1e6:,.1f}"),
+            total([source.epoch_rows for source in sources], counted=all(each.rows_counted for each in sources)),
+            total([source.epoch_instances for source in sources], counted=figures.counted),
+            total([source.epoch_tokens for source in sources], counted=figures.counted),
+        ]
+
+    rows = [row(source.name, [source]) for source in figures.sources]
+    rows += [row("All", figures.sources)] * (len(rows) > 1)
+    note = "Every row once, counted." if figures.counted else "Every row once; ~ marks an estimate from a sample."
+    instances = [source.epoch_instances for source in figures.sources]
+    if None not in instances:
+        batches = -(-sum(filter(None, instances)) // batch_size)
+        note += f" That is {total([batches], counted=False).text} batches over all ranks."
     shown = 6 if figures.lengths else 4
     header = ("Source", "Files", "Stored MB", "Rows", "Instances", "Tokens")
-    return Table("Size of an epoch", note, header[:shown], [row[:shown] for row in rows])
-
-
-def _amount(number: int | None, figures: Figures) -> str:
-    if number is None:
-        return "not sampled"
-    return f"{number if figures.counted else round(float(f'{number:.3g}')):,}"
+    return Table("Size of an epoch", note, header[:shown], [cells[:shown] for cells in rows])

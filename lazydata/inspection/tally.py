@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lazydata.buffers import ragged
 from lazydata.inspection.tracing import Trace
 from lazydata.order.chunk import Chunk
 from lazydata.tasks.layout import IDS
@@ -23,7 +22,6 @@ class Tally:
     positions: int = 0
     instances: Counter[int] = field(default_factory=Counter)
     tokens: Counter[int] = field(default_factory=Counter)
-    unknown: Counter[int] = field(default_factory=Counter)
     lengths: Counter[int] = field(default_factory=Counter)
     counts: Counter[str] = field(default_factory=Counter)
 
@@ -47,7 +45,4 @@ class Tally:
         lengths = trace.tokens(items)
         self.lengths.update(lengths.tolist())
         self.positions += trace.values(items)[IDS][: len(items)].numel()
-        owners = np.repeat(sources, lengths)
-        is_unknown = ragged(items.data[IDS])[0] == task._vocabulary.unknown_id
-        self.tokens.update(dict(enumerate(np.bincount(owners).tolist())))
-        self.unknown.update(dict(enumerate(np.bincount(owners[is_unknown]).tolist())))
+        self.tokens.update(dict(enumerate(np.bincount(sources, lengths).astype(int).tolist())))

@@ -5,15 +5,19 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from lazydata.buffers import ragged
 from lazydata.feed.collate import collate
 from lazydata.feed.job import Job
 from lazydata.forms import forms_of
 from lazydata.order.chunk import MEMBERS, Chunk
 from lazydata.order.read import sources_of
-from lazydata.order.slots import LaneBatches, Position
+from lazydata.order.slots import Position, slot_items
 from lazydata.order.stage import Lane, Run
 from lazydata.sources.session import Session
+from lazydata.tasks.layout import IDS
+from lazydata.tasks.tokenizing import TokenizingTask
 
 
 class Trace:
@@ -22,25 +26,20 @@ class Trace:
     def __init__(self, job: Job, position: Position, epoch: int = 0) -> None:
         self._job, self._position, self._forms = job, position, forms_of(job.plan)
         sources, count = sources_of(job.plan), len(position.places)
-        self._run = Run(sources, Session(readers=count * len(sources)), tracing=True)
+        self._run = Run(sources, Session(readers=count * len(sources)), tracer=_count_built)
         self._lanes = [Lane(self._run, lane, count, job.key(epoch), job.epochs) for lane in position.seat.lanes(count)]
 
     def __iter__(self) -> Iterator[tuple[int, Chunk]]:
         """Each slot with its items."""
-        job, position = self._job, self._position
-        cutters = {lane.index: LaneBatches(job.plan, lane, position, job.batch_size) for lane in self._lanes}
-        live = set(cutters)
-        for slot in position.slots(live):
-            lane = slot % len(position.places)
-            if (items := cutters[lane].batch(slot)) is None:
-                live.remove(lane)
-            else:
+        for slot, _, _, items in slot_items(self._job.plan, self._lanes, self._position, self._job.batch_size):
+            if items is not None:
                 yield slot, items
 
     def values(self, items: Chunk) -> dict[str, Any]:
         """The batch as the training loop gets it."""
         data = items.data.drop_columns(MEMBERS) if MEMBERS in items.data.schema.names else items.data
-        return collate(data, items.keys, self._forms[items.sources[0]])
+        with self._run.blaming(items, "making a batch"):
+            return collate(data, items.keys, self._forms[items.sources[0]])
 
     def tokens(self, items: Chunk) -> np.ndarray:
         return self._forms[items.sources[0]].tokens(items.data)
@@ -57,3 +56,12 @@ class Trace:
 
     def close(self) -> None:
         self._run.close()
+
+
+def _count_built(task: TokenizingTask, lane: Lane, rows: Chunk, instances: pa.RecordBatch, parents: np.ndarray) -> None:
+    """Count by source before any packing, which gives a sequence the origin of its first document alone."""
+    ids, offsets = ragged(instances[IDS])
+    owners = np.repeat(rows.sources[parents], np.diff(offsets))
+    units = {"rows": rows.sources, "tokens": owners, "unknown": owners[ids == task._vocabulary.unknown_id]}
+    for unit, sources in units.items():
+        lane.counts.update({f"built_{unit}.{number}": n for number, n in enumerate(np.bincount(sources).tolist())})

@@ -10,7 +10,9 @@ import pyarrow as pa
 from lazydata.inspection.report import Figures
 from lazydata.order.deal import FILES_PER_LANE
 from lazydata.order.slots import repeated_work
+from lazydata.sources.file_source import FileSource
 from lazydata.sources.survey import Survey
+from lazydata.sources.token_store import IDS_ENDING, TokenStore
 from lazydata.tasks.tokenizing import TokenizingTask
 from lazydata.text.tokenizer import Tokenizer
 
@@ -19,7 +21,7 @@ PASSES = 4
 PADDING_SHARE = 0.5
 DROPPED_SHARE = 0.05
 _STRIPPED_SHARE = 0.05
-_LARGE_BYTES = 64 << 20
+_SMALL_BYTES, _LARGE_BYTES = 1 << 20, 64 << 20
 _SAMPLE_CHARACTERS = 50_000
 _INDIC_WORD = re.compile("[\u0900-\u0fff]+")  # Devanagari to Tibetan: here a combining mark is a letter, not an accent.
 
@@ -50,12 +52,20 @@ def in_figures(figures: Figures, *, of_run: bool) -> Iterator[str]:
 
 def in_tokenizers(surveys: dict[str, Survey], tasks: list[TokenizingTask | None]) -> Iterator[str]:
     for (name, survey), task in zip(surveys.items(), tasks, strict=True):
-        if task is None:
+        if task is None or survey.head is None or not (text := _text_of(survey.head)):
             continue
         if not task._encoder.path.startswith("fast"):
             yield f"The slow path is in use, at the tokenizer's own speed: {task._encoder.path}."
-        if survey.head is not None and (loss := _stripped_marks(task._encoder.tokenizer, _text_of(survey.head))):
+        if loss := _stripped_marks(task._encoder.tokenizer, text):
             yield f"In '{name}', {loss}. Use a tokenizer that keeps them, such as a cased one or strip_accents=False."
+
+
+def in_stores(source: FileSource, task: TokenizingTask | None) -> Iterator[str]:
+    first = source.files[0]
+    if task is not None and first.name.endswith(IDS_ENDING):
+        written_with = TokenStore(first.location).tokenizer_fingerprint
+        if written_with not in (None, task._encoder.tokenizer.fingerprint):
+            yield f"The token store {source.name} was written with another tokenizer. Use that one, or export it again."
 
 
 def in_lanes(surveys: dict[str, Survey], lanes: int, readers: int) -> Iterator[str]:
@@ -63,11 +73,11 @@ def in_lanes(surveys: dict[str, Survey], lanes: int, readers: int) -> Iterator[s
         yield f"{message}."
     for name, survey in surveys.items():
         is_undivided = survey.files < FILES_PER_LANE * lanes and survey.blocks == 1 and lanes > 1
-        if is_undivided and (readers > 1 or survey.stored_bytes > _LARGE_BYTES):
+        if is_undivided and survey.stored_bytes > (_SMALL_BYTES if readers > 1 else _LARGE_BYTES):
             yield (
-                f"The {lanes} lanes repeat work on '{name}': its files have one block each (compressed, or a single "
-                f"row group), so every process decodes all of them. Split it into {FILES_PER_LANE * lanes} files or "
-                "more, or store it as Parquet with small row groups."
+                f"The {lanes} lanes repeat work on '{name}': its files have one block each (small, compressed or "
+                "of one row group), so every process decodes all of them. Split it into "
+                f"{FILES_PER_LANE * lanes} files or more, or store it as Parquet with small row groups."
             )
 
 

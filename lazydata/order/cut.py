@@ -52,7 +52,7 @@ class Cut(Subdividing):
         columns = {name: data[name].take(owners[:-1]) for name in data.schema.names}
         columns["input_ids"] = list_array(ids[taken : edges[-1]], edges - taken)
         columns["position_ids"] = list_array(positions.astype(np.min_scalar_type(self.length)), edges - taken)
-        if lane.run.tracing:
+        if lane.run.tracer:
             columns[MEMBERS] = members_column(documents, map(slice, owners[:-1], bounds.searchsorted(edges[1:])))
         origins = documents.origins[owners[:-1]]
         origins[:, KEY] = draws(origins[:, KEY], within[:-1])

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -140,3 +140,19 @@ class LaneBatches:
             self._slot, self._taken = self._slot + self._lanes, 0
             if chunk is None or self._slot > slot:
                 return chunk
+
+
+def slot_items(
+    plan: Stage, lanes: Sequence[Lane], position: Position, batch_size: int
+) -> Iterator[tuple[int, Lane, int, Chunk | None]]:
+    """The reader's coming slots in `lanes`: the slot, its lane, the items asked for and those that came.
+
+    None comes once for each lane, at the slot where it runs dry.
+    """
+    cutters = {lane.index: (lane, LaneBatches(plan, lane, position, batch_size)) for lane in lanes}
+    live = set(cutters)
+    for slot in position.slots(live):
+        lane, cutter = cutters[slot % len(position.places)]
+        if (items := cutter.batch(slot)) is None:
+            live.remove(lane.index)
+        yield slot, lane, cutter.room, items

@@ -68,15 +68,22 @@ def subpath(path: str, name: str) -> str:
     return f"{path}/{name}" if path and name else path or name
 
 
+def counts_under(prefix: str, counts: Counter[str]) -> dict[str, int]:
+    return {name.removeprefix(prefix): int(count) for name, count in counts.items() if name.startswith(prefix)}
+
+
 def fits(stage: Stage, cursor: Cursor) -> bool:
     return cursor is None or (isinstance(cursor, list) and stage.accepts(cursor))
 
 
 class Run:
-    """What the lanes of one running iterator share. With `tracing`, stages note more about where items come from."""
+    """What the lanes of one running iterator share.
 
-    def __init__(self, sources: dict[str, Source], session: Any, *, tracing: bool = False) -> None:
-        self.tracing = tracing
+    A `tracer` is told of all that a task builds, and makes packed items list their MEMBERS.
+    """
+
+    def __init__(self, sources: dict[str, Source], session: Any, *, tracer: Callable[..., None] | None = None) -> None:
+        self.tracer = tracer
         self.sources = sources
         self.numbers = {path: number for number, path in enumerate(sources)}
         self.session = session

@@ -1,9 +1,11 @@
 """Positions as plain JSON: writing, checking, reading and merging loader states."""
 
 import copy
+import json
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from lazydata.errors import LazyDataError
@@ -66,6 +68,18 @@ def restore(state: State, plan: Stage, *, recipe: dict[str, Any], batch_size: in
     places = [Place.of(*place) for place in state["lanes"]]
     seat = Seat(state["reader"], state["readers"])
     return Position(places, state["slot"], seat, state["step"], state["ended"], dict(state["repeats"]), state["owed"])
+
+
+def read_state(path: Path) -> State:
+    """The state in a JSON file, or in a checkpoint folder."""
+    path = path / STATE_FILE if path.is_dir() else path
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise LazyDataError(
+            f"{path} is no readable JSON ({getattr(error, 'strerror', error)!s:.100}); use a checkpoint folder of "
+            "lazydata's Trainer, or a file written with json.dump(loader.state_dict(), file)"
+        ) from error
 
 
 def merge_states(states: Iterable[State]) -> State:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from lazydata.errors import LazyDataError, RowError
 from lazydata.order.chunk import KEY, Chunk, Cursor, CursorAt
 from lazydata.order.read import sources_of
-from lazydata.order.stage import Lane, Subdividing, subpath
+from lazydata.order.stage import Lane, Subdividing, counts_under, subpath
 from lazydata.rng import draws
 
 
@@ -85,7 +85,7 @@ class Transform(Subdividing):
             return epoch, since is not None
         if epoch > since[0] + 2 * lane.count:
             names = ", ".join(f"'{lane.run.label(subpath(lane.path, path))}'" for path in sources_of(self))
-            dropped = {name[8:]: count for name, count in lane.counts.items() if name.startswith("dropped.") and count}
+            dropped = counts_under("dropped.", +lane.counts)
             raise LazyDataError(
                 f"nothing is left of source {names} after .{self.name} (dropped so far: {dropped}); "
                 "loosen that step, or check that the column holds what it expects"

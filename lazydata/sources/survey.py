@@ -70,7 +70,9 @@ def _read_start(source: FileSource, reader: FileReader, session: Session, file: 
             if blocks == 1 and decoded > budget:
                 return rows, _stored_bytes(source, reader, session, file, rows), decoded
         if decoded > budget:
-            return rows, min(size, (block + 1) * BLOCK_BYTES), decoded  # Blocks without a count are ranges of bytes.
+            # Blocks are equal ranges of bytes with a short last one, or else record batches of about one size.
+            block_bytes = BLOCK_BYTES if blocks == -(-size // BLOCK_BYTES) else size / blocks
+            return rows, min(size, round((block + 1) * block_bytes)), decoded
     return rows, size, decoded
 
 

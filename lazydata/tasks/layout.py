@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
 from lazydata.buffers import Offsets, lengths, list_array, ragged
-from lazydata.errors import LazyDataError
+from lazydata.errors import LazyDataError, whole_number
 from lazydata.jit import kernel
 from lazydata.machine import Pointer, helper, pointers
 from lazydata.rng import Keys, draws
@@ -53,6 +53,11 @@ class Layout:
     masking: Masking | None = None
     views: int = 1
     others: tuple[Padding, ...] = ()
+
+    def __post_init__(self) -> None:
+        whole_number("pad_id", self.pad_id, -(2**63))
+        if self.length is not None:
+            whole_number("length", self.length)
 
     def collate(self, instances: pa.RecordBatch, keys: Keys) -> dict[str, np.ndarray]:
         """One array per key, a row per instance and view. An instance's masks depend on itself and its key alone."""
@@ -139,7 +144,7 @@ class Layout:
             "labels": self.labels or masking is not None,
         }
         return wanted, (
-            (self.pad_id, self.pad_type),
+            (int(self.pad_id), self.pad_type),
             self.labels,
             (float(masking.rate), masking.whole_word, masking.mask_id, masking.vocabulary_size, masking.at_least_one)
             if masking

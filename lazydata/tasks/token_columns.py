@@ -73,7 +73,7 @@ def resolve_suffixes(
 def _character_ids(tokenizer: Tokenizer) -> NDArray[np.int32]:
     """The id of each of `SUFFIX_CHARACTERS`, or -1."""
     if tokenizer not in _CHARACTER_IDS:
-        known = (tokenizer.wrapper if tokenizer.backend is None else tokenizer.backend).get_vocab()
+        known = tokenizer.ids_by_piece()
         _CHARACTER_IDS[tokenizer] = np.array([known.get(chr(code), -1) for code in SUFFIX_CHARACTERS], np.int32)
     return _CHARACTER_IDS[tokenizer]
 

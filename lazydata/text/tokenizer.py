@@ -54,13 +54,22 @@ class Tokenizer:
             )
 
     def __repr__(self) -> str:
-        kind = type(self.wrapper if self.backend is None else self.backend.model).__name__
+        kind = type(getattr(self._owner, "model", self._owner)).__name__
         return repr(self._name) if self._name else f"<{kind} tokenizer>"
+
+    @property
+    def _owner(self) -> Any:
+        return self.wrapper if self.backend is None else self.backend
+
+    def ids_by_piece(self) -> dict[str, int]:
+        return self._owner.get_vocab()
+
+    def added_tokens(self) -> dict[int, tokenizers.AddedToken]:
+        return self.wrapper.added_tokens_decoder if self.backend is None else self.backend.get_added_tokens_decoder()
 
     def decode(self, ids: list[int]) -> str:
         """The text of `ids`, special tokens included."""
-        owner: Any = self.wrapper if self.backend is None else self.backend
-        return owner.decode(ids, skip_special_tokens=False)
+        return self._owner.decode(ids, skip_special_tokens=False)
 
     @cached_property
     def wrapper(self) -> Any:
@@ -83,12 +92,12 @@ class Tokenizer:
 
         Saved states hold it, so it does not depend on how a version of `tokenizers` describes a pipeline.
         """
-        owner: Any = self.wrapper if self.backend is None else self.backend
-        vocabulary = owner.get_vocab()
+        vocabulary, added = self.ids_by_piece(), self.added_tokens()
         pieces = sorted(sorted(vocabulary), key=vocabulary.__getitem__)
-        added = owner.added_tokens_decoder if self.backend is None else owner.get_added_tokens_decoder()
         samples = [*_SAMPLES, *(f"a {added[number].content} b{added[number].content}c" for number in sorted(added)[:8])]
         framed = [*map(self._sample_ids, samples), self._sample_ids("a", "a")]
+        if self.backend is not None and getattr(self.backend.model, "dropout", None):
+            framed = []  # Its ids are random.
         return hashlib.sha256(json.dumps([pieces, framed]).encode()).hexdigest()[:16]
 
     def _sample_ids(self, text: str, pair: str | None = None) -> list[int] | None:
@@ -126,6 +135,12 @@ _SAMPLES = (
     "নদীর ধারে ছ\u09c7\u09beট গ্রাম। দু:খ হ\u09df\u200c না৷ ১২৩ नदी के किनारे॥",
     "河边有一个小村庄。 かわのそば 강가에 Река течёт. النهر يجري؟",
 )
+
+
+def byte_symbols() -> list[str]:
+    """The character that stands for each byte in a byte-level vocabulary: itself if visible, else one from 256 up."""
+    spare = iter(range(256, 512))
+    return [chr(byte if 32 < byte < 127 or (byte > 160 and byte != 173) else next(spare)) for byte in range(256)]
 
 
 def _load(name: str) -> Any:

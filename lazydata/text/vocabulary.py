@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from lazydata.errors import LazyDataError
 from lazydata.jit import kernel
-from lazydata.text.tokenizer import Tokenizer
+from lazydata.text.tokenizer import Tokenizer, byte_symbols
 
 # The bits of `Vocabulary.traits`.
 WORD_START = 1
@@ -30,10 +30,7 @@ _SPELLINGS = {
 }
 _CLOSERS = ".!?…।॥؟۔。｡！？\"')]’”»）」』"
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\x{3001}-\x{303F}\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF1F}]"
-
-# Byte-level vocabularies spell the bytes that do not print with the characters from U+0100 on.
-_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_TO_BYTES = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+_TO_BYTES = {ord(symbol): byte for byte, symbol in enumerate(byte_symbols())}
 
 
 class Template(NamedTuple):
@@ -57,9 +54,7 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        backend, wrapper = tokenizer.backend, tokenizer.wrapper
-        self._ids: dict[str, int] = wrapper.get_vocab() if backend is None else backend.get_vocab()
-        added = wrapper.added_tokens_decoder if backend is None else backend.get_added_tokens_decoder()
+        self._ids, added = tokenizer.ids_by_piece(), tokenizer.added_tokens()
         self._added = [token_id for token_id in added if not added[token_id].special]
         self.size = max(self._ids.values(), default=-1) + 1
         self.id_type = np.uint16 if self.size <= 1 << 16 else np.int32
@@ -71,7 +66,7 @@ class Vocabulary:
         self.unknown_id = -1 if named["unk"] in (None, self.eos_id, self.pad_id) else named["unk"]
         self._probe = self._find_probe()
         self.single, self.pair = self._template(1), self._template(2)
-        special = {*named.values(), *added.keys() - self._added, *getattr(wrapper, "all_special_ids", ())}
+        special = {*named.values(), *added.keys() - self._added, *getattr(tokenizer.wrapper, "all_special_ids", ())}
         special.update(*self.single.ids, *self.pair.ids)
         self.special_ids = tuple(sorted(token_id for token_id in special if token_id is not None))
 

@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from lazydata.buffers import Offsets
 from lazydata.text.fast.alphabet import Alphabet
+from lazydata.text.fast.lexicon import build_lexicon
 from lazydata.text.fast.models import new_work
 from lazydata.text.fast.pipeline import Pipeline, Unsupported
 from lazydata.text.fast.spell import PLAIN_SLOTS, WANTED_SLOTS, Rules
 from lazydata.text.fast.table import FULL, PADDING, Table, add_word, gather, look_up, new_table, resolve
-from lazydata.text.fast.vocabulary import build_vocabulary
 from lazydata.text.fast.words import FIRST, PLACED, cut, flag_marked, room_for_words
 from lazydata.text.tokenizer import Tokens
 
@@ -39,7 +39,7 @@ class Engine:
         self.model: str = pipeline.model["type"]
         self._backend = pipeline.backend
         self._alphabet = alphabet = Alphabet(pipeline)
-        self._vocabulary = build_vocabulary(pipeline)
+        self._lexicon = build_lexicon(pipeline)
         pipeline.model = {}  # The tables replace it, at a fraction of the memory.
         cuts_lines = pipeline.cuts_lines and alphabet.separates("\n")
         self._rules = Rules(
@@ -70,7 +70,7 @@ class Engine:
     def load_kernels(self) -> None:
         add_word(new_table(1 << 10), new_work(0), np.zeros(PADDING, np.uint8), 0, 0, 0)
         nothing = np.empty(0, np.int64)
-        shared = self._rules, self._vocabulary, self._table, new_work(0)
+        shared = self._rules, self._lexicon, self._table, new_work(0)
         resolve(shared, np.empty(0, np.uint8), nothing, nothing, nothing, nothing)
         self.tokenize(np.empty(0, np.uint8), np.zeros(1, np.int64), np.empty(0, np.int64), False)
 
@@ -110,7 +110,7 @@ class Engine:
         """Fill in every word's find. Returns the number of tokens, or FULL."""
         todo = np.empty(chunk.size, np.int64)
         left, total, longest = look_up(table, chunk.text, chunk.words, finds, todo)
-        shared = (self._rules, self._vocabulary, table, new_work(longest * self._growth))
+        shared = (self._rules, self._lexicon, table, new_work(longest * self._growth))
         for attempt in range(_LEARNING_ROUNDS):
             if not left or (attempt and not self._learn(chunk.wanted)):
                 break

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lazydata.machine import Pointer, choose, helper, prefetch
+from lazydata.text.fast.lexicon import CHARACTER_BPE, NO_MERGE, UNIGRAM, Lexicon, merge_slot
 from lazydata.text.fast.trie import FIRST_NODE, IN_NO_PIECE, child
-from lazydata.text.fast.vocabulary import CHARACTER_BPE, NO_MERGE, UNIGRAM, Vocabulary, merge_slot
 
 DELEGATE = -1
 _SHORT = 16  # A loop of a fixed length costs no misprediction, and few pieces are longer than this.
@@ -36,20 +36,20 @@ def new_work(longest_word: int) -> Work:
 
 
 @helper
-def warm_up(vocabulary: Vocabulary) -> None:
+def warm_up(lexicon: Lexicon) -> None:
     """Unigram reads its tables all over, and looking up a chunk's words has just pushed them out of the cache."""
-    if vocabulary.model == UNIGRAM:
+    if lexicon.model == UNIGRAM:
         for item in range(0, 1 << 15, 8):
-            prefetch(vocabulary.scores, item)
+            prefetch(lexicon.scores, item)
         for item in range(0, 3 << 15, 8):
-            prefetch(vocabulary.trie, FIRST_NODE + item)
+            prefetch(lexicon.trie, FIRST_NODE + item)
 
 
 @helper
-def wordpiece(vocabulary: Vocabulary, work: Work, start: int, end: int, count: int) -> int:
-    trie, at, before = vocabulary.trie, start, count
-    while at < end and end - start <= vocabulary.max_characters:
-        node, stop, found = vocabulary.pieces if at == start else vocabulary.continuations, at, 0
+def wordpiece(lexicon: Lexicon, work: Work, start: int, end: int, count: int) -> int:
+    trie, at, before = lexicon.trie, start, count
+    while at < end and end - start <= lexicon.max_characters:
+        node, stop, found = lexicon.pieces if at == start else lexicon.continuations, at, 0
         for symbol in range(at, end):
             node, here = child(trie, node, work.codes[symbol])
             stop, found = choose(here != 0, symbol + 1, stop), choose(here != 0, here, found)
@@ -61,22 +61,22 @@ def wordpiece(vocabulary: Vocabulary, work: Work, start: int, end: int, count: i
         count, at = count + 1, stop
     if at == end:
         return count
-    work.ids[before], work.firsts[before], work.stops[before] = vocabulary.unknown, start, end
-    return DELEGATE if vocabulary.unknown < 0 else before + 1
+    work.ids[before], work.firsts[before], work.stops[before] = lexicon.unknown, start, end
+    return DELEGATE if lexicon.unknown < 0 else before + 1
 
 
 @helper
-def _offer(vocabulary: Vocabulary, work: Work, stop: int, so_far: float, link: int, found: int) -> None:
+def _offer(lexicon: Lexicon, work: Work, stop: int, so_far: float, link: int, found: int) -> None:
     """Let a piece end the best path to `stop`, if it is better. A branch on that would be a coin toss."""
-    score, rival = vocabulary.scores[found] + so_far, work.best[stop]
+    score, rival = lexicon.scores[found] + so_far, work.best[stop]
     work.links[stop] = choose(score > rival, link + found, work.links[stop])
     work.best[stop] = choose(score > rival, score, rival)
 
 
 @helper
-def unigram(vocabulary: Vocabulary, work: Work, start: int, end: int, count: int) -> int:
+def unigram(lexicon: Lexicon, work: Work, start: int, end: int, count: int) -> int:
     """Viterbi with the tokenizer's order of sums and comparisons, on which ties depend."""
-    trie, codes, best, links = vocabulary.trie, work.codes, work.best, work.links
+    trie, codes, best, links = lexicon.trie, work.codes, work.best, work.links
     following, codes[end] = codes[end], IN_NO_PIECE
     for block in range(start, end + 1, _SHORT):
         for at in range(_SHORT):
@@ -84,14 +84,14 @@ def unigram(vocabulary: Vocabulary, work: Work, start: int, end: int, count: int
     best[start] = 0.0
     for at in range(start, end):
         so_far, link, stop = best[at], (at << 20) - 1, at + 1
-        node, found = child(trie, vocabulary.pieces, codes[at])
+        node, found = child(trie, lexicon.pieces, codes[at])
         if not found:
-            if vocabulary.unknown < 0:
+            if lexicon.unknown < 0:
                 return DELEGATE
-            if vocabulary.unknown_score + so_far > best[stop]:
-                best[stop], links[stop] = vocabulary.unknown_score + so_far, at << 20 | vocabulary.unknown
+            if lexicon.unknown_score + so_far > best[stop]:
+                best[stop], links[stop] = lexicon.unknown_score + so_far, at << 20 | lexicon.unknown
         while node | found:
-            _offer(vocabulary, work, stop, so_far, link, found)
+            _offer(lexicon, work, stop, so_far, link, found)
             node, found = child(trie, node, codes[stop])
             stop += 1
     codes[end] = following
@@ -100,7 +100,7 @@ def unigram(vocabulary: Vocabulary, work: Work, start: int, end: int, count: int
     at = end
     while at > start:
         piece = links[at] & 0xFFFFF
-        if not (piece == vocabulary.unknown and token < room and work.ids[token] == piece):
+        if not (piece == lexicon.unknown and token < room and work.ids[token] == piece):
             token -= 1
             work.ids[token], work.stops[token] = piece, at
         at = links[at] >> 20
@@ -111,35 +111,35 @@ def unigram(vocabulary: Vocabulary, work: Work, start: int, end: int, count: int
 
 
 @helper
-def whole_piece(vocabulary: Vocabulary, codes: Pointer, start: int, end: int) -> int:
+def whole_piece(lexicon: Lexicon, codes: Pointer, start: int, end: int) -> int:
     """The id of the piece `codes[start:end]`, or -1."""
-    node, found = vocabulary.pieces, 0
+    node, found = lexicon.pieces, 0
     for at in range(start, end):
         if not node:
             return -1
-        node, found = child(vocabulary.trie, node, codes[at])
+        node, found = child(lexicon.trie, node, codes[at])
     return found - 1
 
 
 @helper
-def bpe(vocabulary: Vocabulary, work: Work, start: int, end: int, count: int) -> int:
+def bpe(lexicon: Lexicon, work: Work, start: int, end: int, count: int) -> int:
     """Merges the pair of lowest rank, the leftmost among equals, until none is left. The codes are bytes or ids."""
     if end - start > _LONGEST_BPE_PIECE:
         return DELEGATE
-    ids, stops, offers, merges, mask = work.ids, work.stops, work.links, vocabulary.merges, vocabulary.merge_mask
+    ids, stops, offers, merges, mask = work.ids, work.stops, work.links, lexicon.merges, lexicon.merge_mask
     last = count - 1
     for at in range(start, end):
         last += 1
-        if vocabulary.model == CHARACTER_BPE:
+        if lexicon.model == CHARACTER_BPE:
             ids[last], stops[last] = work.codes[at], at + 1
             if last > count:
                 offers[last - 1] = merges[merge_slot(merges, mask, ids[last - 1], ids[last]) + 1]
             continue
-        ids[last], stops[last] = vocabulary.byte_ids[work.codes[at]], at + 1
+        ids[last], stops[last] = lexicon.byte_ids[work.codes[at]], at + 1
         if ids[last] < 0:
             return DELEGATE
         if last > count:
-            offers[last - 1] = vocabulary.byte_merges[work.codes[at - 1] << 8 | work.codes[at]]
+            offers[last - 1] = lexicon.byte_merges[work.codes[at - 1] << 8 | work.codes[at]]
     while True:
         offer, left = NO_MERGE, count
         for token in range(count, last):

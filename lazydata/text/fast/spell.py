@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from lazydata.machine import SCATTER, Pointer, helper
 from lazydata.text.fast import alphabet as abc
+from lazydata.text.fast.lexicon import BYTE_BPE, CHARACTER_BPE, UNIGRAM, Lexicon
 from lazydata.text.fast.models import DELEGATE, Work, bpe, unigram, whole_piece, wordpiece
 from lazydata.text.fast.patterns import piece_stop
 from lazydata.text.fast.trie import child
-from lazydata.text.fast.vocabulary import BYTE_BPE, CHARACTER_BPE, UNIGRAM, Vocabulary
 
 WANTED_SLOTS = 1 << 13
 PLAIN_SLOTS = 1 << 13
@@ -99,11 +99,11 @@ def _judge(rules: Rules, wanted: Pointer, left: int, code: int, flags: int) -> i
 
 
 @helper
-def _holds_added_token(vocabulary: Vocabulary, codes: Pointer, start: int, end: int) -> bool:
+def _holds_added_token(lexicon: Lexicon, codes: Pointer, start: int, end: int) -> bool:
     for at in range(start, end):
-        node = vocabulary.added
+        node = lexicon.added
         for symbol in range(at, end):
-            node, found = child(vocabulary.trie, node, codes[symbol])
+            node, found = child(lexicon.trie, node, codes[symbol])
             if found:
                 return True
             if not node:
@@ -113,7 +113,7 @@ def _holds_added_token(vocabulary: Vocabulary, codes: Pointer, start: int, end: 
 
 @helper
 def _normalize(
-    rules: Rules, vocabulary: Vocabulary, work: Work, wanted: Pointer, data: Pointer, at: int, stop: int
+    rules: Rules, lexicon: Lexicon, work: Work, wanted: Pointer, data: Pointer, at: int, stop: int
 ) -> tuple[int, int]:
     """Turn the bytes `at:stop` into symbols from index 1 on. Returns where they end, and the number of characters."""
     end, source, left, proven, may_be_added = 1, 0, _START, True, 0
@@ -131,7 +131,7 @@ def _normalize(
             verdict = _judge(rules, wanted, left, code, flags)
             if verdict == DELEGATE:
                 return DELEGATE, 0
-            suspect = vocabulary.added_starts[code & 0xFF] + 0
+            suspect = lexicon.added_starts[code & 0xFF] + 0
             if verdict == abc.APART:
                 for item in range(flags >> abc.COUNT_SHIFT):
                     symbol = rules.characters[code * abc.ROW + 1 + item]
@@ -139,7 +139,7 @@ def _normalize(
                     if symbol >> 3 == _SPACE and rules.collapses and end > 1 and work.codes[end - 1] == _SPACE:
                         end -= 1
                     work.codes[end], work.kinds[end], work.sources[end] = symbol >> 3, symbol & 7, source
-                    suspect |= vocabulary.added_starts[symbol >> 3 & 0xFF]
+                    suspect |= lexicon.added_starts[symbol >> 3 & 0xFF]
                     end += 1
                 is_single = proven and flags >> abc.COUNT_SHIFT == 1 and not suspect and key < 1 << 38
                 if is_single and not (rules.collapses and work.codes[end - 1] == _SPACE and source):
@@ -158,14 +158,14 @@ def _normalize(
     if not proven or at != stop:
         return DELEGATE, 0
     if may_be_added and (
-        _holds_added_token(vocabulary, work.ids, 0, source) or _holds_added_token(vocabulary, work.codes, 1, end)
+        _holds_added_token(lexicon, work.ids, 0, source) or _holds_added_token(lexicon, work.codes, 1, end)
     ):
         return DELEGATE, 0
     return end, source
 
 
 @helper
-def _split_by_kind(rules: Rules, vocabulary: Vocabulary, work: Work, end: int) -> int:
+def _split_by_kind(rules: Rules, lexicon: Lexicon, work: Work, end: int) -> int:
     codes, kinds = work.codes, work.kinds
     count, at, fresh = 0, 1, True
     while at < end and count >= 0:
@@ -180,10 +180,10 @@ def _split_by_kind(rules: Rules, vocabulary: Vocabulary, work: Work, end: int) -
             codes[at], kind = _MARKER, abc.LETTER
         while stop < end and kinds[stop] == kind and kind != abc.ALONE:
             stop += 1
-        if vocabulary.model == UNIGRAM:
-            count = unigram(vocabulary, work, at, stop, count)
+        if lexicon.model == UNIGRAM:
+            count = unigram(lexicon, work, at, stop, count)
         else:
-            count = wordpiece(vocabulary, work, at, stop, count)
+            count = wordpiece(lexicon, work, at, stop, count)
         at = stop
     return count
 
@@ -219,13 +219,13 @@ def _spread_bytes(work: Work, end: int) -> int:
 
 
 @helper
-def _split_by_pattern(rules: Rules, vocabulary: Vocabulary, work: Work, at: int, end: int) -> int:
+def _split_by_pattern(rules: Rules, lexicon: Lexicon, work: Work, at: int, end: int) -> int:
     count = 0
     while at < end and count >= 0:
         stop = piece_stop(work.codes, work.kinds, at, end, rules.digit_run)
-        found = whole_piece(vocabulary, work.codes, at, stop) if vocabulary.ignores_merges else -1
+        found = whole_piece(lexicon, work.codes, at, stop) if lexicon.ignores_merges else -1
         if found < 0:
-            count = bpe(vocabulary, work, at, stop, count)
+            count = bpe(lexicon, work, at, stop, count)
         else:
             work.ids[count], work.firsts[count], work.stops[count] = found, at, stop
             count += 1
@@ -234,25 +234,25 @@ def _split_by_pattern(rules: Rules, vocabulary: Vocabulary, work: Work, at: int,
 
 
 @helper
-def _split_at_fallbacks(vocabulary: Vocabulary, work: Work, start: int, end: int) -> int:
+def _split_at_fallbacks(lexicon: Lexicon, work: Work, start: int, end: int) -> int:
     """A character outside the vocabulary becomes its bytes, which never merge. BPE gets the runs between them."""
     codes, count = work.codes, 0
     while start < end:
         stop = start
         while stop < end:
             codes[stop] = _MARKER if codes[stop] == _SPACE else codes[stop]
-            found = whole_piece(vocabulary, codes, stop, stop + 1)
+            found = whole_piece(lexicon, codes, stop, stop + 1)
             if found < 0:
                 break
             codes[stop], stop = found, stop + 1
         if stop > start:
-            count = bpe(vocabulary, work, start, stop, count)
+            count = bpe(lexicon, work, start, stop, count)
         if stop == end or count < 0:
             break
         code, start = codes[stop] + 0, stop + 1
         width = _width(code)
         for index in range(width):
-            work.ids[count] = vocabulary.byte_ids[_byte(code, width, index)]
+            work.ids[count] = lexicon.byte_ids[_byte(code, width, index)]
             work.firsts[count], work.stops[count] = stop, start
             count += 1
     return count
@@ -279,25 +279,25 @@ def place(rules: Rules, work: Work, count: int, first: bool) -> None:
 
 @helper
 def spell(
-    rules: Rules, vocabulary: Vocabulary, work: Work, wanted: Pointer, data: Pointer, start: int, size: int, first: bool
+    rules: Rules, lexicon: Lexicon, work: Work, wanted: Pointer, data: Pointer, start: int, size: int, first: bool
 ) -> tuple[int, int]:
     """Tokenize the `size` bytes at `start`, which are a text's `first` word or a later one, into `work`.
 
     Returns the numbers of tokens and of characters. The first is DELEGATE if the tables do not settle the word.
     """
-    end, length = _normalize(rules, vocabulary, work, wanted, data, start, start + size)
+    end, length = _normalize(rules, lexicon, work, wanted, data, start, start + size)
     if end == DELEGATE:
         return DELEGATE, length
-    if vocabulary.model == BYTE_BPE or vocabulary.model == CHARACTER_BPE:
+    if lexicon.model == BYTE_BPE or lexicon.model == CHARACTER_BPE:
         work.codes[0], work.kinds[0], work.sources[0] = _SPACE, abc.BLANK, 0
         spaced = work.codes[1] == _SPACE or work.kinds[1] == abc.OPENER
         at = 0 if first and rules.prefixes_first and (rules.prefixes_spaces or not spaced) else 1
-        if vocabulary.model == BYTE_BPE:
-            count = _split_by_pattern(rules, vocabulary, work, at, _spread_bytes(work, end))
+        if lexicon.model == BYTE_BPE:
+            count = _split_by_pattern(rules, lexicon, work, at, _spread_bytes(work, end))
         else:
-            count = _split_at_fallbacks(vocabulary, work, at, end)
+            count = _split_at_fallbacks(lexicon, work, at, end)
     elif first and rules.prefixes_first:
         count = DELEGATE  # Metaspace decides by the offsets that the normalizer leaves.
     else:
-        count = _split_by_kind(rules, vocabulary, work, end)
+        count = _split_by_kind(rules, lexicon, work, end)
     return count, length

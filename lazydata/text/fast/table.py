@@ -30,9 +30,9 @@ from lazydata.machine import (
     store32,
     table_of_zeros,
 )
+from lazydata.text.fast.lexicon import Lexicon
 from lazydata.text.fast.models import Work, warm_up
 from lazydata.text.fast.spell import Rules, place, spell
-from lazydata.text.fast.vocabulary import Vocabulary
 from lazydata.text.fast.words import FIRST, PLACED
 
 PADDING = 64  # Wide loads and stores run up to this many items past the end of the text, the arena, finds and ids.
@@ -209,7 +209,7 @@ def _search(table: Table, data: Pointer, start: int, label: int, digest: int) ->
 
 @kernel
 def resolve(
-    shared: tuple[Rules, Vocabulary, Table, Work],
+    shared: tuple[Rules, Lexicon, Table, Work],
     text: np.ndarray,
     wanted_: np.ndarray,
     words_: np.ndarray,
@@ -220,11 +220,11 @@ def resolve(
 
     Returns how many are left (or FULL), and the number of tokens in the others.
     """
-    rules, vocabulary, table, work = pointers(shared[0]), pointers(shared[1]), pointers(shared[2]), pointers(shared[3])
+    rules, lexicon, table, work = pointers(shared[0]), pointers(shared[1]), pointers(shared[2]), pointers(shared[3])
     data, wanted, words, todo, finds = pointers((text, wanted_, words_, todo_, finds_))
     left = tokens = free = room = 0
     if len(todo_) > _MANY_WORDS:
-        warm_up(vocabulary)
+        warm_up(lexicon)
     for low in range(0, len(todo_), _BATCH):
         high = min(low + _BATCH, len(todo_))
         for item in range(low, high):
@@ -239,7 +239,7 @@ def resolve(
             start, label = _word(words, word)
             record = _search(table, data, start, label, finds[word])
             if record == 0:
-                count, length = spell(rules, vocabulary, work, wanted, data, start, label >> 2, label & FIRST != 0)
+                count, length = spell(rules, lexicon, work, wanted, data, start, label >> 2, label & FIRST != 0)
                 if count < 0:
                     todo[left] = word
                     left += 1

@@ -8,12 +8,13 @@ from lazydata.jit import kernel
 from lazydata.machine import SCATTER, Pointer, helper, table_of_zeros
 from lazydata.text.fast.pipeline import BYTE_PIECES, Pipeline
 from lazydata.text.fast.trie import build_tries
+from lazydata.text.tokenizer import byte_symbols
 
 WORDPIECE, UNIGRAM, BYTE_BPE, CHARACTER_BPE = range(4)
 NO_MERGE = 1 << 62
 
 
-class Vocabulary(NamedTuple):
+class Lexicon(NamedTuple):
     model: int
     trie: Pointer
     pieces: int  # The roots of the tries: whole pieces,
@@ -31,7 +32,7 @@ class Vocabulary(NamedTuple):
     ignores_merges: bool  # A piece that is in the vocabulary is taken whole.
 
 
-def build_vocabulary(pipeline: Pipeline) -> Vocabulary:
+def build_lexicon(pipeline: Pipeline) -> Lexicon:
     model = pipeline.model
     vocab = model["vocab"]
     pieces: tuple[list[str], list[int]] = [], []
@@ -48,7 +49,7 @@ def build_vocabulary(pipeline: Pipeline) -> Vocabulary:
         continuations = [piece[len(prefix) :] for piece in tails], [vocab[piece] for piece in tails]
     else:
         kind, unknown = BYTE_BPE if pipeline.byte_level else CHARACTER_BPE, -1
-        symbols = _byte_symbols() if pipeline.byte_level else BYTE_PIECES
+        symbols = byte_symbols() if pipeline.byte_level else BYTE_PIECES
         byte_ids = np.array([vocab.get(symbol, -1) for symbol in symbols], np.int64)
         if not pipeline.byte_level:
             characters = [piece for piece in vocab if len(piece) == 1]
@@ -67,7 +68,7 @@ def build_vocabulary(pipeline: Pipeline) -> Vocabulary:
     _fill_merges(merge_table, merges, byte_ids, byte_merges)
     added_starts = np.zeros(1 << 8, np.uint8)
     added_starts[[ord(token[0]) & 0xFF for token in pipeline.added]] = 1
-    return Vocabulary(
+    return Lexicon(
         model=kind,
         trie=trie,
         pieces=roots[0],
@@ -84,12 +85,6 @@ def build_vocabulary(pipeline: Pipeline) -> Vocabulary:
         byte_merges=byte_merges,
         ignores_merges=bool(model.get("ignore_merges")),
     )
-
-
-def _byte_symbols() -> list[str]:
-    """The character that stands for each byte in a byte-level vocabulary: itself if visible, else one from 256 up."""
-    spare = iter(range(256, 512))
-    return [chr(byte if 32 < byte < 127 or (byte > 160 and byte != 173) else next(spare)) for byte in range(256)]
 
 
 @helper
