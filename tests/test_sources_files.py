@@ -75,7 +75,7 @@ def test_any_slice_of_any_format_is_the_slice_of_its_rows(tmp_path, name):
 def test_lanes_share_one_decoding_and_survive_eviction(tmp_path, monkeypatch, name, layout, strided, cache_bytes):
     calls, decode = [], layout.decode
     monkeypatch.setattr(layout, "decode", lambda self, block: calls.append(block) or decode(self, block))
-    monkeypatch.setattr("lazydata.sources.file_source._TINY_SOURCE_BYTES", 0)
+    monkeypatch.setattr("lazydata.sources.file_reader._TINY_SOURCE_BYTES", 0)
     slices = [slice(k, None, 8) if strided else slice(k * 63, k * 63 + 63) for k in range(8)]
     with closing(Session(readers=8)) as session:
         session.batch_bytes = 3000

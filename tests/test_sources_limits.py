@@ -15,7 +15,7 @@ MB = 1 << 20
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the memory cap is Linux's RLIMIT_DATA")
 
 CAPPED = """
-import json, os, resource, sys
+import gc, json, os, resource, sys
 import psutil, pyarrow as pa, pyarrow.compute as pc
 from lazydata.errors import LazyDataError
 from lazydata.sources.limits import is_too_deep
@@ -24,6 +24,7 @@ from lazydata.sources.source import make_source
 from lazydata.sources.utf8 import is_utf8
 
 is_too_deep(b"[" * 999), is_utf8(pa.array(["a"], pa.large_string()))
+gc.disable()  # A refused document's memory must not wait for the collector.
 cap = psutil.Process().memory_info().data + (int(sys.argv[1]) << 20)
 resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
 for path in sys.argv[2:]:

@@ -200,7 +200,12 @@ def served(tmp_path_factory):
     write(folder / "filtered" / "a.parquet")
     card = "configs: [{config_name: default, data_files: a.parquet, filters: [[id, '<', 5]]}]"
     (folder / "filtered" / "README.md").write_text(f"---\n{card}\n---\n")
+    (folder / "nested").mkdir()
+    (folder / "nested" / "a.json").write_text(json.dumps({"rows": ROWS[:4], "others": ROWS[4:6]}))
+    card = "configs: [{config_name: default, data_files: a.json, field: rows}]"
+    (folder / "nested" / "README.md").write_text(f"---\n{card}\n---\n")
     with StandinHub(page_size=2) as hub:
+        hub.add_repo("org/nested", folder / "nested")
         hub.add_repo("org/filtered", folder / "filtered")
         commit = hub.add_repo("org/wiki", {"bn": folder / "bn", "de": folder / "bn"})
         hub.add_repo("org/plain", folder / "en")
@@ -233,6 +238,8 @@ def served(tmp_path_factory):
             "partial": {"what": "org/converted", "config": "en"},
             "converted config": {"what": "org/converted"},
             "filtered": {"what": "org/filtered"},
+            "card's field": {"what": "org/nested"},
+            "own field": {"what": "org/nested", "field": "others"},
             "file": {"what": "folder/a.parquet"},
         }
         yield hub, json.loads(hub.run(CLIENT, json.dumps(cases)))
@@ -248,6 +255,10 @@ def test_hub_splits_are_read_at_one_commit(served):
     assert fetches == [
         f"/datasets/org/wiki/resolve/{hub.repos['org/wiki'].commit}/bn/train-{i}.parquet" for i in range(5)
     ]
+
+
+def test_a_cards_field_names_the_rows_unless_the_user_does(served):
+    assert (served[1]["card's field"], served[1]["own field"]) == (ROWS[:4], ROWS[4:6])
 
 
 def test_nothing_goes_where_it_should_not(served):

@@ -334,8 +334,14 @@ def test_a_failed_write_leaves_the_old_file_alone(tmp_path, bad, cause):
     assert list(tmp_path.iterdir()) == [path] and rows(path) == [{"a": [7]}]
 
 
-@pytest.mark.parametrize("name", ["missing/a.tfrecord", "a.tfrecord.zlib", "."])
+@pytest.mark.parametrize("name", ["missing/a.tfrecord", "a.tfrecord.zlib", "a.tfrecord.xz", "."])
 def test_unusable_targets_are_refused(tmp_path, name):
     with pytest.raises(ld.LazyDataError, match=tmp_path.name):
         write_tfrecord(tmp_path / name, [])
     assert not list(tmp_path.iterdir())
+
+
+def test_a_target_below_a_file_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(ld.LazyDataError, match="check that its folder exists"):
+        write_tfrecord(tmp_path / "file" / "a.tfrecord", [])

@@ -62,8 +62,9 @@ class MedicalCorpus(Dataset):
         file = bisect_right(self._starts, index) - 1
         store, row = self._stores[file], index - self._starts[file]
         stored = store[row]
+        bounds = np.array([0, len(stored)], np.int64)
         ids, suffixes = resolve_suffixes(
-            stored, np.array([0, len(stored)]), self._tokenizer, self._vocabulary.size, f"row {row} of {store.path!r}"
+            stored, bounds, self._tokenizer, self._vocabulary.size, f"row {row} of {store.path!r}"
         )
         is_suffix = self._vocabulary.token_traits(ids) & WORD_START == 0
         is_suffix[suffixes] = True
@@ -117,7 +118,7 @@ class DataCollatorForErnieHealth:
     def _flatten(self, data: Sequence[Any]) -> tuple[NDArray[np.int32], NDArray[np.uint8], NDArray[np.int64]]:
         if not len(data) or any(len(item) != 2 or np.shape(item[0]) != np.shape(item[1]) for item in data):
             raise LazyDataError("the collator needs pairs of ids and is_suffix, equally long; pass MedicalCorpus items")
-        bounds = np.cumsum([0, *(len(ids) for ids, _ in data)])
+        bounds = np.cumsum([0, *(len(ids) for ids, _ in data)], dtype=np.int64)
         ids, is_suffix = (np.concatenate(part).astype(np.int64) for part in zip(*data, strict=True))
         if len(wrong := ids[(ids < 0) | (ids >= len(self._specials))]):
             raise LazyDataError(

@@ -229,6 +229,14 @@ def _tokenizer(config: QADataConfig) -> Any:
             f"vocab_file={config.vocab_file!r} is not a file; name a vocab.txt or a SentencePiece model, "
             "or pass tokenizer= to write_records"
         )
+    if config.tokenization == "SentencePiece":
+        try:
+            import google.protobuf  # noqa: F401
+            import sentencepiece  # noqa: F401
+        except ImportError:
+            raise LazyDataError(
+                'a SentencePiece model needs sentencepiece and protobuf; run: pip install "lazydata[sentencepiece]"'
+            ) from None
     kind = kinds[config.tokenization]
     # transformers finds a vocabulary by its name in a folder, and would prefer a tokenizer.json beside it.
     with tempfile.TemporaryDirectory() as folder:

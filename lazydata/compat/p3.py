@@ -2,18 +2,16 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError
-from lazydata.sources.files import is_url, shown
+from lazydata.sources.files import shown
 from lazydata.sources.listing import files_in
 from lazydata.sources.seqio import cached_tasks
-from lazydata.sources.session import Session
-from lazydata.sources.source import make_source
+from lazydata.sources.source import location_of, make_source, read_in_order
 
 __all__ = ["find_task_splits_and_features", "load_cached_task"]
 
@@ -24,7 +22,7 @@ def find_task_splits_and_features(path: str | os.PathLike[str]) -> dict[str, dic
     A task is named by its path inside the folder. Empty splits, and tasks that have no others, are left out. A missing
     shard is an error, and so are splits with different features.
     """
-    folder = _folder(path)
+    folder = location_of(path)
     found = {}
     for inside, task in cached_tasks(folder, files_in(folder)).items():
         if not task.is_complete or not (splits := task.splits()):
@@ -44,7 +42,7 @@ def find_task_splits_and_features(path: str | os.PathLike[str]) -> dict[str, dic
 
 def load_cached_task(cache_dir: str | os.PathLike[str], split: str) -> "CachedExamples":
     """The examples of one split of a task, shard after shard."""
-    return CachedExamples(_folder(cache_dir), split)
+    return CachedExamples(location_of(cache_dir), split)  # Absolute, so that a typo is not looked up on the Hub.
 
 
 class CachedExamples:
@@ -60,22 +58,15 @@ class CachedExamples:
         return self._count
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for batch in self._batches():
+        for batch in read_in_order(self._source):
             yield from batch.to_pylist()
 
     def as_numpy_iterator(self) -> Iterator[dict[str, Any]]:
         """As in `tf.data`: NumPy arrays and scalars, and text as bytes. Rows of unequal length are an object array."""
-        for batch in self._batches():
+        for batch in read_in_order(self._source):
             names = batch.schema.names
             for values in zip(*map(_numpy, batch.columns), strict=True):
                 yield dict(zip(names, values, strict=True))
-
-    def _batches(self) -> Iterator[pa.RecordBatch]:
-        with closing(Session()) as session:
-            reader = self._source.open(session, None)
-            for file in range(reader.file_count):
-                for block in range(len(reader.blocks(file))):
-                    yield from reader.read(file, block, slice(0, None, 1))
 
 
 def _numpy(column: pa.Array) -> np.ndarray:
@@ -88,9 +79,3 @@ def _numpy(column: pa.Array) -> np.ndarray:
     if pa.types.is_list(column.type.value_type):
         rows = [np.stack(list(row)) if len({item.shape for item in row}) == 1 else row for row in rows]
     return np.fromiter(rows, object, len(column))
-
-
-def _folder(path: str | os.PathLike[str]) -> str:
-    """Absolute, so that a mistyped `data/task` is not looked up on the Hub."""
-    location = os.fspath(path)
-    return location if is_url(location) else os.path.abspath(os.path.expanduser(location))

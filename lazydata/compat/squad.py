@@ -17,7 +17,7 @@ from lazydata.errors import LazyDataError, whole_number
 from lazydata.sources.files import Handle
 from lazydata.sources.http import probe
 from lazydata.sources.session import MB, Session
-from lazydata.sources.source import make_source
+from lazydata.sources.source import make_source, read_in_order
 from lazydata.tasks.windows import max_context_windows, window_spans
 from lazydata.text.encoder import Encoder
 
@@ -97,10 +97,8 @@ def _tables(tokenizer: Any, size: int) -> tuple[Encoder, np.ndarray]:
 
 
 def _rows(path: str | os.PathLike[str], format: str | None = None) -> list[dict[str, Any]]:
-    with closing(Session()) as session:
-        reader = make_source(path, format=format).open(session, ["id", "question", "context", "answers"])
-        blocks = [(file, block) for file in range(reader.file_count) for block in range(len(reader.blocks(file)))]
-        return [row for block in blocks for batch in reader.read(*block, slice(None)) for row in batch.to_pylist()]
+    batches = read_in_order(make_source(path, format=format), ["id", "question", "context", "answers"])
+    return [row for batch in batches for row in batch.to_pylist()]
 
 
 def _cached_dev_set() -> Path:

@@ -108,9 +108,9 @@ def _faults(column: pa.Array, name: str) -> Iterator[tuple[int, str]]:
     if column.type == pa.large_string() and column.nbytes > MAX_DOCUMENT_BYTES:
         sizes = pc.binary_length(column).fill_null(0).to_pylist()
         yield from ((row, TOO_LARGE) for row, size in enumerate(sizes) if size > MAX_DOCUMENT_BYTES)
-    if not is_valid(column):
+    if not has_only_utf8(column):
         for row in range(len(column)):
-            if not is_valid(pa.concat_arrays([column[row : row + 1]])):
+            if not has_only_utf8(pa.concat_arrays([column[row : row + 1]])):
                 yield row, f"column {name!r} is not valid UTF-8; convert the data to UTF-8 or remove the row"
 
 
@@ -118,7 +118,7 @@ def _widened(column: pa.Array) -> pa.Array:
     return column.cast(pa.large_string()) if isinstance(column, pa.StringArray | pa.StringViewArray) else column
 
 
-def is_valid(column: pa.Array) -> bool:
+def has_only_utf8(column: pa.Array) -> bool:
     """Whether all the text in a column, at any depth, is UTF-8."""
     column = _widened(column)
     if column.type == pa.large_string():

@@ -13,7 +13,7 @@ from lazydata.sources.files import Handle, shown
 from lazydata.sources.lines import NOT_UTF8
 from lazydata.sources.session import KB
 
-logger = logging.getLogger("lazydata")
+_log = logging.getLogger("lazydata")
 
 _DELIMITERS = ",;\t|"
 _HEAD_BYTES, _HEAD_ROWS = 256 * KB, 50
@@ -79,7 +79,7 @@ def find_header(
     if re.search("[\0\udc80-\udcff]", "".join(rows[index].cells)):
         raise LazyDataError(f"{file}: the header is {NOT_UTF8}")
     if index:
-        logger.warning("%s: leaving out %d rows above the header; skip_lines= overrides this", file, index)
+        _log.warning("%s: leaving out %d rows above the header; skip_lines= overrides this", file, index)
     return Header(dialect, _names(rows[index:]), rows[index].end)
 
 

@@ -23,7 +23,7 @@ from lazydata.sources.files import File, Range, is_http, shown
 from lazydata.sources.formats import format_of
 from lazydata.sources.session import KB, MB
 
-logger = logging.getLogger("lazydata")
+_log = logging.getLogger("lazydata")
 
 # An entry is verified whole, so none crosses a multiple of this.
 _ENTRY_BYTES = MB
@@ -113,6 +113,8 @@ class DiskCache:
         used = int.from_bytes(count) if count else None
         if used is None or used + size > self._max_bytes:
             used = self._evict(min(int(self._max_bytes * _FULL_AFTER_EVICTION), self._max_bytes - size))
+        if used + size > self._max_bytes:
+            return False
         count = (used + size).to_bytes(8)
         with path.open("r+b") as stream:
             stream.write(count + _checksum(path, count))
@@ -132,8 +134,9 @@ class DiskCache:
         for _, size, path in sorted(entries):
             if used <= target:
                 break
-            Path(path).unlink(missing_ok=True)
-            used -= size
+            with contextlib.suppress(PermissionError):  # Windows keeps a file that someone is reading.
+                Path(path).unlink(missing_ok=True)
+                used -= size
         for folder in folders:
             with contextlib.suppress(OSError):  # Only the empty ones go.
                 folder.rmdir()
@@ -190,4 +193,4 @@ def _on_disk(size: int) -> int:
 
 @lru_cache(maxsize=64)
 def _warn_once(message: str) -> None:
-    logger.warning("%s", message)
+    _log.warning("%s", message)

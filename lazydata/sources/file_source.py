@@ -1,35 +1,22 @@
-"""A source made of files, and its reader."""
+"""A source made of files: which they are, and the format of each."""
 
 import hashlib
 import json
-import logging
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from functools import partial
-from typing import Any, Protocol, cast
-from weakref import WeakValueDictionary
-
-import pyarrow as pa
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any, Protocol
 
 from lazydata.errors import LazyDataError
-from lazydata.sources.columns import Columns, MissingColumn
-from lazydata.sources.damage import Damage, budget, damaged, is_malformed, over_budget, refuse_stand_in, skip
-from lazydata.sources.files import File, Handle, Range, is_url, noting_hints, shown
+from lazydata.sources.columns import Columns
+from lazydata.sources.file_reader import FileReader
+from lazydata.sources.files import File, Handle, shown
 from lazydata.sources.formats import FORMATS, FileLayout, format_of
-from lazydata.sources.lookout import Lookout
 from lazydata.sources.policy import Policy
 from lazydata.sources.seqio import Shard
 from lazydata.sources.seqio_features import SeqioLayout
-from lazydata.sources.session import KB, MB, Session
-from lazydata.sources.sharing import SharedBlock
+from lazydata.sources.session import Session
 
-# A source this small comes round again so soon that its decoded rows are worth keeping.
-_TINY_SOURCE_BYTES = 2 * MB
 _FOOTERS_AHEAD = 16
-# These two decide which rows a damaged source gives, and whether it is within its budget.
-_SKIPPING_BATCH_BYTES = 256 * KB
-_BUDGET_FILES = 256
 
 
 class Origin(Protocol):
@@ -42,6 +29,9 @@ class Origin(Protocol):
     def has_revisions(self) -> bool: ...
 
     def resolve(self) -> list[File]: ...
+
+    def format_options(self) -> dict[str, Any]:
+        """Those that the data declares for itself. The user's take precedence."""
 
 
 class FileSource:
@@ -65,6 +55,7 @@ class FileSource:
             files = self._origin.resolve()
             for file in files:
                 self._format_of(file)
+            self._options = self._origin.format_options() | self._options
             self._files = files
         return self._files
 
@@ -98,7 +89,7 @@ class FileSource:
                     reader.prefetch(later, None)
             return total
 
-    def open(self, session: Session, columns: Sequence[str] | None) -> "FileReader":
+    def open(self, session: Session, columns: Sequence[str] | None) -> FileReader:
         narrowed = self._columns.narrow(columns, self.name)
         if not self._files:
             session.call(lambda: self.files)
@@ -123,196 +114,3 @@ class FileSource:
                 f"if it is one of {list(FORMATS)}, pass that as format="
             )
         return format
-
-
-class _SkippingSession:
-    """A session with a fixed batch size. A decoder that fails loses the batch it was on, which must not vary."""
-
-    batch_bytes = _SKIPPING_BATCH_BYTES
-
-    def __init__(self, session: Session) -> None:
-        self._session = session
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._session, name)
-
-
-class FileReader:
-    def __init__(self, source: FileSource, session: Session, columns: Columns) -> None:
-        self._source = source
-        self._session = session
-        self.columns = columns
-        self._files = source.files
-        self._remote = any(is_url(file.location) for file in self._files)
-        self._tiny = sum(file.size for file in self._files) <= _TINY_SOURCE_BYTES
-        # A block lives for as long as a lane reads it or the cache holds one of its batches.
-        self._shared: WeakValueDictionary[tuple[int, int], SharedBlock] = WeakValueDictionary()
-        self._lock = threading.Lock()
-        self._skips = source.policy.on_error == "skip"
-        self._unopenable: dict[int, Damage | None] = {}
-        self._shortened: set[tuple[int, int]] = set()  # Blocks whose rows no longer have their stored numbers.
-        self._shard_rows: dict[int, dict[int, int]] = {}
-        self._shards_read = 0
-
-    @property
-    def file_count(self) -> int:
-        return len(self._files)
-
-    def blocks(self, file: int) -> Sequence[int | None]:
-        if not (damage := self._damage_at_opening(file)):
-            return self._layout(file).blocks
-        # Counting only the files that this process has met would make the budget depend on its lanes.
-        group = range(file - file % _BUDGET_FILES, file + 1)
-        allowed = self._source.policy.max_errors
-        if len(group) > allowed and sum(self._damage_at_opening(other) is not None for other in group) > allowed:
-            raise over_budget(self._handle(file), damage, f"files among {len(group)}")
-        skip(self._handle(file), damage, "files")
-        return []
-
-    def read(self, file: int, block: int, rows: slice) -> Iterator[pa.RecordBatch]:
-        layout = self._layout(file)
-        with self._lock:
-            shared = self._shared.get((file, block))
-            if shared is None:
-                shared = self._shared[file, block] = SharedBlock(
-                    self._session,
-                    partial(self._decode, file, block),
-                    name=shown(self._files[file].location),
-                    rows=None if self._skips else layout.blocks[block],
-                    decoder_bytes=layout.decoder_bytes(block),
-                    keep=self._tiny,
-                )
-        return shared.read(rows)
-
-    def prefetch(self, file: int, block: int | None) -> None:
-        reached = (self, file) in self._session.layouts if block is None else (file, block) in self._shared
-        # The system reads ahead in local files by itself.
-        if not reached and file < len(self._files) and is_url(self._files[file].location):
-            self._session.read_ahead(partial(self._prefetch, file, block))
-
-    def follow(self, coming: Iterator[Sequence[tuple[int, int]]]) -> Callable[[int], None]:
-        if not self._remote:
-            return lambda turn: None
-        return Lookout(self._session, coming, self._plan).reach
-
-    def locate(self, file: int, block: int, row: int) -> str:
-        later = " or later, as rows of its block were skipped" if (file, block) in self._shortened else ""
-        return f"{shown(self._files[file].location)}, {self._place(file, block, row)}{later}"
-
-    def _place(self, file: int, block: int, row: int) -> str:
-        try:
-            with self.naming(file):
-                return self._layout(file).locate(block, row)
-        except LazyDataError:  # This is called to explain an error, which a second one must not hide.
-            return f"row {row} of block {block}"
-
-    def _prefetch(self, file: int, block: int | None) -> None:
-        layout = self._layout(file)
-        if block is not None:
-            layout.prefetch(block)
-
-    def _handle(self, file: int) -> Handle:
-        session = cast(Session, _SkippingSession(self._session)) if self._skips else self._session
-        return Handle(self._files[file], session, self._source.policy)
-
-    def _plan(self, file: int, block: int) -> list[tuple[Handle, Range]]:
-        with noting_hints() as noted:
-            if (file, block) not in self._shared and is_url(self._files[file].location):
-                self._prefetch(file, block)
-        return noted
-
-    def _layout(self, file: int) -> FileLayout:
-        self._session.check()
-        return self._session.layouts.load((self, file), partial(self._open, file), lambda layout: layout.nbytes)
-
-    def _open(self, file: int) -> FileLayout:
-        handle = self._handle(file)
-        try:
-            with self.naming(file), budget(set()):
-                if not self._source.shows_stand_ins(handle.file):
-                    refuse_stand_in(handle)
-                return self._source.layout(handle, self.columns)
-        except Damage:
-            with self.naming(file):
-                refuse_stand_in(handle)
-            raise
-
-    def _damage_at_opening(self, file: int) -> Damage | None:
-        """The reason to skip a whole file, if there is one."""
-        if self._skips and file not in self._unopenable:
-            try:
-                self._layout(file)
-                self._unopenable[file] = None
-            except Damage as damage:
-                self._unopenable[file] = Damage(str(damage))  # Without its traceback, which holds the bytes read.
-        return self._unopenable.get(file)
-
-    def _decode(self, file: int, block: int) -> Iterator[pa.RecordBatch]:
-        handle, layout = self._handle(file), self._layout(file)
-        places: set[str] = set()
-        row = 0
-
-        def bad_row(index: int, cause: str) -> None:
-            damaged(handle, self._place(file, block, row + index), cause)
-
-        def decoded() -> Iterator[pa.RecordBatch]:
-            nonlocal row
-            try:
-                with self.naming(file, lambda: f"{self._place(file, block, row)} or later"):
-                    for batch in layout.decode(block):
-                        handle.file.check_unchanged()
-                        delivered = self.columns.deliver(batch, bad_row)
-                        row += len(batch)
-                        yield delivered
-            except Damage as damage:
-                skip(handle, damage, "blocks")
-
-        batches = decoded()
-        while True:
-            # The next step may run on another thread, so the budget is entered for each.
-            with budget(places):
-                batch = next(batches, None)
-            if batch is None:
-                break
-            if places:
-                self._shortened.add((file, block))
-            yield batch
-        if isinstance(handle.file, Shard):
-            self._tally_shard(file, block, row, len(layout.blocks))
-
-    def _tally_shard(self, file: int, block: int, rows: int, block_count: int) -> None:
-        """A shard cut between two records is well formed. Only the total of its whole split can tell."""
-        with self._lock:
-            blocks = self._shard_rows.setdefault(file, {})
-            if block in blocks:
-                return
-            blocks[block] = rows
-            self._shards_read += len(blocks) == block_count
-            if self._shards_read < len(self._files):
-                return
-        found = sum(sum(blocks.values()) for blocks in self._shard_rows.values())
-        if found < (declared := self._source.count() or 0):
-            logging.getLogger("lazydata").warning(
-                "source %s gave %d records, but its stats file declares %d; a shard may be cut short, so copy it again",
-                *(self._source.name, found, declared),
-            )
-
-    @contextmanager
-    def naming(self, file: int, where: Callable[[], str] | None = None) -> Iterator[None]:
-        """Turns what a format or a store raises into an error that names the source and the file."""
-        try:
-            yield
-        except MissingColumn as error:
-            raise LazyDataError(f"source {self._source.name} (file {self._files[file].name!r}) {error}") from None
-        except Exception as error:
-            if not (is_malformed(error) or isinstance(error, OSError | pa.ArrowException)):
-                raise
-            self._session.check()
-            place = shown(self._files[file].location) + (f", {where()}" if where else "")
-            failure = f"cannot read {place}: {str(error).strip()!r}"
-            if not is_malformed(error):
-                raise LazyDataError(f"{failure}; check that it exists and that you may read it") from error
-            raise Damage(
-                f"{failure}; if it is cut short or damaged, replace it or pass on_error='skip'; "
-                "if its name hides its format, pass format="
-            ) from error

@@ -6,7 +6,7 @@ import os
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -158,7 +158,7 @@ class Handle:
         return self.session.http.read(self.file, start, stop, self.policy.patience)
 
     def _pieces(self, plan: Iterable[Range]) -> list[Range]:
-        return pieces(((start, min(stop, self.file.size)) for start, stop in plan), self.session.request_bytes)
+        return _requests_for(((start, min(stop, self.file.size)) for start, stop in plan), self.session.request_bytes)
 
 
 @contextmanager
@@ -175,7 +175,13 @@ def store_errors(location: str) -> Iterator[None]:
         ) from error
 
 
-def pieces(ranges: Iterable[Range], request_bytes: int) -> list[Range]:
+def read_metadata(file: File) -> bytes:
+    """All the stored bytes of a small file."""
+    with store_errors(file.location), closing(Session()) as session, Handle(file, session).open() as stored:
+        return bytes(stored.read(file.size))
+
+
+def _requests_for(ranges: Iterable[Range], request_bytes: int) -> list[Range]:
     """Requests that cover `ranges`: neighbours are merged, and long runs are cut evenly near `request_bytes`."""
     runs: list[list[int]] = []
     for start, stop in sorted(ranges):

@@ -134,7 +134,7 @@ _OPTION_VALUES: dict[str, tuple[Callable[[Any], object], str]] = {
     "field": (_is_name, "the top-level key that holds the list of rows"),
     "unit": (UNITS.__contains__, f"one of {list(UNITS)}"),
     "delimiter": (
-        lambda value: _is_name(value) and re.fullmatch(r"[\x01-\t -!#-~\x1c-\x1f]", value),
+        lambda value: _is_name(value) and re.fullmatch(r"[\x01-\t\x1c-!#-~]", value),
         "one ASCII character other than a quote or a line break",
     ),
     "quoted": (lambda value: isinstance(value, bool), "True or False"),

@@ -24,7 +24,7 @@ from lazydata.sources.policy import Policy
 from lazydata.sources.session import KB, MB, THREAD_NAME, Session
 
 T = TypeVar("T")
-logger = logging.getLogger("lazydata")
+_log = logging.getLogger("lazydata")
 # The client logs each URL in full, and a signed one is a credential.
 logging.getLogger("httpx2").addFilter(lambda record: record.threadName != THREAD_NAME)
 
@@ -80,7 +80,7 @@ def retry(
         session.check()
         session.count("retries")
         if state.attempt_number == 1 and failing.enter_context(session.incident()):
-            logger.warning("%s: %s; retrying", subject, failure(state))
+            _log.warning("%s: %s; retrying", subject, failure(state))
 
     try:
         return tenacity.Retrying(

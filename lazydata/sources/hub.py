@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazydata.errors import LazyDataError
 from lazydata.sources.files import File
@@ -24,8 +24,14 @@ _CONVERTED = re.compile(
 )
 _lock = threading.RLock()
 _builders: dict[tuple[Any, ...], Any] = {}
-_conversions: dict[tuple[Any, ...], tuple[str, dict[str, int]]] = {}
-_resolved: dict["HubSplit", tuple[str, list[File]]] = {}
+_trees: dict[tuple[Any, ...], tuple[str, dict[str, int]]] = {}
+_resolved: dict["HubSplit", "_Resolution"] = {}
+
+
+class _Resolution(NamedTuple):
+    commit: str
+    files: list[File]
+    format_options: dict[str, Any]
 
 
 def _renew_lock() -> None:
@@ -55,12 +61,15 @@ class HubSplit:
         return f"{self.repo}:{self.config}" if self.config else self.repo
 
     def resolve(self) -> list[File]:
-        return self._resolution()[1]
+        return self._resolution().files
+
+    def format_options(self) -> dict[str, Any]:
+        return self._resolution().format_options
 
     def commit(self) -> str:
-        return self._resolution()[0]
+        return self._resolution().commit
 
-    def _resolution(self) -> tuple[str, list[File]]:
+    def _resolution(self) -> _Resolution:
         from lazydata.sources.http import retry
 
         with _lock, contextlib.closing(Session()) as session:
@@ -69,7 +78,7 @@ class HubSplit:
                 _resolved[self] = retry(self._attempt, subject, session, patience=patience, first_contact=True)
             return _resolved[self]
 
-    def _attempt(self) -> tuple[str, list[File]]:
+    def _attempt(self) -> _Resolution:
         try:
             return self._find()
         except LazyDataError:
@@ -77,8 +86,8 @@ class HubSplit:
         except Exception as error:  # `datasets` raises a dozen built-in types.
             raise self._explain(error) from None
 
-    def _find(self) -> tuple[str, list[File]]:
-        """The commit and the files. A conversion has no card, so `datasets` does not know its configs."""
+    def _find(self) -> _Resolution:
+        """A conversion has no card, so `datasets` does not know its configs."""
         if self.revision == _CONVERSION:
             return self._converted(_CONVERSION)
         try:
@@ -89,7 +98,8 @@ class HubSplit:
             if "BuilderConfig" in str(error) and self.revision and self._is_conversion(self.revision):
                 return self._converted(self.revision)
             raise
-        return str(builder.hash), self._list(builder)
+        rows_key = getattr(builder.config, "field", None)
+        return _Resolution(str(builder.hash), self._list(builder), {"field": str(rows_key)} if rows_key else {})
 
     def _is_conversion(self, revision: str) -> bool:
         paths = self._tree(revision)[1]
@@ -101,17 +111,17 @@ class HubSplit:
         from huggingface_hub.errors import RevisionNotFoundError
 
         key = self.repo, revision, self.token
-        if key not in _conversions:
+        if key not in _trees:
             api = HfApi(token=self.token)
             try:
                 commit = str(api.dataset_info(self.repo, revision=revision, expand=["sha"]).sha)
             except RevisionNotFoundError:
                 return revision, {}
             entries = api.list_repo_tree(self.repo, repo_type="dataset", revision=commit, recursive=True)
-            _conversions[key] = commit, {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
-        return _conversions[key]
+            _trees[key] = commit, {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+        return _trees[key]
 
-    def _converted(self, revision: str) -> tuple[str, list[File]]:
+    def _converted(self, revision: str) -> _Resolution:
         commit, sizes = self._tree(revision)
         found = list(filter(None, map(_CONVERTED.fullmatch, sorted(sizes))))
         if not found:
@@ -128,7 +138,7 @@ class HubSplit:
         if not ours:
             raise self._no_such_split({match["split"] for match in found})
         if whole := [match[0] for match in ours if not match["partial"]]:
-            return commit, self._files(commit, whole, sizes)
+            return _Resolution(commit, self._files(commit, whole, sizes), {})
         raise LazyDataError(
             f"the Hub has converted only the beginning of {self.name} to Parquet, and lazydata runs no loading "
             f"script; to read that part, pass 'hf://datasets/{self.repo}@{_CONVERSION}/{config}/partial-{self.split}*/*'"
@@ -172,12 +182,11 @@ class HubSplit:
         splits = builder.config.data_files
         if self.split not in splits:
             raise self._no_such_split(splits)
-        for option in "field", "filters":
-            if getattr(builder.config, option, None):
-                raise LazyDataError(
-                    f"the card of {self.name} chooses its rows with {option!r}, which lazydata does not apply; "
-                    "pass the result of datasets.load_dataset(..., streaming=True) as the source"
-                )
+        if getattr(builder.config, "filters", None):
+            raise LazyDataError(
+                f"the card of {self.name} chooses its rows with 'filters', which lazydata does not apply; "
+                "pass the result of datasets.load_dataset(..., streaming=True) as the source"
+            )
         endpoint = datasets.config.HF_ENDPOINT
         filesystem: Any = HfFileSystem(endpoint=endpoint, token=self.token)
         prefix = f"hf://datasets/{self.repo}@{builder.hash}/"

@@ -6,15 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from lazydata.sources.columns import is_valid, require
+from lazydata.sources.columns import has_only_utf8, require
 from lazydata.sources.damage import damaged
 from lazydata.sources.files import Handle
 from lazydata.sources.limits import MAX_NESTING, TOO_DEEP, is_too_deep
-from lazydata.sources.lines import Lines
+from lazydata.sources.lines import Lines, line_count
 from lazydata.sources.session import KB, MB
 
 _SAMPLE_BYTES = 64 * KB
@@ -48,8 +47,7 @@ class JsonLinesLayout:
         return self._parse(block, self._handle.session.batch_bytes, read_ahead=True)
 
     def decoder_bytes(self, block: int) -> int:
-        session = self._handle.session
-        return MB + 3 * session.batch_bytes + (session.request_bytes if self._handle.remote else 0)
+        return self._lines.decoder_bytes()
 
     def prefetch(self, block: int) -> None:
         self._handle.prefetch(self._lines.plan(block))
@@ -83,7 +81,7 @@ class JsonLinesLayout:
     def _parse(self, block: int, chunk_bytes: int, *, read_ahead: bool) -> Iterator[pa.RecordBatch]:
         lines = 0
         for chunk in self._lines.chunks(block, chunk_bytes, read_ahead=read_ahead):
-            first, lines = lines, lines + int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))
+            first, lines = lines, lines + line_count(chunk)
             if not chunk or chunk.isspace():
                 continue
             try:
@@ -91,7 +89,7 @@ class JsonLinesLayout:
             except (pa.ArrowInvalid, pa.ArrowNotImplementedError, UnicodeError):
                 # Arrow names no line, and also refuses harmless things such as an unused column of mixed types.
                 table = _parse_by_line(chunk, self._schema, self._columns, partial(self._bad_line, block, first))
-            if self._handle.policy.on_error == "skip" and not all(map(_is_valid, table.columns)):
+            if self._handle.policy.on_error == "skip" and not _has_only_utf8(table):
                 # Found later, on delivery, bad text could not be given its line: others may have been left out.
                 table = _parse_by_line(chunk, self._schema, self._columns, partial(self._bad_line, block, first))
             yield from filter(len, _with_columns(table, self._columns).to_batches())
@@ -100,8 +98,8 @@ class JsonLinesLayout:
         damaged(self._handle, self._lines.locate(block, first_line + number), cause)
 
 
-def _is_valid(column: pa.ChunkedArray) -> bool:
-    return all(map(is_valid, column.chunks))
+def _has_only_utf8(table: pa.Table) -> bool:
+    return all(has_only_utf8(chunk) for column in table.columns for chunk in column.chunks)
 
 
 def _parse_with_arrow(chunk: bytes, schema: pa.Schema, columns: Sequence[str] | None) -> pa.Table:

@@ -4,6 +4,7 @@ import codecs
 import sys
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 
 from lazydata.sources.damage import Damage
@@ -73,6 +74,7 @@ class Lines:
     def _check_size(self, parts: list[bytes | memoryview], stop: int) -> None:
         """`parts` is the beginning of a line, up to byte `stop`."""
         if (size := sum(map(len, parts))) > MAX_DOCUMENT_BYTES:
+            parts.clear()  # The error's traceback would hold them until the garbage collector runs.
             raise Damage.at(self._handle, self.locate_byte(stop - size), TOO_LARGE)
 
     def _chunks(self, block: int, chunk_bytes: int, plan: list[Range]) -> Iterator[bytes]:
@@ -104,6 +106,11 @@ class Lines:
                     break
         if partial:
             yield b"".join(partial)
+
+
+def line_count(chunk: bytes) -> int:
+    """The number of line breaks, found faster than by `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))
 
 
 def ill_formed(texts: pa.Array) -> list[int]:

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from lazydata.errors import LazyDataError
 from lazydata.sources.files import File, is_http, is_url, shown, store_errors
@@ -15,7 +16,7 @@ from lazydata.sources.saved_dataset import saved_shards
 from lazydata.sources.seqio import cached_shards
 from lazydata.sources.token_store import without_indexes
 
-logger = logging.getLogger("lazydata")
+_log = logging.getLogger("lazydata")
 
 _NOT_DATA = re.compile(
     r"(readme|licen[sc]e)(\.\w+)?|.*\.(md|crc)|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE
@@ -53,7 +54,11 @@ class Locations:
             from lazydata.sources.http import probe
 
             files += probe(urls, self.policy.patience)
-        return sorted(set(files), key=lambda file: file.location)
+        # A backslash sorts after the digits and a slash before them, and the order must be the same on every system.
+        return sorted(set(files), key=lambda file: file.location.replace(os.sep, "/"))
+
+    def format_options(self) -> dict[str, Any]:
+        return {}
 
     def _expand(self, location: str) -> list[File]:
         kind, found = _list_remote(location, self.policy) if is_url(location) else _list_local(location)
@@ -93,7 +98,7 @@ class Locations:
                 f"pass format= with one of {list(FORMATS)}"
             )
         if len(data) < len(names) and not self.format:
-            logger.warning(
+            _log.warning(
                 "%s: leaving out files of unknown or other format: %s", shown(folder), sorted({*names} - {*data})[:5]
             )
         return data
@@ -151,7 +156,7 @@ def _list_local(path: str) -> tuple[str, dict[str, File]]:
         return "missing", {}
     # Brackets in the name of a folder that exists are no pattern.
     root = os.path.dirname(path)
-    while not os.path.isdir(root):
+    while not os.path.isdir(root) and root != os.path.dirname(root):  # A drive may not exist either.
         root = os.path.dirname(root)
     matches = glob.glob(os.path.join(glob.escape(root), os.path.relpath(path, root)), recursive=True)
     return "glob", {match: file(match) for match in matches if not os.path.isdir(match)}

@@ -11,7 +11,7 @@ from lazydata.sources.columns import require
 from lazydata.sources.damage import damaged
 from lazydata.sources.files import Handle
 from lazydata.sources.limits import MAX_DOCUMENT_BYTES, TOO_LARGE
-from lazydata.sources.lines import NOT_UTF8, Lines, ill_formed
+from lazydata.sources.lines import NOT_UTF8, Lines, ill_formed, line_count
 from lazydata.sources.session import KB
 
 UNITS = ("line", "paragraph", "file")
@@ -78,9 +78,9 @@ class TextLayout:
                 else:
                     yield first, b"".join([*held, chunk[:end]])
                 held, size = [], 0
-                first = lines = lines + _line_count(chunk[:end])
+                first = lines = lines + line_count(chunk[:end])
             rest = chunk[end:]
-            lines += _line_count(rest)
+            lines += line_count(rest)
             if size <= MAX_DOCUMENT_BYTES:
                 held.append(rest)
                 size += len(rest)
@@ -109,10 +109,6 @@ class TextLayout:
     def _chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool) -> Iterator[bytes]:
         for chunk in self._lines.chunks(block, chunk_bytes, read_ahead=read_ahead):
             yield chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk
-
-
-def _line_count(chunk: bytes) -> int:
-    return int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))
 
 
 def _blanked_to_gap(chunk: bytes) -> bytes:

@@ -26,8 +26,7 @@ class Policy:
     def __post_init__(self) -> None:
         if self.on_error not in ("raise", "skip"):
             raise LazyDataError(f"on_error={self.on_error!r} is not known; use 'raise' or 'skip'")
-        if not isinstance(self.patience, Real) or not float(self.patience) >= 0:
-            raise LazyDataError(f"patience={self.patience!r} is not usable; pass a number of seconds")
+        check_patience(self.patience)
         if not isinstance(self.cache, str | os.PathLike | None) or self.cache == "":
             raise LazyDataError(f"cache={self.cache!r} is not usable; pass the path of a folder")
         if not isinstance(self.storage_options, Mapping | None):
@@ -37,3 +36,8 @@ class Policy:
 
 
 POLICY_OPTIONS = tuple(option.name for option in fields(Policy))
+
+
+def check_patience(seconds: object) -> None:
+    if not isinstance(seconds, Real) or not float(seconds) >= 0:
+        raise LazyDataError(f"patience={seconds!r} is not usable; pass a number of seconds")

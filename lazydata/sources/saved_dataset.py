@@ -2,11 +2,9 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import closing
 
 from lazydata.errors import LazyDataError
-from lazydata.sources.files import File, Handle, shown
-from lazydata.sources.session import Session
+from lazydata.sources.files import File, read_metadata, shown
 
 
 def saved_shards(folder: str, found: Mapping[str, File], split: str) -> list[File] | None:
@@ -18,8 +16,7 @@ def saved_shards(folder: str, found: Mapping[str, File], split: str) -> list[Fil
         raise LazyDataError(f"{shown(folder)} has no split {split!r}; pass split= with one of {splits}")
     if state is None or not (prefix or "dataset_info.json" in found):
         return None
-    with closing(Session()) as session, Handle(state, session).open() as stored:
-        text = stored.read(state.size)
+    text = read_metadata(state)
     try:
         names = [prefix + entry["filename"] for entry in json.loads(text)["_data_files"]]
     except (ValueError, LookupError, TypeError, RecursionError):

@@ -4,13 +4,11 @@ import json
 import posixpath
 import re
 from collections.abc import Mapping
-from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
 from lazydata.errors import LazyDataError
-from lazydata.sources.files import File, Handle, shown, store_errors
-from lazydata.sources.session import Session
+from lazydata.sources.files import File, read_metadata, shown
 
 _MARKER = "COMPLETED"
 _METADATA = re.compile(r"(?:info|stats)\.(.+)\.json")
@@ -114,8 +112,7 @@ class CachedTask:
     def _read(self, name: str) -> dict[str, Any]:
         if (file := self.files.get(name)) is None:
             raise self._lacks(name)
-        with store_errors(file.location), closing(Session()) as session, Handle(file, session).open() as stored:
-            text = stored.read(file.size)
+        text = read_metadata(file)
         try:
             content = json.loads(text)
         except (ValueError, RecursionError) as error:

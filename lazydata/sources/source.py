@@ -3,7 +3,12 @@
 import os
 import re
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
 
 from lazydata.errors import LazyDataError
 from lazydata.rows import Source
@@ -13,6 +18,7 @@ from lazydata.sources.files import COMPRESSIONS, is_url, shown
 from lazydata.sources.formats import check_options, format_named, format_of
 from lazydata.sources.listing import Locations
 from lazydata.sources.policy import POLICY_OPTIONS, Policy
+from lazydata.sources.session import Session
 
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _OTHER_FILE_ENDINGS = (*COMPRESSIONS, ".zip", ".tar")
@@ -52,11 +58,20 @@ def make_source(
 
         origin = HubSplit(what, config, split, revision, token, policy)
         return FileSource(origin, chosen, format, format_options, policy)
-    locations = tuple(map(_location, what if isinstance(what, list | tuple) else [what]))
+    locations = tuple(map(location_of, what if isinstance(what, list | tuple) else [what]))
     if not locations:
         raise LazyDataError("the list of files is empty; check the code that made it")
     _refuse(hub_options, f"{shown(locations[0])}, which is not a Hub dataset (those are named 'owner/name')")
     return FileSource(Locations(locations, split, format, policy), chosen, format, format_options, policy)
+
+
+def read_in_order(source: Source, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+    """Every row once, file after file, without lanes."""
+    with closing(Session()) as session:
+        reader = source.open(session, columns)
+        for file in range(reader.file_count):
+            for block in range(len(reader.blocks(file))):
+                yield from reader.read(file, block, slice(None))
 
 
 def is_hub_repo(what: object) -> bool:
@@ -75,16 +90,24 @@ def _is_datasets_object(what: object) -> bool:
     )
 
 
-def _location(what: object) -> str:
+def location_of(what: object) -> str:
+    """A URL as it is, or else an absolute path."""
     location = os.fspath(what) if isinstance(what, os.PathLike) else what
+    if isinstance(location, str) and location.startswith("file://"):
+        location = _path_in(location)
     if not isinstance(location, str) or not location or "\0" in location:
         described = repr(location) if isinstance(location, str) else f"a {type(what).__name__}"
         raise LazyDataError(
             f"{described} is not a source; pass a Hub repo, a path, a glob, a URL, a list of paths or a datasets "
             "object (datasets.Dataset.from_list wraps rows, datasets.IterableDataset.from_generator a generator)"
         )
-    location = location.removeprefix("file://")
     return location if is_url(location) else os.path.abspath(os.path.expanduser(location))
+
+
+def _path_in(file_url: str) -> str:
+    """Not `urlsplit`, which would take the `?` of a glob for a query."""
+    path = unquote(re.sub("^file://(localhost(?=/))?", "", file_url), errors="surrogateescape")
+    return re.sub("^/(?=[A-Za-z]:)", "", path) if sys.platform == "win32" else path
 
 
 def _refuse(options: dict[str, Any], subject: str) -> None:

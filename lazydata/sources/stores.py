@@ -2,6 +2,7 @@
 
 import glob
 import os
+import posixpath
 import re
 import threading
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from datetime import datetime
 from fnmatch import fnmatchcase
+from importlib.metadata import metadata
 from itertools import takewhile
 from typing import Any, TypeVar
 
@@ -25,6 +27,8 @@ from lazydata.sources.session import Session
 T = TypeVar("T")
 Entry = dict[str, Any]
 
+_SCHEMES = re.compile(r"(?:^|::)([\w+.-]+)(?=://|::)")  # Those of a chain too, as in zip://*.jsonl::s3://bucket/a.zip.
+_S3_SCHEMES = ("s3", "s3a")
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "modify", "created")
 _ADDRESS_OPTIONS = ("endpoint_url", "account_name", "host", "port")
 # By name, because botocore and aiohttp are optional and their errors do not derive from Python's of the same meaning.
@@ -72,7 +76,7 @@ class Store:
                 location = before + name.lstrip("/") + tail if found else filesystem.unstrip_protocol(name)
                 inside = name.removeprefix(path).lstrip("/") if kind == "folder" else name
                 stored = Stored(self, name)
-                files[inside] = File(location, entry["size"], os.path.basename(name), _version(entry), stored=stored)
+                files[inside] = File(location, entry["size"], posixpath.basename(name), _version(entry), stored=stored)
         return kind, files
 
     def read(self, file: File, path: str, start: int, stop: int, session: Session) -> bytes:
@@ -129,20 +133,32 @@ class Stored:
 
 
 def _connect(url: str, options: dict[str, Any]) -> tuple[Any, str]:
-    scheme = re.split("://|::", url)[0]
-    is_s3 = scheme in ("s3", "s3a")
-    try:
-        fsspec.get_filesystem_class(scheme)
-    except (ImportError, ValueError) as error:
-        package = "it with `pip install 'lazydata[s3]'`" if is_s3 else "fsspec's package for it"
-        raise LazyDataError(
-            f"cannot open {shown(url)}: {error}. Check the URL's scheme, and install {package}"
-        ) from None
-    if is_s3:
+    schemes = _SCHEMES.findall(url)
+    for scheme in schemes:
+        _require_package(scheme, url)
+    if schemes and schemes[0] in _S3_SCHEMES:
         configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         options["config_kwargs"] = _S3_CONFIG | configured | options.get("config_kwargs", {})
     # An instance that others have used may remember listings that are out of date.
     return fsspec.core.url_to_fs(url, **{"skip_instance_cache": True} | options)
+
+
+def _require_package(scheme: str, url: str) -> None:
+    try:
+        fsspec.get_filesystem_class(scheme)
+    except ValueError:
+        raise LazyDataError(
+            f"cannot open {shown(url)}: fsspec does not know {scheme!r}; check the URL's scheme, or install its package"
+        ) from None
+    except ImportError as error:
+        extra = "abfs" if scheme == "az" else scheme
+        if scheme in _S3_SCHEMES:
+            remedy = 'run: pip install "lazydata[s3]"'
+        elif extra in metadata("fsspec").get_all("Provides-Extra", []):
+            remedy = f'run: pip install "fsspec[{extra}]"'
+        else:
+            remedy = f"fsspec says: {error}"
+        raise LazyDataError(f"cannot open {shown(url)}: the package for {scheme}:// is missing; {remedy}") from None
 
 
 def _entries(filesystem: Any, path: str) -> tuple[str, dict[str, Entry]]:

@@ -2,7 +2,8 @@
 
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -30,13 +31,17 @@ def write_tfrecord(path: str | os.PathLike[str], record_batches: Iterable[pa.Rec
     location, target = os.fspath(path), Path(path)
     if is_url(location):
         raise LazyDataError(f"cannot write to {shown(location)}; write a local file and upload it")
-    if target.suffix.lower() == ".zlib":
-        raise LazyDataError(f"cannot write {shown(location)} with zlib; end the name in .gz")
+    if target.suffix.lower() in (".zlib", ".xz"):
+        raise LazyDataError(f"cannot write {shown(location)} with that compression; end its name in .gz or .zst")
+    if target.is_dir():
+        raise LazyDataError(f"{shown(location)} is a folder; name a file in it")
     # Folders and globs leave out names that begin with a dot.
     partial = target.parent / f".{uuid.uuid4().hex}.partial"
+    with _writing(location):
+        file = pa.output_stream(str(partial), compression=COMPRESSIONS.get(target.suffix.lower()))
     rows = 0
     try:
-        with _create(partial, target) as file:
+        with file:
             for batch in record_batches:
                 if not isinstance(batch, pa.RecordBatch):
                     raise LazyDataError(
@@ -46,22 +51,21 @@ def write_tfrecord(path: str | os.PathLike[str], record_batches: Iterable[pa.Rec
                 for first in range(0, len(batch), step):
                     file.write(_records(batch[first : first + step], rows + first))
                 rows += len(batch)
-        partial.replace(target)
+        with _writing(location):
+            partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
     return rows
 
 
-def _create(partial: Path, target: Path) -> pa.NativeFile:
-    if target.is_dir():
-        raise LazyDataError(f"{shown(str(target))} is a folder; name a file in it")
-    if target.suffix.lower() == ".xz":
-        raise LazyDataError(f"cannot write {shown(str(target))} as xz; end its name in .gz or .zst")
+@contextmanager
+def _writing(location: str) -> Iterator[None]:
     try:
-        return pa.output_stream(str(partial), compression=COMPRESSIONS.get(target.suffix.lower()))
+        yield
     except OSError as error:
         raise LazyDataError(
-            f"cannot write {shown(str(target))}; check that its folder exists and that you may write there"
+            f"cannot write {shown(location)}; check that its folder exists, that you may write there, "
+            "and that no other program has the file open"
         ) from error
 
 
