@@ -11,7 +11,7 @@ TOKEN_VARIABLE = "LAZYDATA_TOKEN"
 
 
 class Refused(LazyDataError):
-    pass
+    """The caller has no valid token."""
 
 
 class Gate:
@@ -42,6 +42,10 @@ def checked_token(token: object) -> str:
     if not (isinstance(token, str) and re.fullmatch(r"[!-~]{1,1024}", token)):
         raise LazyDataError("the token is not usable; it must be ASCII with no spaces or line breaks")
     return token
+
+
+def url_host(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
 
 
 def _is_loopback(host: str) -> bool:

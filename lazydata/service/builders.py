@@ -10,7 +10,7 @@ from lazydata.order.chunk import Chunk, Cursor
 from lazydata.order.stage import Lane, Run, Stage, Tap
 from lazydata.service.ledger import LaneRecord
 
-IDLE_BUILDERS = 8  # Lanes with no holder whose shuffle windows are kept for the next.
+_IDLE_BUILDERS = 8  # Lanes with no holder whose shuffle windows are kept for the next.
 
 
 class Builder:
@@ -83,5 +83,5 @@ class Builders:
 
     def trim(self, records: list[LaneRecord]) -> None:
         with self._lock:
-            for lane in [lane for lane in self._builders if not records[lane].holder][:-IDLE_BUILDERS]:
+            for lane in [lane for lane in self._builders if not records[lane].holder][:-_IDLE_BUILDERS]:
                 del self._builders[lane]

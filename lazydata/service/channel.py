@@ -16,12 +16,12 @@ from pyarrow import flight
 
 from lazydata.errors import Closed, LazyDataError
 from lazydata.service.access import TOKEN_VARIABLE, checked_token
-from lazydata.service.wire import Message
+from lazydata.service.wire import SAME_RELEASE, Message
 
 _Reply = TypeVar("_Reply", bound=pydantic.BaseModel)
 _log = logging.getLogger("lazydata")
 
-FIRST_CONTACT_SECONDS = 15  # A mistyped address should not look like a hang.
+_FIRST_CONTACT_SECONDS = 15  # A mistyped address should not look like a hang.
 _ADDRESS = re.compile(r"grpc(\+tcp|\+tls)?://([\w.-]+|\[[0-9a-fA-F:.]+\]):\d{1,5}")
 # gRPC's own pauses between attempts to connect grow to two minutes, far longer than a lease.
 _GRPC_OPTIONS = [("grpc.initial_reconnect_backoff_ms", 200), ("grpc.max_reconnect_backoff_ms", 1000)]
@@ -68,7 +68,7 @@ class Channel:
         self, verb: str, request: Message | None, reply: type[_Reply], *, timeout: float = 10, once: bool = False
     ) -> tuple[_Reply, list[pa.Buffer]]:
         """The reply, and the results after it."""
-        patience = 0 if once else self._patience if self._reached else min(self._patience, FIRST_CONTACT_SECONDS)
+        patience = 0 if once else self._patience if self._reached else min(self._patience, _FIRST_CONTACT_SECONDS)
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_is_passing),
             # A peer that was frozen in a call for longer than its patience has not yet tried at all.
@@ -85,9 +85,7 @@ class Channel:
                 raise LazyDataError(f"the server at {self._address} says: {fields['error']!r}")
             return reply.model_validate(fields, strict=False), rest
         except pydantic.ValidationError:
-            raise LazyDataError(
-                f"the answer of {self._address} is not understood; use the same release of lazydata on both sides"
-            ) from None
+            raise LazyDataError(f"the answer of {self._address} is not understood; {SAME_RELEASE}") from None
         except flight.FlightUnauthenticatedError:
             raise LazyDataError(
                 f"the server at {self._address} refused the token as missing, wrong or revoked; "

@@ -5,7 +5,6 @@ import socket
 import time
 from collections import Counter
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, NoReturn
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -17,6 +16,7 @@ from lazydata.service.channel import Channel, Endpoint
 from lazydata.service.tenant import Tenant
 from lazydata.service.visit import Visit
 from lazydata.service.wire import MAX_FETCH_ITEMS, MAX_LEASES
+from lazydata.sources.policy import check_patience
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,7 @@ def connect(
         raise LazyDataError(f"acknowledge={acknowledge!r} is not known; use 'auto' or 'manual'")
     if whole_number("batch_size", batch_size) > MAX_FETCH_ITEMS or whole_number("lanes", lanes) > MAX_LEASES // 2:
         raise LazyDataError(f"a peer may have batch_size up to {MAX_FETCH_ITEMS} and lanes up to {MAX_LEASES // 2}")
-    if not isinstance(patience, Real) or not float(patience) >= 0:
-        raise LazyDataError(f"patience={patience!r} is not usable; pass a number of seconds")
+    check_patience(patience)
     endpoint, name = Endpoint.checked(address, token, tls_ca), str(name or socket.gethostname())[:100]
     options = int(batch_size), acknowledge == "auto", name, int(lanes), wait, patience, checked_device(device)
     return RemoteLoader(_Options(endpoint, *options))

@@ -1,14 +1,16 @@
 """`/healthz` and Prometheus `/metrics` over HTTP."""
 
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
 from typing import Any
 
 from lazydata.errors import LazyDataError
-from lazydata.service.access import Gate, Refused
+from lazydata.service.access import Gate, Refused, url_host
 from lazydata.service.desk import Desk
 
 _LABEL_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
@@ -55,7 +57,10 @@ def monitoring(host: str, port: int, desk: Desk, gate: Gate) -> Iterator[str]:
         def log_message(self, *_: Any) -> None:
             pass
 
-    class Server(ThreadingHTTPServer):
+    # http.server's own looks up the host's name as it binds, which can take half a minute on macOS.
+    class Server(ThreadingTCPServer):
+        daemon_threads = True
+        allow_reuse_address = sys.platform != "win32"  # There it would take a port that is in use.
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
 
     try:
@@ -65,6 +70,6 @@ def monitoring(host: str, port: int, desk: Desk, gate: Gate) -> Iterator[str]:
     with server:
         threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
         try:
-            yield f"http://{f'[{host}]' if ':' in host else host}:{server.server_port}"
+            yield f"http://{url_host(host)}:{server.server_address[1]}"
         finally:
             server.shutdown()

@@ -26,9 +26,7 @@ class Fetcher:
         try:
             self.forms = [Form(Layout.from_json(own) if own else None, task) for own, task in tenant.hello.forms]
         except (KeyError, TypeError, ValueError):
-            raise LazyDataError(
-                "the server's batches have an unknown layout; use the same release of lazydata on both sides"
-            ) from None
+            raise LazyDataError(f"the server's batches have an unknown layout; {wire.SAME_RELEASE}") from None
         for layout in {form.layout for form in self.forms if form.layout}:
             layout.prepare()
 
@@ -57,7 +55,7 @@ class Fetcher:
                 return parcel
         except (pa.ArrowException, OSError, KeyError, TypeError, ValueError, StopIteration):
             pass
-        raise LazyDataError("the server sent a damaged batch; use the same release of lazydata on both sides")
+        raise LazyDataError(f"the server sent a damaged batch; {wire.SAME_RELEASE}")
 
     def counts(self) -> Counter[str]:
         return Counter()

@@ -15,7 +15,7 @@ from pyarrow import flight
 
 from lazydata.errors import Closed, LazyDataError
 from lazydata.service import wire
-from lazydata.service.access import Gate, Refused
+from lazydata.service.access import Gate, Refused, url_host
 from lazydata.service.desk import Desk, Settings
 from lazydata.service.ledger import Ledger
 from lazydata.service.monitor import monitoring
@@ -76,7 +76,7 @@ class _Server(flight.FlightServerBase):
                 return self._desk.fetch(wire.Fetch.model_validate_json(body))
             case "status":
                 return wire.Status(self._desk.status()), []
-        raise LazyDataError("the server does not know this call; use the same release of lazydata on both sides")
+        raise LazyDataError(f"the server does not know this call; {wire.SAME_RELEASE}")
 
 
 @contextmanager
@@ -100,7 +100,7 @@ def serving(
             raise LazyDataError(f"another server is using the ledger {ledger_path}; stop it first") from None
         gate, desk = Gate(host, token, ledger), Desk(recipe, ledger, settings)
         stack.callback(desk.close)
-        place = f"{'grpc+tls' if tls else 'grpc'}://{f'[{host}]' if ':' in host else host}"
+        place = f"{'grpc+tls' if tls else 'grpc'}://{url_host(host)}"
         try:
             server = _Server(f"{place}:{port}", desk, gate, tls)
         except pa.ArrowException as error:

@@ -43,7 +43,7 @@ class Tenant:
         self.channel, self._name, self._batch_size = channel, name, batch_size
         self.hello, _ = channel.call("hello", None, wire.Hello)
         if self.hello.protocol != wire.PROTOCOL:
-            raise LazyDataError("the server speaks another protocol; use the same release of lazydata on both sides")
+            raise LazyDataError(f"the server speaks another protocol; {wire.SAME_RELEASE}")
         self.identity: dict[str, Any] = {"run": self.hello.run, "peer": secrets.token_hex(16)}
         self.granted = self.lost = 0
         self._leases: list[Lease] = []

@@ -14,6 +14,7 @@ from lazydata.order.chunk import Chunk
 from lazydata.rng import Keys
 
 PROTOCOL = 1
+SAME_RELEASE = "use the same release of lazydata on both sides"
 MAX_MESSAGE_BYTES = 1 << 20
 MAX_FETCH_ITEMS = 8192
 MAX_UNACKNOWLEDGED = 1 << 18
