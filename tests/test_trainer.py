@@ -1,10 +1,13 @@
+import json
+
 import pytest
 import transformers
 
 import lazydata as ld
 from corpus import ids, take, write_rows
+from launch import run
 from lazydata.integrations.trainer import Trainer, TrainerMixin
-from recorder import Recorder
+from recorder import Echo, Recorder
 
 
 @pytest.fixture
@@ -44,3 +47,35 @@ def test_plain_trainer_resumes_by_replay(tmp_path, stream):
     assert train(tmp_path, stream.samples(), transformers.Trainer, str(tmp_path / "checkpoint-7")) == unbroken[28:]
     with pytest.raises(ld.LazyDataError, match="ignore_data_skip"):
         train(tmp_path, stream, resume=str(tmp_path / "checkpoint-7"))
+
+
+def evaluator(out, **datasets):
+    settings = {"max_steps": 4, "eval_steps": 2, "per_device_eval_batch_size": 5, "learning_rate": 0, "report_to": []}
+    strategy = "steps" if datasets else "no"
+    arguments = transformers.TrainingArguments(
+        out, eval_strategy=strategy, save_strategy="no", use_cpu=True, **settings
+    )
+    return Trainer(Echo(), arguments, **datasets)
+
+
+def test_each_evaluation_reads_a_stream_or_finite_loader_once(tmp_path, stream):
+    rows = ld.source(tmp_path / "rows")
+    held_out = {"stream": rows, "batches": rows.batches(3, epochs=1), "samples": rows.samples(10, steps=1)}
+    trainer = evaluator(tmp_path, train_dataset=stream, eval_dataset=held_out)
+    trainer.train()
+    for name, loss in {"stream": 5.5, "batches": 5.5, "samples": 4.5}.items():
+        key = f"eval_{name}_loss"
+        assert [entry[key] for entry in trainer.state.log_history if key in entry] == pytest.approx([loss, loss])
+    assert sorted(trainer.predict(stream).predictions[:, 0]) == list(range(12))
+
+
+def test_an_endless_evaluation_is_refused(tmp_path, stream):
+    with pytest.raises(ld.LazyDataError, match="endless"):
+        evaluator(tmp_path).evaluate(stream.batches(4))
+
+
+def test_two_ranks_predict_every_row_once(tmp_path):
+    run("predict.py", write_rows(tmp_path / "rows", [19]), tmp_path, ranks=2)
+    for rank in range(2):
+        plain, shuffled = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert plain == sorted(shuffled) == list(range(19))

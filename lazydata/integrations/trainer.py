@@ -2,10 +2,14 @@
 
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
+from transformers.trainer_pt_utils import nested_truncate
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from lazydata.errors import LazyDataError
@@ -16,12 +20,17 @@ from lazydata.stream import Stream
 
 __all__ = ["Trainer", "TrainerMixin"]
 
+# Checked here because `TrainingArguments` needs it too, and is made before any Trainer.
+if find_spec("accelerate") is None:
+    raise LazyDataError('Trainer needs accelerate; run: pip install "accelerate>=1.1"')
+
 
 class TrainerMixin:
     """Goes before any Trainer class: `class MyTrainer(TrainerMixin, transformers.Seq2SeqTrainer)`.
 
     `train_dataset` may be a stream, which gets the batch size and seed of the training arguments; a `.batches` loader,
     whose batches go straight to the model; or a `.samples` loader, whose batches go through `data_collator`.
+    So may the data of `evaluate` and `predict`: there a stream is read once, and a loader must be finite.
     Any other dataset is handled as usual.
     """
 
@@ -38,9 +47,19 @@ class TrainerMixin:
         loader = self.train_loader = self._rank_loader()
         if self._checkpoint is not None and not self.args.ignore_data_skip:
             loader.load_state_dict(_read_state(Path(self._checkpoint)))
-        is_samples = isinstance(self.train_dataset, Loader) and self.train_dataset._flat
-        finish = self._collate_samples if is_samples else self._model_inputs
-        return (_Epochs if hasattr(loader, "__len__") else _Endless)(loader, finish)
+        return (_Epochs if hasattr(loader, "__len__") else _Endless)(loader, self._finisher(self.train_dataset))
+
+    def get_eval_dataloader(self: Any, eval_dataset: Any = None) -> Any:
+        given = self.eval_dataset if eval_dataset is None else eval_dataset
+        given = self.eval_dataset[given] if isinstance(given, str) else given
+        if isinstance(given, Stream | Loader):
+            return self._evaluation_batches(given)
+        return super().get_eval_dataloader(eval_dataset)  # type: ignore[misc]
+
+    def get_test_dataloader(self: Any, test_dataset: Any) -> Any:
+        if isinstance(test_dataset, Stream | Loader):
+            return self._evaluation_batches(test_dataset)
+        return super().get_test_dataloader(test_dataset)  # type: ignore[misc]
 
     def get_resumed_dataloader(self: Any, dataloader: Any, num_batches: int) -> Any:
         if self.train_loader is not None:
@@ -65,16 +84,38 @@ class TrainerMixin:
                 (folder / STATE_FILE).write_text(json.dumps(state), encoding="utf-8")
         super()._save_checkpoint(model, trial)  # type: ignore[misc]
 
-    def _rank_loader(self: Any) -> Loader:
+    def _data_ranks(self: Any) -> Ranks:
         sharing = self.get_tp_size() * self.get_cp_size() * self.get_sp_size()
-        ranks = Ranks(self.args.process_index // sharing, self.args.world_size // sharing)
-        given, size = self.train_dataset, self._train_batch_size
+        return Ranks(self.args.process_index // sharing, self.args.world_size // sharing)
+
+    def _data_seed(self: Any) -> int:
+        return self.args.seed if self.args.data_seed is None else self.args.data_seed
+
+    def _rank_loader(self: Any) -> Loader:
+        given, size, ranks = self.train_dataset, self._train_batch_size, self._data_ranks()
         if isinstance(given, Stream):
-            seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-            return given.batches(size, seed=seed, rank=ranks.rank, world_size=ranks.world_size)
+            return given.batches(size, seed=self._data_seed(), rank=ranks.rank, world_size=ranks.world_size)
         if given._job.tail == "uneven" and ranks.seat.readers > 1:
             raise LazyDataError("tail='uneven' would leave ranks waiting for each other; train with tail='repeat'")
         return given._for_ranks(ranks, size if given._flat else None)
+
+    def _evaluation_batches(self: Any, given: Stream | Loader) -> "_Evaluation":
+        if self.args.batch_eval_metrics:
+            raise LazyDataError("batch_eval_metrics does not work with a stream or loader; turn it off")
+        if (ranks := self._data_ranks().seat.readers) != self.args.world_size:
+            raise LazyDataError("ranks that share a model cannot evaluate on a stream; pass a datasets.Dataset")
+        size = self.args.eval_batch_size * ranks
+        if isinstance(given, Stream):
+            whole = given.batches(size, seed=self._data_seed(), epochs=1, rank=0, world_size=1)
+        elif (job := given._job).endless:
+            raise LazyDataError("an endless loader cannot be evaluated; pass the stream, or give it epochs or steps")
+        else:
+            steps = job.steps and -(-job.steps * job.batch_size * given._ranks.seat.readers // size)
+            whole = Loader(replace(job, batch_size=size, steps=steps, tail=None), Ranks(0, 1))
+        return _Evaluation(whole, self._finisher(given), self)
+
+    def _finisher(self: Any, given: Stream | Loader) -> Callable[[dict[str, Any]], Any]:
+        return self._collate_samples if isinstance(given, Loader) and given._flat else self._model_inputs
 
     def _model_inputs(self: Any, batch: dict[str, Any]) -> dict[str, Any]:
         if not self.args.remove_unused_columns:
@@ -114,6 +155,39 @@ class _Epochs(_Batches):
 
     def set_epoch(self, epoch: int) -> None:
         self._loader.set_epoch(epoch)
+
+
+class _Evaluation(_Batches):
+    """Trainer gathers after each step, so every rank needs as many batches, and as many rows in each.
+
+    All ranks therefore build the same whole batch and take a slice of it. Rows are repeated to fill the slices of a
+    short batch, and cut off again when the outputs are gathered.
+    """
+
+    def __init__(self, loader: Loader, finish: Callable[[dict[str, Any]], Any], trainer: Any) -> None:
+        super().__init__(loader, finish)
+        self._trainer = trainer
+
+    def __iter__(self) -> Iterator[Any]:
+        trainer, gather = self._trainer, self._trainer.gather_function
+        rank, ranks = trainer._data_ranks().seat
+        count = 0
+        trainer.gather_function = lambda outputs: nested_truncate(gather(outputs), count)
+        try:
+            for batch in self._loader:
+                count = max(len(values) for values in batch.values() if not isinstance(values, str))
+                share = count if ranks == 1 else max(trainer.args.eval_batch_size, -(-count // ranks))
+                rows = [row % count for row in range(rank * share, (rank + 1) * share)]
+                yield self._finish({name: _taken(values, rows) for name, values in batch.items()})
+        finally:
+            trainer.gather_function = gather
+            self._loader.close()
+
+
+def _taken(values: Any, rows: list[int]) -> Any:
+    if isinstance(values, str):  # The name of the batch's task.
+        return values
+    return values[rows] if isinstance(values, torch.Tensor) else [values[row] for row in rows]
 
 
 def _read_state(checkpoint: Path) -> Any:

@@ -1,0 +1,19 @@
+"""Writes what lazydata's Trainer predicts for a stream, in order and shuffled, as JSON."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from transformers import TrainingArguments
+
+import lazydata as ld
+from lazydata.integrations.trainer import Trainer
+from recorder import Echo
+
+folder, out = sys.argv[1:]
+arguments = TrainingArguments(out, per_device_eval_batch_size=4, use_cpu=True, ddp_backend="gloo", report_to=[])
+trainer, rows = Trainer(Echo(), arguments), ld.source(folder)
+found = [trainer.predict(stream).predictions[:, 0].tolist() for stream in (rows, rows.shuffle(8))]
+Path(out, f"{arguments.process_index}.json").write_text(json.dumps(found))
+torch.distributed.destroy_process_group()
