@@ -100,6 +100,16 @@ def test_the_states_of_ranks_lead_to_their_own_batches(tmp_path):
     assert both[3]["title"] == "Batch 15 on rank 1, row 0"
 
 
+def test_a_place_far_into_a_large_file_is_given_without_counting_its_lines(tmp_path, monkeypatch):
+    monkeypatch.setattr("lazydata.sources.file_reader._NEAR_BLOCKS", 1)
+    recipe = write(tmp_path, a=[{"id": f"{number:0501}"} for number in range(10_000)], extra="")
+    loader = ld.load(recipe).batches(1000)
+    loader.skip(9)
+    (tmp_path / "state.json").write_text(json.dumps(loader.state_dict()))
+    [instance] = inspected(recipe, "--state", tmp_path / "state.json", "--show", 1)["instances"]
+    assert instance["places"][0].endswith(f"row {9000 - (4 << 20) // 512} of block 1")  # Each line has 512 bytes.
+
+
 def test_a_packed_sequence_names_every_document_in_it(tmp_path):
     documents = [text[: 10 + number] for number, text in enumerate(toy_documents(200))]
     recipe = write(tmp_path, "name: causal, max_length: 64", a=documents)

@@ -52,9 +52,18 @@ def test_sentencepiece(monkeypatch, tmp_path, package):
         write_records("squad.json", tmp_path / "out", QADataConfig(vocab_file=model, tokenization="SentencePiece"))
 
 
+def test_a_tokenizer_that_is_only_a_sentencepiece_model(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)
+    monkeypatch.setitem(sys.modules, "tiktoken", None)
+    (tmp_path / "spiece.model").write_bytes(b"\n\x01a")
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "AlbertTokenizer"}')
+    with asks_for("lazydata[sentencepiece]"):
+        ld.Encoder(tmp_path)
+
+
 def test_accelerate(monkeypatch):
     importlib.import_module("lazydata.integrations.trainer")
     monkeypatch.delitem(sys.modules, "lazydata.integrations.trainer")
     monkeypatch.setitem(sys.modules, "accelerate", None)
-    with asks_for("accelerate>=1.1"):
+    with asks_for("lazydata[trainer]"):
         importlib.import_module("lazydata.integrations.trainer")

@@ -1,6 +1,5 @@
 """`lazydata inspect`: show a recipe's instances and figures in the terminal."""
 
-
 from rich.console import Console
 from rich.text import Text
 

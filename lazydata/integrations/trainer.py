@@ -15,14 +15,14 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from lazydata.errors import LazyDataError
 from lazydata.feed.loader import Loader
 from lazydata.feed.ranks import Ranks
-from lazydata.order.state import STATE_FILE
+from lazydata.order.state import STATE_FILE, read_state
 from lazydata.stream import Stream
 
 __all__ = ["Trainer", "TrainerMixin"]
 
 # Checked here because `TrainingArguments` needs it too, and is made before any Trainer.
 if find_spec("accelerate") is None:
-    raise LazyDataError('Trainer needs accelerate; run: pip install "accelerate>=1.1"')
+    raise LazyDataError('Trainer needs accelerate; run: pip install "lazydata[trainer]"')
 
 
 class TrainerMixin:
@@ -43,7 +43,9 @@ class TrainerMixin:
         if not isinstance(self.train_dataset, Stream | Loader):
             return super().get_train_dataloader()  # type: ignore[misc]
         if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
-            raise LazyDataError("this transformers can only resume by replaying; run pip install -U transformers")
+            raise LazyDataError(
+                'this transformers can only resume by replaying; run pip install -U "lazydata[trainer]"'
+            )
         loader = self.train_loader = self._rank_loader()
         if self._checkpoint is not None and not self.args.ignore_data_skip:
             loader.load_state_dict(_read_state(Path(self._checkpoint)))
@@ -192,9 +194,6 @@ def _taken(values: Any, rows: list[int]) -> Any:
 
 def _read_state(checkpoint: Path) -> Any:
     try:
-        return json.loads((checkpoint / STATE_FILE).read_bytes())
-    except (OSError, ValueError) as error:
-        raise LazyDataError(
-            f"{checkpoint} has no readable {STATE_FILE} ({error}); resume from a checkpoint of this Trainer, "
-            "or set ignore_data_skip=True to start the data from its beginning"
-        ) from error
+        return read_state(checkpoint)
+    except LazyDataError as error:
+        raise LazyDataError(f"{error}; or set ignore_data_skip=True to start the data from its beginning") from error

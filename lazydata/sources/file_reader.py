@@ -15,6 +15,7 @@ from lazydata.sources.columns import Columns, MissingColumn
 from lazydata.sources.damage import Damage, budget, damaged, is_malformed, over_budget, refuse_stand_in, skip
 from lazydata.sources.files import Handle, Range, is_url, noting_hints, shown
 from lazydata.sources.formats import FileLayout
+from lazydata.sources.lines import BLOCK_BYTES
 from lazydata.sources.lookout import Lookout
 from lazydata.sources.seqio import Shard
 from lazydata.sources.session import KB, MB, Session
@@ -29,6 +30,7 @@ _TINY_SOURCE_BYTES = 2 * MB
 # These two decide which rows a damaged source gives, and whether it is within its budget.
 _SKIPPING_BATCH_BYTES = 256 * KB
 _BUDGET_FILES = 256
+_NEAR_BLOCKS = 64
 
 
 class _SkippingSession:
@@ -108,9 +110,20 @@ class FileReader:
     def _place(self, file: int, block: int, row: int) -> str:
         try:
             with self.naming(file):
+                if self._session.hurried and (place := self._rough_place(file, block, row)):
+                    return place
                 return self._layout(file).locate(block, row)
         except LazyDataError:  # This is called to explain an error, which a second one must not hide.
             return f"row {row} of block {block}"
+
+    def _rough_place(self, file: int, block: int, row: int) -> str | None:
+        """A place without a line number, where finding that would mean reading much of a large file."""
+        blocks = self._layout(file).blocks
+        if blocks[block] is not None:
+            return None
+        if len(blocks) == 1:
+            return f"row {row}" if self._files[file].size > BLOCK_BYTES else None
+        return f"row {row} of block {block}" if block >= _NEAR_BLOCKS else None
 
     def _prefetch(self, file: int, block: int | None) -> None:
         layout = self._layout(file)

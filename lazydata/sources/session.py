@@ -28,9 +28,13 @@ def _clamp(value: int, low: int, high: int) -> int:
 
 
 class Session:
-    """Create one in the process that uses it. `readers` is how many (lane, source) pairs will read at once."""
+    """Create one in the process that uses it. `readers` is how many (lane, source) pairs will read at once.
 
-    def __init__(self, *, readers: int = 1) -> None:
+    A `hurried` one is asked for the places of many rows, and may name them roughly.
+    """
+
+    def __init__(self, *, readers: int = 1, hurried: bool = False) -> None:
+        self.hurried = hurried
         readers = whole_number("readers", readers)
         fetch_budget = _clamp(readers * 32 * MB, 64 * MB, 256 * MB)
         self.batch_bytes = _clamp(256 * MB // readers, 32 * KB, MB)

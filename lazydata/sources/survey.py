@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from lazydata.sources.file_source import FileReader, FileSource
+from lazydata.sources.file_reader import FileReader
+from lazydata.sources.file_source import FileSource
 from lazydata.sources.files import Handle, Range
 from lazydata.sources.lines import BLOCK_BYTES
 from lazydata.sources.session import Session
