@@ -17,11 +17,18 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("model", help="a Hub name or a folder")
 parser.add_argument("dev", help="a SQuAD file or URL, or a Hub dataset such as rajpurkar/squad")
 parser.add_argument("--train", help="the same, for training")
-parser.add_argument("--steps", type=int, default=15_000)
-parser.add_argument("--batch-size", type=int, default=12)
-parser.add_argument("--learning-rate", type=float, default=3e-5)
+parser.add_argument("--steps", type=int, default=15_000, help="default: %(default)s, about two epochs of SQuAD")
+parser.add_argument("--batch-size", type=int, default=12, help="default: %(default)s")
+parser.add_argument("--learning-rate", type=float, default=3e-5, help="default: %(default)s")
 parser.add_argument("--out", help="a folder to save the fine-tuned model in")
 args = parser.parse_args()
+
+try:  # A wrong name should show now, and not after the training.
+    dev = ld.source(args.dev, split="validation")
+    for rows in filter(None, [dev, args.train and ld.source(args.train)]):
+        next(iter(rows.batches(1, epochs=1)))
+except ld.LazyDataError as error:
+    parser.exit(1, f"{error}\n")
 
 torch.manual_seed(0)
 device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -43,7 +50,7 @@ if args.train:
 
 task = ld.QA(tokenizer, overlap=128, padding="longest", evaluation=True)
 scorer = ld.QAScorer()
-loader = ld.source(args.dev, split="validation").build(task).batches(args.batch_size, epochs=1, device=device)
+loader = dev.build(task).batches(args.batch_size, epochs=1, device=device)
 with torch.inference_mode():
     for batch in track(loader, "Scoring"):
         output = model.eval()(**scorer.inputs(batch))

@@ -94,7 +94,7 @@ def assert_same_weights(first, second):
 @pytest.mark.timeout(600)
 def test_a_killed_job_resumes_on_other_hardware(recipe, tmp_path):
     def train(name, ranks, **options):
-        arguments = [recipe, tmp_path / "tokenizer", tmp_path / name, "--steps=10", "--save-every=2"]
+        arguments = [recipe, tmp_path / name, "--steps=10", "--batches-per-step=4", "--save-every=2"]
         arguments += ["--batch-size=4", "--width=16", "--layers=1"]
         log = tmp_path / f"{name}-log"
         result = run("watched.py", EXAMPLES / "pretrain_albert.py", *arguments, ranks=ranks, LOG=log, **options)

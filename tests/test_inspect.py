@@ -203,6 +203,7 @@ def test_a_sound_recipe_has_no_warnings_and_each_trap_has_its_own(tmp_path):
         "during the run": ({"a": documents}, ["--steps", 1000]),
         "repeated 3 times; use a number of lanes": ({"a": documents}, ["--workers", 3]),
         "lanes repeat work on 'a'": ({"a": documents * 4}, ["--world-size", 2]),
+        "draws on only": ({"a": [" ".join(documents[n::8]) for n in range(8)]}, []),
         "are padding": ({"a": ["ka ke"] * 50}, []),
         "dropped as blank_rows": ({"a": documents + [""] * 100}, []),
     }

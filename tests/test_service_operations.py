@@ -39,7 +39,8 @@ def test_status_and_metrics_agree_with_what_a_peer_did(tmp_path, capsys):
             take(loader, 15)
             loader.acknowledge()
             status(address)
-            assert status_of(address)["peers"][0]["items_per_second"] > 0
+            [peer] = status_of(address)["peers"]
+            assert peer["items_per_second"] > 0 and 0 <= peer["silent_seconds"] < 30
             text = urllib.request.urlopen(web + "/metrics").read().decode()
         assert status_of(address)["peers"] == []
     samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
@@ -95,3 +96,14 @@ def test_a_version_1_ledger_opens_and_other_files_do_not(tmp_path):
         with pytest.raises(ld.LazyDataError, match=problem):
             Ledger(tmp_path / name)
     assert (tmp_path / "text").read_text() == "notes " * 100
+
+
+def test_a_wrong_column_stops_the_server_before_its_ledger_is_fixed(tmp_path):
+    recipe = rows_recipe(tmp_path)
+    sound = recipe.read_text()
+    recipe.write_text(sound.replace("path: rows", "path: rows, columns: [ld]"))
+    with pytest.raises(ld.LazyDataError, match="no column 'ld'"), in_process(recipe):
+        pass
+    recipe.write_text(sound)
+    with in_process(recipe) as address:
+        assert status_of(address)["acknowledged"] == 0

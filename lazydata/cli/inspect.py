@@ -36,7 +36,8 @@ def legend_of(report: Report) -> list[list[Stretch]]:
 def print_report(report: Report) -> None:
     console = Console(soft_wrap=True, highlight=False)
     console.print(Text(one_line(report.stream), "bold"), Text(one_line(settings_of(report))), sep="\n")
-    if legend := legend_of(report):
+    # Without colour, only the roles that have marks of their own can be told.
+    if legend := [each for each in legend_of(report) if console.color_system or _LOOKS[each[0].role][1] != "{}"]:
         console.print(Text("Shown: ") + Text(", ").join(map(_text, legend)))
     for instance in report.instances:
         _print_instance(console, instance)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lazydata.cli.terminal import print_table, printable
+from lazydata.cli.terminal import one_line, print_table, printable
 from lazydata.errors import LazyDataError
 
 if TYPE_CHECKING:
@@ -99,13 +99,18 @@ def status(
     print_table(("Mode", found["mode"]), totals)
     print()
     covered = [(name, f"{own['epochs']:.3f}", f"{own['slowest_lane']:.3f}") for name, own in found["coverage"].items()]
-    print_table(("Source", "Epochs covered", "Slowest lane"), covered)
+    print_table(("Source", "Epochs covered", "By the lane furthest behind"), covered)
     print()
     peers = [
-        (peer["name"].replace("\n", " "), ", ".join(map(str, peer["lanes"])), f"{peer['items_per_second']:,.1f}")
+        (
+            one_line(peer["name"]),
+            ", ".join(map(str, peer["lanes"])),
+            f"{peer['items_per_second']:,.1f}",
+            f"{peer['silent_seconds']:.0f} s ago",
+        )
         for peer in found["peers"]
     ]
-    print_table(("Peer", "Lanes", "Items per second"), peers)
+    print_table(("Peer", "Holds lane", "Items per second", "Last heard"), peers)
 
 
 @tokens.command()

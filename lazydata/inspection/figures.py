@@ -48,6 +48,9 @@ def figures_of(
     return Figures(
         sampled_batches=sample.batches,
         counted=epoch is not None,
+        passes_are_of_run=run is not None,
+        rows_per_batch=_ratio(sample.rows_met, sample.batches),
+        files_per_batch=_ratio(sample.files_met, sample.batches),
         sources=sources,
         lengths=dict(sorted(sample.lengths.items())),
         padding_share=_ratio(sample.positions - sample.tokens.total(), sample.positions),

@@ -65,7 +65,7 @@ def inspect_start(
             traps.in_stores(cast(FileSource, source), task)
             for source, task in zip(sources.values(), tasks, strict=True)
         ),
-        traps.in_figures(figures, of_run=steps is not None),
+        traps.in_figures(figures, job.batch_size),
         traps.in_lanes(surveys, lanes, world_size * max(workers, 1)),
     )
     return replace(_report(job, lanes, world_size, instances), figures=figures, warnings=list(dict.fromkeys(warnings)))
@@ -81,7 +81,7 @@ def inspect_state(
     position = restore(state, job.plan, recipe=job.recipe, batch_size=job.batch_size)
     if position.seat == ALONE and skip and world_size is None:
         raise LazyDataError("this state does not tell how many ranks went on from it; pass --world-size with --skip")
-    world_size = world_size or position.seat.readers
+    is_guess, world_size = position.seat == ALONE and world_size is None, world_size or position.seat.readers
     if position.seat != ALONE and world_size != position.seat.readers:
         raise LazyDataError(f"this is the state of one rank of {position.seat.readers}; leave out --world-size")
     job.prepare()
@@ -93,7 +93,8 @@ def inspect_state(
             instances += [_instance(trace, tasks, items, index, title) for index in range(len(items))[:show]]
     if not found:
         raise LazyDataError("the stream ends before that step; pass an earlier state, or a smaller --skip")
-    return _report(job, len(position.places), world_size, instances)
+    warnings = ["If several ranks went on from this state, pass --world-size to see the batch of each."] * is_guess
+    return replace(_report(job, len(position.places), world_size, instances), warnings=warnings)
 
 
 def _report(job: Job, lanes: int, ranks: int, instances: Iterable[Instance]) -> Report:

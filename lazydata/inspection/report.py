@@ -37,11 +37,18 @@ class Figures:
 
     sampled_batches: int
     counted: bool
+    passes_are_of_run: bool
+    rows_per_batch: float
+    files_per_batch: float
     sources: list[SourceFigures]
     lengths: dict[int, int]
     padding_share: float
     dropped: list[Dropped]
     repaired: dict[str, int]
+
+    @property
+    def span_of_passes(self) -> str:
+        return "during the run" if self.passes_are_of_run else "while the slowest source is read once"
 
 
 @dataclass

@@ -69,7 +69,10 @@ def _mix(figures: Figures) -> Table:
         for source in figures.sources
     ]
     shown = range(len(header)) if figures.lengths else (0, 1, 5)
-    note = f"In the first {figures.sampled_batches:,} batches."
+    note = (
+        f"In the first {figures.sampled_batches:,} batches, each of which draws on {figures.rows_per_batch:.1f} rows "
+        f"in {figures.files_per_batch:.1f} files. Passes are counted {figures.span_of_passes}."
+    )
     return Table("Realised mix", note, tuple(header[n] for n in shown), [[row[n] for n in shown] for row in rows])
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lazydata.inspection.tracing import Trace
-from lazydata.order.chunk import Chunk
+from lazydata.order.chunk import BLOCK, SOURCE, Chunk
 from lazydata.tasks.layout import IDS
 from lazydata.tasks.tokenizing import TokenizingTask
 
@@ -20,6 +20,8 @@ class Tally:
     tasks: list[TokenizingTask | None]
     batches: int = 0
     positions: int = 0
+    rows_met: int = 0
+    files_met: int = 0
     instances: Counter[int] = field(default_factory=Counter)
     tokens: Counter[int] = field(default_factory=Counter)
     lengths: Counter[int] = field(default_factory=Counter)
@@ -40,6 +42,8 @@ class Tally:
         sources, task = items.sources, self.tasks[items.sources[0]]
         self.batches += 1
         self.instances.update(sources.tolist())
+        self.rows_met += len(set(map(tuple, items.origins[:, SOURCE:].tolist())))
+        self.files_met += len(set(map(tuple, items.origins[:, SOURCE:BLOCK].tolist())))
         if task is None:
             return
         lengths = trace.tokens(items)

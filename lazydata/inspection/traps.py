@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from lazydata.inspection.report import Figures
 from lazydata.order.deal import FILES_PER_LANE
+from lazydata.order.shuffle import FIRST_WINDOW
 from lazydata.order.slots import repeated_work
 from lazydata.sources.file_source import FileSource
 from lazydata.sources.survey import Survey
@@ -18,6 +19,7 @@ from lazydata.text.tokenizer import Tokenizer
 
 UNKNOWN_SHARE = 0.01
 PASSES = 4
+INSTANCES_PER_ROW = 4
 PADDING_SHARE = 0.5
 DROPPED_SHARE = 0.05
 _STRIPPED_SHARE = 0.05
@@ -26,7 +28,7 @@ _SAMPLE_CHARACTERS = 50_000
 _INDIC_WORD = re.compile("[\u0900-\u0fff]+")  # Devanagari to Tibetan: here a combining mark is a letter, not an accent.
 
 
-def in_figures(figures: Figures, *, of_run: bool) -> Iterator[str]:
+def in_figures(figures: Figures, batch_size: int) -> Iterator[str]:
     for source in figures.sources:
         if source.unknown_share > UNKNOWN_SHARE:
             yield (
@@ -34,12 +36,17 @@ def in_figures(figures: Figures, *, of_run: bool) -> Iterator[str]:
                 "Use one that covers this text's language and script."
             )
         if source.passes > PASSES:
-            when = "during the run" if of_run else "while the slowest source is read once"
             remedy = "Lower its weight, or find more such data" if len(figures.sources) > 1 else "Find more data"
             yield (
                 f"'{source.name}' is small ({source.epoch_rows:,} rows) and is repeated about "
-                f"{source.passes:,.0f} times {when}, so the model may learn it by heart. {remedy}."
+                f"{source.passes:,.0f} times {figures.span_of_passes}, so the model may learn it by heart. {remedy}."
             )
+    if figures.rows_per_batch < batch_size / INSTANCES_PER_ROW:
+        yield (
+            f"A batch of {batch_size} draws on only {figures.rows_per_batch:.1f} rows at the start of the run. Set a "
+            f"large `shuffle`; its windows start at {FIRST_WINDOW} instances and grow. If that is done, the documents "
+            "are long for this length: raise it, or split them."
+        )
     if figures.padding_share > PADDING_SHARE:
         yield (
             f"{figures.padding_share:.0%} of all positions are padding. Set `padding: longest`, lower the task's "

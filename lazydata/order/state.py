@@ -176,7 +176,9 @@ def _damaged(reason: str) -> LazyDataError:
     return LazyDataError(f"the state is damaged: {reason}; use an earlier checkpoint")
 
 
-def check_recipe(saved: Mapping[str, Any], current: Mapping[str, Any], what: str = "the state") -> None:
+def check_recipe(
+    saved: Mapping[str, Any], current: Mapping[str, Any], what: str = "the state", otherwise: str = "start without it"
+) -> None:
     changes = [
         f"{name} was {saved.get(name)!r:.200} and is now {current.get(name)!r:.200}"
         for name in {**saved, **current}
@@ -184,5 +186,5 @@ def check_recipe(saved: Mapping[str, Any], current: Mapping[str, Any], what: str
     ]
     if changes:
         raise LazyDataError(
-            f"{what} belongs to another stream: {'; '.join(changes[:6])}. Restore those settings, or start without it"
+            f"{what} belongs to another stream: {'; '.join(changes[:6])}. Restore those settings, or {otherwise}"
         )

@@ -1,10 +1,11 @@
 """The lanes that the server itself reads and builds, on the threads of the calls that ask for them."""
 
 import json
+import logging
 import threading
 from collections.abc import Callable
 
-from lazydata.errors import LazyDataError
+from lazydata.errors import Closed, LazyDataError
 from lazydata.feed.job import Job
 from lazydata.order.chunk import Chunk, Cursor
 from lazydata.order.stage import Lane, Run, Stage, Tap
@@ -60,7 +61,13 @@ class Builder:
     def _take(self, record: LaneRecord) -> Chunk | None:
         tap, self._tap = self._tap, None  # A stage that has raised would look like one that has ended.
         assert tap is not None
-        if (chunk := tap.take(record.batch_size)) is not None:
+        try:
+            chunk = tap.take(record.batch_size)
+        except LazyDataError as error:
+            if not isinstance(error, Closed):
+                logging.getLogger("lazydata").warning("lazydata: lane %d failed: %r", record.lane, str(error))
+            raise
+        if chunk is not None:
             self._offset += len(chunk)
             self._cursors[self._offset] = tap.cursor
         self._tap = tap

@@ -93,8 +93,8 @@ class Channel:
             ) from None
         except (flight.FlightError, pa.ArrowException, OSError, ValueError, TypeError) as error:
             raise LazyDataError(
-                f"no answer of lazydata serve came from {self._address} within {patience:g} s ({str(error)[:200]!r}); "
-                "check the address, that the server runs, and that both sides agree on TLS"
+                f"no answer of lazydata serve came from {self._address} within {patience:g} s; check the address, "
+                f"that the server runs, and that both sides agree on TLS ({str(error)[:200]!r})"
             ) from None
 
     def _attempt(self, verb: str, body: bytes, timeout: float) -> list[pa.Buffer]:

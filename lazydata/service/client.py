@@ -52,7 +52,7 @@ def connect(
         token: By default the variable `LAZYDATA_TOKEN`.
         acknowledge: With "auto", asking for a batch acknowledges those before it. With "manual", call
             `loader.acknowledge()` after each optimizer step. What is not acknowledged goes to another peer later.
-        name: How `lazydata status` shows this peer. By default its host name.
+        name: How `lazydata status` shows this peer. By default its host name and process id.
         lanes: Lanes to draw on at once. More can be faster, and leave fewer to others.
         wait: Whether to wait, and not raise an error, if every lane is taken at the start.
         patience: Seconds for which to keep calling a server that has stopped answering.
@@ -64,7 +64,10 @@ def connect(
     if whole_number("batch_size", batch_size) > MAX_FETCH_ITEMS or whole_number("lanes", lanes) > MAX_LEASES // 2:
         raise LazyDataError(f"a peer may have batch_size up to {MAX_FETCH_ITEMS} and lanes up to {MAX_LEASES // 2}")
     check_patience(patience)
-    endpoint, name = Endpoint.checked(address, token, tls_ca), str(name or socket.gethostname())[:100]
+    endpoint, name = (
+        Endpoint.checked(address, token, tls_ca),
+        str(name or f"{socket.gethostname()}:{os.getpid()}")[:100],
+    )
     options = int(batch_size), acknowledge == "auto", name, int(lanes), wait, patience, checked_device(device)
     return RemoteLoader(_Options(endpoint, *options))
 

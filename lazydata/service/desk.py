@@ -3,6 +3,7 @@
 import json
 import os
 from collections import Counter
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from lazydata.feed.job import Job
 from lazydata.forms import forms_of
 from lazydata.order.chunk import Cursor
 from lazydata.order.read import sources_of
-from lazydata.order.stage import Run, fits
+from lazydata.order.stage import Lane, Run, fits
 from lazydata.recipe import load, portable
 from lazydata.service import wire
 from lazydata.service.builders import Builders
@@ -45,6 +46,8 @@ class Desk:
         self._settings = settings
         job.prepare()
         sources = sources_of(job.plan)
+        if not (settings.peers_read or ledger.has_run):
+            _try_first_item(job)
         self.hello = wire.Hello(
             protocol=wire.PROTOCOL,
             run=ledger.adopt(job.recipe | {"lanes": settings.lanes}),
@@ -104,6 +107,7 @@ class Desk:
 
     def status(self) -> dict[str, Any]:
         records, rates = self._leases.snapshot()
+        silences = self._leases.silences()
         peers: dict[str | None, dict[str, Any]] = {}
         for lane, rate in rates.items():
             peer = peers.setdefault(
@@ -111,6 +115,7 @@ class Desk:
             )
             peer["lanes"].append(lane)
             peer["items_per_second"] += rate
+            peer["silent_seconds"] = silences.get(lane, 0.0)
         states = Counter("finished" if r.finished else "leased" if r.holder else "free" for r in records)
         return {
             "mode": "recipe" if self._settings.peers_read else "instances",
@@ -166,6 +171,12 @@ class Desk:
         if self._job.epochs is None or report.acknowledged < max(report.delivered, record.sent):
             return False
         return self._settings.peers_read or not self._builders.of(record.lane).batches(record, report.acknowledged, 1)
+
+
+def _try_first_item(job: Job) -> None:
+    """A wrong column should stop the server, and not each peer, and should not be fixed in a new ledger."""
+    with closing(Session()) as session:
+        job.plan.open(Lane(Run(sources_of(job.plan), session), 0, 1, job.key(0), epochs=1), None).take(1)
 
 
 def _largest(cursor: Cursor) -> int:

@@ -104,6 +104,11 @@ class Leases:
             }
             return list(self._records), rates
 
+    def silences(self) -> dict[int, float]:
+        """For each held lane, the seconds since its holder last called."""
+        with self._lock:
+            return {lane: self._clock() - term.renewed for lane, term in self._terms.items()}
+
     def _held(self, lane: int, fence: int, holder: str | None) -> LaneRecord | None:
         if lane >= len(self._records):
             raise LazyDataError(f"there is no lane {lane}")

@@ -76,13 +76,17 @@ class Ledger:
         with self._lock:
             self._db.close()
 
+    @property
+    def has_run(self) -> bool:
+        return bool(self._query("SELECT id FROM run"))
+
     def adopt(self, recipe: dict[str, Any]) -> str:
         """Record the run, or check that it is the recorded one. Returns its id."""
         recipe = recipe | {"order version": ORDER_VERSION}
-        if not self._query("SELECT id FROM run"):
+        if not self.has_run:
             self._query("INSERT INTO run VALUES (?, ?)", secrets.token_hex(8), json.dumps(recipe))
         [(run, saved)] = self._query("SELECT id, recipe FROM run")
-        check_recipe(json.loads(saved), recipe, f"the ledger {self._path}")
+        check_recipe(json.loads(saved), recipe, f"the ledger {self._path}", "delete it or pass --ledger to start anew")
         return run
 
     def lanes(self, count: int) -> list[LaneRecord]:

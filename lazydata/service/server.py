@@ -104,9 +104,8 @@ def serving(
         try:
             server = _Server(f"{place}:{port}", desk, gate, tls)
         except pa.ArrowException as error:
-            raise LazyDataError(
-                f"cannot listen on {place}:{port}; choose a free port and, with TLS, a matching PEM certificate and key"
-            ) from error
+            remedy = "choose a free port with --port" + ", and a matching PEM certificate and key" * bool(tls)
+            raise LazyDataError(f"cannot listen on {place}:{port}, which may be in use; {remedy}") from error
         stack.callback(_stop, server, desk)
         web = None if http_port is None else stack.enter_context(monitoring(host, http_port, desk, gate))
         yield f"{place}:{server.port}", web

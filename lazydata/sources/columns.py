@@ -1,5 +1,6 @@
 """Picks and renames columns, and gives them the types that later stages rely on."""
 
+import difflib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from lazydata.sources.limits import MAX_DOCUMENT_BYTES, TOO_LARGE
 from lazydata.sources.utf8 import is_utf8
 
 ColumnChoice = str | Sequence[str] | Mapping[str, str] | None
+_TEXT_NAMES = ("text", "content", "body", "document", "article", "raw_content", "sentence")
 
 
 class MissingColumn(LazyDataError):
@@ -21,11 +23,14 @@ class MissingColumn(LazyDataError):
 def require(wanted: Iterable[str] | None, present: Sequence[str]) -> None:
     for name in wanted or ():
         if name not in present:
-            example = {present[0] if present else "its name": name}
-            raise MissingColumn(
-                f"has no column {name!r}; its columns are {list(present)}. "
-                f"Name one of those, or rename it as in columns={example}"
-            )
+            raise MissingColumn(f"has no column {name!r}; its columns are {list(present)}. {_remedy(name, present)}")
+
+
+def _remedy(name: str, present: Sequence[str]) -> str:
+    """The example is valid both in Python and in a recipe."""
+    likely = [*difflib.get_close_matches(name, present, n=1), *(own for own in _TEXT_NAMES if own in present)]
+    example = {likely[0] if likely else "its name": name}
+    return f"Name one of those, or rename it in the source, as in columns={example}"
 
 
 def _refuse_row(row: int, cause: str) -> None:
@@ -71,8 +76,8 @@ class Columns:
         for name in names:
             if name not in stored:
                 raise LazyDataError(
-                    f"source {source} has no column {name!r}; its columns are {list(stored)}. "
-                    "Name one of those, or add it to the source's columns="
+                    f"source {source} has no column {name!r}, since its option columns= keeps only {list(stored)}. "
+                    f"Add {name!r} there, or rename a column to it, as in columns={ {self.pairs[-1][0]: name} }"
                 )
         return Columns(tuple((stored[name], name) for name in names))
 

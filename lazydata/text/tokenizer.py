@@ -155,10 +155,10 @@ def _load(name: str) -> Any:
 
         return AutoTokenizer.from_pretrained(str(path) if path.is_dir() else name, trust_remote_code=False)
     except Exception as error:  # tokenizers raises a bare Exception for a broken file.
-        remedy = "pass a tokenizer.json, a folder written by save_pretrained, or a Hub model that you can access"
+        remedy = "check the spelling, and pass a tokenizer.json, a save_pretrained folder or a Hub model open to you"
         if re.search("sentencepiece|tiktoken|protobuf", str(error), re.IGNORECASE):
             remedy = 'if it is a SentencePiece model with no tokenizer.json, pip install "lazydata[sentencepiece]"'
-        raise LazyDataError(f"cannot load the tokenizer {name!r}: {error}; {remedy}") from error
+        raise LazyDataError(f"cannot load the tokenizer {name!r}; {remedy} ({error})") from error
 
 
 def _twin(original: tokenizers.Tokenizer, splits_special: bool) -> tokenizers.Tokenizer:
