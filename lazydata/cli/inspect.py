@@ -8,7 +8,7 @@ from lazydata.inspection.decoding import Instance, Stretch
 from lazydata.inspection.report import Report
 from lazydata.inspection.tables import Cell, settings_of, tables_of
 
-_BAR = 10
+_BAR = 8
 # A role's style, and the marks that still tell it where there is no colour.
 _LOOKS = {
     "first": ("", "{}"),

@@ -58,7 +58,7 @@ def tables_of(report: Report) -> Iterator[Table]:
 
 
 def _mix(figures: Figures) -> Table:
-    header = ("Source", "Rows", "Instances", "Tokens", "Unknown tokens", "Passes")
+    header = ("Source", "Rows", "Instances", "Tokens", "Unknown", "Passes")
     rows = [
         [
             Cell(source.name),

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from lazydata.service.builders import Builders
 from lazydata.service.leases import Leases, check_lead
 from lazydata.service.ledger import LaneRecord, Ledger, digest
 from lazydata.service.progress import epochs_covered, source_cursors
+from lazydata.sources.damage import Damage
 from lazydata.sources.session import Session
 
 _EXPECTED_READERS = 16
@@ -174,8 +175,11 @@ class Desk:
 
 
 def _try_first_item(job: Job) -> None:
-    """A wrong column should stop the server, and not each peer, and should not be fixed in a new ledger."""
-    with closing(Session()) as session:
+    """A wrong column should stop the server, and not each peer, and should not be fixed in a new ledger.
+
+    A damaged file is left to the lane that meets it.
+    """
+    with closing(Session()) as session, suppress(Damage):
         job.plan.open(Lane(Run(sources_of(job.plan), session), 0, 1, job.key(0), epochs=1), None).take(1)
 
 
