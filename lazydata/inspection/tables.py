@@ -129,7 +129,7 @@ def _epoch(figures: Figures, batch_size: int) -> Table:
     instances = [source.epoch_instances for source in figures.sources]
     if None not in instances:
         batches = -(-sum(filter(None, instances)) // batch_size)
-        note += f" That is {total([batches], counted=False).text} batches over all ranks."
+        note += f" That is {total([batches], counted=False).text} batch{'es' * (batches > 1)} over all ranks."
     shown = 6 if figures.lengths else 4
     header = ("Source", "Files", "Stored MB", "Rows", "Instances", "Tokens")
     return Table("Size of an epoch", note, header[:shown], [cells[:shown] for cells in rows])

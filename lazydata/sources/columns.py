@@ -116,7 +116,7 @@ def _faults(column: pa.Array, name: str) -> Iterator[tuple[int, str]]:
     if not has_only_utf8(column):
         for row in range(len(column)):
             if not has_only_utf8(pa.concat_arrays([column[row : row + 1]])):
-                yield row, f"column {name!r} is not valid UTF-8; convert the data to UTF-8 or remove the row"
+                yield row, f"column {name!r} is not valid UTF-8; pass a text file's encoding=, or remove the row"
 
 
 def _widened(column: pa.Array) -> pa.Array:

@@ -18,6 +18,7 @@ from lazydata.sources.session import KB, MB
 
 _SAMPLE_BYTES = 64 * KB
 _STARTS_WITH_OBJECT = re.compile(rb"\s*\{")
+_NULL_LINE = re.compile(rb"\n[ \t\r]*null")
 _SURROGATE, _ESCAPED_BYTE = re.compile("[\ud800-\udfff]"), re.compile("[\udc80-\udcff]")
 _NOT_UTF8 = "the line is not valid UTF-8; pass the file's encoding=, or remove the line"
 _NOT_CONVERTIBLE = (pa.ArrowException, OverflowError, UnicodeError, TypeError)
@@ -126,6 +127,9 @@ def _parse_with_arrow(chunk: bytes, schema: pa.Schema, columns: Sequence[str] | 
         as_text = pa.schema(_without_dates(pa.struct(table.schema)))
         if as_text != table.schema:
             table = parse(as_text, "ignore")
+    # Before release 27, Arrow takes the line `null` for a row of nulls.
+    if all(column.null_count for column in table.columns) and _NULL_LINE.search(chunk):
+        raise pa.ArrowInvalid("not an object")
     return table
 
 
