@@ -138,7 +138,7 @@ mix: {by: tokens, weights: size, temperature: 2, schedule: {2000: {sop: 1, qa: 9
 def test_the_task_in_the_manual(folder):
     manual = (Path(__file__).parents[1] / "docs" / "tasks.md").read_text(encoding="utf-8")
     code = re.search(r"## Writing a task.*?```python\n(.*?)```", manual, re.DOTALL)[1]
-    names = {"ld": ld, "np": np, "pa": pa}
+    names = {"ld": ld, "rows": ld.source(folder)}
     exec(code, names)
     assert len(code.splitlines()) < 30
     stream = ld.source(folder / "b").build(names["Bytes"]())

@@ -54,9 +54,12 @@ class Place:
         return cls(slot, taken, json.dumps(cursor))
 
     def cursor(self) -> Cursor:
+        return json.loads(self.cursor_json())
+
+    def cursor_json(self) -> str:
         if not isinstance(self._cursor, str):
             self._cursor = json.dumps(self._cursor())
-        return json.loads(self._cursor)
+        return self._cursor
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Place.of, (self.slot, self.taken, self.cursor())

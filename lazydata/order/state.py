@@ -36,6 +36,8 @@ def fingerprint(plan: Stage, **settings: Any) -> dict[str, Any]:
 
 
 def dump(position: Position, *, recipe: dict[str, Any], epoch: int, batch_size: int) -> State:
+    # One parse for all lanes, since a state may be asked for at every batch.
+    lanes = ",".join(f"[{place.slot},{place.taken},{place.cursor_json()}]" for place in position.places)
     state = {
         "version": STATE_VERSION,
         "order": ORDER_VERSION,
@@ -49,7 +51,7 @@ def dump(position: Position, *, recipe: dict[str, Any], epoch: int, batch_size: 
         "ended": position.ended,
         "repeats": dict(position.repeats),
         "owed": position.owed,
-        "lanes": [[place.slot, place.taken, place.cursor()] for place in position.places],
+        "lanes": json.loads(f"[{lanes}]"),
     }
     return state | {"checksum": _checksum(state)}
 
