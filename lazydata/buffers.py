@@ -21,26 +21,26 @@ def utf8(texts: pa.Array) -> tuple[NDArray[np.uint8], Offsets]:
     if texts.null_count:
         texts = texts.fill_null("")
     _, offset_buffer, data_buffer = texts.buffers()
-    offsets = _offsets(texts, offset_buffer, np.int64)
+    offsets = stored_offsets(texts, offset_buffer)
     first = offsets.item(0)
-    return _view(data_buffer, np.uint8, first, offsets.item(-1)), offsets - first
+    return frozen_view(data_buffer, np.uint8, first, offsets.item(-1)), offsets - first
 
 
 def ragged(lists: pa.Array) -> tuple[np.ndarray, Offsets]:
     """The values of a list array of numbers, read-only, and offsets from 0."""
     buffers, items = lists.buffers(), lists.values
-    offsets = _offsets(lists, buffers[1], np.int64 if isinstance(lists, pa.LargeListArray) else np.int32)
+    offsets = stored_offsets(lists, buffers[1])
     first, last = offsets.item(0), offsets.item(-1)
     if (kind := _INTEGERS.get(items.type.id)) and not items.null_count:
-        values = _view(buffers[3], kind, items.offset + first, items.offset + last)
+        values = frozen_view(buffers[3], kind, items.offset + first, items.offset + last)
     else:
         values = items.slice(first, last - first).to_numpy(zero_copy_only=False)
         values.flags.writeable = False
     return values, np.subtract(offsets, first, dtype=np.int64)
 
 
-def lengths(lists: pa.Array) -> NDArray[np.int64]:
-    offsets = _offsets(lists, lists.buffers()[1], np.int64 if isinstance(lists, pa.LargeListArray) else np.int32)
+def list_lengths(lists: pa.Array) -> NDArray[np.int64]:
+    offsets = stored_offsets(lists, lists.buffers()[1])
     return np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
 
 
@@ -49,10 +49,12 @@ def list_array(values: np.ndarray, offsets: Offsets) -> pa.LargeListArray:
     return pa.LargeListArray.from_arrays(pa.array(offsets), pa.array(values))
 
 
-def _offsets(array: pa.Array, buffer: pa.Buffer, kind: DTypeLike) -> np.ndarray:
-    return _view(buffer, kind, array.offset, array.offset + len(array) + 1) if len(array) else np.zeros(1, kind)
+def stored_offsets(array: pa.Array, buffer: pa.Buffer) -> np.ndarray:
+    """The offsets of texts or lists as they stand in `buffer`, which need not start at 0."""
+    kind = np.int64 if isinstance(array, (pa.LargeListArray, pa.LargeStringArray)) else np.int32
+    return frozen_view(buffer, kind, array.offset, array.offset + len(array) + 1) if len(array) else np.zeros(1, kind)
 
 
-def _view(buffer: pa.Buffer | None, kind: DTypeLike, start: int, stop: int) -> np.ndarray:
+def frozen_view(buffer: pa.Buffer | None, kind: DTypeLike, start: int, stop: int) -> np.ndarray:
     """Read-only, because Numba compiles a kernel again for each writability that it meets."""
     return np.frombuffer(memoryview(buffer or b"").toreadonly(), kind, stop)[start:]

@@ -1,7 +1,7 @@
 """The two inspections: of a stream from its start, and of the batches that follow a saved state."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain, islice, zip_longest
@@ -43,12 +43,14 @@ def inspect_start(
                     candidates[source].append((slot, items, index))
         in_turns = filter(None, chain.from_iterable(zip_longest(*candidates.values())))
         chosen = sorted(islice(in_turns, show), key=lambda choice: (choice[0], choice[2]))
-        instances = [_instance(trace, tasks, items, index, f"Batch {slot}") for slot, items, index in chosen]
+        instances: list[Instance] = []
+        for slot, items, index in chosen:
+            instances += _instances(trace, tasks, items, [index], f"Batch {slot}")
 
     sources, budget = sources_of(job.plan), _SURVEY_BYTES // max(len(tasks), 2)
     surveys = {
-        job.labels[path]: survey(cast(FileSource, source), task.columns if task else None, budget)
-        for (path, source), task in zip(sources.items(), tasks, strict=True)
+        label: survey(cast(FileSource, source), task.columns if task else None, budget)
+        for label, source, task in zip(job.labels.values(), sources.values(), tasks, strict=True)
     }
     epoch = None
     if (estimated_instances(surveys, sample) or math.inf) <= 2 * max(sample.instances.total(), 1000):
@@ -86,11 +88,11 @@ def inspect_state(
         raise LazyDataError(f"this is the state of one rank of {position.seat.readers}; leave out --world-size")
     job.prepare()
     tasks, at_once = _tasks_by_source(job.plan), world_size if position.seat == ALONE else 1
-    instances, found = [], False
+    instances, found = list[Instance](), False
     with closing(Trace(job, position, state["epoch"])) as trace:
         for slot, items in islice(trace, skip * at_once, (skip + 1) * at_once):
             title, found = f"Batch {slot}" + (f" on rank {slot % world_size}" if world_size > 1 else ""), True
-            instances += [_instance(trace, tasks, items, index, title) for index in range(len(items))[:show]]
+            instances += _instances(trace, tasks, items, range(len(items))[:show], title)
     if not found:
         raise LazyDataError("the stream ends before that step; pass an earlier state, or a smaller --skip")
     warnings = ["If several ranks went on from this state, pass --world-size to see the batch of each."] * is_guess
@@ -101,13 +103,18 @@ def _report(job: Job, lanes: int, ranks: int, instances: Iterable[Instance]) -> 
     return Report(expression(job.plan), job.info().get("tokenizer"), job.batch_size, lanes, ranks, list(instances))
 
 
-def _instance(trace: Trace, tasks: list[TokenizingTask | None], items: Chunk, index: int, batch: str) -> Instance:
-    task, values = tasks[items.sources[index]], trace.values(items)
-    if task is None:
-        return Instance(f"{batch}, row {index}", trace.places(items, index), [], decode_row(values, index))
+def _instances(
+    trace: Trace, tasks: list[TokenizingTask | None], items: Chunk, indices: Iterable[int], batch: str
+) -> Iterator[Instance]:
+    values, lengths = trace.values(items), trace.tokens(items).tolist()
     kept = [name.removeprefix(KEPT) for name in items.data.schema.names if name.startswith(KEPT)]
-    facts, lines = decode_instance(task, values, index, int(trace.tokens(items)[index]), kept)
-    return Instance(f"{batch}, instance {index}", trace.places(items, index), facts, lines)
+    for index in indices:
+        places = trace.places(items, index)
+        if (task := tasks[items.sources[index]]) is None:
+            yield Instance(f"{batch}, row {index}", places, [], decode_row(values, index))
+        else:
+            facts, lines = decode_instance(task, values, index, lengths[index], kept)
+            yield Instance(f"{batch}, instance {index}", places, facts, lines)
 
 
 def _tasks_by_source(plan: Stage) -> list[TokenizingTask | None]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from lazydata.inspection.report import Figures
-from lazydata.order.deal import FILES_PER_LANE
+from lazydata.order.deal import FILES_PER_LANE, Deal
 from lazydata.order.shuffle import FIRST_WINDOW
 from lazydata.order.slots import repeated_work
 from lazydata.sources.file_source import FileSource
@@ -79,7 +79,7 @@ def in_lanes(surveys: dict[str, Survey], lanes: int, readers: int) -> Iterator[s
     if message := repeated_work(lanes, readers):
         yield f"{message}."
     for name, survey in surveys.items():
-        is_undivided = survey.files < FILES_PER_LANE * lanes and survey.blocks == 1 and lanes > 1
+        is_undivided = not Deal(survey.files, 0, lanes, 0, None).whole_files and survey.blocks == 1 and lanes > 1
         if is_undivided and survey.stored_bytes > (_SMALL_BYTES if readers > 1 else _LARGE_BYTES):
             yield (
                 f"The {lanes} lanes repeat work on '{name}': its files have one block each (small, compressed or "

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.buffers import POOL, Offsets
+from lazydata.buffers import POOL, Offsets, frozen_view, stored_offsets
 from lazydata.jit import kernel
 
 
@@ -33,7 +33,7 @@ def _column(parts: Sequence[pa.Array], picks: NDArray[np.integer]) -> pa.Array:
 
     width = kind.value_type.byte_width if is_list else 1
     buffers = [part.buffers() for part in parts]
-    bounds = [np.frombuffer(own[1], np.int64, len(p) + 1, 8 * p.offset) for p, own in zip(parts, buffers, strict=True)]
+    bounds = [stored_offsets(part, own[1]) for part, own in zip(parts, buffers, strict=True)]
     lengths = np.concatenate([own[1:] - own[:-1] for own in bounds])
     offsets = np.zeros(len(picks) + 1, np.int64)
     np.cumsum(lengths[picks], out=offsets[1:])
@@ -42,8 +42,7 @@ def _column(parts: Sequence[pa.Array], picks: NDArray[np.integer]) -> pa.Array:
     values, first = pa.allocate_buffer(int(offsets[-1]) * width, POOL), 0
     target = np.frombuffer(values, np.uint8)
     for own, own_bounds in zip(buffers, bounds, strict=True):
-        source = np.frombuffer(own[-1] or b"", np.uint8)
-        source.flags.writeable = False
+        source = frozen_view(own[-1], np.uint8, 0, int(own_bounds[-1]) * width)
         _scatter(source, own_bounds * width, target, targets[first : first + len(own_bounds) - 1] * width)
         first += len(own_bounds) - 1
     if not is_list:

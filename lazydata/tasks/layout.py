@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from lazydata.buffers import Offsets, lengths, list_array, ragged
+from lazydata.buffers import Offsets, list_array, list_lengths, ragged
 from lazydata.errors import LazyDataError, whole_number
 from lazydata.jit import kernel
 from lazydata.machine import Pointer, helper, pointers
@@ -89,7 +89,7 @@ class Layout:
         """The length of each instance's `input_ids` before padding; zeros for a task without that column."""
         if IDS not in instances.schema.names:
             return np.zeros(instances.num_rows, np.int64)
-        return lengths(_list_column(IDS, instances.column(IDS)))
+        return list_lengths(_list_column(IDS, instances.column(IDS)))
 
     def prepare(self, id_type: DTypeLike = np.int32) -> None:
         """Load the kernel for ids of this type."""

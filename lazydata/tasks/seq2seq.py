@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.buffers import Offsets, list_array, ragged
+from lazydata.buffers import Offsets, list_array, list_lengths, ragged
 from lazydata.errors import LazyDataError, whole_number
 from lazydata.rng import Keys
 from lazydata.tasks.layout import IDS, Layout, Padding, padded_length
@@ -113,7 +113,7 @@ class Seq2Seq(TokenizingTask):
         return list_array(ended, offsets)
 
     def _pack(self, instances: pa.RecordBatch) -> tuple[pa.RecordBatch, Offsets, Offsets]:
-        inputs, targets = (np.diff(ragged(instances.column(side.key))[1]) for side in self._sides)
+        inputs, targets = (list_lengths(instances.column(side.key)) for side in self._sides)
         order, bounds = plan_rows(inputs, targets, *(side.limit for side in self._sides))
         segments = np.arange(1, len(order) + 1) - np.repeat(bounds[:-1], np.diff(bounds))
         columns: dict[str, pa.Array] = {}
