@@ -1,0 +1,56 @@
+"""A real `lazydata serve` on loopback, and calls to it that use nothing of lazydata."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pyarrow as pa
+from golden_corpus import corpus
+from pyarrow import flight
+
+# For each stored ledger, named like its recipe: the server's flags, and the batches that a peer then takes.
+RUNS = {
+    "pairs": (["--lanes=3", "--seed=11"], 60),
+    "causal": (["--lanes=3", "--epochs=2"], None),
+}
+COMMAND = [sys.executable, "-m", "lazydata"]
+
+
+@contextmanager
+def served(name, ledger):
+    """Gives the server's address, and ends with a kill."""
+    recipe = corpus() / "recipes" / f"{name}.yaml"
+    command = [*COMMAND, "serve", recipe, "--port=0", "--lease-seconds=600", f"--ledger={ledger}", *RUNS[name][0]]
+    environment = {key: value for key, value in os.environ.items() if key != "LAZYDATA_TOKEN"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
+        try:
+            address = next(filter(None, (re.search(r"grpc://127\.0\.0\.1:\d+", line) for line in server.stdout)), None)
+            assert address, "the server did not start"
+            yield address[0]
+        finally:
+            server.kill()
+
+
+def call(address, token, verb, request):
+    """The reply, and what each batch after it holds."""
+    options = flight.FlightCallOptions(timeout=120, headers=[(b"authorization", f"Bearer {token}".encode())])
+    action = flight.Action(verb, b"" if request is None else json.dumps(request).encode())
+    with flight.FlightClient(address) as client:
+        reply, *batches = (result.body.to_pybytes() for result in client.do_action(action, options))
+    return {"reply": json.loads(reply), "batches": [_contents(batch) for batch in batches]}
+
+
+def _contents(encoded):
+    data, metadata = pa.ipc.open_stream(encoded).read_next_batch_with_custom_metadata()
+    columns = {
+        name: {
+            "type": str(column.type),
+            "digest": hashlib.sha256(json.dumps(column.to_pylist()).encode()).hexdigest()[:16],
+        }
+        for name, column in zip(data.schema.names, data.columns, strict=True)
+    }
+    return {"rows": len(data), "columns": columns, "metadata": {key.decode(): metadata[key].hex() for key in metadata}}
