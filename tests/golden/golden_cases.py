@@ -118,6 +118,11 @@ def _numbers(**options):
     return ld.mix(streams, **options)
 
 
+def _many_numbers():
+    """Enough branches and rows that some are due at the very same time, so that the jitter's last bit counts."""
+    return ld.mix({f"{number:02}": rows("numbers.parquet").shuffle(5000) for number in range(32)})
+
+
 def _by_tokens(**options):
     short, long = _built("MLM", "bpe", max_length=16), _built("MLM", "bpe", "web", max_length=64)
     return ld.mix({"short": short, "long": long}, weights={"short": 2, "long": 3}, by="tokens", **options)
@@ -190,6 +195,7 @@ CASES = {
     "files-unshuffled": case(lambda: shards(13), 64, epochs=4, lanes=3),
     "blocks": case(lambda: shards(7).shuffle(40), 32, epochs=5, lanes=2),
     "blocks-unshuffled": case(lambda: shards(2), 16, epochs=4, lanes=3),
+    "as-many-blocks-as-lanes": case(lambda: shards(2).shuffle(10), 16, epochs=5, lanes=4),
     "row-ranges": case(lambda: shards(2).shuffle(40), 16, epochs=8, lanes=7),
     "row-ranges-unshuffled": case(lambda: shards(2), 16, epochs=8, lanes=7),
     "strides": case(lambda: rows("names").shuffle(10), 8, epochs=4, lanes=3),
@@ -199,6 +205,7 @@ CASES = {
     "empty-lanes": case(lambda: rows("texts/00.txt"), 1, epochs=6, lanes=5),
     # Windows and the loader's options.
     "full-windows": case(lambda: rows("numbers.parquet").shuffle(10_000), 2500, lanes=2),
+    "huge-windows": case(lambda: rows("numbers.parquet").shuffle(200_000), 18_000, lanes=1),
     "two-shuffles": case(lambda: shards(8).shuffle(50).build(Keyed()).shuffle(400), 64, lanes=2),
     "default-lanes": case(lambda: shards(19).shuffle(30), 32),
     "steps": case(lambda: shards(8).shuffle(30), 32, steps=25, seed=-3),
@@ -216,6 +223,7 @@ CASES = {
     # Tasks.
     "sop-wordpiece": case(lambda: _built("SOP", "wordpiece", max_length=48).shuffle(300), 32, epochs=2, lanes=2),
     "sop-bpe": case(lambda: _built("SOP", "bpe", max_length=64, whole_word=False), 32, epochs=2, lanes=2),
+    "sop-long-words": case(lambda: _built("SOP", "wordpiece", "long-words.txt", max_length=40), 32, epochs=1),
     "sop-unmasked": case(lambda: _built("SOP", "unigram", mask=0, padding="longest"), 8, epochs=1),
     "sop-own-sentences": case(lambda: _built("SOP", "unigram", max_length=32, sentences=str.splitlines), 32, epochs=1),
     "mlm": case(lambda: _built("MLM", "wordpiece", max_length=32).shuffle(300), 32, epochs=2, lanes=2),
@@ -254,6 +262,7 @@ CASES = {
     ),
     # Mixes.
     "mix": case(lambda: _numbers(weights={"a": 1, "b": 3, "c": 3}), 24, lanes=3),
+    "mix-with-ties": case(_many_numbers, 10_000),
     "mix-finite": case(lambda: _web_and_wiki().shuffle(40), 16, epochs=2, lanes=2),
     "mix-of-one": case(lambda: ld.mix({"only": shards(8)}).shuffle(40), 16, lanes=2),
     "mix-nested": case(

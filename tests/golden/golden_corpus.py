@@ -122,6 +122,8 @@ def _generated():
         yield f"names/{name}.jsonl", json_lines(small_rows(9, 10 * number))
     examples = [(dice.words(dice.between(0, 16)), dice.words(dice.between(0, 7))) for _ in range(4500)]
     yield "examples.jsonl", json_lines({"id": i, "inputs": a, "targets": b} for i, (a, b) in enumerate(examples))
+    long_words = (" ".join("ba" * dice.between(1, 45) for _ in range(dice.between(1, 5))) + "." for _ in range(400))
+    yield "long-words.txt", "\n".join(long_words).encode()
 
     yield "damaged/bad-lines.jsonl", lines[:5_000_000].replace(b'77, "text"', b"77, text")
     yield "damaged/cut.jsonl.gz", _gzip(json_lines(rows[:2000]))[:1_500_000]
