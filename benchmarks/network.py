@@ -14,7 +14,7 @@ from typing import Any
 
 from harness import Figures, Meter, command_line, measure, report
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from standin_hub import Fault, StandinHub
 
 BATCH_SIZE = 32

@@ -14,7 +14,7 @@ import yaml
 from launch import environment, free_port
 from servers import Served
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "docker" / "Dockerfile").read_text()
 SERVICES = yaml.safe_load((ROOT / "docker" / "compose.yaml").read_text())["services"]
 HEALTH_CHECK, SERVE = (json.loads(command) for command in re.findall(r"CMD (\[.*\])", DOCKERFILE))

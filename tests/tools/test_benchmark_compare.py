@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from toy import toy_documents, toy_tokenizer
 
-SCRIPT = Path(__file__).parents[1] / "benchmarks" / "compare.py"
+SCRIPT = Path(__file__).parents[2] / "benchmarks" / "compare.py"
 
 
 def compare(out, *arguments):

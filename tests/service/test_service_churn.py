@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from contextlib import ExitStack
 
-from launch import TESTS, environment
+from launch import JOBS, environment
 from servers import Served, rows_recipe, status_of, wait_until
 
 
@@ -22,7 +22,7 @@ def test_an_epoch_is_delivered_through_a_late_join_two_kills_and_a_freeze(tmp_pa
     with Served(recipe, "--lanes=4", "--epochs=1", "--lease-seconds=3") as server, ExitStack() as stack:
 
         def start(name, pause):
-            command = [sys.executable, TESTS / "jobs" / "peer.py", server.address, tmp_path / name, str(pause)]
+            command = [sys.executable, JOBS / "peer.py", server.address, tmp_path / name, str(pause)]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             peer = stack.enter_context(subprocess.Popen(command, env=environment(), **pipes))
             stack.callback(peer.kill)

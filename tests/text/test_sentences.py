@@ -111,7 +111,7 @@ def test_bnlp_splits_any_text():
 
 
 def test_auto_is_at_least_as_good_as_bnlp_on_bengali(data):
-    script = Path(__file__).parents[1] / "benchmarks" / "sentence_f1.py"
+    script = Path(__file__).parents[2] / "benchmarks" / "sentence_f1.py"
     scores = json.loads(subprocess.check_output([sys.executable, script, "--data", data, "--json"]))["results"]
     assert scores["Bengali, auto"]["f1"] >= scores["Bengali, bnlp"]["f1"] > 0.9
     assert all(scores[f"{language}, auto"]["f1"] > 0.85 for language in ("Hindi", "English", "Chinese"))

@@ -9,7 +9,7 @@ import torch
 
 import lazydata as ld
 from corpus import take, write_rows
-from launch import EXAMPLES, TESTS, run
+from launch import EXAMPLES, JOBS, run
 from toy import toy_tokenizer
 
 pytestmark = pytest.mark.xdist_group("distributed")
@@ -115,7 +115,7 @@ def test_a_killed_job_resumes_on_other_hardware(recipe, tmp_path):
 @pytest.mark.timeout(600)
 def test_a_killed_trainer_resumes_without_replay(recipe, tmp_path):
     def train(out, log, **options):
-        script = TESTS / "jobs" / "with_trainer.py"
+        script = JOBS / "with_trainer.py"
         result = run("watched.py", script, recipe, tmp_path / out, ranks=2, LOG=tmp_path / log, **options)
         return result, logged(tmp_path / log, 2)
 

@@ -25,6 +25,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
+from launch import PYTHONPATH
+
 # The dataset viewer ignores HF_ENDPOINT and has no environment variable. Scripts that call `datasets` run this first.
 VIEWER_OFF = "import datasets.config; datasets.config.USE_PARQUET_EXPORT = False\n"
 
@@ -143,7 +145,7 @@ class StandinHub:
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "HF_HUB_DISABLE_XET": "1",
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), kept.get("PYTHONPATH")])),
+            "PYTHONPATH": os.pathsep.join(filter(None, [PYTHONPATH, kept.get("PYTHONPATH")])),
         }
 
     def run(self, script, *arguments, timeout=240):

@@ -1,28 +1,15 @@
 import json
-import random
 
 import pytest
 import torch
 
 import lazydata as ld
+from corpus import write_questions
 from launch import EXAMPLES, run
 from lazydata.scoring.squad_metrics import squad_scores
-from toy import toy_documents, toy_tokenizer
+from toy import toy_tokenizer
 
 DISTILBERT = "distilbert/distilbert-base-cased-distilled-squad"
-
-
-def write_questions(path, count=24, unanswerable=True):
-    """Nested SQuAD JSON. Every third question has no answer."""
-    paragraphs = []
-    for number, context in enumerate(toy_documents(count)):
-        words = context.split(" ")
-        at = random.Random(number).randrange(1, len(words))
-        answer = {"text": words[at].split()[0].strip(".?।"), "answer_start": len(" ".join(words[:at])) + 1}
-        answers = [] if unanswerable and number % 3 == 0 else [answer]
-        paragraphs.append({"context": context, "qas": [{"id": f"q{number}", "question": "ba ko?", "answers": answers}]})
-    path.write_text(json.dumps({"version": "v2.0", "data": [{"title": "toy", "paragraphs": paragraphs}]}))
-    return path
 
 
 def scored(path, **options):

@@ -1,6 +1,7 @@
 """Small real files, and ways to compare what loaders give."""
 
 import json
+import random
 from itertools import islice
 
 import pyarrow as pa
@@ -25,6 +26,19 @@ def write_rows(folder, sizes, *, group=10, first=0, format="parquet", documents=
                 file.write("".join(json.dumps(row) + "\n" for row in table.to_pylist()).encode())
         first += size
     return str(folder)
+
+
+def write_questions(path, count=24, unanswerable=True):
+    """Nested SQuAD JSON. Every third question has no answer."""
+    paragraphs = []
+    for number, context in enumerate(toy_documents(count)):
+        words = context.split(" ")
+        at = random.Random(number).randrange(1, len(words))
+        answer = {"text": words[at].split()[0].strip(".?।"), "answer_start": len(" ".join(words[:at])) + 1}
+        answers = [] if unanswerable and number % 3 == 0 else [answer]
+        paragraphs.append({"context": context, "qas": [{"id": f"q{number}", "question": "ba ko?", "answers": answers}]})
+    path.write_text(json.dumps({"version": "v2.0", "data": [{"title": "toy", "paragraphs": paragraphs}]}))
+    return path
 
 
 def plain(batch):

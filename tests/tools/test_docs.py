@@ -13,11 +13,10 @@ import typer
 
 import lazydata as ld
 from corpus import write_rows
-from launch import TESTS
+from launch import JOBS, ROOT
 from lazydata.cli.main import app
 from standin_hub import StandinHub
 
-ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 API = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
 
@@ -39,7 +38,7 @@ def test_every_block_of_python_and_yaml_runs(tmp_path):
         hub.add_repo("wikimedia/wikipedia", {"20231101.bn": documents, "20231101.en": documents})
         hub.add_repo("HuggingFaceFW/fineweb-2", {"ben_Beng": documents})
         hub.add_repo("rajpurkar/squad", tmp_path / "squad")
-        script = f"import runpy; runpy.run_path({str(TESTS / 'jobs' / 'docs_world.py')!r}, run_name='__main__')"
+        script = f"import runpy; runpy.run_path({str(JOBS / 'docs_world.py')!r}, run_name='__main__')"
         printed = hub.run(script, tmp_path / "blocks.json")
     ran = re.findall(r"(?m)^ran (\S+) (\d+)$", printed)
     assert len(ran) > 25 and ran == [(page, str(line)) for page, own in found.items() for _, line, _ in own]

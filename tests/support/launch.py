@@ -6,8 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-TESTS = Path(__file__).parent
-EXAMPLES = TESTS.parent / "examples"
+SUPPORT = Path(__file__).parent
+JOBS = SUPPORT / "jobs"
+ROOT = SUPPORT.parents[1]
+EXAMPLES = ROOT / "examples"
+# Scripts borrow from the tests that start them.
+PYTHONPATH = os.pathsep.join(str(SUPPORT.parent / name) for name in ("support", "sources", "tasks", "text"))
 
 
 def free_port():
@@ -18,17 +22,17 @@ def free_port():
 
 def environment(**extra):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    settings = {"PYTHONPATH": str(TESTS), "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    settings = {"PYTHONPATH": PYTHONPATH, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
     return os.environ | settings | {name: str(value) for name, value in extra.items()}
 
 
 def run(script, *arguments, ranks=None, check=True, timeout=150, **extra):
-    """Run a script (by default one in tests/jobs) on the CPU, under torchrun if `ranks` is given."""
+    """Run a script (by default one in JOBS) on the CPU, under torchrun if `ranks` is given."""
     launcher = []
     if ranks:
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
         launcher += [f"--master-port={free_port()}", "--local-addr=127.0.0.1"]
-    command = [sys.executable, *launcher, str(TESTS / "jobs" / script), *map(str, arguments)]
+    command = [sys.executable, *launcher, str(JOBS / script), *map(str, arguments)]
     env = environment(CUDA_VISIBLE_DEVICES="", **extra)
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:

@@ -12,9 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import lazydata as ld
-from corpus import assert_resumes_everywhere, ids, stored, take, write_rows
+from corpus import assert_resumes_everywhere, ids, stored, take, write_questions, write_rows
 from launch import EXAMPLES, run
-from test_scoring_qa import write_questions
 from toy import toy_documents, toy_tokenizer
 
 TOKENIZER = toy_tokenizer()
@@ -136,7 +135,7 @@ mix: {by: tokens, weights: size, temperature: 2, schedule: {2000: {sop: 1, qa: 9
 
 
 def test_the_task_in_the_manual(folder):
-    manual = (Path(__file__).parents[1] / "docs" / "tasks.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "tasks.md").read_text(encoding="utf-8")
     code = re.search(r"## Writing a task.*?```python\n(.*?)```", manual, re.DOTALL)[1]
     names = {"ld": ld, "rows": ld.source(folder)}
     exec(code, names)

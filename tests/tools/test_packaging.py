@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 
 from launch import environment
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 pytestmark = pytest.mark.xdist_group("packaging")
 
