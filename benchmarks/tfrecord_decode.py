@@ -16,7 +16,7 @@ COLUMNS = {
 
 def run_lazydata(meter: Meter, warm_up: Path, path: Path) -> Figures:
     """Every feature of every record as Arrow lists, with both checksums verified."""
-    from lazydata.sources.session import Session
+    from lazydata.sources.base.session import Session
     from lazydata.sources.source import make_source
 
     def count(path: Path) -> int:

@@ -20,7 +20,7 @@ from transformers import PreTrainedTokenizerFast
 import lazydata as ld
 from lazydata.service.desk import Settings
 from lazydata.service.server import serving
-from lazydata.sources.tfrecord_writer import write_tfrecord
+from lazydata.sources.formats.tfrecord.writer import write_tfrecord
 
 TEXT = "The river rises in June. Dr. Sen rows to the market! নদীর জল বাড়ে। Who comes back? Nobody knows. " * 4
 SPECIALS = {f"{name}_token": f"[{name.upper()}]" for name in ("pad", "unk", "cls", "sep", "mask", "eos")}

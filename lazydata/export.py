@@ -23,11 +23,11 @@ from lazydata.order.chunk import common_schema, conformed
 from lazydata.order.read import sources_of
 from lazydata.order.stage import Lane, Run, counts_under
 from lazydata.rng import Keys, derive
-from lazydata.sources.files import COMPRESSIONS, is_url, shown
-from lazydata.sources.formats import format_of
-from lazydata.sources.session import MB, Session
-from lazydata.sources.tfrecord_writer import write_tfrecord
-from lazydata.sources.token_store import COLUMN, IDS_ENDING, VERSION, TokenStore, index_of
+from lazydata.sources.base.files import is_url, shown
+from lazydata.sources.base.names import COMPRESSIONS, IDS_ENDING, format_of
+from lazydata.sources.base.session import MB, Session
+from lazydata.sources.formats.tfrecord.writer import write_tfrecord
+from lazydata.sources.formats.token_store import COLUMN, VERSION, TokenStore, index_of
 from lazydata.stream import Stream
 from lazydata.tasks.task import Task, text_column
 from lazydata.tasks.token_columns import count_rows

@@ -14,8 +14,8 @@ import yaml
 
 from lazydata.errors import LazyDataError
 from lazydata.plain_yaml import read_yaml
-from lazydata.sources.formats import FORMATS
-from lazydata.sources.hub import HubSplit
+from lazydata.sources.catalog.hub import HubSplit
+from lazydata.sources.formats.registry import FORMATS
 from lazydata.sources.source import is_hub_repo
 from lazydata.stream import Stream, mix, source, weights_by_size
 from lazydata.tasks.causal import Causal

@@ -16,7 +16,8 @@ from numpy.typing import ArrayLike, NDArray
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from lazydata.errors import LazyDataError, whole_number
-from lazydata.sources.token_store import IDS_ENDING, TokenStore, without_indexes
+from lazydata.sources.base.names import IDS_ENDING
+from lazydata.sources.formats.token_store import TokenStore, without_indexes
 from lazydata.tasks.framing import frame
 from lazydata.tasks.layout import IDS, Layout
 from lazydata.tasks.masking import IGNORED, masking_for

@@ -23,7 +23,7 @@ from lazydata.feed.loader import Loader
 from lazydata.feed.ranks import Ranks
 from lazydata.order.state import State
 from lazydata.rng import Keys
-from lazydata.sources.tfrecord_writer import write_tfrecord
+from lazydata.sources.formats.tfrecord.writer import write_tfrecord
 from lazydata.stream import Stream, source
 from lazydata.tasks.layout import Layout
 from lazydata.tasks.qa import QA

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError
-from lazydata.sources.files import shown
-from lazydata.sources.listing import files_in
-from lazydata.sources.seqio import cached_tasks
+from lazydata.sources.base.files import shown
+from lazydata.sources.catalog.listing import files_in
+from lazydata.sources.catalog.seqio import cached_tasks
 from lazydata.sources.source import location_of, make_source, read_in_order
 
 __all__ = ["find_task_splits_and_features", "load_cached_task"]

@@ -16,7 +16,7 @@ from lazydata.order.shuffle import Shuffle
 from lazydata.order.stage import Stage
 from lazydata.order.state import fingerprint
 from lazydata.rng import derive
-from lazydata.sources.utf8 import is_utf8
+from lazydata.sources.base.utf8 import is_utf8
 
 SHUFFLED_LANES = 8
 PEER_WINDOW = 1024

@@ -19,7 +19,7 @@ from lazydata.order.chunk import CursorAt
 from lazydata.order.read import sources_of
 from lazydata.order.slots import Position, slot_items
 from lazydata.order.stage import Lane, Run
-from lazydata.sources.session import Session
+from lazydata.sources.base.session import Session
 
 ITEMS_AHEAD = 2048  # For each thread: enough to cover the moments when all its lanes build at once.
 MOST_BATCHES_AHEAD = 256

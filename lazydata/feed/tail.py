@@ -8,7 +8,7 @@ from lazydata.feed.job import Job
 from lazydata.order.read import sources_of
 from lazydata.order.slots import LaneBatches, Position, Seat
 from lazydata.order.stage import Lane, Run
-from lazydata.sources.session import Session
+from lazydata.sources.base.session import Session
 
 
 def batches_owed(job: Job, position: Position, rank: Seat, key: int) -> int:

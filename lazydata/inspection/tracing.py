@@ -15,7 +15,7 @@ from lazydata.order.chunk import MEMBERS, Chunk
 from lazydata.order.read import sources_of
 from lazydata.order.slots import Position, slot_items
 from lazydata.order.stage import Lane, Run
-from lazydata.sources.session import Session
+from lazydata.sources.base.session import Session
 from lazydata.tasks.layout import IDS
 from lazydata.tasks.tokenizing import TokenizingTask
 

@@ -11,9 +11,10 @@ from lazydata.inspection.report import Figures
 from lazydata.order.deal import FILES_PER_LANE, Deal
 from lazydata.order.shuffle import FIRST_WINDOW
 from lazydata.order.slots import repeated_work
+from lazydata.sources.base.names import IDS_ENDING
 from lazydata.sources.file_source import FileSource
+from lazydata.sources.formats.token_store import TokenStore
 from lazydata.sources.survey import Survey
-from lazydata.sources.token_store import IDS_ENDING, TokenStore
 from lazydata.tasks.tokenizing import TokenizingTask
 from lazydata.text.tokenizer import Tokenizer
 

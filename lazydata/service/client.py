@@ -16,7 +16,7 @@ from lazydata.service.channel import Channel, Endpoint
 from lazydata.service.tenant import Tenant
 from lazydata.service.visit import Visit
 from lazydata.service.wire import MAX_FETCH_ITEMS, MAX_LEASES
-from lazydata.sources.policy import check_patience
+from lazydata.sources.base.policy import check_patience
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ from lazydata.service.builders import Builders
 from lazydata.service.leases import Leases, check_lead
 from lazydata.service.ledger import LaneRecord, Ledger, digest
 from lazydata.service.progress import epochs_covered, source_cursors
-from lazydata.sources.damage import Damage
-from lazydata.sources.session import Session
+from lazydata.sources.base.session import Session
+from lazydata.sources.formats.damage import Damage
 
 _EXPECTED_READERS = 16
 

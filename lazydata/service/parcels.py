@@ -13,7 +13,7 @@ from lazydata.order.stage import Lane, Run, fits
 from lazydata.order.state import check_recipe
 from lazydata.service import wire
 from lazydata.service.tenant import Lease, Mark, Tenant
-from lazydata.sources.session import Session
+from lazydata.sources.base.session import Session
 from lazydata.tasks.layout import Layout
 
 FETCH_ITEMS = 512

@@ -5,24 +5,23 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError
-from lazydata.sources.columns import Columns, MissingColumn
-from lazydata.sources.damage import Damage, budget, damaged, is_malformed, over_budget, refuse_stand_in, skip
-from lazydata.sources.files import Handle, Range, is_url, noting_hints, shown
-from lazydata.sources.formats import FileLayout
-from lazydata.sources.lines import BLOCK_BYTES
-from lazydata.sources.lookout import Lookout
-from lazydata.sources.seqio import Shard
-from lazydata.sources.session import KB, MB, Session
-from lazydata.sources.sharing import SharedBlock
-
-if TYPE_CHECKING:
-    from lazydata.sources.file_source import FileSource
+from lazydata.sources.base.files import File, Range, is_url, shown
+from lazydata.sources.base.policy import Policy
+from lazydata.sources.base.session import KB, MB, Session
+from lazydata.sources.base.shared_block import SharedBlock
+from lazydata.sources.catalog.seqio import Shard, declared_rows
+from lazydata.sources.formats.columns import Columns, MissingColumn
+from lazydata.sources.formats.damage import Damage, budget, damaged, is_malformed, over_budget, refuse_stand_in, skip
+from lazydata.sources.formats.lines import BLOCK_BYTES
+from lazydata.sources.formats.registry import FileLayout
+from lazydata.sources.transport.handle import Handle, noting_hints
+from lazydata.sources.transport.read_ahead import Lookout
 
 _log = logging.getLogger("lazydata")
 # A source this small comes round again so soon that its decoded rows are worth keeping.
@@ -46,17 +45,27 @@ class _SkippingSession:
 
 
 class FileReader:
-    def __init__(self, source: "FileSource", session: Session, columns: Columns) -> None:
-        self._source = source
+    def __init__(
+        self,
+        name: str,
+        files: Sequence[File],
+        policy: Policy,
+        open_file: Callable[[Handle, Columns], FileLayout],
+        session: Session,
+        columns: Columns,
+    ) -> None:
+        self._name = name
+        self._policy = policy
+        self._open_file = open_file
         self._session = session
         self.columns = columns
-        self._files = source.files
+        self._files = files
         self._remote = any(is_url(file.location) for file in self._files)
         self._tiny = sum(file.size for file in self._files) <= _TINY_SOURCE_BYTES
         # A block lives for as long as a lane reads it or the cache holds one of its batches.
         self._shared: WeakValueDictionary[tuple[int, int], SharedBlock] = WeakValueDictionary()
         self._lock = threading.Lock()
-        self._skips = source.policy.on_error == "skip"
+        self._skips = policy.on_error == "skip"
         self._unopenable: dict[int, Damage | None] = {}
         self._shortened: set[tuple[int, int]] = set()  # Blocks whose rows no longer have their stored numbers.
         self._shard_rows: dict[int, dict[int, int]] = {}
@@ -71,7 +80,7 @@ class FileReader:
             return self._layout(file).blocks
         # Counting only the files that this process has met would make the budget depend on its lanes.
         group = range(file - file % _BUDGET_FILES, file + 1)
-        allowed = self._source.policy.max_errors
+        allowed = self._policy.max_errors
         if len(group) > allowed and sum(self._damage_at_opening(other) is not None for other in group) > allowed:
             raise over_budget(self._handle(file), damage, f"files among {len(group)}")
         skip(self._handle(file), damage, "files")
@@ -132,7 +141,7 @@ class FileReader:
 
     def _handle(self, file: int) -> Handle:
         session = cast(Session, _SkippingSession(self._session)) if self._skips else self._session
-        return Handle(self._files[file], session, self._source.policy)
+        return Handle(self._files[file], session, self._policy)
 
     def _plan(self, file: int, block: int) -> list[tuple[Handle, Range]]:
         with noting_hints() as noted:
@@ -148,9 +157,7 @@ class FileReader:
         handle = self._handle(file)
         try:
             with self.naming(file), budget(set()):
-                if not self._source.shows_stand_ins(handle.file):
-                    refuse_stand_in(handle)
-                return self._source.layout(handle, self.columns)
+                return self._open_file(handle, self.columns)
         except Damage:
             with self.naming(file):
                 refuse_stand_in(handle)
@@ -210,10 +217,10 @@ class FileReader:
             if self._shards_read < len(self._files):
                 return
         found = sum(sum(blocks.values()) for blocks in self._shard_rows.values())
-        if found < (declared := self._source.count() or 0):
+        if found < (declared := declared_rows(self._files) or 0):
             _log.warning(
                 "source %s gave %d records, but its stats file declares %d; a shard may be cut short, so copy it again",
-                *(self._source.name, found, declared),
+                *(self._name, found, declared),
             )
 
     @contextmanager
@@ -222,7 +229,7 @@ class FileReader:
         try:
             yield
         except MissingColumn as error:
-            raise LazyDataError(f"source {self._source.name} (file {self._files[file].name!r}) {error}") from None
+            raise LazyDataError(f"source {self._name} (file {self._files[file].name!r}) {error}") from None
         except Exception as error:
             if not (is_malformed(error) or isinstance(error, OSError | pa.ArrowException)):
                 raise

@@ -7,14 +7,17 @@ from contextlib import closing
 from typing import Any, Protocol
 
 from lazydata.errors import LazyDataError
-from lazydata.sources.columns import Columns
+from lazydata.sources.base.files import File, shown
+from lazydata.sources.base.names import format_of
+from lazydata.sources.base.policy import Policy
+from lazydata.sources.base.session import Session
+from lazydata.sources.catalog.seqio import Shard, declared_rows
 from lazydata.sources.file_reader import FileReader
-from lazydata.sources.files import File, Handle, shown
-from lazydata.sources.formats import FORMATS, FileLayout, format_of
-from lazydata.sources.policy import Policy
-from lazydata.sources.seqio import Shard
-from lazydata.sources.seqio_features import SeqioLayout
-from lazydata.sources.session import Session
+from lazydata.sources.formats.columns import Columns
+from lazydata.sources.formats.damage import refuse_stand_in
+from lazydata.sources.formats.registry import FORMATS, FileLayout
+from lazydata.sources.formats.tfrecord.seqio_features import SeqioLayout
+from lazydata.sources.transport.handle import Handle
 
 _FOOTERS_AHEAD = 16
 
@@ -74,9 +77,8 @@ class FileSource:
         }
 
     def count(self) -> int | None:
-        shards = [file for file in self.files if isinstance(file, Shard)]
-        if len(shards) == len(self.files):
-            return sum(shard.split.examples for shard in shards if shard.index == 0)
+        if (declared := declared_rows(self.files)) is not None:
+            return declared
         with closing(Session()) as session:
             reader = self.open(session, None)
             total = 0
@@ -93,18 +95,17 @@ class FileSource:
         narrowed = self._columns.narrow(columns, self.name)
         if not self._files:
             session.call(lambda: self.files)
-        return FileReader(self, session, narrowed)
+        return FileReader(self.name, self.files, self.policy, self.open_file, session, narrowed)
 
-    def layout(self, handle: Handle, columns: Columns) -> FileLayout:
+    def open_file(self, handle: Handle, columns: Columns) -> FileLayout:
+        name = self._format_of(handle.file)
+        # Parquet surely fails on a page or a pointer, and has no other use for the head of the file.
+        if name != "parquet":
+            refuse_stand_in(handle)
         if isinstance(handle.file, Shard):
             return SeqioLayout(handle, columns.stored, handle.file.split.features)
-        format = FORMATS[self._format_of(handle.file)]
-        options = {name: value for name, value in self._options.items() if name in format.options}
-        return format.layout(handle, columns.stored, **options)
-
-    def shows_stand_ins(self, file: File) -> bool:
-        """Whether the format surely fails on a page or pointer, and has no other use for the head of the file."""
-        return self._format_of(file) == "parquet"
+        options = {option: value for option, value in self._options.items() if option in FORMATS[name].options}
+        return FORMATS[name].layout(handle, columns.stored, **options)
 
     def _format_of(self, file: File) -> str:
         format = self._format or format_of(file.name)

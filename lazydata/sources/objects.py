@@ -12,9 +12,9 @@ import pyarrow as pa
 
 from lazydata.errors import LazyDataError, RowError
 from lazydata.rows import Reader, Source
-from lazydata.sources.columns import Columns, MissingColumn, require
-from lazydata.sources.session import MB, THREAD_NAME, Session
-from lazydata.sources.sharing import SharedBlock
+from lazydata.sources.base.session import MB, THREAD_NAME, Session
+from lazydata.sources.base.shared_block import SharedBlock
+from lazydata.sources.formats.columns import Columns, MissingColumn, require
 
 _BLOCK_ROWS = 1000  # Part of the order version.
 _ITERABLE_BATCH_ROWS = 64

@@ -12,13 +12,14 @@ import pyarrow as pa
 
 from lazydata.errors import LazyDataError
 from lazydata.rows import Source
-from lazydata.sources.columns import ColumnChoice, Columns
+from lazydata.sources.base.files import is_url, shown
+from lazydata.sources.base.names import COMPRESSIONS, format_of
+from lazydata.sources.base.policy import POLICY_OPTIONS, Policy
+from lazydata.sources.base.session import Session
+from lazydata.sources.catalog.listing import Locations
 from lazydata.sources.file_source import FileSource
-from lazydata.sources.files import COMPRESSIONS, is_url, shown
-from lazydata.sources.formats import check_options, format_named, format_of
-from lazydata.sources.listing import Locations
-from lazydata.sources.policy import POLICY_OPTIONS, Policy
-from lazydata.sources.session import Session
+from lazydata.sources.formats.columns import ColumnChoice, Columns
+from lazydata.sources.formats.registry import check_options, format_named
 
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _OTHER_FILE_ENDINGS = (*COMPRESSIONS, ".zip", ".tar")
@@ -54,7 +55,7 @@ def make_source(
         _refuse({**hub_options, "format": format, **format_options, **reading}, "a datasets object")
         return wrap(what, split, chosen)
     if is_hub_repo(what):
-        from lazydata.sources.hub import HubSplit
+        from lazydata.sources.catalog.hub import HubSplit
 
         origin = HubSplit(what, config, split, revision, token, policy)
         return FileSource(origin, chosen, format, format_options, policy)

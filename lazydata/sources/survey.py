@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from lazydata.sources.base.files import Range
+from lazydata.sources.base.session import Session
 from lazydata.sources.file_reader import FileReader
 from lazydata.sources.file_source import FileSource
-from lazydata.sources.files import Handle, Range
-from lazydata.sources.lines import BLOCK_BYTES
-from lazydata.sources.session import Session
+from lazydata.sources.formats.lines import BLOCK_BYTES
+from lazydata.sources.transport.handle import Handle
 
 _FILES_OPENED = 8
 
@@ -81,7 +82,7 @@ def _stored_bytes(source: FileSource, reader: FileReader, session: Session, file
     """How much of a file that cannot seek is read for its first `rows` rows."""
     handle = _Watched(source.files[file], session, source.policy)
     with reader.naming(file):
-        for batch in source.layout(handle, reader.columns).decode(0):
+        for batch in source.open_file(handle, reader.columns).decode(0):
             if (rows := rows - len(batch)) <= 0 and not handle.stream.closed:
                 return min(handle.stream.tell(), handle.file.size - 1)
     return handle.file.size - 1

@@ -9,7 +9,7 @@ import torch
 
 from lazydata import LazyDataError
 from lazydata.compat.model_garden import QADataConfig, QuestionAnsweringDataLoader, write_records
-from lazydata.sources.tfrecord_writer import write_tfrecord
+from lazydata.sources.formats.tfrecord.writer import write_tfrecord
 
 PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "who", "a", "b", "c", "d", "e", "f", "g"]
 CLS, SEP, WHO, A, B, C, D, E, F, G = 2, 3, *range(5, 13)

@@ -10,7 +10,7 @@ import lazydata as ld
 from corpus import stored, take, write_rows
 from lazydata.order.read import sources_of
 from lazydata.order.stage import Lane, Run, fits
-from lazydata.sources.session import Session
+from lazydata.sources.base.session import Session
 from toy import toy_tokenizer
 
 ODD = [None, True, -1, 0, 1, 7, 2**31, 2**48 - 1, 2**63, 1.5, "", "1", [], [0], {}, [[[[]]]]]

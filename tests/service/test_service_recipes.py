@@ -64,7 +64,7 @@ def mock_server(**changes):
 def test_recipes_that_name_files_urls_or_code_are_refused(tmp_path, monkeypatch):
     folder = write_rows(tmp_path / "owner" / "rows", [10])
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("lazydata.sources.hub.HubSplit.resolve", lambda _: pytest.fail("it asked the Hub"))
+    monkeypatch.setattr("lazydata.sources.catalog.hub.HubSplit.resolve", lambda _: pytest.fail("it asked the Hub"))
     with StandinHub() as hub:
         url = hub.add_file(tmp_path / "owner" / "rows" / "part-000.parquet")
         places = [folder, "owner/rows", "owner/*", "../rows", "~/rows", f"file://{folder}", url, ["some/repo"]]

@@ -19,8 +19,8 @@ import pytest
 
 import lazydata as ld
 from corpus import ids, plain, stored, take, write_rows
-from lazydata.sources import http
-from lazydata.sources.session import THREAD_NAME
+from lazydata.sources.base.session import THREAD_NAME
+from lazydata.sources.transport import http
 from standin_hub import Fault, StandinHub
 from test_sources_remote import in_turn, until
 

@@ -11,11 +11,12 @@ import pytest
 
 import lazydata as ld
 from lazydata.errors import LazyDataError
-from lazydata.sources import files, lines
-from lazydata.sources.session import Session
+from lazydata.sources.base.session import Session
+from lazydata.sources.formats import lines
+from lazydata.sources.formats.tfrecord.framing import frame
+from lazydata.sources.formats.tfrecord.writer import write_tfrecord
 from lazydata.sources.source import make_source
-from lazydata.sources.tfrecord_framing import frame
-from lazydata.sources.tfrecord_writer import write_tfrecord
+from lazydata.sources.transport.handle import Handle
 from seqio_cache import write_numbers
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
@@ -197,7 +198,7 @@ def test_a_failed_fetch_is_never_skipped(tmp_path, monkeypatch, name):
         put(path, gzip.compress(jsonl(8000), 1))
     url = f"memory:/{path}"
     fsspec.filesystem("memory").pipe_file(url, path.read_bytes())
-    fetch = files.Handle.fetch
+    fetch = Handle.fetch
     for allowed in range(3):
         calls = iter(range(allowed))
 
@@ -206,7 +207,7 @@ def test_a_failed_fetch_is_never_skipped(tmp_path, monkeypatch, name):
                 raise LazyDataError("the network is down")
             return fetch(handle, piece)
 
-        monkeypatch.setattr(files.Handle, "fetch", failing)
+        monkeypatch.setattr(Handle, "fetch", failing)
         with pytest.raises(LazyDataError, match=r"^the network is down"):
             read(url, on_error="skip")
     fsspec.filesystem("memory").rm(url)

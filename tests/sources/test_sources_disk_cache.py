@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import lazydata as ld
-from lazydata.sources.disk_cache import DiskCache
-from lazydata.sources.files import File
-from lazydata.sources.session import KB, MB, Session
+from lazydata.sources.base.files import File
+from lazydata.sources.base.session import KB, MB, Session
 from lazydata.sources.source import make_source
+from lazydata.sources.transport.disk_cache import DiskCache
 from standin_hub import StandinHub
 from test_sources_files import rows_of, write
 
@@ -168,7 +168,7 @@ def test_a_second_process_fetches_nothing_from_a_hub_repo(tmp_path):
     script = """
         import sys
         from contextlib import closing
-        from lazydata.sources.session import Session
+        from lazydata.sources.base.session import Session
         from lazydata.sources.source import make_source
         with closing(Session(readers=int(sys.argv[2]))) as session:
             reader = make_source("owner/name", cache=sys.argv[1]).open(session, None)

@@ -17,13 +17,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from lazydata.errors import Closed, LazyDataError
-from lazydata.sources import lines
-from lazydata.sources.cache import Cache
-from lazydata.sources.jsonl import JsonLinesLayout
-from lazydata.sources.parquet import ParquetLayout
-from lazydata.sources.session import Session
+from lazydata.sources.base.cache import Cache
+from lazydata.sources.base.session import Session
+from lazydata.sources.base.utf8 import is_utf8
+from lazydata.sources.formats import lines
+from lazydata.sources.formats.json.jsonl import JsonLinesLayout
+from lazydata.sources.formats.parquet import ParquetLayout
 from lazydata.sources.source import make_source
-from lazydata.sources.utf8 import is_utf8
 
 ALL = slice(0, None)
 ROWS = [{"id": i, "text": f"বাক্য {i}। " * (i % 17)} for i in range(500)]
@@ -299,7 +299,7 @@ def test_local_files_import_no_heavy_library(tmp_path):
     write(tmp_path / "a.parquet"), write(tmp_path / "b.jsonl")
     script = f"""
 import sys
-from lazydata.sources.session import Session
+from lazydata.sources.base.session import Session
 from lazydata.sources.source import make_source
 reader = make_source({str(tmp_path)!r}).open(Session(), ["text"])
 assert all(list(reader.read(file, 0, slice(0, None, 2))) for file in (0, 1))

@@ -12,8 +12,10 @@ import pyarrow as pa
 import pytest
 
 from lazydata.errors import LazyDataError
-from lazydata.sources import delimited_scan, json_items, lines, plain_text
-from lazydata.sources.session import Session
+from lazydata.sources.base.session import Session
+from lazydata.sources.formats import lines, plain_text
+from lazydata.sources.formats.csv import scan as delimited_scan
+from lazydata.sources.formats.json import items as json_items
 from lazydata.sources.source import make_source
 from test_sources_files import read
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lazydata.sources.limits import MAX_NESTING, is_too_deep
+from lazydata.sources.formats.limits import MAX_NESTING, is_too_deep
 
 MB = 1 << 20
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the memory cap is Linux's RLIMIT_DATA")
@@ -18,10 +18,10 @@ CAPPED = """
 import gc, json, os, resource, sys
 import psutil, pyarrow as pa, pyarrow.compute as pc
 from lazydata.errors import LazyDataError
-from lazydata.sources.limits import is_too_deep
-from lazydata.sources.session import Session
+from lazydata.sources.formats.limits import is_too_deep
+from lazydata.sources.base.session import Session
 from lazydata.sources.source import make_source
-from lazydata.sources.utf8 import is_utf8
+from lazydata.sources.base.utf8 import is_utf8
 
 is_too_deep(b"[" * 999), is_utf8(pa.array(["a"], pa.large_string()))
 gc.disable()  # A refused document's memory must not wait for the collector.
@@ -65,7 +65,7 @@ def test_bombs_endless_lines_and_deep_nesting_are_refused_within_a_memory_cap(tm
 
 
 def test_a_50_mb_document_is_read_within_a_memory_cap(tmp_path, monkeypatch):
-    from lazydata.sources.tfrecord_writer import write_tfrecord
+    from lazydata.sources.formats.tfrecord.writer import write_tfrecord
 
     text = "word " * (10 * MB)
     table = pa.table({"text": [text]})

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lazydata.errors import LazyDataError
-from lazydata.sources.session import Session
+from lazydata.sources.base.session import Session
 from lazydata.sources.source import make_source
 from test_sources_files import ROWS, read, rows_of
 

@@ -7,10 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from lazydata.sources import listing, source
-from lazydata.sources.disk_cache import DiskCache
-from lazydata.sources.files import File
-from lazydata.sources.session import MB
+from lazydata.sources import source
+from lazydata.sources.base.files import File
+from lazydata.sources.base.session import MB
+from lazydata.sources.catalog import listing
+from lazydata.sources.transport.disk_cache import DiskCache
 from test_sources_files import ROWS, read, write
 
 

@@ -11,9 +11,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from lazydata.errors import Closed, LazyDataError
-from lazydata.sources import http, lines
-from lazydata.sources.session import THREAD_NAME, Session
+from lazydata.sources.base.session import THREAD_NAME, Session
+from lazydata.sources.formats import lines
 from lazydata.sources.source import make_source
+from lazydata.sources.transport import http
 from standin_hub import Fault, StandinHub
 from test_sources_files import ALL, ROWS, read, rows_of, write
 
@@ -158,8 +159,8 @@ import json, pickle, sys
 from contextlib import closing
 import datasets
 from lazydata import LazyDataError
-from lazydata.sources import hub
-from lazydata.sources.session import Session
+from lazydata.sources.catalog import hub
+from lazydata.sources.base.session import Session
 from lazydata.sources.source import make_source
 from test_sources_files import rows_of
 

@@ -10,7 +10,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import lazydata as ld
-from lazydata.sources.session import Session
+from lazydata.sources.base.session import Session
 from lazydata.sources.source import make_source
 from seaweed import BUCKET, KEY, SECRET, Seaweed, isolate_client
 from test_sources_files import ALL, ROWS, read, rows_of, write

@@ -12,7 +12,7 @@ from tfrecord.reader import tfrecord_loader
 
 import lazydata as ld
 from corpus import assert_resumes_everywhere, ids, take
-from lazydata.sources.session import Session
+from lazydata.sources.base.session import Session
 from lazydata.sources.source import make_source
 from seqio_cache import write_metadata, write_numbers, write_split
 from standin_hub import StandinHub
@@ -66,7 +66,7 @@ def test_a_cache_has_the_columns_of_the_hubs_parquet(tmp_path):
     script = """
         import json, sys
         from contextlib import closing
-        from lazydata.sources.session import Session
+        from lazydata.sources.base.session import Session
         from lazydata.sources.source import make_source
 
         source = make_source("bigscience/P3", "rte_score_eval", split="validation")

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import lazydata as ld
-from lazydata.sources import squad
+from lazydata.sources.formats.json import squad
 from standin_hub import StandinHub
 
 ANSWERS = pa.struct({"text": pa.list_(pa.string()), "answer_start": pa.list_(pa.int32())})

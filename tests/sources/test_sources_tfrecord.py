@@ -14,12 +14,12 @@ from tfrecord.writer import TFRecordWriter
 
 import lazydata as ld
 from corpus import assert_resumes_everywhere, take
-from lazydata.sources import tfrecord_blocks
-from lazydata.sources.formats import format_of
-from lazydata.sources.session import Session
+from lazydata.sources.base.names import format_of
+from lazydata.sources.base.session import Session
+from lazydata.sources.formats.tfrecord import blocks as tfrecord_blocks
+from lazydata.sources.formats.tfrecord.framing import masked_crc
+from lazydata.sources.formats.tfrecord.writer import write_tfrecord
 from lazydata.sources.source import make_source
-from lazydata.sources.tfrecord_framing import masked_crc
-from lazydata.sources.tfrecord_writer import write_tfrecord
 from standin_hub import StandinHub
 
 SMALL_BLOCK = 2048

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import lazydata as ld
-from lazydata.sources import token_store
-from lazydata.sources.session import Session
+from lazydata.sources.base.session import Session
+from lazydata.sources.formats import token_store
+from lazydata.sources.formats.token_store import TokenStore
 from lazydata.sources.source import make_source
-from lazydata.sources.token_store import TokenStore
 
 
 def write(folder, rows, name="a", dtype=np.uint16, save=np.savez, **extra):

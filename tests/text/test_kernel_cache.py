@@ -9,7 +9,8 @@ import lazydata as ld
 from launch import environment
 
 SCRIPT = (
-    "from lazydata.sources.utf8 import is_utf8; import pyarrow as pa; print(is_utf8(pa.array(['é'], 'large_string')))"
+    "from lazydata.sources.base.utf8 import is_utf8; import pyarrow as pa; "
+    "print(is_utf8(pa.array(['é'], 'large_string')))"
 )
 
 

@@ -14,7 +14,7 @@ import lazydata as ld
 from lazydata import export
 from lazydata.cli.main import app
 from lazydata.export import export_instances, export_tokens
-from lazydata.sources.token_store import TokenStore
+from lazydata.sources.formats.token_store import TokenStore
 
 PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "</s>", "a", "play", "##ing", ".", *"我们喜欢北京。"]
 TEXTS = ["我们喜欢北京", "", "a playing 北京.", None, "我们喜欢北京。我们喜欢。喜欢北京。"] * 8

@@ -20,11 +20,10 @@ from tokenizers import AddedToken, pre_tokenizers, processors
 import lazydata as ld
 from lazydata.buffers import utf8
 from lazydata.errors import RowError
-from lazydata.sources import tfrecord_framing as framing
-from lazydata.sources import tfrecord_proto as proto
-from lazydata.sources.tfrecord_blocks import Run
-from lazydata.sources.tfrecord_examples import Examples
-from lazydata.sources.utf8 import is_utf8
+from lazydata.sources.base.utf8 import is_utf8
+from lazydata.sources.formats.tfrecord import framing, proto
+from lazydata.sources.formats.tfrecord.blocks import Run
+from lazydata.sources.formats.tfrecord.examples import Examples
 from lazydata.tasks.answers import AMBIGUOUS, FOUND, MISSING, REPAIRED, _place
 from lazydata.text.fast import engine
 from lazydata.text.punctuation import sentence_ends

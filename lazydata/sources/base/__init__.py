@@ -1,0 +1,1 @@
+"""Files, their names, the policy for reading them, and the session."""

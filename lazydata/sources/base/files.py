@@ -1,0 +1,79 @@
+"""A data file, wherever it is kept."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from lazydata.errors import LazyDataError
+from lazydata.sources.base.names import COMPRESSIONS
+from lazydata.sources.base.session import Session
+
+Range = tuple[int, int]
+
+
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
+def is_http(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
+
+
+def shown(location: str) -> str:
+    """A location as messages give it: without a password, a signed query or control characters."""
+    if is_url(location):
+        location = re.sub(r"://[^/]*@", "://", location)
+        location = re.sub(r"(?is)(https?://[^?#]*).*", r"\1", location)
+    return location if location.isprintable() else repr(location)
+
+
+class FileStore(Protocol):
+    @property
+    def address(self) -> list[str]: ...
+
+    def read(self, file: "File", path: str, start: int, stop: int, session: Session) -> bytes: ...
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    location: str = field(repr=False)
+    size: int
+    name: str
+    """The base name, which tells the format."""
+    version: str | None = None
+    """An ETag or a modification time, by which a change during the run is noticed."""
+    headers: Callable[[], dict[str, str]] | None = field(default=None, compare=False, repr=False)
+    """Gives the credentials for the host of `location`."""
+    stored: tuple[FileStore, str] | None = field(default=None, compare=False, repr=False)
+    """For a file that is read through fsspec: its store, and its path there."""
+
+    @property
+    def compression(self) -> str | None:
+        return COMPRESSIONS.get(os.path.splitext(self.name)[1].lower())
+
+    def check_unchanged(self) -> None:
+        """Refuse a local file that was replaced or written to since it was listed. Remote reads check themselves."""
+        if not is_url(self.location):
+            status = os.stat(self.location)
+            if status.st_size != self.size or self.version not in (None, str(status.st_mtime_ns)):
+                raise self.changed()
+
+    def changed(self) -> LazyDataError:
+        return LazyDataError(f"{shown(self.location)} changed while it was being read; restore it, or start a new run")
+
+
+@contextmanager
+def store_errors(location: str) -> Iterator[None]:
+    """Names the location in whatever a file system raises."""
+    try:
+        yield
+    except LazyDataError:
+        raise
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        raise LazyDataError(
+            f"cannot read {shown(location)}: {cause}; check that it exists and that you may read it"
+        ) from error

@@ -1,0 +1,29 @@
+"""What the name of a file tells: its format and its compression."""
+
+import os
+import re
+
+# Arrow's gzip codec reads zlib streams too.
+COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zlib": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+COMPRESSIONS |= {".bz2": "bz2", ".xz": "xz"}
+IDS_ENDING = "_ids.npy"  # That of a token store.
+_EXTENSIONS = {
+    "parquet": (".parquet", ".parq", ".pq"),
+    "jsonl": (".jsonl", ".ndjson", ".json"),
+    "csv": (".csv",),
+    "tsv": (".tsv", ".tab"),
+    "text": (".txt", ".text"),
+    "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
+    "tfrecord": (".tfrecord", ".tfrecords", ".tf_record"),
+}
+_SHARD_SUFFIX = re.compile(r"-\d+(-of-\d+)?$")  # As in train.tfrecord-00000-of-00002.
+
+
+def format_of(file_name: str) -> str | None:
+    if file_name.endswith(IDS_ENDING):
+        return "tokens"
+    stem, extension = os.path.splitext(file_name.lower())
+    if extension in COMPRESSIONS:
+        extension = os.path.splitext(stem)[1]
+    extension = _SHARD_SUFFIX.sub("", extension)
+    return next((name for name, known in _EXTENSIONS.items() if extension in known), None)

@@ -1,0 +1,169 @@
+"""What all the readers of one running iterator share: a memory budget, threads and connections."""
+
+import contextlib
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from lazydata.errors import Closed, whole_number
+from lazydata.sources.base.cache import Cache
+
+T = TypeVar("T")
+KB, MB = 1 << 10, 1 << 20
+THREAD_NAME = "lazydata-read"
+_READ_AHEAD_THREADS = 32
+_READ_AHEAD_BACKLOG = 4096
+_FIRST_WINDOW_BYTES = 256 * KB
+_JOIN_SECONDS = 1.0
+
+
+def _clamp(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))
+
+
+class Session:
+    """Create one in the process that uses it. `readers` is how many (lane, source) pairs will read at once.
+
+    A `hurried` one is asked for the places of many rows, and may name them roughly.
+    """
+
+    def __init__(self, *, readers: int = 1, hurried: bool = False) -> None:
+        self.hurried = hurried
+        readers = whole_number("readers", readers)
+        fetch_budget = _clamp(readers * 32 * MB, 64 * MB, 256 * MB)
+        self.batch_bytes = _clamp(256 * MB // readers, 32 * KB, MB)
+        self.request_bytes = _clamp(fetch_budget // (8 * readers), 256 * KB, 2 * MB)
+        # A reader has two windows open: one in the block it reads, and one on the blocks after it.
+        self._widest_window = fetch_budget * 2 // (5 * readers)
+        self._readers = readers
+        self._bytes_used = 0
+        self.layouts = Cache(192 * MB)
+        # Apart from what has been read, which would push out the bytes of a slow source before their turn.
+        self.unread = Cache(fetch_budget)
+        self.fetched = Cache(fetch_budget // 2)
+        self.batches = Cache(_clamp(readers * 32 * MB, 32 * MB, 256 * MB))
+        self.decoders = Cache(640 * MB)
+        self.counts: Counter[str] = Counter(bytes_fetched=0, requests=0, retries=0)
+        self.damage: Counter[str] = Counter()
+        self._damaged_places: set[int] = set()
+        self._closed = False
+        self._changed = threading.Condition()
+        self._threads: list[threading.Thread] = []
+        self._backlog: deque[Callable[[], object]] = deque()
+        self._reading_ahead = 0
+        self._failing = 0
+        self._http: Any = None
+
+    def check(self) -> None:
+        if self._closed:
+            raise Closed("the loader was closed; iterate over it again to read on")
+
+    def count(self, name: str, amount: int = 1) -> None:
+        with self._changed:
+            self.counts[name] += amount
+
+    def note_damage(self, place: int, lost: str) -> bool:
+        """Count a damaged place, unless it was met before. Returns whether it is new."""
+        with self._changed:
+            if is_new := place not in self._damaged_places:
+                self._damaged_places.add(place)
+                self.damage[f"damaged_{lost}"] += 1
+            return is_new
+
+    @property
+    def window_bytes(self) -> int:
+        """How far one reader fetches ahead. It grows with what was read, so the first batch waits for little else."""
+        return min(_FIRST_WINDOW_BYTES + 2 * self._bytes_used // self._readers, self._widest_window)
+
+    def note_use(self, size: int) -> None:
+        with self._changed:
+            self._bytes_used += size
+
+    @contextlib.contextmanager
+    def incident(self) -> Iterator[bool]:
+        """Held while a request is failing. Gives whether it is the first, as overlapping failures are one incident."""
+        with self._changed:
+            self._failing += 1
+            is_first = self._failing == 1
+        try:
+            yield is_first
+        finally:
+            with self._changed:
+                self._failing -= 1
+
+    def sleep(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed, seconds)
+        self.check()
+
+    def client(self, connect: Callable[["Session"], T]) -> T:
+        """The session's one HTTP client, which `connect` makes. `close` calls its `interrupt`, then its `close`."""
+        with self._changed:
+            self.check()
+            self._http = self._http or connect(self)
+            return self._http
+
+    def call(self, work: Callable[[], T]) -> T:
+        """Run `work`, which may block for long, so that closing the session ends the wait for it."""
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+            with self._changed:
+                self._changed.notify_all()
+
+        with self._changed:
+            self.check()
+            self._start(run)
+            self._changed.wait_for(lambda: self._closed or outcome.done())
+        self.check()
+        return outcome.result()
+
+    def read_ahead(self, work: Callable[[], object]) -> bool:
+        """Run `work` in the background, if True. A failure is dropped: the read that needs the data will meet it."""
+        with self._changed:
+            if self._closed or len(self._backlog) >= _READ_AHEAD_BACKLOG:
+                return False
+            self._backlog.append(work)
+            if self._reading_ahead < _READ_AHEAD_THREADS:
+                self._reading_ahead += 1
+                self._start(self._work_off_backlog)
+            return True
+
+    def close(self) -> None:
+        """Make every read raise `Closed`, and release threads, sockets, files and memory."""
+        with self._changed:
+            self._closed = True
+            self._backlog.clear()
+            self._changed.notify_all()
+        if self._http:
+            self._http.interrupt()
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(0, deadline - time.monotonic()))
+        if self._http:
+            self._http.close()
+        for cache in self.decoders, self.batches, self.unread, self.fetched, self.layouts:
+            cache.close()
+
+    def _start(self, target: Callable[[], None]) -> None:
+        thread = threading.Thread(target=target, name=THREAD_NAME, daemon=True)
+        thread.start()
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+
+    def _work_off_backlog(self) -> None:
+        while True:
+            with self._changed:
+                if not self._backlog:
+                    self._reading_ahead -= 1
+                    return
+                work = self._backlog.popleft()
+            with contextlib.suppress(Exception):
+                work()

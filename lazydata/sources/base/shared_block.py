@@ -1,0 +1,129 @@
+"""Decodes a block once for all the lanes that take rows from it."""
+
+import threading
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from lazydata.errors import LazyDataError
+from lazydata.sources.base.session import MB, Session
+
+# A decoder may hold a file open, so this floor also bounds the number of open files.
+_MIN_DECODER_BYTES = 3 * MB // 2
+_BATCH_OVERHEAD_BYTES = 4096
+
+
+@dataclass
+class _Decoded:
+    batch: pa.RecordBatch
+    unread: int
+
+
+class SharedBlock:
+    """Serves slices of a block that can only be decoded from its start.
+
+    A batch waits in the session's cache until each of its rows has been taken, or with `keep` until the space is
+    needed. Paused decoders wait in a cache too. Whatever was evicted is decoded again, so `decode` must give
+    batches of the same lengths each time.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        decode: Callable[[], Iterator[pa.RecordBatch]],
+        *,
+        name: str,
+        rows: int | None,
+        decoder_bytes: int,
+        keep: bool,
+    ) -> None:
+        self._session = session
+        self._decode = decode
+        self._name = name
+        self._rows = rows
+        self._decoder_bytes = max(decoder_bytes, _MIN_DECODER_BYTES)
+        self._keep = keep
+        self._starts = array("q", [0])  # The first row of each batch seen so far, and of the next one.
+        self._paused: set[int] = set()  # The batch that each paused decoder would give next.
+        self._readers: set[object] = set()
+        self._lock = threading.Lock()
+
+    def read(self, rows: slice) -> Iterator[pa.RecordBatch]:
+        row, step = rows.start or 0, rows.step or 1
+        reader = object()
+        self._readers.add(reader)
+        try:
+            while rows.stop is None or row < rows.stop:
+                with self._lock:
+                    batch = self._take(row, rows.stop, step)
+                if batch is None:
+                    return
+                row += len(batch) * step
+                yield batch
+        finally:
+            self._readers.remove(reader)
+            if not self._readers:
+                for index in list(self._paused):
+                    self._resume(index)
+
+    def _take(self, row: int, stop: int | None, step: int) -> pa.RecordBatch | None:
+        """Rows `row:stop:step` as far as one batch holds them; None past the end of the block."""
+        self._session.check()
+        if self._rows is not None and row >= self._rows:
+            return None
+        index = bisect_right(self._starts, row) - 1
+        decoded = self._session.batches.get((self, index)) or self._decode_up_to(row)
+        if decoded is None:
+            return None
+        index = bisect_right(self._starts, row) - 1
+        first = self._starts[index]
+        batch = decoded.batch[row - first : None if stop is None else stop - first]
+        if step > 1:
+            positions = np.arange(0, len(batch), step, dtype=np.int64)
+            # Unlike `pa.array`, this does not import pandas.
+            batch = batch.take(pa.Array.from_buffers(pa.int64(), len(positions), [None, pa.py_buffer(positions)]))
+        decoded.unread -= len(batch)
+        if decoded.unread <= 0 and not self._keep:
+            self._session.batches.pop((self, index))
+        return batch
+
+    def _decode_up_to(self, row: int) -> _Decoded | None:
+        index, decoder = self._nearest_decoder(bisect_right(self._starts, row) - 1)
+        for batch in filter(len, decoder):
+            self._session.check()
+            end = self._starts[index] + len(batch)
+            if index + 1 == len(self._starts):
+                self._starts.append(end)
+            elif self._starts[index + 1] != end:
+                raise self._changed()
+            decoded = _Decoded(batch, len(batch))
+            self._session.batches.put((self, index), decoded, batch.get_total_buffer_size() + _BATCH_OVERHEAD_BYTES)
+            index += 1
+            if row < end:
+                if end != self._rows:
+                    self._paused.add(index)
+                    self._session.decoders.put((self, index), decoder, self._decoder_bytes)
+                return decoded
+        if index + 1 != len(self._starts) or self._rows not in (None, self._starts[-1]):
+            raise self._changed()
+        self._rows = self._starts[-1]
+        return None
+
+    def _nearest_decoder(self, wanted: int) -> tuple[int, Iterator[pa.RecordBatch]]:
+        for index in sorted(self._paused, reverse=True):
+            if index <= wanted and (decoder := self._resume(index)):
+                return index, decoder
+        return 0, self._decode()
+
+    def _resume(self, index: int) -> Iterator[pa.RecordBatch] | None:
+        self._paused.discard(index)
+        return self._session.decoders.pop((self, index))
+
+    def _changed(self) -> LazyDataError:
+        return LazyDataError(
+            f"{self._name} gave another number of rows than before; a source must give the same rows every time"
+        )

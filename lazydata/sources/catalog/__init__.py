@@ -1,0 +1,1 @@
+"""Which files a source has: listings, splits and the Hub."""

@@ -1,0 +1,135 @@
+"""Picks and renames columns, and gives them the types that later stages rely on."""
+
+import difflib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lazydata.errors import LazyDataError, RowError
+from lazydata.sources.base.utf8 import is_utf8
+from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES, TOO_LARGE
+
+ColumnChoice = str | Sequence[str] | Mapping[str, str] | None
+_TEXT_NAMES = ("text", "content", "body", "document", "article", "raw_content", "sentence")
+
+
+class MissingColumn(LazyDataError):
+    """Raised by a format. The reader, which knows the names of the source and the file, puts them in front."""
+
+
+def require(wanted: Iterable[str] | None, present: Sequence[str]) -> None:
+    for name in wanted or ():
+        if name not in present:
+            raise MissingColumn(f"has no column {name!r}; its columns are {list(present)}. {_remedy(name, present)}")
+
+
+def _remedy(name: str, present: Sequence[str]) -> str:
+    """The example is valid both in Python and in a recipe."""
+    likely = [*difflib.get_close_matches(name, present, n=1), *(own for own in _TEXT_NAMES if own in present)]
+    example = {likely[0] if likely else "its name": name}
+    return f"Name one of those, or rename it in the source, as in columns={example}"
+
+
+def _refuse_row(row: int, cause: str) -> None:
+    raise RowError(cause, row)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Pairs of (name as stored, name as delivered); None for every column as it is."""
+
+    pairs: tuple[tuple[str, str], ...] | None
+
+    @classmethod
+    def parse(cls, choice: ColumnChoice) -> "Columns":
+        if choice is None:
+            return cls(None)
+        pairs: tuple[tuple[Any, Any], ...]
+        if isinstance(choice, Mapping):
+            pairs = tuple(choice.items())
+        else:
+            pairs = tuple((name, name) for name in (choice if isinstance(choice, list | tuple) else [choice]))
+        if not pairs or not all(isinstance(name, str) for pair in pairs for name in pair):
+            raise LazyDataError(f"columns={choice!r} is not usable; pass ['text'], or {{'content': 'text'}} to rename")
+        if len({delivered for _, delivered in pairs}) < len(pairs):
+            raise LazyDataError(f"columns={choice!r} gives two columns the same name; make the names differ")
+        return cls(pairs)
+
+    @property
+    def stored(self) -> list[str] | None:
+        return None if self.pairs is None else [stored for stored, _ in self.pairs]
+
+    def describe(self) -> list[list[str]] | None:
+        return None if self.pairs is None else [list(pair) for pair in self.pairs]
+
+    def narrow(self, names: Sequence[str] | None, source: str) -> "Columns":
+        """Only the columns that are delivered as `names`, in that order."""
+        if names is None:
+            return self
+        names = list(dict.fromkeys(names))
+        if self.pairs is None:
+            return Columns(tuple((name, name) for name in names))
+        stored = {delivered: stored for stored, delivered in self.pairs}
+        for name in names:
+            if name not in stored:
+                raise LazyDataError(
+                    f"source {source} has no column {name!r}, since its option columns= keeps only {list(stored)}. "
+                    f"Add {name!r} there, or rename a column to it, as in columns={ {self.pairs[-1][0]: name} }"
+                )
+        return Columns(tuple((stored[name], name) for name in names))
+
+    def deliver(self, batch: pa.RecordBatch, bad_row: Callable[[int, str], None] = _refuse_row) -> pa.RecordBatch:
+        """The chosen columns under their new names, with text as `large_string` that is valid UTF-8.
+
+        `bad_row` gets the index and the fault of each unusable row. If it returns, the row is left out.
+        """
+        if self.pairs == ():
+            return batch.select([])
+        pairs = self.pairs or [(name, name) for name in batch.schema.names]
+        require(self.stored, batch.schema.names)
+        if not pairs:
+            return batch
+        arrays = [_plain(batch.column(stored)) for stored, _ in pairs]
+        faults = dict(
+            fault for (stored, _), array in zip(pairs, arrays, strict=True) for fault in _faults(array, stored)
+        )
+        for row in sorted(faults):
+            bad_row(row, faults[row])
+        batch = pa.RecordBatch.from_arrays(arrays, [delivered for _, delivered in pairs])
+        return batch.filter(pa.array([row not in faults for row in range(len(batch))])) if faults else batch
+
+
+def _plain(column: pa.Array) -> pa.Array:
+    if pa.types.is_dictionary(column.type):
+        column = _widened(column.dictionary).take(column.indices)
+    return _widened(column)
+
+
+def _faults(column: pa.Array, name: str) -> Iterator[tuple[int, str]]:
+    # The scans by rows run only where something is wrong.
+    if column.type == pa.large_string() and column.nbytes > MAX_DOCUMENT_BYTES:
+        sizes = pc.binary_length(column).fill_null(0).to_pylist()
+        yield from ((row, TOO_LARGE) for row, size in enumerate(sizes) if size > MAX_DOCUMENT_BYTES)
+    if not has_only_utf8(column):
+        for row in range(len(column)):
+            if not has_only_utf8(pa.concat_arrays([column[row : row + 1]])):
+                yield row, f"column {name!r} is not valid UTF-8; pass a text file's encoding=, or remove the row"
+
+
+def _widened(column: pa.Array) -> pa.Array:
+    return column.cast(pa.large_string()) if isinstance(column, pa.StringArray | pa.StringViewArray) else column
+
+
+def has_only_utf8(column: pa.Array) -> bool:
+    """Whether all the text in a column, at any depth, is UTF-8."""
+    column = _widened(column)
+    if column.type == pa.large_string():
+        return is_utf8(column)
+    try:
+        column.validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True

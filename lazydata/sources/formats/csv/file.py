@@ -1,0 +1,137 @@
+"""CSV and TSV. Every column is text."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from lazydata.errors import LazyDataError
+from lazydata.sources.base.files import shown
+from lazydata.sources.base.session import KB
+from lazydata.sources.formats.columns import require
+from lazydata.sources.formats.csv.header import find_header
+from lazydata.sources.formats.csv.scan import BLANK, OPEN_QUOTE, OVERSIZED, STRAY_QUOTE, RowBlocks, Rows
+from lazydata.sources.formats.damage import damaged
+from lazydata.sources.formats.limits import TOO_LARGE
+from lazydata.sources.formats.lines import NOT_UTF8, Lines, ill_formed
+from lazydata.sources.transport.handle import Handle
+
+_UNQUOTED = "if quotes are ordinary characters in this file, pass quoted=False"
+
+
+class DelimitedLayout:
+    nbytes = 8 * KB
+
+    def __init__(
+        self,
+        usual_delimiter: str,
+        handle: Handle,
+        columns: Sequence[str] | None,
+        *,
+        delimiter: str | None = None,
+        quoted: bool = True,
+        header: Sequence[str] | None = None,
+        skip_lines: int | None = None,
+    ) -> None:
+        self._handle = handle
+        self._dialect, self._names, first = find_header(
+            handle,
+            columns or (),
+            usual=usual_delimiter,
+            delimiter=delimiter,
+            quoted=quoted,
+            names=header,
+            skip_lines=skip_lines,
+        )
+        present = list(filter(None, self._names))
+        require(columns, present)
+        self._columns = list(dict.fromkeys(present if columns is None else columns))
+        for name in self._columns:
+            if present.count(name) > 1:
+                raise LazyDataError(
+                    f"{shown(handle.file.location)} has two columns named {name!r}; rename one, or name all the "
+                    "columns with header= and pass skip_lines=1"
+                )
+        self._lines = Lines(handle)
+        self._rows = RowBlocks(handle, self._dialect, first)
+        self.blocks = [None] * self._lines.block_count
+
+    def decode(self, block: int) -> Iterator[pa.RecordBatch]:
+        return (batch for batch, _ in self._batches(block))
+
+    def decoder_bytes(self, block: int) -> int:
+        return self._lines.decoder_bytes()
+
+    def prefetch(self, block: int) -> None:
+        self._handle.prefetch(self._lines.plan(block))
+
+    def locate(self, block: int, row: int) -> str:
+        for batch, positions in self._batches(block):
+            if row < len(batch):
+                return self._lines.locate_byte(int(positions[row]))
+            row -= len(batch)
+        return "its end"
+
+    def _batches(self, block: int) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+        """Each batch with the position in the file of each of its rows."""
+        for position, rows in self._rows.runs(block, self._handle.session.batch_bytes):
+            sound = rows.widths == len(self._names)
+            starts = position + rows.offsets[:-1]
+            for row in np.flatnonzero(~sound & (rows.widths != BLANK)).tolist():
+                self._misshapen(int(rows.widths[row]), int(starts[row]))
+            if not sound.any():
+                continue
+            batch, starts = self._parse(rows, sound), starts[sound]
+            if bad := sorted({row for column in batch.columns for row in ill_formed(column)}):
+                for row in bad:
+                    damaged(self._handle, self._lines.locate_byte(int(starts[row])), f"the row is {NOT_UTF8}")
+                batch, starts = batch.take(np.delete(np.arange(len(batch)), bad)), np.delete(starts, bad)
+            yield batch, starts
+
+    def _misshapen(self, width: int, position: int) -> None:
+        place = self._lines.locate_byte(position)
+        if width == OVERSIZED:  # There is no telling where the next row begins, so this cannot be skipped.
+            raise LazyDataError(
+                f"{shown(self._handle.file.location)}, {place}: {TOO_LARGE}. Look for an open quote; {_UNQUOTED}"
+            )
+        causes = {
+            OPEN_QUOTE: f"a quote is never closed; replace the file if it is cut short, or {_UNQUOTED}",
+            STRAY_QUOTE: f"text follows a closing quote; double the quotes inside a quoted field, or {_UNQUOTED}",
+        }
+        uneven = (
+            f"the row has {width} fields but the header has {len(self._names)}; correct the row, or if "
+            f"{self._dialect.delimiter!r} is not the delimiter or the header is not {self._names!r:.80}, "
+            "pass delimiter= or skip_lines="
+        )
+        damaged(self._handle, place, causes.get(width, uneven))
+
+    def _parse(self, rows: Rows, sound: np.ndarray) -> pa.RecordBatch:
+        buffers = [None, pa.py_buffer(rows.offsets), pa.py_buffer(rows.data)]
+        kept = pa.Array.from_buffers(pa.large_binary(), len(sound), buffers).filter(sound)
+        # Arrow reads on a thread of its own, which must not end up holding memory that belongs to Python. The line
+        # break in front keeps it from dropping a U+FEFF that begins a row.
+        sink = pa.BufferOutputStream()
+        sink.write(b"\n")
+        sink.write(kept.buffers()[2][: int(np.diff(rows.offsets)[sound].sum())])
+        text = sink.getvalue()
+        fields = [str(self._names.index(name)) for name in self._columns] or ["0"]
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(text),
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=len(text) + 1, column_names=list(map(str, range(len(self._names))))
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=self._dialect.delimiter, quote_char=self._dialect.quoted and '"', newlines_in_values=True
+            ),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False, column_types=dict.fromkeys(fields, pa.large_string()), include_columns=fields
+            ),
+        )
+        batch = table.combine_chunks().to_batches()[0]
+        return batch.rename_columns(self._columns) if self._columns else batch.select([])
+
+
+csv_layout = partial(DelimitedLayout, ",")
+tsv_layout = partial(DelimitedLayout, "\t")

@@ -1,0 +1,186 @@
+"""Finds the rows of delimited text, which a line break inside quotes does not end."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from lazydata.jit import kernel
+from lazydata.sources.base.session import KB
+from lazydata.sources.formats import lines
+from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES
+from lazydata.sources.transport.handle import Handle
+
+ROW_START, FIELD_START, PLAIN, QUOTED, AFTER_QUOTE = STATES = range(5)
+_NO_QUOTE = -1
+_LOOK_BACK_BYTES = 64 * KB
+
+
+class Dialect(NamedTuple):
+    delimiter: str
+    quoted: bool
+
+    @property
+    def codes(self) -> tuple[int, int]:
+        return ord(self.delimiter), ord('"') if self.quoted else _NO_QUOTE
+
+
+class Rows(NamedTuple):
+    """Whole rows that lie end to end. The LF of a CRLF counts as a blank row."""
+
+    data: bytes
+    offsets: np.ndarray
+    widths: np.ndarray
+    """The number of fields in each row, or one of the codes below."""
+
+
+BLANK, STRAY_QUOTE, OPEN_QUOTE, OVERSIZED = 0, -1, -2, -3
+
+
+class RowBlocks:
+    """A block holds the rows that begin in its range of bytes."""
+
+    def __init__(self, handle: Handle, dialect: Dialect, first: int) -> None:
+        """Rows begin at byte `first`, after the header."""
+        self._handle = handle
+        self._dialect = dialect
+        self._first = first
+        self._lines = lines.Lines(handle)
+        self._states = {0: ROW_START}
+        self._quote_free: set[int] = set()
+
+    def runs(self, block: int, chunk_bytes: int) -> Iterator[tuple[int, Rows]]:
+        """The block in runs of rows, each with the position of its first byte."""
+        position = max(self._first, block * lines.BLOCK_BYTES)
+        stop = (block + 1) * lines.BLOCK_BYTES if block + 1 < self._lines.block_count else float("inf")
+        if position >= stop:
+            return
+        state = self._state_at(block)
+        with self._handle.inflate(self._lines.plan(block)) as stream:
+            if self._handle.seekable:
+                stream.seek(position)
+            else:
+                stream.read(position)
+            rest = b""
+            while position < stop:
+                self._handle.session.check()
+                wanted = max(min(chunk_bytes, stop - position - len(rest)), lines.OVERRUN_BYTES, len(rest))
+                data = stream.read(min(wanted, MAX_DOCUMENT_BYTES + 1 - len(rest)))
+                if state != ROW_START and data:
+                    skipped, state = _finish_row(np.frombuffer(data, np.uint8), state, *self._dialect.codes)
+                    position, rest = position + skipped, data[skipped:]
+                    continue
+                rows = split_rows(rest + data, self._dialect, final=not data)
+                count = int(np.searchsorted(rows.offsets[:-1], stop - position))
+                yield position, Rows(rows.data, rows.offsets[: count + 1], rows.widths[:count])
+                position, rest = position + int(rows.offsets[-1]), rows.data[rows.offsets[-1] :]
+                if len(rest) > MAX_DOCUMENT_BYTES and position < stop:
+                    yield position, Rows(b"", np.zeros(2, np.int64), np.array([OVERSIZED]))
+                if not data or len(rest) > MAX_DOCUMENT_BYTES:
+                    return
+
+    def _state_at(self, block: int) -> int:
+        """The state that a scan from the start of the file would be in at the first byte of a block.
+
+        A few quotes bring every state to the same one, so the bytes just before the block usually settle it.
+        """
+        edge = block * lines.BLOCK_BYTES
+        if block in self._states or edge <= self._first:
+            return self._states.get(block, ROW_START)
+        possible = [state for state in STATES if self._dialect.quoted or state not in (QUOTED, AFTER_QUOTE)]
+        outcome = np.arange(len(STATES))  # The state at `edge` for each state at `stop`.
+        stop, unquoted = edge, 0
+        while len(set(outcome[possible])) > 1:
+            self._handle.session.check()
+            earlier = (stop - 1) // lines.BLOCK_BYTES
+            start = max(self._first, earlier * lines.BLOCK_BYTES, stop - _LOOK_BACK_BYTES if stop == edge else 0)
+            data = b"" if earlier in self._quote_free and stop < edge - _LOOK_BACK_BYTES else self._read(start, stop)
+            if b'"' in data:
+                unquoted = 0
+            else:
+                unquoted += stop - start
+                if stop - start == lines.BLOCK_BYTES:
+                    self._quote_free.add(earlier)
+                # Without quotes, only the last byte matters.
+                data = data[-1:] or self._read(stop - 1, stop)
+            outcome = outcome[_outcomes(np.frombuffer(data, np.uint8), *self._dialect.codes)]
+            stop = start
+            if stop == self._first:
+                possible = [ROW_START]
+            elif stop == earlier * lines.BLOCK_BYTES and earlier in self._states:
+                possible = [self._states[earlier]]
+            elif unquoted > MAX_DOCUMENT_BYTES:
+                possible = [PLAIN]
+        self._states[block] = int(outcome[possible[0]])
+        return self._states[block]
+
+    def _read(self, start: int, stop: int) -> bytes:
+        with self._handle.open([(start, stop)]) as stored:
+            stored.seek(start)
+            return bytes(stored.read(stop - start))
+
+
+def split_rows(data: bytes, dialect: Dialect, *, final: bool) -> Rows:
+    """The whole rows of `data`, which begins a row. With `final`, its end also ends a row."""
+    return Rows(data, *_split(np.frombuffer(data, np.uint8), *dialect.codes, final))
+
+
+@kernel
+def _next_state(state: int, byte: int, delimiter: int, quote: int) -> int:
+    if state == QUOTED:
+        return AFTER_QUOTE if byte == quote else QUOTED
+    if byte == delimiter:
+        return FIELD_START
+    if byte in (10, 13):
+        return ROW_START
+    return QUOTED if byte == quote and state != PLAIN else PLAIN
+
+
+@kernel
+def _outcomes(data: np.ndarray, delimiter: int, quote: int) -> np.ndarray:
+    states = np.arange(AFTER_QUOTE + 1)
+    for first in range(len(states)):
+        state = first
+        for byte in data:
+            state = _next_state(state, byte, delimiter, quote)
+        states[first] = state
+    return states
+
+
+@kernel
+def _finish_row(data: np.ndarray, state: int, delimiter: int, quote: int) -> tuple[int, int]:
+    for index in range(len(data)):
+        state = _next_state(state, data[index], delimiter, quote)
+        if state == ROW_START:
+            return index + 1, state
+    return len(data), state
+
+
+@kernel
+def _split(data: np.ndarray, delimiter: int, quote: int, final: bool) -> tuple[np.ndarray, np.ndarray]:
+    most = 1
+    for byte in data:
+        most += (byte == 10) | (byte == 13)
+    offsets, widths = np.zeros(most + 1, np.int64), np.zeros(most, np.int64)
+    count, index, state, width, filled, stray = 0, 0, ROW_START, 1, False, False
+    while index < len(data):
+        byte, before = data[index], state
+        state = _next_state(state, byte, delimiter, quote)
+        index += 1
+        if state == QUOTED:
+            filled = True
+            while index < len(data) and data[index] != quote:
+                index += 1
+        elif state == PLAIN:
+            stray |= before == AFTER_QUOTE
+            filled |= byte > 32
+            while filled and index < len(data) and data[index] > 13 and data[index] != delimiter:
+                index += 1
+        elif state == FIELD_START:
+            width += 1
+        if state == ROW_START or (final and index == len(data)):
+            widths[count] = OPEN_QUOTE if state == QUOTED else STRAY_QUOTE if stray else width if filled else BLANK
+            count += 1
+            offsets[count] = index
+            width, filled, stray = 1, False, False
+    return offsets[: count + 1], widths[:count]

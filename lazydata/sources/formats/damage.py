@@ -1,0 +1,97 @@
+"""Damage in a file: how it is reported, and how `on_error="skip"` counts it against a budget.
+
+A format calls `damaged` for a row that it can step over, and raises `Damage` where it cannot go on. The reader then
+gives up the rest of the block, or the whole file if the layout was being built.
+"""
+
+import logging
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import pyarrow as pa
+
+from lazydata.errors import LazyDataError
+from lazydata.sources.base.files import shown
+from lazydata.sources.base.session import KB
+from lazydata.sources.transport.handle import Handle
+
+_log = logging.getLogger("lazydata")
+_places: ContextVar[set[str]] = ContextVar("places")
+_LOST = {"rows": "this row", "blocks": "the rest of this block", "files": "this file"}
+_LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\r?\n")
+_HTML_PAGE = re.compile(
+    rb"(?is)(?:\xef\xbb\xbf)?\s*(?:<\?xml[^>]*>\s*|<!--(?>.*?-->)\s*)*<(?:!doctype\s+html|html)[\s>]"
+)
+
+
+class Damage(LazyDataError):
+    """A fault in the bytes of a file, which reading them again would not cure. Nothing else is ever skipped."""
+
+    @classmethod
+    def at(cls, handle: Handle, place: str | None, cause: str) -> "Damage":
+        """`place` is such as `line 12`, or None for the whole file. `cause` ends with the remedy."""
+        return cls(f"{shown(handle.file.location)}{f', {place}' if place else ''}: {cause}")
+
+
+def damaged(handle: Handle, place: str, cause: str) -> None:
+    """Report one bad row. If this returns, leave the row out and go on.
+
+    `place` must be the same each time the row is met, and differ between the rows of a file.
+    """
+    skip(handle, Damage.at(handle, place, cause), "rows")
+
+
+def skip(handle: Handle, damage: Damage, lost: str) -> None:
+    """Raise `damage`, or else count it once as `damaged_<lost>` and charge it to the current `budget`."""
+    if handle.policy.on_error != "skip":
+        raise damage
+    places = _places.get(set())
+    places.add(str(damage))
+    if len(places) > handle.policy.max_errors:
+        raise over_budget(handle, damage, "places in one block")
+    if handle.session.note_damage(hash((handle.file.location, str(damage))), lost):
+        _log.warning("skipping %s: %s", _LOST[lost], damage)
+
+
+def over_budget(handle: Handle, damage: Damage, counted: str) -> LazyDataError:
+    return LazyDataError(
+        f"{damage}. That makes more than max_errors={handle.policy.max_errors} damaged {counted}; "
+        "repair the data or raise max_errors"
+    )
+
+
+@contextmanager
+def budget(places: set[str]) -> Iterator[None]:
+    """Charge what this thread skips to `places`.
+
+    Each pass over a block has its own set. A block is always decoded from its start, so the budget runs out at the
+    same place in every process, whatever else that process has read.
+    """
+    token = _places.set(places)
+    try:
+        yield
+    finally:
+        _places.reset(token)
+
+
+def is_malformed(error: BaseException) -> bool:
+    """Whether a decoder refused its input, as opposed to a failure of the disk, the network or memory."""
+    if isinstance(error, OSError):
+        return type(error) is OSError and error.errno is None
+    return isinstance(error, pa.ArrowInvalid | UnicodeError | EOFError | lzma.LZMAError | zlib.error)
+
+
+def refuse_stand_in(handle: Handle) -> None:
+    """Raise `Damage` if the file is one of the things that a failed download leaves in place of data."""
+    with handle.open() as stored:
+        head = stored.read(min(KB, handle.file.size))
+    if _LFS_POINTER.match(head):
+        raise Damage.at(handle, None, "this is a Git LFS pointer in place of the data; run `git lfs pull`")
+    if _HTML_PAGE.match(head) and not handle.file.name.lower().endswith((".html", ".htm", ".xhtml")):
+        raise Damage.at(
+            handle, None, "this is an HTML page in place of the data; download it again from the raw file's address"
+        )

@@ -1,0 +1,1 @@
+"""JSON Lines, JSON arrays and nested SQuAD."""

@@ -1,0 +1,135 @@
+"""JSON that is not one object to a line: arrays, an array under a key, and indented objects."""
+
+import codecs
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from lazydata.errors import LazyDataError
+from lazydata.jit import kernel
+from lazydata.sources.base.files import Range, shown
+from lazydata.sources.base.session import KB
+from lazydata.sources.formats.columns import MissingColumn
+from lazydata.sources.formats.damage import damaged
+from lazydata.sources.formats.json.jsonl import JsonLinesLayout
+from lazydata.sources.formats.json.squad import SquadLayout, is_squad
+from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES, TOO_LARGE
+from lazydata.sources.formats.lines import Lines
+from lazydata.sources.transport.handle import Handle
+
+_HEAD_BYTES = 64 * KB
+_ARRAY = re.compile(rb"\s*\[\s*[{\]]")
+_INDENTED = re.compile(rb'\s*\{[ \t]*[\r\n]\s*"')
+_KEY_OF_ARRAY = re.compile(rb'"([\w -]+)"\s*:\s*\[\s*\{')
+# The slots of the scanner's state, and the values of its phase.
+_DEPTH, _IN_STRING, _ESCAPED, _MATCHED, _PHASE = range(5)
+_BEFORE, _INSIDE, _AFTER, _TRAILING = range(4)
+
+
+def json_layout(
+    handle: Handle, columns: Sequence[str] | None, *, field: str | None = None
+) -> SquadLayout | JsonLinesLayout:
+    """All kinds of JSON file share their extensions; the first bytes tell them apart."""
+    with handle.inflate() as stream:
+        head = stream.read(_HEAD_BYTES).removeprefix(codecs.BOM_UTF8)
+    if field is not None:
+        return JsonLinesLayout(handle, columns, JsonItems(handle, 2, field))
+    if is_squad(head):
+        return SquadLayout(handle, columns)
+    lines = JsonItems(handle, 1) if _ARRAY.match(head) else JsonItems(handle, 0) if _INDENTED.match(head) else None
+    try:
+        return JsonLinesLayout(handle, columns, lines)
+    except MissingColumn as error:
+        if _ARRAY.match(head) or not (key := _KEY_OF_ARRAY.search(head)):
+            raise
+        raise MissingColumn(f"{error}. If its rows are in a list, pass field={key[1].decode()!r}") from None
+
+
+class JsonItems(Lines):
+    """The values at one depth of a JSON file, rewritten one to a line as they stream by. The file is one block."""
+
+    def __init__(self, handle: Handle, depth: int, field: str = "") -> None:
+        super().__init__(handle)
+        self.block_count = 1
+        self._depth = depth
+        self._field = field
+
+    def plan(self, block: int) -> list[Range]:
+        return [(0, self._handle.file.size)]
+
+    def locate(self, block: int, line: int) -> str:
+        return f"item {line}"
+
+    def _chunks(self, block: int, chunk_bytes: int, plan: list[Range]) -> Iterator[bytes]:
+        state = np.zeros(_PHASE + 1, np.int64)
+        state[_PHASE] = _BEFORE if self._depth else _INSIDE
+        key = np.frombuffer(self._field.encode(), np.uint8)
+        held: list[bytes] = []
+        items = size = 0
+        with self._handle.inflate(plan) as stream:
+            while state[_PHASE] != _TRAILING and (data := stream.read(chunk_bytes)):
+                self._handle.session.check()
+                data = _to_lines(np.frombuffer(data, np.uint8), self._depth, key, state).tobytes()
+                if end := data.rfind(b"\n") + 1:
+                    start = data.index(b"\n") if size > MAX_DOCUMENT_BYTES else 0
+                    yield b"".join([*held, data[start:end]])
+                    held, size = [], 0
+                    items += data.count(b"\n")
+                if size <= MAX_DOCUMENT_BYTES:
+                    held.append(data[end:])
+                    size += len(data) - end
+                    if size > MAX_DOCUMENT_BYTES:
+                        held.clear()
+                        damaged(self._handle, self.locate(0, items), TOO_LARGE)
+        if state[_PHASE] == _BEFORE:
+            raise LazyDataError(
+                f"{shown(self._handle.file.location)} has no list under the top-level key {self._field!r}; check field="
+            )
+        if state[_PHASE] == _TRAILING:
+            damaged(self._handle, self.locate(0, items), "text follows the end of the JSON; put all rows in one list")
+        elif state[_DEPTH] or state[_IN_STRING]:
+            cause = "the JSON ends before a bracket or quote is closed; correct it, or replace it if it is cut short"
+            damaged(self._handle, self.locate(0, items), cause)
+        else:
+            yield b"".join(held)
+
+
+@kernel
+def _to_lines(data: np.ndarray, item_depth: int, key: np.ndarray, state: np.ndarray) -> np.ndarray:
+    """Follows strings and brackets only; the parser of the lines checks the rest."""
+    lines = np.empty(2 * len(data), np.uint8)
+    size = 0
+    depth, in_string, escaped, matched, phase = state[0], state[1], state[2], state[3], state[4]
+    for byte in data:
+        keep, ends_item = phase == _INSIDE, False
+        if in_string:
+            in_string = escaped or byte != 34
+            escaped = byte == 92 and not escaped
+            if phase == _BEFORE and in_string:
+                matched = matched + 1 if 0 <= matched < len(key) and key[matched] == byte else -1
+        elif phase == _AFTER and depth == 0 and byte > 32:
+            phase = _TRAILING
+            break
+        elif byte == 34:
+            in_string, matched = 1, 0
+        elif byte in (91, 123):
+            depth += 1
+            if phase == _BEFORE and byte == 91 and depth == item_depth and matched == len(key):
+                phase = _INSIDE
+        elif byte in (93, 125):
+            depth -= 1
+            if phase == _INSIDE and item_depth and depth < item_depth:
+                phase, keep, ends_item = _AFTER, False, True
+            ends_item |= depth == item_depth == 0
+        elif byte == 44 and depth == item_depth and keep:
+            keep, ends_item = False, item_depth > 0
+        if keep:
+            # A raw line break is space between values, and stays an error inside a string.
+            lines[size] = byte if byte != 10 else 13
+            size += 1
+        if ends_item:
+            lines[size] = 10
+            size += 1
+    state[0], state[1], state[2], state[3], state[4] = depth, in_string, escaped, matched, phase
+    return lines[:size]

@@ -1,0 +1,191 @@
+"""Nested SQuAD JSON, flattened to one row for each question, as the Hub has it."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lazydata.sources.base.files import shown
+from lazydata.sources.base.session import KB, MB
+from lazydata.sources.formats.columns import require
+from lazydata.sources.formats.damage import Damage
+from lazydata.sources.formats.lines import NOT_UTF8
+from lazydata.sources.transport.handle import Handle
+
+BLOCK_ROWS = 512  # Part of the order version.
+MAX_BYTES = 256 * MB
+COLUMNS = ("id", "title", "context", "question", "answers")
+
+
+def _objects(**fields: pa.DataType) -> pa.DataType:
+    return pa.list_(pa.struct(fields))
+
+
+_ANSWERS = _objects(text=pa.string(), answer_start=pa.int32())
+_QUESTIONS = _objects(id=pa.string(), question=pa.string(), answers=_ANSWERS, is_impossible=pa.bool_())
+_PARAGRAPHS = _objects(context=pa.string(), qas=_QUESTIONS)
+_DOCUMENT = pa.struct({"data": _objects(title=pa.string(), paragraphs=_PARAGRAPHS)})
+_OPTIONAL = ("title", "answers", "is_impossible")
+
+# Inside a JSON string a quote has a backslash before it, so these keys cannot be part of a row's text.
+_HEAD = re.compile(
+    rb'\s*\{(?>.*?"data"\s*:\s*\[\s*\{)(?>.*?"paragraphs"\s*:\s*\[).*?"(?:context|qas)"\s*:',
+    re.DOTALL,
+)
+_SECOND_ROW = re.compile(rb"\}\s*\{\s*\"[^\"]*\"\s*:")
+
+
+def is_squad(head: bytes) -> bool:
+    """Whether the first bytes of a JSON file are those of nested questions."""
+    return bool(_HEAD.match(head)) and not _SECOND_ROW.search(head)
+
+
+class SquadLayout:
+    """The whole file, parsed at once. A title or context is held once, however many questions share it."""
+
+    def __init__(self, handle: Handle, columns: Sequence[str] | None) -> None:
+        require(columns, COLUMNS)
+        self._handle = handle
+        self._columns = list(dict.fromkeys(columns or COLUMNS))
+        articles = _parse(_read_whole(handle), shown(handle.file.location))
+        paragraphs, self._article_of = _children(articles.field("paragraphs"))
+        questions, self._paragraph_of = _children(paragraphs.field("qas"))
+        self._titles = articles.field("title").fill_null("")
+        self._contexts = paragraphs.field("context")
+        self._own = {"id": questions.field("id"), "question": questions.field("question")}
+        self._own["answers"] = _answers(questions)
+        self.blocks = [min(BLOCK_ROWS, len(questions) - start) for start in range(0, len(questions), BLOCK_ROWS)]
+        self.nbytes = 4 * KB + articles.get_total_buffer_size() + self._article_of.nbytes + self._paragraph_of.nbytes
+
+    def decode(self, block: int) -> Iterator[pa.RecordBatch]:
+        first, count = block * BLOCK_ROWS, self.blocks[block]
+        sizes = pc.binary_length(self._contexts).take(self._paragraph_of[first : first + count])
+        rows = max(1, self._handle.session.batch_bytes * count // max(pc.sum(sizes).as_py(), 1))
+        for start in range(first, first + count, rows):
+            span = slice(start, min(start + rows, first + count))
+            paragraphs = self._paragraph_of[span]
+            arrays = {name: array[span] for name, array in self._own.items()}
+            arrays["context"] = self._contexts.take(paragraphs)
+            arrays["title"] = self._titles.take(self._article_of.take(paragraphs))
+            yield pa.RecordBatch.from_arrays([arrays[name] for name in self._columns], self._columns)
+
+    def decoder_bytes(self, block: int) -> int:
+        return self._handle.session.batch_bytes
+
+    def prefetch(self, block: int) -> None:
+        """Every byte has been fetched already."""
+
+    def locate(self, block: int, row: int) -> str:
+        paragraph, question = _within_parent(self._paragraph_of, block * BLOCK_ROWS + row)
+        article, paragraph = _within_parent(self._article_of, paragraph)
+        return f"data[{article}].paragraphs[{paragraph}].qas[{question}]"
+
+
+def _read_whole(handle: Handle) -> bytes:
+    parts, size = [], 0
+    with handle.inflate([(0, handle.file.size)]) as stream:
+        while max(size, handle.file.size) <= MAX_BYTES:
+            handle.session.check()
+            parts.append(stream.read(8 * MB))
+            size += len(parts[-1])
+            if not parts[-1]:
+                return b"".join(parts)
+    raise Damage(
+        f"{shown(handle.file.location)} holds over {MAX_BYTES // MB} MB of nested SQuAD JSON, which can only be "
+        "parsed whole; split it into smaller files, or convert it to JSON Lines or Parquet with one question to a row"
+    )
+
+
+def _parse(text: bytes, file: str) -> pa.StructArray:
+    """The articles, with every required field present."""
+    try:
+        # Arrow's own JSON reader refuses a single object of several megabytes.
+        document = json.loads(text.decode().removeprefix("\ufeff"), parse_float=_whole_or_text)
+        return _converted(document).field("data").flatten()
+    except UnicodeDecodeError as error:
+        raise Damage(f"{file}, byte {error.start}: {NOT_UTF8}") from None
+    except json.JSONDecodeError as error:
+        raise Damage(
+            f"{file}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}); correct it, or "
+            "replace the file if it is cut short"
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise Damage(f"{file}: {error}; correct the file so that it has SQuAD's layout") from None
+
+
+def _whole_or_text(number: str) -> int | str:
+    """Keeps floats away from Arrow, which would round an `answer_start` of 1.5 without a word."""
+    return int(float(number)) if float(number).is_integer() else number
+
+
+def _converted(document: Any) -> pa.StructArray:
+    with contextlib.suppress(pa.ArrowException, OverflowError, TypeError, ValueError):
+        if _is_complete(converted := pa.array([document], _DOCUMENT)):
+            return converted
+    # Arrow names no place, and also refuses ids that are numbers.
+    return pa.array([_checked(document, _DOCUMENT, "")], _DOCUMENT)
+
+
+def _is_complete(values: pa.Array, *, optional: bool = False) -> bool:
+    if values.null_count and not optional:
+        return False
+    if pa.types.is_struct(values.type):
+        return all(_is_complete(values.field(field.name), optional=field.name in _OPTIONAL) for field in values.type)
+    return not pa.types.is_list(values.type) or _is_complete(values.flatten())
+
+
+def _checked(value: Any, kind: pa.DataType, path: str) -> Any:
+    """The part of a JSON value that `kind` describes. Raises `ValueError` with the path of the first misfit."""
+    key = path.rpartition(".")[2]
+    if value is None and key in _OPTIONAL:
+        return None
+    if pa.types.is_struct(kind):
+        wanted = "an object"
+        if isinstance(value, dict):
+            return {f.name: _checked(value.get(f.name), f.type, f"{path}.{f.name}".lstrip(".")) for f in kind}
+    elif pa.types.is_list(kind):
+        wanted = "a list"
+        if isinstance(value, list):
+            return [_checked(item, kind.value_type, f"{path}[{index}]") for index, item in enumerate(value)]
+    elif pa.types.is_string(kind):
+        wanted = "Unicode text"
+        if key == "id" and type(value) is int:
+            return str(value)
+        if isinstance(value, str) and not re.search("[\ud800-\udfff]", value):
+            return value
+    elif pa.types.is_boolean(kind):
+        wanted = "true or false"
+        if value in (True, False):
+            return bool(value)
+    else:
+        wanted = "a 32-bit integer"
+        value = int(value) if isinstance(value, str) and re.fullmatch("[0-9]{1,10}", value) else value
+        if type(value) is int and -(2**31) <= value < 2**31:
+            return value
+    found = "missing" if value is None else ascii(value)[:60]
+    raise ValueError(f"{path or 'the top level'} should be {wanted} but is {found}")
+
+
+def _children(lists: pa.ListArray) -> tuple[pa.StructArray, pa.Int64Array]:
+    """The items of all the lists, and the index of the list that each came from."""
+    return lists.flatten(), pc.list_parent_indices(lists)
+
+
+def _answers(questions: pa.StructArray) -> pa.StructArray:
+    """Each question's list of answers as a struct of two lists, both empty if it is marked impossible."""
+    nothing = pa.scalar([], _ANSWERS)
+    lists = pc.if_else(questions.field("is_impossible").fill_null(False), nothing, questions.field("answers"))
+    lists = lists.fill_null(nothing)
+    names = ["text", "answer_start"]
+    fields = [pa.ListArray.from_arrays(lists.offsets, lists.values.field(name)) for name in names]
+    return pa.StructArray.from_arrays(fields, names)
+
+
+def _within_parent(parents: pa.Int64Array, index: int) -> tuple[int, int]:
+    parent = parents[index].as_py()
+    return parent, index - int(np.searchsorted(parents, parent))

@@ -1,0 +1,122 @@
+"""Divides a file of lines into blocks and reads them, for every format that has one row to a line."""
+
+import codecs
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from lazydata.sources.base.files import Range
+from lazydata.sources.base.session import KB, MB
+from lazydata.sources.base.utf8 import is_utf8
+from lazydata.sources.formats.damage import Damage
+from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES, TOO_LARGE
+from lazydata.sources.transport.handle import Handle
+
+BLOCK_BYTES = 4 * MB  # Part of the order version.
+OVERRUN_BYTES = 16 * KB
+# Counting the lines before a block means reading them, which is too dear far into a remote or compressed file.
+_MAX_COUNT_BYTES = 32 * MB
+NOT_UTF8 = "not valid UTF-8; pass the file's encoding, such as encoding='cp1252' or encoding='utf-16'"
+
+
+class Lines:
+    """A block holds the lines that begin in its range of bytes. A file that cannot seek is one block."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        self.block_count = max(1, -(-handle.file.size // BLOCK_BYTES)) if handle.seekable else 1
+        self._breaks = {0: 0}  # The number of line breaks before some bytes.
+
+    def plan(self, block: int) -> list[Range]:
+        if not self._handle.seekable:
+            return [(0, self._handle.file.size)]
+        return [(max(0, block * BLOCK_BYTES - 1), (block + 1) * BLOCK_BYTES + OVERRUN_BYTES)]
+
+    def chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool = True) -> Iterator[bytes]:
+        """A block in runs of whole lines, without a byte order mark."""
+        chunks = self._chunks(block, chunk_bytes, self.plan(block) if read_ahead else [])
+        if block == 0:
+            yield next(chunks, b"").removeprefix(codecs.BOM_UTF8)
+        yield from chunks
+
+    def decoder_bytes(self) -> int:
+        session = self._handle.session
+        return MB + 3 * session.batch_bytes + (session.request_bytes if self._handle.remote else 0)
+
+    def locate(self, block: int, line: int) -> str:
+        """Names line `line` (from 0) of a block as an editor would number it."""
+        start = block * BLOCK_BYTES
+        if (self._handle.remote or self._handle.policy.on_error == "skip") and start > _MAX_COUNT_BYTES:
+            return f"line {line + 1} of those that begin at or after byte {start}"
+        before = self._breaks_before(start - 1) + 1 if block else 0
+        return f"line {before + line + 1}"
+
+    def locate_byte(self, position: int) -> str:
+        """Names the line that holds a byte."""
+        if position > _MAX_COUNT_BYTES and (self._handle.remote or not self._handle.seekable):
+            return f"byte {position}" + ("" if self._handle.seekable else " of the decoded text")
+        return f"line {self._breaks_before(position) + 1}"
+
+    def _breaks_before(self, stop: int) -> int:
+        position = max(known for known in list(self._breaks) if known <= stop)
+        count = self._breaks[position]
+        with self._handle.inflate([(position, stop)]) as stream:
+            if position:
+                stream.seek(position)
+            while position < stop and (data := stream.read(min(MB, stop - position))):
+                self._handle.session.check()
+                position, count = position + len(data), count + data.count(b"\n")
+                if self._handle.seekable:
+                    self._breaks[position] = count
+        return count
+
+    def _check_size(self, parts: list[bytes | memoryview], stop: int) -> None:
+        """`parts` is the beginning of a line, up to byte `stop`."""
+        if (size := sum(map(len, parts))) > MAX_DOCUMENT_BYTES:
+            parts.clear()  # The error's traceback would hold them until the garbage collector runs.
+            raise Damage.at(self._handle, self.locate_byte(stop - size), TOO_LARGE)
+
+    def _chunks(self, block: int, chunk_bytes: int, plan: list[Range]) -> Iterator[bytes]:
+        position = max(0, block * BLOCK_BYTES - 1)
+        stop = (block + 1) * BLOCK_BYTES if block + 1 < self.block_count else sys.maxsize
+        in_foreign_line = block > 0
+        partial: list[bytes | memoryview] = []
+        with self._handle.inflate(plan) as stream:
+            if position:
+                stream.seek(position)
+            while position < stop and (data := stream.read(min(chunk_bytes, stop - position))):
+                self._handle.session.check()
+                position += len(data)
+                if in_foreign_line:
+                    _, newline, data = data.partition(b"\n")
+                    in_foreign_line = not newline
+                if end := data.rfind(b"\n") + 1:
+                    yield b"".join([*partial, memoryview(data)[:end]])
+                    partial.clear()
+                if end < len(data):
+                    partial.append(data[end:])
+                    self._check_size(partial, position)
+            while partial and (data := stream.read(OVERRUN_BYTES + max(0, position - stop) // 8)):
+                rest, newline, _ = data.partition(b"\n")
+                partial.append(rest + newline)
+                position += len(partial[-1])
+                self._check_size(partial, position)
+                if newline:
+                    break
+        if partial:
+            yield b"".join(partial)
+
+
+def line_count(chunk: bytes) -> int:
+    """The number of line breaks, found faster than by `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))
+
+
+def ill_formed(texts: pa.Array) -> list[int]:
+    """The rows of a `large_string` array that are not UTF-8, found by halving."""
+    if is_utf8(texts):
+        return []
+    half = len(texts) // 2
+    return [*ill_formed(texts[:half]), *(half + row for row in ill_formed(texts[half:]))] if half else [0]

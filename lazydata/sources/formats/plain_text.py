@@ -1,0 +1,140 @@
+"""Plain text, with a row for each line, paragraph or file."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from lazydata.jit import kernel
+from lazydata.sources.base.session import KB
+from lazydata.sources.formats.columns import require
+from lazydata.sources.formats.damage import damaged
+from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES, TOO_LARGE
+from lazydata.sources.formats.lines import NOT_UTF8, Lines, ill_formed, line_count
+from lazydata.sources.transport.handle import Handle
+
+UNITS = ("line", "paragraph", "file")
+_BLANK_LINE = re.compile(rb"^[ \t\v\f]*+\n", re.MULTILINE)
+_TO_LAST_BLANK_LINE = re.compile(rb"(?:.*\n)?[ \t\v\f]*+\n", re.DOTALL)
+_MAX_GAP = {"line": -1, "paragraph": 0, "file": 1 << 62}
+
+
+class TextLayout:
+    """By paragraph, a block holds those that follow one of its blank lines."""
+
+    nbytes = 4 * KB
+
+    def __init__(self, handle: Handle, columns: Sequence[str] | None, *, unit: str = "line") -> None:
+        require(columns, ["text"])
+        self._handle = handle
+        self._unit = unit
+        self._lines = Lines(handle)
+        self.blocks = [None] * (1 if unit == "file" else self._lines.block_count)
+
+    def decode(self, block: int) -> Iterator[pa.RecordBatch]:
+        return (pa.RecordBatch.from_arrays([texts], ["text"]) for texts, _ in self._texts(block))
+
+    def decoder_bytes(self, block: int) -> int:
+        return self._lines.decoder_bytes()
+
+    def prefetch(self, block: int) -> None:
+        self._handle.prefetch(self._lines.plan(block))
+
+    def locate(self, block: int, row: int) -> str:
+        for texts, numbers in self._texts(block):
+            if row < len(texts):
+                return self._lines.locate(block, int(numbers[row]))
+            row -= len(texts)
+        return "its end"
+
+    def _texts(self, block: int) -> Iterator[tuple[pa.Array, np.ndarray]]:
+        """Rows, and the line of the block on which each begins."""
+        for first, chunk in self._whole_units(block):
+            edges, numbers = _spans(np.frombuffer(chunk, np.uint8), _MAX_GAP[self._unit])
+            if not len(numbers):
+                continue
+            buffers = [None, pa.py_buffer(edges), pa.py_buffer(chunk)]
+            texts_and_gaps = pa.Array.from_buffers(pa.large_string(), len(edges) - 1, buffers)
+            texts, numbers = texts_and_gaps.take(np.arange(0, len(edges), 2)), first + numbers
+            if bad := ill_formed(texts):
+                for row in bad:
+                    place = self._lines.locate(block, int(numbers[row]))
+                    damaged(self._handle, place, f"the {self._unit} is {NOT_UTF8}")
+                texts, numbers = texts.take(np.delete(np.arange(len(texts)), bad)), np.delete(numbers, bad)
+            yield texts, numbers
+
+    def _whole_units(self, block: int) -> Iterator[tuple[int, bytes]]:
+        """Runs of whole rows, each with the number of lines of the block before it."""
+        held: list[bytes] = []
+        first = lines = size = 0
+        for chunk in self._own_lines(block):
+            end = len(chunk) if self._unit == "line" else 0
+            if self._unit == "paragraph" and (whole := _TO_LAST_BLANK_LINE.match(chunk)):
+                end = whole.end()
+            if end:
+                if size > MAX_DOCUMENT_BYTES:
+                    yield lines, _blanked_to_gap(chunk[:end])
+                else:
+                    yield first, b"".join([*held, chunk[:end]])
+                held, size = [], 0
+                first = lines = lines + line_count(chunk[:end])
+            rest = chunk[end:]
+            lines += line_count(rest)
+            if size <= MAX_DOCUMENT_BYTES:
+                held.append(rest)
+                size += len(rest)
+                if size > MAX_DOCUMENT_BYTES:
+                    held.clear()
+                    damaged(self._handle, self._lines.locate(block, first), TOO_LARGE)
+        yield first, b"".join(held)
+
+    def _own_lines(self, block: int) -> Iterator[bytes]:
+        """The lines of the block's rows. Those that end a paragraph of the block before come blank."""
+        foreign = self._unit == "paragraph" and block > 0
+        for chunk in self._chunks(block, self._handle.session.batch_bytes, read_ahead=True):
+            if foreign:
+                foreign = not _BLANK_LINE.search(chunk)
+                chunk = _blanked_to_gap(chunk)
+            yield chunk
+        if foreign or self._unit == "line":
+            return
+        for later in range(block + 1, self._lines.block_count):
+            for chunk in self._chunks(later, 64 * KB, read_ahead=False):
+                if self._unit == "paragraph" and (gap := _BLANK_LINE.search(chunk)):
+                    yield chunk[: gap.start()]
+                    return
+                yield chunk
+
+    def _chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool) -> Iterator[bytes]:
+        for chunk in self._lines.chunks(block, chunk_bytes, read_ahead=read_ahead):
+            yield chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk
+
+
+def _blanked_to_gap(chunk: bytes) -> bytes:
+    """`chunk` with the lines before its first blank one emptied."""
+    end = gap.start() if (gap := _BLANK_LINE.search(chunk)) else len(chunk)
+    return b"\n" * chunk.count(b"\n", 0, end) + chunk[end:]
+
+
+@kernel
+def _spans(data: np.ndarray, max_gap: int) -> tuple[np.ndarray, np.ndarray]:
+    """The start and stop of each row in turn, and its first line. Up to `max_gap` blank lines may lie inside a row."""
+    most = 1
+    for byte in data:
+        most += byte == 10
+    edges, numbers = np.empty(2 * most, np.int64), np.empty(most, np.int64)
+    count = index = last_filled = 0
+    for line in range(most):
+        start = index
+        while index < len(data) and data[index] in (32, 9, 11, 12):
+            index += 1
+        if index < len(data) and data[index] != 10:
+            while index < len(data) and data[index] != 10:
+                index += 1
+            if not count or line - last_filled - 1 > max_gap:
+                edges[2 * count], numbers[count] = start, line
+                count += 1
+            edges[2 * count - 1], last_filled = index, line
+        index += 1
+    return edges[: 2 * count], numbers[:count]

@@ -1,0 +1,182 @@
+"""Divides a TFRecord file into blocks and reads their records.
+
+The format has no index, so the start of a block is found by search. A payload may hold bytes that look like records:
+a place is trusted only if the chain of headers from it is unbroken for a block's length, which no look-alike inside a
+smaller record is. Failing that, the chain is followed from an earlier block. Each block also checks that the search
+agrees with where its own last record ends.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lazydata.buffers import Offsets
+from lazydata.errors import LazyDataError
+from lazydata.sources.base.files import Range, shown
+from lazydata.sources.base.session import KB, MB
+from lazydata.sources.formats.damage import Damage, skip
+from lazydata.sources.formats.tfrecord.framing import (
+    FOOTER_BYTES,
+    HEADER_BYTES,
+    MAX_RECORD_BYTES,
+    Bytes,
+    find_header,
+    first_damaged,
+    is_header,
+    record_bounds,
+)
+from lazydata.sources.transport.handle import Handle
+
+BLOCK_BYTES = 4 * MB  # Part of the order version.
+_SEARCH_BYTES = 64 * KB
+_REPLACE = "replace the file, or if its name hides its format or compression, correct the name"
+
+
+class BadRecord(Damage):
+    """Unlike a failed read, this says something about the bytes."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """Whole records: number `i` is `data[bounds[i]:bounds[i + 1]]`, and `data` begins at `position` in the file."""
+
+    position: int
+    data: Bytes
+    bounds: Offsets
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def start_of(self, record: int) -> int:
+        return self.position + int(self.bounds[record])
+
+    def part(self, start: int, stop: int) -> "Run":
+        bounds = self.bounds[start : stop + 1]
+        return Run(self.start_of(start), self.data[bounds[0] : bounds[-1]], bounds - bounds[0])
+
+
+class Records:
+    """A block holds the records that begin in its range of bytes. A compressed file is one block."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        self._size = float("inf") if handle.file.compression else handle.file.size
+        self.block_count = 1 if handle.file.compression else max(1, -(-handle.file.size // BLOCK_BYTES))
+        self._starts = {0: 0}  # The first record at or after the first byte of a block.
+
+    def plan(self, block: int) -> list[Range]:
+        if self.block_count == 1:
+            return [(0, self._handle.file.size)]
+        return [(block * BLOCK_BYTES, (block + 1) * BLOCK_BYTES + 2 * _SEARCH_BYTES)]
+
+    def runs(self, block: int, run_bytes: int, *, read_ahead: bool = True) -> Iterator[Run]:
+        """The records of a block, with their checksums verified."""
+        plan = self.plan(block) if read_ahead else []
+        stop = (block + 1) * BLOCK_BYTES if block + 1 < self.block_count else self._size
+        for run in self._follow(self._start(block), stop, run_bytes, plan):
+            sound, rest = [], run
+            while (damaged := first_damaged(rest.data, rest.bounds)) >= 0:
+                fault = self.fault(rest.start_of(damaged), f"the record does not match its checksum; {_REPLACE}")
+                skip(self._handle, fault, "rows")
+                sound.append(rest.part(0, damaged))
+                rest = rest.part(damaged + 1, len(rest))
+            if run.start_of(-1) >= stop:
+                self._confirm_starts_after(block, run, plan)
+            yield from filter(len, [*sound, rest])
+
+    def place(self, position: int) -> str:
+        return f"byte {position}" + (" after decompression" if self._handle.file.compression else "")
+
+    def fault(self, position: int, message: str) -> BadRecord:
+        return BadRecord(f"{shown(self._handle.file.location)}, {self.place(position)}: {message}")
+
+    def _start(self, block: int) -> int:
+        known = block
+        while known not in self._starts:
+            found = self._search(known, self.plan(known))
+            if found is not None and self._is_unbroken(found, self.plan(known)):
+                self._starts[known] = found
+            else:
+                known -= 1
+        for earlier in range(known, block):
+            position = self._starts[earlier]
+            for run in self._follow(position, (earlier + 1) * BLOCK_BYTES, MB, self.plan(earlier)):
+                position = run.start_of(-1)
+            self._starts[earlier + 1] = position
+        return self._starts[block]
+
+    def _search(self, block: int, plan: list[Range]) -> int | None:
+        """The first place in a block that looks like a header."""
+        with self._handle.open(plan) as stored:
+            for position in range(block * BLOCK_BYTES, min((block + 1) * BLOCK_BYTES, stored.size()), _SEARCH_BYTES):
+                stored.seek(position)
+                found = find_header(np.frombuffer(stored.read(_SEARCH_BYTES + HEADER_BYTES - 1), np.uint8))
+                if found >= 0:
+                    return position + found
+        return None
+
+    def _is_unbroken(self, position: int, plan: list[Range]) -> bool:
+        try:
+            for run in self._follow(position, position + BLOCK_BYTES, 4 * _SEARCH_BYTES, plan):
+                # In records of equal size, stray headers can form a chain of their own.
+                if run.position == position and first_damaged(run.data, run.bounds[:2]) == 0:
+                    return False
+        except BadRecord:
+            return False
+        return True
+
+    def _confirm_starts_after(self, block: int, last: Run, plan: list[Range]) -> None:
+        """Refuse the last record of a block if a later block would take a part of it for a record."""
+        end = last.start_of(-1)
+        for later in range(block + 1, min(end // BLOCK_BYTES + 1, self.block_count)):
+            found = self._search(later, plan)
+            if found is not None and found < end and self._is_unbroken(found, plan):
+                raise LazyDataError(
+                    f"{shown(self._handle.file.location)}, {self.place(last.start_of(-2))}: the record holds megabytes "
+                    f"of other records from byte {found} on, so the file cannot be divided into blocks; "
+                    "compress it with gzip, and it is read as one"
+                )
+            self._starts[later] = end
+
+    def _follow(self, position: int, stop: float, run_bytes: int, plan: list[Range]) -> Iterator[Run]:
+        """The records that begin from `position` to `stop`. The header after the last one is checked too."""
+        with self._handle.inflate(plan) as stream:
+            if position:
+                stream.seek(position)
+            data = b""
+            while True:
+                wanted = HEADER_BYTES
+                if len(data) >= HEADER_BYTES:
+                    wanted += self._declared_length(position, data) + FOOTER_BYTES
+                    if position >= stop:
+                        return
+                parts, held = [data], len(data)
+                goal = max(wanted, int(min(run_bytes, stop - position + HEADER_BYTES)))
+                # Memory is taken as bytes arrive, and not on a header's word.
+                while held < goal and (part := stream.read(min(goal - held, MB))):
+                    self._handle.session.check()
+                    parts.append(part)
+                    held += len(part)
+                if not held:
+                    return
+                if held < wanted:
+                    raise self.fault(position, f"the file ends inside this record; {_REPLACE}")
+                data = b"".join(parts)
+                parts.clear()
+                view = np.frombuffer(data, np.uint8)
+                run = Run(position, view, record_bounds(view, int(min(held, stop - position))))
+                if len(run):
+                    yield run
+                position, data = run.start_of(-1), data[run.bounds[-1] :]
+
+    def _declared_length(self, position: int, header: bytes) -> int:
+        if not is_header(np.frombuffer(header, np.uint8), 0):
+            raise self.fault(position, f"the record's length does not match its checksum; {_REPLACE}")
+        length = int.from_bytes(header[:8], "little")
+        if length > MAX_RECORD_BYTES:
+            limit = f"{MAX_RECORD_BYTES // MB} MB"
+            raise self.fault(position, f"the record declares {length} bytes, over the limit of {limit}; split it up")
+        if position + HEADER_BYTES + length + FOOTER_BYTES > self._size:
+            raise self.fault(position, f"the file ends inside this record; {_REPLACE}")
+        return length

@@ -1,0 +1,1 @@
+"""The bytes of a file: HTTP, stores, the disk cache and read-ahead."""

@@ -1,0 +1,270 @@
+"""Reads ranges of files over HTTP, with retries."""
+
+import contextlib
+import itertools
+import logging
+import posixpath
+import re
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
+from urllib.parse import unquote, urlsplit
+from weakref import WeakSet
+
+import httpx2
+import tenacity
+
+from lazydata.errors import LazyDataError
+from lazydata.sources.base.cache import Cache
+from lazydata.sources.base.files import File, shown
+from lazydata.sources.base.policy import Policy
+from lazydata.sources.base.session import KB, MB, THREAD_NAME, Session
+
+T = TypeVar("T")
+_log = logging.getLogger("lazydata")
+# The client logs each URL in full, and a signed one is a credential.
+logging.getLogger("httpx2").addFilter(lambda record: record.threadName != THREAD_NAME)
+
+# Until a server has answered once, a failure is more likely a wrong address than an outage.
+FIRST_CONTACT_SECONDS = 5.0
+# A body that brings less than this in that time has stalled, though it may trickle.
+STALL_BYTES, STALL_SECONDS = 32 * KB, 30.0
+_CONNECT_SECONDS = 10.0
+_TRIES_PER_REDIRECT = 3
+_BACKOFF = tenacity.wait_exponential(multiplier=0.1, max=20.0)
+_MAX_BYTES_WITHOUT_RANGES = 64 * MB
+
+
+class Transient(Exception):
+    """A failure that may pass. `delay` is how long the server asked us to wait; None if it did not answer."""
+
+    def __init__(self, cause: str, delay: float | None = 0.0) -> None:
+        super().__init__(cause)
+        self.delay = delay
+
+
+def raise_if_transient(response: Any) -> None:
+    if response.status_code in (408, 429) or response.status_code >= 500:
+        limit = response.headers.get("RateLimit", "") if response.status_code == 429 else ""
+        reset = re.search(r"\bt=(\d+)", limit) or re.fullmatch(r"(\d+)", response.headers.get("Retry-After", ""))
+        raise Transient(f"HTTP {response.status_code}", float(reset[1]) if reset else 0.0)
+
+
+def retry(
+    attempt: Callable[[], T],
+    subject: str,
+    session: Session,
+    *,
+    patience: float = Policy.patience,
+    first_contact: bool = False,
+) -> T:
+    """Repeat `attempt` while it raises `Transient`. All threads that fail at one time log one line between them."""
+    failing = contextlib.ExitStack()
+
+    def failure(state: Any) -> Transient:
+        return state.outcome.exception()
+
+    def out_of_patience(state: Any) -> bool:
+        unheard_of = first_contact and failure(state).delay is None
+        limit = min(patience, FIRST_CONTACT_SECONDS) if unheard_of else patience
+        return state.seconds_since_start + max(failure(state).delay or 0, _BACKOFF.multiplier) > limit
+
+    def pause(state: Any) -> float:
+        """The last pause is cut short, so that one attempt comes at the very end of the patience."""
+        return max(min(_BACKOFF(state), patience - state.seconds_since_start), failure(state).delay or 0)
+
+    def report(state: Any) -> None:
+        session.check()
+        session.count("retries")
+        if state.attempt_number == 1 and failing.enter_context(session.incident()):
+            _log.warning("%s: %s; retrying", subject, failure(state))
+
+    try:
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Transient),
+            wait=pause,
+            stop=out_of_patience,
+            before_sleep=report,
+            sleep=session.sleep,
+            reraise=True,
+        )(attempt)
+    except Transient as error:
+        raise LazyDataError(
+            f"cannot read {subject}: {error}, and retrying did not help; check the address and the network, "
+            f"or raise patience={patience:g}, then resume from the loader's state"
+        ) from None
+    finally:
+        failing.close()
+
+
+def probe(urls: Sequence[str], patience: float = Policy.patience) -> list[File]:
+    """Ask for the size of each file."""
+    with contextlib.closing(Session()) as session:
+        stat = partial(session.client(HttpClient).stat, patience=patience)
+        loads = [partial(session.layouts.load, url, partial(stat, url), lambda _: KB) for url in urls]
+        for load in loads:
+            session.read_ahead(load)
+        return [session.call(load) for load in loads]
+
+
+class HttpClient:
+    """The connections of one session."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        # On a redirect to another origin, the client drops the Authorization header.
+        self._client = httpx2.Client(
+            follow_redirects=True,
+            timeout=httpx2.Timeout(STALL_SECONDS, connect=_CONNECT_SECONDS, pool=None),
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=32),
+            headers={"Accept-Encoding": "identity", "User-Agent": "lazydata"},
+        )
+        self._redirects = Cache(8 * MB)
+        self._sockets: WeakSet[socket.socket] = WeakSet()
+        self._lock = threading.Lock()
+
+    def stat(self, url: str, patience: float) -> File:
+        def attempt() -> File:
+            # A signed URL is often good for GET only.
+            with self._get(url, url, {}, 0, 1) as response:
+                if response.status_code != 416:  # The answer for an empty file.
+                    _raise_if_refused(response, url)
+                size = 0 if response.status_code == 416 else _size(response)
+                if size is None:
+                    raise LazyDataError(f"the server of {shown(url)} does not tell its size; download the file first")
+                return File(url, size, unquote(posixpath.basename(urlsplit(url).path)), _version(response))
+
+        return retry(attempt, shown(url), self._session, patience=patience, first_contact=True)
+
+    def read(self, file: File, start: int, stop: int, patience: float) -> bytes:
+        tries = itertools.count(1)
+
+        def attempt() -> bytes:
+            number = next(tries)
+            if number % _TRIES_PER_REDIRECT == 0:  # The host that we were sent to may be gone for good.
+                self._redirects.pop(file)
+            return self._read(file, start, stop, is_first=number == 1)
+
+        return retry(attempt, shown(file.location), self._session, patience=patience)
+
+    def interrupt(self) -> None:
+        """Wake the threads that wait on a socket; closing it would not."""
+        with self._lock:
+            for connection in self._sockets:
+                with contextlib.suppress(OSError):
+                    socket.socket.shutdown(connection, socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _read(self, file: File, start: int, stop: int, *, is_first: bool) -> bytes:
+        if target := self._redirects.get(file):
+            with self._get(target, file.location, _credentials(file, target), start, stop) as response:
+                if response.is_success:
+                    return self._body(response, file, start, stop)
+            self._redirects.pop(file)  # A signed URL has expired.
+        with self._get(file.location, file.location, _credentials(file, file.location), start, stop) as response:
+            if response.status_code == 416:
+                raise file.changed()
+            if response.history and response.status_code == 403 and is_first:
+                return self._read(file, start, stop, is_first=False)  # It may have expired on the way.
+            _raise_if_refused(response, file.location)
+            if response.history:
+                self._redirects.put(file, str(response.url), KB + len(str(response.url)))
+            return self._body(response, file, start, stop)
+
+    @contextlib.contextmanager
+    def _get(self, url: str, origin: str, headers: dict[str, str], start: int, stop: int) -> Iterator[httpx2.Response]:
+        self._session.check()
+        self._session.count("requests")
+        headers = {**headers, "Range": f"bytes={start}-{stop - 1}"}
+        try:
+            with self._client.stream("GET", url, headers=headers, extensions={"trace": self._trace}) as response:
+                self._session.count("requests", len(response.history))
+                raise_if_transient(response)
+                yield response
+        # The client's own messages may quote a URL or a header, so only the kind of failure is passed on.
+        except (httpx2.TimeoutException, httpx2.NetworkError, httpx2.RemoteProtocolError, httpx2.ProxyError) as error:
+            raise Transient(type(error).__name__, None) from None
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            raise LazyDataError(f"cannot read {shown(origin)}: {type(error).__name__}; check the URL") from None
+
+    def _body(self, response: httpx2.Response, file: File, start: int, stop: int) -> bytes:
+        is_page = response.status_code == 200 and response.headers.get("Content-Type", "").startswith("text/html")
+        if is_page and _size(response) != file.size:
+            raise Transient("a web page came in place of the data")  # A proxy's error, or a network's login.
+        version = _version(response)
+        if _size(response) not in (None, file.size) or (file.version and version and version != file.version):
+            raise file.changed()
+        ranged = response.status_code == 206
+        if ranged and not response.headers.get("Content-Range", "").startswith(f"bytes {start}-{stop - 1}/"):
+            raise Transient("the server sent another range than was asked for")
+        if not ranged and (file.size > _MAX_BYTES_WITHOUT_RANGES or _size(response) is None):
+            raise LazyDataError(
+                f"the server of {shown(file.location)} ignores Range requests; download the file, or serve it "
+                "from a server that honours them"
+            )
+        position, parts = start if ranged else 0, []
+        for data in _unless_stalled(response.iter_raw()):
+            self._session.count("bytes_fetched", len(data))
+            parts.append(data[max(0, start - position) : max(0, stop - position)])
+            position += len(data)
+            if position > stop:
+                break
+        if position < stop:
+            raise Transient("the body was cut short")
+        return b"".join(parts)
+
+    def _trace(self, event: str, details: dict[str, Any]) -> None:
+        if event.endswith(("connect_tcp.complete", "start_tls.complete")):
+            stream = details["return_value"]
+            with self._lock:
+                self._sockets.add(stream.get_extra_info("socket"))
+            try:
+                self._session.check()
+            except LazyDataError:
+                stream.close()
+                raise
+
+
+def _unless_stalled(body: Iterator[bytes]) -> Iterator[bytes]:
+    """The socket's timeout starts again with every byte, so it never ends a trickle."""
+    since, received = time.monotonic(), 0
+    for data in body:
+        received += len(data)
+        if received >= STALL_BYTES:
+            since, received = time.monotonic(), 0
+        elif time.monotonic() - since > STALL_SECONDS:
+            raise Transient("the download stalled")
+        yield data
+
+
+def _credentials(file: File, url: str) -> dict[str, str]:
+    return file.headers() if file.headers and urlsplit(url)[:2] == urlsplit(file.location)[:2] else {}
+
+
+def _size(response: httpx2.Response) -> int | None:
+    header = "Content-Range" if response.status_code == 206 else "Content-Length"
+    size = response.headers.get(header, "").rpartition("/")[2]
+    return int(size) if size.isdecimal() else None
+
+
+def _version(response: httpx2.Response) -> str | None:
+    return response.headers.get("ETag") or response.headers.get("Last-Modified")
+
+
+def _raise_if_refused(response: httpx2.Response, url: str) -> None:
+    if response.is_success:
+        return
+    if response.headers.get("X-Error-Code") == "GatedRepo":
+        remedy = "the dataset is gated; accept its terms on its Hub page, then run `hf auth login` or pass token="
+    elif response.headers.get("X-Error-Code") == "RevisionNotFound":
+        remedy = "the Hub no longer has this commit; resume in a new process, which works if the files are the same"
+    elif response.status_code in (401, 403):
+        remedy = "access was refused; for the Hub run `hf auth login` or pass token=, and renew a signed URL"
+    else:
+        remedy = "check that the file is still at this address (globs do not work over HTTP)"
+    raise LazyDataError(f"cannot read {shown(url)}: HTTP {response.status_code}; {remedy}")
