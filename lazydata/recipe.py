@@ -183,7 +183,7 @@ def _source(entry: _Source, folder: Path) -> Stream:
     options = entry.model_dump(exclude={"path", "weight", "dataset", "task"}, exclude_none=True)
     if entry.cache is not None:
         options["cache"] = folder / os.path.expanduser(entry.cache)
-    known = {name: form.layout for form in FORMATS.values() for name in form.options}
+    known = {name: form.open for form in FORMATS.values() for name in form.options}
     for name, value in (entry.model_extra or {}).items():
         if name not in known:
             raise LazyDataError(f"sources: {_unknown('key', name, [*_Source.model_fields, *known])}")

@@ -1,16 +1,31 @@
 """The contract between sources, which know formats and stores, and the order, which knows lanes and cursors."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
+
+
+class BlockSizes(NamedTuple):
+    """All that decides how files divide into blocks. It belongs to the order version; the defaults are order 1's."""
+
+    stream_bytes: int = 4 << 20
+    """Of a file of lines, a CSV file or an Arrow stream."""
+    tfrecord_bytes: int = 4 << 20
+    """A file is refused if one of its records holds this many bytes of other records."""
+    store_tokens: int = 1 << 20
+    store_group_rows: int = 256
+    """A block of a token store is whole groups of this many rows, with about `store_tokens` tokens."""
+    squad_rows: int = 512
+    dataset_rows: int = 1000
+    """Of a `datasets.Dataset`."""
 
 
 class Reader(Protocol):
     """One source, opened for one set of columns. All lanes of a process share it, from any thread.
 
     A source is a sorted list of files and a file is a list of blocks. How a file divides into blocks depends on the
-    file alone and belongs to the order version. How `read` divides rows into batches is free.
+    file and the session's `BlockSizes` alone. How `read` divides rows into batches is free.
     """
 
     @property
@@ -26,7 +41,7 @@ class Reader(Protocol):
         """A hint, which never blocks or raises, that a block (or with None the file's block list) is needed soon."""
 
     def follow(self, coming: Iterator[Sequence[tuple[int, int]]]) -> Callable[[int], None]:
-        """Fetch ahead along `coming`, runs of (file, block) that another thread may draw on.
+        """Fetch ahead along `coming`, lists of (file, block) that another thread may draw on.
 
         Tell the returned function, which never blocks or raises, how many of those blocks are behind you.
         """

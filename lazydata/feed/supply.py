@@ -46,7 +46,7 @@ class Supply:
         position = position.seated(position.seat)
         sources, count = sources_of(job.plan), len(position.places)
         mine = position.seat.lanes(count)
-        self._run = Run(sources, Session(readers=len(mine) * len(sources)))
+        self._run = Run(sources, Session(open_blocks=len(mine) * len(sources)))
         self._lanes = [Lane(self._run, index, count, key, job.epochs) for index in mine]
         self._transfer = Transfer(job.device)
         self._count = count

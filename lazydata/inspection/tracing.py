@@ -26,7 +26,7 @@ class Trace:
     def __init__(self, job: Job, position: Position, epoch: int = 0) -> None:
         self._job, self._position, self._forms = job, position, forms_of(job.plan)
         sources, count = sources_of(job.plan), len(position.places)
-        self._run = Run(sources, Session(readers=count * len(sources), hurried=True), tracer=_count_built)
+        self._run = Run(sources, Session(open_blocks=count * len(sources), hurried=True), tracer=_count_built)
         self._lanes = [Lane(self._run, lane, count, job.key(epoch), job.epochs) for lane in position.seat.lanes(count)]
 
     def __iter__(self) -> Iterator[tuple[int, Chunk]]:

@@ -64,7 +64,7 @@ class Desk:
             recipe=handed_out,
             fingerprint=handed_out and job.recipe,
         )
-        self._run = Run(sources, Session(readers=min(settings.lanes, _EXPECTED_READERS) * len(sources)))
+        self._run = Run(sources, Session(open_blocks=min(settings.lanes, _EXPECTED_READERS) * len(sources)))
         self._builders = Builders(job, self._run, settings.lanes)
         self._leases = Leases(
             ledger, settings.lanes, lease_seconds=settings.lease_seconds, stall_seconds=settings.stall_seconds

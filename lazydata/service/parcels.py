@@ -74,7 +74,7 @@ class SelfReader:
         check_recipe(hello.fingerprint or {}, job.recipe, "the server's run")
         self.forms = forms_of(job.plan)
         sources = sources_of(job.plan)
-        self._run = Run(sources, Session(readers=lanes * len(sources)))
+        self._run = Run(sources, Session(open_blocks=lanes * len(sources)))
         self._counts: dict[int, Counter[str]] = {}
 
     def parcels(self, lease: Lease) -> Iterator[tuple[wire.Parcel, Mark]]:

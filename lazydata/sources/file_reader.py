@@ -5,23 +5,22 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError
-from lazydata.sources.base.files import File, Range, is_url, shown
+from lazydata.sources.base.files import File, is_url, shown
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.base.session import KB, MB, Session
 from lazydata.sources.base.shared_block import SharedBlock
 from lazydata.sources.catalog.seqio import Shard, declared_rows
+from lazydata.sources.formats.block_file import BlockFile
 from lazydata.sources.formats.columns import Columns, MissingColumn
 from lazydata.sources.formats.damage import Damage, budget, damaged, is_malformed, over_budget, refuse_stand_in, skip
-from lazydata.sources.formats.lines import BLOCK_BYTES
-from lazydata.sources.formats.registry import FileLayout
-from lazydata.sources.transport.handle import Handle, noting_hints
-from lazydata.sources.transport.read_ahead import Lookout
+from lazydata.sources.transport.download import Downloader
+from lazydata.sources.transport.handle import Handle
+from lazydata.sources.transport.read_ahead import ComingBlocks, ReadAhead, Wanted
 
 _log = logging.getLogger("lazydata")
 # A source this small comes round again so soon that its decoded rows are worth keeping.
@@ -29,19 +28,7 @@ _TINY_SOURCE_BYTES = 2 * MB
 # These two decide which rows a damaged source gives, and whether it is within its budget.
 _SKIPPING_BATCH_BYTES = 256 * KB
 _BUDGET_FILES = 256
-_NEAR_BLOCKS = 64
-
-
-class _SkippingSession:
-    """A session with a fixed batch size. A decoder that fails loses the batch it was on, which must not vary."""
-
-    batch_bytes = _SKIPPING_BATCH_BYTES
-
-    def __init__(self, session: Session) -> None:
-        self._session = session
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._session, name)
+_NEAR_BLOCKS, _NEAR_BYTES = 64, 4 * MB
 
 
 class FileReader:
@@ -50,7 +37,7 @@ class FileReader:
         name: str,
         files: Sequence[File],
         policy: Policy,
-        open_file: Callable[[Handle, Columns], FileLayout],
+        open_file: Callable[[Handle, Columns], BlockFile],
         session: Session,
         columns: Columns,
     ) -> None:
@@ -77,7 +64,7 @@ class FileReader:
 
     def blocks(self, file: int) -> Sequence[int | None]:
         if not (damage := self._damage_at_opening(file)):
-            return self._layout(file).blocks
+            return self._opened(file).blocks
         # Counting only the files that this process has met would make the budget depend on its lanes.
         group = range(file - file % _BUDGET_FILES, file + 1)
         allowed = self._policy.max_errors
@@ -87,7 +74,7 @@ class FileReader:
         return []
 
     def read(self, file: int, block: int, rows: slice) -> Iterator[pa.RecordBatch]:
-        layout = self._layout(file)
+        opened = self._opened(file)
         with self._lock:
             shared = self._shared.get((file, block))
             if shared is None:
@@ -95,14 +82,14 @@ class FileReader:
                     self._session,
                     partial(self._decode, file, block),
                     name=shown(self._files[file].location),
-                    rows=None if self._skips else layout.blocks[block],
-                    decoder_bytes=layout.decoder_bytes(block),
+                    rows=None if self._skips else opened.blocks[block],
+                    decoder_bytes=opened.decoder_bytes(block),
                     keep=self._tiny,
                 )
         return shared.read(rows)
 
     def prefetch(self, file: int, block: int | None) -> None:
-        reached = (self, file) in self._session.layouts if block is None else (file, block) in self._shared
+        reached = (self, file) in self._session.block_files if block is None else (file, block) in self._shared
         # The system reads ahead in local files by itself.
         if not reached and file < len(self._files) and is_url(self._files[file].location):
             self._session.read_ahead(partial(self._prefetch, file, block))
@@ -110,7 +97,7 @@ class FileReader:
     def follow(self, coming: Iterator[Sequence[tuple[int, int]]]) -> Callable[[int], None]:
         if not self._remote:
             return lambda turn: None
-        return Lookout(self._session, coming, self._plan).reach
+        return ComingBlocks(self._session, coming, self._plan).reach
 
     def locate(self, file: int, block: int, row: int) -> str:
         later = " or later, as rows of its block were skipped" if (file, block) in self._shortened else ""
@@ -121,39 +108,41 @@ class FileReader:
             with self.naming(file):
                 if self._session.hurried and (place := self._rough_place(file, block, row)):
                     return place
-                return self._layout(file).locate(block, row)
+                return self._opened(file).locate(block, row)
         except LazyDataError:  # This is called to explain an error, which a second one must not hide.
             return f"row {row} of block {block}"
 
     def _rough_place(self, file: int, block: int, row: int) -> str | None:
         """A place without a line number, where finding that would mean reading much of a large file."""
-        blocks = self._layout(file).blocks
+        blocks = self._opened(file).blocks
         if blocks[block] is not None:
             return None
         if len(blocks) == 1:
-            return f"row {row}" if self._files[file].size > BLOCK_BYTES else None
+            return f"row {row}" if self._files[file].size > _NEAR_BYTES else None
         return f"row {row} of block {block}" if block >= _NEAR_BLOCKS else None
 
     def _prefetch(self, file: int, block: int | None) -> None:
-        layout = self._layout(file)
+        self._opened(file)
         if block is not None:
-            layout.prefetch(block)
+            ReadAhead(self._session).request(self._plan(file, block, 0)[:1], self._files[file].size)
+
+    def _plan(self, file: int, block: int, turn: int) -> list[Wanted]:
+        if (file, block) in self._shared or not is_url(self._files[file].location):
+            return []
+        downloader = Downloader(self._files[file], self._session, self._policy)
+        return [Wanted(turn, downloader, each) for each in downloader.divide(self._opened(file).byte_ranges(block))]
 
     def _handle(self, file: int) -> Handle:
-        session = cast(Session, _SkippingSession(self._session)) if self._skips else self._session
-        return Handle(self._files[file], session, self._policy)
+        handle = Handle(self._files[file], self._session, self._policy)
+        if self._skips:  # A decoder that fails loses the batch it was on, which must not vary.
+            handle.batch_bytes = _SKIPPING_BATCH_BYTES
+        return handle
 
-    def _plan(self, file: int, block: int) -> list[tuple[Handle, Range]]:
-        with noting_hints() as noted:
-            if (file, block) not in self._shared and is_url(self._files[file].location):
-                self._prefetch(file, block)
-        return noted
-
-    def _layout(self, file: int) -> FileLayout:
+    def _opened(self, file: int) -> BlockFile:
         self._session.check()
-        return self._session.layouts.load((self, file), partial(self._open, file), lambda layout: layout.nbytes)
+        return self._session.block_files.load((self, file), partial(self._open, file), lambda opened: opened.nbytes)
 
-    def _open(self, file: int) -> FileLayout:
+    def _open(self, file: int) -> BlockFile:
         handle = self._handle(file)
         try:
             with self.naming(file), budget(set()):
@@ -167,14 +156,14 @@ class FileReader:
         """The reason to skip a whole file, if there is one."""
         if self._skips and file not in self._unopenable:
             try:
-                self._layout(file)
+                self._opened(file)
                 self._unopenable[file] = None
             except Damage as damage:
                 self._unopenable[file] = Damage(str(damage))  # Without its traceback, which holds the bytes read.
         return self._unopenable.get(file)
 
     def _decode(self, file: int, block: int) -> Iterator[pa.RecordBatch]:
-        handle, layout = self._handle(file), self._layout(file)
+        handle, opened = self._handle(file), self._opened(file)
         places: set[str] = set()
         row = 0
 
@@ -185,7 +174,7 @@ class FileReader:
             nonlocal row
             try:
                 with self.naming(file, lambda: f"{self._place(file, block, row)} or later"):
-                    for batch in layout.decode(block):
+                    for batch in opened.decode(block):
                         handle.file.check_unchanged()
                         delivered = self.columns.deliver(batch, bad_row)
                         row += len(batch)
@@ -204,7 +193,7 @@ class FileReader:
                 self._shortened.add((file, block))
             yield batch
         if isinstance(handle.file, Shard):
-            self._tally_shard(file, block, row, len(layout.blocks))
+            self._tally_shard(file, block, row, len(opened.blocks))
 
     def _tally_shard(self, file: int, block: int, rows: int, block_count: int) -> None:
         """A shard cut between two records is well formed. Only the total of its whole split can tell."""

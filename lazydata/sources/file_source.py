@@ -13,10 +13,11 @@ from lazydata.sources.base.policy import Policy
 from lazydata.sources.base.session import Session
 from lazydata.sources.catalog.seqio import Shard, declared_rows
 from lazydata.sources.file_reader import FileReader
+from lazydata.sources.formats.block_file import BlockFile
 from lazydata.sources.formats.columns import Columns
 from lazydata.sources.formats.damage import refuse_stand_in
-from lazydata.sources.formats.registry import FORMATS, FileLayout
-from lazydata.sources.formats.tfrecord.seqio_features import SeqioLayout
+from lazydata.sources.formats.registry import FORMATS
+from lazydata.sources.formats.tfrecord.seqio_features import SeqioFile
 from lazydata.sources.transport.handle import Handle
 
 _FOOTERS_AHEAD = 16
@@ -97,15 +98,15 @@ class FileSource:
             session.call(lambda: self.files)
         return FileReader(self.name, self.files, self.policy, self.open_file, session, narrowed)
 
-    def open_file(self, handle: Handle, columns: Columns) -> FileLayout:
+    def open_file(self, handle: Handle, columns: Columns) -> BlockFile:
         name = self._format_of(handle.file)
         # Parquet surely fails on a page or a pointer, and has no other use for the head of the file.
         if name != "parquet":
             refuse_stand_in(handle)
         if isinstance(handle.file, Shard):
-            return SeqioLayout(handle, columns.stored, handle.file.split.features)
+            return SeqioFile(handle, columns.stored, handle.file.split.features)
         options = {option: value for option, value in self._options.items() if option in FORMATS[name].options}
-        return FORMATS[name].layout(handle, columns.stored, **options)
+        return FORMATS[name].open(handle, columns.stored, **options)
 
     def _format_of(self, file: File) -> str:
         format = self._format or format_of(file.name)

@@ -16,7 +16,6 @@ from lazydata.sources.base.session import MB, THREAD_NAME, Session
 from lazydata.sources.base.shared_block import SharedBlock
 from lazydata.sources.formats.columns import Columns, MissingColumn, require
 
-_BLOCK_ROWS = 1000  # Part of the order version.
 _ITERABLE_BATCH_ROWS = 64
 _DESCRIBED_ROWS = 8
 
@@ -70,6 +69,7 @@ class _ObjectReader:
         self._dataset = dataset
         self._name = name
         self._session = session
+        self._block_rows = session.block_sizes.dataset_rows
         self._columns = columns
 
     def follow(self, coming: Iterator[Sequence[tuple[int, int]]]) -> Callable[[int], None]:
@@ -79,7 +79,7 @@ class _ObjectReader:
         """The hint is of no use here."""
 
     def locate(self, file: int, block: int, row: int) -> str:
-        return f"{self._name}, row {block * _BLOCK_ROWS + row}"
+        return f"{self._name}, row {block * self._block_rows + row}"
 
     def _require(self, present: Sequence[str]) -> None:
         try:
@@ -107,13 +107,14 @@ class _DatasetReader(_ObjectReader):
             self._dataset = dataset.with_format("arrow", columns=columns.stored or None)
         row_bytes = max(1, dataset.data.nbytes // max(1, dataset.data.num_rows))
         self._batch_rows = max(1, session.batch_bytes // row_bytes)
-        self._blocks = [min(_BLOCK_ROWS, len(dataset) - start) for start in range(0, len(dataset), _BLOCK_ROWS)]
+        starts = range(0, len(dataset), self._block_rows)
+        self._blocks = [min(self._block_rows, len(dataset) - start) for start in starts]
 
     def blocks(self, file: int) -> Sequence[int | None]:
         return self._blocks
 
     def read(self, file: int, block: int, rows: slice) -> Iterator[pa.RecordBatch]:
-        wanted = range(block * _BLOCK_ROWS, block * _BLOCK_ROWS + self._blocks[block])[rows]
+        wanted = range(block * self._block_rows, len(self._dataset))[: self._block_rows][rows]
         for start in range(0, len(wanted), self._batch_rows):
             self._session.check()
             positions = wanted[start : start + self._batch_rows]
@@ -176,6 +177,7 @@ def _hide_dataloader_worker() -> None:
     """In a DataLoader worker, make code on the session's threads see a plain process.
 
     Lanes split the rows already. A dataset that a generator iterates over would split them again and lose most.
+    `datasets` asks torch, whose answer holds for the whole process, and the loader's own threads need the true one.
     """
     data = sys.modules.get("torch.utils.data")
     if data is None or (worker := data.get_worker_info()) is None:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from lazydata.rows import BlockSizes
 from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import Session
 from lazydata.sources.file_reader import FileReader
 from lazydata.sources.file_source import FileSource
-from lazydata.sources.formats.lines import BLOCK_BYTES
 from lazydata.sources.transport.handle import Handle
 
 _FILES_OPENED = 8
@@ -37,11 +37,13 @@ class _Watched(Handle):
         return self.stream
 
 
-def survey(source: FileSource, columns: Sequence[str] | None, budget: int) -> Survey:
+def survey(
+    source: FileSource, columns: Sequence[str] | None, budget: int, block_sizes: BlockSizes = BlockSizes()
+) -> Survey:
     """Opens a few files, evenly spread. Where metadata gives no count, it decodes about `budget` bytes of rows."""
     files = source.files
     total = sum(file.size for file in files)
-    with closing(Session()) as session:
+    with closing(Session(block_sizes=block_sizes)) as session:
         reader = source.open(session, columns)
         picks = range(0, len(files), -(-len(files) // _FILES_OPENED))
         for file in picks:
@@ -73,7 +75,8 @@ def _read_start(source: FileSource, reader: FileReader, session: Session, file: 
                 return rows, _stored_bytes(source, reader, session, file, rows), decoded
         if decoded > budget:
             # Blocks are equal ranges of bytes with a short last one, or else record batches of about one size.
-            block_bytes = BLOCK_BYTES if blocks == -(-size // BLOCK_BYTES) else size / blocks
+            ranges = session.block_sizes.stream_bytes, session.block_sizes.tfrecord_bytes
+            block_bytes = next((each for each in ranges if blocks == -(-size // each)), size / blocks)
             return rows, min(size, round((block + 1) * block_bytes)), decoded
     return rows, size, decoded
 

@@ -11,13 +11,14 @@ import pytest
 
 import lazydata as ld
 from lazydata.errors import LazyDataError
+from lazydata.rows import BlockSizes
 from lazydata.sources.base.session import Session
-from lazydata.sources.formats import lines
 from lazydata.sources.formats.tfrecord.framing import frame
 from lazydata.sources.formats.tfrecord.writer import write_tfrecord
 from lazydata.sources.source import make_source
-from lazydata.sources.transport.handle import Handle
+from lazydata.sources.transport.download import Downloader
 from seqio_cache import write_numbers
+from test_sources_files import force_block_sizes
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
 HTML = b"\n<!DOCTYPE html>\n<html><body>Please sign in</body></html>\n"
@@ -72,7 +73,7 @@ def test_a_bad_line_is_named(tmp_path, line):
 
 @pytest.mark.parametrize("lanes", [1, 3, 8])
 def test_bad_lines_are_skipped_counted_and_logged_once(tmp_path, monkeypatch, caplog, lanes):
-    monkeypatch.setattr(lines, "BLOCK_BYTES", 100_000)
+    force_block_sizes(monkeypatch, BlockSizes(stream_bytes=100_000))
     bad = [0, 5, 6, 700, 701, 1500, 2000, 2998, 2999]
     with caplog.at_level(logging.WARNING, "lazydata"):
         ids, dropped = skipping(put(tmp_path / "a.jsonl", jsonl(3000, bad)), lanes=lanes)
@@ -198,16 +199,16 @@ def test_a_failed_fetch_is_never_skipped(tmp_path, monkeypatch, name):
         put(path, gzip.compress(jsonl(8000), 1))
     url = f"memory:/{path}"
     fsspec.filesystem("memory").pipe_file(url, path.read_bytes())
-    fetch = Handle.fetch
+    fetch = Downloader.fetch
     for allowed in range(3):
         calls = iter(range(allowed))
 
-        def failing(handle, piece, calls=calls):
+        def failing(downloader, wanted, calls=calls):
             if next(calls, None) is None:
                 raise LazyDataError("the network is down")
-            return fetch(handle, piece)
+            return fetch(downloader, wanted)
 
-        monkeypatch.setattr(Handle, "fetch", failing)
+        monkeypatch.setattr(Downloader, "fetch", failing)
         with pytest.raises(LazyDataError, match=r"^the network is down"):
             read(url, on_error="skip")
     fsspec.filesystem("memory").rm(url)

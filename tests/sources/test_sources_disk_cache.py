@@ -151,7 +151,7 @@ def test_later_runs_fetch_nothing_however_they_cut_their_requests(tmp_path, name
         needed = sum(footer.row_group(group).column(0).total_compressed_size for group in range(3))
     with StandinHub() as hub:
         url, options = hub.add_file(path, redirect=True), {"columns": ["text"], "cache": tmp_path / "cache"}
-        with closing(Session(readers=256)) as session:
+        with closing(Session(open_blocks=256)) as session:
             assert [row["text"] for row in rows_of(make_source(url, **options).open(session, None))] == texts
         assert needed <= hub.data_bytes_sent < 1.1 * needed
         hub.expire_signed_urls()
@@ -170,7 +170,7 @@ def test_a_second_process_fetches_nothing_from_a_hub_repo(tmp_path):
         from contextlib import closing
         from lazydata.sources.base.session import Session
         from lazydata.sources.source import make_source
-        with closing(Session(readers=int(sys.argv[2]))) as session:
+        with closing(Session(open_blocks=int(sys.argv[2]))) as session:
             reader = make_source("owner/name", cache=sys.argv[1]).open(session, None)
             rows = sum(len(batch) for block in range(5) for batch in reader.read(0, block, slice(0, None)))
         print(rows, session.counts["bytes_fetched"] > 0, session.counts["bytes_from_cache"] > 0)

@@ -16,13 +16,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from lazydata.cache import Cache
 from lazydata.errors import Closed, LazyDataError
-from lazydata.sources.base.cache import Cache
+from lazydata.rows import BlockSizes
 from lazydata.sources.base.session import Session
 from lazydata.sources.base.utf8 import is_utf8
-from lazydata.sources.formats import lines
-from lazydata.sources.formats.json.jsonl import JsonLinesLayout
-from lazydata.sources.formats.parquet import ParquetLayout
+from lazydata.sources.formats.json.jsonl import JsonLinesFile
+from lazydata.sources.formats.parquet import ParquetFile
 from lazydata.sources.source import make_source
 
 ALL = slice(0, None)
@@ -41,10 +41,16 @@ def rows_of(reader, rows=ALL):
     return found
 
 
-def read(what, *arguments, only=None, batch_bytes=None, **options):
-    with closing(Session()) as session:
+def read(what, *arguments, only=None, batch_bytes=None, sizes=BlockSizes(), **options):
+    with closing(Session(block_sizes=sizes)) as session:
         session.batch_bytes = batch_bytes or session.batch_bytes
         return rows_of(make_source(what, *arguments, **options).open(session, only))
+
+
+def force_block_sizes(monkeypatch, sizes):
+    """For a loader, which makes its own session."""
+    create = Session.__init__
+    monkeypatch.setattr(Session, "__init__", lambda self, **options: create(self, **options | {"block_sizes": sizes}))
 
 
 def write(path, rows=ROWS, group=100):
@@ -70,14 +76,14 @@ def test_any_slice_of_any_format_is_the_slice_of_its_rows(tmp_path, name):
 
 
 @pytest.mark.parametrize("cache_bytes", [None, 1])
-@pytest.mark.parametrize(("name", "layout"), [("a.parquet", ParquetLayout), ("a.jsonl.gz", JsonLinesLayout)])
+@pytest.mark.parametrize(("name", "kind"), [("a.parquet", ParquetFile), ("a.jsonl.gz", JsonLinesFile)])
 @pytest.mark.parametrize("strided", [True, False])
-def test_lanes_share_one_decoding_and_survive_eviction(tmp_path, monkeypatch, name, layout, strided, cache_bytes):
-    calls, decode = [], layout.decode
-    monkeypatch.setattr(layout, "decode", lambda self, block: calls.append(block) or decode(self, block))
+def test_lanes_share_one_decoding_and_survive_eviction(tmp_path, monkeypatch, name, kind, strided, cache_bytes):
+    calls, decode = [], kind.decode
+    monkeypatch.setattr(kind, "decode", lambda self, block: calls.append(block) or decode(self, block))
     monkeypatch.setattr("lazydata.sources.file_reader._TINY_SOURCE_BYTES", 0)
     slices = [slice(k, None, 8) if strided else slice(k * 63, k * 63 + 63) for k in range(8)]
-    with closing(Session(readers=8)) as session:
+    with closing(Session(open_blocks=8)) as session:
         session.batch_bytes = 3000
         if cache_bytes:
             session.batches, session.decoders = Cache(cache_bytes), Cache(cache_bytes)
@@ -97,9 +103,9 @@ def test_a_tiny_source_is_read_from_disk_once(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_byte_blocks_hold_every_line_once_and_know_its_number(tmp_path, monkeypatch, seed):
+def test_byte_blocks_hold_every_line_once_and_know_its_number(tmp_path, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(lines, "BLOCK_BYTES", rng.choice([7, 16, 50, 300]))
+    sizes = BlockSizes(stream_bytes=rng.choice([7, 16, 50, 300]))
     text, expected = "\ufeff" * (seed % 2), []
     for _ in range(25):
         text += rng.choice(["", "", "\n", " \r\n"])
@@ -107,7 +113,7 @@ def test_byte_blocks_hold_every_line_once_and_know_its_number(tmp_path, monkeypa
         text += json.dumps(expected[-1], ensure_ascii=False) + rng.choice(["\n", "\r\n"])
     path = tmp_path / "a.jsonl"
     path.write_bytes((text.rstrip() if seed % 3 else text).encode())
-    with closing(Session()) as session:
+    with closing(Session(block_sizes=sizes)) as session:
         session.batch_bytes = rng.choice([5, 64, 4096])
         reader = make_source(path).open(session, None)
         assert rows_of(reader) == expected
@@ -152,13 +158,12 @@ def test_json_keys_and_types_that_turn_up_late_are_kept(tmp_path):
         (b"null", "not a JSON object"),
     ],
 )
-def test_a_broken_line_is_named(tmp_path, monkeypatch, name, columns, line, cause):
-    monkeypatch.setattr(lines, "BLOCK_BYTES", 70_000)
+def test_a_broken_line_is_named(tmp_path, name, columns, line, cause):
     good = b'{"text": "some words of text"}\n\n' * 3000
     with pa.output_stream(tmp_path / name) as stream:
         stream.write(good + line + b"\n" + good)
     with pytest.raises(LazyDataError, match=f"{name}, line 6001: .*{cause}"):
-        read(tmp_path / name, columns=columns, batch_bytes=20_000)
+        read(tmp_path / name, columns=columns, batch_bytes=20_000, sizes=BlockSizes(stream_bytes=70_000))
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl.gz", "a.jsonl.zst"])

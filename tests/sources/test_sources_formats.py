@@ -12,6 +12,7 @@ import pyarrow as pa
 import pytest
 
 from lazydata.errors import LazyDataError
+from lazydata.rows import BlockSizes
 from lazydata.sources.base.session import Session
 from lazydata.sources.formats import lines, plain_text
 from lazydata.sources.formats.csv import scan as delimited_scan
@@ -44,10 +45,10 @@ def saved(folder, name, content):
     return path
 
 
-def blocks_backwards(path, **options):
+def blocks_backwards(path, sizes, **options):
     """Each block by a reader of its own, which knows nothing of the blocks before."""
     source = make_source(path, **options)
-    with closing(Session()) as session:
+    with closing(Session(block_sizes=sizes)) as session:
         count = len(source.open(session, None).blocks(0))
         assert count > 5
         batches = [list(source.open(session, None).read(0, block, slice(0, None))) for block in range(count)[::-1]]
@@ -98,31 +99,32 @@ def test_csv_blocks_agree_with_the_csv_module(tmp_path, monkeypatch, seed):
     pieces = rng.choice([['"', "\n", ",", "\r\n", "a", "1,b\n"], ["1,looks like a row\n" * 4], ["é", "b"]])
     rows = [{"id": str(i), "text": "".join(rng.choices(pieces, k=rng.randrange(6)))} for i in range(40)]
     path = saved(tmp_path, "a.csv", as_csv(rows, lineterminator=rng.choice(["\n", "\r\n"])))
-    monkeypatch.setattr(lines, "BLOCK_BYTES", path.stat().st_size // rng.randint(8, 24))
-    assert read(path) == blocks_backwards(path) == rows
+    sizes = BlockSizes(stream_bytes=path.stat().st_size // rng.randint(8, 24))
+    assert read(path, sizes=sizes) == blocks_backwards(path, sizes) == rows
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_text_blocks_give_each_line_and_paragraph_once(tmp_path, monkeypatch, seed):
+def test_text_blocks_give_each_line_and_paragraph_once(tmp_path, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(lines, "BLOCK_BYTES", rng.choice([23, 41, 64]))
+    sizes = BlockSizes(stream_bytes=rng.choice([23, 41, 64]))
     paragraphs = ["\n".join(f" বাক্য {i}.{j}" for j in range(rng.randint(1, 6))) for i in range(20)]
     text = "".join(rng.choice(["\n\n", "\n \t\n", "\n\n\n\n"]) + paragraph for paragraph in paragraphs)
     path = saved(tmp_path, "a.txt", text.lstrip("\n").replace("\n", rng.choice(["\n", "\r\n"])))
-    assert [row["text"] for row in blocks_backwards(path)] == "\n".join(paragraphs).split("\n")
-    assert [row["text"] for row in blocks_backwards(path, unit="paragraph")] == paragraphs
-    assert [row["text"] for row in read(path, unit="paragraph", batch_bytes=3)] == paragraphs
-    assert read(path, unit="file") == [{"text": text[text.index(" বাক্য") :]}]
+    assert [row["text"] for row in blocks_backwards(path, sizes)] == "\n".join(paragraphs).split("\n")
+    assert [row["text"] for row in blocks_backwards(path, sizes, unit="paragraph")] == paragraphs
+    assert [row["text"] for row in read(path, unit="paragraph", batch_bytes=3, sizes=sizes)] == paragraphs
+    assert read(path, unit="file", sizes=sizes) == [{"text": text[text.index(" বাক্য") :]}]
 
 
-def test_arrow_streams_are_cut_into_counted_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "BLOCK_BYTES", 2000)
+def test_arrow_streams_are_cut_into_counted_blocks(tmp_path):
+    sizes = BlockSizes(stream_bytes=2000)
     for options in {}, {"compression": "lz4"}, {"use_legacy_format": True}:
         path = saved(tmp_path, "a.arrow", as_arrow(**options))
-        assert blocks_backwards(path) == ROWS
-        assert make_source(path).count() == len(ROWS)
+        assert blocks_backwards(path, sizes) == ROWS
+        with closing(Session(block_sizes=sizes)) as session:
+            assert sum(make_source(path).open(session, None).blocks(0)) == make_source(path).count() == len(ROWS)
     coded = TABLE.set_column(1, "text", TABLE["text"].dictionary_encode())
-    assert read(saved(tmp_path, "a.arrow", as_arrow(coded))) == ROWS
+    assert read(saved(tmp_path, "a.arrow", as_arrow(coded)), sizes=sizes) == ROWS
 
 
 def test_save_to_disk_folders_give_their_listed_shards(tmp_path):

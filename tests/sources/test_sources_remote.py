@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from lazydata.errors import Closed, LazyDataError
+from lazydata.rows import BlockSizes
 from lazydata.sources.base.session import THREAD_NAME, Session
-from lazydata.sources.formats import lines
 from lazydata.sources.source import make_source
 from lazydata.sources.transport import http
 from standin_hub import Fault, StandinHub
@@ -45,13 +45,12 @@ def until(condition):
 
 
 @pytest.mark.parametrize("name", ["a b.parquet", "a.jsonl", "a.json.gz"])
-def test_a_url_reads_like_its_file_and_redirects_once(hub, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(lines, "BLOCK_BYTES", 20_000)
+def test_a_url_reads_like_its_file_and_redirects_once(hub, tmp_path, name):
     path = write(tmp_path / name)
     source = make_source(hub.add_file(path, redirect=True))
     assert source.describe() == make_source(path).describe()
     hub.log.clear()
-    with closing(Session()) as session:
+    with closing(Session(block_sizes=BlockSizes(stream_bytes=20_000))) as session:
         assert rows_of(source.open(session, None)) == ROWS
     assert len(hub.requests("file")) == 1
 
@@ -69,7 +68,7 @@ def test_only_the_needed_columns_are_fetched_and_only_once(hub, tmp_path):
 
 def test_a_large_row_group_is_fetched_bit_by_bit(hub, tmp_path):
     path = write(tmp_path / "a.parquet", noise(12_000), group=12_000)
-    with closing(Session(readers=256)) as session:
+    with closing(Session(open_blocks=256)) as session:
         assert len(next(make_source(hub.add_file(path)).open(session, ["text"]).read(0, 0, ALL))) < 2000
     assert hub.data_bytes_sent < path.stat().st_size / 5
 

@@ -14,20 +14,21 @@ from tfrecord.writer import TFRecordWriter
 
 import lazydata as ld
 from corpus import assert_resumes_everywhere, take
+from lazydata.rows import BlockSizes
 from lazydata.sources.base.names import format_of
 from lazydata.sources.base.session import Session
-from lazydata.sources.formats.tfrecord import blocks as tfrecord_blocks
 from lazydata.sources.formats.tfrecord.framing import masked_crc
 from lazydata.sources.formats.tfrecord.writer import write_tfrecord
 from lazydata.sources.source import make_source
 from standin_hub import StandinHub
+from test_sources_files import force_block_sizes
 
 SMALL_BLOCK = 2048
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(tfrecord_blocks, "BLOCK_BYTES", SMALL_BLOCK)
+    force_block_sizes(monkeypatch, BlockSizes(tfrecord_bytes=SMALL_BLOCK))
 
 
 def header(length):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import lazydata as ld
+from lazydata.rows import BlockSizes
 from lazydata.sources.base.session import Session
 from lazydata.sources.formats import token_store
 from lazydata.sources.formats.token_store import TokenStore
@@ -18,8 +19,8 @@ def write(folder, rows, name="a", dtype=np.uint16, save=np.savez, **extra):
     return folder / f"{name}_ids.npy"
 
 
-def read(what, **options):
-    session = Session()
+def read(what, sizes=BlockSizes(), **options):
+    session = Session(block_sizes=sizes)
     session.batch_bytes = 2000
     try:
         reader = make_source(what, **options).open(session, None)
@@ -42,11 +43,11 @@ def random_rows(count):
 @pytest.mark.parametrize("count", [0, 1, 256, 1300])
 @pytest.mark.parametrize(("dtype", "save"), [("<u2", np.savez), (">i4", np.savez_compressed), ("<i8", np.savez)])
 def test_rows_come_as_stored(tmp_path, monkeypatch, count, dtype, save):
-    monkeypatch.setattr(token_store, "_BLOCK_TOKENS", 2000)
     monkeypatch.setattr(token_store, "_SCAN_ROWS", 512)
     rows = random_rows(count)
     path = write(tmp_path, rows, dtype=dtype, save=save)
-    assert read(path) == rows
+    assert read(path, BlockSizes(store_tokens=2000)) == rows
+    assert read(path, BlockSizes(store_tokens=300, store_group_rows=24)) == rows
     store = pickle.loads(pickle.dumps(TokenStore(path)))
     assert (len(store), store.version, store.tokenizer_size) == (count, 0, None)
     assert [store[i].tolist() for i in range(-count, count, 37)] == (rows + rows)[::37]

@@ -8,15 +8,16 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from lazydata.cache import Cache
 from lazydata.errors import Closed, whole_number
-from lazydata.sources.base.cache import Cache
+from lazydata.rows import BlockSizes
 
 T = TypeVar("T")
 KB, MB = 1 << 10, 1 << 20
 THREAD_NAME = "lazydata-read"
 _READ_AHEAD_THREADS = 32
 _READ_AHEAD_BACKLOG = 4096
-_FIRST_WINDOW_BYTES = 256 * KB
+_FIRST_READ_AHEAD_BYTES = 256 * KB
 _JOIN_SECONDS = 1.0
 
 
@@ -25,26 +26,27 @@ def _clamp(value: int, low: int, high: int) -> int:
 
 
 class Session:
-    """Create one in the process that uses it. `readers` is how many (lane, source) pairs will read at once.
+    """Create one in the process that uses it. `open_blocks` is how many blocks will be read at once.
 
     A `hurried` one is asked for the places of many rows, and may name them roughly.
     """
 
-    def __init__(self, *, readers: int = 1, hurried: bool = False) -> None:
+    def __init__(self, *, open_blocks: int = 1, block_sizes: BlockSizes = BlockSizes(), hurried: bool = False) -> None:
+        self.block_sizes = block_sizes
         self.hurried = hurried
-        readers = whole_number("readers", readers)
-        fetch_budget = _clamp(readers * 32 * MB, 64 * MB, 256 * MB)
-        self.batch_bytes = _clamp(256 * MB // readers, 32 * KB, MB)
-        self.request_bytes = _clamp(fetch_budget // (8 * readers), 256 * KB, 2 * MB)
-        # A reader has two windows open: one in the block it reads, and one on the blocks after it.
-        self._widest_window = fetch_budget * 2 // (5 * readers)
-        self._readers = readers
+        open_blocks = whole_number("open_blocks", open_blocks)
+        fetch_budget = _clamp(open_blocks * 32 * MB, 64 * MB, 256 * MB)
+        self.batch_bytes = _clamp(256 * MB // open_blocks, 32 * KB, MB)
+        self.request_bytes = _clamp(fetch_budget // (8 * open_blocks), 256 * KB, 2 * MB)
+        # Each open block has bytes fetched ahead twice over: its own, and those of the blocks after it.
+        self._max_read_ahead = fetch_budget * 2 // (5 * open_blocks)
+        self._open_blocks = open_blocks
         self._bytes_used = 0
-        self.layouts = Cache(192 * MB)
+        self.block_files = Cache(192 * MB)
         # Apart from what has been read, which would push out the bytes of a slow source before their turn.
         self.unread = Cache(fetch_budget)
         self.fetched = Cache(fetch_budget // 2)
-        self.batches = Cache(_clamp(readers * 32 * MB, 32 * MB, 256 * MB))
+        self.batches = Cache(_clamp(open_blocks * 32 * MB, 32 * MB, 256 * MB))
         self.decoders = Cache(640 * MB)
         self.counts: Counter[str] = Counter(bytes_fetched=0, requests=0, retries=0)
         self.damage: Counter[str] = Counter()
@@ -74,9 +76,9 @@ class Session:
             return is_new
 
     @property
-    def window_bytes(self) -> int:
-        """How far one reader fetches ahead. It grows with what was read, so the first batch waits for little else."""
-        return min(_FIRST_WINDOW_BYTES + 2 * self._bytes_used // self._readers, self._widest_window)
+    def read_ahead_bytes(self) -> int:
+        """How far to fetch ahead of a block. It grows with what was read, so the first batch waits for little else."""
+        return min(_FIRST_READ_AHEAD_BYTES + 2 * self._bytes_used // self._open_blocks, self._max_read_ahead)
 
     def note_use(self, size: int) -> None:
         with self._changed:
@@ -110,7 +112,7 @@ class Session:
         """Run `work`, which may block for long, so that closing the session ends the wait for it."""
         outcome: Future[T] = Future()
 
-        def run() -> None:
+        def attempt() -> None:
             try:
                 outcome.set_result(work())
             except BaseException as error:
@@ -120,7 +122,7 @@ class Session:
 
         with self._changed:
             self.check()
-            self._start(run)
+            self._start(attempt)
             self._changed.wait_for(lambda: self._closed or outcome.done())
         self.check()
         return outcome.result()
@@ -150,7 +152,7 @@ class Session:
                 thread.join(max(0, deadline - time.monotonic()))
         if self._http:
             self._http.close()
-        for cache in self.decoders, self.batches, self.unread, self.fetched, self.layouts:
+        for cache in self.decoders, self.batches, self.unread, self.fetched, self.block_files:
             cache.close()
 
     def _start(self, target: Callable[[], None]) -> None:

@@ -49,13 +49,13 @@ class SharedBlock:
         self._keep = keep
         self._starts = array("q", [0])  # The first row of each batch seen so far, and of the next one.
         self._paused: set[int] = set()  # The batch that each paused decoder would give next.
-        self._readers: set[object] = set()
+        self._reads: set[object] = set()
         self._lock = threading.Lock()
 
     def read(self, rows: slice) -> Iterator[pa.RecordBatch]:
         row, step = rows.start or 0, rows.step or 1
-        reader = object()
-        self._readers.add(reader)
+        token = object()
+        self._reads.add(token)
         try:
             while rows.stop is None or row < rows.stop:
                 with self._lock:
@@ -65,8 +65,8 @@ class SharedBlock:
                 row += len(batch) * step
                 yield batch
         finally:
-            self._readers.remove(reader)
-            if not self._readers:
+            self._reads.remove(token)
+            if not self._reads:
                 for index in list(self._paused):
                     self._resume(index)
 

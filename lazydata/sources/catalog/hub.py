@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+from lazydata.cache import Cache
 from lazydata.errors import LazyDataError
 from lazydata.sources.base.files import File
 from lazydata.sources.base.policy import Policy
@@ -22,10 +23,8 @@ _CONVERSION = "refs/convert/parquet"
 _CONVERTED = re.compile(
     r"(?P<config>[^/]+)/(?P<partial>partial-)?(?P<split>[^/]+?)(-part\d+)?/\d+\.parquet",
 )
-_lock = threading.RLock()
-_builders: dict[tuple[Any, ...], Any] = {}
-_trees: dict[tuple[Any, ...], tuple[str, dict[str, int]]] = {}
-_resolved: dict["HubSplit", "_Resolution"] = {}
+_lock = threading.RLock()  # One resolution at a time, as each changes the settings of `datasets` for a while.
+_builders, _trees, _resolved = Cache(), Cache(), Cache()
 
 
 class _Resolution(NamedTuple):
@@ -73,10 +72,9 @@ class HubSplit:
         from lazydata.sources.transport.http import retry
 
         with _lock, contextlib.closing(Session()) as session:
-            if self not in _resolved:
-                subject, patience = f"the Hub dataset {self.repo}", self.policy.patience
-                _resolved[self] = retry(self._attempt, subject, session, patience=patience, first_contact=True)
-            return _resolved[self]
+            subject, patience = f"the Hub dataset {self.repo}", self.policy.patience
+            find = partial(retry, self._attempt, subject, session, patience=patience, first_contact=True)
+            return _resolved.load(self, find)
 
     def _attempt(self) -> _Resolution:
         try:
@@ -91,7 +89,7 @@ class HubSplit:
         if self.revision == _CONVERSION:
             return self._converted(_CONVERSION)
         try:
-            builder = self._builder()
+            builder = _builders.load((self.repo, self.config, self.revision, self.token), self._builder)
         except (RuntimeError, ValueError) as error:
             if "scripts are no longer supported" in str(error) and self.revision in (None, "main"):
                 return self._converted(_CONVERSION)
@@ -110,16 +108,16 @@ class HubSplit:
         from huggingface_hub import HfApi, RepoFile
         from huggingface_hub.errors import RevisionNotFoundError
 
-        key = self.repo, revision, self.token
-        if key not in _trees:
+        def ask() -> tuple[str, dict[str, int]]:
             api = HfApi(token=self.token)
-            try:
-                commit = str(api.dataset_info(self.repo, revision=revision, expand=["sha"]).sha)
-            except RevisionNotFoundError:
-                return revision, {}
+            commit = str(api.dataset_info(self.repo, revision=revision, expand=["sha"]).sha)
             entries = api.list_repo_tree(self.repo, repo_type="dataset", revision=commit, recursive=True)
-            _trees[key] = commit, {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
-        return _trees[key]
+            return commit, {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+
+        try:
+            return _trees.load((self.repo, revision, self.token), ask)
+        except RevisionNotFoundError:
+            return revision, {}
 
     def _converted(self, revision: str) -> _Resolution:
         commit, sizes = self._tree(revision)
@@ -163,17 +161,12 @@ class HubSplit:
     def _builder(self) -> Any:
         import datasets
 
-        key = self.repo, self.config, self.revision, self.token
-        if key not in _builders:
-            with _without_side_effects():
-                builder = datasets.load_dataset_builder(
-                    self.repo, self.config, revision=self.revision, token=self.token
-                )
-            if not builder.config.data_files:
-                # With no Hub in reach, `datasets` falls back on a copy that it converted earlier.
-                raise ConnectionError
-            _builders[key] = builder
-        return _builders[key]
+        with _without_side_effects():
+            builder = datasets.load_dataset_builder(self.repo, self.config, revision=self.revision, token=self.token)
+        if not builder.config.data_files:
+            # With no Hub in reach, `datasets` falls back on a copy that it converted earlier.
+            raise ConnectionError
+        return builder
 
     def _list(self, builder: Any) -> list[File]:
         import datasets

@@ -50,7 +50,7 @@ class CachedTask:
         return {name: split for name in ordered if (split := self._split(name))}
 
     def shards(self, name: str) -> list[File]:
-        """Every shard of a split, in order. Those left by a run with another number of shards are ignored."""
+        """Every shard of a split, in order. Those left by a job with another number of shards are ignored."""
         if not self.is_complete:
             raise LazyDataError(
                 f"the seqio cache {shown(self.folder)} has no {_MARKER} file, so it may be unfinished; "

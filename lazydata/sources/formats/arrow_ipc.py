@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import KB, MB
-from lazydata.sources.formats import lines
+from lazydata.sources.formats.block_file import BlockFile
 from lazydata.sources.formats.columns import require
 from lazydata.sources.transport.handle import Handle
 
@@ -16,21 +16,21 @@ _CONTINUATION = b"\xff" * 4
 _MAX_HEADER_BYTES = 16 * MB
 
 
-class ArrowLayout:
-    """A block is a record batch of a file, or a run of those of a stream. A stream with dictionaries is one block."""
+class ArrowFile(BlockFile):
+    """A block is a record batch of a file, or several of those of a stream. A stream with dictionaries is one block."""
 
     def __init__(self, handle: Handle, columns: Sequence[str] | None) -> None:
         self._handle = handle
         self._columns = None if columns is None else list(dict.fromkeys(columns))
         self._ranges: list[Range] = []
-        self.blocks: list[int | None] = [None]
+        self.blocks = [None]
         with handle.inflate() as stream:
             self._has_magic = stream.read(len(_FILE_MAGIC)) == _FILE_MAGIC
         self._has_footer = self._has_magic and handle.seekable
         with handle.inflate() as stream:
             if self._has_footer:
-                reader = self._open_file(stream)
-                self._schema, self.blocks = reader.schema, [None] * reader.num_record_batches
+                footer = self._open_file(stream)
+                self._schema, self.blocks = footer.schema, [None] * footer.num_record_batches
             else:
                 self._schema = self._open_stream(stream).schema
                 if handle.seekable and "dictionary<" not in str(self._schema.types):
@@ -43,22 +43,17 @@ class ArrowLayout:
             batch = batch if self._columns is None else batch.select(self._columns)
             # Arrow takes a file's offsets on trust.
             batch.validate(full=True)
-            rows = max(1, len(batch) * self._handle.session.batch_bytes // max(batch.nbytes, 1))
+            rows = max(1, len(batch) * self._handle.batch_bytes // max(batch.nbytes, 1))
             for start in range(0, len(batch), rows):
                 yield batch.slice(start, rows)
 
     def decoder_bytes(self, block: int) -> int:
         return MB + min(self._handle.file.size // len(self.blocks), 64 * MB)
 
-    def prefetch(self, block: int) -> None:
-        self._handle.prefetch(self._plan(block))
-
     def locate(self, block: int, row: int) -> str:
-        if self._has_footer:
-            return f"row {row} of record batch {block}"
-        return f"row {sum(filter(None, self.blocks[:block])) + row}"
+        return f"row {row} of record batch {block}" if self._has_footer else super().locate(block, row)
 
-    def _plan(self, block: int) -> list[Range]:
+    def byte_ranges(self, block: int) -> list[Range]:
         return [] if self._has_footer else self._ranges[block : block + 1] or [(0, self._handle.file.size)]
 
     def _open_file(self, stream: pa.NativeFile) -> pa.ipc.RecordBatchFileReader:
@@ -69,7 +64,7 @@ class ArrowLayout:
         return pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
 
     def _stored_batches(self, block: int) -> Iterator[pa.RecordBatch]:
-        with self._handle.inflate(self._plan(block)) as stream:
+        with self._handle.inflate(self.byte_ranges(block)) as stream:
             if self._has_footer:
                 yield self._open_file(stream).get_batch(block)
             elif not self._ranges:
@@ -97,12 +92,12 @@ class ArrowLayout:
             stop = stream.tell() + body_bytes
             if min(body_bytes, rows) < 0 or stop > self._handle.file.size:
                 raise pa.ArrowInvalid(f"the record batch that begins with row {sum(counts)} is incomplete")
-            if self._ranges and start - self._ranges[-1][0] < lines.BLOCK_BYTES:
+            if self._ranges and start - self._ranges[-1][0] < self._handle.session.block_sizes.stream_bytes:
                 start, rows = self._ranges.pop()[0], counts.pop() + rows
             self._ranges.append((start, stop))
             counts.append(rows)
             start = stop
-        self.blocks = [*counts]
+        self.blocks = counts
 
 
 def _sizes(message: bytes) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """Damage in a file: how it is reported, and how `on_error="skip"` counts it against a budget.
 
 A format calls `damaged` for a row that it can step over, and raises `Damage` where it cannot go on. The reader then
-gives up the rest of the block, or the whole file if the layout was being built.
+gives up the rest of the block, or the whole file if it was being opened.
 """
 
 import logging

@@ -5,8 +5,6 @@ from numpy.typing import NDArray
 
 from lazydata.jit import kernel
 from lazydata.sources.base.session import MB
-from lazydata.sources.formats.damage import Damage
-from lazydata.sources.transport.handle import Handle
 
 MAX_DOCUMENT_BYTES = 256 * MB
 MAX_NESTING = 100
@@ -15,12 +13,6 @@ TOO_DEEP = f"the document is nested more deeply than the limit of {MAX_NESTING} 
 
 _NEWLINE, _RETURN, _QUOTE, _BACKSLASH, _OPEN, _CLOSE = b'\n\r"\\{}'
 _SQUARE_TO_CURLY = 0x20
-
-
-def check_size(handle: Handle, place: str | None, size: int) -> None:
-    """Call this as the bytes of one document pile up. Raises `Damage` once they pass the limit."""
-    if size > MAX_DOCUMENT_BYTES:
-        raise Damage.at(handle, place, TOO_LARGE)
 
 
 def is_too_deep(json_text: bytes) -> bool:

@@ -1,7 +1,6 @@
 """Divides a file of lines into blocks and reads them, for every format that has one row to a line."""
 
 import codecs
-import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,44 +9,37 @@ import pyarrow as pa
 from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import KB, MB
 from lazydata.sources.base.utf8 import is_utf8
+from lazydata.sources.formats.block_file import ByteBlocks
 from lazydata.sources.formats.damage import Damage
 from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES, TOO_LARGE
 from lazydata.sources.transport.handle import Handle
 
-BLOCK_BYTES = 4 * MB  # Part of the order version.
 OVERRUN_BYTES = 16 * KB
 # Counting the lines before a block means reading them, which is too dear far into a remote or compressed file.
 _MAX_COUNT_BYTES = 32 * MB
 NOT_UTF8 = "not valid UTF-8; pass the file's encoding, such as encoding='cp1252' or encoding='utf-16'"
 
 
-class Lines:
-    """A block holds the lines that begin in its range of bytes. A file that cannot seek is one block."""
-
-    def __init__(self, handle: Handle) -> None:
-        self._handle = handle
-        self.block_count = max(1, -(-handle.file.size // BLOCK_BYTES)) if handle.seekable else 1
+class Lines(ByteBlocks):
+    def __init__(self, handle: Handle, block_bytes: int | None = None) -> None:
+        super().__init__(handle, block_bytes or handle.session.block_sizes.stream_bytes)
         self._breaks = {0: 0}  # The number of line breaks before some bytes.
 
     def plan(self, block: int) -> list[Range]:
         if not self._handle.seekable:
             return [(0, self._handle.file.size)]
-        return [(max(0, block * BLOCK_BYTES - 1), (block + 1) * BLOCK_BYTES + OVERRUN_BYTES)]
+        return [(max(0, self.start(block) - 1), self.start(block + 1) + OVERRUN_BYTES)]
 
     def chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool = True) -> Iterator[bytes]:
-        """A block in runs of whole lines, without a byte order mark."""
+        """A block in chunks of whole lines, without a byte order mark."""
         chunks = self._chunks(block, chunk_bytes, self.plan(block) if read_ahead else [])
         if block == 0:
             yield next(chunks, b"").removeprefix(codecs.BOM_UTF8)
         yield from chunks
 
-    def decoder_bytes(self) -> int:
-        session = self._handle.session
-        return MB + 3 * session.batch_bytes + (session.request_bytes if self._handle.remote else 0)
-
     def locate(self, block: int, line: int) -> str:
         """Names line `line` (from 0) of a block as an editor would number it."""
-        start = block * BLOCK_BYTES
+        start = self.start(block)
         if (self._handle.remote or self._handle.policy.on_error == "skip") and start > _MAX_COUNT_BYTES:
             return f"line {line + 1} of those that begin at or after byte {start}"
         before = self._breaks_before(start - 1) + 1 if block else 0
@@ -79,8 +71,8 @@ class Lines:
             raise Damage.at(self._handle, self.locate_byte(stop - size), TOO_LARGE)
 
     def _chunks(self, block: int, chunk_bytes: int, plan: list[Range]) -> Iterator[bytes]:
-        position = max(0, block * BLOCK_BYTES - 1)
-        stop = (block + 1) * BLOCK_BYTES if block + 1 < self.block_count else sys.maxsize
+        position = max(0, self.start(block) - 1)
+        stop = self.stop(block)
         in_foreign_line = block > 0
         partial: list[bytes | memoryview] = []
         with self._handle.inflate(plan) as stream:

@@ -1,7 +1,6 @@
 """Parquet: each row group is a block."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,9 +8,10 @@ import pyarrow.parquet as pq
 from lazydata.buffers import POOL
 from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import KB, MB
+from lazydata.sources.formats.block_file import BlockFile
 from lazydata.sources.formats.columns import require
 from lazydata.sources.formats.damage import Damage
-from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES, MAX_NESTING, TOO_DEEP, check_size
+from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES, MAX_NESTING, TOO_DEEP, TOO_LARGE
 from lazydata.sources.transport.handle import Handle
 
 # With a buffer, Arrow reads a column chunk page by page instead of whole.
@@ -21,7 +21,9 @@ _PAGE_BYTES, _PAGE_ROWS = MB, 1024
 _MAX_BATCH_ROWS, _MAX_BATCH_BYTES = 16384, 16 * MB
 
 
-class ParquetLayout:
+class ParquetFile(BlockFile):
+    blocks: list[int]
+
     def __init__(self, handle: Handle, columns: Sequence[str] | None) -> None:
         self._handle = handle
         with handle.open() as stored:
@@ -34,18 +36,18 @@ class ParquetLayout:
         if any(len(paths[leaf]) > 3 * MAX_NESTING for leaf in self._leaves):
             raise Damage.at(handle, None, TOO_DEEP)
         self.blocks = [self._metadata.row_group(group).num_rows for group in range(self._metadata.num_row_groups)]
-        self._starts = [0, *accumulate(self.blocks)]
         self.nbytes = self._metadata.serialized_size + (4 + len(paths) * len(self.blocks)) * KB
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         stored_bytes = sum(chunk.total_uncompressed_size for chunk in self._chunks(block))
-        check_size(self._handle, f"{self.locate(block, 0)} or later", stored_bytes // max(self.blocks[block], 1))
-        rows = self.blocks[block] * self._handle.session.batch_bytes // max(stored_bytes, 1)
+        if stored_bytes // max(self.blocks[block], 1) > MAX_DOCUMENT_BYTES:
+            raise Damage.at(self._handle, f"{self.locate(block, 0)} or later", TOO_LARGE)
+        rows = self.blocks[block] * self._handle.batch_bytes // max(stored_bytes, 1)
         if 3 * rows >= self.blocks[block] and stored_bytes <= self.decoder_bytes(block):
             rows = self.blocks[block]  # All its rows take less memory than a paused decoder.
-        with self._handle.open(self._ranges(block)) as stored:
-            reader = pq.ParquetReader(POOL)
-            reader.open(
+        with self._handle.open(self.byte_ranges(block)) as stored:
+            decoder = pq.ParquetReader(POOL)
+            decoder.open(
                 stored,
                 metadata=self._metadata,
                 buffer_size=_BUFFER_BYTES,
@@ -56,11 +58,11 @@ class ParquetLayout:
             rows = max(1, min(rows, _MAX_BATCH_ROWS))
             # The footer counts a dictionary's value once, however many rows repeat it. One row shows their real size.
             probing = rows * sum(map(_dictionary_only_bytes, self._chunks(block))) > MAX_DOCUMENT_BYTES
-            batches = reader.iter_batches(1 if probing else rows, [block], self._leaves, use_threads=False)
+            batches = decoder.iter_batches(1 if probing else rows, [block], self._leaves, use_threads=False)
             waiting = []
             for number, batch in enumerate(batches):
                 if probing and len(batch):
-                    reader.set_batch_size(max(1, min(rows, _MAX_BATCH_BYTES * len(batch) // (batch.nbytes + 1))))
+                    decoder.set_batch_size(max(1, min(rows, _MAX_BATCH_BYTES * len(batch) // (batch.nbytes + 1))))
                 waiting.append(batch)
                 # The probe waits for the rows after it, since each batch has a cost in every later stage.
                 if number or not probing:
@@ -72,19 +74,13 @@ class ParquetLayout:
         sizes = [chunk.total_uncompressed_size for chunk in self._chunks(block)]
         pages = sum(min(size, max(_PAGE_BYTES, size * _PAGE_ROWS // max(self.blocks[block], 1))) for size in sizes)
         # A page is held compressed and plain, beside the dictionary.
-        return 3 * pages + (self._handle.session.request_bytes if self._handle.remote else 0)
-
-    def prefetch(self, block: int) -> None:
-        self._handle.prefetch(self._ranges(block))
-
-    def locate(self, block: int, row: int) -> str:
-        return f"row {self._starts[block] + row}"
+        return 3 * pages + self._handle.buffer_bytes
 
     def _chunks(self, block: int) -> list[pq.ColumnChunkMetaData]:
         group = self._metadata.row_group(block)
         return [group.column(leaf) for leaf in self._leaves]
 
-    def _ranges(self, block: int) -> Iterator[Range]:
+    def byte_ranges(self, block: int) -> Iterator[Range]:
         for chunk in self._chunks(block):
             start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
             yield start, start + chunk.total_compressed_size

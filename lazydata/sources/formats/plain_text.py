@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from lazydata.jit import kernel
+from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import KB
+from lazydata.sources.formats.block_file import HEAD_BYTES, BlockFile, locate_among
 from lazydata.sources.formats.columns import require
 from lazydata.sources.formats.damage import damaged
 from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES, TOO_LARGE
@@ -20,33 +23,25 @@ _TO_LAST_BLANK_LINE = re.compile(rb"(?:.*\n)?[ \t\v\f]*+\n", re.DOTALL)
 _MAX_GAP = {"line": -1, "paragraph": 0, "file": 1 << 62}
 
 
-class TextLayout:
+class TextFile(BlockFile):
     """By paragraph, a block holds those that follow one of its blank lines."""
-
-    nbytes = 4 * KB
 
     def __init__(self, handle: Handle, columns: Sequence[str] | None, *, unit: str = "line") -> None:
         require(columns, ["text"])
         self._handle = handle
         self._unit = unit
-        self._lines = Lines(handle)
+        # A whole file is one block, and small ranges of bytes would only mean more requests for it.
+        self._lines = Lines(handle, HEAD_BYTES if unit == "file" else None)
         self.blocks = [None] * (1 if unit == "file" else self._lines.block_count)
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         return (pa.RecordBatch.from_arrays([texts], ["text"]) for texts, _ in self._texts(block))
 
-    def decoder_bytes(self, block: int) -> int:
-        return self._lines.decoder_bytes()
-
-    def prefetch(self, block: int) -> None:
-        self._handle.prefetch(self._lines.plan(block))
+    def byte_ranges(self, block: int) -> list[Range]:
+        return self._lines.plan(block)
 
     def locate(self, block: int, row: int) -> str:
-        for texts, numbers in self._texts(block):
-            if row < len(texts):
-                return self._lines.locate(block, int(numbers[row]))
-            row -= len(texts)
-        return "its end"
+        return locate_among(row, (numbers for _, numbers in self._texts(block)), partial(self._lines.locate, block))
 
     def _texts(self, block: int) -> Iterator[tuple[pa.Array, np.ndarray]]:
         """Rows, and the line of the block on which each begins."""
@@ -65,7 +60,7 @@ class TextLayout:
             yield texts, numbers
 
     def _whole_units(self, block: int) -> Iterator[tuple[int, bytes]]:
-        """Runs of whole rows, each with the number of lines of the block before it."""
+        """Chunks of whole rows, each with the number of lines of the block before it."""
         held: list[bytes] = []
         first = lines = size = 0
         for chunk in self._own_lines(block):
@@ -92,7 +87,7 @@ class TextLayout:
     def _own_lines(self, block: int) -> Iterator[bytes]:
         """The lines of the block's rows. Those that end a paragraph of the block before come blank."""
         foreign = self._unit == "paragraph" and block > 0
-        for chunk in self._chunks(block, self._handle.session.batch_bytes, read_ahead=True):
+        for chunk in self._chunks(block, self._handle.batch_bytes, read_ahead=True):
             if foreign:
                 foreign = not _BLANK_LINE.search(chunk)
                 chunk = _blanked_to_gap(chunk)

@@ -1,4 +1,4 @@
-"""The file formats. To add one, write a module with a `FileLayout` and give it a line in `FORMATS`.
+"""The file formats. To add one, write a module with a `BlockFile` and give it a line in `FORMATS`.
 
 Its extensions go in `base/names.py`.
 """
@@ -6,86 +6,59 @@ Its extensions go in `base/names.py`.
 import codecs
 import difflib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
-
-import pyarrow as pa
+from functools import partial
+from typing import Any
 
 from lazydata.errors import LazyDataError
 from lazydata.sources.base.files import shown
 from lazydata.sources.base.names import format_of
 from lazydata.sources.base.policy import POLICY_OPTIONS
-from lazydata.sources.formats.arrow_ipc import ArrowLayout
-from lazydata.sources.formats.csv.file import csv_layout, tsv_layout
-from lazydata.sources.formats.json.items import json_layout
-from lazydata.sources.formats.json.squad import SquadLayout
-from lazydata.sources.formats.parquet import ParquetLayout
-from lazydata.sources.formats.plain_text import UNITS, TextLayout
-from lazydata.sources.formats.tfrecord.file import TFRecordLayout
-from lazydata.sources.formats.token_store import TokenStoreLayout
+from lazydata.sources.formats.arrow_ipc import ArrowFile
+from lazydata.sources.formats.block_file import BlockFile
+from lazydata.sources.formats.csv.file import DelimitedFile
+from lazydata.sources.formats.json.items import open_json
+from lazydata.sources.formats.json.squad import SquadFile
+from lazydata.sources.formats.parquet import ParquetFile
+from lazydata.sources.formats.plain_text import UNITS, TextFile
+from lazydata.sources.formats.tfrecord.file import TFRecordFile
+from lazydata.sources.formats.token_store import TokenStoreFile
 from lazydata.sources.transport.handle import Handle
-
-
-class FileLayout(Protocol):
-    """One file as a format sees it, built as `layout(handle, columns, **options)` when the file is reached.
-
-    It is cached and shared between threads, and holds no file open. It calls `columns.require` for its columns.
-    """
-
-    @property
-    def blocks(self) -> Sequence[int | None]:
-        """The number of rows in each block, where known. The division depends on the file alone."""
-
-    @property
-    def nbytes(self) -> int:
-        """About how much memory this object holds."""
-
-    def decode(self, block: int) -> Iterator[pa.RecordBatch]:
-        """A block's rows in batches of about `session.batch_bytes`, cut the same way each time."""
-
-    def decoder_bytes(self, block: int) -> int:
-        """About how much memory a paused `decode` holds."""
-
-    def prefetch(self, block: int) -> None:
-        """Tell the handle of a remote file which bytes `decode` will read."""
-
-    def locate(self, block: int, row: int) -> str:
-        """A place in the file, such as `line 12`."""
 
 
 @dataclass(frozen=True)
 class Format:
-    layout: Callable[..., FileLayout]
+    open: Callable[..., BlockFile]
     options: tuple[str, ...] = ()
 
 
-def _encoded(layout: Callable[..., FileLayout]) -> Callable[..., FileLayout]:
+def _encoded(open_file: Callable[..., BlockFile]) -> Callable[..., BlockFile]:
     """Gives a format of text the `encoding` option."""
 
-    def build(handle: Handle, columns: Sequence[str] | None, *, encoding: str = "utf-8", **options: Any) -> FileLayout:
+    def build(handle: Handle, columns: Sequence[str] | None, *, encoding: str = "utf-8", **options: Any) -> BlockFile:
         if codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig"):
             handle.encoding = encoding
         with handle.inflate() as stream:
             # Much of UTF-16 passes for UTF-8, so skipping the rest as damage would deliver nonsense.
             if re.fullmatch(rb"\xff\xfe|\xfe\xff|[^\0]\0", stream.read(2)):
                 raise LazyDataError(f"{shown(handle.file.location)} begins like UTF-16; pass encoding='utf-16'")
-        return layout(handle, columns, **options)
+        return open_file(handle, columns, **options)
 
     return build
 
 
 _TABLE_OPTIONS = ("encoding", "delimiter", "quoted", "header", "skip_lines")
 FORMATS = {
-    "parquet": Format(ParquetLayout),
-    "jsonl": Format(_encoded(json_layout), ("encoding", "field")),
-    "squad": Format(_encoded(SquadLayout), ("encoding",)),
-    "csv": Format(_encoded(csv_layout), _TABLE_OPTIONS),
-    "tsv": Format(_encoded(tsv_layout), _TABLE_OPTIONS),
-    "text": Format(_encoded(TextLayout), ("encoding", "unit")),
-    "arrow": Format(ArrowLayout),
-    "tfrecord": Format(TFRecordLayout),
-    "tokens": Format(TokenStoreLayout),
+    "parquet": Format(ParquetFile),
+    "jsonl": Format(_encoded(open_json), ("encoding", "field")),
+    "squad": Format(_encoded(SquadFile), ("encoding",)),
+    "csv": Format(_encoded(partial(DelimitedFile, ",")), _TABLE_OPTIONS),
+    "tsv": Format(_encoded(partial(DelimitedFile, "\t")), _TABLE_OPTIONS),
+    "text": Format(_encoded(TextFile), ("encoding", "unit")),
+    "arrow": Format(ArrowFile),
+    "tfrecord": Format(TFRecordFile),
+    "tokens": Format(TokenStoreFile),
 }
 
 

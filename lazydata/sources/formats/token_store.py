@@ -20,6 +20,7 @@ from lazydata.errors import LazyDataError
 from lazydata.sources.base.files import shown
 from lazydata.sources.base.names import IDS_ENDING
 from lazydata.sources.base.session import KB
+from lazydata.sources.formats.block_file import BlockFile
 from lazydata.sources.formats.columns import require
 from lazydata.sources.formats.damage import Damage
 from lazydata.sources.transport.handle import Handle
@@ -27,8 +28,7 @@ from lazydata.sources.transport.handle import Handle
 INDEX_ENDING = "_idx.npz"
 VERSION = 1
 COLUMN = "input_ids"
-# These two decide the blocks, so they belong to the order version.
-_GROUP_ROWS, _BLOCK_TOKENS = 256, 1 << 20
+_GROUP_ROWS = 256
 _SCAN_ROWS = 4096 * _GROUP_ROWS
 _ZIP_HEADER = struct.Struct("<26xHH")  # Ends with the sizes of a member's name and extra field, which its data follows.
 
@@ -75,7 +75,7 @@ class TokenStore:
             self._lens = _lengths(archive, index)
         with _reading(self.path), open(self.path, "rb") as file:
             self._ids = _Mapped.following(file, self.path, "its array")
-        self.group_starts = self._scan()
+        self.group_starts = self._scan(_GROUP_ROWS)
         """The number of tokens before every 256th row, and the total."""
         if self.group_starts[-1] != len(self._ids):
             raise Damage(
@@ -105,20 +105,21 @@ class TokenStore:
         """A copy of the flat ids `start:stop`."""
         return np.array(self._ids[start:stop], np.int32 if np.can_cast(self._ids.dtype, np.int32) else np.int64)
 
-    def _scan(self) -> Offsets:
+    def _scan(self, group_rows: int) -> Offsets:
+        step = -(-_SCAN_ROWS // group_rows) * group_rows
         sums = [np.zeros(1, np.int64)]
-        for first in range(0, len(self), _SCAN_ROWS):
-            lens = np.asarray(self._lens[first : first + _SCAN_ROWS]).astype(np.int64)
+        for first in range(0, len(self), step):
+            lens = np.asarray(self._lens[first : first + step]).astype(np.int64)
             if len(wrong := np.flatnonzero((lens < 0) | (lens >= 2**31))):
                 raise Damage(
                     f"{shown(self._index)} gives row {first + wrong[0]} the length {lens[wrong[0]]}; write it again"
                 )
-            sums.append(np.add.reduceat(lens, np.arange(0, len(lens), _GROUP_ROWS)))
+            sums.append(np.add.reduceat(lens, np.arange(0, len(lens), group_rows)))
         return np.concatenate(sums).cumsum()
 
 
-class TokenStoreLayout:
-    """A block is whole groups of 256 rows with about a million tokens."""
+class TokenStoreFile(BlockFile):
+    """A block is whole groups of rows with about the same number of tokens."""
 
     def __init__(self, handle: Handle, columns: Sequence[str] | None) -> None:
         if handle.remote:
@@ -129,7 +130,9 @@ class TokenStoreLayout:
         require(columns, [COLUMN])
         self._handle = handle
         self._store = store = TokenStore(handle.file.location)
-        firsts = np.flatnonzero(np.diff(store.group_starts[:-1] // _BLOCK_TOKENS, prepend=-1)) * _GROUP_ROWS
+        tokens, group_rows = handle.session.block_sizes.store_tokens, handle.session.block_sizes.store_group_rows
+        starts = store.group_starts if group_rows == _GROUP_ROWS else store._scan(group_rows)
+        firsts = np.flatnonzero(np.diff(starts[:-1] // tokens, prepend=-1)) * group_rows
         self._starts: list[int] = [*firsts.tolist(), len(store)]
         self.blocks = np.diff(self._starts).tolist()
         self.nbytes = store.nbytes + 80 * len(self.blocks)
@@ -138,19 +141,13 @@ class TokenStoreLayout:
         self._handle.open().close()  # Notices a file that has changed.
         bounds = self._store.bounds(self._starts[block], self._starts[block + 1])
         bytes_before = 4 * (bounds[:-1] - bounds[0]) + 8 * np.arange(len(bounds) - 1)
-        firsts = np.flatnonzero(np.diff(bytes_before // self._handle.session.batch_bytes, prepend=-1))
+        firsts = np.flatnonzero(np.diff(bytes_before // self._handle.batch_bytes, prepend=-1))
         for start, stop in pairwise([*firsts, len(bounds) - 1]):
             ids = self._store.ids(bounds[start], bounds[stop])
             yield pa.record_batch({COLUMN: list_array(ids, bounds[start : stop + 1] - bounds[start])})
 
     def decoder_bytes(self, block: int) -> int:
-        return 16 * self.blocks[block]
-
-    def prefetch(self, block: int) -> None:
-        """Stores are local, and the system reads ahead in them."""
-
-    def locate(self, block: int, row: int) -> str:
-        return f"row {self._starts[block] + row}"
+        return 16 * (self._starts[block + 1] - self._starts[block])
 
 
 @dataclass(frozen=True)

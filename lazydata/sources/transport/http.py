@@ -17,8 +17,8 @@ from weakref import WeakSet
 import httpx2
 import tenacity
 
+from lazydata.cache import Cache
 from lazydata.errors import LazyDataError
-from lazydata.sources.base.cache import Cache
 from lazydata.sources.base.files import File, shown
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.base.session import KB, MB, THREAD_NAME, Session
@@ -104,7 +104,8 @@ def probe(urls: Sequence[str], patience: float = Policy.patience) -> list[File]:
     """Ask for the size of each file."""
     with contextlib.closing(Session()) as session:
         stat = partial(session.client(HttpClient).stat, patience=patience)
-        loads = [partial(session.layouts.load, url, partial(stat, url), lambda _: KB) for url in urls]
+        found = Cache()
+        loads = [partial(found.load, url, partial(stat, url)) for url in urls]
         for load in loads:
             session.read_ahead(load)
         return [session.call(load) for load in loads]

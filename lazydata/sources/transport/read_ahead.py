@@ -1,49 +1,73 @@
-"""Fetches the blocks that a lane will read next, a window of bytes at a time."""
+"""Fetches what will be read next, both within the block that is being read and in the blocks after it."""
 
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import count
 from typing import NamedTuple
 
 from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import Session
-from lazydata.sources.transport.handle import Handle
+from lazydata.sources.transport.download import Downloader
 
-_MOST_PIECES_AHEAD = 256
+_MOST_RANGES_AHEAD = 256
+_MOST_RANGES_AT_ONCE = 3
 
 
-class _Want(NamedTuple):
+class Wanted(NamedTuple):
     turn: int
-    """The block's place in the lane's order."""
-    handle: Handle
-    piece: Range
+    """When it will be read."""
+    downloader: Downloader
+    range: Range
 
     @property
     def size(self) -> int:
-        return self.piece[1] - self.piece[0]
+        return self.range[1] - self.range[0]
 
 
-class Lookout:
-    """`coming` gives runs of (file, block) in the lane's order. It and `plan` may block, so they run in the background.
+class ReadAhead:
+    """The ranges that have been requested and not yet read, which stay within the session's `read_ahead_bytes`."""
 
-    The window is refilled in bursts, so that small neighbouring blocks can share a request.
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.pending: list[Wanted] = []
+
+    @property
+    def room(self) -> int:
+        return self._session.read_ahead_bytes - sum(wanted.size for wanted in self.pending)
+
+    def request(self, coming: Iterable[Wanted], needed_up_to: int = 0) -> None:
+        """Request `coming` as far as it fits. A few ranges that begin before byte `needed_up_to` go regardless."""
+        room, by_file = self.room, defaultdict(list)
+        for wanted in coming:
+            room -= wanted.size
+            if room < 0 and not (wanted.range[0] < needed_up_to and len(self.pending) < _MOST_RANGES_AT_ONCE):
+                break
+            self.pending.append(wanted)
+            by_file[wanted.downloader].append(wanted.range)
+        for downloader, ranges in by_file.items():
+            downloader.fetch_ahead(ranges)
+
+
+class ComingBlocks:
+    """Feeds a `ReadAhead` with a lane's next blocks, in bursts, so that small neighbours can share a request.
+
+    `coming` gives lists of (file, block) in the lane's order. It and `plan` may block, so they work in the background.
     """
 
     def __init__(
         self,
         session: Session,
         coming: Iterator[Sequence[tuple[int, int]]],
-        plan: Callable[[int, int], list[tuple[Handle, Range]]],
+        plan: Callable[[int, int, int], list[Wanted]],
     ) -> None:
         self._session = session
         self._coming = coming
         self._plan = plan
-        self._turn = 0
-        self._blocks: deque[tuple[int, int]] = deque()
-        self._blocks_passed = 0
-        self._planned: deque[_Want] = deque()
-        self._requested: deque[_Want] = deque()
+        self._ahead = ReadAhead(session)
+        self._turn, self._turns = 0, count()
+        self._blocks: deque[tuple[tuple[int, int], int]] = deque()
+        self._planned: deque[Wanted] = deque()
         self._finished = False
         self._busy = threading.Lock()
 
@@ -55,46 +79,35 @@ class Lookout:
         if not (self._wants_refill() and self._session.read_ahead(self._refill)):
             self._busy.release()
 
-    def _room(self) -> int:
-        for wants in self._requested, self._planned:
-            while wants and wants[0].turn <= self._turn:
-                wants.popleft()
-        return self._session.window_bytes - sum(want.size for want in self._requested)
+    def _drop_reached(self) -> None:
+        self._ahead.pending = [wanted for wanted in self._ahead.pending if wanted.turn > self._turn]
+        self._planned = deque(wanted for wanted in self._planned if wanted.turn > self._turn)
 
     def _wants_refill(self) -> bool:
-        room, session = self._room(), self._session
-        burst = min(session.window_bytes // 2, session.request_bytes)
+        self._drop_reached()
+        burst = min(self._session.read_ahead_bytes // 2, self._session.request_bytes)
         needed = max(burst, self._planned[0].size if self._planned else 0)
-        return room >= needed and len(self._requested) <= _MOST_PIECES_AHEAD // 2
+        return self._ahead.room >= needed and len(self._ahead.pending) <= _MOST_RANGES_AHEAD // 2
 
     def _refill(self) -> None:
         try:
-            # Each run is requested before the next is drawn, which may wait for a footer.
-            while self._request_run():
-                if (blocks := next(self._coming, None)) is None:
-                    self._finished = True
+            # Each list is requested before the next is drawn, which may wait for a footer.
+            while not self._finished:
+                self._drop_reached()
+                self._ahead.request(self._upcoming())
+                if self._planned or self._blocks:
                     return
-                self._blocks.extend(blocks)
+                blocks = next(self._coming, None)
+                self._finished = blocks is None
+                self._blocks.extend(zip(blocks or (), self._turns, strict=False))
         finally:
             self._busy.release()
 
-    def _request_run(self) -> bool:
-        """Request what fits of the blocks at hand. Returns whether all of them did."""
-        room, burst = self._room(), []
-        while len(self._requested) < _MOST_PIECES_AHEAD and (want := self._next_want()) and want.size <= room:
-            room -= want.size
-            burst.append(want)
-            self._requested.append(self._planned.popleft())
-        # The earliest file goes first, and within a file the order of the bytes lets neighbours merge.
-        turns = {want.handle: want.turn for want in reversed(burst)}
-        for handle, wants in groupby(sorted(burst, key=lambda want: turns[want.handle]), lambda want: want.handle):
-            handle.fetch_ahead(want.piece for want in wants)
-        return not (self._planned or self._blocks)
-
-    def _next_want(self) -> _Want | None:
-        while not self._planned and self._blocks:
-            block, turn = self._blocks.popleft(), self._blocks_passed
-            self._blocks_passed += 1
-            if turn > self._turn:
-                self._planned.extend(_Want(turn, *wanted) for wanted in self._plan(*block))
-        return self._planned[0] if self._planned else None
+    def _upcoming(self) -> Iterator[Wanted]:
+        while (self._planned or self._blocks) and len(self._ahead.pending) < _MOST_RANGES_AHEAD:
+            if self._planned:
+                yield self._planned[0]
+                self._planned.popleft()  # One that did not fit stays for the next burst.
+            else:
+                block, turn = self._blocks.popleft()
+                self._planned.extend(self._plan(*block, turn) if turn > self._turn else ())

@@ -4,7 +4,6 @@ import glob
 import os
 import posixpath
 import re
-import threading
 from collections.abc import Callable
 from contextlib import closing
 from copy import deepcopy
@@ -17,6 +16,7 @@ from typing import Any, TypeVar
 import fsspec
 from fsspec.utils import glob_translate
 
+from lazydata.cache import Cache
 from lazydata.errors import LazyDataError
 from lazydata.sources.base.files import File, shown
 from lazydata.sources.base.policy import Policy
@@ -48,8 +48,7 @@ class Store:
         self._url = url
         self._policy = policy
         # A forked child keeps its parent's client: collecting it would close connections that they share.
-        self._opened: dict[int, tuple[Any, str]] = {}
-        self._locks: dict[int, threading.Lock] = {}
+        self._opened = Cache()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self._url, self._policy)
@@ -117,13 +116,11 @@ class Store:
         return retry(attempt, shown(location), session, patience=self._policy.patience, first_contact=first_contact)
 
     def _open(self) -> tuple[Any, str]:
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
-            if os.getpid() not in self._opened:
-                self._opened[os.getpid()] = _connect(self._url, deepcopy(dict(self._policy.storage_options or {})))
-            return self._opened[os.getpid()]
+        return self._opened.load(os.getpid(), lambda: _connect(self._url, self._policy))
 
 
-def _connect(url: str, options: dict[str, Any]) -> tuple[Any, str]:
+def _connect(url: str, policy: Policy) -> tuple[Any, str]:
+    options = deepcopy(dict(policy.storage_options or {}))
     schemes = _SCHEMES.findall(url)
     for scheme in schemes:
         _require_package(scheme, url)

@@ -22,7 +22,7 @@ from lazydata.buffers import utf8
 from lazydata.errors import RowError
 from lazydata.sources.base.utf8 import is_utf8
 from lazydata.sources.formats.tfrecord import framing, proto
-from lazydata.sources.formats.tfrecord.blocks import Run
+from lazydata.sources.formats.tfrecord.blocks import RecordChunk
 from lazydata.sources.formats.tfrecord.examples import Examples
 from lazydata.tasks.answers import AMBIGUOUS, FOUND, MISSING, REPAIRED, _place
 from lazydata.text.fast import engine
@@ -209,7 +209,7 @@ def tfrecord(rng):
         assert framing.frame(np.frombuffer(payload, np.uint8), np.array([0, len(payload)])).tobytes() == raw
         data = np.frombuffer(raw, np.uint8)
         with contextlib.suppress(RowError, records.DecodeError):
-            found = Examples(Run(0, data, framing.record_bounds(data, len(data)))).batch(None, {}).to_pydict()
+            found = Examples(RecordChunk(0, data, framing.record_bounds(data, len(data)))).batch(None, {}).to_pydict()
             # This protobuf sets aside a whole entry that has an unknown field, and so may keep an earlier namesake.
             unknown = UnknownFieldSet(records.example_pb2.Example.FromString(bytes(payload)).features)
             if any(field.field_number == 1 for field in unknown):

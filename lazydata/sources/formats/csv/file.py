@@ -1,27 +1,27 @@
 """CSV and TSV. Every column is text."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
 from lazydata.errors import LazyDataError
-from lazydata.sources.base.files import shown
+from lazydata.sources.base.files import Range, shown
 from lazydata.sources.base.session import KB
+from lazydata.sources.formats.block_file import BlockFile, locate_among
 from lazydata.sources.formats.columns import require
 from lazydata.sources.formats.csv.header import find_header
 from lazydata.sources.formats.csv.scan import BLANK, OPEN_QUOTE, OVERSIZED, STRAY_QUOTE, RowBlocks, Rows
 from lazydata.sources.formats.damage import damaged
 from lazydata.sources.formats.limits import TOO_LARGE
-from lazydata.sources.formats.lines import NOT_UTF8, Lines, ill_formed
+from lazydata.sources.formats.lines import NOT_UTF8, ill_formed
 from lazydata.sources.transport.handle import Handle
 
 _UNQUOTED = "if quotes are ordinary characters in this file, pass quoted=False"
 
 
-class DelimitedLayout:
+class DelimitedFile(BlockFile):
     nbytes = 8 * KB
 
     def __init__(
@@ -54,29 +54,21 @@ class DelimitedLayout:
                     f"{shown(handle.file.location)} has two columns named {name!r}; rename one, or name all the "
                     "columns with header= and pass skip_lines=1"
                 )
-        self._lines = Lines(handle)
         self._rows = RowBlocks(handle, self._dialect, first)
-        self.blocks = [None] * self._lines.block_count
+        self.blocks = [None] * self._rows.block_count
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         return (batch for batch, _ in self._batches(block))
 
-    def decoder_bytes(self, block: int) -> int:
-        return self._lines.decoder_bytes()
-
-    def prefetch(self, block: int) -> None:
-        self._handle.prefetch(self._lines.plan(block))
+    def byte_ranges(self, block: int) -> list[Range]:
+        return self._rows.plan(block)
 
     def locate(self, block: int, row: int) -> str:
-        for batch, positions in self._batches(block):
-            if row < len(batch):
-                return self._lines.locate_byte(int(positions[row]))
-            row -= len(batch)
-        return "its end"
+        return locate_among(row, (positions for _, positions in self._batches(block)), self._rows.locate_byte)
 
     def _batches(self, block: int) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
         """Each batch with the position in the file of each of its rows."""
-        for position, rows in self._rows.runs(block, self._handle.session.batch_bytes):
+        for position, rows in self._rows.rows(block, self._handle.batch_bytes):
             sound = rows.widths == len(self._names)
             starts = position + rows.offsets[:-1]
             for row in np.flatnonzero(~sound & (rows.widths != BLANK)).tolist():
@@ -86,12 +78,12 @@ class DelimitedLayout:
             batch, starts = self._parse(rows, sound), starts[sound]
             if bad := sorted({row for column in batch.columns for row in ill_formed(column)}):
                 for row in bad:
-                    damaged(self._handle, self._lines.locate_byte(int(starts[row])), f"the row is {NOT_UTF8}")
+                    damaged(self._handle, self._rows.locate_byte(int(starts[row])), f"the row is {NOT_UTF8}")
                 batch, starts = batch.take(np.delete(np.arange(len(batch)), bad)), np.delete(starts, bad)
             yield batch, starts
 
     def _misshapen(self, width: int, position: int) -> None:
-        place = self._lines.locate_byte(position)
+        place = self._rows.locate_byte(position)
         if width == OVERSIZED:  # There is no telling where the next row begins, so this cannot be skipped.
             raise LazyDataError(
                 f"{shown(self._handle.file.location)}, {place}: {TOO_LARGE}. Look for an open quote; {_UNQUOTED}"
@@ -131,7 +123,3 @@ class DelimitedLayout:
         )
         batch = table.combine_chunks().to_batches()[0]
         return batch.rename_columns(self._columns) if self._columns else batch.select([])
-
-
-csv_layout = partial(DelimitedLayout, ",")
-tsv_layout = partial(DelimitedLayout, "\t")

@@ -7,8 +7,8 @@ import numpy as np
 
 from lazydata.jit import kernel
 from lazydata.sources.base.session import KB
-from lazydata.sources.formats import lines
 from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES
+from lazydata.sources.formats.lines import OVERRUN_BYTES, Lines
 from lazydata.sources.transport.handle import Handle
 
 ROW_START, FIELD_START, PLAIN, QUOTED, AFTER_QUOTE = STATES = range(5)
@@ -37,26 +37,24 @@ class Rows(NamedTuple):
 BLANK, STRAY_QUOTE, OPEN_QUOTE, OVERSIZED = 0, -1, -2, -3
 
 
-class RowBlocks:
+class RowBlocks(Lines):
     """A block holds the rows that begin in its range of bytes."""
 
     def __init__(self, handle: Handle, dialect: Dialect, first: int) -> None:
         """Rows begin at byte `first`, after the header."""
-        self._handle = handle
+        super().__init__(handle)
         self._dialect = dialect
         self._first = first
-        self._lines = lines.Lines(handle)
         self._states = {0: ROW_START}
         self._quote_free: set[int] = set()
 
-    def runs(self, block: int, chunk_bytes: int) -> Iterator[tuple[int, Rows]]:
-        """The block in runs of rows, each with the position of its first byte."""
-        position = max(self._first, block * lines.BLOCK_BYTES)
-        stop = (block + 1) * lines.BLOCK_BYTES if block + 1 < self._lines.block_count else float("inf")
+    def rows(self, block: int, chunk_bytes: int) -> Iterator[tuple[int, Rows]]:
+        """The block in chunks of rows, each with the position of its first byte."""
+        position, stop = max(self._first, self.start(block)), self.stop(block)
         if position >= stop:
             return
         state = self._state_at(block)
-        with self._handle.inflate(self._lines.plan(block)) as stream:
+        with self._handle.inflate(self.plan(block)) as stream:
             if self._handle.seekable:
                 stream.seek(position)
             else:
@@ -64,7 +62,7 @@ class RowBlocks:
             rest = b""
             while position < stop:
                 self._handle.session.check()
-                wanted = max(min(chunk_bytes, stop - position - len(rest)), lines.OVERRUN_BYTES, len(rest))
+                wanted = max(min(chunk_bytes, stop - position - len(rest)), OVERRUN_BYTES, len(rest))
                 data = stream.read(min(wanted, MAX_DOCUMENT_BYTES + 1 - len(rest)))
                 if state != ROW_START and data:
                     skipped, state = _finish_row(np.frombuffer(data, np.uint8), state, *self._dialect.codes)
@@ -84,7 +82,7 @@ class RowBlocks:
 
         A few quotes bring every state to the same one, so the bytes just before the block usually settle it.
         """
-        edge = block * lines.BLOCK_BYTES
+        edge = self.start(block)
         if block in self._states or edge <= self._first:
             return self._states.get(block, ROW_START)
         possible = [state for state in STATES if self._dialect.quoted or state not in (QUOTED, AFTER_QUOTE)]
@@ -92,14 +90,14 @@ class RowBlocks:
         stop, unquoted = edge, 0
         while len(set(outcome[possible])) > 1:
             self._handle.session.check()
-            earlier = (stop - 1) // lines.BLOCK_BYTES
-            start = max(self._first, earlier * lines.BLOCK_BYTES, stop - _LOOK_BACK_BYTES if stop == edge else 0)
+            earlier = (stop - 1) // self.block_bytes
+            start = max(self._first, self.start(earlier), stop - _LOOK_BACK_BYTES if stop == edge else 0)
             data = b"" if earlier in self._quote_free and stop < edge - _LOOK_BACK_BYTES else self._read(start, stop)
             if b'"' in data:
                 unquoted = 0
             else:
                 unquoted += stop - start
-                if stop - start == lines.BLOCK_BYTES:
+                if stop - start == self.block_bytes:
                     self._quote_free.add(earlier)
                 # Without quotes, only the last byte matters.
                 data = data[-1:] or self._read(stop - 1, stop)
@@ -107,7 +105,7 @@ class RowBlocks:
             stop = start
             if stop == self._first:
                 possible = [ROW_START]
-            elif stop == earlier * lines.BLOCK_BYTES and earlier in self._states:
+            elif stop == self.start(earlier) and earlier in self._states:
                 possible = [self._states[earlier]]
             elif unquoted > MAX_DOCUMENT_BYTES:
                 possible = [PLAIN]

@@ -12,8 +12,8 @@ from lazydata.sources.base.files import Range, shown
 from lazydata.sources.base.session import KB
 from lazydata.sources.formats.columns import MissingColumn
 from lazydata.sources.formats.damage import damaged
-from lazydata.sources.formats.json.jsonl import JsonLinesLayout
-from lazydata.sources.formats.json.squad import SquadLayout, is_squad
+from lazydata.sources.formats.json.jsonl import JsonLinesFile
+from lazydata.sources.formats.json.squad import SquadFile, is_squad
 from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES, TOO_LARGE
 from lazydata.sources.formats.lines import Lines
 from lazydata.sources.transport.handle import Handle
@@ -27,19 +27,17 @@ _DEPTH, _IN_STRING, _ESCAPED, _MATCHED, _PHASE = range(5)
 _BEFORE, _INSIDE, _AFTER, _TRAILING = range(4)
 
 
-def json_layout(
-    handle: Handle, columns: Sequence[str] | None, *, field: str | None = None
-) -> SquadLayout | JsonLinesLayout:
+def open_json(handle: Handle, columns: Sequence[str] | None, *, field: str | None = None) -> SquadFile | JsonLinesFile:
     """All kinds of JSON file share their extensions; the first bytes tell them apart."""
     with handle.inflate() as stream:
         head = stream.read(_HEAD_BYTES).removeprefix(codecs.BOM_UTF8)
     if field is not None:
-        return JsonLinesLayout(handle, columns, JsonItems(handle, 2, field))
+        return JsonLinesFile(handle, columns, JsonItems(handle, 2, field))
     if is_squad(head):
-        return SquadLayout(handle, columns)
+        return SquadFile(handle, columns)
     lines = JsonItems(handle, 1) if _ARRAY.match(head) else JsonItems(handle, 0) if _INDENTED.match(head) else None
     try:
-        return JsonLinesLayout(handle, columns, lines)
+        return JsonLinesFile(handle, columns, lines)
     except MissingColumn as error:
         if _ARRAY.match(head) or not (key := _KEY_OF_ARRAY.search(head)):
             raise

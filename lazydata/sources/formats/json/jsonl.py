@@ -9,7 +9,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json
 
+from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import KB, MB
+from lazydata.sources.formats.block_file import HEAD_BYTES, BlockFile, locate_among
 from lazydata.sources.formats.columns import has_only_utf8, require
 from lazydata.sources.formats.damage import damaged
 from lazydata.sources.formats.limits import MAX_NESTING, TOO_DEEP, is_too_deep
@@ -25,10 +27,8 @@ _NOT_CONVERTIBLE = (pa.ArrowException, OverflowError, UnicodeError, TypeError)
 _BadLine = Callable[[int, str], None]
 
 
-class JsonLinesLayout:
+class JsonLinesFile(BlockFile):
     """Column types come from the head of the file, and widen where later rows need it."""
-
-    nbytes = 4 * KB
 
     def __init__(self, handle: Handle, columns: Sequence[str] | None, lines: Lines | None = None) -> None:
         self._handle = handle
@@ -45,44 +45,40 @@ class JsonLinesLayout:
             require(columns, self._keys_until(missing) or list(missing))
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
-        return self._parse(block, self._handle.session.batch_bytes, read_ahead=True)
+        return self._parse(block, self._handle.batch_bytes, read_ahead=True)
 
-    def decoder_bytes(self, block: int) -> int:
-        return self._lines.decoder_bytes()
-
-    def prefetch(self, block: int) -> None:
-        self._handle.prefetch(self._lines.plan(block))
+    def byte_ranges(self, block: int) -> list[Range]:
+        return self._lines.plan(block)
 
     def locate(self, block: int, row: int) -> str:
+        filled = ([first + number for number, _ in _filled_lines(chunk)] for first, chunk in self._chunks(block, MB))
+        return locate_among(row, filled, partial(self._lines.locate, block))
+
+    def _chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool = True) -> Iterator[tuple[int, bytes]]:
+        """Each chunk with the number of lines of the block before it."""
         first = 0
-        for chunk in self._lines.chunks(block, MB):
-            filled = [number for number, _ in _filled_lines(chunk)]
-            if row < len(filled):
-                return self._lines.locate(block, first + filled[row])
-            row -= len(filled)
-            first += chunk.count(b"\n")
-        return "its end"
+        for chunk in self._lines.chunks(block, chunk_bytes, read_ahead=read_ahead):
+            yield first, chunk
+            first += line_count(chunk)
 
     def _keys_until(self, wanted: set[str]) -> list[str]:
-        """The keys in the file, read until all of `wanted` have turned up or the first block's worth is seen."""
+        """The keys in the file, read until all of `wanted` have turned up or its head is seen."""
         keys: dict[str, Any] = {}
-        first = seen = 0
-        for chunk in self._lines.chunks(0, 4 * _SAMPLE_BYTES, read_ahead=False):
-            rows, faults = _load_lines(chunk)
-            for number, cause in faults.items():
-                self._bad_line(0, first, number, cause)
-            for row in rows.values():
-                keys.update(row)
-            first += chunk.count(b"\n")
-            seen += len(chunk)
-            if wanted <= keys.keys() or seen >= 4 * MB:
-                break
+        seen = 0
+        for block in self._lines.head_blocks:
+            for first, chunk in self._chunks(block, 4 * _SAMPLE_BYTES, read_ahead=False):
+                rows, faults = _load_lines(chunk)
+                for number, cause in faults.items():
+                    self._bad_line(block, first, number, cause)
+                for row in rows.values():
+                    keys.update(row)
+                seen += len(chunk)
+                if wanted <= keys.keys() or seen >= HEAD_BYTES:
+                    return list(keys)
         return list(keys)
 
     def _parse(self, block: int, chunk_bytes: int, *, read_ahead: bool) -> Iterator[pa.RecordBatch]:
-        lines = 0
-        for chunk in self._lines.chunks(block, chunk_bytes, read_ahead=read_ahead):
-            first, lines = lines, lines + line_count(chunk)
+        for first, chunk in self._chunks(block, chunk_bytes, read_ahead=read_ahead):
             if not chunk or chunk.isspace():
                 continue
             try:

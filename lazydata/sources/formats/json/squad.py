@@ -12,12 +12,12 @@ import pyarrow.compute as pc
 
 from lazydata.sources.base.files import shown
 from lazydata.sources.base.session import KB, MB
+from lazydata.sources.formats.block_file import BlockFile
 from lazydata.sources.formats.columns import require
 from lazydata.sources.formats.damage import Damage
 from lazydata.sources.formats.lines import NOT_UTF8
 from lazydata.sources.transport.handle import Handle
 
-BLOCK_ROWS = 512  # Part of the order version.
 MAX_BYTES = 256 * MB
 COLUMNS = ("id", "title", "context", "question", "answers")
 
@@ -45,7 +45,7 @@ def is_squad(head: bytes) -> bool:
     return bool(_HEAD.match(head)) and not _SECOND_ROW.search(head)
 
 
-class SquadLayout:
+class SquadFile(BlockFile):
     """The whole file, parsed at once. A title or context is held once, however many questions share it."""
 
     def __init__(self, handle: Handle, columns: Sequence[str] | None) -> None:
@@ -59,13 +59,14 @@ class SquadLayout:
         self._contexts = paragraphs.field("context")
         self._own = {"id": questions.field("id"), "question": questions.field("question")}
         self._own["answers"] = _answers(questions)
-        self.blocks = [min(BLOCK_ROWS, len(questions) - start) for start in range(0, len(questions), BLOCK_ROWS)]
+        self._block_rows = rows = handle.session.block_sizes.squad_rows
+        self.blocks: list[int] = [min(rows, len(questions) - start) for start in range(0, len(questions), rows)]
         self.nbytes = 4 * KB + articles.get_total_buffer_size() + self._article_of.nbytes + self._paragraph_of.nbytes
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
-        first, count = block * BLOCK_ROWS, self.blocks[block]
+        first, count = block * self._block_rows, self.blocks[block]
         sizes = pc.binary_length(self._contexts).take(self._paragraph_of[first : first + count])
-        rows = max(1, self._handle.session.batch_bytes * count // max(pc.sum(sizes).as_py(), 1))
+        rows = max(1, self._handle.batch_bytes * count // max(pc.sum(sizes).as_py(), 1))
         for start in range(first, first + count, rows):
             span = slice(start, min(start + rows, first + count))
             paragraphs = self._paragraph_of[span]
@@ -75,13 +76,10 @@ class SquadLayout:
             yield pa.RecordBatch.from_arrays([arrays[name] for name in self._columns], self._columns)
 
     def decoder_bytes(self, block: int) -> int:
-        return self._handle.session.batch_bytes
-
-    def prefetch(self, block: int) -> None:
-        """Every byte has been fetched already."""
+        return self._handle.batch_bytes
 
     def locate(self, block: int, row: int) -> str:
-        paragraph, question = _within_parent(self._paragraph_of, block * BLOCK_ROWS + row)
+        paragraph, question = _within_parent(self._paragraph_of, block * self._block_rows + row)
         article, paragraph = _within_parent(self._article_of, paragraph)
         return f"data[{article}].paragraphs[{paragraph}].qas[{question}]"
 

@@ -15,6 +15,7 @@ from lazydata.buffers import Offsets
 from lazydata.errors import LazyDataError
 from lazydata.sources.base.files import Range, shown
 from lazydata.sources.base.session import KB, MB
+from lazydata.sources.formats.block_file import ByteBlocks
 from lazydata.sources.formats.damage import Damage, skip
 from lazydata.sources.formats.tfrecord.framing import (
     FOOTER_BYTES,
@@ -28,17 +29,12 @@ from lazydata.sources.formats.tfrecord.framing import (
 )
 from lazydata.sources.transport.handle import Handle
 
-BLOCK_BYTES = 4 * MB  # Part of the order version.
 _SEARCH_BYTES = 64 * KB
 _REPLACE = "replace the file, or if its name hides its format or compression, correct the name"
 
 
-class BadRecord(Damage):
-    """Unlike a failed read, this says something about the bytes."""
-
-
 @dataclass(frozen=True)
-class Run:
+class RecordChunk:
     """Whole records: number `i` is `data[bounds[i]:bounds[i + 1]]`, and `data` begins at `position` in the file."""
 
     position: int
@@ -51,47 +47,44 @@ class Run:
     def start_of(self, record: int) -> int:
         return self.position + int(self.bounds[record])
 
-    def part(self, start: int, stop: int) -> "Run":
+    def part(self, start: int, stop: int) -> "RecordChunk":
         bounds = self.bounds[start : stop + 1]
-        return Run(self.start_of(start), self.data[bounds[0] : bounds[-1]], bounds - bounds[0])
+        return RecordChunk(self.start_of(start), self.data[bounds[0] : bounds[-1]], bounds - bounds[0])
 
 
-class Records:
-    """A block holds the records that begin in its range of bytes. A compressed file is one block."""
-
+class RecordBlocks(ByteBlocks):
     def __init__(self, handle: Handle) -> None:
-        self._handle = handle
+        super().__init__(handle, handle.session.block_sizes.tfrecord_bytes)
         self._size = float("inf") if handle.file.compression else handle.file.size
-        self.block_count = 1 if handle.file.compression else max(1, -(-handle.file.size // BLOCK_BYTES))
         self._starts = {0: 0}  # The first record at or after the first byte of a block.
 
     def plan(self, block: int) -> list[Range]:
         if self.block_count == 1:
             return [(0, self._handle.file.size)]
-        return [(block * BLOCK_BYTES, (block + 1) * BLOCK_BYTES + 2 * _SEARCH_BYTES)]
+        return [(self.start(block), self.start(block + 1) + 2 * _SEARCH_BYTES)]
 
-    def runs(self, block: int, run_bytes: int, *, read_ahead: bool = True) -> Iterator[Run]:
+    def chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool = True) -> Iterator[RecordChunk]:
         """The records of a block, with their checksums verified."""
         plan = self.plan(block) if read_ahead else []
-        stop = (block + 1) * BLOCK_BYTES if block + 1 < self.block_count else self._size
-        for run in self._follow(self._start(block), stop, run_bytes, plan):
-            sound, rest = [], run
+        stop = min(self.stop(block), self._size)
+        for chunk in self._follow(self._first_record(block), stop, chunk_bytes, plan):
+            sound, rest = [], chunk
             while (damaged := first_damaged(rest.data, rest.bounds)) >= 0:
                 fault = self.fault(rest.start_of(damaged), f"the record does not match its checksum; {_REPLACE}")
                 skip(self._handle, fault, "rows")
                 sound.append(rest.part(0, damaged))
                 rest = rest.part(damaged + 1, len(rest))
-            if run.start_of(-1) >= stop:
-                self._confirm_starts_after(block, run, plan)
+            if chunk.start_of(-1) >= stop:
+                self._confirm_starts_after(block, chunk, plan)
             yield from filter(len, [*sound, rest])
 
     def place(self, position: int) -> str:
         return f"byte {position}" + (" after decompression" if self._handle.file.compression else "")
 
-    def fault(self, position: int, message: str) -> BadRecord:
-        return BadRecord(f"{shown(self._handle.file.location)}, {self.place(position)}: {message}")
+    def fault(self, position: int, message: str) -> Damage:
+        return Damage.at(self._handle, self.place(position), message)
 
-    def _start(self, block: int) -> int:
+    def _first_record(self, block: int) -> int:
         known = block
         while known not in self._starts:
             found = self._search(known, self.plan(known))
@@ -101,15 +94,15 @@ class Records:
                 known -= 1
         for earlier in range(known, block):
             position = self._starts[earlier]
-            for run in self._follow(position, (earlier + 1) * BLOCK_BYTES, MB, self.plan(earlier)):
-                position = run.start_of(-1)
+            for chunk in self._follow(position, self.start(earlier + 1), MB, self.plan(earlier)):
+                position = chunk.start_of(-1)
             self._starts[earlier + 1] = position
         return self._starts[block]
 
     def _search(self, block: int, plan: list[Range]) -> int | None:
         """The first place in a block that looks like a header."""
         with self._handle.open(plan) as stored:
-            for position in range(block * BLOCK_BYTES, min((block + 1) * BLOCK_BYTES, stored.size()), _SEARCH_BYTES):
+            for position in range(self.start(block), min(self.start(block + 1), stored.size()), _SEARCH_BYTES):
                 stored.seek(position)
                 found = find_header(np.frombuffer(stored.read(_SEARCH_BYTES + HEADER_BYTES - 1), np.uint8))
                 if found >= 0:
@@ -118,18 +111,18 @@ class Records:
 
     def _is_unbroken(self, position: int, plan: list[Range]) -> bool:
         try:
-            for run in self._follow(position, position + BLOCK_BYTES, 4 * _SEARCH_BYTES, plan):
+            for chunk in self._follow(position, position + self.block_bytes, 4 * _SEARCH_BYTES, plan):
                 # In records of equal size, stray headers can form a chain of their own.
-                if run.position == position and first_damaged(run.data, run.bounds[:2]) == 0:
+                if chunk.position == position and first_damaged(chunk.data, chunk.bounds[:2]) == 0:
                     return False
-        except BadRecord:
+        except Damage:
             return False
         return True
 
-    def _confirm_starts_after(self, block: int, last: Run, plan: list[Range]) -> None:
+    def _confirm_starts_after(self, block: int, last: RecordChunk, plan: list[Range]) -> None:
         """Refuse the last record of a block if a later block would take a part of it for a record."""
         end = last.start_of(-1)
-        for later in range(block + 1, min(end // BLOCK_BYTES + 1, self.block_count)):
+        for later in range(block + 1, min(end // self.block_bytes + 1, self.block_count)):
             found = self._search(later, plan)
             if found is not None and found < end and self._is_unbroken(found, plan):
                 raise LazyDataError(
@@ -139,7 +132,7 @@ class Records:
                 )
             self._starts[later] = end
 
-    def _follow(self, position: int, stop: float, run_bytes: int, plan: list[Range]) -> Iterator[Run]:
+    def _follow(self, position: int, stop: float, chunk_bytes: int, plan: list[Range]) -> Iterator[RecordChunk]:
         """The records that begin from `position` to `stop`. The header after the last one is checked too."""
         with self._handle.inflate(plan) as stream:
             if position:
@@ -152,7 +145,7 @@ class Records:
                     if position >= stop:
                         return
                 parts, held = [data], len(data)
-                goal = max(wanted, int(min(run_bytes, stop - position + HEADER_BYTES)))
+                goal = max(wanted, int(min(chunk_bytes, stop - position + HEADER_BYTES)))
                 # Memory is taken as bytes arrive, and not on a header's word.
                 while held < goal and (part := stream.read(min(goal - held, MB))):
                     self._handle.session.check()
@@ -165,10 +158,10 @@ class Records:
                 data = b"".join(parts)
                 parts.clear()
                 view = np.frombuffer(data, np.uint8)
-                run = Run(position, view, record_bounds(view, int(min(held, stop - position))))
-                if len(run):
-                    yield run
-                position, data = run.start_of(-1), data[run.bounds[-1] :]
+                chunk = RecordChunk(position, view, record_bounds(view, int(min(held, stop - position))))
+                if len(chunk):
+                    yield chunk
+                position, data = chunk.start_of(-1), data[chunk.bounds[-1] :]
 
     def _declared_length(self, position: int, header: bytes) -> int:
         if not is_header(np.frombuffer(header, np.uint8), 0):

@@ -1,4 +1,4 @@
-"""Turns a run of `tf.Example` records into Arrow columns of lists."""
+"""Turns a chunk of `tf.Example` records into Arrow columns of lists."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from lazydata.errors import RowError
 from lazydata.sources.formats.tfrecord import proto
-from lazydata.sources.formats.tfrecord.blocks import Run
+from lazydata.sources.formats.tfrecord.blocks import RecordChunk
 from lazydata.sources.formats.tfrecord.proto import BYTES, FLOAT, INT64, KIND, NO_KIND, RECORD, START, STOP, Entries
 
 _VALUE_TYPES = {BYTES: pa.binary(), FLOAT: pa.float32(), INT64: pa.int64()}
@@ -18,13 +18,13 @@ _MAX_CELLS = 1 << 25
 
 
 class Examples:
-    """Finds the features of a run, and decodes them on request. The index of a `RowError` is a record of the run."""
+    """Finds the features of a chunk, and decodes them on request. The index of a `RowError` is one of its records."""
 
-    def __init__(self, run: Run) -> None:
-        self._data = run.data
-        self._rows = len(run)
-        self._entries = _entries(run)
-        names, offsets = proto.entry_names(run.data, self._entries)
+    def __init__(self, chunk: RecordChunk) -> None:
+        self._data = chunk.data
+        self._rows = len(chunk)
+        self._entries = _entries(chunk)
+        names, offsets = proto.entry_names(chunk.data, self._entries)
         coded = _array(pa.large_binary(), len(self._entries), offsets, names).dictionary_encode()
         self._codes = {name: code for code, name in enumerate(coded.dictionary.to_pylist())}
         codes = np.frombuffer(coded.indices.buffers()[1] or b"", np.int32, len(coded))
@@ -93,11 +93,11 @@ class Examples:
         )
 
 
-def _entries(run: Run) -> Entries:
-    room = min(len(run.data) // _USUAL_ENTRY_BYTES, 1 << 16)
+def _entries(chunk: RecordChunk) -> Entries:
+    room = min(len(chunk.data) // _USUAL_ENTRY_BYTES, 1 << 16)
     while True:
         entries = np.empty((room, proto.NAME_STOP + 1), np.int32)
-        count, malformed = proto.find_entries(run.data, run.bounds, entries)
+        count, malformed = proto.find_entries(chunk.data, chunk.bounds, entries)
         if malformed >= 0:
             raise _malformed(malformed)
         if count <= room:

@@ -120,11 +120,11 @@ def by_record(entries: Entries, chosen: NDArray[np.intp], records: int) -> Entri
 
 @kernel
 def _unpack(data: Bytes, at: int, stop: int, values: NDArray[np.int64], count: int) -> int:
-    """Append a run of varints to `values`, which has one place to spare. Returns the new count, or `_BAD`."""
+    """Append packed varints to `values`, which has one place to spare. Returns the new count, or `_BAD`."""
     value = shift = longest = 0
     while at < stop:
         word = load32(data, at) | load32(data, at + 4) << 32 if at + 8 <= stop else -1
-        if shift == 0 and word & ~0x7F7F7F7F7F7F7F7F == 0:  # Masks and padding are long runs of small numbers.
+        if shift == 0 and word & ~0x7F7F7F7F7F7F7F7F == 0:  # Masks and padding are long stretches of small numbers.
             for index in range(8):
                 values[np.uint64(count + index)] = (word >> 8 * index) & 127
             count += 8
@@ -143,7 +143,7 @@ def _unpack(data: Bytes, at: int, stop: int, values: NDArray[np.int64], count: i
     return count if shift == 0 and longest < 70 else _BAD
 
 
-# The three readers of lists take one entry for each record. They fill `values`, write where each list ends to
+# The three decoders of lists take one entry for each record. They fill `values`, write where each list ends to
 # `offsets[1:]`, and return the first malformed record or -1. `values` has one more place than the lists have bytes.
 
 
@@ -213,7 +213,7 @@ def _put_varint(target: Bytes, at: int, value: int) -> int:
 
 @kernel
 def pack_ints(values: NDArray[np.int64], offsets: Offsets) -> tuple[Bytes, Offsets]:
-    """Each list as a run of varints."""
+    """Each list as packed varints."""
     packed = np.empty(10 * len(values), np.uint8)
     ends = np.zeros(len(offsets), np.int64)
     at = 0
@@ -226,13 +226,13 @@ def pack_ints(values: NDArray[np.int64], offsets: Offsets) -> tuple[Bytes, Offse
 
 @kernel
 def delimit(data: Bytes, offsets: Offsets, number: int, prefix: Bytes) -> tuple[Bytes, Offsets]:
-    """Each piece of `data` as `prefix`, then the piece as field `number` of a message."""
+    """Each string of `data` as `prefix`, then the string as field `number` of a message."""
     fields = np.empty(len(data) + (len(offsets) - 1) * (len(prefix) + 11), np.uint8)
     ends = np.zeros(len(offsets), np.int64)
     at = 0
-    for piece in range(len(offsets) - 1):
+    for string in range(len(offsets) - 1):
         at = _copy(prefix, 0, len(prefix), fields, at)
         fields[at] = number << 3 | _DELIMITED
-        at = _put_varint(fields, at + 1, offsets[piece + 1] - offsets[piece])
-        ends[piece + 1] = at = _copy(data, offsets[piece], offsets[piece + 1], fields, at)
+        at = _put_varint(fields, at + 1, offsets[string + 1] - offsets[string])
+        ends[string + 1] = at = _copy(data, offsets[string], offsets[string + 1], fields, at)
     return fields[:at], ends

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from lazydata.errors import LazyDataError, RowError
 from lazydata.sources.base.files import shown
 from lazydata.sources.formats.columns import require
-from lazydata.sources.formats.tfrecord.blocks import Run
-from lazydata.sources.formats.tfrecord.file import TFRecordLayout
+from lazydata.sources.formats.tfrecord.blocks import RecordChunk
+from lazydata.sources.formats.tfrecord.file import TFRecordFile
 from lazydata.sources.transport.handle import Handle
 
 Counts = NDArray[np.int64]
@@ -37,7 +37,7 @@ class Feature:
     shape: tuple[int | None, ...]
 
 
-class SeqioLayout(TFRecordLayout):
+class SeqioFile(TFRecordFile):
     """Every dimension of a feature becomes a level of plain lists, as in P3's Parquet files."""
 
     def __init__(self, handle: Handle, columns: Sequence[str] | None, features: Mapping[str, Feature]) -> None:
@@ -56,8 +56,8 @@ class SeqioLayout(TFRecordLayout):
     def _sample_kinds(self) -> dict[str, int]:
         return {}  # The info file tells the columns, and a sequence may be absent from any record.
 
-    def _batch(self, run: Run, kinds: dict[str, int]) -> pa.RecordBatch:
-        stored = super()._batch(run, kinds)
+    def _batch(self, chunk: RecordChunk, kinds: dict[str, int]) -> pa.RecordBatch:
+        stored = super()._batch(chunk, kinds)
         if not self._features:
             return stored
         return pa.record_batch({name: _shaped(stored, feature) for name, feature in self._features.items()})

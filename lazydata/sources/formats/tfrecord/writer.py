@@ -18,7 +18,7 @@ from lazydata.sources.base.session import MB
 from lazydata.sources.formats.tfrecord.framing import MAX_RECORD_BYTES, Bytes, frame
 from lazydata.sources.formats.tfrecord.proto import BYTES, FLOAT, INT64, delimit, pack_ints
 
-Pieces = tuple[Bytes, Offsets]
+Strings = tuple[Bytes, Offsets]  # Strings of bytes, end to end.
 _SLICE_BYTES = 4 * MB
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
 
@@ -76,7 +76,7 @@ def _records(batch: pa.RecordBatch, first_row: int) -> Bytes:
         raise LazyDataError(f"a batch has the columns {names}; give it at least one, and each a name of its own")
     entries = [_entries(name, column) for name, column in zip(names, batch.columns, strict=True)]
     features = pc.binary_join_element_wise(*entries, pa.scalar(b"", pa.large_binary()), null_handling="replace")
-    payloads, offsets = _field(1, _pieces(features))
+    payloads, offsets = _field(1, _strings(features))
     if len(large := np.flatnonzero(np.diff(offsets) > MAX_RECORD_BYTES)):
         raise LazyDataError(f"row {first_row + large[0]} is over the limit of {MAX_RECORD_BYTES // MB} MB; split it up")
     return frame(payloads, offsets)
@@ -95,18 +95,18 @@ def _entries(name: str, column: pa.Array) -> pa.Array:
     if values.null_count:
         raise LazyDataError(f"column {name!r} has a null inside a list, which tf.Example cannot hold; fill or drop it")
     offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-    key = _field(1, _pieces(pa.array([name])))[0].tobytes()
+    key = _field(1, _strings(pa.array([name])))[0].tobytes()
     data, offsets = _field(1, _field(2, _feature(name, values, offsets), key))
     validity = pa.py_buffer(np.packbits(column.is_valid().to_numpy(zero_copy_only=False), bitorder="little"))
     return pa.Array.from_buffers(pa.large_binary(), len(column), [validity, pa.py_buffer(offsets), pa.py_buffer(data)])
 
 
-def _feature(name: str, values: pa.Array, offsets: Offsets) -> Pieces:
+def _feature(name: str, values: pa.Array, offsets: Offsets) -> Strings:
     """A `Feature` message for each list."""
     if values.type == pa.null():  # Lists that are all empty tell no kind.
         return np.empty(0, np.uint8), offsets
     if values.type in _TEXT_TYPES or pa.types.is_fixed_size_binary(values.type):
-        data, ends = _field(1, _pieces(values))
+        data, ends = _field(1, _strings(values))
         return _field(BYTES, (data, ends[offsets]))
     if pa.types.is_floating(values.type):
         floats = values.cast(pa.float32()).to_numpy()
@@ -123,11 +123,11 @@ def _feature(name: str, values: pa.Array, offsets: Offsets) -> Pieces:
     )
 
 
-def _field(number: int, pieces: Pieces, prefix: bytes = b"") -> Pieces:
-    data, offsets = pieces
+def _field(number: int, strings: Strings, prefix: bytes = b"") -> Strings:
+    data, offsets = strings
     data.flags.writeable = False  # Numba compiles a kernel again for each writability that it meets.
     return delimit(data, offsets, number, np.frombuffer(prefix, np.uint8))
 
 
-def _pieces(values: pa.Array) -> Pieces:
+def _strings(values: pa.Array) -> Strings:
     return utf8(values.cast(pa.large_binary()).view(pa.large_string()))

@@ -1,21 +1,29 @@
-"""A cache that is bounded in bytes and shared between threads."""
+"""Values that are computed once and shared between threads, within a budget of bytes if one is given."""
 
+import math
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 T = TypeVar("T")
+_caches: WeakSet["Cache"] = WeakSet()
 
 
 class Cache:
     """Forgets what was used longest ago. The newest entry always stays, even if it is over the budget alone."""
 
-    def __init__(self, max_bytes: int) -> None:
+    def __init__(self, max_bytes: float = math.inf) -> None:
         self._max_bytes = max_bytes
         self._bytes = 0
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._forget_threads()
+        _caches.add(self)
+
+    def _forget_threads(self) -> None:
         self._loading: dict[Hashable, Future[Any]] = {}
         # Reentrant, because the garbage collector may finish a dropped read while this thread holds the lock.
         self._lock = threading.RLock()
@@ -45,7 +53,7 @@ class Cache:
             while self._bytes > self._max_bytes and len(self._entries) > 1:
                 self.pop(next(iter(self._entries)))
 
-    def load(self, key: Hashable, compute: Callable[[], T], weigh: Callable[[T], int]) -> T:
+    def load(self, key: Hashable, compute: Callable[[], T], weigh: Callable[[T], int] = lambda _: 0) -> T:
         """The value for `key`. Threads that ask at once share one call of `compute`; a failure is not kept."""
         with self._lock:
             if key in self._entries:
@@ -72,3 +80,13 @@ class Cache:
         with self._lock:
             self._max_bytes = self._bytes = 0
             self._entries = OrderedDict()
+
+
+def _after_fork() -> None:
+    """A child keeps the values, but would wait for ever on a thread of its parent."""
+    for cache in _caches:
+        cache._forget_threads()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

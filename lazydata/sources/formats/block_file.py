@@ -1,0 +1,72 @@
+"""What a format implements, and the parts that formats share."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from lazydata.sources.base.files import Range
+from lazydata.sources.base.session import KB, MB
+from lazydata.sources.transport.handle import Handle
+
+# How far into a file a column is looked for, whatever the size of its blocks.
+HEAD_BYTES = 4 * MB
+
+
+class BlockFile(ABC):
+    """One file as a list of blocks, built as `Format(handle, columns, **options)` when the file is reached.
+
+    It is cached and shared between threads, and holds no file open. It calls `columns.require` for its columns.
+    """
+
+    _handle: Handle
+    blocks: Sequence[int | None]
+    """The number of rows in each block, where known. It depends on the file and `session.block_sizes` alone."""
+    nbytes = 4 * KB
+    """About how much memory this object holds."""
+
+    @abstractmethod
+    def decode(self, block: int) -> Iterator[pa.RecordBatch]:
+        """A block's rows in batches of about `handle.batch_bytes`, cut the same way each time."""
+
+    def decoder_bytes(self, block: int) -> int:
+        """About how much memory a paused `decode` holds."""
+        return MB + 3 * self._handle.batch_bytes + self._handle.buffer_bytes
+
+    def byte_ranges(self, block: int) -> Iterable[Range]:
+        """The stored bytes that `decode` will read, so that those of a remote file can be fetched ahead."""
+        return ()
+
+    def locate(self, block: int, row: int) -> str:
+        """A place in the file, such as `line 12`. A format that does not count its rows must say this itself."""
+        return f"row {sum(filter(None, self.blocks[:block])) + row}"
+
+
+class ByteBlocks:
+    """Equal ranges of bytes, each with the rows that begin in it. A file that cannot seek is one block."""
+
+    def __init__(self, handle: Handle, block_bytes: int) -> None:
+        self._handle = handle
+        self.block_bytes = block_bytes
+        self.block_count = max(1, -(-handle.file.size // block_bytes)) if handle.seekable else 1
+
+    @property
+    def head_blocks(self) -> range:
+        return range(min(self.block_count, -(-HEAD_BYTES // self.block_bytes)))
+
+    def start(self, block: int) -> int:
+        return block * self.block_bytes
+
+    def stop(self, block: int) -> int:
+        return self.start(block + 1) if block + 1 < self.block_count else sys.maxsize
+
+
+def locate_among(row: int, batches: Iterable[Sequence[int] | np.ndarray], name: Callable[[int], str]) -> str:
+    """`name` of the position of a row, given the positions of a block's rows batch by batch."""
+    for positions in batches:
+        if row < len(positions):
+            return name(int(positions[row]))
+        row -= len(positions)
+    return "its end"
