@@ -11,7 +11,7 @@ import datasets
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError, RowError
-from lazydata.rows import Reader, Source
+from lazydata.rows import Reader
 from lazydata.sources.base.session import MB, THREAD_NAME, Session
 from lazydata.sources.base.shared_block import SharedBlock
 from lazydata.sources.formats.columns import Columns, MissingColumn, require
@@ -20,18 +20,14 @@ _ITERABLE_BATCH_ROWS = 64
 _DESCRIBED_ROWS = 8
 
 
-def wrap(dataset: Any, split: str, columns: Columns) -> Source:
-    if isinstance(dataset, dict):
-        if split not in dataset:
-            raise LazyDataError(f"the datasets have no split {split!r}; pass split= with one of {list(dataset)}")
-        dataset = dataset[split]
-    elif split != "train":
-        raise LazyDataError("split= does not apply to a dataset that is one split already; leave it out")
-    return ObjectSource(dataset, columns)
-
-
 class ObjectSource:
-    def __init__(self, dataset: Any, columns: Columns) -> None:
+    def __init__(self, dataset: Any, split: str, columns: Columns) -> None:
+        if isinstance(dataset, dict):
+            if split not in dataset:
+                raise LazyDataError(f"the datasets have no split {split!r}; pass split= with one of {list(dataset)}")
+            dataset = dataset[split]
+        elif split != "train":
+            raise LazyDataError("split= does not apply to a dataset that is one split already; leave it out")
         self._dataset = dataset
         self._columns = columns
         self._indexed = isinstance(dataset, datasets.Dataset)

@@ -50,10 +50,10 @@ def make_source(
     hub_options = {"config": config, "revision": revision, "token": token}
 
     if _is_datasets_object(what):
-        from lazydata.sources.objects import wrap
+        from lazydata.sources.objects import ObjectSource
 
         _refuse({**hub_options, "format": format, **format_options, **reading}, "a datasets object")
-        return wrap(what, split, chosen)
+        return ObjectSource(what, split, chosen)
     if is_hub_repo(what):
         from lazydata.sources.catalog.hub import HubSplit
 

@@ -38,7 +38,7 @@ def test_backslashes_do_not_change_the_order_of_files(monkeypatch):
 @pytest.mark.timeout(10)
 def test_a_glob_on_a_missing_drive_matches_nothing(monkeypatch):
     monkeypatch.setattr(listing, "os", SimpleNamespace(path=ntpath))
-    assert listing._list_local(r"Q:\nowhere\*.jsonl") == ("glob", {})
+    assert listing._list(r"Q:\nowhere\*.jsonl", listing.Policy()) == ("glob", {})
 
 
 def test_the_disk_cache_evicts_around_an_entry_that_is_open(monkeypatch, tmp_path):

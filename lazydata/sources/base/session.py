@@ -109,7 +109,7 @@ class Session:
             return self._http
 
     def call(self, work: Callable[[], T]) -> T:
-        """Run `work`, which may block for long, so that closing the session ends the wait for it."""
+        """Do `work`, which may block for long, so that closing the session ends the wait for it."""
         outcome: Future[T] = Future()
 
         def attempt() -> None:
@@ -128,7 +128,7 @@ class Session:
         return outcome.result()
 
     def read_ahead(self, work: Callable[[], object]) -> bool:
-        """Run `work` in the background, if True. A failure is dropped: the read that needs the data will meet it."""
+        """Do `work` in the background, if True. A failure is dropped: the read that needs the data will meet it."""
         with self._changed:
             if self._closed or len(self._backlog) >= _READ_AHEAD_BACKLOG:
                 return False

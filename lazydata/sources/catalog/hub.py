@@ -23,7 +23,8 @@ _CONVERSION = "refs/convert/parquet"
 _CONVERTED = re.compile(
     r"(?P<config>[^/]+)/(?P<partial>partial-)?(?P<split>[^/]+?)(-part\d+)?/\d+\.parquet",
 )
-_lock = threading.RLock()  # One resolution at a time, as each changes the settings of `datasets` for a while.
+# One resolution at a time in each process, as it changes the settings of `datasets` for a while.
+_locks: dict[int, threading.RLock] = {}
 _builders, _trees, _resolved = Cache(), Cache(), Cache()
 
 
@@ -31,15 +32,6 @@ class _Resolution(NamedTuple):
     commit: str
     files: list[File]
     format_options: dict[str, Any]
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
 
 
 @dataclass(frozen=True)
@@ -71,7 +63,7 @@ class HubSplit:
     def _resolution(self) -> _Resolution:
         from lazydata.sources.transport.http import retry
 
-        with _lock, contextlib.closing(Session()) as session:
+        with _locks.setdefault(os.getpid(), threading.RLock()), contextlib.closing(Session()) as session:
             subject, patience = f"the Hub dataset {self.repo}", self.policy.patience
             find = partial(retry, self._attempt, subject, session, patience=patience, first_contact=True)
             return _resolved.load(self, find)

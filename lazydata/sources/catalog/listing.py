@@ -62,7 +62,7 @@ class Locations:
         return {}
 
     def _expand(self, location: str) -> list[File]:
-        kind, found = _list_remote(location, self.policy) if is_url(location) else _list_local(location)
+        kind, found = _list(location, self.policy)
         if kind == "file":
             return list(found.values())
         if kind == "missing":
@@ -122,7 +122,7 @@ class Locations:
 def files_in(folder: str) -> dict[str, File]:
     """The files of a folder at any depth, by their path inside it."""
     with store_errors(folder):
-        kind, found = _list_remote(folder, Policy()) if is_url(folder) else _list_local(folder)
+        kind, found = _list(folder, Policy())
     if kind != "folder":
         raise LazyDataError(f"{shown(folder)} is not a folder; check the path")
     return found
@@ -140,8 +140,12 @@ def _mentioning(names: Sequence[str], words: set[str]) -> set[str]:
     return set(filter(pattern.search, names))
 
 
-def _list_local(path: str) -> tuple[str, dict[str, File]]:
-    """What kind of thing `path` is, and its files; those of a folder by their path inside it."""
+def _list(path: str, policy: Policy) -> tuple[str, dict[str, File]]:
+    """What kind of thing a path or URL is, and its files; those of a folder by their path inside it."""
+    if is_url(path):
+        from lazydata.sources.transport.stores import Store
+
+        return Store(path, policy).list_files()
 
     def file(path: str) -> File:
         status = os.stat(path)
@@ -161,9 +165,3 @@ def _list_local(path: str) -> tuple[str, dict[str, File]]:
         root = os.path.dirname(root)
     matches = glob.glob(os.path.join(glob.escape(root), os.path.relpath(path, root)), recursive=True)
     return "glob", {match: file(match) for match in matches if not os.path.isdir(match)}
-
-
-def _list_remote(url: str, policy: Policy) -> tuple[str, dict[str, File]]:
-    from lazydata.sources.transport.stores import Store
-
-    return Store(url, policy).list_files()

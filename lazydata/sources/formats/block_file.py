@@ -44,7 +44,7 @@ class BlockFile(ABC):
         return f"row {sum(filter(None, self.blocks[:block])) + row}"
 
 
-class ByteBlocks:
+class ByteBlocks(ABC):
     """Equal ranges of bytes, each with the rows that begin in it. A file that cannot seek is one block."""
 
     def __init__(self, handle: Handle, block_bytes: int) -> None:
@@ -56,11 +56,27 @@ class ByteBlocks:
     def head_blocks(self) -> range:
         return range(min(self.block_count, -(-HEAD_BYTES // self.block_bytes)))
 
+    @abstractmethod
+    def byte_ranges(self, block: int) -> list[Range]:
+        """A block's range, with what its last row is likely to take beyond it."""
+
     def start(self, block: int) -> int:
         return block * self.block_bytes
 
     def stop(self, block: int) -> int:
         return self.start(block + 1) if block + 1 < self.block_count else sys.maxsize
+
+
+class ByteBlockFile(BlockFile):
+    """A file that has no index, so that only reading tells the rows of a block."""
+
+    def __init__(self, handle: Handle, division: ByteBlocks) -> None:
+        self._handle = handle
+        self._division = division
+        self.blocks = [None] * division.block_count
+
+    def byte_ranges(self, block: int) -> list[Range]:
+        return self._division.byte_ranges(block)
 
 
 def locate_among(row: int, batches: Iterable[Sequence[int] | np.ndarray], name: Callable[[int], str]) -> str:

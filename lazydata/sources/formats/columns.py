@@ -109,7 +109,7 @@ def _plain(column: pa.Array) -> pa.Array:
 
 
 def _faults(column: pa.Array, name: str) -> Iterator[tuple[int, str]]:
-    # The scans by rows run only where something is wrong.
+    # The scans by rows happen only where something is wrong.
     if column.type == pa.large_string() and column.nbytes > MAX_DOCUMENT_BYTES:
         sizes = pc.binary_length(column).fill_null(0).to_pylist()
         yield from ((row, TOO_LARGE) for row, size in enumerate(sizes) if size > MAX_DOCUMENT_BYTES)

@@ -25,14 +25,14 @@ class Lines(ByteBlocks):
         super().__init__(handle, block_bytes or handle.session.block_sizes.stream_bytes)
         self._breaks = {0: 0}  # The number of line breaks before some bytes.
 
-    def plan(self, block: int) -> list[Range]:
+    def byte_ranges(self, block: int) -> list[Range]:
         if not self._handle.seekable:
             return [(0, self._handle.file.size)]
         return [(max(0, self.start(block) - 1), self.start(block + 1) + OVERRUN_BYTES)]
 
     def chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool = True) -> Iterator[bytes]:
         """A block in chunks of whole lines, without a byte order mark."""
-        chunks = self._chunks(block, chunk_bytes, self.plan(block) if read_ahead else [])
+        chunks = self._chunks(block, chunk_bytes, self.byte_ranges(block) if read_ahead else [])
         if block == 0:
             yield next(chunks, b"").removeprefix(codecs.BOM_UTF8)
         yield from chunks
@@ -67,7 +67,7 @@ class Lines(ByteBlocks):
     def _check_size(self, parts: list[bytes | memoryview], stop: int) -> None:
         """`parts` is the beginning of a line, up to byte `stop`."""
         if (size := sum(map(len, parts))) > MAX_DOCUMENT_BYTES:
-            parts.clear()  # The error's traceback would hold them until the garbage collector runs.
+            parts.clear()  # The error's traceback would hold them until the next garbage collection.
             raise Damage.at(self._handle, self.locate_byte(stop - size), TOO_LARGE)
 
     def _chunks(self, block: int, chunk_bytes: int, plan: list[Range]) -> Iterator[bytes]:

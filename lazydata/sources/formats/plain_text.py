@@ -8,9 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from lazydata.jit import kernel
-from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import KB
-from lazydata.sources.formats.block_file import HEAD_BYTES, BlockFile, locate_among
+from lazydata.sources.formats.block_file import HEAD_BYTES, ByteBlockFile, locate_among
 from lazydata.sources.formats.columns import require
 from lazydata.sources.formats.damage import damaged
 from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES, TOO_LARGE
@@ -23,22 +22,19 @@ _TO_LAST_BLANK_LINE = re.compile(rb"(?:.*\n)?[ \t\v\f]*+\n", re.DOTALL)
 _MAX_GAP = {"line": -1, "paragraph": 0, "file": 1 << 62}
 
 
-class TextFile(BlockFile):
+class TextFile(ByteBlockFile):
     """By paragraph, a block holds those that follow one of its blank lines."""
 
     def __init__(self, handle: Handle, columns: Sequence[str] | None, *, unit: str = "line") -> None:
         require(columns, ["text"])
-        self._handle = handle
         self._unit = unit
         # A whole file is one block, and small ranges of bytes would only mean more requests for it.
         self._lines = Lines(handle, HEAD_BYTES if unit == "file" else None)
-        self.blocks = [None] * (1 if unit == "file" else self._lines.block_count)
+        super().__init__(handle, self._lines)
+        self.blocks = self.blocks[:1] if unit == "file" else self.blocks
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         return (pa.RecordBatch.from_arrays([texts], ["text"]) for texts, _ in self._texts(block))
-
-    def byte_ranges(self, block: int) -> list[Range]:
-        return self._lines.plan(block)
 
     def locate(self, block: int, row: int) -> str:
         return locate_among(row, (numbers for _, numbers in self._texts(block)), partial(self._lines.locate, block))

@@ -127,7 +127,7 @@ class DiskCache:
         entries = []
         for folder in folders:
             for first, last in _entries(folder):
-                with contextlib.suppress(FileNotFoundError):  # A reader has found it damaged.
+                with contextlib.suppress(FileNotFoundError):  # Another process has found it damaged.
                     status = os.stat(path := f"{folder}/{first}-{last}")
                     entries.append((status.st_mtime_ns, _on_disk(status.st_size), path))
         used = sum(size for _, size, _ in entries)

@@ -37,7 +37,7 @@ _PASSING_ERRORS = {
     *("ClientConnectionError", "ClientPayloadError"),
 }
 _REFUSALS = {"PermissionError", "NoCredentialsError", "PartialCredentialsError"}
-# botocore's own retries would run past `patience`, and its ten connections are fewer than read ahead.
+# botocore's own retries would outlast `patience`, and its ten connections are fewer than read ahead.
 _S3_CONFIG = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32}
 
 

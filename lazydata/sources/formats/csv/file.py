@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.csv
 
 from lazydata.errors import LazyDataError
-from lazydata.sources.base.files import Range, shown
+from lazydata.sources.base.files import shown
 from lazydata.sources.base.session import KB
-from lazydata.sources.formats.block_file import BlockFile, locate_among
+from lazydata.sources.formats.block_file import ByteBlockFile, locate_among
 from lazydata.sources.formats.columns import require
 from lazydata.sources.formats.csv.header import find_header
 from lazydata.sources.formats.csv.scan import BLANK, OPEN_QUOTE, OVERSIZED, STRAY_QUOTE, RowBlocks, Rows
@@ -21,7 +21,7 @@ from lazydata.sources.transport.handle import Handle
 _UNQUOTED = "if quotes are ordinary characters in this file, pass quoted=False"
 
 
-class DelimitedFile(BlockFile):
+class DelimitedFile(ByteBlockFile):
     nbytes = 8 * KB
 
     def __init__(
@@ -35,7 +35,6 @@ class DelimitedFile(BlockFile):
         header: Sequence[str] | None = None,
         skip_lines: int | None = None,
     ) -> None:
-        self._handle = handle
         self._dialect, self._names, first = find_header(
             handle,
             columns or (),
@@ -55,13 +54,10 @@ class DelimitedFile(BlockFile):
                     "columns with header= and pass skip_lines=1"
                 )
         self._rows = RowBlocks(handle, self._dialect, first)
-        self.blocks = [None] * self._rows.block_count
+        super().__init__(handle, self._rows)
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         return (batch for batch, _ in self._batches(block))
-
-    def byte_ranges(self, block: int) -> list[Range]:
-        return self._rows.plan(block)
 
     def locate(self, block: int, row: int) -> str:
         return locate_among(row, (positions for _, positions in self._batches(block)), self._rows.locate_byte)

@@ -54,7 +54,7 @@ class RowBlocks(Lines):
         if position >= stop:
             return
         state = self._state_at(block)
-        with self._handle.inflate(self.plan(block)) as stream:
+        with self._handle.inflate(self.byte_ranges(block)) as stream:
             if self._handle.seekable:
                 stream.seek(position)
             else:

@@ -53,7 +53,7 @@ class JsonItems(Lines):
         self._depth = depth
         self._field = field
 
-    def plan(self, block: int) -> list[Range]:
+    def byte_ranges(self, block: int) -> list[Range]:
         return [(0, self._handle.file.size)]
 
     def locate(self, block: int, line: int) -> str:

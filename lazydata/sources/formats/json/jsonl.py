@@ -9,9 +9,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json
 
-from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import KB, MB
-from lazydata.sources.formats.block_file import HEAD_BYTES, BlockFile, locate_among
+from lazydata.sources.formats.block_file import HEAD_BYTES, ByteBlockFile, locate_among
 from lazydata.sources.formats.columns import has_only_utf8, require
 from lazydata.sources.formats.damage import damaged
 from lazydata.sources.formats.limits import MAX_NESTING, TOO_DEEP, is_too_deep
@@ -27,14 +26,13 @@ _NOT_CONVERTIBLE = (pa.ArrowException, OverflowError, UnicodeError, TypeError)
 _BadLine = Callable[[int, str], None]
 
 
-class JsonLinesFile(BlockFile):
+class JsonLinesFile(ByteBlockFile):
     """Column types come from the head of the file, and widen where later rows need it."""
 
     def __init__(self, handle: Handle, columns: Sequence[str] | None, lines: Lines | None = None) -> None:
-        self._handle = handle
         self._columns = columns
         self._lines = lines or Lines(handle)
-        self.blocks = [None] * self._lines.block_count
+        super().__init__(handle, self._lines)
         self._schema = pa.schema([])
         missing = set(columns or ())
         for batch in self._parse(0, _SAMPLE_BYTES, read_ahead=False):
@@ -46,9 +44,6 @@ class JsonLinesFile(BlockFile):
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         return self._parse(block, self._handle.batch_bytes, read_ahead=True)
-
-    def byte_ranges(self, block: int) -> list[Range]:
-        return self._lines.plan(block)
 
     def locate(self, block: int, row: int) -> str:
         filled = ([first + number for number, _ in _filled_lines(chunk)] for first, chunk in self._chunks(block, MB))

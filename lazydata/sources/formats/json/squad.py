@@ -102,7 +102,7 @@ def _read_whole(handle: Handle) -> bytes:
 def _parse(text: bytes, file: str) -> pa.StructArray:
     """The articles, with every required field present."""
     try:
-        # Arrow's own JSON reader refuses a single object of several megabytes.
+        # Arrow's own JSON parser refuses a single object of several megabytes.
         document = json.loads(text.decode().removeprefix("\ufeff"), parse_float=_whole_or_text)
         return _converted(document).field("data").flatten()
     except UnicodeDecodeError as error:

@@ -58,14 +58,14 @@ class RecordBlocks(ByteBlocks):
         self._size = float("inf") if handle.file.compression else handle.file.size
         self._starts = {0: 0}  # The first record at or after the first byte of a block.
 
-    def plan(self, block: int) -> list[Range]:
+    def byte_ranges(self, block: int) -> list[Range]:
         if self.block_count == 1:
             return [(0, self._handle.file.size)]
         return [(self.start(block), self.start(block + 1) + 2 * _SEARCH_BYTES)]
 
     def chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool = True) -> Iterator[RecordChunk]:
         """The records of a block, with their checksums verified."""
-        plan = self.plan(block) if read_ahead else []
+        plan = self.byte_ranges(block) if read_ahead else []
         stop = min(self.stop(block), self._size)
         for chunk in self._follow(self._first_record(block), stop, chunk_bytes, plan):
             sound, rest = [], chunk
@@ -87,14 +87,14 @@ class RecordBlocks(ByteBlocks):
     def _first_record(self, block: int) -> int:
         known = block
         while known not in self._starts:
-            found = self._search(known, self.plan(known))
-            if found is not None and self._is_unbroken(found, self.plan(known)):
+            found = self._search(known, self.byte_ranges(known))
+            if found is not None and self._is_unbroken(found, self.byte_ranges(known)):
                 self._starts[known] = found
             else:
                 known -= 1
         for earlier in range(known, block):
             position = self._starts[earlier]
-            for chunk in self._follow(position, self.start(earlier + 1), MB, self.plan(earlier)):
+            for chunk in self._follow(position, self.start(earlier + 1), MB, self.byte_ranges(earlier)):
                 position = chunk.start_of(-1)
             self._starts[earlier + 1] = position
         return self._starts[block]

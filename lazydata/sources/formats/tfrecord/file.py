@@ -7,9 +7,8 @@ from typing import TypeVar
 import pyarrow as pa
 
 from lazydata.errors import RowError
-from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import KB, MB
-from lazydata.sources.formats.block_file import HEAD_BYTES, BlockFile, locate_among
+from lazydata.sources.formats.block_file import HEAD_BYTES, ByteBlockFile, locate_among
 from lazydata.sources.formats.columns import require
 from lazydata.sources.formats.damage import damaged
 from lazydata.sources.formats.tfrecord.blocks import RecordBlocks, RecordChunk
@@ -20,14 +19,13 @@ _Result = TypeVar("_Result")
 _SAMPLE_BYTES = 64 * KB
 
 
-class TFRecordFile(BlockFile):
+class TFRecordFile(ByteBlockFile):
     """The features and their kinds come from the head of the file. Later records may add features."""
 
     def __init__(self, handle: Handle, columns: Sequence[str] | None) -> None:
-        self._handle = handle
         self._columns = columns
         self._records = RecordBlocks(handle)
-        self.blocks = [None] * self._records.block_count
+        super().__init__(handle, self._records)
         self._kinds = self._sample_kinds()
         self.nbytes = 4 * KB + 128 * (len(self.blocks) + len(self._kinds))
 
@@ -39,9 +37,6 @@ class TFRecordFile(BlockFile):
 
     def decoder_bytes(self, block: int) -> int:
         return MB + 5 * self._handle.batch_bytes + self._handle.buffer_bytes
-
-    def byte_ranges(self, block: int) -> list[Range]:
-        return self._records.plan(block)
 
     def locate(self, block: int, row: int) -> str:
         starts = (chunk.position + chunk.bounds[:-1] for chunk in self._records.chunks(block, _SAMPLE_BYTES))
