@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from transformers import PreTrainedTokenizerFast
 
 import lazydata as ld
-from lazydata.service.desk import Settings
+from lazydata.service.handler import Settings
 from lazydata.service.server import serving
 from lazydata.sources.formats.tfrecord.writer import write_tfrecord
 

@@ -9,9 +9,10 @@ import pyarrow as pa
 from lazydata.errors import LazyDataError, RowError
 from lazydata.order.chunk import MEMBERS, Chunk, members_column
 from lazydata.order.cut import Cut
+from lazydata.order.lane import Lane
 from lazydata.order.mix import Turns
 from lazydata.order.shuffle import Shuffle
-from lazydata.order.stage import Lane, Stage
+from lazydata.order.stage import Stage
 from lazydata.order.transform import Made, Transform, require_columns
 from lazydata.tasks.task import Task
 
@@ -47,8 +48,8 @@ class Build(Transform):
         parents = np.asarray(parents, np.int64)
         if len(parents) != len(instances) or (np.diff(parents, prepend=0, append=len(rows) - 1) < 0).any():
             raise RowError(f"{name}.build must return one row index for each instance, in ascending order")
-        if lane.run.tracer:
-            lane.run.tracer(self.task, lane, rows, instances, parents)
+        if lane.runtime.tracer:
+            lane.runtime.tracer(self.task, lane, rows, instances, parents)
         for column in self.keep:
             instances = instances.append_column(KEPT + column, rows.data[column].take(parents))
         return Made(instances, parents)
@@ -73,7 +74,7 @@ class Pack(Transform):
         kept = [name for name in rows.data.schema.names if name.startswith(KEPT)]
         packed, members, bounds = self.task._pack(rows.data.drop_columns(kept))
         firsts = members[bounds[:-1]]
-        if lane.run.tracer:
+        if lane.runtime.tracer:
             packed = packed.append_column(MEMBERS, members_column(rows, np.split(members, bounds[1:-1])))
         for name in kept:
             packed = packed.append_column(name, rows.data[name].take(firsts))
@@ -88,7 +89,7 @@ def built(rows: Stage, task: Task, keep: tuple[str, ...]) -> Stage:
 
 
 def tasks_of(plan: Stage) -> list[Task]:
-    """Each task of a pipeline once, however many branches use it."""
+    """Each task of a plan once, however many branches use it."""
     return list({id(stage.task): stage.task for _, stage in plan.walk() if isinstance(stage, Build)}.values())
 
 

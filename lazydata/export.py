@@ -19,13 +19,14 @@ from numpy.typing import NDArray
 from lazydata.buffers import list_array, ragged
 from lazydata.build import tasks_of
 from lazydata.errors import LazyDataError
+from lazydata.job import Job
 from lazydata.order.chunk import common_schema, conformed
-from lazydata.order.read import sources_of
-from lazydata.order.stage import Lane, Run, counts_under
-from lazydata.rng import Keys, derive
+from lazydata.order.lane import counts_under
+from lazydata.order.slots import ALONE
+from lazydata.rng import Keys
 from lazydata.sources.base.files import is_url, shown
 from lazydata.sources.base.names import COMPRESSIONS, IDS_ENDING, format_of
-from lazydata.sources.base.session import MB, Session
+from lazydata.sources.base.session import MB
 from lazydata.sources.formats.tfrecord.writer import write_tfrecord
 from lazydata.sources.formats.token_store import COLUMN, VERSION, TokenStore, index_of
 from lazydata.stream import Stream
@@ -75,18 +76,21 @@ def export_tokens(
     with _publishing(Path(index_of(str(done.path))), done.path) as (index, ids):
         task = _StoredIds(tokenizer, text, words)
         task.prepare()
-        plan, counts = rows.build(task)._plan, Counter[str]()
-        with closing(Session()) as session, ids.open("wb") as flat, tempfile.TemporaryFile(dir=ids.parent) as lens:
+        job = Job(rows.build(task)._plan, 1, epochs=1, lanes=1)
+        with (
+            closing(job.open(job.start(ALONE))) as runtime,
+            ids.open("wb") as flat,
+            tempfile.TemporaryFile(dir=ids.parent) as lens,
+        ):
             flat.seek(_NPY_HEADER_BYTES)
-            lane = Lane(Run(sources_of(plan), session), 0, 1, derive(0, None, 0), epochs=1, counts=counts)
-            for chunk in plan.read(lane, None):
+            for chunk in job.plan.read(runtime.lane(0), None):
                 values, bounds = ragged(chunk.data[COLUMN])
                 flat.write(values.astype(task.dtype).data)
                 lens.write(np.diff(bounds).astype(np.int32).data)
                 done.rows, done.tokens = done.rows + len(chunk), done.tokens + len(values)
                 if progress:
                     progress(done)
-            done.dropped = counts_under("dropped.", +lane.run.counts([counts]))
+            done.dropped = counts_under("dropped.", +runtime.counts())
             if not done.rows:
                 raise LazyDataError(f"there is nothing to export (dropped: {done.dropped}); check the source's text")
             flat.seek(0)

@@ -1,4 +1,4 @@
-"""A pipeline as the chain of calls that makes it. Nothing is opened, and no credential shows."""
+"""A plan as the chain of calls that makes it. Nothing is opened, and no credential shows."""
 
 from lazydata.build import Build
 from lazydata.order.mix import Mix

@@ -1,4 +1,4 @@
-"""The chain of verbs that describes a pipeline. Nothing is opened or read here."""
+"""The chain of verbs that describes a plan. Nothing is opened or read here."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from lazydata.build import built, shuffled, tasks_of
 from lazydata.errors import LazyDataError, whole_number
+from lazydata.job import Job
 from lazydata.mixing import Weights, mixed, tempered
 from lazydata.order.mix import Turns
 from lazydata.order.read import Read, sources_of
@@ -99,12 +100,14 @@ class Stream:
             threads: Background threads. They change the speed and nothing else.
             device: Where the tensors should arrive.
         """
-        from lazydata.feed.job import Job
+        from lazydata.feed.device import checked_device
         from lazydata.feed.loader import Loader
         from lazydata.feed.ranks import Ranks
 
         counts = {"epochs": epochs, "steps": steps, "lanes": lanes, "threads": threads}
-        job = Job.checked(self._plan, batch_size, seed=seed, tail=tail, peer=peer, device=device, **counts)
+        job = Job.checked(
+            self._plan, batch_size, seed=seed, tail=tail, peer=peer, device=checked_device(device), **counts
+        )
         return Loader(job, Ranks(rank, world_size, group))
 
     def samples(self, batch_size: int = 1, **options: Any) -> "Loader":

@@ -74,8 +74,8 @@ def inspect(
 
     from lazydata.cli.inspect import print_report
     from lazydata.cli.page import write_page
-    from lazydata.feed.job import Job
     from lazydata.inspection.inspector import inspect_start, inspect_state
+    from lazydata.job import Job
     from lazydata.order.state import read_state
     from lazydata.recipe import load
 

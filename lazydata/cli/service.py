@@ -48,7 +48,7 @@ def serve(
 ) -> None:
     """Serve a recipe's stream to peers that come and go. LAZYDATA_TOKEN sets a shared token."""
     from lazydata.service.access import TOKEN_VARIABLE
-    from lazydata.service.desk import Settings
+    from lazydata.service.handler import Settings
     from lazydata.service.server import serving
 
     if (tls_cert is None) != (tls_key is None):

@@ -79,7 +79,7 @@ class QuestionAnsweringDataLoader:
         `options` are those of `Stream.batches`, such as `steps`, `rank`, `world_size` and `device`.
         """
         params = self._params
-        ranks = Ranks(options.get("rank"), options.get("world_size"), options.get("group")).seat.readers
+        ranks = Ranks(options.get("rank"), options.get("world_size"), options.get("group")).consumer.total
         batch_size, remainder = divmod(whole_number("global_batch_size", params.global_batch_size), ranks)
         if remainder:
             raise LazyDataError(

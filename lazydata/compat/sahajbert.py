@@ -8,6 +8,7 @@ import random
 import secrets
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from functools import partial
 from itertools import count, islice
 from typing import Any
@@ -18,7 +19,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from lazydata.errors import LazyDataError, whole_number
 from lazydata.feed.loader import Loader
-from lazydata.feed.prefetch import Prefetcher
+from lazydata.feed.producer import Producer
 from lazydata.stream import Stream, mix, source
 from lazydata.tasks.sop import SOP
 from lazydata.text.sentences import Sentences, bnlp_sentences
@@ -101,11 +102,8 @@ class WrappedIterableDataset(IterableDataset):
             samples = _repeat(self.hf_iterable, may_be_empty=index > 0)  # There may be more workers than shards.
         else:
             samples = islice(_repeat(self.hf_iterable), index, None, workers)
-        prefetcher = Prefetcher(samples, _PREFETCHED_SAMPLES)
-        try:
-            yield from prefetcher
-        finally:
-            prefetcher.close()
+        with closing(Producer()) as producer:
+            yield from producer.start(samples, _PREFETCHED_SAMPLES)
 
 
 def _splits_itself(iterable: object) -> bool:

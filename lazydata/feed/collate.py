@@ -1,18 +1,41 @@
 """From Arrow items to the dict that a training loop gets."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 
 from lazydata.build import KEPT
 from lazydata.errors import LazyDataError
+from lazydata.feed.device import Transfer
 from lazydata.forms import Form
 from lazydata.rng import Keys
 
 
-def collate(items: pa.RecordBatch, keys: Keys, form: Form) -> dict[str, Any]:
+class Batch(NamedTuple):
+    values: dict[str, Any]
+    sources: NDArray[np.intp]
+    tokens: NDArray[np.int64]
+    copied: Any
+    """What `Transfer.receive` waits for."""
+
+
+class Collator:
+    """Collates on any thread, and starts the copy to the device. Create it on the training thread."""
+
+    def __init__(self, forms: list[Form], device: Any = None) -> None:
+        self._forms = forms
+        self.transfer = Transfer(device)
+
+    def collate(self, items: pa.RecordBatch, keys: Keys, sources: NDArray[np.intp]) -> Batch:
+        form = self._forms[sources[0]]
+        values = _values(items, keys, form)
+        return Batch(values, sources, form.tokens(items), self.transfer.send(values))
+
+
+def _values(items: pa.RecordBatch, keys: Keys, form: Form) -> dict[str, Any]:
     """Instances follow their layout. Row columns become tensors where they are numbers with no nulls, else lists."""
     names, layout = items.schema.names, form.layout
     if layout is None:

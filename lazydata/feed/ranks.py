@@ -1,6 +1,5 @@
 """Where this process stands in a `torch.distributed` job, and the few things that ranks tell each other."""
 
-import inspect
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -9,20 +8,20 @@ import torch
 import torch.distributed as dist
 
 from lazydata.errors import LazyDataError, whole_number
-from lazydata.order.slots import Seat
+from lazydata.order.slots import Consumer
 
 
 def _initialized() -> bool:
     return bool(dist.is_available() and dist.is_initialized())
 
 
-def world_seat() -> Seat:
+def world_rank() -> Consumer:
     """This process's rank in the whole job. torchrun's variables tell it before the process group exists."""
     if _initialized():
-        return Seat(dist.get_rank(), dist.get_world_size())
+        return Consumer(dist.get_rank(), dist.get_world_size())
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        return Seat(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
-    return Seat(0, 1)
+        return Consumer(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    return Consumer(0, 1)
 
 
 @dataclass(frozen=True)
@@ -48,15 +47,15 @@ class Ranks:
         return self.rank is None and self.group is None
 
     @property
-    def seat(self) -> Seat:
+    def consumer(self) -> Consumer:
         if self.rank is not None and self.world_size is not None:
-            return Seat(int(self.rank), int(self.world_size))
-        return world_seat() if self.guessed else Seat(dist.get_rank(self.group), dist.get_world_size(self.group))
+            return Consumer(int(self.rank), int(self.world_size))
+        return world_rank() if self.guessed else Consumer(dist.get_rank(self.group), dist.get_world_size(self.group))
 
     @property
     def connected(self) -> bool:
         """Whether the ranks that share the stream are exactly those of a live process group."""
-        return _initialized() and (self.group is not None or self.seat == world_seat())
+        return _initialized() and (self.group is not None or self.consumer == world_rank())
 
     def any(self, flag: bool) -> bool:
         """Whether `flag` is true on any rank. Every rank must call it."""
@@ -64,7 +63,7 @@ class Ranks:
 
     def gather(self, text: str) -> list[str]:
         """Every rank's `text`, sent as bytes since `all_gather_object` would unpickle. Every rank must call it."""
-        if self.seat.readers == 1:
+        if self.consumer.total == 1:
             return [text]
         if not _initialized():
             raise LazyDataError("there is no process group to gather from; collect the states and use ld.merge_states")
@@ -83,30 +82,3 @@ class Ranks:
     @property
     def _device(self) -> Any:
         return "cpu" if "gloo" in dist.get_backend(self.group) else torch.accelerator.current_accelerator()
-
-
-def _called_from(module: str, names: tuple[str, ...] = ("",)) -> bool:
-    frame = inspect.currentframe()
-    while frame is not None:
-        if str(frame.f_globals.get("__name__")).startswith(module) and frame.f_code.co_qualname.startswith(names):
-            return True
-        frame = frame.f_back
-    return False
-
-
-def inside_distributed_checkpoint() -> bool:
-    """Whether `torch.distributed.checkpoint` is asking for the state. It passes no sign of that but the call stack."""
-    return _called_from("torch.distributed.checkpoint.")
-
-
-def refuse_second_split(seat: Seat) -> None:
-    """Stop accelerate, and so Trainer, from keeping only a slice of a stream that is already one rank's share.
-
-    Its wrappers neither ask nor tell the dataset, so the call stack is the only place where they show.
-    """
-    if seat.readers > 1 and _called_from("accelerate.data_loader", ("IterableDatasetShard.", "DataLoaderDispatcher.")):
-        raise LazyDataError(
-            f"this loader is one rank's share of {seat.readers}, and accelerate would split it again and lose rows. "
-            "Use lazydata.integrations.trainer.Trainer, or leave the loader out of accelerator.prepare, "
-            "or hand accelerate the whole stream with .samples(rank=0, world_size=1)"
-        )

@@ -2,12 +2,14 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lazydata.order.stage import counts_under
+from lazydata.feed.collate import Batch
+from lazydata.order.lane import counts_under
 
 
 class Stats:
@@ -17,14 +19,31 @@ class Stats:
         self._instances = np.zeros(len(labels), np.int64)
         self._tokens = np.zeros(len(labels), np.int64)
         self._unsummed: list[tuple[NDArray[np.intp], NDArray[np.int64]]] = []
-        self.counts: Counter[str] = Counter()
+        self._counts: Counter[str] = Counter()
+        self._running: list[Callable[[], Counter[str]]] = []
         self._first_wait: float | None = None
         self._waited = self._elapsed = 0.0
         self._last: float | None = None
 
-    def add(self, sources: NDArray[np.intp], tokens: NDArray[np.int64]) -> None:
+    def attach(self, counts: Callable[[], Counter[str]]) -> None:
+        """Include the counts of a producer that is at work."""
+        self._running.append(counts)
+
+    def detach(self, counts: Callable[[], Counter[str]]) -> None:
+        """Keep the last counts of a producer that has stopped."""
+        self._running.remove(counts)
+        self._counts.update(counts())
+        self._last = None
+
+    def counts(self) -> Counter[str]:
+        return sum((counts() for counts in list(self._running)), +self._counts)
+
+    def add(self, batch: Batch, start: int, stop: int, *, repeated: bool = False) -> None:
         """Note delivered items. They are summed in bulk, since this runs on the training thread."""
-        self._unsummed.append((sources, tokens))
+        self._unsummed.append((batch.sources[start:stop], batch.tokens[start:stop]))
+        if stop == len(batch.sources):
+            self._counts["batches"] += 1
+            self._counts["repeated_batches"] += repeated
         if len(self._unsummed) >= 256:
             self._sum()
 
@@ -45,12 +64,9 @@ class Stats:
             self._elapsed += now - self._last
         self._last = now
 
-    def pause(self) -> None:
-        self._last = None
-
-    def report(self, running: Counter[str]) -> dict[str, Any]:
+    def report(self) -> dict[str, Any]:
         self._sum()
-        counts = self.counts + running
+        counts = self.counts()
         instances, tokens = int(self._instances.sum()), int(self._tokens.sum())
         sources = {
             label: {

@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
+from torch.utils.data import get_worker_info
 
 _EPOCH, _EPOCH_CALLS, _LOADS, _STARTED = range(4)
 _MOST_WORKERS = 1024
 
 
-class Board:
+class WorkerMemory:
     """Shared memory. The parent posts `set_epoch` and loads; each worker posts that it has taken over the position."""
 
     def __init__(self) -> None:
@@ -31,7 +32,7 @@ class Board:
     def post_load(self) -> None:
         self._loads += 1
         self._cells[_LOADS] = self._loads
-        self.forget_workers()
+        self.forget_starts()
 
     @property
     def missed_load(self) -> bool:
@@ -44,8 +45,9 @@ class Board:
         return before
 
     @property
-    def workers_started(self) -> bool:
-        return bool(self._cells.numpy()[_STARTED:].any())
+    def hold_position(self) -> bool:
+        """Whether this is the parent, and workers have gone on from its position."""
+        return get_worker_info() is None and bool(self._cells.numpy()[_STARTED:].any())
 
-    def forget_workers(self) -> None:
+    def forget_starts(self) -> None:
         self._cells[_STARTED:] = 0

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from lazydata.inspection.report import Dropped, Figures, SourceFigures
 from lazydata.inspection.tally import Tally
-from lazydata.order.stage import counts_under
+from lazydata.order.lane import counts_under
 from lazydata.sources.survey import Survey
 
 

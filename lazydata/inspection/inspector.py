@@ -9,16 +9,16 @@ from typing import cast
 
 from lazydata.build import KEPT, Build
 from lazydata.errors import LazyDataError
-from lazydata.feed.job import Job
 from lazydata.inspection import traps
 from lazydata.inspection.decoding import Instance, decode_instance, decode_row
 from lazydata.inspection.figures import estimated_instances, figures_of
 from lazydata.inspection.report import Report
 from lazydata.inspection.tally import Tally
 from lazydata.inspection.tracing import Trace
+from lazydata.job import Job
 from lazydata.order.chunk import Chunk
 from lazydata.order.read import sources_of
-from lazydata.order.slots import ALONE, Position
+from lazydata.order.slots import ALONE, Consumer, Position
 from lazydata.order.stage import Stage
 from lazydata.order.state import State, check_shape, restore
 from lazydata.reprs import expression
@@ -34,9 +34,9 @@ def inspect_start(
 ) -> Report:
     """Looks at the first `batches` of all ranks, and at a whole epoch if that takes at most twice as long."""
     job.prepare()
-    tasks, lanes = _tasks_by_source(job.plan), job.lane_count(world_size)
+    tasks, lanes = _tasks_by_source(job.plan), len(job.start(Consumer(0, world_size)).places)
     sample, candidates = Tally(tasks), dict[int, list[tuple[int, Chunk, int]]]()
-    with closing(Trace(job, Position.start(lanes))) as trace:
+    with closing(Trace(job, Position.start(lanes, job.order))) as trace:
         for slot, items in sample.follow(trace, batches, seconds):
             for index, source in enumerate(items.sources.tolist()):
                 if len(candidates.setdefault(source, [])) < show:
@@ -55,7 +55,7 @@ def inspect_start(
     epoch = None
     if (estimated_instances(surveys, sample) or math.inf) <= 2 * max(sample.instances.total(), 1000):
         epoch = Tally(tasks)
-        with closing(Trace(replace(job, epochs=1), Position.start(lanes))) as trace:
+        with closing(Trace(replace(job, epochs=1), Position.start(lanes, job.order))) as trace:
             for _ in epoch.follow(trace, math.inf, math.inf):
                 pass
     built_together = sum(isinstance(stage, Build) for _, stage in job.plan.walk()) == 1
@@ -80,16 +80,16 @@ def inspect_state(
     check_shape(state)
     settings = {name: state["recipe"].get(name) for name in ("seed", "epochs", "peer")}
     job = Job.checked(plan, batch_size or state["batch_size"], **settings)
-    position = restore(state, job.plan, recipe=job.recipe, batch_size=job.batch_size)
-    if position.seat == ALONE and skip and world_size is None:
+    position = restore(state, job.plan, fingerprint=job.fingerprint, batch_size=job.batch_size)
+    if position.consumer == ALONE and skip and world_size is None:
         raise LazyDataError("this state does not tell how many ranks went on from it; pass --world-size with --skip")
-    is_guess, world_size = position.seat == ALONE and world_size is None, world_size or position.seat.readers
-    if position.seat != ALONE and world_size != position.seat.readers:
-        raise LazyDataError(f"this is the state of one rank of {position.seat.readers}; leave out --world-size")
+    is_guess, world_size = position.consumer == ALONE and world_size is None, world_size or position.consumer.total
+    if position.consumer != ALONE and world_size != position.consumer.total:
+        raise LazyDataError(f"this is the state of one rank of {position.consumer.total}; leave out --world-size")
     job.prepare()
-    tasks, at_once = _tasks_by_source(job.plan), world_size if position.seat == ALONE else 1
+    tasks, at_once = _tasks_by_source(job.plan), world_size if position.consumer == ALONE else 1
     instances, found = list[Instance](), False
-    with closing(Trace(job, position, state["epoch"])) as trace:
+    with closing(Trace(job, position)) as trace:
         for slot, items in islice(trace, skip * at_once, (skip + 1) * at_once):
             title, found = f"Batch {slot}" + (f" on rank {slot % world_size}" if world_size > 1 else ""), True
             instances += _instances(trace, tasks, items, range(len(items))[:show], title)
@@ -106,14 +106,14 @@ def _report(job: Job, lanes: int, ranks: int, instances: Iterable[Instance]) -> 
 def _instances(
     trace: Trace, tasks: list[TokenizingTask | None], items: Chunk, indices: Iterable[int], batch: str
 ) -> Iterator[Instance]:
-    values, lengths = trace.values(items), trace.tokens(items).tolist()
+    values, _, lengths, _ = trace.batch(items)
     kept = [name.removeprefix(KEPT) for name in items.data.schema.names if name.startswith(KEPT)]
     for index in indices:
         places = trace.places(items, index)
         if (task := tasks[items.sources[index]]) is None:
             yield Instance(f"{batch}, row {index}", places, [], decode_row(values, index))
         else:
-            facts, lines = decode_instance(task, values, index, lengths[index], kept)
+            facts, lines = decode_instance(task, values, index, int(lengths[index]), kept)
             yield Instance(f"{batch}, instance {index}", places, facts, lines)
 
 

@@ -1,4 +1,4 @@
-"""Sums over a run of batches."""
+"""Sums over consecutive batches."""
 
 import time
 from collections import Counter
@@ -36,7 +36,7 @@ class Tally:
             deadline = deadline or time.monotonic() + seconds
             if self.batches >= batches or time.monotonic() >= deadline:
                 break
-        self.counts = trace.counts()
+        self.counts = trace.runtime.counts()
 
     def _add(self, trace: Trace, items: Chunk) -> None:
         sources, task = items.sources, self.tasks[items.sources[0]]
@@ -46,7 +46,7 @@ class Tally:
         self.files_met += len(set(map(tuple, items.origins[:, SOURCE:BLOCK].tolist())))
         if task is None:
             return
-        lengths = trace.tokens(items)
+        values, _, lengths, _ = trace.batch(items)
         self.lengths.update(lengths.tolist())
-        self.positions += trace.values(items)[IDS][: len(items)].numel()
+        self.positions += values[IDS][: len(items)].numel()
         self.tokens.update(dict(enumerate(np.bincount(sources, lengths).astype(int).tolist())))

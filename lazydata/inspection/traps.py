@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from lazydata.inspection.report import Figures
 from lazydata.order.deal import FILES_PER_LANE, Deal
-from lazydata.order.shuffle import FIRST_WINDOW
 from lazydata.order.slots import repeated_work
+from lazydata.order.versions import FIRST_WINDOW
 from lazydata.sources.base.names import IDS_ENDING
 from lazydata.sources.file_source import FileSource
 from lazydata.sources.formats.token_store import TokenStore
@@ -76,12 +76,12 @@ def in_stores(source: FileSource, task: TokenizingTask | None) -> Iterator[str]:
             yield f"The token store {source.name} was written with another tokenizer. Use that one, or export it again."
 
 
-def in_lanes(surveys: dict[str, Survey], lanes: int, readers: int) -> Iterator[str]:
-    if message := repeated_work(lanes, readers):
+def in_lanes(surveys: dict[str, Survey], lanes: int, consumers: int) -> Iterator[str]:
+    if message := repeated_work(lanes, consumers):
         yield f"{message}."
     for name, survey in surveys.items():
         is_undivided = not Deal(survey.files, 0, lanes, 0, None).whole_files and survey.blocks == 1 and lanes > 1
-        if is_undivided and survey.stored_bytes > (_SMALL_BYTES if readers > 1 else _LARGE_BYTES):
+        if is_undivided and survey.stored_bytes > (_SMALL_BYTES if consumers > 1 else _LARGE_BYTES):
             yield (
                 f"The {lanes} lanes repeat work on '{name}': its files have one block each (small, compressed or "
                 "of one row group), so every process decodes all of them. Split it into "

@@ -15,6 +15,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from lazydata.errors import LazyDataError
 from lazydata.feed.loader import Loader
 from lazydata.feed.ranks import Ranks
+from lazydata.order.slots import ALONE
 from lazydata.order.state import STATE_FILE, read_state
 from lazydata.stream import Stream
 
@@ -97,14 +98,21 @@ class TrainerMixin:
         given, size, ranks = self.train_dataset, self._train_batch_size, self._data_ranks()
         if isinstance(given, Stream):
             return given.batches(size, seed=self._data_seed(), rank=ranks.rank, world_size=ranks.world_size)
-        if given._job.tail == "uneven" and ranks.seat.readers > 1:
+        if given._job.tail == "uneven" and ranks.consumer.total > 1:
             raise LazyDataError("tail='uneven' would leave ranks waiting for each other; train with tail='repeat'")
-        return given._for_ranks(ranks, size if given._flat else None)
+        if given._ranks.consumer == ranks.consumer and not given._flat:
+            return given
+        job = given._job
+        if given._flat:
+            job = replace(job, batch_size=size, steps=job.steps and -(-job.steps * job.batch_size // size))
+        if given._ranks.consumer == ALONE:  # The steps were those of the whole job.
+            job = replace(job, steps=job.steps and -(-job.steps // ranks.consumer.total), tail=job.tail or "repeat")
+        return Loader(job, ranks)
 
     def _evaluation_batches(self: Any, given: Stream | Loader) -> "_Evaluation":
         if self.args.batch_eval_metrics:
             raise LazyDataError("batch_eval_metrics does not work with a stream or loader; turn it off")
-        if (ranks := self._data_ranks().seat.readers) != self.args.world_size:
+        if (ranks := self._data_ranks().consumer.total) != self.args.world_size:
             raise LazyDataError("ranks that share a model cannot evaluate on a stream; pass a datasets.Dataset")
         size = self.args.eval_batch_size * ranks
         if isinstance(given, Stream):
@@ -112,7 +120,7 @@ class TrainerMixin:
         elif (job := given._job).endless:
             raise LazyDataError("an endless loader cannot be evaluated; pass the stream, or give it epochs or steps")
         else:
-            steps = job.steps and -(-job.steps * job.batch_size * given._ranks.seat.readers // size)
+            steps = job.steps and -(-job.steps * job.batch_size * given._ranks.consumer.total // size)
             whole = Loader(replace(job, batch_size=size, steps=steps, tail=None), Ranks(0, 1))
         return _Evaluation(whole, self._finisher(given), self)
 
@@ -145,7 +153,7 @@ class _Endless(_Batches):
     def __iter__(self) -> Iterator[Any]:
         while True:
             yield from map(self._finish, self._loader)
-            self._loader.set_epoch(self._loader._delivery.epoch + 1)
+            self._loader.set_epoch(self._loader._passes.latest.position.epoch + 1)
 
 
 class _Epochs(_Batches):
@@ -172,7 +180,7 @@ class _Evaluation(_Batches):
 
     def __iter__(self) -> Iterator[Any]:
         trainer, gather = self._trainer, self._trainer.gather_function
-        rank, ranks = trainer._data_ranks().seat
+        rank, ranks = trainer._data_ranks().consumer
         count = 0
         trainer.gather_function = lambda outputs: nested_truncate(gather(outputs), count)
         try:

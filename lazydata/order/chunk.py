@@ -1,4 +1,4 @@
-"""What flows between stages: a run of items with their origins and cursors."""
+"""What flows between stages: consecutive items with their origins and cursors."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ CursorAt = Callable[[int], Cursor]
 
 # The columns of `Chunk.origins`. KEY seeds every random choice about an item; the others say where its row is.
 KEY, SOURCE, FILE, BLOCK, ROW = range(5)
-# In a traced run, a column with the origins, end to end, of all the rows that an item was packed from.
+# In a traced runtime, a column with the origins, end to end, of all the rows that an item was packed from.
 MEMBERS = "members:"
 
 

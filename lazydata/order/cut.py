@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from lazydata.buffers import Offsets, list_array, ragged
 from lazydata.order.chunk import KEY, MEMBERS, Chunk, Cursor, CursorAt, members_column, stacked
-from lazydata.order.stage import Lane, Subdividing
+from lazydata.order.lane import Lane
+from lazydata.order.stage import Subdividing
 from lazydata.rng import draws
 
 
@@ -23,6 +24,8 @@ class Cut(Subdividing):
     """
 
     length: int
+
+    name = "cut"
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         start, taken = cursor or [None, 0]
@@ -52,7 +55,7 @@ class Cut(Subdividing):
         columns = {name: data[name].take(owners[:-1]) for name in data.schema.names}
         columns["input_ids"] = list_array(ids[taken : edges[-1]], edges - taken)
         columns["position_ids"] = list_array(positions.astype(np.min_scalar_type(self.length)), edges - taken)
-        if lane.run.tracer:
+        if lane.runtime.tracer:
             columns[MEMBERS] = members_column(documents, map(slice, owners[:-1], bounds.searchsorted(edges[1:])))
         origins = documents.origins[owners[:-1]]
         origins[:, KEY] = draws(origins[:, KEY], within[:-1])

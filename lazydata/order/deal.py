@@ -9,7 +9,7 @@ FILES_PER_LANE = 4  # With fewer, whole files would load the lanes too unevenly.
 POOLED_FILES = 4  # A shuffled lane draws blocks from this many files at a time.
 
 
-class Piece(NamedTuple):
+class BlockRows(NamedTuple):
     """Rows `start:stop:step` of one block."""
 
     file: int
@@ -44,27 +44,27 @@ class Deal(NamedTuple):
         size = 1 if self.key is None else POOLED_FILES
         return [files[start : start + size] for start in range(0, len(files), size)]
 
-    def pieces(self, blocks: dict[int, Sequence[int | None]]) -> list[Piece]:
-        """The lane's pieces of one pool, given the block sizes of each of its files."""
-        pieces = [piece for file, sizes in blocks.items() for piece in self._pieces_of(file, sizes)]
-        return [pieces[i] for i in self._order(len(pieces), "block order", self.epoch, min(blocks))]
+    def parts(self, blocks: dict[int, Sequence[int | None]]) -> list[BlockRows]:
+        """The lane's parts of one pool, given the block sizes of each of its files."""
+        parts = [part for file, sizes in blocks.items() for part in self._parts_of(file, sizes)]
+        return [parts[i] for i in self._order(len(parts), "block order", self.epoch, min(blocks))]
 
-    def _pieces_of(self, file: int, sizes: Sequence[int | None]) -> list[Piece]:
+    def _parts_of(self, file: int, sizes: Sequence[int | None]) -> list[BlockRows]:
         share = (self.lane + self.epoch + file) % self.lanes
         if self.whole_files:
-            return [Piece(file, block) for block in range(len(sizes))]
+            return [BlockRows(file, block) for block in range(len(sizes))]
         if len(sizes) >= self.lanes:
-            return [Piece(file, block) for block in self._hand(len(sizes), share, "blocks", file)]
+            return [BlockRows(file, block) for block in self._hand(len(sizes), share, "blocks", file)]
         known = [size for size in sizes if size is not None]
         if len(known) < len(sizes):
-            return [Piece(file, block, share, None, self.lanes) for block in range(len(sizes))]
+            return [BlockRows(file, block, share, None, self.lanes) for block in range(len(sizes))]
         start, stop = (-(-sum(known) * edge // self.lanes) for edge in (share, share + 1))
-        pieces = []
+        parts = []
         for block, size in enumerate(known):
             if max(start, 0) < min(stop, size):
-                pieces.append(Piece(file, block, max(start, 0), min(stop, size)))
+                parts.append(BlockRows(file, block, max(start, 0), min(stop, size)))
             start, stop = start - size, stop - size
-        return pieces
+        return parts
 
     def _hand(self, size: int, share: int, *purpose: object) -> Sequence[int]:
         return self._order(size, *purpose, self.epoch // self.lanes)[share % self.lanes :: self.lanes]

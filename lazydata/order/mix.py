@@ -18,9 +18,11 @@ from numpy.typing import NDArray
 
 from lazydata.buffers import Offsets
 from lazydata.errors import LazyDataError
+from lazydata.order.batcher import Batcher
 from lazydata.order.chunk import Chunk, Cursor, CursorAt, common_schema, conformed, is_count, stacked
+from lazydata.order.lane import Lane
 from lazydata.order.pace import Pace
-from lazydata.order.stage import Lane, Stage, Tap, fits, subpath
+from lazydata.order.stage import Stage, fits, subpath
 from lazydata.order.transform import require_columns
 from lazydata.rng import derive, draws
 
@@ -41,14 +43,16 @@ class Mix(Stage):
     of_rows: bool = False
     by_tokens: bool = False
 
+    name = "mix"
+
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         schema = None
         if self.of_rows and lane.columns is None and len(self.branches) > 1:
-            schema = lane.run.once((id(self), lane.path), partial(self._schema, lane))
+            schema = lane.runtime.computed.load((id(self), lane.path), partial(self._schema, lane))
         branches = self._open(lane, cursor)
         step, unit = FIRST_STEP, TOKENS_PER_STEP if self.by_tokens else 1
         while live := [branch for branch in branches if branch.due < math.inf]:
-            before = [(branch.taken, branch.tap.cursor) for branch in branches]
+            before = [(branch.taken, branch.batcher.cursor) for branch in branches]
             now = min(branch.due for branch in live)
             speed = sum(branch.pace.weight(now) for branch in live) or 1
             horizon = min(now + step * unit / speed, live[0].pace.next_change(now))
@@ -75,14 +79,14 @@ class Mix(Stage):
         for number, ((name, stage), (taken, start)) in enumerate(zip(self.branches.items(), places, strict=True)):
             # A mix of one only names its stream, so a recipe with one source equals the same chain without a mix.
             key = derive(lane.key, "branch", name) if len(self.branches) > 1 else lane.key
-            tap = stage.open(lane.asking(path=subpath(lane.path, name), key=key), start)
+            batcher = stage.open(lane.asking(path=subpath(lane.path, name), key=key), start)
             pace = Pace(starts, [weights[number] for weights in self.schedule.values()])
-            branches.append(_Branch(tap, pace, derive(key, "mix", lane.index), taken, self.by_tokens))
+            branches.append(_Branch(batcher, pace, derive(key, "mix", lane.index), taken, self.by_tokens))
         return branches
 
     def _schema(self, lane: Lane) -> pa.Schema:
         """The columns of all branches, so that a row has the same ones whichever rows travel beside it."""
-        lanes = (Lane(lane.run, 0, 1, key=0, epochs=1, path=subpath(lane.path, name)) for name in self.branches)
+        lanes = (lane.runtime.sample_lane(subpath(lane.path, name)) for name in self.branches)
         firsts = (stage.open(whole, None).take(1) for stage, whole in zip(self.branches.values(), lanes, strict=True))
         return common_schema([first.data.schema for first in firsts if first] or [pa.schema([])])
 
@@ -107,7 +111,7 @@ def _narrowed(rows: Chunk, lane: Lane) -> Chunk:
     """Only the columns that are read downstream, since the branches need not agree on the types of the others."""
     names = rows.data.schema.names
     if not set(lane.required).issubset(names):
-        with lane.run.blaming(rows, "ld.mix"):
+        with lane.runtime.blaming(rows, "ld.mix"):
             require_columns(rows, lane.required)
     if lane.columns is None or set(names).issubset(lane.columns):
         return rows
@@ -121,17 +125,19 @@ class Turns(Mix):
     It is always the last stage, or a branch of another `Turns`.
     """
 
-    def open(self, lane: Lane, cursor: Cursor) -> Tap:
-        return _TurnTap(self._open(lane, cursor), cursor)
+    name = "turns"
+
+    def open(self, lane: Lane, cursor: Cursor) -> Batcher:
+        return _TurnBatcher(self._open(lane, cursor), cursor)
 
 
-class _TurnTap(Tap):
+class _TurnBatcher(Batcher):
     def __init__(self, branches: list["_Branch"], cursor: Cursor) -> None:
         super().__init__(iter(()), cursor)
         self._branches = branches
 
     def take(self, count: int) -> Chunk | None:
-        before = [(branch.taken, branch.tap.cursor) for branch in self._branches]
+        before = [(branch.taken, branch.batcher.cursor) for branch in self._branches]
         while (branch := min(self._branches, key=lambda branch: branch.due)).due < math.inf:
             if (part := branch.take(count)) is not None:
                 number, chunk = self._branches.index(branch), part.chunk
@@ -151,14 +157,14 @@ class _Part:
 class _Branch:
     """One input of a running mix. It is not read until one of its items is due, and is never due once it has ended."""
 
-    def __init__(self, tap: Tap, pace: Pace, key: int, taken: int, by_tokens: bool) -> None:
-        self.tap, self.pace, self.taken = tap, pace, taken
+    def __init__(self, batcher: Batcher, pace: Pace, key: int, taken: int, by_tokens: bool) -> None:
+        self.batcher, self.pace, self.taken = batcher, pace, taken
         self._key, self._by_tokens = key, by_tokens
         self.due = float(self._times(np.array([taken]))[0])
         self.epoch = 0
 
     def take(self, count: int) -> _Part | None:
-        if (chunk := self.tap.take(count)) is None:
+        if (chunk := self.batcher.take(count)) is None:
             self.due = math.inf
             return None
         amounts = self.taken + np.append(0, np.cumsum(self._sizes(chunk)))
@@ -175,7 +181,7 @@ class _Branch:
 
     def _upcoming_amounts(self, wanted: int) -> Offsets:
         sizes = [np.zeros(1, np.int64)]
-        for chunk in self.tap.upcoming():
+        for chunk in self.batcher.upcoming():
             sizes.append(self._sizes(chunk))
             if (wanted := wanted - int(sizes[-1].sum())) <= 0:
                 break

@@ -12,7 +12,7 @@ from lazydata.buffers import utf8
 from lazydata.errors import RowError
 from lazydata.jit import kernel
 from lazydata.order.chunk import Chunk
-from lazydata.order.stage import Lane
+from lazydata.order.lane import Lane
 from lazydata.order.transform import Made, Transform, require_columns
 from lazydata.rng import draw
 

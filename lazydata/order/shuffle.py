@@ -9,17 +9,11 @@ from typing import Any
 
 from lazydata.order.chunk import Chunk, Cursor, is_count
 from lazydata.order.gather import gathered
-from lazydata.order.stage import Lane, Stage, fits
+from lazydata.order.lane import Lane
+from lazydata.order.stage import Stage, fits
 from lazydata.rng import derive, permutation
 
-FIRST_WINDOW = 256
 SLICE = 512
-
-
-def window_size(window: int, limit: int) -> int:
-    """Windows start small, for a quick first batch, and grow by half: slowly enough to be filled in passing."""
-    steps = min(window, 64)
-    return min(limit, FIRST_WINDOW * 3**steps // 2**steps)
 
 
 @dataclass(frozen=True)
@@ -29,21 +23,23 @@ class Shuffle(Stage):
     input: Stage
     size: int
 
+    name = "shuffle"
+
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         start, window, taken = cursor or [None, 0, 0]
         key = derive(lane.key, "shuffle", lane.index)
-        tap = self.input.open(lane.asking(shuffled=True, key=derive(lane.key, "shuffled")), start)
+        batcher = self.input.open(lane.asking(shuffled=True, key=derive(lane.key, "shuffled")), start)
         while True:
-            before = tap.cursor
-            size = window_size(window, self.size)
-            if not (count := min(size, tap.fill(size))):
+            before = batcher.cursor
+            size = lane.order.window_size(window, self.size)
+            if not (count := min(size, batcher.fill(size))):
                 return
             with lane.timed("shuffle"):
-                slices = _permuted(tap.take(count), derive(key, window), before, tap.cursor, window, taken)
+                slices = _permuted(batcher.take(count), derive(key, window), before, batcher.cursor, window, taken)
             window, taken, total = window + 1, 0, len(slices)
             while slices:
                 # The next window fills as this one drains, so there is no pause between them and no second copy.
-                tap.fill(math.ceil(window_size(window, self.size) * (1 - len(slices) / total)))
+                batcher.fill(math.ceil(lane.order.window_size(window, self.size) * (1 - len(slices) / total)))
                 yield slices.popleft()
 
     def accepts(self, cursor: Cursor) -> bool:

@@ -1,4 +1,4 @@
-"""The global order of batches: slot `i` holds the next batch of lane `i mod lanes`, and readers share the slots."""
+"""The global order of batches: slot `i` holds the next batch of lane `i mod lanes`, and consumers share the slots."""
 
 import json
 import math
@@ -7,42 +7,43 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from lazydata.order.chunk import Chunk, Cursor, CursorAt
-from lazydata.order.stage import Lane, Stage
+from lazydata.order.lane import Lane
+from lazydata.order.stage import Stage
 
 
-class Seat(NamedTuple):
-    """A reader (a rank, or one worker of a rank) that takes the slots equal to `number` modulo `readers`."""
+class Consumer(NamedTuple):
+    """A rank, or one worker of a rank. It takes the slots equal to `number` modulo `total`."""
 
     number: int
-    readers: int
+    total: int
 
     @property
     def name(self) -> str:
-        return f"{self.number}/{self.readers}"
+        return f"{self.number}/{self.total}"
 
-    def lanes(self, count: int) -> range:
-        stride = math.gcd(count, self.readers)
-        return range(self.number % stride, count, stride)
+    def lanes(self, lane_count: int) -> range:
+        stride = math.gcd(lane_count, self.total)
+        return range(self.number % stride, lane_count, stride)
 
     def first_slot(self, start: int) -> int:
-        return start + (self.number - start) % self.readers
+        return start + (self.number - start) % self.total
 
 
-ALONE = Seat(0, 1)
+ALONE = Consumer(0, 1)
 
 
-def repeated_work(lanes: int, readers: int) -> str | None:
-    """A warning, if readers must build the batches of others in order to pass over them."""
-    if lanes % readers == 0:
+def repeated_work(lanes: int, consumers: int) -> str | None:
+    """A warning, if consumers must build the batches of others in order to pass over them."""
+    if lanes % consumers == 0:
         return None
     return (
-        f"{readers} readers (ranks x workers) share {lanes} lanes, so the work is repeated "
-        f"{readers // math.gcd(lanes, readers)} times; use a number of lanes that is a multiple of {readers}"
+        f"{consumers} processes (ranks x workers) share {lanes} lanes, so the work is repeated "
+        f"{consumers // math.gcd(lanes, consumers)} times; use a number of lanes that is a multiple of {consumers}"
     )
 
 
 @dataclass
-class Place:
+class LanePosition:
     """A lane stands `taken` items into the batch of `slot`. Its cursor is worked out only when someone asks."""
 
     slot: int
@@ -50,7 +51,7 @@ class Place:
     _cursor: Callable[[], Cursor] | str
 
     @classmethod
-    def of(cls, slot: int, taken: int, cursor: Cursor) -> "Place":
+    def of(cls, slot: int, taken: int, cursor: Cursor) -> "LanePosition":
         return cls(slot, taken, json.dumps(cursor))
 
     def cursor(self) -> Cursor:
@@ -62,84 +63,92 @@ class Place:
         return self._cursor
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Place.of, (self.slot, self.taken, self.cursor())
+        return LanePosition.of, (self.slot, self.taken, self.cursor())
 
 
 @dataclass
 class Position:
-    """How far a reader has got. With the seat `ALONE` it speaks for the whole job, and any reader can go on from it."""
+    """How far a consumer has got. That of `ALONE` speaks for the whole job, and any consumer can go on from it."""
 
-    places: list[Place]
+    places: list[LanePosition]
+    order: int
+    """The order version, which stays the same for a whole run."""
+    epoch: int = 0
+    """As given to `set_epoch`."""
     slot: int = 0
-    """The reader has passed all of its slots below this one. It moves in whole rounds of all readers."""
-    seat: Seat = ALONE
+    """The consumer has passed all of its slots below this one. It moves in whole rounds of all consumers."""
+    consumer: Consumer = ALONE
     step: int = 0
-    """Batches delivered since the reader took its seat."""
+    """Batches delivered since this consumer took over."""
     ended: bool = False
     repeats: dict[str, int] = field(default_factory=dict)
-    """Batches added by `tail="repeat"`, by seat."""
+    """Batches added by `tail="repeat"`, by consumer."""
     owed: int | None = None
-    """How many of those this reader still has to add, once that has been counted."""
+    """How many of those this consumer still has to add, once that has been counted."""
 
     @classmethod
-    def start(cls, lanes: int) -> "Position":
-        return cls([Place.of(lane, 0, None) for lane in range(lanes)])
+    def start(cls, lanes: int, order: int, epoch: int = 0) -> "Position":
+        return cls([LanePosition.of(lane, 0, None) for lane in range(lanes)], order, epoch)
 
-    def seated(self, seat: Seat) -> "Position":
-        """An independent copy for the reader at `seat`."""
+    def restarted(self, epoch: int) -> "Position":
+        """The start of `epoch`, with the same lanes and order version."""
+        return Position.start(len(self.places), self.order, epoch)
+
+    def of_consumer(self, consumer: Consumer) -> "Position":
+        """An independent copy for `consumer`."""
         copy = replace(self, places=list(self.places), repeats=dict(self.repeats))
-        return copy if seat == self.seat else replace(copy, seat=seat, step=0, owed=None)
+        return copy if consumer == self.consumer else replace(copy, consumer=consumer, step=0, owed=None)
 
     def of_worker(self, worker: int, workers: int) -> "Position":
         """A copy for one of the workers that take turns at this rank's slots, worker 0 beginning with the next."""
-        readers = self.seat.readers * workers
-        seat = Seat((self.seat.first_slot(self.slot) + worker * self.seat.readers) % readers, readers)
+        consumers = self.consumer.total * workers
+        consumer = Consumer((self.consumer.first_slot(self.slot) + worker * self.consumer.total) % consumers, consumers)
         owed = None if self.owed is None else len(range(worker, self.owed, workers))
-        return replace(self.seated(seat), step=self.step, owed=owed)
+        return replace(self.of_consumer(consumer), step=self.step, owed=owed)
 
     def slots(self, lanes: set[int]) -> Iterator[int]:
-        """The reader's coming slots in `lanes`. The caller removes lanes from the set as they run dry."""
-        slot = self.seat.first_slot(self.slot)
+        """The consumer's coming slots in `lanes`. The caller removes lanes from the set as they run dry."""
+        slot = self.consumer.first_slot(self.slot)
         floors = [place.slot for place in self.places]
         while lanes:
             lane = slot % len(floors)
             if lane in lanes and slot >= floors[lane]:
                 yield slot
-            slot += self.seat.readers
+            slot += self.consumer.total
 
     def deliver(self, slot: int, at: CursorAt, size: int, start: int, stop: int) -> None:
         """Move past items `start:stop` of the `size` that were read for `slot`."""
         lane = slot % len(self.places)
-        self.slot = slot - (slot - self.slot) % self.seat.readers
+        self.slot = slot - (slot - self.slot) % self.consumer.total
         if stop < size:
-            self.places[lane] = Place(slot, self.places[lane].taken + stop - start, lambda: at(stop))
+            self.places[lane] = LanePosition(slot, self.places[lane].taken + stop - start, lambda: at(stop))
         else:
-            self.places[lane] = Place(slot + len(self.places), 0, lambda: at(stop))
-            self.slot += self.seat.readers
+            self.places[lane] = LanePosition(slot + len(self.places), 0, lambda: at(stop))
+            self.slot += self.consumer.total
             self.step += 1
 
     def repeat(self) -> None:
         """Move past one batch added by `tail="repeat"`."""
-        self.repeats[self.seat.name] = self.repeats.get(self.seat.name, 0) + 1
+        self.repeats[self.consumer.name] = self.repeats.get(self.consumer.name, 0) + 1
         self.step += 1
         if self.owed:
             self.owed -= 1
 
 
-class LaneBatches:
+class SlotBatcher:
     """Cuts one lane into the batches of its slots."""
 
     def __init__(self, plan: Stage, lane: Lane, position: Position, batch_size: int) -> None:
         place = position.places[lane.index]
-        self._tap, self._lanes, self._batch_size = plan.open(lane, place.cursor()), lane.count, batch_size
+        self._batcher, self._lanes, self._batch_size = plan.open(lane, place.cursor()), lane.count, batch_size
         self._slot, self._taken = place.slot, place.taken % batch_size
         self.room = batch_size
 
     def batch(self, slot: int) -> Chunk | None:
-        """The batch of `slot`, passing over those of other readers before it. None once the lane is dry."""
+        """The batch of `slot`, passing over those of other consumers before it. None once the lane is dry."""
         while True:
             self.room = self._batch_size - self._taken
-            chunk = self._tap.take(self.room)
+            chunk = self._batcher.take(self.room)
             self._slot, self._taken = self._slot + self._lanes, 0
             if chunk is None or self._slot > slot:
                 return chunk
@@ -148,14 +157,14 @@ class LaneBatches:
 def slot_items(
     plan: Stage, lanes: Sequence[Lane], position: Position, batch_size: int
 ) -> Iterator[tuple[int, Lane, int, Chunk | None]]:
-    """The reader's coming slots in `lanes`: the slot, its lane, the items asked for and those that came.
+    """The consumer's coming slots in `lanes`: the slot, its lane, the items asked for and those that came.
 
     None comes once for each lane, at the slot where it runs dry.
     """
-    cutters = {lane.index: (lane, LaneBatches(plan, lane, position, batch_size)) for lane in lanes}
-    live = set(cutters)
+    batchers = {lane.index: (lane, SlotBatcher(plan, lane, position, batch_size)) for lane in lanes}
+    live = set(batchers)
     for slot in position.slots(live):
-        lane, cutter = cutters[slot % len(position.places)]
-        if (items := cutter.batch(slot)) is None:
+        lane, batcher = batchers[slot % len(position.places)]
+        if (items := batcher.batch(slot)) is None:
             live.remove(lane.index)
-        yield slot, lane, cutter.room, items
+        yield slot, lane, batcher.room, items

@@ -10,11 +10,11 @@ from typing import Any
 
 from lazydata.errors import LazyDataError
 from lazydata.order.chunk import is_count
-from lazydata.order.slots import ALONE, Place, Position, Seat
+from lazydata.order.slots import ALONE, Consumer, LanePosition, Position
 from lazydata.order.stage import Stage, fits
+from lazydata.order.versions import ORDERS, is_known
 
 STATE_VERSION = 1
-ORDER_VERSION = 1  # Covers the deal, block and group sizes, window ramp, mixing times and random numbers.
 STATE_FILE = "lazydata_state.json"  # Its name in a checkpoint folder.
 
 State = dict[str, Any]
@@ -22,30 +22,29 @@ State = dict[str, Any]
 _COUNTS = ("epoch", "batch_size", "slot", "step", "reader", "readers")
 
 
-def fingerprint(plan: Stage, **settings: Any) -> dict[str, Any]:
-    """Everything that decides the order, under flat names that a message can quote."""
+def fingerprint_of(plan: Stage, **settings: Any) -> dict[str, Any]:
+    """Everything that decides the order, under flat names that a message can quote. It is stored as "recipe"."""
     found = dict(settings)
     chains: dict[str, list[str]] = {}
     for path, stage in plan.walk():
-        kind = type(stage).__name__.lower().replace("read", "data")
         chain = chains.setdefault(path, [])
-        chain.append(kind)
-        label = kind if chain.count(kind) == 1 else f"{kind}{chain.count(kind)}"
+        chain.append(stage.name)
+        label = stage.name + (str(count) if (count := chain.count(stage.name)) > 1 else "")
         found |= {f"{path} {label}.{name}".lstrip(): value for name, value in stage.describe().items()}
     return found | {f"{path} stages".lstrip(): " > ".join(chain) for path, chain in chains.items()}
 
 
-def dump(position: Position, *, recipe: dict[str, Any], epoch: int, batch_size: int) -> State:
+def dump(position: Position, *, fingerprint: dict[str, Any], batch_size: int) -> State:
     # One parse for all lanes, since a state may be asked for at every batch.
     lanes = ",".join(f"[{place.slot},{place.taken},{place.cursor_json()}]" for place in position.places)
     state = {
         "version": STATE_VERSION,
-        "order": ORDER_VERSION,
-        "recipe": dict(recipe),
-        "epoch": epoch,
+        "order": position.order,
+        "recipe": dict(fingerprint),
+        "epoch": position.epoch,
         "batch_size": batch_size,
-        "reader": position.seat.number,
-        "readers": position.seat.readers,
+        "reader": position.consumer.number,
+        "readers": position.consumer.total,
         "slot": position.slot,
         "step": position.step,
         "ended": position.ended,
@@ -56,10 +55,10 @@ def dump(position: Position, *, recipe: dict[str, Any], epoch: int, batch_size: 
     return state | {"checksum": _checksum(state)}
 
 
-def restore(state: State, plan: Stage, *, recipe: dict[str, Any], batch_size: int) -> Position:
-    """The position in `state`, after checking that it belongs to this recipe."""
+def restore(state: State, plan: Stage, *, fingerprint: dict[str, Any], batch_size: int) -> Position:
+    """The position in `state`, after checking that it belongs to this plan."""
     check_shape(state)
-    check_recipe(state["recipe"], recipe)
+    check_fingerprint(state["recipe"], fingerprint)
     if not all(fits(plan, cursor) for _, _, cursor in state["lanes"]):
         raise _damaged("a cursor does not match the stream")
     if len(state["lanes"]) % state["readers"] and state["batch_size"] != batch_size:
@@ -67,9 +66,10 @@ def restore(state: State, plan: Stage, *, recipe: dict[str, Any], batch_size: in
             f"this state of one rank was saved with batch_size={state['batch_size']} on lanes that ranks shared; "
             "to change the batch size, load ld.merge_states([...]) of all ranks"
         )
-    places = [Place.of(*place) for place in state["lanes"]]
-    seat = Seat(state["reader"], state["readers"])
-    return Position(places, state["slot"], seat, state["step"], state["ended"], dict(state["repeats"]), state["owed"])
+    places = [LanePosition.of(*place) for place in state["lanes"]]
+    progress = {name: state[name] for name in ("order", "epoch", "slot", "step", "ended", "owed")}
+    consumer = Consumer(state["reader"], state["readers"])
+    return Position(places, consumer=consumer, repeats=dict(state["repeats"]), **progress)
 
 
 def read_state(path: Path) -> State:
@@ -93,8 +93,8 @@ def merge_states(states: Iterable[State]) -> State:
         check_shape(state)
     first = states[0]
     for state in states[1:]:
-        check_recipe(state["recipe"], first["recipe"])
-        for name in ("epoch", "batch_size", "readers"):
+        check_fingerprint(state["recipe"], first["recipe"])
+        for name in ("order", "epoch", "batch_size", "readers"):
             if state[name] != first[name]:
                 raise LazyDataError(f"the states come from different runs: {name} is {first[name]} and {state[name]}")
         if len(state["lanes"]) != len(first["lanes"]):
@@ -110,7 +110,7 @@ def merge_states(states: Iterable[State]) -> State:
     for state in states:
         repeats |= Counter(state["repeats"])
     lanes = [max(places, key=lambda place: place[:2]) for places in zip(*(s["lanes"] for s in states), strict=True)]
-    merged = first | {"reader": ALONE.number, "readers": ALONE.readers, "step": 0, "owed": None, "lanes": lanes}
+    merged = first | {"reader": ALONE.number, "readers": ALONE.total, "step": 0, "owed": None, "lanes": lanes}
     merged |= {"slot": _common_slot(states), "ended": all(s["ended"] for s in states), "repeats": dict(repeats)}
     return copy.deepcopy(merged) | {"checksum": _checksum(merged)}
 
@@ -140,10 +140,10 @@ def check_shape(state: State) -> None:
             "combine a list of states with ld.merge_states" if isinstance(state, list) else "pass loader.state_dict()"
         )
         raise LazyDataError(f"this is not the state of a lazydata loader; {hint}")
-    if (state["version"], state["order"]) != (STATE_VERSION, ORDER_VERSION):
+    if state["version"] != STATE_VERSION or not is_known(state["order"]):
         raise LazyDataError(
             f"the state has version {state['version']!r} and order version {state['order']!r}, but this release reads "
-            f"{STATE_VERSION} and {ORDER_VERSION}; upgrade lazydata"
+            f"{STATE_VERSION} and up to {max(ORDERS)}; upgrade lazydata"
         )
     lanes, repeats = state.get("lanes"), state.get("repeats")
     sound = {name: is_count(state.get(name)) for name in _COUNTS} | {
@@ -178,7 +178,7 @@ def _damaged(reason: str) -> LazyDataError:
     return LazyDataError(f"the state is damaged: {reason}; use an earlier checkpoint")
 
 
-def check_recipe(
+def check_fingerprint(
     saved: Mapping[str, Any], current: Mapping[str, Any], what: str = "the state", otherwise: str = "start without it"
 ) -> None:
     changes = [

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from lazydata.errors import LazyDataError, RowError
 from lazydata.order.chunk import KEY, Chunk, Cursor, CursorAt
+from lazydata.order.lane import Lane, counts_under
 from lazydata.order.read import sources_of
-from lazydata.order.stage import Lane, Subdividing, counts_under, subpath
+from lazydata.order.stage import Subdividing, subpath
 from lazydata.rng import draws
 
 
@@ -27,8 +28,6 @@ class Made(NamedTuple):
 @dataclass(frozen=True)
 class Transform(Subdividing):
     """Cursor: `[the input's cursor at a row or group, items taken of those made from it]`."""
-
-    name: ClassVar[str]
 
     @property
     def group(self) -> int | None:
@@ -51,7 +50,7 @@ class Transform(Subdividing):
         barren_since = None
         upstream = lane.asking(columns=self.needs(lane.columns), required=self.requires(lane.required))
         for rows in self._rows(upstream, start):
-            lane.run.check()
+            lane.runtime.check()
             with lane.timed(self.name):
                 items = self._items(rows, lane)
             del rows  # A paused lane would keep their text.
@@ -68,7 +67,7 @@ class Transform(Subdividing):
         return iter(partial(self.input.open(lane, cursor).take, self.group), None)
 
     def _items(self, rows: Chunk, lane: Lane) -> Chunk:
-        with lane.run.blaming(rows, f".{self.name}"):
+        with lane.runtime.blaming(rows, f".{self.name}"):
             data, parents = self.apply(rows, lane)
         siblings = np.arange(len(parents)) - parents.searchsorted(parents)
         origins = rows.origins[parents]
@@ -84,7 +83,7 @@ class Transform(Subdividing):
         if since is None or (not since[1] and epoch != since[0]):
             return epoch, since is not None
         if epoch > since[0] + 2 * lane.count:
-            names = ", ".join(f"'{lane.run.label(subpath(lane.path, path))}'" for path in sources_of(self))
+            names = ", ".join(f"'{lane.runtime.label(subpath(lane.path, path))}'" for path in sources_of(self))
             dropped = counts_under("dropped.", +lane.counts)
             raise LazyDataError(
                 f"nothing is left of source {names} after .{self.name} (dropped so far: {dropped}); "

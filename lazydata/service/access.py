@@ -14,7 +14,7 @@ class Refused(LazyDataError):
     """The caller has no valid token."""
 
 
-class Gate:
+class Authenticator:
     """Open only on loopback, and only while there is no shared token and none was ever issued."""
 
     def __init__(self, host: str, shared_token: str | None, ledger: Ledger) -> None:

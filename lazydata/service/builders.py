@@ -6,9 +6,10 @@ import threading
 from collections.abc import Callable
 
 from lazydata.errors import Closed, LazyDataError
-from lazydata.feed.job import Job
+from lazydata.order.batcher import Batcher
 from lazydata.order.chunk import Chunk, Cursor
-from lazydata.order.stage import Lane, Run, Stage, Tap
+from lazydata.order.lane import Lane, Runtime
+from lazydata.order.stage import Stage
 from lazydata.service.ledger import LaneRecord
 
 _IDLE_BUILDERS = 8  # Lanes with no holder whose shuffle windows are kept for the next.
@@ -20,7 +21,7 @@ class Builder:
     def __init__(self, plan: Stage, lane: Lane) -> None:
         self._plan, self._lane = plan, lane
         self._lock = threading.Lock()
-        self._tap: Tap | None = None
+        self._batcher: Batcher | None = None
         self._offset = self._fence = 0
         self._cursors: dict[int, Callable[[], Cursor]] = {}  # At the end of each batch not yet acknowledged.
 
@@ -43,12 +44,14 @@ class Builder:
     def _known(self, record: LaneRecord, offset: int) -> Callable[[], Cursor] | None:
         return self._cursors.get(offset) if self._fence == record.fence else None
 
-    def _seek(self, record: LaneRecord, offset: int) -> Tap:
+    def _seek(self, record: LaneRecord, offset: int) -> Batcher:
         if record.fence < self._fence:
             raise LazyDataError("the lease has passed to another peer")
         is_new = record.fence != self._fence
-        if self._tap is None or not record.acknowledged <= self._offset <= (record.acknowledged if is_new else offset):
-            self._tap = self._plan.open(self._lane, json.loads(record.cursor))
+        if self._batcher is None or not record.acknowledged <= self._offset <= (
+            record.acknowledged if is_new else offset
+        ):
+            self._batcher = self._plan.open(self._lane, json.loads(record.cursor))
             self._offset, self._cursors = record.acknowledged, {}
         self._cursors = {end: cursor for end, cursor in self._cursors.items() if end > record.acknowledged}
         self._fence = record.fence
@@ -56,35 +59,33 @@ class Builder:
             pass
         if self._offset != offset:
             raise LazyDataError(f"no batch of lane {record.lane} ends at offset {offset}")
-        return self._tap
+        return self._batcher
 
     def _take(self, record: LaneRecord) -> Chunk | None:
-        tap, self._tap = self._tap, None  # A stage that has raised would look like one that has ended.
-        assert tap is not None
+        batcher, self._batcher = self._batcher, None  # A stage that has raised would look like one that has ended.
+        assert batcher is not None
         try:
-            chunk = tap.take(record.batch_size)
+            chunk = batcher.take(record.batch_size)
         except LazyDataError as error:
             if not isinstance(error, Closed):
                 logging.getLogger("lazydata").warning("lazydata: lane %d failed: %r", record.lane, str(error))
             raise
         if chunk is not None:
             self._offset += len(chunk)
-            self._cursors[self._offset] = tap.cursor
-        self._tap = tap
+            self._cursors[self._offset] = batcher.cursor
+        self._batcher = batcher
         return chunk
 
 
 class Builders:
-    def __init__(self, job: Job, run: Run, lanes: int) -> None:
-        self._job, self._run, self._lanes = job, run, lanes
+    def __init__(self, plan: Stage, runtime: Runtime) -> None:
+        self._plan, self._runtime = plan, runtime
         self._lock = threading.Lock()
         self._builders: dict[int, Builder] = {}  # Least recently used first.
 
     def of(self, lane: int) -> Builder:
-        job = self._job
         with self._lock:
-            builder = self._builders.pop(lane, None)
-            builder = builder or Builder(job.plan, Lane(self._run, lane, self._lanes, job.key(0), job.epochs))
+            builder = self._builders.pop(lane, None) or Builder(self._plan, self._runtime.lane(lane))
             self._builders[lane] = builder
             return builder
 

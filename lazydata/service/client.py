@@ -3,18 +3,20 @@
 import os
 import socket
 import time
-from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, NoReturn
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from lazydata.errors import Closed, LazyDataError, whole_number
 from lazydata.feed.device import checked_device
+from lazydata.feed.iterator import CLOSED
 from lazydata.feed.stats import Stats
 from lazydata.service.channel import Channel, Endpoint
-from lazydata.service.tenant import Tenant
-from lazydata.service.visit import Visit
+from lazydata.service.lease_client import LeaseClient
+from lazydata.service.lease_producer import LeaseProducer
 from lazydata.service.wire import MAX_FETCH_ITEMS, MAX_LEASES
 from lazydata.sources.base.policy import check_patience
 
@@ -77,8 +79,8 @@ class RemoteLoader(IterableDataset):
 
     def __init__(self, options: _Options) -> None:
         self._options = options
-        self._visit: Visit | None = None
-        self._stats: Stats | None = None
+        self._producer: LeaseProducer | None = None
+        self._stats = Stats({})
         self._info: dict[str, Any] = {}
         self._closes = 0
 
@@ -86,25 +88,24 @@ class RemoteLoader(IterableDataset):
         options = self._options
         return f"<Loader connect({options.endpoint.address!r}, {options.batch_size}, name={options.name!r})>"
 
-    def __iter__(self) -> "_Iterator":
-        return _Iterator(self)
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self._next, repeat(self._closes))
 
     def acknowledge(self) -> None:
         """Record that every batch delivered so far has been trained on. Returns once the server has stored that."""
-        if self._visit is not None:
-            self._visit.tenant.acknowledge()
-            self._visit.tenant.report()
+        if self._producer is not None:
+            self._producer.client.acknowledge()
+            self._producer.client.report()
 
     def stats(self) -> dict[str, Any]:
         """As for a local loader, with `leases` granted and lost. Rows and drops count only if this peer reads."""
-        running, stats = self._running_counts(), self._stats or Stats({})
-        leases = {name: (stats.counts + running)[f"leases.{name}"] for name in ("granted", "lost")}
-        return self._info | stats.report(running) | {"leases": leases}
+        leases = {name: self._stats.counts()[f"leases.{name}"] for name in ("granted", "lost")}
+        return self._info | self._stats.report() | {"leases": leases}
 
     def close(self) -> None:
         """Give the lanes back and end every thread. A new `iter()` connects again."""
         self._closes += 1
-        self._leave()
+        self._disconnect()
 
     def state_dict(self) -> NoReturn:
         raise LazyDataError("the server's ledger holds the position, so there is no state to save; just connect again")
@@ -118,68 +119,46 @@ class RemoteLoader(IterableDataset):
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteLoader, (self._options,)
 
-    def _next(self) -> dict[str, Any]:
+    def _next(self, closes: int) -> dict[str, Any]:
+        """The next batch for an iterator that was made when the loader had been closed `closes` times."""
+        if closes != self._closes:
+            raise Closed(CLOSED)
         asked = time.perf_counter()
         try:
-            visit = self._visit or self._arrive()
+            producer = self._producer = self._producer or self._connect()
             if self._options.automatic:
-                visit.tenant.acknowledge()
-            arrival = visit.take()
+                producer.client.acknowledge()
+            batch = producer.take()
         except Exception:
-            self._leave()
+            self._disconnect()
             raise
-        if arrival is None:
-            if not visit.tenant.owes_acknowledgement:
-                self._leave()
+        if batch is None:
+            if not producer.client.owes_acknowledgement:
+                self._disconnect()
             raise StopIteration
-        assert self._stats is not None
         self._stats.waited_since(asked)
-        self._stats.add(arrival.sources, arrival.tokens)
-        self._stats.counts["batches"] += 1
-        return arrival.values
+        self._stats.add(batch, 0, len(batch.sources))
+        return batch.values
 
-    def _arrive(self) -> Visit:
+    def _connect(self) -> LeaseProducer:
         options = self._options
         if get_worker_info() is not None:
             raise LazyDataError(
                 "a DataLoader worker would acknowledge batches before they are trained on; use num_workers=0"
             )
-        tenant = Tenant(Channel(options.endpoint, options.patience), options.name, options.batch_size)
+        client = LeaseClient(Channel(options.endpoint, options.patience), options.name, options.batch_size)
+        if self._stats.labels != client.hello.labels:
+            self._stats = Stats(client.hello.labels)
+        self._info = client.hello.info
         try:
-            self._visit = Visit(
-                tenant, options.batch_size, lanes=options.lanes, wait=options.wait, device=options.device
+            return LeaseProducer(
+                client, options.batch_size, self._stats, lanes=options.lanes, wait=options.wait, device=options.device
             )
         except BaseException:
-            tenant.leave()
+            client.leave()
             raise
-        if self._stats is None or self._stats.labels != tenant.hello.labels:
-            self._stats = Stats(tenant.hello.labels)
-        self._info = tenant.hello.info
-        return self._visit
 
-    def _leave(self) -> None:
-        running, visit, self._visit = self._running_counts(), self._visit, None
-        if visit is not None and self._stats is not None:
-            visit.close()
-            self._stats.counts.update(running)
-            self._stats.pause()
-
-    def _running_counts(self) -> Counter[str]:
-        if (visit := self._visit) is None:
-            return Counter()
-        return visit.origin.counts() + Counter(
-            {"leases.granted": visit.tenant.granted, "leases.lost": visit.tenant.lost}
-        )
-
-
-class _Iterator:
-    def __init__(self, loader: RemoteLoader) -> None:
-        self._loader, self._closes = loader, loader._closes
-
-    def __iter__(self) -> "_Iterator":
-        return self
-
-    def __next__(self) -> dict[str, Any]:
-        if self._closes != self._loader._closes:
-            raise Closed("the loader was closed; call iter() on it to go on")
-        return self._loader._next()
+    def _disconnect(self) -> None:
+        producer, self._producer = self._producer, None
+        if producer is not None:
+            producer.close()

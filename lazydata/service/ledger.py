@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from lazydata.errors import LazyDataError
-from lazydata.order.state import ORDER_VERSION, check_recipe
+from lazydata.order.state import check_fingerprint
+from lazydata.order.versions import NEWEST_ORDER, is_known
 
 LEDGER_VERSION = 1
+ORDER_KEY = "order version"
 _APPLICATION_ID = 0x4C5A4454
 
 _SCHEMA = f"""
@@ -80,13 +82,22 @@ class Ledger:
     def has_run(self) -> bool:
         return bool(self._query("SELECT id FROM run"))
 
-    def adopt(self, recipe: dict[str, Any]) -> str:
+    @property
+    def order(self) -> int:
+        """The order version of the recorded run, or of a new one."""
+        runs = self._query("SELECT recipe FROM run")
+        if not is_known(order := json.loads(runs[0][0]).get(ORDER_KEY) if runs else NEWEST_ORDER):
+            raise LazyDataError(f"the ledger {self._path} has order version {order!r}; upgrade lazydata to open it")
+        return order
+
+    def adopt(self, fingerprint: dict[str, Any]) -> str:
         """Record the run, or check that it is the recorded one. Returns its id."""
-        recipe = recipe | {"order version": ORDER_VERSION}
+        fingerprint = fingerprint | {ORDER_KEY: self.order}
         if not self.has_run:
-            self._query("INSERT INTO run VALUES (?, ?)", secrets.token_hex(8), json.dumps(recipe))
+            self._query("INSERT INTO run VALUES (?, ?)", secrets.token_hex(8), json.dumps(fingerprint))
         [(run, saved)] = self._query("SELECT id, recipe FROM run")
-        check_recipe(json.loads(saved), recipe, f"the ledger {self._path}", "delete it or pass --ledger to start anew")
+        remedy = "delete it or pass --ledger to start anew"
+        check_fingerprint(json.loads(saved), fingerprint, f"the ledger {self._path}", remedy)
         return run
 
     def lanes(self, count: int) -> list[LaneRecord]:

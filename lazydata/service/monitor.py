@@ -10,8 +10,8 @@ from socketserver import ThreadingTCPServer
 from typing import Any
 
 from lazydata.errors import LazyDataError
-from lazydata.service.access import Gate, Refused, url_host
-from lazydata.service.desk import Desk
+from lazydata.service.access import Authenticator, Refused, url_host
+from lazydata.service.handler import CallHandler
 
 _LABEL_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 
@@ -34,7 +34,7 @@ def metrics(status: dict[str, Any]) -> str:
 
 
 @contextmanager
-def monitoring(host: str, port: int, desk: Desk, gate: Gate) -> Iterator[str]:
+def monitoring(host: str, port: int, handler: CallHandler, authenticator: Authenticator) -> Iterator[str]:
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
 
@@ -49,8 +49,8 @@ def monitoring(host: str, port: int, desk: Desk, gate: Gate) -> Iterator[str]:
             if self.path != "/metrics":
                 return (200, "ok\n") if self.path == "/healthz" else (404, "try /healthz or /metrics\n")
             try:
-                gate.admit(self.headers["Authorization"])
-                return 200, metrics(desk.status())
+                authenticator.admit(self.headers["Authorization"])
+                return 200, metrics(handler.status())
             except LazyDataError as error:
                 return 401 if isinstance(error, Refused) else 503, f"{error}\n"
 

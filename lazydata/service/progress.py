@@ -24,13 +24,13 @@ def source_cursors(
 
 def epochs_covered(cursor: list[int], shuffled: bool, reader: Reader, lane: int, lanes: int) -> float:
     """The epochs of a source that a lane has been through. The fraction takes every file to be like the first."""
-    epoch, pool, piece, taken = cursor
+    epoch, pool, part, taken = cursor
     deal = Deal(reader.file_count, lane, lanes, epoch, 0 if shuffled else None)
     pools = deal.pools()
     if pool >= len(pools):
         return epoch
     sizes = reader.blocks(0)
-    pieces = deal.pieces({0: sizes})
-    rows = (pieces[0].stop or sizes[pieces[0].block] or 0) - pieces[0].start if pieces else 0
-    files = (piece + (min(taken / rows, 1) if rows > 0 else 0)) / max(len(pieces), 1)
+    parts = deal.parts({0: sizes})
+    rows = (parts[0].stop or sizes[parts[0].block] or 0) - parts[0].start if parts else 0
+    files = (part + (min(taken / rows, 1) if rows > 0 else 0)) / max(len(parts), 1)
     return epoch + (sum(map(len, pools[:pool])) + min(files, len(pools[pool]))) / sum(map(len, pools))

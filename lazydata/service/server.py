@@ -15,8 +15,8 @@ from pyarrow import flight
 
 from lazydata.errors import Closed, LazyDataError
 from lazydata.service import wire
-from lazydata.service.access import Gate, Refused, url_host
-from lazydata.service.desk import Desk, Settings
+from lazydata.service.access import Authenticator, Refused, url_host
+from lazydata.service.handler import CallHandler, Settings
 from lazydata.service.ledger import Ledger
 from lazydata.service.monitor import monitoring
 
@@ -30,29 +30,33 @@ class _Caller(flight.ServerMiddleware):
 
 
 class _Admission(flight.ServerMiddlewareFactory):
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, authenticator: Authenticator) -> None:
+        self._authenticator = authenticator
 
     def start_call(self, info: Any, headers: dict[str, list[str]]) -> _Caller:
         try:
-            return _Caller(self._gate.admit(next(iter(headers.get("authorization", ())), None)))
+            return _Caller(self._authenticator.admit(next(iter(headers.get("authorization", ())), None)))
         except Refused as refusal:
             raise flight.FlightUnauthenticatedError(str(refusal)) from None
 
 
 class _Server(flight.FlightServerBase):
-    def __init__(self, location: str, desk: Desk, gate: Gate, tls: tuple[bytes, bytes] | None) -> None:
-        self._desk = desk
-        super().__init__(location, middleware={"caller": _Admission(gate)}, tls_certificates=[tls] if tls else None)
+    def __init__(
+        self, location: str, handler: CallHandler, authenticator: Authenticator, tls: tuple[bytes, bytes] | None
+    ) -> None:
+        self._handler = handler
+        super().__init__(
+            location, middleware={"caller": _Admission(authenticator)}, tls_certificates=[tls] if tls else None
+        )
 
     def do_action(self, context: Any, action: Any) -> list[Any]:
         try:
             if action.body.size > wire.MAX_MESSAGE_BYTES:
                 raise LazyDataError(f"a message may have at most {wire.MAX_MESSAGE_BYTES:,} bytes")
-            reply, parcels = self._answer(
+            reply, batches = self._answer(
                 action.type, action.body.to_pybytes(), context.get_middleware("caller").account
             )
-            return [reply.model_dump_json().encode(), *(parcel.encode() for parcel in parcels)]
+            return [reply.model_dump_json().encode(), *(items.encode() for items in batches)]
         except Closed:
             raise flight.FlightUnavailableError("the server is stopping") from None
         except pydantic.ValidationError as error:
@@ -64,18 +68,18 @@ class _Server(flight.FlightServerBase):
             problem = "an internal error; see the server's log"
         return [json.dumps({"error": problem}).encode()]
 
-    def _answer(self, verb: str, body: bytes, account: str | None) -> tuple[pydantic.BaseModel, list[wire.Parcel]]:
+    def _answer(self, verb: str, body: bytes, account: str | None) -> tuple[pydantic.BaseModel, list[wire.Items]]:
         match verb:
             case "hello":
-                return self._desk.hello, []
+                return self._handler.hello, []
             case "acquire":
-                return self._desk.acquire(wire.Acquire.model_validate_json(body), account), []
+                return self._handler.acquire(wire.Acquire.model_validate_json(body), account), []
             case "heartbeat":
-                return self._desk.heartbeat(wire.Heartbeat.model_validate_json(body)), []
+                return self._handler.heartbeat(wire.Heartbeat.model_validate_json(body)), []
             case "fetch":
-                return self._desk.fetch(wire.Fetch.model_validate_json(body))
+                return self._handler.fetch(wire.Fetch.model_validate_json(body))
             case "status":
-                return wire.Status(self._desk.status()), []
+                return wire.Status(self._handler.status()), []
         raise LazyDataError(f"the server does not know this call; {wire.SAME_RELEASE}")
 
 
@@ -98,21 +102,21 @@ def serving(
             stack.enter_context(filelock.FileLock(f"{ledger_path.resolve()}.lock", blocking=False))
         except filelock.Timeout:
             raise LazyDataError(f"another server is using the ledger {ledger_path}; stop it first") from None
-        gate, desk = Gate(host, token, ledger), Desk(recipe, ledger, settings)
-        stack.callback(desk.close)
+        authenticator, handler = Authenticator(host, token, ledger), CallHandler(recipe, ledger, settings)
+        stack.callback(handler.close)
         place = f"{'grpc+tls' if tls else 'grpc'}://{url_host(host)}"
         try:
-            server = _Server(f"{place}:{port}", desk, gate, tls)
+            server = _Server(f"{place}:{port}", handler, authenticator, tls)
         except pa.ArrowException as error:
             remedy = "choose a free port with --port" + ", and a matching PEM certificate and key" * bool(tls)
             raise LazyDataError(f"cannot listen on {place}:{port}, which may be in use; {remedy}") from error
-        stack.callback(_stop, server, desk)
-        web = None if http_port is None else stack.enter_context(monitoring(host, http_port, desk, gate))
+        stack.callback(_stop, server, handler)
+        web = None if http_port is None else stack.enter_context(monitoring(host, http_port, handler, authenticator))
         yield f"{place}:{server.port}", web
 
 
-def _stop(server: _Server, desk: Desk) -> None:
-    desk.close()  # Ends the calls that wait for a read.
+def _stop(server: _Server, handler: CallHandler) -> None:
+    handler.close()  # Ends the calls that wait for a read.
     # Flight waits for every call, and one from a frozen peer never ends.
     shutdown = threading.Thread(target=server.shutdown, daemon=True)
     shutdown.start()

@@ -45,6 +45,7 @@ class Hello(Message):
     info: dict[str, Any]
     recipe: dict[str, Any] | None
     fingerprint: dict[str, Any] | None
+    order: int = 1
 
 
 class _FromPeer(Message):
@@ -103,7 +104,7 @@ class Fetched(Message):
 Status = RootModel[dict[str, Any]]
 
 
-class Parcel(NamedTuple):
+class Items(NamedTuple):
     """The items of one batch, not yet padded or masked."""
 
     data: pa.RecordBatch
@@ -111,7 +112,7 @@ class Parcel(NamedTuple):
     sources: NDArray[np.intp]
 
     @classmethod
-    def of(cls, chunk: Chunk) -> "Parcel":
+    def of(cls, chunk: Chunk) -> "Items":
         return cls(chunk.data, chunk.keys, chunk.sources)
 
     def encode(self) -> pa.Buffer:
@@ -122,7 +123,7 @@ class Parcel(NamedTuple):
         return sink.getvalue()
 
     @classmethod
-    def decode(cls, encoded: pa.Buffer) -> "Parcel":
+    def decode(cls, encoded: pa.Buffer) -> "Items":
         data, origins = pa.ipc.open_stream(encoded).read_next_batch_with_custom_metadata()
         data.validate(full=True)  # Kernels trust the offsets.
         return cls(data, np.frombuffer(origins["keys"], "<u8"), np.frombuffer(origins["sources"], "<i8"))

@@ -39,8 +39,8 @@ def _fill_rows(
                 loose_room -= loose[example]
                 _reinsert(order, place, placed, example)
                 placed += 1
-        for seat in range(bounds[rows] + 1, placed):
-            member, best, best_gain = order[seat], -1, 0
+        for held in range(bounds[rows] + 1, placed):
+            member, best, best_gain = order[held], -1, 0
             for place in range(placed, count):
                 if best_gain == room:
                     break
@@ -48,9 +48,9 @@ def _fill_rows(
                 if best_gain < gain <= room and loose[order[place]] - loose[member] <= loose_room:
                     best, best_gain = place, gain
             if best >= 0:
-                order[seat] = order[best]
+                order[held] = order[best]
                 room -= best_gain
-                loose_room -= loose[order[seat]] - loose[member]
+                loose_room -= loose[order[held]] - loose[member]
                 earlier = 0
                 for place in range(placed, count):
                     earlier += place != best and order[place] < member

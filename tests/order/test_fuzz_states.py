@@ -8,9 +8,8 @@ import pytest
 
 import lazydata as ld
 from corpus import stored, take, write_rows
-from lazydata.order.read import sources_of
-from lazydata.order.stage import Lane, Run, fits
-from lazydata.sources.base.session import Session
+from lazydata.order.slots import ALONE
+from lazydata.order.stage import fits
 from toy import toy_tokenizer
 
 ODD = [None, True, -1, 0, 1, 7, 2**31, 2**48 - 1, 2**63, 1.5, "", "1", [], [0], {}, [[[[]]]]]
@@ -59,9 +58,9 @@ def test_any_well_formed_cursor_can_be_read_from(stream):
     loader, rng, plan, tried = stream.batches(3, lanes=1), random.Random(0), stream._plan, 0
     take(loader, 15)
     cursor = loader.state_dict()["lanes"][0][2]
-    with closing(Run(sources_of(plan), Session())) as run:
+    with closing(loader._job.open(loader._job.start(ALONE))) as runtime:
         for _ in range(1000):
             if fits(plan, altered := mutated(cursor, rng)):
                 tried += 1
-                assert len(plan.open(Lane(run, 0, 1, key=0, epochs=None), altered).take(30)) == 30, altered
+                assert len(plan.open(runtime.lane(0), altered).take(30)) == 30, altered
     assert tried > 60

@@ -14,8 +14,8 @@ import lazydata as ld
 from corpus import ids, take
 from lazydata.cli.service import tokens
 from lazydata.service import server, wire
-from lazydata.service.access import Gate
-from lazydata.service.desk import Settings
+from lazydata.service.access import Authenticator
+from lazydata.service.handler import Settings
 from lazydata.service.ledger import Ledger
 from servers import RawPeer, in_process, rows_recipe, status_of
 
@@ -77,12 +77,12 @@ def test_other_addresses_need_a_token(tmp_path, monkeypatch, host):
     ):
         pass
     with closing(Ledger(tmp_path / "l")) as ledger:
-        assert Gate(host, "secret", ledger).admit("Bearer secret") is None
+        assert Authenticator(host, "secret", ledger).admit("Bearer secret") is None
 
 
 def test_a_shared_token_that_no_peer_could_send_is_refused(tmp_path):
     with closing(Ledger(tmp_path / "l")) as ledger, pytest.raises(ld.LazyDataError, match="no spaces"):
-        Gate("127.0.0.1", "secret\n", ledger)
+        Authenticator("127.0.0.1", "secret\n", ledger)
 
 
 def test_tls(tmp_path):

@@ -94,7 +94,7 @@ def recipe(tmp_path, monkeypatch):
     """A local recipe that both sides take for one on the Hub."""
     recipe = rows_recipe(tmp_path, [60, 60], "task: {name: sop, tokenizer: tokenizer}\nshuffle: 20", documents=True)
     toy_tokenizer().save_pretrained(tmp_path / "tokenizer")
-    monkeypatch.setattr("lazydata.service.desk.portable", lambda path: {"path": str(path)})
+    monkeypatch.setattr("lazydata.service.handler.portable", lambda path: {"path": str(path)})
     monkeypatch.setattr("lazydata.recipe.from_portable", lambda fields: ld.load(fields["path"]))
     return recipe
 

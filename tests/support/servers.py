@@ -13,7 +13,7 @@ from pyarrow import flight
 from corpus import write_rows
 from launch import environment, free_port
 from lazydata.service.channel import Channel, Endpoint
-from lazydata.service.desk import Settings
+from lazydata.service.handler import Settings
 from lazydata.service.server import serving
 from lazydata.service.wire import Status
 

@@ -9,21 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from lazydata.errors import LazyDataError
-from lazydata.feed.job import Job
 from lazydata.forms import forms_of
+from lazydata.job import Job
 from lazydata.order.chunk import Cursor
-from lazydata.order.read import sources_of
-from lazydata.order.stage import Lane, Run, fits
+from lazydata.order.slots import ALONE
+from lazydata.order.stage import fits
 from lazydata.recipe import load, portable
 from lazydata.service import wire
 from lazydata.service.builders import Builders
 from lazydata.service.leases import Leases, check_lead
 from lazydata.service.ledger import LaneRecord, Ledger, digest
 from lazydata.service.progress import epochs_covered, source_cursors
-from lazydata.sources.base.session import Session
 from lazydata.sources.formats.damage import Damage
 
-_EXPECTED_READERS = 16
+_EXPECTED_PEERS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,20 +37,20 @@ class Settings:
     turn_seconds: float = 600
 
 
-class Desk:
+class CallHandler:
     """Thread-safe. `account` is the name on the caller's own token, if it has one."""
 
     def __init__(self, recipe: str | os.PathLike[str], ledger: Ledger, settings: Settings) -> None:
         handed_out = portable(Path(recipe)) if settings.peers_read else None
-        self._job = job = Job(load(recipe)._plan, 1, settings.seed, settings.epochs)
+        plan = load(recipe)._plan
+        self._job = job = Job(plan, 1, settings.seed, settings.epochs, lanes=settings.lanes, order=ledger.order)
         self._settings = settings
         job.prepare()
-        sources = sources_of(job.plan)
         if not (settings.peers_read or ledger.has_run):
             _try_first_item(job)
         self.hello = wire.Hello(
             protocol=wire.PROTOCOL,
-            run=ledger.adopt(job.recipe | {"lanes": settings.lanes}),
+            run=ledger.adopt(job.fingerprint | {"lanes": settings.lanes}),
             lease_seconds=settings.lease_seconds,
             turn_items=settings.turn_items,
             turn_seconds=settings.turn_seconds,
@@ -62,16 +61,17 @@ class Desk:
             forms=[(layout.to_json() if layout else None, task) for layout, task in forms_of(job.plan)],
             info=job.info(),
             recipe=handed_out,
-            fingerprint=handed_out and job.recipe,
+            fingerprint=handed_out and job.fingerprint,
+            order=job.order,
         )
-        self._run = Run(sources, Session(open_blocks=min(settings.lanes, _EXPECTED_READERS) * len(sources)))
-        self._builders = Builders(job, self._run, settings.lanes)
+        self._runtime = job.open(job.start(ALONE), active_lanes=min(settings.lanes, _EXPECTED_PEERS))
+        self._builders = Builders(job.plan, self._runtime)
         self._leases = Leases(
             ledger, settings.lanes, lease_seconds=settings.lease_seconds, stall_seconds=settings.stall_seconds
         )
 
     def close(self) -> None:
-        self._run.close()
+        self._runtime.close()
 
     def acquire(self, request: wire.Acquire, account: str | None) -> wire.Grant:
         holder = self._holder(request)
@@ -90,7 +90,7 @@ class Desk:
         ]
         return wire.Renewal(lost=[index for index, is_kept in enumerate(kept) if not is_kept])
 
-    def fetch(self, request: wire.Fetch) -> tuple[wire.Fetched, list[wire.Parcel]]:
+    def fetch(self, request: wire.Fetch) -> tuple[wire.Fetched, list[wire.Items]]:
         if self._settings.peers_read:
             raise LazyDataError("this server hands out its recipe and builds nothing")
         if (record := self._leases.renew(request.lane, request.fence, self._holder(request))) is None:
@@ -104,7 +104,7 @@ class Desk:
         if not self._leases.note_sent(record, request.offset + sum(map(len, chunks))):
             return wire.Fetched(outcome="lost"), []
         outcome = wire.Fetched(outcome="more" if len(chunks) == request.batches else "dry")
-        return outcome, [wire.Parcel.of(chunk) for chunk in chunks]
+        return outcome, [wire.Items.of(chunk) for chunk in chunks]
 
     def status(self) -> dict[str, Any]:
         records, rates = self._leases.snapshot()
@@ -136,8 +136,10 @@ class Desk:
                 if record.finished or not any(cursor):
                     epochs = float((self._job.epochs or 0) if record.finished else 0)
                 else:
-                    epochs = epochs_covered(cursor, shuffled, self._run.reader(path, None), record.lane, len(records))
-                covered[self._run.label(path)].append(epochs)
+                    epochs = epochs_covered(
+                        cursor, shuffled, self._runtime.reader(path, None), record.lane, len(records)
+                    )
+                covered[self._runtime.label(path)].append(epochs)
         return {name: {"epochs": sum(own) / len(own), "slowest_lane": min(own)} for name, own in covered.items()}
 
     def _holder(self, request: wire.Acquire | wire.Heartbeat | wire.Fetch) -> str:
@@ -179,8 +181,8 @@ def _try_first_item(job: Job) -> None:
 
     A damaged file is left to the lane that meets it.
     """
-    with closing(Session()) as session, suppress(Damage):
-        job.plan.open(Lane(Run(sources_of(job.plan), session), 0, 1, job.key(0), epochs=1), None).take(1)
+    with closing(job.open(job.start(ALONE), active_lanes=1)) as runtime, suppress(Damage):
+        job.plan.open(runtime.sample_lane(""), None).take(1)
 
 
 def _largest(cursor: Cursor) -> int:

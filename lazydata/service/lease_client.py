@@ -38,7 +38,7 @@ def _now() -> tuple[float, float]:
     return time.monotonic(), time.time()
 
 
-class Tenant:
+class LeaseClient:
     def __init__(self, channel: Channel, name: str, batch_size: int) -> None:
         self.channel, self._name, self._batch_size = channel, name, batch_size
         self.hello, _ = channel.call("hello", None, wire.Hello)

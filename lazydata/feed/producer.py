@@ -1,27 +1,53 @@
-"""The hand-off thread: a `BackgroundGenerator` that can be closed and that forwards every exception."""
+"""The threads that make batches ahead of the training loop, for a local loader and for the service's client."""
 
 import os
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from queue import Empty
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from prefetch_generator import BackgroundGenerator
 
 from lazydata.errors import LazyDataError
 
 _Item = TypeVar("_Item")
+_Actions = Sequence[Callable[[], object]]
 
 # A thread that is stuck in user code is a daemon, and ends by itself once that code returns.
 _PATIENCE_SECONDS = 2.0
 
 
+class Producer:
+    """Owns threads, and ends them on `close`, when it is dropped or at exit. They must not refer to it.
+
+    `interrupt` wakes those that wait for data, and `finish` is called once they have ended.
+    """
+
+    def __init__(self, *, interrupt: _Actions = (), finish: _Actions = ()) -> None:
+        self._queues: list[Prefetcher] = []
+        self.close = weakref.finalize(self, _close, interrupt, self._queues, finish, os.getpid())
+
+    def start(self, items: Iterable[_Item], depth: int) -> "Prefetcher[_Item]":
+        self._queues.append(queue := Prefetcher(items, depth))
+        return queue
+
+    def stop(self, queue: "Prefetcher[_Item]") -> None:
+        queue.close()
+        self._queues.remove(queue)
+
+
+def _close(interrupt: _Actions, queues: "list[Prefetcher]", finish: _Actions, pid: int) -> None:
+    if pid == os.getpid():  # A forked child has the objects but not the threads.
+        for action in *interrupt, *(queue.close for queue in list(queues)), *finish:
+            action()
+
+
 class Prefetcher(Generic[_Item]):
-    """Iterates `items` up to `depth` ahead on a thread, which ends on `close`, on garbage collection or at exit."""
+    """Iterates `items` up to `depth` ahead on a thread, and forwards every exception."""
 
     def __init__(self, items: Iterable[_Item], depth: int) -> None:
         self._stopped = threading.Event()
@@ -29,7 +55,6 @@ class Prefetcher(Generic[_Item]):
         # After a stop the thread may still put one item and the end marker, so the queue has room for two.
         self._thread = BackgroundGenerator(_guarded(items, self._stopped), max_prefetch=max(depth, 2))
         self._thread.name = "lazydata-prefetch"
-        self.close = weakref.finalize(self, _stop, self._thread, self._stopped, os.getpid())
 
     def __iter__(self) -> "Prefetcher[_Item]":
         return self
@@ -42,6 +67,18 @@ class Prefetcher(Generic[_Item]):
             ready = min(self._thread.queue.qsize() - 2, self._thread.queue.maxsize // 4)  # The last two may be ends.
             self._taken.extend([next(self._thread) for _ in range(max(ready, 1))])
         return self._taken.popleft()
+
+    def close(self) -> None:
+        self._stopped.set()
+        thread, deadline = self._thread, time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            with suppress(Empty):
+                while True:
+                    thread.queue.get_nowait()
+            if thread is threading.current_thread() or not thread.is_alive() or time.monotonic() > deadline:
+                break
+            thread.join(0.005)
+        thread.queue.put((False, StopIteration))  # Wakes a consumer that waits in another thread.
 
 
 def _guarded(items: Iterable[_Item], stopped: threading.Event) -> Iterator[_Item]:
@@ -60,18 +97,3 @@ def _guarded(items: Iterable[_Item], stopped: threading.Event) -> Iterator[_Item
         raise
     except BaseException as error:  # BackgroundGenerator would turn these into a normal end.
         raise LazyDataError(f"the background thread was ended by {error!r}") from error
-
-
-def _stop(thread: Any, stopped: threading.Event, pid: int) -> None:
-    if pid != os.getpid():
-        return
-    stopped.set()
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while True:
-        with suppress(Empty):
-            while True:
-                thread.queue.get_nowait()
-        if thread is threading.current_thread() or not thread.is_alive() or time.monotonic() > deadline:
-            break
-        thread.join(0.005)
-    thread.queue.put((False, StopIteration))  # Wakes a consumer that waits in another thread.

@@ -1,0 +1,146 @@
+"""The iterator of a local loader: it hands out batches and moves the position as it does."""
+
+import time
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from torch.utils.data import get_worker_info
+
+from lazydata.errors import Closed, LazyDataError
+from lazydata.feed.ranks import Ranks
+from lazydata.feed.slot_producer import SlotBatch, SlotProducer
+from lazydata.feed.stats import Stats
+from lazydata.feed.tail import batches_owed
+from lazydata.job import Job
+from lazydata.order.slots import ALONE, Position
+
+CLOSED = "the loader was closed; call iter() on it to go on"
+
+
+@dataclass
+class Pass:
+    """One time through a loader. It outlives its iterator, so that the position can still be saved."""
+
+    position: Position
+    phase: Literal["loaded", "running", "spent"] = "running"
+    """A loaded one waits for the next `iter()` to go on with it. A spent one was iterated to its end."""
+
+
+class BatchIterator:
+    """Threads start when a batch is asked for, and end when this is dropped. After `stop` or an error they restart."""
+
+    def __init__(self, job: Job, ranks: Ranks, stats: Stats, current: Pass, *, flat: bool) -> None:
+        self._job, self._ranks, self._stats, self._flat = job, ranks, stats, flat
+        self.current = current
+        self.is_closed = False
+        self._rank = ranks.consumer
+        self._repeats = job.tail == "repeat" and job.epochs is not None and self._rank.total > 1
+        self._producer: SlotProducer | None = None
+        self._repeater: SlotProducer | None = None
+        self._unfinished: tuple[SlotBatch, int] | None = None  # A batch, and the next of its samples.
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> dict[str, Any]:
+        if self.is_closed:
+            raise Closed(CLOSED)
+        made, start = self._unfinished or (self._take(), 0)
+        if made is None:
+            self.current.phase = "spent"
+            raise StopIteration
+        self.current.phase, size = "running", len(made.batch.sources)
+        if not self._flat:
+            self._deliver(made, 0, size)
+            return made.batch.values
+        # Whoever batches the samples again needs equally many from each rank, so a short batch is gone through again.
+        self._unfinished = (made, start + 1) if start + 1 < (made.room if self._repeats else size) else None
+        if start < size:
+            self._deliver(made, start, start + 1)
+        return {name: _of_item(values, start % size, size) for name, values in made.batch.values.items()}
+
+    def skip(self, batches: int) -> None:
+        for _ in range(batches):
+            made, start = self._unfinished or (self._take(), 0)
+            self._unfinished = None
+            if made is None:
+                return
+            if start < len(made.batch.sources):
+                self._move(made, start, len(made.batch.sources))
+
+    def stop(self) -> None:
+        producers, self._producer, self._repeater, self._unfinished = (self._producer, self._repeater), None, None, None
+        for producer in filter(None, producers):
+            producer.close()
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.stop()
+
+    def _take(self) -> SlotBatch | None:
+        asked, position = time.perf_counter(), self.current.position
+        try:
+            made = self._take_or_repeat(position) if self._repeats else self._take_own(position)
+        except BaseException:
+            self.stop()
+            raise
+        if made is None:
+            self.stop()
+        else:
+            self._stats.waited_since(asked)
+        return made
+
+    def _take_own(self, position: Position) -> SlotBatch | None:
+        steps, world = self._job.steps, self._rank.total
+        # After a resume on more ranks the slot may not be a multiple of their number. All still get equally many.
+        if steps is not None and position.consumer.first_slot(position.slot) >= steps * world + position.slot % world:
+            return None
+        if position.ended:
+            return None
+        producer = self._producer = self._producer or SlotProducer(self._job, position, self._stats)
+        made = producer.take()
+        if made is None and position.consumer == ALONE and not position.slot:
+            raise self._empty()
+        position.ended = made is None
+        return made
+
+    def _take_or_repeat(self, position: Position) -> SlotBatch | None:
+        asks_others = self._ranks.connected and get_worker_info() is None
+        if not asks_others and position.owed is None:
+            position.owed = batches_owed(self._job, position, self._rank)
+        made = self._take_own(position)
+        goes_on = self._ranks.any(made is not None) if asks_others else position.owed
+        if made is None and not (goes_on or position.slot or position.repeats or get_worker_info()):
+            raise self._empty()  # No rank had a first batch.
+        if made is not None or not goes_on:
+            return made
+        if self._repeater is None:
+            start = position.restarted(position.epoch).of_consumer(position.consumer)
+            self._repeater = SlotProducer(self._job, start, self._stats, repeating=True)
+            for _ in range(position.repeats.get(position.consumer.name, 0)):
+                self._repeater.take()
+        return self._repeater.take()
+
+    def _empty(self) -> LazyDataError:
+        return LazyDataError(
+            "the stream is empty: its sources have no rows, or nothing is left of them "
+            f"(dropped: {self._stats.report()['dropped']}); check the files, the split and any filter"
+        )
+
+    def _deliver(self, made: SlotBatch, start: int, stop: int) -> None:
+        self._stats.add(made.batch, start, stop, repeated=self.current.position.ended)
+        self._move(made, start, stop)
+
+    def _move(self, made: SlotBatch, start: int, stop: int) -> None:
+        position, size = self.current.position, len(made.batch.sources)
+        if not position.ended:
+            position.deliver(made.slot, made.at, size, start, stop)
+        elif stop == size:
+            position.repeat()
+
+
+def _of_item(values: Any, index: int, size: int) -> Any:
+    """A task's name is the whole batch's, and an instance with several views has a row for each."""
+    if isinstance(values, str):
+        return values
+    return values[index] if len(values) == size else values[index::size]

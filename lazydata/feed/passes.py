@@ -1,0 +1,158 @@
+"""Where each pass over a loader begins, in the training process and in DataLoader workers."""
+
+import os
+import warnings
+import weakref
+from typing import Any
+
+import cloudpickle
+from torch.utils.data import get_worker_info
+
+from lazydata.errors import LazyDataError
+from lazydata.feed.iterator import BatchIterator, Pass
+from lazydata.feed.ranks import Ranks
+from lazydata.feed.stats import Stats
+from lazydata.feed.workers import WorkerMemory
+from lazydata.job import Job
+from lazydata.order.slots import ALONE, Position, repeated_work
+
+
+class Passes:
+    """The next pass goes on from a loaded position or from where an endless stream stood. Otherwise it starts over."""
+
+    def __init__(self, job: Job, ranks: Ranks) -> None:
+        self.job, self.ranks = job, ranks
+        self._latest: Pass | None = None
+        self.workers = WorkerMemory()
+        self._pid: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no process group, and cloudpickle carries lambdas, which pickle cannot.
+        packed = cloudpickle.dumps((self.job, Ranks(*self.ranks.consumer), self.latest))
+        return {"packed": packed, "workers": self.workers}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.job, self.ranks, self._latest = cloudpickle.loads(state["packed"])
+        self.workers, self._pid = state["workers"], None
+
+    @property
+    def latest(self) -> Pass:
+        """The first is made late, because the process group may start after the loader."""
+        self._enter_process()
+        self._latest = self._latest or Pass(self.job.start(self.ranks.consumer))
+        return self._latest
+
+    @property
+    def stats(self) -> Stats:
+        self._enter_process()
+        return self._stats
+
+    def peek(self) -> Position:
+        """The latest position, without settling the ranks if there is none yet."""
+        return self._latest.position if self._latest else self.job.start(self.ranks.consumer)
+
+    def begin(self, *, flat: bool) -> BatchIterator:
+        if (worker := get_worker_info()) is not None:
+            self._join(worker.id)
+        position = self.latest.position
+        if self._is_loaded or self.job.endless:
+            self._stop_iterator()
+        else:
+            position = self._restarted(position.epoch)
+        if worker is None:
+            self.workers.forget_starts()
+        elif position.consumer == self.ranks.consumer:
+            position = position.of_worker(worker.id, worker.num_workers)
+        if message := repeated_work(len(position.places), position.consumer.total):
+            warnings.warn(message, stacklevel=3)
+        self._latest = Pass(position.of_consumer(position.consumer))
+        self._iterators.add(iterator := BatchIterator(self.job, self.ranks, self.stats, self._latest, flat=flat))
+        return iterator
+
+    def load(self, position: Position) -> None:
+        """Go on from a stored position, unless it is some other consumer's."""
+        rank, saved, worker = self.ranks.consumer, position.consumer, get_worker_info()
+        if saved in (ALONE, rank):
+            position = position.of_consumer(rank)
+        elif not (
+            worker and saved.total == rank.total * worker.num_workers and saved.number % rank.total == rank.number
+        ):
+            raise LazyDataError(
+                f"this is the state of rank {saved.number} of {saved.total} alone, and this is rank {rank.number} of "
+                f"{rank.total}: the other ranks' states are missing; load ld.merge_states([...]) of all of them"
+            )
+        self._move_to(position)
+        self._mark_loaded()
+
+    def skip(self, batches: int) -> None:
+        if self.latest.phase == "spent":
+            self._latest = Pass(self._restarted(self.latest.position.epoch))
+        if iterator := self._iterator():
+            iterator.skip(batches)
+            return
+        iterator = BatchIterator(self.job, self.ranks, self.stats, self.latest, flat=False)
+        iterator.skip(batches)
+        iterator.close()
+        self._mark_loaded()
+
+    def enter_epoch(self, epoch: int) -> None:
+        current = self.latest.position.epoch
+        if epoch > current or (epoch < current and not self._is_loaded):
+            self._move_to(self._restarted(epoch))
+            if get_worker_info() is None:
+                self.workers.forget_starts()
+
+    def close(self) -> None:
+        self._enter_process()
+        for iterator in list(self._iterators):
+            iterator.close()
+
+    def _enter_process(self) -> None:
+        """Set up what a forked or unpickled copy cannot take over."""
+        if self._pid != os.getpid():
+            self._pid, self._has_joined = os.getpid(), False
+            self._stats = Stats(self.job.labels)
+            self._iterators: weakref.WeakSet[BatchIterator] = weakref.WeakSet()
+
+    @property
+    def _is_loaded(self) -> bool:
+        return self.latest.phase == "loaded" and not self.workers.hold_position
+
+    def _iterator(self) -> BatchIterator | None:
+        latest = self.latest
+        return next((each for each in self._iterators if each.current is latest and not each.is_closed), None)
+
+    def _stop_iterator(self) -> None:
+        if iterator := self._iterator():
+            iterator.stop()
+
+    def _restarted(self, epoch: int) -> Position:
+        return self.latest.position.restarted(epoch).of_consumer(self.ranks.consumer)
+
+    def _move_to(self, position: Position) -> None:
+        self._stop_iterator()
+        self.latest.position, self.latest.phase = position, "running"
+
+    def _mark_loaded(self) -> None:
+        self.latest.phase = "loaded"
+        if get_worker_info() is None:
+            self.workers.post_load()
+        else:
+            self._has_joined = True
+
+    def _join(self, worker: int) -> None:
+        """Catch up, in a DataLoader worker, with what the parent has done since it made this copy."""
+        if self.job.device is not None:
+            raise LazyDataError("device= does not work in DataLoader workers; use num_workers=0, or pin_memory=True")
+        latest, was_used = self.latest, self.workers.post_start(worker)
+        if (epoch := self.workers.new_epoch()) is not None:
+            self.enter_epoch(epoch)
+        elif was_used and not self._has_joined:
+            latest.phase = "running"
+            if self.job.endless and worker == 0:
+                warnings.warn(
+                    "new DataLoader workers cannot know where the last ones stopped, so the same batches come again; "
+                    "keep one iterator, call set_epoch, or use num_workers=0",
+                    stacklevel=4,
+                )
+        self._has_joined = True

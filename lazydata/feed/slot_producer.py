@@ -1,0 +1,80 @@
+"""The producer of a local loader: one consumer's batches, in the order of their slots."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from torch.utils.data import get_worker_info
+
+from lazydata.feed.collate import Batch, Collator
+from lazydata.feed.producer import Producer
+from lazydata.feed.stats import Stats
+from lazydata.forms import forms_of
+from lazydata.job import Job
+from lazydata.order.chunk import CursorAt
+from lazydata.order.lane import Lane
+from lazydata.order.slots import Position, slot_items
+
+ITEMS_AHEAD = 2048  # For each thread: enough to cover the moments when all its lanes build at once.
+MOST_BATCHES_AHEAD = 256
+MOST_DEFAULT_THREADS = 4
+
+
+class SlotBatch(NamedTuple):
+    batch: Batch
+    slot: int
+    room: int
+    """The items that were asked for. The last batch of a lane may have fewer."""
+    at: CursorAt
+
+
+class SlotProducer(Producer):
+    """Starts at `position`. Each thread runs its own lanes, so timing cannot change the batches."""
+
+    def __init__(self, job: Job, position: Position, stats: Stats, *, repeating: bool = False) -> None:
+        _ = job.fingerprint  # Lists the files here, where Ctrl-C can end the wait.
+        job.prepare()
+        position = position.of_consumer(position.consumer)
+        runtime = self._runtime = job.open(position, repeating=repeating)
+        super().__init__(interrupt=[runtime.close], finish=[partial(stats.detach, runtime.counts)])
+        stats.attach(runtime.counts)
+        lanes = [runtime.lane(index) for index in position.consumer.lanes(runtime.lane_count)]
+        self._collator = Collator(forms_of(job.plan), job.device)
+        self._live = {lane.index for lane in lanes}
+        self._slots = position.slots(self._live)
+        threads = min(job.threads or _default_threads(), len(lanes))
+        depth = min(ITEMS_AHEAD // job.batch_size, MOST_BATCHES_AHEAD)
+        queues = [self.start(_produce(job, position, lanes[n::threads], self._collator), depth) for n in range(threads)]
+        self._queue_of = {lane.index: queues[number % threads] for number, lane in enumerate(lanes)}
+
+    def take(self) -> SlotBatch | None:
+        """The next batch, or None at the end."""
+        for slot in self._slots:
+            lane = slot % self._runtime.lane_count
+            made = next(self._queue_of[lane], None)
+            self._runtime.check()
+            if made is not None:
+                self._collator.transfer.receive(made.batch.values, made.batch.copied)
+                return made
+            self._live.remove(lane)
+        return None
+
+
+def _produce(job: Job, position: Position, lanes: list[Lane], collator: Collator) -> Iterator[SlotBatch | None]:
+    """The batch of each slot of `lanes`, or None for the slot where a lane runs dry."""
+    for slot, lane, room, chunk in slot_items(job.plan, lanes, position, job.batch_size):
+        if chunk is None:
+            yield None
+            continue
+        with lane.timed("collate"), lane.runtime.blaming(chunk, "making a batch"):
+            batch = collator.collate(chunk.data, chunk.keys, chunk.sources)
+        yield SlotBatch(batch, slot, room, chunk.at)
+
+
+def _default_threads() -> int:
+    """This consumer's share of the cores."""
+    worker = get_worker_info()
+    consumers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * (worker.num_workers if worker else 1)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores // consumers, MOST_DEFAULT_THREADS))

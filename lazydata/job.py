@@ -1,0 +1,126 @@
+"""A plan together with the loader's options: everything that is the same on all ranks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lazydata.build import shuffled, tasks_of
+from lazydata.errors import LazyDataError, whole_number
+from lazydata.order.gather import gathered
+from lazydata.order.lane import Runtime
+from lazydata.order.read import sources_of
+from lazydata.order.shuffle import Shuffle
+from lazydata.order.slots import Consumer, Position
+from lazydata.order.stage import Stage
+from lazydata.order.state import fingerprint_of
+from lazydata.order.versions import NEWEST_ORDER, ORDERS
+from lazydata.rng import derive
+from lazydata.sources.base.session import Session
+from lazydata.sources.base.utf8 import is_utf8
+
+SHUFFLED_LANES = 8
+PEER_WINDOW = 1024
+
+
+@dataclass(frozen=True)
+class Job:
+    plan: Stage
+    batch_size: int
+    seed: int = 0
+    epochs: int | None = None
+    steps: int | None = None
+    lanes: int | None = None
+    tail: str | None = None
+    peer: str | None = None
+    threads: int | None = None
+    device: Any = None
+    order: int = NEWEST_ORDER
+    """That of a new run. A stored position has its own."""
+
+    @classmethod
+    def checked(cls, plan: Stage, batch_size: int, **options: Any) -> "Job":
+        """The job for a user's options."""
+        job = cls(plan, batch_size, **options)
+        if job.epochs is not None and job.steps is not None:
+            raise LazyDataError("epochs and steps both say where the stream ends; pass only one of them")
+        if job.tail not in (None, "uneven", "repeat"):
+            raise LazyDataError(f"tail={job.tail!r} is not known; use 'uneven' or 'repeat'")
+        if job.peer is not None and not (isinstance(job.peer, str) and job.peer):
+            raise LazyDataError(f"peer={job.peer!r} is not usable; pass the peer's name as a string")
+        if job.peer is not None and not _is_shuffled(plan):
+            plan = shuffled(plan, PEER_WINDOW)
+        given = [name for name in ("epochs", "steps", "lanes", "threads") if options.get(name) is not None]
+        counts: dict[str, Any] = {name: whole_number(name, options[name]) for name in given}
+        size, seed = whole_number("batch_size", batch_size), whole_number("seed", job.seed, -(2**63))
+        return replace(job, plan=plan, batch_size=size, seed=seed, **counts)
+
+    @property
+    def endless(self) -> bool:
+        return self.epochs is None and self.steps is None
+
+    @cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        return fingerprint_of(self.plan, seed=self.seed, epochs=self.epochs, peer=self.peer)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """The name under which each source is reported, by its path."""
+        return {path: path or source.name for path, source in sources_of(self.plan).items()}
+
+    def info(self) -> dict[str, Any]:
+        """The tasks' facts for `stats`. Where they differ, they are joined."""
+        facts: dict[str, Any] = {}
+        for task in tasks_of(self.plan):
+            for name, fact in task.info().items():
+                known = facts.get(name, fact)
+                facts[name] = known if str(fact) in str(known) else f"{known}; {fact}"
+        return facts
+
+    def start(self, rank: Consumer) -> Position:
+        """Where a new run begins."""
+        default = -(-SHUFFLED_LANES // rank.total) * rank.total if _is_shuffled(self.plan) else rank.total
+        return Position.start(self.lanes or default, self.order).of_consumer(rank)
+
+    def open(
+        self,
+        position: Position,
+        *,
+        active_lanes: int | None = None,
+        repeating: bool = False,
+        tracer: Callable[..., None] | None = None,
+    ) -> Runtime:
+        """The runtime for the lanes, order version and epoch of `position`. Close it.
+
+        `active_lanes` will be read at once; by default, all of the consumer's. With `repeating`, the lanes have no end
+        and an order of their own, for `tail="repeat"`.
+        """
+        sources, order, count = sources_of(self.plan), ORDERS[position.order], len(position.places)
+        open_blocks = (active_lanes or len(position.consumer.lanes(count))) * len(sources)
+        key = derive(self.seed, self.peer, position.epoch)
+        return Runtime(
+            sources=sources,
+            session=Session(open_blocks=open_blocks, block_sizes=order.block_sizes, hurried=tracer is not None),
+            order=order,
+            lane_count=count,
+            key=derive(key, "repeat") if repeating else key,
+            epochs=None if repeating else self.epochs,
+            tracer=tracer,
+        )
+
+    def prepare(self) -> None:
+        """Pin Hub revisions and load the kernels: once, before there are threads or workers to do it again each."""
+        for source in sources_of(self.plan).values():
+            source.pin()
+        # Every stream needs these two kernels.
+        texts = pa.record_batch({"text": pa.array(["a"], pa.large_string())})
+        is_utf8(gathered([texts], np.arange(1))["text"])
+        for task in tasks_of(self.plan):
+            task.prepare()
+
+
+def _is_shuffled(plan: Stage) -> bool:
+    return any(isinstance(stage, Shuffle) for _, stage in plan.walk())

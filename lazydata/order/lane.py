@@ -1,0 +1,143 @@
+"""What a stage runs in: a lane, and the runtime that all lanes of one iterator share."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazydata.cache import Cache
+from lazydata.errors import Closed, LazyDataError, RowError
+from lazydata.order.chunk import BLOCK, FILE, ROW, SOURCE, Chunk
+from lazydata.order.versions import Order
+from lazydata.rows import Reader, Source
+
+
+@dataclass(kw_only=True)
+class Runtime:
+    """A plan at work in one process: its open sources, and the only maker of lanes. `Job.open` makes one."""
+
+    sources: dict[str, Source]
+    session: Any
+    order: Order
+    lane_count: int
+    key: int
+    epochs: int | None
+    tracer: Callable[..., None] | None = None
+    """Is told of all that a task builds, and makes packed items list their MEMBERS."""
+
+    def __post_init__(self) -> None:
+        self.numbers = {path: number for number, path in enumerate(self.sources)}
+        self.computed = Cache()  # What the first lane to need it works out for all.
+        self._readers: dict[int, Reader] = {}
+        self._counts: dict[int, Counter[str]] = {}
+        self._stopped = threading.Event()
+
+    def lane(self, index: int) -> "Lane":
+        counts = self._counts.setdefault(index, Counter())
+        return Lane(self, index, self.lane_count, self.key, self.epochs, counts=counts)
+
+    def sample_lane(self, path: str) -> "Lane":
+        """One that has all the rows under `path`, to look at the first. What it reads is not counted."""
+        return Lane(self, 0, 1, key=0, epochs=1, path=path)
+
+    def reader(self, path: str, columns: tuple[str, ...] | None) -> Reader:
+        reader = self.computed.load((path, columns), lambda: self.sources[path].open(self.session, columns))
+        self._readers[self.numbers[path]] = reader
+        return reader
+
+    def label(self, path: str) -> str:
+        return path or self.sources[path].name
+
+    def locate(self, origin: NDArray[np.uint64]) -> str:
+        """The source, file and row of an item, for people."""
+        number = int(origin[SOURCE])
+        place = self._readers[number].locate(int(origin[FILE]), int(origin[BLOCK]), int(origin[ROW]))
+        return f"source '{self.label(list(self.sources)[number])}', {place}"
+
+    def blaming(self, items: Chunk, step: str) -> "_Blame":
+        """A context that turns a fault in working on `items` into an error that names the source, file and row."""
+        return _Blame(self, items, step)
+
+    def counts(self) -> Counter[str]:
+        """The lanes' counts with those of fetching. Each is copied in one step, as other threads may be adding."""
+        total = Counter({f"fetch.{name}": count for name, count in dict(self.session.counts).items()})
+        total.update({f"dropped.{name}": count for name, count in dict(self.session.damage).items()})
+        for counts in list(self._counts.values()):
+            total.update(dict(counts))
+        return total
+
+    def close(self) -> None:
+        """Make every stage and read raise `Closed`."""
+        self._stopped.set()
+        self.session.close()
+
+    def check(self) -> None:
+        if self._stopped.is_set():
+            raise Closed("the loader was closed")
+
+
+def counts_under(prefix: str, counts: Counter[str]) -> dict[str, int]:
+    return {name.removeprefix(prefix): int(count) for name, count in counts.items() if name.startswith(prefix)}
+
+
+@dataclass(frozen=True)
+class Lane:
+    """One of `count` independent copies of the plan, and what the stages downstream ask of those upstream."""
+
+    runtime: Runtime
+    index: int
+    count: int
+    key: int
+    epochs: int | None
+    path: str = ""
+    columns: tuple[str, ...] | None = None
+    required: tuple[str, ...] = ()
+    """Columns that every source must have, so a mix may not fill them with nulls."""
+    shuffled: bool = False
+    counts: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def order(self) -> Order:
+        return self.runtime.order
+
+    def asking(self, **changes: Any) -> "Lane":
+        return replace(self, **changes)
+
+    def timed(self, stage: str) -> "_Timer":
+        return _Timer(self.counts, f"nanoseconds.{stage}")
+
+
+@dataclass(slots=True)
+class _Timer:
+    counts: Counter[str]
+    name: str
+    started: int = 0
+
+    def __enter__(self) -> None:
+        self.started = time.thread_time_ns()
+
+    def __exit__(self, *error: object) -> None:
+        self.counts[self.name] += time.thread_time_ns() - self.started
+
+
+@dataclass(slots=True)
+class _Blame:
+    runtime: Runtime
+    items: Chunk
+    step: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, RowError):
+            place = self.runtime.locate(self.items.origins[error.index])
+            raise LazyDataError(f"{place}: {error}") from error.__cause__
+        if isinstance(error, Exception) and not isinstance(error, LazyDataError):
+            place = self.runtime.locate(self.items.origins[0])
+            raise LazyDataError(f"{place}: {self.step} failed with {error!r} in the batch that starts here") from error

@@ -1,0 +1,88 @@
+"""The two ways in which a peer gets a lane's batches: from the server, or by reading the Hub itself."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from lazydata.errors import LazyDataError
+from lazydata.forms import Form, forms_of
+from lazydata.job import Job
+from lazydata.order.slots import ALONE
+from lazydata.order.stage import fits
+from lazydata.order.state import check_fingerprint
+from lazydata.order.versions import is_known
+from lazydata.service import wire
+from lazydata.service.lease_client import Lease, LeaseClient, Mark
+from lazydata.tasks.layout import Layout
+
+FETCH_ITEMS = 512
+_FETCH_SECONDS = 300  # The first call on a lane may wait for a whole shuffle window to be built.
+
+
+class FetchedItems:
+    def __init__(self, client: LeaseClient, batch_size: int) -> None:
+        self._client, self._batch_size = client, batch_size
+        try:
+            self.forms = [Form(Layout.from_json(own) if own else None, task) for own, task in client.hello.forms]
+        except (KeyError, TypeError, ValueError):
+            raise LazyDataError(f"the server's batches have an unknown layout; {wire.SAME_RELEASE}") from None
+        for layout in {form.layout for form in self.forms if form.layout}:
+            layout.prepare()
+
+    def of_lease(self, lease: Lease) -> Iterator[tuple[wire.Items, Mark]]:
+        """The lane's batches, each with the mark after it, until the lane is dry or the lease is over."""
+        grant, offset, batches = lease.grant, lease.grant.offset, 1
+        while True:
+            request = wire.Fetch(
+                **self._client.identity, lane=grant.lane, fence=grant.fence, offset=offset, batches=batches
+            )
+            fetched, encoded = self._client.channel.call("fetch", request, wire.Fetched, timeout=_FETCH_SECONDS)
+            for items in map(self._decode, encoded):
+                offset += len(items.data)
+                yield items, (offset, lambda: None)
+            if fetched.outcome == "lost":
+                self._client.report()
+            if fetched.outcome != "more":
+                return
+            batches = max(1, min(2 * batches, FETCH_ITEMS // self._batch_size, 64))
+
+    def _decode(self, encoded: pa.Buffer) -> wire.Items:
+        try:
+            items = wire.Items.decode(encoded)
+            sound = len(items.data) == len(items.keys) == len(items.sources)
+            if sound and 0 <= items.sources.min() <= items.sources.max() < len(self.forms):
+                return items
+        except (pa.ArrowException, OSError, KeyError, TypeError, ValueError, StopIteration):
+            pass
+        raise LazyDataError(f"the server sent a damaged batch; {wire.SAME_RELEASE}")
+
+    def counts(self) -> Counter[str]:
+        return Counter()
+
+    def close(self) -> None:
+        pass
+
+
+class BuiltItems:
+    def __init__(self, hello: wire.Hello, batch_size: int, lanes: int) -> None:
+        from lazydata.recipe import from_portable
+
+        if not is_known(hello.order):
+            raise LazyDataError(f"the server's run has an unknown order version; {wire.SAME_RELEASE}")
+        plan = from_portable(hello.recipe or {})._plan
+        self._job = job = Job(plan, batch_size, hello.seed, hello.epochs, lanes=hello.lanes, order=hello.order)
+        job.prepare()
+        check_fingerprint(hello.fingerprint or {}, job.fingerprint, "the server's run")
+        self.forms = forms_of(plan)
+        self._runtime = job.open(job.start(ALONE), active_lanes=lanes)
+        self.counts, self.close = self._runtime.counts, self._runtime.close
+
+    def of_lease(self, lease: Lease) -> Iterator[tuple[wire.Items, Mark]]:
+        job, grant, offset = self._job, lease.grant, lease.grant.offset
+        if not fits(job.plan, grant.cursor):
+            raise LazyDataError("the server sent a cursor that does not match its recipe")
+        batcher = job.plan.open(self._runtime.lane(grant.lane), grant.cursor)
+        while (chunk := batcher.take(job.batch_size)) is not None:
+            offset += len(chunk)
+            yield wire.Items.of(chunk), (offset, batcher.cursor)
