@@ -104,7 +104,7 @@ class DataCollatorForErnieHealth:
 
     def __call__(self, data: Sequence[tuple[ArrayLike, ArrayLike]]) -> Any:
         ids, traits, bounds = self._flatten(data)
-        # An item's first piece ends at the first cut after its start; an empty item ends where it starts.
+        # An item's first span ends at the first cut after its start; an empty item ends where it starts.
         cuts = np.append(cut_at_words(traits, bounds, self._room)[:, 1], len(ids))
         stops = np.minimum(cuts[np.searchsorted(cuts[:-1], bounds[:-1], "right")], bounds[1:])
         instances = frame(self._template, ids, traits, np.column_stack([bounds[:-1], stops]), self._id_type)

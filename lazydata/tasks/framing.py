@@ -1,4 +1,4 @@
-"""Copying runs of tokens into a tokenizer's template, such as `[CLS] first [SEP] second [SEP]`."""
+"""Copying stretches of tokens into a tokenizer's template, such as `[CLS] first [SEP] second [SEP]`."""
 
 import numpy as np
 import pyarrow as pa

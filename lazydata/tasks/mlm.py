@@ -105,7 +105,7 @@ def single_template(vocabulary: Vocabulary) -> Template:
 @kernel
 def cut_at_words(traits: NDArray[np.uint8], bounds: Offsets, room: int) -> Offsets:
     """Ascending (start, stop) pairs that cover every text. Only a word longer than `room` is cut inside."""
-    # Any two neighbouring pieces of a text hold more than `room` tokens.
+    # Any two neighbouring spans of a text hold more than `room` tokens.
     spans = np.empty((2 * len(traits) // room + len(bounds), 2), np.int64)
     count = 0
     for row in range(len(bounds) - 1):

@@ -22,7 +22,7 @@ from lazydata.text.sentences import Sentences, splitter
 
 
 class SOP(TokenizingTask):
-    """Pairs of adjacent runs of whole sentences, swapped half the time (`sentence_order_label` 1).
+    """Pairs of adjacent stretches of whole sentences, swapped half the time (`sentence_order_label` 1).
 
     Batches have `input_ids`, `token_type_ids`, `attention_mask`, `labels` and `sentence_order_label`; with `mask=0`,
     `special_tokens_mask` replaces `labels`. What does not fit in `max_length` starts the next pair, and a sentence

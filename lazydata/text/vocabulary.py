@@ -120,7 +120,7 @@ class Vocabulary:
 
     @cached_property
     def split_closers(self) -> NDArray[np.int32]:
-        """The closing marks that byte-level tokens spell in pieces: a row of three ids each, -1 before a short one."""
+        """The closing marks that byte-level tokens spell in parts: a row of three ids each, -1 before a short one."""
         spellings = [self._encode(self._probe + closer)[len(self._encode(self._probe)) :] for closer in _CLOSERS]
         split = [
             ids for ids in spellings if len(ids) in (2, 3) and not self.traits[ids[-1]] & (CLOSING | SPECIAL_TOKEN)
@@ -133,7 +133,7 @@ class Vocabulary:
         return len({tuple(self._encode(before + self._probe)) for before in ("", " ", "\n")}) > 1
 
     def token_traits(self, ids: NDArray[np.int32]) -> NDArray[np.uint8]:
-        """The traits of a run of tokens, with `WORD_START` also on each that follows a `WORD_END`."""
+        """The traits of a stretch of tokens, with `WORD_START` also on each that follows a `WORD_END`."""
         return _look_up(ids, self.traits)
 
     def _find(self, role: str) -> int | None:

@@ -21,7 +21,7 @@ OPEN = 32
 COUNT_SHIFT = 8
 ROW = 4
 
-# A symbol is a normalized character and how it splits: `code << 3 | kind`. A piece ends where the kind changes.
+# A symbol is a normalized character and how it splits: `code << 3 | kind`. A pretoken ends where the kind changes.
 LETTER, DIGIT, SYMBOL, BLANK, ALONE, DROPPED, OPENER = range(1, 8)
 
 # A pair's entry is `key << 22 | verdict`. A verdict is one of these, or REPLACED or FUSED + a code.
@@ -48,7 +48,7 @@ class Alphabet:
         # A changed pair is kept only where one kind of step can be the cause, so that its offsets are known.
         contexts = [step.context for step in pipeline.steps]
         triggers = "".join(step.triggers for step in pipeline.steps)
-        simple = triggers.isascii() and not pipeline.has("pair", "run", "graphemes")
+        simple = triggers.isascii() and not pipeline.has("pair", "string", "graphemes")
         self._replaceable = triggers if simple else ""
         self._may_fuse = simple and contexts.count("marks") == 1
 
@@ -63,7 +63,7 @@ class Alphabet:
                 self._learn_pair(key)
 
     def separates(self, character: str) -> bool:
-        """Whether a piece always ends before `character`, and nothing that follows looks back past it."""
+        """Whether a pretoken always ends before `character`, and nothing that follows looks back past it."""
         flags, *symbols = self._row(character)
         kinds = [symbol & 7 for symbol in symbols]
         return not flags & HARD and kinds in ([BLANK], [DROPPED], [OPENER])
@@ -76,7 +76,7 @@ class Alphabet:
         # The kernels' buffers have room for one symbol per byte.
         if flags & HARD or len(text) > min(ROW - 1, len(character.encode())):
             return [KNOWN | HARD]
-        if self._pipeline.digit_run and _LONG_S in text:
+        if self._pipeline.most_digits and _LONG_S in text:
             return [KNOWN | HARD]
         if len(text) == 3 and text[0] == text[2] == " " != text[1] and self._spaces_only_part:
             # BERT's way with Chinese. The result is no word's end, as it ends in a space.
@@ -97,7 +97,7 @@ class Alphabet:
             elif context in ("marks", "graphemes") and text:
                 flags |= _mark_flags(text[0]) if context == "marks" else _grapheme_flags(text)
             elif triggers and any(trigger in text for trigger in triggers):
-                flags |= HARD if context == "run" else LEANS
+                flags |= HARD if context == "string" else LEANS
             before, text = text, normalize(text) if needle in text else text
             if context == "graphemes" and before and not text:
                 flags |= HARD  # Precompiled charges a deletion to the offsets of its neighbours.
@@ -119,8 +119,8 @@ class Alphabet:
         return OPENER if self._pipeline.metaspace and kind != DROPPED and symbol in (" ", MARKER) else kind
 
     def _split_kind(self, symbol: str) -> int:
-        pieces = self._pipeline.splitter.pre_tokenize_str(f"a{symbol}{symbol}a")
-        return (LETTER, DROPPED, SYMBOL, ALONE)[len(pieces) - 1]
+        pretokens = self._pipeline.splitter.pre_tokenize_str(f"a{symbol}{symbol}a")
+        return (LETTER, DROPPED, SYMBOL, ALONE)[len(pretokens) - 1]
 
     def _learn_pair(self, key: int) -> None:
         left, right = chr((key >> 21) - 1), chr(key & 0x1FFFFF)

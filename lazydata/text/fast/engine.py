@@ -52,7 +52,7 @@ class Engine:
             prefixes_all=pipeline.prefix == "always",
             prefixes_first=pipeline.prefix == "first",
             prefixes_spaces=pipeline.prefixes_spaces,
-            digit_run=pipeline.digit_run,
+            most_digits=pipeline.most_digits,
             trims=pipeline.trims,
             keeps_first_space=pipeline.keeps_first_space,
         )

@@ -14,12 +14,12 @@ MARKER = "\u2581"
 BYTE_PIECES = [f"<0x{byte:02X}>" for byte in range(256)]
 _MAX_VOCABULARY = (1 << 20) - 1
 _LOOKBEHIND = re.compile(r"\(\?<=\[[^\[\]]+\]\)([\w:;,!])")
-# GPT-4's split pattern as Llama 3 and Qwen 2 write it, and the most digits that each puts in a piece.
+# GPT-4's split pattern as Llama 3 and Qwen 2 write it, and the most digits that each puts in a pretoken.
 _DIGIT_RUNS = {
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
     + digits
-    + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+": run
-    for digits, run in ((r"\p{N}{1,3}", 3), (r"\p{N}", 1))
+    + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+": most
+    for digits, most in ((r"\p{N}{1,3}", 3), (r"\p{N}", 1))
 }
 _PREPEND_AND_REPLACE = [
     {"type": "Prepend", "prepend": MARKER},
@@ -35,7 +35,7 @@ class Step(NamedTuple):
     """One normalizer, and how a character's neighbours can change what it does."""
 
     normalizer: Any
-    context: str  # "none", "marks", "graphemes", "spaces", a look "behind", a literal "pair" or a longer "run".
+    context: str  # "none", "marks", "graphemes", "spaces", a look "behind", a literal "pair" or a longer "string".
     triggers: str = ""  # The characters at which the last three can act.
     needle: str = ""  # It changes no text that lacks this.
 
@@ -52,12 +52,12 @@ class Pipeline:
     metaspace: bool = False
     byte_level: bool = False
     digits: Any = None  # The pre-tokenizer that isolates digits before ByteLevel.
-    digit_run: int = 0  # The most digits in a piece of GPT-4's pattern; 0 for GPT-2's.
+    most_digits: int = 0  # The most digits in a pretoken of GPT-4's pattern; 0 for GPT-2's.
     unsplit: bool = False  # BPE gets a whole text, with markers for spaces.
     cuts_lines: bool = True  # False if a word may not start at a line break.
     clinging: str = ""  # Characters after which the text may not be cut.
-    prefix: str = "never"  # Where a piece gets a leading space or marker: "always", "first" or "never".
-    prefixes_spaces: bool = False  # The first piece gets one even if it has one.
+    prefix: str = "never"  # Where a pretoken gets a leading space or marker: "always", "first" or "never".
+    prefixes_spaces: bool = False  # The first pretoken gets one even if it has one.
     trims: bool = False  # Offsets leave out a token's spaces...
     keeps_first_space: bool = False  # ...except for a single one at the start of the text.
 
@@ -134,7 +134,7 @@ def _step(part: dict[str, Any]) -> Step:
     if len(literal) == 1:
         return Step(normalizer, "none", needle=literal)
     if literal.split() == [literal]:
-        return Step(normalizer, *(("pair", literal[1]) if len(literal) == 2 else ("run", literal)), needle=literal)
+        return Step(normalizer, *(("pair", literal[1]) if len(literal) == 2 else ("string", literal)), needle=literal)
     if regex == " {2,}" and part["content"] == " ":
         return Step(normalizer, "spaces", needle="  ")
     if behind := _LOOKBEHIND.fullmatch(regex):
@@ -176,20 +176,20 @@ def _read_byte_level(pipeline: Pipeline, normalizers: list[dict[str, Any]], part
         raise Unsupported("a normalizer other than NFC before ByteLevel")
     *before, last = parts
     if before and last["add_prefix_space"]:
-        raise Unsupported("a space before every piece")
+        raise Unsupported("a space before every pretoken")
     if before == [{"type": "Digits", "individual_digits": True}] and last["use_regex"]:
         pipeline.digits = _build("pre_tokenizer", before[0])
     elif [part["type"] for part in before] == ["Split"] and not last["use_regex"]:
-        pipeline.digit_run = _DIGIT_RUNS.get(before[0]["pattern"].get("Regex"), 0)
+        pipeline.most_digits = _DIGIT_RUNS.get(before[0]["pattern"].get("Regex"), 0)
         # The pattern matches all of a text, so keeping only its matches is the same as isolating them.
         keeps_matches = (before[0]["behavior"], before[0]["invert"]) in (("Isolated", False), ("Removed", True))
-        if not pipeline.digit_run or not keeps_matches:
+        if not pipeline.most_digits or not keeps_matches:
             raise Unsupported("an unknown Split pattern")
     elif before or not last["use_regex"]:
         raise Unsupported(f"pre-tokenizer: {' '.join(part['type'] for part in parts)}")
     pipeline.byte_level, pipeline.prefix = True, "first" if last["add_prefix_space"] else "never"
     # A line break that starts a word would get a space before it, and GPT-4's pattern joins one to punctuation.
-    pipeline.cuts_lines = not (last["add_prefix_space"] or pipeline.digit_run)
+    pipeline.cuts_lines = not (last["add_prefix_space"] or pipeline.most_digits)
     # Both patterns have the same classes of characters, so GPT-2's can sort them for either.
     pipeline.splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
 
@@ -202,7 +202,7 @@ def _read_pre_tokenizer(pipeline: Pipeline, parts: list[dict[str, Any]]) -> None
         not re.fullmatch(known, names)
         or not all(part.get("split", True) and part.get("behavior", "Isolated") == "Isolated" for part in parts)
         or any(part.get("replacement", MARKER) != MARKER for part in parts)
-        # The kernel tells two kinds of run apart; letters, symbols and digits would be three.
+        # The kernel tells two kinds of stretch apart; letters, symbols and digits would be three.
         or ("Whitespace" in kinds and not all(part.get("individual_digits", True) for part in parts))
     ):
         raise Unsupported(f"pre-tokenizer: {names or 'none'}")
@@ -229,7 +229,7 @@ def _read_post_processor(pipeline: Pipeline, parts: list[dict[str, Any]]) -> Non
     for part in parts:
         if part["type"] not in ("TemplateProcessing", "BertProcessing", "RobertaProcessing", "ByteLevel"):
             raise Unsupported(f"{part['type']} post-processor")
-        if "single" in part and sum("Sequence" in piece for piece in part["single"]) != 1:
+        if "single" in part and sum("Sequence" in entry for entry in part["single"]) != 1:
             raise Unsupported("a template that repeats the text")
         if part.get("trim_offsets"):
             if pipeline.trims or not pipeline.byte_level:

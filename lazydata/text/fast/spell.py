@@ -1,4 +1,4 @@
-"""Tokenizes a new word: normalize by table, split into pieces, run the model, and work out the offsets."""
+"""Tokenizes a new word: normalize by table, split into pretokens, run the model, and work out the offsets."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from lazydata.machine import SCATTER, Pointer, helper
 from lazydata.text.fast import alphabet as abc
 from lazydata.text.fast.lexicon import BYTE_BPE, CHARACTER_BPE, UNIGRAM, Lexicon
 from lazydata.text.fast.models import DELEGATE, Work, bpe, unigram, whole_piece, wordpiece
-from lazydata.text.fast.patterns import piece_stop
+from lazydata.text.fast.patterns import pretoken_stop
 from lazydata.text.fast.trie import child
 
 WANTED_SLOTS = 1 << 13
@@ -27,7 +27,7 @@ class Rules(NamedTuple):
     prefixes_all: bool
     prefixes_first: bool
     prefixes_spaces: bool
-    digit_run: int
+    most_digits: int
     trims: bool
     keeps_first_space: bool
 
@@ -222,7 +222,7 @@ def _spread_bytes(work: Work, end: int) -> int:
 def _split_by_pattern(rules: Rules, lexicon: Lexicon, work: Work, at: int, end: int) -> int:
     count = 0
     while at < end and count >= 0:
-        stop = piece_stop(work.codes, work.kinds, at, end, rules.digit_run)
+        stop = pretoken_stop(work.codes, work.kinds, at, end, rules.most_digits)
         found = whole_piece(lexicon, work.codes, at, stop) if lexicon.ignores_merges else -1
         if found < 0:
             count = bpe(lexicon, work, at, stop, count)
@@ -235,7 +235,7 @@ def _split_by_pattern(rules: Rules, lexicon: Lexicon, work: Work, at: int, end: 
 
 @helper
 def _split_at_fallbacks(lexicon: Lexicon, work: Work, start: int, end: int) -> int:
-    """A character outside the vocabulary becomes its bytes, which never merge. BPE gets the runs between them."""
+    """A character outside the vocabulary becomes its bytes, which never merge. BPE gets the stretches between them."""
     codes, count = work.codes, 0
     while start < end:
         stop = start

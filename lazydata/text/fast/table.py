@@ -1,6 +1,6 @@
 """The word table and the passes over a chunk's words: find their records, add those of new ones, copy out the tokens.
 
-A record is a run of int32 in an append-only arena: a label (`bytes << 2 | flags`), the number of tokens, the word's
+A record is a stretch of int32 in an append-only arena: a label (`bytes << 2 | flags`), the number of tokens, the word's
 bytes and its ids. That of a PLACED word goes on with a start and end per token, and the number of characters.
 Threads share the table without a lock: each reserves its room atomically and publishes a record only when it is
 complete. A lost race costs a repeated word.

@@ -22,7 +22,7 @@ def room_for_words(size: int, texts: int) -> np.ndarray:
 
 @helper
 def _list_gaps(data: Pointer, start: int, end: int, line_break: int, words: Pointer, count: int) -> int:
-    """Append where each run of spaces and line breaks begins, several at a time to spare a misprediction."""
+    """Append where each stretch of spaces and line breaks begins, several at a time to spare a misprediction."""
     for block in range(start, end, 64):
         gaps = find64(data, block, _SPACE) | find64(data, block, line_break)
         gaps &= ~(gaps << 1) & choose(end - block < 64, (1 << (end - block & 63)) - 1, -1)
