@@ -9,22 +9,25 @@ from typing import TYPE_CHECKING, Any
 from lazydata.errors import LazyDataError, RowError
 
 if TYPE_CHECKING:
-    from lazydata.compat.sahajbert import make_lazy_wikioscar_dataset
-    from lazydata.feed.loader import Loader
-    from lazydata.order.state import merge_states
-    from lazydata.recipe import load
-    from lazydata.scoring.choices import RankScorer
-    from lazydata.scoring.qa import QAScorer
-    from lazydata.service.client import connect
-    from lazydata.stream import Stream, mix, source, weights_by_size
-    from lazydata.tasks.causal import Causal
-    from lazydata.tasks.layout import Layout
-    from lazydata.tasks.mlm import MLM
-    from lazydata.tasks.qa import QA
-    from lazydata.tasks.seq2seq import Seq2Seq
-    from lazydata.tasks.sop import SOP
-    from lazydata.tasks.task import Task
-    from lazydata.text.encoder import Encoder
+    from lazydata.compat.sahajbert import make_lazy_wikioscar_dataset as make_lazy_wikioscar_dataset
+    from lazydata.feed.loader import Loader as Loader
+    from lazydata.order.state import merge_states as merge_states
+    from lazydata.recipe import load as load
+    from lazydata.scoring.choices import RankScorer as RankScorer
+    from lazydata.scoring.qa import QAScorer as QAScorer
+    from lazydata.service.client import connect as connect
+    from lazydata.stream import Stream as Stream
+    from lazydata.stream import mix as mix
+    from lazydata.stream import source as source
+    from lazydata.stream import weights_by_size as weights_by_size
+    from lazydata.tasks.causal import Causal as Causal
+    from lazydata.tasks.layout import Layout as Layout
+    from lazydata.tasks.mlm import MLM as MLM
+    from lazydata.tasks.qa import QA as QA
+    from lazydata.tasks.seq2seq import Seq2Seq as Seq2Seq
+    from lazydata.tasks.sop import SOP as SOP
+    from lazydata.tasks.task import Task as Task
+    from lazydata.text.encoder import Encoder as Encoder
 
 # Names load on first use, so that `import lazydata` does not pay for torch, Arrow or Numba.
 _HOMES = {
@@ -48,30 +51,7 @@ _HOMES = {
     "source": "stream",
     "weights_by_size": "stream",
 }
-
-__all__ = [
-    "MLM",
-    "QA",
-    "SOP",
-    "Causal",
-    "Encoder",
-    "Layout",
-    "LazyDataError",
-    "Loader",
-    "QAScorer",
-    "RankScorer",
-    "RowError",
-    "Seq2Seq",
-    "Stream",
-    "Task",
-    "connect",
-    "load",
-    "make_lazy_wikioscar_dataset",
-    "merge_states",
-    "mix",
-    "source",
-    "weights_by_size",
-]
+__all__ = ["LazyDataError", "RowError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

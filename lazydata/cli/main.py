@@ -85,16 +85,8 @@ def inspect(
         plan = load(recipe)._plan
         if state is None:
             job = Job.checked(plan, batch_size or 32, seed=seed or 0, lanes=lanes)
-            show = 4 if show is None else show
-            report = inspect_start(
-                job,
-                world_size=world_size or 1,
-                workers=workers,
-                steps=steps,
-                show=show,
-                batches=batches,
-                seconds=seconds,
-            )
+            sample = {"show": 4 if show is None else show, "batches": batches}
+            report = inspect_start(job, world_size or 1, workers, steps, seconds=seconds, **sample)
         else:
             report = inspect_state(plan, saved, batch_size=batch_size, world_size=world_size, skip=skip, show=show)
     if html:

@@ -30,7 +30,7 @@ _SURVEY_BYTES = 32 << 20  # To decode of all sources together.
 
 
 def inspect_start(
-    job: Job, *, world_size: int, workers: int, steps: int | None, show: int, batches: int, seconds: float
+    job: Job, world_size: int, workers: int, steps: int | None, *, show: int, batches: int, seconds: float
 ) -> Report:
     """Looks at the first `batches` of all ranks, and at a whole epoch if that takes at most twice as long."""
     job.prepare()

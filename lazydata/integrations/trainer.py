@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -142,9 +142,10 @@ class Trainer(TrainerMixin, transformers.Trainer):
     """`transformers.Trainer` with `TrainerMixin`."""
 
 
+@dataclass(eq=False)
 class _Batches:
-    def __init__(self, loader: Loader, finish: Callable[[dict[str, Any]], Any]) -> None:
-        self._loader, self._finish = loader, finish
+    _loader: Loader
+    _finish: Callable[[dict[str, Any]], Any]
 
 
 class _Endless(_Batches):
@@ -167,6 +168,7 @@ class _Epochs(_Batches):
         self._loader.set_epoch(epoch)
 
 
+@dataclass(eq=False)
 class _Evaluation(_Batches):
     """Trainer gathers after each step, so every rank needs as many batches, and as many rows in each.
 
@@ -174,9 +176,7 @@ class _Evaluation(_Batches):
     short batch, and cut off again when the outputs are gathered.
     """
 
-    def __init__(self, loader: Loader, finish: Callable[[dict[str, Any]], Any], trainer: Any) -> None:
-        super().__init__(loader, finish)
-        self._trainer = trainer
+    _trainer: Any
 
     def __iter__(self) -> Iterator[Any]:
         trainer, gather = self._trainer, self._trainer.gather_function

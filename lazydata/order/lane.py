@@ -3,7 +3,8 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -59,9 +60,18 @@ class Runtime:
         place = self._readers[number].locate(int(origin[FILE]), int(origin[BLOCK]), int(origin[ROW]))
         return f"source '{self.label(list(self.sources)[number])}', {place}"
 
-    def blaming(self, items: Chunk, step: str) -> "_Blame":
-        """A context that turns a fault in working on `items` into an error that names the source, file and row."""
-        return _Blame(self, items, step)
+    @contextmanager
+    def blaming(self, items: Chunk, step: str) -> Iterator[None]:
+        """Turns a fault in working on `items` into an error that names the source, file and row."""
+        try:
+            yield
+        except RowError as error:
+            raise LazyDataError(f"{self.locate(items.origins[error.index])}: {error}") from error.__cause__
+        except LazyDataError:
+            raise
+        except Exception as error:
+            place = self.locate(items.origins[0])
+            raise LazyDataError(f"{place}: {step} failed with {error!r} in the batch that starts here") from error
 
     def counts(self) -> Counter[str]:
         """The lanes' counts with those of fetching. Each is copied in one step, as other threads may be adding."""
@@ -108,36 +118,8 @@ class Lane:
     def asking(self, **changes: Any) -> "Lane":
         return replace(self, **changes)
 
-    def timed(self, stage: str) -> "_Timer":
-        return _Timer(self.counts, f"nanoseconds.{stage}")
-
-
-@dataclass(slots=True)
-class _Timer:
-    counts: Counter[str]
-    name: str
-    started: int = 0
-
-    def __enter__(self) -> None:
-        self.started = time.thread_time_ns()
-
-    def __exit__(self, *error: object) -> None:
-        self.counts[self.name] += time.thread_time_ns() - self.started
-
-
-@dataclass(slots=True)
-class _Blame:
-    runtime: Runtime
-    items: Chunk
-    step: str
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if isinstance(error, RowError):
-            place = self.runtime.locate(self.items.origins[error.index])
-            raise LazyDataError(f"{place}: {error}") from error.__cause__
-        if isinstance(error, Exception) and not isinstance(error, LazyDataError):
-            place = self.runtime.locate(self.items.origins[0])
-            raise LazyDataError(f"{place}: {self.step} failed with {error!r} in the batch that starts here") from error
+    @contextmanager
+    def timed(self, stage: str) -> Iterator[None]:
+        started = time.thread_time_ns()
+        yield
+        self.counts[f"nanoseconds.{stage}"] += time.thread_time_ns() - started

@@ -48,9 +48,6 @@ class Read(Stage):
     def describe(self) -> dict[str, Any]:
         return self.source.describe()
 
-    def inputs(self) -> dict[str, Stage]:
-        return {}
-
 
 def sources_of(stage: Stage) -> dict[str, Source]:
     """The sources of a plan by their paths through its mixes."""

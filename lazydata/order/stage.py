@@ -24,16 +24,16 @@ class Stage(ABC):
     def accepts(self, cursor: Cursor) -> bool:
         """Whether a cursor other than None has the shape that `read` expects."""
 
-    @abstractmethod
     def describe(self) -> dict[str, Any]:
         """The stage's own settings that decide the order, as plain JSON.
 
         Stored states lack a setting that is added later, so leave it out while it has the value that they ran with.
         """
+        return {}
 
-    @abstractmethod
     def inputs(self) -> dict[str, "Stage"]:
         """The stages that feed this one. Only a mix gives them names."""
+        return {}
 
     def open(self, lane: Lane, cursor: Cursor) -> Batcher:
         return Batcher(self.read(lane, cursor), cursor)
@@ -53,9 +53,6 @@ class Subdividing(Stage):
 
     def accepts(self, cursor: Cursor) -> bool:
         return len(cursor) == 2 and fits(self.input, cursor[0]) and is_count(cursor[1])
-
-    def describe(self) -> dict[str, Any]:
-        return {}
 
     def inputs(self) -> dict[str, Stage]:
         return {"": self.input}

@@ -66,12 +66,9 @@ def connect(
     if whole_number("batch_size", batch_size) > MAX_FETCH_ITEMS or whole_number("lanes", lanes) > MAX_LEASES // 2:
         raise LazyDataError(f"a peer may have batch_size up to {MAX_FETCH_ITEMS} and lanes up to {MAX_LEASES // 2}")
     check_patience(patience)
-    endpoint, name = (
-        Endpoint.checked(address, token, tls_ca),
-        str(name or f"{socket.gethostname()}:{os.getpid()}")[:100],
-    )
+    name = str(name or f"{socket.gethostname()}:{os.getpid()}")[:100]
     options = int(batch_size), acknowledge == "auto", name, int(lanes), wait, patience, checked_device(device)
-    return RemoteLoader(_Options(endpoint, *options))
+    return RemoteLoader(_Options(Endpoint.checked(address, token, tls_ca), *options))
 
 
 class RemoteLoader(IterableDataset):

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -31,28 +32,22 @@ _BUDGET_FILES = 256
 _NEAR_BLOCKS, _NEAR_BYTES = 64, 4 * MB
 
 
+@dataclass(eq=False, repr=False)
 class FileReader:
-    def __init__(
-        self,
-        name: str,
-        files: Sequence[File],
-        policy: Policy,
-        open_file: Callable[[Handle, Columns], BlockFile],
-        session: Session,
-        columns: Columns,
-    ) -> None:
-        self._name = name
-        self._policy = policy
-        self._open_file = open_file
-        self._session = session
-        self.columns = columns
-        self._files = files
+    _name: str
+    _files: Sequence[File]
+    _policy: Policy
+    _open_file: Callable[[Handle, Columns], BlockFile]
+    _session: Session
+    columns: Columns
+
+    def __post_init__(self) -> None:
         self._remote = any(is_url(file.location) for file in self._files)
         self._tiny = sum(file.size for file in self._files) <= _TINY_SOURCE_BYTES
         # A block lives for as long as a lane reads it or the cache holds one of its batches.
         self._shared: WeakValueDictionary[tuple[int, int], SharedBlock] = WeakValueDictionary()
         self._lock = threading.Lock()
-        self._skips = policy.on_error == "skip"
+        self._skips = self._policy.on_error == "skip"
         self._unopenable: dict[int, Damage | None] = {}
         self._shortened: set[tuple[int, int]] = set()  # Blocks whose rows no longer have their stored numbers.
         self._shard_rows: dict[int, dict[int, int]] = {}

@@ -12,8 +12,6 @@ from lazydata.errors import LazyDataError, whole_number
 from lazydata.jit import kernel
 from lazydata.rng import Keys
 from lazydata.tasks.framing import frame
-from lazydata.tasks.layout import Layout, padded_length
-from lazydata.tasks.masking import masking_for
 from lazydata.tasks.task import text_column
 from lazydata.tasks.token_columns import count_rows, holds_ids, marked_ids_of
 from lazydata.tasks.tokenizing import TokenizingTask, column_name
@@ -49,27 +47,11 @@ class MLM(TokenizingTask):
         super().__init__(tokenizer)
         if words is not None and self._encoder.tokenizer.backend is None:
             raise LazyDataError("words= needs character offsets, which this tokenizer lacks; use a fast tokenizer")
-        vocabulary = self._vocabulary
-        self._template = single_template(vocabulary)
+        self._template = single_template(self._vocabulary)
         max_length = whole_number("max_length", max_length, self._template.size + 1)
         self._room = max_length - self._template.size
-        masking = masking_for(vocabulary, mask=mask, whole_word=whole_word)
-        self.layout = Layout(
-            pad_id=vocabulary.filler_id,
-            length=padded_length(padding, max_length),
-            special_tokens_mask=masking is None,
-            masking=masking,
-            views=whole_number("views", views),
-        )
-        self._options = {
-            "max_length": max_length,
-            "mask": float(mask),
-            "whole_word": whole_word,
-            "views": self.layout.views,
-            "words": "callable" if callable(words) else words,
-            "text": text,
-            "padding": padding,
-        }
+        self._set_masking(max_length, mask, whole_word, padding, views=whole_number("views", views))
+        self._options |= {"views": self.layout.views, "words": "callable" if callable(words) else words, "text": text}
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         ids, bounds, continuing = self._tokenize(rows)

@@ -13,8 +13,6 @@ from lazydata.errors import whole_number
 from lazydata.rng import Keys
 from lazydata.tasks import pairs
 from lazydata.tasks.framing import frame, pair_template
-from lazydata.tasks.layout import Layout, padded_length
-from lazydata.tasks.masking import masking_for
 from lazydata.tasks.task import text_column
 from lazydata.tasks.tokenizing import TokenizingTask, column_name
 from lazydata.text.encoder import Tokens
@@ -46,26 +44,11 @@ class SOP(TokenizingTask):
         self.columns = (column_name("text", text),)
         self._sentence_ends = splitter(sentences)
         super().__init__(tokenizer)
-        vocabulary = self._vocabulary
-        self._template = pair_template(vocabulary)
+        self._template = pair_template(self._vocabulary)
         max_length = whole_number("max_length", max_length, self._template.size + 2)
         self._room = max_length - self._template.size
-        masking = masking_for(vocabulary, mask=mask, whole_word=whole_word)
-        self.layout = Layout(
-            pad_id=vocabulary.filler_id,
-            length=padded_length(padding, max_length),
-            token_type_ids=True,
-            special_tokens_mask=masking is None,
-            masking=masking,
-        )
-        self._options = {
-            "max_length": max_length,
-            "mask": float(mask),
-            "whole_word": whole_word,
-            "sentences": "callable" if callable(sentences) else sentences,
-            "text": text,
-            "padding": padding,
-        }
+        self._set_masking(max_length, mask, whole_word, padding, token_type_ids=True)
+        self._options |= {"sentences": "callable" if callable(sentences) else sentences, "text": text}
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         texts = text_column(rows, self.columns[0])

@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError
+from lazydata.tasks.layout import Layout, padded_length
+from lazydata.tasks.masking import masking_for
 from lazydata.tasks.task import Task
 from lazydata.text.encoder import Encoder
 from lazydata.text.vocabulary import Vocabulary
@@ -44,6 +46,13 @@ class TokenizingTask(Task):
         rows = pa.record_batch(dict.fromkeys(self.columns, pa.nulls(1)))
         self.build(rows, np.zeros(1, np.uint64), Counter())
         self.layout.prepare(self._vocabulary.id_type)
+
+    def _set_masking(self, max_length: int, mask: float, whole_word: bool, padding: str, **fields: Any) -> None:
+        """Set the layout, with further `fields`, and the options that all masked tasks have."""
+        masking = masking_for(self._vocabulary, mask=mask, whole_word=whole_word)
+        fields |= {"pad_id": self._vocabulary.filler_id, "length": padded_length(padding, max_length)}
+        self.layout = Layout(special_tokens_mask=masking is None, masking=masking, **fields)
+        self._options = {"max_length": max_length, "mask": float(mask), "whole_word": whole_word, "padding": padding}
 
 
 def column_name(option: str, name: object) -> str:

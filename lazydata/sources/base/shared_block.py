@@ -4,7 +4,7 @@ import threading
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +23,7 @@ class _Decoded:
     unread: int
 
 
+@dataclass(eq=False)
 class SharedBlock:
     """Serves slices of a block that can only be decoded from its start.
 
@@ -31,22 +32,15 @@ class SharedBlock:
     batches of the same lengths each time.
     """
 
-    def __init__(
-        self,
-        session: Session,
-        decode: Callable[[], Iterator[pa.RecordBatch]],
-        *,
-        name: str,
-        rows: int | None,
-        decoder_bytes: int,
-        keep: bool,
-    ) -> None:
-        self._session = session
-        self._decode = decode
-        self._name = name
-        self._rows = rows
-        self._decoder_bytes = max(decoder_bytes, _MIN_DECODER_BYTES)
-        self._keep = keep
+    _session: Session
+    _decode: Callable[[], Iterator[pa.RecordBatch]]
+    _: KW_ONLY
+    name: str
+    rows: int | None
+    decoder_bytes: int
+    keep: bool
+
+    def __post_init__(self) -> None:
         self._starts = array("q", [0])  # The first row of each batch seen so far, and of the next one.
         self._paused: set[int] = set()  # The batch that each paused decoder would give next.
         self._reads: set[object] = set()
@@ -73,7 +67,7 @@ class SharedBlock:
     def _take(self, row: int, stop: int | None, step: int) -> pa.RecordBatch | None:
         """Rows `row:stop:step` as far as one batch holds them; None past the end of the block."""
         self._session.check()
-        if self._rows is not None and row >= self._rows:
+        if self.rows is not None and row >= self.rows:
             return None
         index = bisect_right(self._starts, row) - 1
         decoded = self._session.batches.get((self, index)) or self._decode_up_to(row)
@@ -87,7 +81,7 @@ class SharedBlock:
             # Unlike `pa.array`, this does not import pandas.
             batch = batch.take(pa.Array.from_buffers(pa.int64(), len(positions), [None, pa.py_buffer(positions)]))
         decoded.unread -= len(batch)
-        if decoded.unread <= 0 and not self._keep:
+        if decoded.unread <= 0 and not self.keep:
             self._session.batches.pop((self, index))
         return batch
 
@@ -104,13 +98,13 @@ class SharedBlock:
             self._session.batches.put((self, index), decoded, batch.get_total_buffer_size() + _BATCH_OVERHEAD_BYTES)
             index += 1
             if row < end:
-                if end != self._rows:
+                if end != self.rows:
                     self._paused.add(index)
-                    self._session.decoders.put((self, index), decoder, self._decoder_bytes)
+                    self._session.decoders.put((self, index), decoder, max(self.decoder_bytes, _MIN_DECODER_BYTES))
                 return decoded
-        if index + 1 != len(self._starts) or self._rows not in (None, self._starts[-1]):
+        if index + 1 != len(self._starts) or self.rows not in (None, self._starts[-1]):
             raise self._changed()
-        self._rows = self._starts[-1]
+        self.rows = self._starts[-1]
         return None
 
     def _nearest_decoder(self, wanted: int) -> tuple[int, Iterator[pa.RecordBatch]]:
@@ -125,5 +119,5 @@ class SharedBlock:
 
     def _changed(self) -> LazyDataError:
         return LazyDataError(
-            f"{self._name} gave another number of rows than before; a source must give the same rows every time"
+            f"{self.name} gave another number of rows than before; a source must give the same rows every time"
         )

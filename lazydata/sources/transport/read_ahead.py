@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
@@ -49,22 +50,19 @@ class ReadAhead:
             downloader.fetch_ahead(ranges)
 
 
+@dataclass(eq=False)
 class ComingBlocks:
     """Feeds a `ReadAhead` with a lane's next blocks, in bursts, so that small neighbours can share a request.
 
     `coming` gives lists of (file, block) in the lane's order. It and `plan` may block, so they work in the background.
     """
 
-    def __init__(
-        self,
-        session: Session,
-        coming: Iterator[Sequence[tuple[int, int]]],
-        plan: Callable[[int, int, int], list[Wanted]],
-    ) -> None:
-        self._session = session
-        self._coming = coming
-        self._plan = plan
-        self._ahead = ReadAhead(session)
+    _session: Session
+    _coming: Iterator[Sequence[tuple[int, int]]]
+    _plan: Callable[[int, int, int], list[Wanted]]
+
+    def __post_init__(self) -> None:
+        self._ahead = ReadAhead(self._session)
         self._turn, self._turns = 0, count()
         self._blocks: deque[tuple[tuple[int, int], int]] = deque()
         self._planned: deque[Wanted] = deque()
