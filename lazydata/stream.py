@@ -91,7 +91,7 @@ class Stream:
             seed: Decides the shuffle, the mix and every random choice of the task.
             epochs: Give every row this many times and end. The default is an endless stream.
             steps: Give each rank this many batches, and the loader a `len`.
-            lanes: Independent copies of the runtime. The same count gives the same batches on any number of ranks.
+            lanes: Independent copies of the stream. The same count gives the same batches on any number of ranks.
             rank: This process's place among `world_size` data-parallel ones. Both default to `torch.distributed`'s.
             group: The data-parallel process group, where that is not the whole world.
             tail: How `epochs` end on several ranks: "uneven" gives every row once; with "repeat", ranks that finish

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import cloudpickle
 from torch.utils.data import IterableDataset, get_worker_info
 
 from lazydata.errors import LazyDataError, whole_number
@@ -104,7 +105,13 @@ class Loader(IterableDataset):
 
     def __getstate__(self) -> dict[str, Any]:
         refuse_second_split(self._ranks.consumer)
-        return self.__dict__
+        # A spawned worker has no process group, and cloudpickle carries lambdas, which pickle cannot.
+        packed = cloudpickle.dumps((self._job, Ranks(*self._ranks.consumer), self._passes.latest))
+        return {"packed": packed, "workers": self._passes.workers, "flat": self._flat}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        job, ranks, latest = cloudpickle.loads(state["packed"])
+        self._passes, self._flat = Passes(job, ranks, latest, state["workers"]), state["flat"]
 
     @property
     def _job(self) -> Job:

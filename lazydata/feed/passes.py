@@ -3,9 +3,7 @@
 import os
 import warnings
 import weakref
-from typing import Any
 
-import cloudpickle
 from torch.utils.data import get_worker_info
 
 from lazydata.errors import LazyDataError
@@ -20,20 +18,10 @@ from lazydata.order.slots import ALONE, Position, repeated_work
 class Passes:
     """The next pass goes on from a loaded position or from where an endless stream stood. Otherwise it starts over."""
 
-    def __init__(self, job: Job, ranks: Ranks) -> None:
-        self.job, self.ranks = job, ranks
-        self._latest: Pass | None = None
-        self.workers = WorkerMemory()
+    def __init__(self, job: Job, ranks: Ranks, latest: Pass | None = None, workers: WorkerMemory | None = None) -> None:
+        self.job, self.ranks, self._latest = job, ranks, latest
+        self.workers = workers or WorkerMemory()
         self._pid: int | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker has no process group, and cloudpickle carries lambdas, which pickle cannot.
-        packed = cloudpickle.dumps((self.job, Ranks(*self.ranks.consumer), self.latest))
-        return {"packed": packed, "workers": self.workers}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.job, self.ranks, self._latest = cloudpickle.loads(state["packed"])
-        self.workers, self._pid = state["workers"], None
 
     @property
     def latest(self) -> Pass:

@@ -182,7 +182,7 @@ def _try_first_item(job: Job) -> None:
     A damaged file is left to the lane that meets it.
     """
     with closing(job.open(job.start(ALONE), active_lanes=1)) as runtime, suppress(Damage):
-        job.plan.open(runtime.sample_lane(""), None).take(1)
+        job.plan.open(runtime.sample_lane("").asking(key=runtime.key), None).take(1)
 
 
 def _largest(cursor: Cursor) -> int:

@@ -92,7 +92,7 @@ class FileReader:
     def follow(self, coming: Iterator[Sequence[tuple[int, int]]]) -> Callable[[int], None]:
         if not self._remote:
             return lambda turn: None
-        return ComingBlocks(self._session, coming, self._plan).reach
+        return ComingBlocks(self._session, coming, self._wanted_of).reach
 
     def locate(self, file: int, block: int, row: int) -> str:
         later = " or later, as rows of its block were skipped" if (file, block) in self._shortened else ""
@@ -119,9 +119,9 @@ class FileReader:
     def _prefetch(self, file: int, block: int | None) -> None:
         self._opened(file)
         if block is not None:
-            ReadAhead(self._session).request(self._plan(file, block, 0)[:1], self._files[file].size)
+            ReadAhead(self._session).request(self._wanted_of(file, block, 0)[:1], self._files[file].size)
 
-    def _plan(self, file: int, block: int, turn: int) -> list[Wanted]:
+    def _wanted_of(self, file: int, block: int, turn: int) -> list[Wanted]:
         if (file, block) in self._shared or not is_url(self._files[file].location):
             return []
         downloader = Downloader(self._files[file], self._session, self._policy)

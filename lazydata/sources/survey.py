@@ -32,8 +32,8 @@ class _Watched(Handle):
 
     stream: pa.NativeFile
 
-    def open(self, plan: Sequence[Range] = ()) -> pa.NativeFile:  # type: ignore[override]
-        self.stream = super().open(plan)
+    def open(self, ranges: Sequence[Range] = ()) -> pa.NativeFile:  # type: ignore[override]
+        self.stream = super().open(ranges)
         return self.stream
 
 

@@ -51,7 +51,8 @@ class MLM(TokenizingTask):
         max_length = whole_number("max_length", max_length, self._template.size + 1)
         self._room = max_length - self._template.size
         self._set_masking(max_length, mask, whole_word, padding, views=whole_number("views", views))
-        self._options |= {"views": self.layout.views, "words": "callable" if callable(words) else words, "text": text}
+        named = "callable" if callable(words) else words
+        self._options |= {"views": self.layout.views, "words": named, "text": text, "padding": padding}
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         ids, bounds, continuing = self._tokenize(rows)

@@ -48,7 +48,8 @@ class SOP(TokenizingTask):
         max_length = whole_number("max_length", max_length, self._template.size + 2)
         self._room = max_length - self._template.size
         self._set_masking(max_length, mask, whole_word, padding, token_type_ids=True)
-        self._options |= {"sentences": "callable" if callable(sentences) else sentences, "text": text}
+        named = "callable" if callable(sentences) else sentences
+        self._options |= {"sentences": named, "text": text, "padding": padding}
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         texts = text_column(rows, self.columns[0])

@@ -52,7 +52,7 @@ class TokenizingTask(Task):
         masking = masking_for(self._vocabulary, mask=mask, whole_word=whole_word)
         fields |= {"pad_id": self._vocabulary.filler_id, "length": padded_length(padding, max_length)}
         self.layout = Layout(special_tokens_mask=masking is None, masking=masking, **fields)
-        self._options = {"max_length": max_length, "mask": float(mask), "whole_word": whole_word, "padding": padding}
+        self._options = {"max_length": max_length, "mask": float(mask), "whole_word": whole_word}
 
 
 def column_name(option: str, name: object) -> str:

@@ -1,4 +1,6 @@
+import copy
 import pickle
+import threading
 from collections import Counter
 
 import pyarrow as pa
@@ -148,3 +150,15 @@ def test_a_pickled_loader_goes_on_from_the_same_place(rows):
 def test_shared_lanes_are_warned_of(rows):
     with pytest.warns(UserWarning, match="repeated 3 times"):
         iter(rows.batches(4, lanes=8, rank=0, world_size=3))
+
+
+def test_a_copy_of_a_loader_has_its_own_position(tmp_path):
+    (tmp_path / "rows.txt").write_text("\n".join(map(str, range(20))))
+    with ld.source(tmp_path).batches(2) as loader:
+        loader.unpicklable = threading.Lock()
+        batches = iter(loader)
+        next(batches)
+        with copy.copy(loader) as twin:
+            assert next(batches)["text"] == next(iter(twin))["text"] == ["2", "3"]
+        assert next(batches)["text"] == ["4", "5"]
+        assert next(iter(pickle.loads(pickle.dumps(loader))))["text"] == ["6", "7"]

@@ -102,14 +102,14 @@ class HubSplit:
 
         def ask() -> tuple[str, dict[str, int]]:
             api = HfApi(token=self.token)
-            commit = str(api.dataset_info(self.repo, revision=revision, expand=["sha"]).sha)
+            try:
+                commit = str(api.dataset_info(self.repo, revision=revision, expand=["sha"]).sha)
+            except RevisionNotFoundError:
+                return revision, {}
             entries = api.list_repo_tree(self.repo, repo_type="dataset", revision=commit, recursive=True)
             return commit, {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
 
-        try:
-            return _trees.load((self.repo, revision, self.token), ask)
-        except RevisionNotFoundError:
-            return revision, {}
+        return _trees.load((self.repo, revision, self.token), ask)
 
     def _converted(self, revision: str) -> _Resolution:
         commit, sizes = self._tree(revision)

@@ -70,12 +70,12 @@ class Lines(ByteBlocks):
             parts.clear()  # The error's traceback would hold them until the next garbage collection.
             raise Damage.at(self._handle, self.locate_byte(stop - size), TOO_LARGE)
 
-    def _chunks(self, block: int, chunk_bytes: int, plan: list[Range]) -> Iterator[bytes]:
+    def _chunks(self, block: int, chunk_bytes: int, ranges: list[Range]) -> Iterator[bytes]:
         position = max(0, self.start(block) - 1)
         stop = self.stop(block)
         in_foreign_line = block > 0
         partial: list[bytes | memoryview] = []
-        with self._handle.inflate(plan) as stream:
+        with self._handle.inflate(ranges) as stream:
             if position:
                 stream.seek(position)
             while position < stop and (data := stream.read(min(chunk_bytes, stop - position))):

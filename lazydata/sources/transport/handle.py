@@ -32,13 +32,13 @@ class Handle:
         self.remote = is_url(file.location)
         self.batch_bytes = session.batch_bytes
 
-    def open(self, plan: Iterable[Range] = ()) -> pa.NativeFile:
-        """The stored bytes, seekable. `plan` says which ranges will be read, so that they are fetched ahead.
+    def open(self, ranges: Iterable[Range] = ()) -> pa.NativeFile:
+        """The stored bytes, seekable. `ranges` announces what will be read, so that it is fetched ahead.
 
         Read it on the calling thread only: Arrow's own threads can hang at exit when they call into Python.
         """
         if self.remote:
-            return pa.PythonFile(_RemoteFile(Downloader(self.file, self.session, self.policy), plan), mode="r")
+            return pa.PythonFile(_RemoteFile(Downloader(self.file, self.session, self.policy), ranges), mode="r")
         self.file.check_unchanged()
         return pa.OSFile(self.file.location)
 
@@ -47,9 +47,9 @@ class Handle:
         """Whether what `inflate` gives can seek."""
         return not (self.file.compression or self.encoding)
 
-    def inflate(self, plan: Iterable[Range] = ()) -> pa.NativeFile:
+    def inflate(self, ranges: Iterable[Range] = ()) -> pa.NativeFile:
         """Like `open`, but decompressed, and converted to UTF-8 from any other `encoding`."""
-        stream = self.open(plan)
+        stream = self.open(ranges)
         if self.file.compression == "xz":
             stream = pa.PythonFile(lzma.LZMAFile(stream), mode="r")  # noqa: SIM115 - The caller closes it.
         elif self.file.compression:
@@ -69,10 +69,10 @@ def read_metadata(file: File) -> bytes:
 
 
 class _RemoteFile(io.RawIOBase):
-    def __init__(self, downloader: Downloader, plan: Iterable[Range]) -> None:
+    def __init__(self, downloader: Downloader, ranges: Iterable[Range]) -> None:
         self._downloader = downloader
         self._size = downloader.file.size
-        self._planned = [Wanted(turn, downloader, each) for turn, each in enumerate(downloader.divide(plan))]
+        self._divided = [Wanted(turn, downloader, each) for turn, each in enumerate(downloader.divide(ranges))]
         self._ahead = ReadAhead(downloader.session)
         self._taken: set[int] = set()
         self._position = 0
@@ -100,13 +100,13 @@ class _RemoteFile(io.RawIOBase):
         return b"".join(parts)
 
     def _next_range(self, stop: int) -> Range:
-        """The range that holds the position. If it was planned, those after it are requested as well."""
-        turn = bisect_right(self._planned, self._position, key=lambda wanted: wanted.range[0]) - 1
-        if turn < 0 or self._position >= self._planned[turn].range[1]:
+        """The range that holds the position. If it was announced, those after it are requested as well."""
+        turn = bisect_right(self._divided, self._position, key=lambda wanted: wanted.range[0]) - 1
+        if turn < 0 or self._position >= self._divided[turn].range[1]:
             return self._position, min(max(stop, self._position + _MIN_REQUEST), self._size)
         # Parquet reads its columns side by side, so ranges are not taken in order.
         self._taken.add(turn)
         self._ahead.pending = [wanted for wanted in self._ahead.pending if wanted.turn != turn]
         asked = self._taken | {wanted.turn for wanted in self._ahead.pending}
-        self._ahead.request((wanted for wanted in islice(self._planned, turn, None) if wanted.turn not in asked), stop)
-        return self._planned[turn].range
+        self._ahead.request((wanted for wanted in islice(self._divided, turn, None) if wanted.turn not in asked), stop)
+        return self._divided[turn].range

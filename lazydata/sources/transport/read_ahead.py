@@ -54,18 +54,18 @@ class ReadAhead:
 class ComingBlocks:
     """Feeds a `ReadAhead` with a lane's next blocks, in bursts, so that small neighbours can share a request.
 
-    `coming` gives lists of (file, block) in the lane's order. It and `plan` may block, so they work in the background.
+    `coming` gives lists of (file, block) in the lane's order. It and `wanted_of` may block, so a thread runs them.
     """
 
     _session: Session
     _coming: Iterator[Sequence[tuple[int, int]]]
-    _plan: Callable[[int, int, int], list[Wanted]]
+    _wanted_of: Callable[[int, int, int], list[Wanted]]
 
     def __post_init__(self) -> None:
         self._ahead = ReadAhead(self._session)
         self._turn, self._turns = 0, count()
         self._blocks: deque[tuple[tuple[int, int], int]] = deque()
-        self._planned: deque[Wanted] = deque()
+        self._divided: deque[Wanted] = deque()
         self._finished = False
         self._busy = threading.Lock()
 
@@ -79,12 +79,12 @@ class ComingBlocks:
 
     def _drop_reached(self) -> None:
         self._ahead.pending = [wanted for wanted in self._ahead.pending if wanted.turn > self._turn]
-        self._planned = deque(wanted for wanted in self._planned if wanted.turn > self._turn)
+        self._divided = deque(wanted for wanted in self._divided if wanted.turn > self._turn)
 
     def _wants_refill(self) -> bool:
         self._drop_reached()
         burst = min(self._session.read_ahead_bytes // 2, self._session.request_bytes)
-        needed = max(burst, self._planned[0].size if self._planned else 0)
+        needed = max(burst, self._divided[0].size if self._divided else 0)
         return self._ahead.room >= needed and len(self._ahead.pending) <= _MOST_RANGES_AHEAD // 2
 
     def _refill(self) -> None:
@@ -93,7 +93,7 @@ class ComingBlocks:
             while not self._finished:
                 self._drop_reached()
                 self._ahead.request(self._upcoming())
-                if self._planned or self._blocks:
+                if self._divided or self._blocks:
                     return
                 blocks = next(self._coming, None)
                 self._finished = blocks is None
@@ -102,10 +102,10 @@ class ComingBlocks:
             self._busy.release()
 
     def _upcoming(self) -> Iterator[Wanted]:
-        while (self._planned or self._blocks) and len(self._ahead.pending) < _MOST_RANGES_AHEAD:
-            if self._planned:
-                yield self._planned[0]
-                self._planned.popleft()  # One that did not fit stays for the next burst.
+        while (self._divided or self._blocks) and len(self._ahead.pending) < _MOST_RANGES_AHEAD:
+            if self._divided:
+                yield self._divided[0]
+                self._divided.popleft()  # One that did not fit stays for the next burst.
             else:
                 block, turn = self._blocks.popleft()
-                self._planned.extend(self._plan(*block, turn) if turn > self._turn else ())
+                self._divided.extend(self._wanted_of(*block, turn) if turn > self._turn else ())

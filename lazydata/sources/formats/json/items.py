@@ -59,13 +59,13 @@ class JsonItems(Lines):
     def locate(self, block: int, line: int) -> str:
         return f"item {line}"
 
-    def _chunks(self, block: int, chunk_bytes: int, plan: list[Range]) -> Iterator[bytes]:
+    def _chunks(self, block: int, chunk_bytes: int, ranges: list[Range]) -> Iterator[bytes]:
         state = np.zeros(_PHASE + 1, np.int64)
         state[_PHASE] = _BEFORE if self._depth else _INSIDE
         key = np.frombuffer(self._field.encode(), np.uint8)
         held: list[bytes] = []
         items = size = 0
-        with self._handle.inflate(plan) as stream:
+        with self._handle.inflate(ranges) as stream:
             while state[_PHASE] != _TRAILING and (data := stream.read(chunk_bytes)):
                 self._handle.session.check()
                 data = _to_lines(np.frombuffer(data, np.uint8), self._depth, key, state).tobytes()

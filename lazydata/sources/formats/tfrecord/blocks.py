@@ -65,9 +65,9 @@ class RecordBlocks(ByteBlocks):
 
     def chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool = True) -> Iterator[RecordChunk]:
         """The records of a block, with their checksums verified."""
-        plan = self.byte_ranges(block) if read_ahead else []
+        ranges = self.byte_ranges(block) if read_ahead else []
         stop = min(self.stop(block), self._size)
-        for chunk in self._follow(self._first_record(block), stop, chunk_bytes, plan):
+        for chunk in self._follow(self._first_record(block), stop, chunk_bytes, ranges):
             sound, rest = [], chunk
             while (damaged := first_damaged(rest.data, rest.bounds)) >= 0:
                 fault = self.fault(rest.start_of(damaged), f"the record does not match its checksum; {_REPLACE}")
@@ -75,7 +75,7 @@ class RecordBlocks(ByteBlocks):
                 sound.append(rest.part(0, damaged))
                 rest = rest.part(damaged + 1, len(rest))
             if chunk.start_of(-1) >= stop:
-                self._confirm_starts_after(block, chunk, plan)
+                self._confirm_starts_after(block, chunk, ranges)
             yield from filter(len, [*sound, rest])
 
     def place(self, position: int) -> str:
@@ -99,9 +99,9 @@ class RecordBlocks(ByteBlocks):
             self._starts[earlier + 1] = position
         return self._starts[block]
 
-    def _search(self, block: int, plan: list[Range]) -> int | None:
+    def _search(self, block: int, ranges: list[Range]) -> int | None:
         """The first place in a block that looks like a header."""
-        with self._handle.open(plan) as stored:
+        with self._handle.open(ranges) as stored:
             for position in range(self.start(block), min(self.start(block + 1), stored.size()), _SEARCH_BYTES):
                 stored.seek(position)
                 found = find_header(np.frombuffer(stored.read(_SEARCH_BYTES + HEADER_BYTES - 1), np.uint8))
@@ -109,9 +109,9 @@ class RecordBlocks(ByteBlocks):
                     return position + found
         return None
 
-    def _is_unbroken(self, position: int, plan: list[Range]) -> bool:
+    def _is_unbroken(self, position: int, ranges: list[Range]) -> bool:
         try:
-            for chunk in self._follow(position, position + self.block_bytes, 4 * _SEARCH_BYTES, plan):
+            for chunk in self._follow(position, position + self.block_bytes, 4 * _SEARCH_BYTES, ranges):
                 # In records of equal size, stray headers can form a chain of their own.
                 if chunk.position == position and first_damaged(chunk.data, chunk.bounds[:2]) == 0:
                     return False
@@ -119,12 +119,12 @@ class RecordBlocks(ByteBlocks):
             return False
         return True
 
-    def _confirm_starts_after(self, block: int, last: RecordChunk, plan: list[Range]) -> None:
+    def _confirm_starts_after(self, block: int, last: RecordChunk, ranges: list[Range]) -> None:
         """Refuse the last record of a block if a later block would take a part of it for a record."""
         end = last.start_of(-1)
         for later in range(block + 1, min(end // self.block_bytes + 1, self.block_count)):
-            found = self._search(later, plan)
-            if found is not None and found < end and self._is_unbroken(found, plan):
+            found = self._search(later, ranges)
+            if found is not None and found < end and self._is_unbroken(found, ranges):
                 raise LazyDataError(
                     f"{shown(self._handle.file.location)}, {self.place(last.start_of(-2))}: the record holds megabytes "
                     f"of other records from byte {found} on, so the file cannot be divided into blocks; "
@@ -132,9 +132,9 @@ class RecordBlocks(ByteBlocks):
                 )
             self._starts[later] = end
 
-    def _follow(self, position: int, stop: float, chunk_bytes: int, plan: list[Range]) -> Iterator[RecordChunk]:
+    def _follow(self, position: int, stop: float, chunk_bytes: int, ranges: list[Range]) -> Iterator[RecordChunk]:
         """The records that begin from `position` to `stop`. The header after the last one is checked too."""
-        with self._handle.inflate(plan) as stream:
+        with self._handle.inflate(ranges) as stream:
             if position:
                 stream.seek(position)
             data = b""
