@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError, RowError
-from lazydata.order.chunk import MEMBERS, Chunk, members_column
+from lazydata.order.chunk import KEPT, MEMBERS, Chunk, members_column
 from lazydata.order.cut import Cut
 from lazydata.order.lane import Lane
 from lazydata.order.mix import Turns
@@ -16,8 +16,6 @@ from lazydata.order.stage import Stage
 from lazydata.order.transform import Made, Transform, require_columns
 from lazydata.tasks.task import Task
 
-KEPT = "keep:"  # Marks the instance columns that are copies of row columns.
-
 
 @dataclass(frozen=True)
 class Build(Transform):
@@ -25,6 +23,7 @@ class Build(Transform):
     keep: tuple[str, ...]
 
     name = "build"
+    is_built = True
 
     def needs(self, columns: tuple[str, ...] | None) -> tuple[str, ...]:
         return tuple(dict.fromkeys((*self.task.columns, *self.keep)))
@@ -36,7 +35,7 @@ class Build(Transform):
         require_columns(rows, self.needs(None))
         name = type(self.task).__name__
         try:
-            instances, parents = self.task.build(rows.data, rows.keys, lane.counts)
+            instances, parents = self.task._in_order(lane.order).build(rows.data, rows.keys, lane.counts)
         except RowError:
             raise
         except LazyDataError as error:
@@ -93,8 +92,9 @@ def tasks_of(plan: Stage) -> list[Task]:
     return list({id(stage.task): stage.task for _, stage in plan.walk() if isinstance(stage, Build)}.values())
 
 
-def shuffled(plan: Stage, size: int) -> Stage:
+def shuffled(plan: Stage, size: int, max_bytes: int | None = None) -> Stage:
     """Tasks that take turns are shuffled apart, since a window would put their instances in one batch."""
     if isinstance(plan, Turns):
-        return replace(plan, branches={name: shuffled(branch, size) for name, branch in plan.branches.items()})
-    return Shuffle(plan, size)
+        branches = {name: shuffled(branch, size, max_bytes) for name, branch in plan.branches.items()}
+        return replace(plan, branches=branches)
+    return Shuffle(plan, size, max_bytes)

@@ -24,3 +24,10 @@ def whole_number(name: str, value: object, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise LazyDataError(f"{name}={value!r} is not usable; pass a whole number of at least {minimum}")
     return int(value)
+
+
+def switch(name: str, value: object) -> bool:
+    """Return the option `name` if it is True or False, or refuse it."""
+    if not isinstance(value, bool):
+        raise LazyDataError(f"{name}={value!r} is not usable; pass True or False")
+    return value

@@ -30,6 +30,7 @@ from lazydata.sources.base.session import MB
 from lazydata.sources.formats.tfrecord.writer import write_tfrecord
 from lazydata.sources.formats.token_store import COLUMN, VERSION, TokenStore, index_of
 from lazydata.stream import Stream
+from lazydata.tasks.isolation import BATCH_KEYS
 from lazydata.tasks.task import Task, text_column
 from lazydata.tasks.token_columns import count_rows
 from lazydata.text.chinese import SUFFIX_CHARACTERS, Words, word_finder
@@ -218,7 +219,7 @@ def _publishing(*targets: Path) -> Iterator[list[Path]]:
 
 def _record_batch(values: dict[str, Any]) -> pa.RecordBatch:
     count = len(next(iter(values.values())))
-    return pa.record_batch({name: _column(column, count) for name, column in values.items()})
+    return pa.record_batch({name: _column(column, count) for name, column in values.items() if name not in BATCH_KEYS})
 
 
 def _column(values: Any, count: int) -> pa.Array:

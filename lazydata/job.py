@@ -10,15 +10,16 @@ import pyarrow as pa
 
 from lazydata.build import shuffled, tasks_of
 from lazydata.errors import LazyDataError, whole_number
-from lazydata.order.gather import gathered
+from lazydata.order.gather import Gatherer
 from lazydata.order.lane import Runtime
 from lazydata.order.read import sources_of
 from lazydata.order.shuffle import Shuffle
 from lazydata.order.slots import Consumer, Position
 from lazydata.order.stage import Stage
 from lazydata.order.state import fingerprint_of
-from lazydata.order.versions import NEWEST_ORDER, ORDERS
+from lazydata.order.versions import NEWEST_ORDER, ORDERS, is_known
 from lazydata.rng import derive
+from lazydata.rows import BlockSizes
 from lazydata.sources.base.session import Session
 from lazydata.sources.base.utf8 import is_utf8
 
@@ -49,9 +50,11 @@ class Job:
             raise LazyDataError("epochs and steps both say where the stream ends; pass only one of them")
         if job.tail not in (None, "uneven", "repeat"):
             raise LazyDataError(f"tail={job.tail!r} is not known; use 'uneven' or 'repeat'")
+        if not is_known(job.order):
+            raise LazyDataError(f"order={job.order!r} is not known; pass one of {list(ORDERS)}, or leave it out")
         if job.peer is not None and not (isinstance(job.peer, str) and job.peer):
             raise LazyDataError(f"peer={job.peer!r} is not usable; pass the peer's name as a string")
-        if job.peer is not None and not _is_shuffled(plan):
+        if job.peer is not None and not job.is_shuffled:
             plan = shuffled(plan, PEER_WINDOW)
         given = [name for name in ("epochs", "steps", "lanes", "threads") if options.get(name) is not None]
         counts: dict[str, Any] = {name: whole_number(name, options[name]) for name in given}
@@ -61,6 +64,10 @@ class Job:
     @property
     def endless(self) -> bool:
         return self.epochs is None and self.steps is None
+
+    @property
+    def is_shuffled(self) -> bool:
+        return any(isinstance(stage, Shuffle) for _, stage in self.plan.walk())
 
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
@@ -82,7 +89,7 @@ class Job:
 
     def start(self, rank: Consumer) -> Position:
         """Where a new run begins."""
-        default = -(-SHUFFLED_LANES // rank.total) * rank.total if _is_shuffled(self.plan) else rank.total
+        default = -(-SHUFFLED_LANES // rank.total) * rank.total if self.is_shuffled else rank.total
         return Position.start(self.lanes or default, self.order).of_consumer(rank)
 
     def open(
@@ -100,10 +107,12 @@ class Job:
         """
         sources, order, count = sources_of(self.plan), ORDERS[position.order], len(position.places)
         open_blocks = (active_lanes or len(position.consumer.lanes(count))) * len(sources)
+        interleaved = order.mixes_blocks and self.is_shuffled
+        sizes = order.shuffled_block_sizes if self.is_shuffled else BlockSizes()
         key = derive(self.seed, self.peer, position.epoch)
         return Runtime(
             sources=sources,
-            session=Session(open_blocks=open_blocks, block_sizes=order.block_sizes, hurried=tracer is not None),
+            session=Session(open_blocks=open_blocks, block_sizes=sizes, interleaved=interleaved, hurried=bool(tracer)),
             order=order,
             lane_count=count,
             key=derive(key, "repeat") if repeating else key,
@@ -117,10 +126,6 @@ class Job:
             source.pin()
         # Every stream needs these two kernels.
         texts = pa.record_batch({"text": pa.array(["a"], pa.large_string())})
-        is_utf8(gathered([texts], np.arange(1))["text"])
+        is_utf8(Gatherer([texts])(np.arange(1))["text"])
         for task in tasks_of(self.plan):
             task.prepare()
-
-
-def _is_shuffled(plan: Stage) -> bool:
-    return any(isinstance(stage, Shuffle) for _, stage in plan.walk())

@@ -85,6 +85,7 @@ class _Recipe(_Strict):
     mix: _Mix = _Mix()
     task: _Task | None = None
     shuffle: pydantic.PositiveInt | None = None
+    shuffle_bytes: pydantic.PositiveInt | None = None
 
 
 def load(path: str | os.PathLike[str]) -> Stream:
@@ -164,7 +165,9 @@ def _stream(recipe: _Recipe, folder: Path) -> Stream:
         streams = {name: built(rows, recipe.sources[name].task or recipe.task) for name, rows in streams.items()}
     stream = mix(streams, weights=_weights(recipe, streams), by=recipe.mix.by, schedule=recipe.mix.schedule)
     stream = stream if apart else built(stream, recipe.task)
-    return stream if recipe.shuffle is None else stream.shuffle(recipe.shuffle)
+    if recipe.shuffle is None and recipe.shuffle_bytes:
+        raise LazyDataError("shuffle_bytes limits the windows of a shuffle; add one, as in 'shuffle: 10000'")
+    return stream if recipe.shuffle is None else stream.shuffle(recipe.shuffle, max_bytes=recipe.shuffle_bytes)
 
 
 def _weights(recipe: _Recipe, streams: dict[str, Stream]) -> dict[str, float] | None:

@@ -40,5 +40,5 @@ def _verb(stage: Stage) -> str:
         case Build():
             return f".build({stage.task!r}{f', keep={stage.keep}' * bool(stage.keep)})"
         case Shuffle():
-            return f".shuffle({stage.size})"
+            return f".shuffle({stage.size}{f', max_bytes={stage.max_bytes}' * bool(stage.max_bytes)})"
     return ""  # Cutting and packing are part of their task.

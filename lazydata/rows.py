@@ -3,7 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
+
+Pattern = NDArray[np.bool_] | None
+UNKNOWN_BYTES = 1 << 50  # The size of what cannot be measured without reading it.
 
 
 class BlockSizes(NamedTuple):
@@ -21,6 +26,20 @@ class BlockSizes(NamedTuple):
     """Of a `datasets.Dataset`."""
 
 
+class Extents(NamedTuple):
+    """About how large each block of a file is. Deals rest on it, so it depends on the file and `BlockSizes` alone."""
+
+    stored: NDArray[np.int64]
+    plain: NDArray[np.int64]
+    """Its rows in memory, with all their columns."""
+    held: NDArray[np.int64]
+    """The memory that reading it takes. It equals `plain` if the block is best decoded at once."""
+
+    @classmethod
+    def none(cls) -> "Extents":
+        return cls(*np.zeros((3, 0), np.int64))
+
+
 class Reader(Protocol):
     """One source, opened for one set of columns. All lanes of a process share it, from any thread.
 
@@ -28,17 +47,31 @@ class Reader(Protocol):
     file and the session's `BlockSizes` alone. How `read` divides rows into batches is free.
     """
 
+    def __hash__(self) -> int: ...
+
     @property
     def file_count(self) -> int: ...
+
+    @property
+    def file_sizes(self) -> Sequence[int]:
+        """The stored bytes of each file, known without opening any."""
 
     def blocks(self, file: int) -> Sequence[int | None]:
         """The number of rows in each block of a file; None where only reading would tell."""
 
-    def read(self, file: int, block: int, rows: slice) -> Iterator[pa.RecordBatch]:
-        """Rows `start:stop:step` of a block (`stop` may be None) in non-empty batches. Strings are `large_string`."""
+    def extents(self, file: int) -> Extents: ...
 
-    def prefetch(self, file: int, block: int | None) -> None:
-        """A hint, which never blocks or raises, that a block (or with None the file's block list) is needed soon."""
+    def read(self, file: int, block: int, rows: slice, pattern: Pattern = None) -> Iterator[pa.RecordBatch]:
+        """Rows `start:stop:step` of a block (`stop` may be None) in non-empty batches. Strings are `large_string`.
+
+        In place of a step, `pattern` may choose them: row `i` is wanted if `pattern[i % len(pattern)]`.
+        """
+
+    def prefetch(self, file: int) -> None:
+        """A hint, which never blocks or raises, that a file's block list is needed soon."""
+
+    def prefetch_blocks(self, blocks: Sequence[tuple[int, int]], size: int) -> None:
+        """Start to fetch the beginnings of (file, block), about `size` bytes in all. The files have been opened."""
 
     def follow(self, coming: Iterator[Sequence[tuple[int, int]]]) -> Callable[[int], None]:
         """Fetch ahead along `coming`, lists of (file, block) that another thread may draw on.

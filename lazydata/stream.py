@@ -12,6 +12,7 @@ from lazydata.order.mix import Turns
 from lazydata.order.read import Read, sources_of
 from lazydata.order.rowwise import Filter, Holdout, Map
 from lazydata.order.stage import Stage
+from lazydata.order.versions import NEWEST_ORDER
 from lazydata.reprs import expression
 from lazydata.sources.source import make_source
 from lazydata.tasks.task import Task
@@ -64,9 +65,13 @@ class Stream:
         kept = dict.fromkeys([*task.keep, *([keep] if isinstance(keep, str) else keep)])
         return Stream(built(self._rows("build"), task, tuple(kept)))
 
-    def shuffle(self, n: int) -> "Stream":
-        """Permute the files and blocks upstream, and windows of `n` items in each lane."""
-        return Stream(shuffled(self._plan, whole_number("n", n)))
+    def shuffle(self, n: int, *, max_bytes: int | None = None) -> "Stream":
+        """Mix the rows of the sources upstream, and then permute windows of `n` items in each lane.
+
+        A window ends sooner if its items reach `max_bytes`, by default 24 MB.
+        """
+        max_bytes = None if max_bytes is None else whole_number("max_bytes", max_bytes)
+        return Stream(shuffled(self._plan, whole_number("n", n), max_bytes))
 
     def batches(
         self,
@@ -83,6 +88,7 @@ class Stream:
         peer: str | None = None,
         threads: int | None = None,
         device: Any = None,
+        order: int = NEWEST_ORDER,
     ) -> "Loader":
         """The loader: a torch `IterableDataset` of dicts. Making it pins Hub revisions and loads the kernels.
 
@@ -99,12 +105,13 @@ class Stream:
             peer: A volunteer's name, which gives it the whole stream in an order of its own.
             threads: Background threads. They change the speed and nothing else.
             device: Where the tensors should arrive.
+            order: The order version of a new run; 1 is that of the first release. A loaded state brings its own.
         """
         from lazydata.feed.device import checked_device
         from lazydata.feed.loader import Loader
         from lazydata.feed.ranks import Ranks
 
-        counts = {"epochs": epochs, "steps": steps, "lanes": lanes, "threads": threads}
+        counts = {"epochs": epochs, "steps": steps, "lanes": lanes, "threads": threads, "order": order}
         job = Job.checked(
             self._plan, batch_size, seed=seed, tail=tail, peer=peer, device=checked_device(device), **counts
         )
@@ -114,6 +121,8 @@ class Stream:
         """`.batches`, with the same options, flattened for a `DataLoader` or Trainer that makes the batches itself."""
         if isinstance(self._plan, Turns) and batch_size != 1:
             raise LazyDataError("samples of different tasks cannot be batched again; use .batches, or batch_size=1")
+        if any(task.layout.isolate for task in tasks_of(self._plan)):
+            raise LazyDataError("documents are isolated by keys of a whole batch, which samples lack; use .batches")
         return self.batches(batch_size, **options)._flattened()
 
     def _rows(self, verb: str) -> Stage:

@@ -56,6 +56,7 @@ def inspect(
     batch_size: Annotated[int | None, typer.Option(min=1, help="The run's: 32, or that of --state.")] = None,
     seed: Annotated[int | None, typer.Option(help="The run's; by default 0.")] = None,
     lanes: Annotated[int | None, typer.Option(min=1, help="The run's, if it sets them.")] = None,
+    order: Annotated[int | None, typer.Option(min=1, help="The run's order version; by default the newest.")] = None,
     world_size: Annotated[int | None, typer.Option(min=1, help="The run's ranks; by default 1.")] = None,
     workers: Annotated[int, typer.Option(min=0, help="The run's DataLoader workers on each rank.")] = 0,
     steps: Annotated[int | None, typer.Option(min=1, help="The run's batches on each rank, to count passes.")] = None,
@@ -66,9 +67,9 @@ def inspect(
     """Show what the model will see: decoded instances, the realised mix, the size of an epoch, and known traps."""
     if state is None and skip:
         raise typer.BadParameter("it needs --state", param_hint="--skip")
-    if state is not None and (seed, lanes, steps, workers) != (None, None, None, 0):
+    if state is not None and (seed, lanes, order, steps, workers) != (None, None, None, None, 0):
         raise typer.BadParameter(
-            "it settles the run; leave out --seed, --lanes, --steps and --workers", param_hint="--state"
+            "it settles the run; leave out --seed, --lanes, --order, --steps and --workers", param_hint="--state"
         )
     from dataclasses import asdict
 
@@ -77,6 +78,7 @@ def inspect(
     from lazydata.inspection.inspector import inspect_start, inspect_state
     from lazydata.job import Job
     from lazydata.order.state import read_state
+    from lazydata.order.versions import NEWEST_ORDER
     from lazydata.recipe import load
 
     saved = read_state(state) if state else {}
@@ -84,7 +86,7 @@ def inspect(
         bar.add_task("Inspecting", total=None)
         plan = load(recipe)._plan
         if state is None:
-            job = Job.checked(plan, batch_size or 32, seed=seed or 0, lanes=lanes)
+            job = Job.checked(plan, batch_size or 32, seed=seed or 0, lanes=lanes, order=order or NEWEST_ORDER)
             sample = {"show": 4 if show is None else show, "batches": batches}
             report = inspect_start(job, world_size or 1, workers, steps, seconds=seconds, **sample)
         else:

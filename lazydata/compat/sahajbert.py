@@ -103,7 +103,7 @@ class WrappedIterableDataset(IterableDataset):
         else:
             samples = islice(_repeat(self.hf_iterable), index, None, workers)
         with closing(Producer()) as producer:
-            yield from producer.start(samples, _PREFETCHED_SAMPLES)
+            yield from producer.start(samples, _PREFETCHED_SAMPLES, lambda sample: 0)
 
 
 def _splits_itself(iterable: object) -> bool:

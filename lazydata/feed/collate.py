@@ -7,10 +7,10 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from lazydata.build import KEPT
 from lazydata.errors import LazyDataError
 from lazydata.feed.device import Transfer
 from lazydata.forms import Form
+from lazydata.order.chunk import KEPT
 from lazydata.rng import Keys
 
 
@@ -20,6 +20,7 @@ class Batch(NamedTuple):
     tokens: NDArray[np.int64]
     copied: Any
     """What `Transfer.receive` waits for."""
+    nbytes: int
 
 
 class Collator:
@@ -32,7 +33,8 @@ class Collator:
     def collate(self, items: pa.RecordBatch, keys: Keys, sources: NDArray[np.intp]) -> Batch:
         form = self._forms[sources[0]]
         values = _values(items, keys, form)
-        return Batch(values, sources, form.tokens(items), self.transfer.send(values))
+        nbytes = items.nbytes + sum(value.nbytes for value in values.values() if isinstance(value, torch.Tensor))
+        return Batch(values, sources, form.tokens(items), self.transfer.send(values), nbytes)
 
 
 def _values(items: pa.RecordBatch, keys: Keys, form: Form) -> dict[str, Any]:
@@ -42,15 +44,19 @@ def _values(items: pa.RecordBatch, keys: Keys, form: Form) -> dict[str, Any]:
         return {name: _plain(column) for name, column in zip(names, items.columns, strict=True)}
     kept = [name for name in names if name.startswith(KEPT)]
     arrays = layout.collate(items.drop_columns(kept) if kept else items, keys)
-    batch = {
-        name: array.tolist() if array.dtype == object else torch.from_numpy(array) for name, array in arrays.items()
-    }
+    batch = {name: _converted(array) for name, array in arrays.items()}
     added = {name.removeprefix(KEPT): _plain(pa.concat_arrays([items[name]] * layout.views)) for name in kept}
     for name, values in [*added.items(), *([("task", form.task)] if form.task else [])]:
         if name in batch:
             raise LazyDataError(f"a batch would have two values under '{name}'; rename the column that you keep")
         batch[name] = values
     return batch
+
+
+def _converted(array: Any) -> Any:
+    if not isinstance(array, np.ndarray):
+        return array
+    return array.tolist() if array.dtype == object else torch.from_numpy(array)
 
 
 def _plain(column: pa.Array) -> Any:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from queue import Empty
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 from prefetch_generator import BackgroundGenerator
 
@@ -19,6 +19,7 @@ _Actions = Sequence[Callable[[], object]]
 
 # A thread that is stuck in user code is a daemon, and ends by itself once that code returns.
 _PATIENCE_SECONDS = 2.0
+QUEUE_BYTES = 24 << 20
 
 
 class Producer:
@@ -31,8 +32,8 @@ class Producer:
         self._queues: list[Prefetcher] = []
         self.close = weakref.finalize(self, _close, interrupt, self._queues, finish, os.getpid())
 
-    def start(self, items: Iterable[_Item], depth: int) -> "Prefetcher[_Item]":
-        self._queues.append(queue := Prefetcher(items, depth))
+    def start(self, items: Iterable[_Item], depth: int, size: Callable[[_Item], int]) -> "Prefetcher[_Item]":
+        self._queues.append(queue := Prefetcher(items, depth, size))
         return queue
 
     def stop(self, queue: "Prefetcher[_Item]") -> None:
@@ -47,13 +48,12 @@ def _close(interrupt: _Actions, queues: "list[Prefetcher]", finish: _Actions, pi
 
 
 class Prefetcher(Generic[_Item]):
-    """Iterates `items` up to `depth` ahead on a thread, and forwards every exception."""
+    """Iterates `items` ahead on a thread, up to `depth` of them or `QUEUE_BYTES` by `size`, and forwards exceptions."""
 
-    def __init__(self, items: Iterable[_Item], depth: int) -> None:
+    def __init__(self, items: Iterable[_Item], depth: int, size: Callable[[_Item], int]) -> None:
         self._stopped = threading.Event()
         self._taken: deque[_Item] = deque()
-        # After a stop the thread may still put one item and the end marker, so the queue has room for two.
-        self._thread = BackgroundGenerator(_guarded(items, self._stopped), max_prefetch=max(depth, 2))
+        self._thread = BackgroundGenerator(_guarded(items, depth, size, self._stopped))
         self._thread.name = "lazydata-prefetch"
 
     def __iter__(self) -> "Prefetcher[_Item]":
@@ -78,10 +78,15 @@ class Prefetcher(Generic[_Item]):
             if thread is threading.current_thread() or not thread.is_alive() or time.monotonic() > deadline:
                 break
             thread.join(0.005)
+        thread.queue.maxsize = 0  # No limit, since a thread that was stuck will still put its end marker.
         thread.queue.put((False, StopIteration))  # Wakes a consumer that waits in another thread.
 
 
-def _guarded(items: Iterable[_Item], stopped: threading.Event) -> Iterator[_Item]:
+def _guarded(
+    items: Iterable[_Item], depth: int, size: Callable[[_Item], int], stopped: threading.Event
+) -> Iterator[_Item]:
+    """Runs on a `BackgroundGenerator`, and fits the length of its queue to each item."""
+    queue = cast(BackgroundGenerator, threading.current_thread()).queue
     with suppress(AttributeError, OSError):
         # On Linux this keeps the thread, when it is woken, from taking the core of the training loop that woke it.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -89,6 +94,7 @@ def _guarded(items: Iterable[_Item], stopped: threading.Event) -> Iterator[_Item
         for item in items:
             if stopped.is_set():
                 return
+            queue.maxsize = max(1, min(max(depth, 2), QUEUE_BYTES // (size(item) + 1)))
             yield item
     except Exception:
         if not stopped.is_set():

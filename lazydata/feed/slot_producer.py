@@ -45,7 +45,8 @@ class SlotProducer(Producer):
         self._slots = position.slots(self._live)
         threads = min(job.threads or _default_threads(), len(lanes))
         depth = min(ITEMS_AHEAD // job.batch_size, MOST_BATCHES_AHEAD)
-        queues = [self.start(_produce(job, position, lanes[n::threads], self._collator), depth) for n in range(threads)]
+        batches = (_produce(job, position, lanes[first::threads], self._collator) for first in range(threads))
+        queues = [self.start(own, depth, lambda made: made.batch.nbytes if made else 0) for own in batches]
         self._queue_of = {lane.index: queues[number % threads] for number, lane in enumerate(lanes)}
 
     def take(self) -> SlotBatch | None:

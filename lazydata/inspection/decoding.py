@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from lazydata.tasks.isolation import BATCH_KEYS
 from lazydata.tasks.layout import IDS
 from lazydata.tasks.masking import IGNORED
 from lazydata.tasks.seq2seq import Seq2Seq
@@ -49,7 +50,7 @@ def decode_instance(
     task: TokenizingTask, values: dict[str, Any], index: int, length: int, kept: list[str]
 ) -> tuple[list[str], dict[str, list[Stretch]]]:
     """Facts about row `index` of a batch, which has `length` tokens before its padding, and its text."""
-    row = {name: column[index].numpy() for name, column in values.items() if name not in (*kept, "task")}
+    row = {name: column[index].numpy() for name, column in values.items() if name not in (*kept, *BATCH_KEYS, "task")}
     seen = row[IDS][:length]
     facts = [f"{length} tokens", f"{len(row[IDS]) - length} of padding"]
     roles = _roles(task, seen, _segments(row, "encoder")[:length])
@@ -70,7 +71,7 @@ def decode_instance(
         else:
             facts.append(f"no answer in this window (label {start})")
     if task.layout.labels:
-        facts.append("labels equal the ids")
+        facts.append("labels equal the ids" + ", but for each document's first" * task.layout.isolate)
     facts += [f"{name} {_cell(values[name], index)!r:.60}" for name in kept]
     lines = {"input": _stretches(task, ids, seen, roles)}
     if isinstance(task, Seq2Seq):

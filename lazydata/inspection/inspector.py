@@ -7,16 +7,16 @@ from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from typing import cast
 
-from lazydata.build import KEPT, Build
+from lazydata.build import Build
 from lazydata.errors import LazyDataError
-from lazydata.inspection import traps
+from lazydata.inspection import clusters, traps
 from lazydata.inspection.decoding import Instance, decode_instance, decode_row
 from lazydata.inspection.figures import estimated_instances, figures_of
 from lazydata.inspection.report import Report
 from lazydata.inspection.tally import Tally
 from lazydata.inspection.tracing import Trace
 from lazydata.job import Job
-from lazydata.order.chunk import Chunk
+from lazydata.order.chunk import KEPT, Chunk
 from lazydata.order.read import sources_of
 from lazydata.order.slots import ALONE, Consumer, Position
 from lazydata.order.stage import Stage
@@ -27,6 +27,7 @@ from lazydata.sources.survey import survey
 from lazydata.tasks.tokenizing import TokenizingTask
 
 _SURVEY_BYTES = 32 << 20  # To decode of all sources together.
+_CLUSTER_BATCHES, _CLUSTER_SECONDS = 16, 10
 
 
 def inspect_start(
@@ -36,8 +37,10 @@ def inspect_start(
     job.prepare()
     tasks, lanes = _tasks_by_source(job.plan), len(job.start(Consumer(0, world_size)).places)
     sample, candidates = Tally(tasks), dict[int, list[tuple[int, Chunk, int]]]()
+    first_lane: list[Chunk] = []
     with closing(Trace(job, Position.start(lanes, job.order))) as trace:
         for slot, items in sample.follow(trace, batches, seconds):
+            first_lane += [items] * (slot % lanes == 0 and len(first_lane) < _CLUSTER_BATCHES)
             for index, source in enumerate(items.sources.tolist()):
                 if len(candidates.setdefault(source, [])) < show:
                     candidates[source].append((slot, items, index))
@@ -46,6 +49,7 @@ def inspect_start(
         instances: list[Instance] = []
         for slot, items, index in chosen:
             instances += _instances(trace, tasks, items, [index], f"Batch {slot}")
+        found = [*trace.runtime.warnings.values(), *clusters.in_batches(trace.runtime, first_lane, _CLUSTER_SECONDS)]
 
     sources, budget = sources_of(job.plan), _SURVEY_BYTES // max(len(tasks), 2)
     surveys = {
@@ -68,7 +72,8 @@ def inspect_start(
             for source, task in zip(sources.values(), tasks, strict=True)
         ),
         traps.in_figures(figures, job.batch_size),
-        traps.in_lanes(surveys, lanes, world_size * max(workers, 1)),
+        found,
+        traps.in_lanes(surveys, job, lanes, world_size * max(workers, 1)),
     )
     return replace(_report(job, lanes, world_size, instances), figures=figures, warnings=list(dict.fromkeys(warnings)))
 
@@ -106,7 +111,7 @@ def _report(job: Job, lanes: int, ranks: int, instances: Iterable[Instance]) -> 
 def _instances(
     trace: Trace, tasks: list[TokenizingTask | None], items: Chunk, indices: Iterable[int], batch: str
 ) -> Iterator[Instance]:
-    values, _, lengths, _ = trace.batch(items)
+    values, _, lengths, *_ = trace.batch(items)
     kept = [name.removeprefix(KEPT) for name in items.data.schema.names if name.startswith(KEPT)]
     for index in indices:
         places = trace.places(items, index)

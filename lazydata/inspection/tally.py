@@ -46,7 +46,7 @@ class Tally:
         self.files_met += len(set(map(tuple, items.origins[:, SOURCE:BLOCK].tolist())))
         if task is None:
             return
-        values, _, lengths, _ = trace.batch(items)
+        values, _, lengths, *_ = trace.batch(items)
         self.lengths.update(lengths.tolist())
         self.positions += values[IDS][: len(items)].numel()
         self.tokens.update(dict(enumerate(np.bincount(sources, lengths).astype(int).tolist())))

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from lazydata.inspection.report import Figures
-from lazydata.order.deal import FILES_PER_LANE, Deal
+from lazydata.job import Job
 from lazydata.order.slots import repeated_work
-from lazydata.order.versions import FIRST_WINDOW
 from lazydata.sources.base.names import IDS_ENDING
 from lazydata.sources.file_source import FileSource
 from lazydata.sources.formats.token_store import TokenStore
@@ -24,7 +23,8 @@ INSTANCES_PER_ROW = 4
 PADDING_SHARE = 0.5
 DROPPED_SHARE = 0.05
 _STRIPPED_SHARE = 0.05
-_SMALL_BYTES, _LARGE_BYTES = 1 << 20, 64 << 20
+_SMALL_BYTES, _LARGE_BYTES = 1 << 20, 24 << 20
+_FILES_PER_LANE = 32
 _SAMPLE_CHARACTERS = 50_000
 _INDIC_WORD = re.compile("[\u0900-\u0fff]+")  # Devanagari to Tibetan: here a combining mark is a letter, not an accent.
 
@@ -44,9 +44,8 @@ def in_figures(figures: Figures, batch_size: int) -> Iterator[str]:
             )
     if figures.rows_per_batch < batch_size / INSTANCES_PER_ROW:
         yield (
-            f"A batch of {batch_size} draws on only {figures.rows_per_batch:.1f} rows at the start of the run. Set a "
-            f"large `shuffle`; its windows start at {FIRST_WINDOW} instances and grow. If that is done, the documents "
-            "are long for this length: raise it, or split them."
+            f"A batch of {batch_size} draws on only {figures.rows_per_batch:.1f} rows. Set a large `shuffle`. If that "
+            "is done, the documents are long for this length: raise it, or split them."
         )
     if figures.padding_share > PADDING_SHARE:
         yield (
@@ -76,16 +75,17 @@ def in_stores(source: FileSource, task: TokenizingTask | None) -> Iterator[str]:
             yield f"The token store {source.name} was written with another tokenizer. Use that one, or export it again."
 
 
-def in_lanes(surveys: dict[str, Survey], lanes: int, consumers: int) -> Iterator[str]:
+def in_lanes(surveys: dict[str, Survey], job: Job, lanes: int, consumers: int) -> Iterator[str]:
     if message := repeated_work(lanes, consumers):
         yield f"{message}."
+    enough = lanes * (_FILES_PER_LANE if job.is_shuffled else 1)
     for name, survey in surveys.items():
-        is_undivided = not Deal(survey.files, 0, lanes, 0, None).whole_files and survey.blocks == 1 and lanes > 1
-        if is_undivided and survey.stored_bytes > (_SMALL_BYTES if consumers > 1 else _LARGE_BYTES):
+        is_undivided = survey.files < enough and survey.blocks == 1
+        if is_undivided and consumers > 1 and survey.stored_bytes > (_LARGE_BYTES if job.is_shuffled else _SMALL_BYTES):
             yield (
                 f"The {lanes} lanes repeat work on '{name}': its files have one block each (small, compressed or "
-                "of one row group), so every process decodes all of them. Split it into "
-                f"{FILES_PER_LANE * lanes} files or more, or store it as Parquet with small row groups."
+                "of one row group), so several processes decode the same ones. Split it into "
+                f"{enough} files or more, or store it as Parquet with small row groups."
             )
 
 

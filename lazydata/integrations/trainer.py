@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch.utils.data import default_convert
 from transformers.trainer_pt_utils import nested_truncate
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
@@ -18,6 +19,7 @@ from lazydata.feed.ranks import Ranks
 from lazydata.order.slots import ALONE
 from lazydata.order.state import STATE_FILE, read_state
 from lazydata.stream import Stream
+from lazydata.tasks.isolation import BATCH_KEYS, POSITIONS, batch_values
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -131,7 +133,8 @@ class TrainerMixin:
         if not self.args.remove_unused_columns:
             return batch
         self._set_signature_columns_if_needed()
-        return {name: value for name, value in batch.items() if name in self._signature_columns}
+        taken = {*self._signature_columns, *(BATCH_KEYS if "kwargs" in self._signature_columns else ())}
+        return {name: value for name, value in batch.items() if name in taken}
 
     def _collate_samples(self: Any, batch: dict[str, Any]) -> Any:
         batch = {name: values for name, values in self._model_inputs(batch).items() if not isinstance(values, str)}
@@ -185,10 +188,14 @@ class _Evaluation(_Batches):
         trainer.gather_function = lambda outputs: nested_truncate(gather(outputs), count)
         try:
             for batch in self._loader:
-                count = max(len(values) for values in batch.values() if not isinstance(values, str))
+                own = {name: values for name, values in batch.items() if name not in BATCH_KEYS}
+                count = max(len(values) for values in own.values() if not isinstance(values, str))
                 share = count if ranks == 1 else max(trainer.args.eval_batch_size, -(-count // ranks))
                 rows = [row % count for row in range(rank * share, (rank + 1) * share)]
-                yield self._finish({name: _taken(values, rows) for name, values in batch.items()})
+                own = {name: _taken(values, rows) for name, values in own.items()}
+                if len(own) < len(batch):
+                    own |= default_convert(batch_values(own[POSITIONS].cpu().numpy()))
+                yield self._finish(own)
         finally:
             trainer.gather_function = gather
             self._loader.close()

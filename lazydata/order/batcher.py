@@ -1,10 +1,15 @@
 """From chunks of any size to as many items as are asked for."""
 
+import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from lazydata.order.chunk import Chunk, Cursor, joined
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lazydata.order.chunk import EPOCH, SOURCE, Chunk, Cursor, joined
 
 
 class Batcher:
@@ -33,6 +38,10 @@ class Batcher:
 
     def take(self, count: int) -> Chunk | None:
         """The next `count` items; fewer at the end of the stream, and None after it."""
+        return joined(parts) if (parts := self.take_chunks(count)) else None
+
+    def take_chunks(self, count: int) -> list[Chunk]:
+        """The same, not yet joined."""
         count = min(count, self.fill(count))
         self._available -= count
         parts = []
@@ -43,7 +52,52 @@ class Batcher:
                 part = part.slice(0, count)
             parts.append(part)
             count -= len(part)
-        if not parts:
-            return None
-        self.cursor = partial(parts[-1].at, len(parts[-1]))
-        return joined(parts)
+        if parts:
+            self.cursor = partial(parts[-1].at, len(parts[-1]))
+        return parts
+
+
+class Measure:
+    """Finds how many of a batcher's next items belong together, reading no further than it must. Take none meanwhile.
+
+    They end after `most` items, or with the item that reaches `most_bytes` by `sizes`, or before the item with which
+    each of the sources numbered in `sources` has gone on to another epoch.
+    """
+
+    def __init__(
+        self,
+        batcher: Batcher,
+        most: int,
+        most_bytes: float,
+        sizes: Callable[[pa.RecordBatch], NDArray[np.int64]],
+        sources: Iterable[int] = (),
+    ) -> None:
+        self._chunks, self._most, self._most_bytes, self._sizes = batcher.upcoming(), most, most_bytes, sizes
+        self._first_epochs: dict[int, int | None] = dict.fromkeys(sources)  # Of the sources that have not gone on.
+        self._count = self._bytes = 0
+        self._is_complete = False
+
+    def fill(self, share: float = 1.0) -> int:
+        """Read on until `share` of a limit is reached. Returns the items so far."""
+        while not self._is_complete and self._count < share * self._most and self._bytes < share * self._most_bytes:
+            if (chunk := next(self._chunks, None)) is None:
+                break
+            count = min(len(chunk), self._most - self._count)
+            if self._most_bytes < math.inf:
+                ends = self._bytes + np.cumsum(self._sizes(chunk.data.slice(0, count)))
+                count = min(count, int(ends.searchsorted(self._most_bytes)) + 1)
+                self._bytes = ends.item(count - 1)
+            self._count += self._before_new_epochs(chunk.origins[:count]) if self._first_epochs else count
+        return self._count
+
+    def _before_new_epochs(self, origins: NDArray[np.uint64]) -> int:
+        sources, epochs, end = origins[:, SOURCE], origins[:, EPOCH], 0
+        for source in self._first_epochs.keys() & np.unique(sources).tolist():
+            own = np.flatnonzero(sources == source)
+            if (first := self._first_epochs[source]) is None:
+                first = self._first_epochs[source] = epochs.item(own[0])
+            if len(later := own[epochs[own] > first]):
+                del self._first_epochs[source]
+                end = max(end, later.item(0))
+        self._is_complete = not self._first_epochs
+        return end if self._is_complete else len(origins)

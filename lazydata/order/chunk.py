@@ -1,6 +1,6 @@
 """What flows between stages: consecutive items with their origins and cursors."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +10,16 @@ from numpy.typing import NDArray
 
 from lazydata.buffers import POOL
 from lazydata.errors import LazyDataError
-from lazydata.order.gather import gathered
+from lazydata.order.gather import Gatherer
 
 Cursor = Any  # Nested lists of whole numbers. None is the start.
 CursorAt = Callable[[int], Cursor]
 
-# The columns of `Chunk.origins`. KEY seeds every random choice about an item; the others say where its row is.
-KEY, SOURCE, FILE, BLOCK, ROW = range(5)
+# The columns of `Chunk.origins`. KEY seeds all random choices about an item; the rest say where its row is from.
+KEY, EPOCH, SOURCE, FILE, BLOCK, ROW = range(6)
 # In a traced runtime, a column with the origins, end to end, of all the rows that an item was packed from.
 MEMBERS = "members:"
+KEPT = "keep:"  # Marks the instance columns that are copies of row columns.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,11 @@ class Chunk:
     def slice(self, start: int, stop: int) -> "Chunk":
         at = _Shifted(self.at.at, self.at.by + start) if isinstance(self.at, _Shifted) else _Shifted(self.at, start)
         return Chunk(self.data.slice(start, stop - start), self.origins[start:stop], at, self.epoch)
+
+    def in_slices(self, size: int) -> Iterator["Chunk"]:
+        """Slices of about `size` bytes."""
+        step = max(1, len(self) * size // (self.data.nbytes + self.origins.nbytes))
+        return (self.slice(start, min(start + step, len(self))) for start in range(0, len(self), step))
 
 
 @dataclass(slots=True)
@@ -84,14 +90,18 @@ def stacked(
     chunks: Sequence[Chunk], order: NDArray[np.integer] | None = None
 ) -> tuple[pa.RecordBatch, NDArray[np.uint64]]:
     """The data and origins of `chunks`, end to end or in `order`. Types widen, and missing columns are null."""
-    batches = [chunk.data for chunk in chunks]
-    if any(batch.schema != batches[0].schema for batch in batches):
-        schema = common_schema([batch.schema for batch in batches])
-        batches = [conformed(batch, schema) for batch in batches]
+    batches = of_one_schema([chunk.data for chunk in chunks])
     origins = np.concatenate([chunk.origins for chunk in chunks])
     if order is None:
         return pa.concat_batches(batches, POOL), origins
-    return gathered(batches, order), origins[order]
+    return Gatherer(batches)(order), origins[order]
+
+
+def of_one_schema(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    if all(batch.schema == batches[0].schema for batch in batches):
+        return batches
+    schema = common_schema([batch.schema for batch in batches])
+    return [conformed(batch, schema) for batch in batches]
 
 
 def common_schema(schemas: Sequence[pa.Schema]) -> pa.Schema:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,13 +10,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from lazydata.cache import Cache
 from lazydata.errors import Closed, LazyDataError, RowError
-from lazydata.order.chunk import BLOCK, FILE, ROW, SOURCE, Chunk
+from lazydata.order.chunk import BLOCK, FILE, KEPT, MEMBERS, ROW, SOURCE, Chunk
 from lazydata.order.versions import Order
 from lazydata.rows import Reader, Source
+from lazydata.sizes import NUMBER_BYTES, TOKEN_BYTES, item_bytes
 
 
 @dataclass(kw_only=True)
@@ -34,6 +37,8 @@ class Runtime:
     def __post_init__(self) -> None:
         self.numbers = {path: number for number, path in enumerate(self.sources)}
         self.computed = Cache()  # What the first lane to need it works out for all.
+        self.deals = Cache(64 << 20)  # The same, for what is outdated as the lanes go on.
+        self.warnings: dict[str, str] = {}
         self._readers: dict[int, Reader] = {}
         self._counts: dict[int, Counter[str]] = {}
         self._stopped = threading.Event()
@@ -50,6 +55,11 @@ class Runtime:
         reader = self.computed.load((path, columns), lambda: self.sources[path].open(self.session, columns))
         self._readers[self.numbers[path]] = reader
         return reader
+
+    def warn(self, topic: str, message: str) -> None:
+        """Once for each topic. Whoever traces a run shows `warnings` in its own way."""
+        if self.warnings.setdefault(topic, message) is message and not self.tracer:
+            warnings.warn(message, stacklevel=2)
 
     def label(self, path: str) -> str:
         return path or self.sources[path].name
@@ -85,6 +95,8 @@ class Runtime:
         """Make every stage and read raise `Closed`."""
         self._stopped.set()
         self.session.close()
+        self.computed.close()
+        self.deals.close()
 
     def check(self) -> None:
         if self._stopped.is_set():
@@ -108,7 +120,10 @@ class Lane:
     columns: tuple[str, ...] | None = None
     required: tuple[str, ...] = ()
     """Columns that every source must have, so a mix may not fill them with nulls."""
-    shuffled: bool = False
+    window: int = 0
+    """The largest shuffle window downstream; 0 if there is none."""
+    share: float = 1.0
+    """What the sources under `path` may take of the memory for mixing."""
     counts: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -117,6 +132,13 @@ class Lane:
 
     def asking(self, **changes: Any) -> "Lane":
         return replace(self, **changes)
+
+    def sizes(self, items: pa.RecordBatch, *, built: bool = False) -> NDArray[np.int64]:
+        """The bytes that each item counts for. Kept columns do not count, since they must not change the order."""
+        names = [name for name in items.schema.names if not name.startswith((KEPT, MEMBERS))]
+        if self.columns is not None:
+            names = [name for name in names if name in self.required]
+        return item_bytes(items, names, TOKEN_BYTES if built else NUMBER_BYTES)
 
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:

@@ -8,7 +8,7 @@ two per branch of the weights, and a branch that ends simply has nothing more du
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -72,21 +72,33 @@ class Mix(Stage):
             del parts, part, chunks, data  # A paused lane would keep them, and so its last megabytes of text.
             yield mixed.pop()
 
+    def input_lane(self, lane: Lane, name: str = "") -> Lane:
+        # A mix of one only names its stream, so a recipe with one source equals the same chain without a mix.
+        key = derive(lane.key, "branch", name) if len(self.branches) > 1 else lane.key
+        return lane.asking(path=subpath(lane.path, name), key=key, share=lane.share * self._shares[name])
+
+    @cached_property
+    def _shares(self) -> dict[str, float]:
+        """Half of the memory goes by each branch's largest weight, and half equally."""
+        weights = [max(own) for own in zip(*self.schedule.values(), strict=True)]
+        total = math.fsum(weights)
+        return {name: (own / total + 1 / len(weights)) / 2 for name, own in zip(self.branches, weights, strict=True)}
+
     def _open(self, lane: Lane, cursor: Cursor) -> list["_Branch"]:
         branches = []
         places = cursor or [[0, None]] * len(self.branches)
         starts = [start / lane.count for start in self.schedule]
         for number, ((name, stage), (taken, start)) in enumerate(zip(self.branches.items(), places, strict=True)):
-            # A mix of one only names its stream, so a recipe with one source equals the same chain without a mix.
-            key = derive(lane.key, "branch", name) if len(self.branches) > 1 else lane.key
-            batcher = stage.open(lane.asking(path=subpath(lane.path, name), key=key), start)
+            own = self.input_lane(lane, name)
             pace = Pace(starts, [weights[number] for weights in self.schedule.values()])
-            branches.append(_Branch(batcher, pace, derive(key, "mix", lane.index), taken, self.by_tokens))
+            key = derive(own.key, "mix", lane.index)
+            branches.append(_Branch(stage.open(own, start), pace, key, taken, self.by_tokens))
         return branches
 
     def _schema(self, lane: Lane) -> pa.Schema:
         """The columns of all branches, so that a row has the same ones whichever rows travel beside it."""
-        lanes = (lane.runtime.sample_lane(subpath(lane.path, name)) for name in self.branches)
+        inputs = (self.input_lane(lane, name) for name in self.branches)
+        lanes = (lane.runtime.sample_lane(own.path).asking(share=own.share) for own in inputs)
         firsts = (stage.open(whole, None).take(1) for stage, whole in zip(self.branches.values(), lanes, strict=True))
         return common_schema([first.data.schema for first in firsts if first] or [pa.schema([])])
 

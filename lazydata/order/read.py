@@ -1,27 +1,25 @@
 """The stage that reads a lane's share of a source, epoch after epoch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import numpy as np
-
 from lazydata.errors import LazyDataError
-from lazydata.order.chunk import KEY, ROW, Chunk, Cursor, is_count
-from lazydata.order.deal import BlockRows, Deal
+from lazydata.order.chunk import Chunk, Cursor, is_count
+from lazydata.order.deal.parts import DealOptions
+from lazydata.order.in_memory import held_rows
 from lazydata.order.lane import Lane
+from lazydata.order.rounds import read_epoch
 from lazydata.order.stage import Stage
-from lazydata.rng import derive, draws
-from lazydata.rows import Reader, Source
+from lazydata.rng import derive
+from lazydata.rows import Source
 
-FILES_AHEAD = 12
-FEW_BLOCKS = 16  # A file with no more than this may be read sooner than the next footer arrives.
+_MANY_POOLS = 64
 
 
 @dataclass(frozen=True)
 class Read(Stage):
-    """Cursor: `[epoch, pool, part, rows taken from the part]`."""
+    """Cursor: `[epoch, pool, round, rows taken from the round]`. A source that is held in memory is one round."""
 
     source: Source
 
@@ -29,18 +27,36 @@ class Read(Stage):
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         reader = lane.runtime.reader(lane.path, lane.columns)
-        key = derive(lane.key, "deal") if lane.shuffled else None
+        held = held_rows(lane, reader)
         epoch, *place = cursor or [0, 0, 0, 0]
         last_found = epoch if cursor else -1
         while lane.epochs is None or epoch < lane.epochs:
             lane.runtime.check()
-            deal = lane.order.deal(reader.file_count, lane.index, lane.count, epoch, key)
-            for chunk in _read_epoch(lane, reader, deal, *place):
+            options = _deal_options(lane, epoch)
+            if held:
+                chunks = held.read(lane, options, place[-1])
+            else:
+                chunks = read_epoch(lane, reader, lane.order.deal(reader, options), epoch, *place)
+            for chunk in chunks:
+                lane.counts[f"rows.{lane.path}"] += len(chunk)
                 last_found = epoch
                 yield chunk
             if epoch - last_found >= 2 * lane.count:  # Any such stretch holds a whole rotation of the deal.
                 raise LazyDataError(f"source '{lane.runtime.label(lane.path)}' has no rows; check its files and split")
             epoch, place = epoch + 1, [0, 0, 0]
+
+    def epochs_covered(self, lane: Lane, cursor: Cursor) -> float:
+        """About how many epochs the lane has been through, if all pools and rounds are alike."""
+        epoch, pool, index, taken = cursor
+        reader = lane.runtime.reader(lane.path, lane.columns)
+        if held := held_rows(lane, reader):
+            return epoch + min(taken * lane.count / len(held), 1)
+        deal = lane.order.deal(reader, _deal_options(lane, epoch))
+        pools, within = deal.pools(), 0.0
+        if pool < len(pools) <= _MANY_POOLS and index < len(rounds := deal.rounds(pools[pool])):
+            rows = sum(part.row_count(reader.blocks(part.file)[part.block] or 0) for part in rounds[index])
+            within = (index + (min(taken / rows, 1) if rows else 0)) / len(rounds)
+        return epoch + min((pool + within) / len(pools), 1)
 
     def accepts(self, cursor: Cursor) -> bool:
         return len(cursor) == 4 and all(map(is_count, cursor))
@@ -54,61 +70,6 @@ def sources_of(stage: Stage) -> dict[str, Source]:
     return {path: leaf.source for path, leaf in stage.walk() if isinstance(leaf, Read)}
 
 
-def _read_epoch(lane: Lane, reader: Reader, deal: Deal, first_pool: int, first: int, taken: int) -> Iterator[Chunk]:
-    pools = deal.pools()[first_pool:]
-    reach, turn = reader.follow(_coming(reader, deal, pools, first)), 0
-    for pool, files in enumerate(pools, first_pool):
-        lane.runtime.check()
-        with lane.timed("read"):
-            parts = _parts(reader, deal, files)
-        for index in range(first, len(parts)):
-            reach(turn)
-            for chunk in _read_part(lane, reader, parts[index], (deal.epoch, pool, index), taken):
-                reach(turn)
-                yield chunk
-            turn, taken = turn + 1, 0
-        first = 0
-
-
-def _coming(reader: Reader, deal: Deal, pools: list[Sequence[int]], first: int) -> Iterator[list[tuple[int, int]]]:
-    """The blocks that `_read_epoch` will read, pool by pool. Many small files get their block lists early."""
-    for pool, files in enumerate(pools):
-        parts = _parts(reader, deal, files)
-        if all(len(reader.blocks(file)) <= FEW_BLOCKS for file in files):
-            for later in pools[pool + 1 : pool + 1 + min(2 * pool + 1, FILES_AHEAD // len(files))]:
-                _hint_files(reader, later)
-        yield [(part.file, part.block) for part in parts[first:]]
-        first = 0
-
-
-def _parts(reader: Reader, deal: Deal, files: Sequence[int]) -> list[BlockRows]:
-    _hint_files(reader, files)
-    return deal.parts({file: reader.blocks(file) for file in files})
-
-
-def _hint_files(reader: Reader, files: Sequence[int]) -> None:
-    for file in files:
-        reader.prefetch(file, None)
-
-
-def _read_part(lane: Lane, reader: Reader, part: BlockRows, place: tuple[int, int, int], taken: int) -> Iterator[Chunk]:
-    epoch = place[0]
-    key = derive(lane.key, epoch, part.file, part.block)
-    origin = np.array([0, lane.runtime.numbers[lane.path], part.file, part.block, 0], np.uint64)
-    batches = reader.read(part.file, part.block, slice(part.start + taken * part.step, part.stop, part.step))
-    while True:
-        lane.runtime.check()
-        with lane.timed("read"):
-            data = next(batches, None)
-        if data is None:
-            return
-        origins = np.tile(origin, (len(data), 1))
-        origins[:, ROW] = part.start + np.arange(taken, taken + len(data)) * part.step
-        origins[:, KEY] = draws(key, origins[:, ROW])
-        lane.counts[f"rows.{lane.path}"] += len(data)
-        yield Chunk(data, origins, partial(_cursor, place, taken), epoch)
-        taken += len(data)
-
-
-def _cursor(place: tuple[int, int, int], taken: int, index: int) -> Cursor:
-    return [*place, taken + index]
+def _deal_options(lane: Lane, epoch: int) -> DealOptions:
+    key = derive(lane.key, "deal") if lane.window else None
+    return DealOptions(lane.index, lane.count, epoch, key, lane.share, lane.runtime.deals)

@@ -1,19 +1,25 @@
 """The stage that permutes windows of a lane's items."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from lazydata.order.chunk import Chunk, Cursor, is_count
-from lazydata.order.gather import gathered
+import numpy as np
+from numpy.typing import NDArray
+
+from lazydata.order.batcher import Batcher, Measure
+from lazydata.order.chunk import EPOCH, SOURCE, Chunk, Cursor, is_count, of_one_schema
+from lazydata.order.gather import Gatherer
 from lazydata.order.lane import Lane
-from lazydata.order.stage import Stage, fits
+from lazydata.order.read import sources_of
+from lazydata.order.stage import Stage, fits, subpath
 from lazydata.rng import derive, permutation
 
-SLICE = 512
+_COPIES = 4  # A window is copied in this many pieces, each of which is freed once it has been given out.
+_SLICE_BYTES = 1 << 20
+_LEAST_BYTES = 4 << 20  # For a window in one of many branches of a mix. Part of order 2.
 
 
 @dataclass(frozen=True)
@@ -22,48 +28,70 @@ class Shuffle(Stage):
 
     input: Stage
     size: int
+    max_bytes: int | None = None
 
     name = "shuffle"
 
+    def input_lane(self, lane: Lane, name: str = "") -> Lane:
+        return lane.asking(window=max(lane.window, self.size), key=derive(lane.key, "shuffled"))
+
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         start, window, taken = cursor or [None, 0, 0]
-        key = derive(lane.key, "shuffle", lane.index)
-        batcher = self.input.open(lane.asking(shuffled=True, key=derive(lane.key, "shuffled")), start)
-        while True:
-            before = batcher.cursor
-            size = lane.order.window_size(window, self.size)
-            if not (count := min(size, batcher.fill(size))):
-                return
+        order, key = lane.order, derive(lane.key, "shuffle", lane.index)
+        batcher = self.input.open(self.input_lane(lane), start)
+        paths = sources_of(self) if order.keeps_epochs_apart else ()
+        measure = partial(
+            Measure,
+            batcher,
+            most_bytes=self.max_bytes or max(order.window_bytes * lane.share, _LEAST_BYTES),
+            sizes=partial(lane.sizes, built=self.is_built),
+            sources=[lane.runtime.numbers[subpath(lane.path, path)] for path in paths],
+        )
+        coming = measure(order.window_size(window, self.size))
+        while count := coming.fill():
             with lane.timed("shuffle"):
-                slices = _permuted(batcher.take(count), derive(key, window), before, batcher.cursor, window, taken)
+                slices = _permuted(lane, batcher, count, derive(key, window), window, taken)
             window, taken, total = window + 1, 0, len(slices)
+            coming = measure(order.window_size(window, self.size))
             while slices:
                 # The next window fills as this one drains, so there is no pause between them and no second copy.
-                batcher.fill(math.ceil(lane.order.window_size(window, self.size) * (1 - len(slices) / total)))
+                coming.fill(1 - len(slices) / total)
                 yield slices.popleft()
 
     def accepts(self, cursor: Cursor) -> bool:
         return len(cursor) == 3 and fits(self.input, cursor[0]) and all(map(is_count, cursor[1:]))
 
     def describe(self) -> dict[str, Any]:
-        return {"size": self.size}
+        return {"size": self.size} | ({"max_bytes": self.max_bytes} if self.max_bytes else {})
 
     def inputs(self) -> dict[str, Stage]:
         return {"": self.input}
 
 
-def _permuted(
-    items: Chunk | None, key: int, before: Callable[[], Cursor], after: Callable[[], Cursor], window: int, taken: int
-) -> deque[Chunk]:
-    assert items is not None
-    count = len(items)
+def _permuted(lane: Lane, batcher: Batcher, count: int, key: int, window: int, taken: int) -> deque[Chunk]:
+    before = batcher.cursor
+    chunks = batcher.take_chunks(count)
+    at = partial(_cursor, before, batcher.cursor, window, count)
+    gather = Gatherer(of_one_schema([chunk.data for chunk in chunks]))
+    origins = np.concatenate([chunk.origins for chunk in chunks])
     order = permutation(key, count)
-
-    def at(start: int, index: int) -> Cursor:
-        return [before(), window, start + index] if start + index < count else [after(), window + 1, 0]
-
+    if lane.order.keeps_epochs_apart:
+        _sort_epochs(order, origins[order, SOURCE], origins[order, EPOCH])
     slices: deque[Chunk] = deque()
-    for start in range(taken, count, SLICE):
-        picks = order[start : start + SLICE]
-        slices.append(Chunk(gathered([items.data], picks), items.origins[picks], partial(at, start), items.epoch))
+    step = count if sum(chunk.data.nbytes for chunk in chunks) < _SLICE_BYTES else -(-count // _COPIES)
+    for start in range(taken, count, step):
+        picks = order[start : start + step]
+        slices += Chunk(gather(picks), origins[picks], partial(at, start), chunks[0].epoch).in_slices(_SLICE_BYTES)
     return slices
+
+
+def _sort_epochs(order: NDArray[np.intp], sources: NDArray[np.uint64], epochs: NDArray[np.uint64]) -> None:
+    """In the places that a source has in `order`, put the items of its earlier epochs first."""
+    if epochs.min() < epochs.max():
+        order[np.argsort(sources, kind="stable")] = order[np.lexsort((epochs, sources))]
+
+
+def _cursor(
+    before: Callable[[], Cursor], after: Callable[[], Cursor], window: int, count: int, start: int, index: int
+) -> Cursor:
+    return [before(), window, start + index] if start + index < count else [after(), window + 1, 0]

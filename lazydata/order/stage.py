@@ -35,6 +35,15 @@ class Stage(ABC):
         """The stages that feed this one. Only a mix gives them names."""
         return {}
 
+    def input_lane(self, lane: Lane, name: str = "") -> Lane:
+        """What this stage asks of one of its inputs."""
+        return lane
+
+    @property
+    def is_built(self) -> bool:
+        """Whether its items are instances, and not rows."""
+        return any(stage.is_built for stage in self.inputs().values())
+
     def open(self, lane: Lane, cursor: Cursor) -> Batcher:
         return Batcher(self.read(lane, cursor), cursor)
 

@@ -1,5 +1,6 @@
 """The base of the stages that turn each row, or each fixed group of rows, into any number of items."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lazydata.errors import LazyDataError, RowError
+from lazydata.order.batcher import Measure
 from lazydata.order.chunk import KEY, Chunk, Cursor, CursorAt
 from lazydata.order.lane import Lane, counts_under
 from lazydata.order.read import sources_of
@@ -31,7 +33,7 @@ class Transform(Subdividing):
 
     @property
     def group(self) -> int | None:
-        """Set where a result may depend on which rows arrive together. They then arrive in groups of this size."""
+        """Set where a result may depend on which rows arrive together. They then arrive in groups of at most this."""
         return None
 
     @abstractmethod
@@ -45,11 +47,13 @@ class Transform(Subdividing):
         """The columns that every input row must have, if every output row must have `columns`."""
         return columns
 
+    def input_lane(self, lane: Lane, name: str = "") -> Lane:
+        return lane.asking(columns=self.needs(lane.columns), required=self.requires(lane.required))
+
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         start, taken = cursor or [None, 0]
         barren_since = None
-        upstream = lane.asking(columns=self.needs(lane.columns), required=self.requires(lane.required))
-        for rows in self._rows(upstream, start):
+        for rows in self._rows(self.input_lane(lane), start):
             lane.runtime.check()
             with lane.timed(self.name):
                 items = self._items(rows, lane)
@@ -64,7 +68,9 @@ class Transform(Subdividing):
     def _rows(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         if self.group is None:
             return self.input.read(lane, cursor)
-        return iter(partial(self.input.open(lane, cursor).take, self.group), None)
+        batcher, group = self.input.open(lane, cursor), self.group
+        most_bytes = math.inf if self.is_built else lane.order.group_bytes
+        return iter(lambda: batcher.take(Measure(batcher, group, most_bytes, lane.sizes).fill()), None)
 
     def _items(self, rows: Chunk, lane: Lane) -> Chunk:
         with lane.runtime.blaming(rows, f".{self.name}"):

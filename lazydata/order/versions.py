@@ -1,19 +1,32 @@
 """All that differs between order versions. A released one never changes, and `tests/golden/` holds it to that."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lazydata.order.deal import Deal
-from lazydata.rows import BlockSizes
+from lazydata.order.deal.by_count import CountDeal
+from lazydata.order.deal.by_size import MB, SizeDeal
+from lazydata.order.deal.parts import Deal, DealOptions
+from lazydata.rows import BlockSizes, Reader
 
 FIRST_WINDOW = 256
 
 
 class Order(NamedTuple):
-    block_sizes: BlockSizes
-    deal: type[Deal]
+    deal: Callable[[Reader, DealOptions], Deal]
+    mixes_blocks: bool
+    """Whether a shuffled source is held in memory if it fits, and else read at many blocks at once."""
+    shuffled_block_sizes: BlockSizes
+    """Those of a plan without a shuffle are the defaults."""
     window_size: Callable[[int, int], int]
-    """The items in a lane's window number `window`, under `.shuffle(n)`."""
+    """The most items in a lane's window number `window`, under `.shuffle(n)`."""
+    window_bytes: float
+    keeps_epochs_apart: bool
+    """Whether a shuffle gives out all of a source's epoch before any of its next."""
+    group_bytes: float
+    """Ends a group of rows for a user's function early."""
+    adds_bos: bool
+    """Whether `bos="auto"` can give a BOS."""
 
 
 def _growing_window(window: int, n: int) -> int:
@@ -22,7 +35,28 @@ def _growing_window(window: int, n: int) -> int:
     return min(n, FIRST_WINDOW * 3**steps // 2**steps)
 
 
-ORDERS = {1: Order(BlockSizes(), Deal, _growing_window)}
+ORDERS = {
+    1: Order(
+        deal=CountDeal,
+        mixes_blocks=False,
+        shuffled_block_sizes=BlockSizes(),
+        window_size=_growing_window,
+        window_bytes=math.inf,
+        keeps_epochs_apart=False,
+        group_bytes=math.inf,
+        adds_bos=False,
+    ),
+    2: Order(
+        deal=SizeDeal,
+        mixes_blocks=True,
+        shuffled_block_sizes=BlockSizes(stream_bytes=MB // 2, store_tokens=1 << 16, store_group_rows=16),
+        window_size=lambda window, n: n,
+        window_bytes=24 * MB,
+        keeps_epochs_apart=True,
+        group_bytes=8 * MB,
+        adds_bos=True,
+    ),
+}
 NEWEST_ORDER = max(ORDERS)
 
 

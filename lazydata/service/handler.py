@@ -14,12 +14,13 @@ from lazydata.job import Job
 from lazydata.order.chunk import Cursor
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import fits
+from lazydata.order.versions import NEWEST_ORDER
 from lazydata.recipe import load, portable
 from lazydata.service import wire
 from lazydata.service.builders import Builders
 from lazydata.service.leases import Leases, check_lead
-from lazydata.service.ledger import LaneRecord, Ledger, digest
-from lazydata.service.progress import epochs_covered, source_cursors
+from lazydata.service.ledger import ORDER_KEY, LaneRecord, Ledger, digest
+from lazydata.service.progress import source_cursors
 from lazydata.sources.formats.damage import Damage
 
 _EXPECTED_PEERS = 16
@@ -30,6 +31,7 @@ class Settings:
     lanes: int = 64
     seed: int = 0
     epochs: int | None = None
+    order: int | None = None
     peers_read: bool = False
     lease_seconds: float = 30
     stall_seconds: float = 3600
@@ -43,14 +45,16 @@ class CallHandler:
     def __init__(self, recipe: str | os.PathLike[str], ledger: Ledger, settings: Settings) -> None:
         handed_out = portable(Path(recipe)) if settings.peers_read else None
         plan = load(recipe)._plan
-        self._job = job = Job(plan, 1, settings.seed, settings.epochs, lanes=settings.lanes, order=ledger.order)
+        order = ledger.order or settings.order or NEWEST_ORDER
+        job = Job.checked(plan, 1, seed=settings.seed, epochs=settings.epochs, lanes=settings.lanes, order=order)
+        self._job = job
         self._settings = settings
         job.prepare()
         if not (settings.peers_read or ledger.has_run):
             _try_first_item(job)
         self.hello = wire.Hello(
             protocol=wire.PROTOCOL,
-            run=ledger.adopt(job.fingerprint | {"lanes": settings.lanes}),
+            run=ledger.adopt(job.fingerprint | {"lanes": settings.lanes, ORDER_KEY: order}),
             lease_seconds=settings.lease_seconds,
             turn_items=settings.turn_items,
             turn_seconds=settings.turn_seconds,
@@ -61,7 +65,7 @@ class CallHandler:
             forms=[(layout.to_json() if layout else None, task) for layout, task in forms_of(job.plan)],
             info=job.info(),
             recipe=handed_out,
-            fingerprint=handed_out and job.fingerprint,
+            fingerprint=handed_out and job.fingerprint | wire.order_entry(job.order),
             order=job.order,
         )
         self._runtime = job.open(job.start(ALONE), active_lanes=min(settings.lanes, _EXPECTED_PEERS))
@@ -132,14 +136,13 @@ class CallHandler:
     def _coverage(self, records: list[LaneRecord]) -> dict[str, dict[str, float]]:
         covered: dict[str, list[float]] = {label: [] for label in self._job.labels.values()}
         for record in records:
-            for path, cursor, shuffled in source_cursors(self._job.plan, json.loads(record.cursor)):
+            lane = self._runtime.lane(record.lane)
+            for read, own, cursor in source_cursors(self._job.plan, lane, json.loads(record.cursor)):
                 if record.finished or not any(cursor):
                     epochs = float((self._job.epochs or 0) if record.finished else 0)
                 else:
-                    epochs = epochs_covered(
-                        cursor, shuffled, self._runtime.reader(path, None), record.lane, len(records)
-                    )
-                covered[self._runtime.label(path)].append(epochs)
+                    epochs = read.epochs_covered(own, cursor)
+                covered[self._runtime.label(own.path)].append(epochs)
         return {name: {"epochs": sum(own) / len(own), "slowest_lane": min(own)} for name, own in covered.items()}
 
     def _holder(self, request: wire.Acquire | wire.Heartbeat | wire.Fetch) -> str:
@@ -164,8 +167,8 @@ class CallHandler:
         stored = json.loads(record.cursor)
         if _largest(report.cursor) > _largest(stored) + wire.MAX_CLAIM:
             raise LazyDataError(f"the cursor for lane {record.lane} is further on than one report can take it")
-        before, after = source_cursors(plan, stored), source_cursors(plan, report.cursor)
-        for (_, old, _), (_, new, _) in zip(before, after, strict=True):
+        before, after = (source_cursors(plan, self._runtime.lane(record.lane), own) for own in (stored, report.cursor))
+        for (*_, old), (*_, new) in zip(before, after, strict=True):
             if new < old or (self._job.epochs is not None and new[0] >= self._job.epochs):
                 raise LazyDataError(f"the cursor for lane {record.lane} goes backwards or past the last epoch")
         return report.cursor

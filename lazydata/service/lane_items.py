@@ -73,7 +73,7 @@ class BuiltItems:
         plan = from_portable(hello.recipe or {})._plan
         self._job = job = Job(plan, batch_size, hello.seed, hello.epochs, lanes=hello.lanes, order=hello.order)
         job.prepare()
-        check_fingerprint(hello.fingerprint or {}, job.fingerprint, "the server's run")
+        check_fingerprint(hello.fingerprint or {}, job.fingerprint | wire.order_entry(job.order), "the server's run")
         self.forms = forms_of(plan)
         self._runtime = job.open(job.start(ALONE), active_lanes=lanes)
         self.counts, self.close = self._runtime.counts, self._runtime.close

@@ -72,8 +72,9 @@ class LeaseProducer(Producer):
         if isinstance(answer, str):
             return bool(self._active) or self._waits_after(answer)
         self._is_waiting = False
-        leased = self.start(_rotating(self.client, self._items, answer), self._depth)
-        self._active.append((leased, self.start(_collated(leased, self._collator), self._depth)))
+        leased = self.start(_rotating(self.client, self._items, answer), self._depth, lambda made: made[1].data.nbytes)
+        collated = self.start(_collated(leased, self._collator), self._depth, lambda made: made[1].nbytes)
+        self._active.append((leased, collated))
         return True
 
     def _waits_after(self, answer: str) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from lazydata.errors import LazyDataError
 from lazydata.order.state import check_fingerprint
-from lazydata.order.versions import NEWEST_ORDER, is_known
+from lazydata.order.versions import is_known
 
 LEDGER_VERSION = 1
 ORDER_KEY = "order version"
@@ -83,16 +83,16 @@ class Ledger:
         return bool(self._query("SELECT id FROM run"))
 
     @property
-    def order(self) -> int:
-        """The order version of the recorded run, or of a new one."""
-        runs = self._query("SELECT recipe FROM run")
-        if not is_known(order := json.loads(runs[0][0]).get(ORDER_KEY) if runs else NEWEST_ORDER):
-            raise LazyDataError(f"the ledger {self._path} has order version {order!r}; upgrade lazydata to open it")
-        return order
+    def order(self) -> int | None:
+        """The order version of the recorded run, if there is one."""
+        for (fingerprint,) in self._query("SELECT recipe FROM run"):
+            if not is_known(order := json.loads(fingerprint).get(ORDER_KEY)):
+                raise LazyDataError(f"the ledger {self._path} has order version {order!r}; upgrade lazydata to open it")
+            return order
+        return None
 
     def adopt(self, fingerprint: dict[str, Any]) -> str:
         """Record the run, or check that it is the recorded one. Returns its id."""
-        fingerprint = fingerprint | {ORDER_KEY: self.order}
         if not self.has_run:
             self._query("INSERT INTO run VALUES (?, ?)", secrets.token_hex(8), json.dumps(fingerprint))
         [(run, saved)] = self._query("SELECT id, recipe FROM run")

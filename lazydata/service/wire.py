@@ -48,6 +48,11 @@ class Hello(Message):
     order: int = 1
 
 
+def order_entry(order: int) -> dict[str, int]:
+    """Goes into `Hello.fingerprint`, so that a peer of the first release, which ignores `order`, refuses the run."""
+    return {} if order == 1 else {"order version": order}
+
+
 class _FromPeer(Message):
     run: str = Field(max_length=64)
     """Names the ledger, so that a peer notices when its address comes to serve another run."""

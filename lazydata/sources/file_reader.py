@@ -1,7 +1,9 @@
 """Reads the blocks of a source made of files, and names or skips what is wrong with them."""
 
 import logging
+import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ from weakref import WeakValueDictionary
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError
+from lazydata.rows import Extents, Pattern
 from lazydata.sources.base.files import File, is_url, shown
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.base.session import KB, MB, Session
@@ -43,7 +46,8 @@ class FileReader:
 
     def __post_init__(self) -> None:
         self._remote = any(is_url(file.location) for file in self._files)
-        self._tiny = sum(file.size for file in self._files) <= _TINY_SOURCE_BYTES
+        self.file_sizes = [file.size for file in self._files]
+        self._tiny = sum(self.file_sizes) <= _TINY_SOURCE_BYTES
         # A block lives for as long as a lane reads it or the cache holds one of its batches.
         self._shared: WeakValueDictionary[tuple[int, int], SharedBlock] = WeakValueDictionary()
         self._lock = threading.Lock()
@@ -68,7 +72,10 @@ class FileReader:
         skip(self._handle(file), damage, "files")
         return []
 
-    def read(self, file: int, block: int, rows: slice) -> Iterator[pa.RecordBatch]:
+    def extents(self, file: int) -> Extents:
+        return self._opened(file).extents() if self.blocks(file) else Extents.none()
+
+    def read(self, file: int, block: int, rows: slice, pattern: Pattern = None) -> Iterator[pa.RecordBatch]:
         opened = self._opened(file)
         with self._lock:
             shared = self._shared.get((file, block))
@@ -81,13 +88,21 @@ class FileReader:
                     decoder_bytes=opened.decoder_bytes(block),
                     keep=self._tiny,
                 )
-        return shared.read(rows)
+        return shared.read(rows, pattern)
 
-    def prefetch(self, file: int, block: int | None) -> None:
-        reached = (self, file) in self._session.block_files if block is None else (file, block) in self._shared
+    def prefetch(self, file: int) -> None:
         # The system reads ahead in local files by itself.
-        if not reached and file < len(self._files) and is_url(self._files[file].location):
-            self._session.read_ahead(partial(self._prefetch, file, block))
+        if (self, file) not in self._session.block_files and file < len(self._files) and self._is_remote(file):
+            self._session.read_ahead(partial(self._opened, file))
+
+    def prefetch_blocks(self, blocks: Sequence[tuple[int, int]], size: int) -> None:
+        if not self._remote:
+            return
+        each_block, wanted = [deque(self._wanted_of(*block, 0)) for block in blocks], []
+        while size > 0 and (each_block := list(filter(None, each_block))):
+            wanted += (ranges := [own.popleft() for own in each_block])
+            size -= sum(each.size for each in ranges)
+        ReadAhead(lambda: sys.maxsize).request(wanted)
 
     def follow(self, coming: Iterator[Sequence[tuple[int, int]]]) -> Callable[[int], None]:
         if not self._remote:
@@ -116,13 +131,11 @@ class FileReader:
             return f"row {row}" if self._files[file].size > _NEAR_BYTES else None
         return f"row {row} of block {block}" if block >= _NEAR_BLOCKS else None
 
-    def _prefetch(self, file: int, block: int | None) -> None:
-        self._opened(file)
-        if block is not None:
-            ReadAhead(self._session).request(self._wanted_of(file, block, 0)[:1], self._files[file].size)
+    def _is_remote(self, file: int) -> bool:
+        return is_url(self._files[file].location)
 
     def _wanted_of(self, file: int, block: int, turn: int) -> list[Wanted]:
-        if (file, block) in self._shared or not is_url(self._files[file].location):
+        if (file, block) in self._shared or not self._is_remote(file):
             return []
         downloader = Downloader(self._files[file], self._session, self._policy)
         return [Wanted(turn, downloader, each) for each in downloader.divide(self._opened(file).byte_ranges(block))]

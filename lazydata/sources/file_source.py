@@ -89,7 +89,7 @@ class FileSource:
                         return None
                     total += rows
                 for later in range(file + 1, file + 1 + _FOOTERS_AHEAD):
-                    reader.prefetch(later, None)
+                    reader.prefetch(later)
             return total
 
     def open(self, session: Session, columns: Sequence[str] | None) -> FileReader:

@@ -8,16 +8,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import datasets
+import numpy as np
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError, RowError
-from lazydata.rows import Reader
+from lazydata.rows import UNKNOWN_BYTES, Extents, Pattern, Reader
+from lazydata.sizes import item_bytes
 from lazydata.sources.base.session import MB, THREAD_NAME, Session
 from lazydata.sources.base.shared_block import SharedBlock
 from lazydata.sources.formats.columns import Columns, MissingColumn, require
 
 _ITERABLE_BATCH_ROWS = 64
-_DESCRIBED_ROWS = 8
+_DESCRIBED_ROWS, _MEASURED_ROWS = 8, 64
 
 
 class ObjectSource:
@@ -71,8 +73,11 @@ class _ObjectReader:
     def follow(self, coming: Iterator[Sequence[tuple[int, int]]]) -> Callable[[int], None]:
         return lambda turn: None
 
-    def prefetch(self, file: int, block: int | None) -> None:
+    def prefetch(self, file: int) -> None:
         """The hint is of no use here."""
+
+    def prefetch_blocks(self, blocks: Sequence[tuple[int, int]], size: int) -> None:
+        """Nor is this."""
 
     def locate(self, file: int, block: int, row: int) -> str:
         return f"{self._name}, row {block * self._block_rows + row}"
@@ -83,7 +88,7 @@ class _ObjectReader:
         except MissingColumn as error:
             raise LazyDataError(f"source {self._name} {error}") from None
 
-    def _deliver(self, rows: pa.Table | dict[str, list[Any]], positions: range) -> pa.RecordBatch:
+    def _deliver(self, rows: pa.Table | dict[str, list[Any]], positions: Sequence[int]) -> pa.RecordBatch:
         """Rows as `datasets` gives them, as one batch. `positions` are their numbers in the dataset."""
         try:
             self._require(list(rows) if isinstance(rows, dict) else rows.column_names)
@@ -105,20 +110,33 @@ class _DatasetReader(_ObjectReader):
         self._batch_rows = max(1, session.batch_bytes // row_bytes)
         starts = range(0, len(dataset), self._block_rows)
         self._blocks = [min(self._block_rows, len(dataset) - start) for start in starts]
+        sample = dataset.with_format("arrow")[list(range(0, len(dataset), len(dataset) // _MEASURED_ROWS + 1))]
+        sizes = [item_bytes(batch, batch.schema.names).sum() for batch in sample.to_batches()]
+        self._row_bytes = int(sum(sizes)) // max(len(sample), 1)
+        self.file_sizes = [self._row_bytes * len(dataset)]
 
     def blocks(self, file: int) -> Sequence[int | None]:
         return self._blocks
 
-    def read(self, file: int, block: int, rows: slice) -> Iterator[pa.RecordBatch]:
-        wanted = range(block * self._block_rows, len(self._dataset))[: self._block_rows][rows]
+    def extents(self, file: int) -> Extents:
+        plain = np.array(self._blocks, np.int64) * self._row_bytes
+        return Extents(plain, plain, np.minimum(plain, MB))
+
+    def read(self, file: int, block: int, rows: slice, pattern: Pattern = None) -> Iterator[pa.RecordBatch]:
+        first = block * self._block_rows
+        wanted: Sequence[int] = range(first, first + self._blocks[block])[rows]
+        if pattern is not None or rows.step not in (None, 1):
+            wanted = [row for row in wanted if pattern is None or pattern[(row - first) % len(pattern)]]
         for start in range(0, len(wanted), self._batch_rows):
             self._session.check()
             positions = wanted[start : start + self._batch_rows]
-            yield self._deliver(self._dataset[positions if positions.step == 1 else list(positions)], positions)
+            yield self._deliver(self._dataset[positions], positions)
 
 
 class _IterableReader(_ObjectReader):
     """One block, which is replayed from its start to reach a position."""
+
+    file_sizes = (UNKNOWN_BYTES,)
 
     def __init__(self, dataset: Any, name: str, session: Session, columns: Columns) -> None:
         super().__init__(dataset, name, session, columns)
@@ -128,8 +146,11 @@ class _IterableReader(_ObjectReader):
     def blocks(self, file: int) -> Sequence[int | None]:
         return [None]
 
-    def read(self, file: int, block: int, rows: slice) -> Iterator[pa.RecordBatch]:
-        return self._block.read(rows)
+    def extents(self, file: int) -> Extents:
+        return Extents(*np.array([[UNKNOWN_BYTES], [UNKNOWN_BYTES], [MB]]))
+
+    def read(self, file: int, block: int, rows: slice, pattern: Pattern = None) -> Iterator[pa.RecordBatch]:
+        return self._block.read(rows, pattern)
 
     def _decode(self) -> Iterator[pa.RecordBatch]:
         # Without declared features Arrow would have to guess at columns that nobody asked for.

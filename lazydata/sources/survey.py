@@ -47,7 +47,7 @@ def survey(
         reader = source.open(session, columns)
         picks = range(0, len(files), -(-len(files) // _FILES_OPENED))
         for file in picks:
-            reader.prefetch(file, None)
+            reader.prefetch(file)
         rows = covered = most_blocks = 0
         head = None
         for file in picks:

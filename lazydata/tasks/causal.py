@@ -1,43 +1,119 @@
-"""Next-token prediction on documents packed end to end."""
+"""Next-token prediction on packed documents."""
 
+import copy
+import warnings
 from collections import Counter
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.buffers import list_array
-from lazydata.errors import whole_number
+from lazydata.buffers import Offsets, list_array
+from lazydata.errors import LazyDataError, switch, whole_number
+from lazydata.order.versions import Order
 from lazydata.rng import Keys
 from lazydata.tasks.layout import IDS, Layout
+from lazydata.tasks.packing import PACK_GROUP, packed_sequences
 from lazydata.tasks.token_columns import count_rows, ids_of
 from lazydata.tasks.tokenizing import TokenizingTask, column_name
 
+_ENDS_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eot|>", "<end_of_turn>", "<|end|>", "<|return|>")
+_ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>")
+
 
 class Causal(TokenizingTask):
-    """Documents, each ended by one EOS, cut into sequences of `max_length` with no token lost or repeated.
+    """Documents, each ended by one EOS, in sequences of `max_length` with no token lost or repeated.
 
     Batches have `input_ids`, `position_ids` and `labels`. Positions restart with each document and each sequence.
-    Labels equal the ids, since transformers shifts them, and are -100 on the padding of a finite lane's last sequence.
-    The column `text` holds strings or lists of ids.
+    Labels equal the ids, since transformers shifts them, and are -100 on padding.
+
+    Args:
+        text: The column, which holds strings or lists of ids.
+        bos: Whether each document begins with BOS. "auto" gives it one if the tokenizer itself would.
+        eos: The token, or id, that ends a document. By default it is the tokenizer's EOS.
+        isolate: Whether `model(**batch)` keeps documents from attending to each other. This adds keys to a batch.
+        packing: "cut" lays documents end to end and cuts anywhere. "best_fit" cuts only those that are too long, and
+            pads what is left of each sequence.
     """
 
     _name = "causal"
 
-    def __init__(self, tokenizer: Any, *, max_length: int = 1024, text: str = "text") -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        max_length: int = 1024,
+        text: str = "text",
+        bos: bool | Literal["auto"] = "auto",
+        eos: str | int | None = None,
+        isolate: bool = False,
+        packing: str = "cut",
+    ) -> None:
         self.columns = (column_name("text", text),)
-        self._cut_length = whole_number("max_length", max_length, 2)
+        self._length = whole_number("max_length", max_length, 2)
+        if packing not in ("cut", "best_fit"):
+            raise LazyDataError(f"packing={packing!r} is not known; pass 'cut' or 'best_fit'")
+        self._cut_length, self._pack_group = (self._length, None) if packing == "cut" else (None, PACK_GROUP)
         super().__init__(tokenizer)
         vocabulary = self._vocabulary
-        self._end = vocabulary.end_id()
-        self.layout = Layout(pad_id=vocabulary.filler_id, length=self._cut_length, attention_mask=False, labels=True)
-        self._options = {"max_length": self._cut_length, "text": text, "eos": self._end}
+        self._end = self._default_end() if eos is None else vocabulary.id_of("eos", eos)
+        self._start = vocabulary.bos_id if (vocabulary.adds_bos if bos == "auto" else switch("bos", bos)) else None
+        if bos is True and self._start is None:
+            raise LazyDataError("the tokenizer has no BOS token; add one to it, or leave bos= out")
+        self.layout = Layout(
+            pad_id=vocabulary.filler_id,
+            length=self._length,
+            attention_mask=False,
+            labels=True,
+            isolate=switch("isolate", isolate),
+        )
+        later = {"bos": (bos, "auto"), "eos": (eos, None), "isolate": (isolate, False), "packing": (packing, "cut")}
+        self._options = {"max_length": self._length, "text": text}
+        self._options |= {name: value for name, (value, default) in later.items() if value != default}
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"eos": self._end}
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         ids, bounds = ids_of(rows, self.columns[0], self._encoder, self._vocabulary.size)
         filled = count_rows(rows, self.columns[0], bounds, counts)
-        stops = bounds[filled + 1]
-        unended = ids[stops - 1] != self._end
-        ended = np.insert(ids.astype(self._vocabulary.id_type), stops[unended], self._end)
-        return pa.record_batch({IDS: list_array(ended, np.append(0, stops + np.cumsum(unended)))}), filled
+        ids, bounds = ids.astype(self._vocabulary.id_type), np.append(0, bounds[filled + 1])
+        ids, bounds = _with_token(ids, bounds, self._end, bounds[1:], ids[bounds[1:] - 1])
+        if self._start is not None:
+            ids, bounds = _with_token(ids, bounds, self._start, bounds[:-1], ids[bounds[:-1]])
+        if self._pack_group:
+            pieces = -(-np.diff(bounds) // self._length)
+            within = np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
+            bounds = np.append(np.repeat(bounds[:-1], pieces) + within * self._length, len(ids))
+            filled = np.repeat(filled, pieces)
+        return pa.record_batch({IDS: list_array(ids, bounds)}), filled
+
+    def _pack(self, instances: pa.RecordBatch) -> tuple[pa.RecordBatch, Offsets, Offsets]:
+        return packed_sequences(instances, self._length)
+
+    def _in_order(self, order: Order) -> "Causal":
+        if order.adds_bos or self._start is None or "bos" in self._options:
+            return self
+        without = copy.copy(self)
+        without._start = None
+        return without
+
+    def _default_end(self) -> int:
+        end, ids = self._vocabulary.end_id(), self._vocabulary.ids_by_piece
+        turn_end = next((token for token in _ENDS_OF_TURN if ids.get(token) == end), None)
+        if turn_end and (text_end := next((token for token in _ENDS_OF_TEXT if token in ids), None)):
+            warnings.warn(
+                f"documents will end with {turn_end}, which ends a chat turn in this tokenizer; for pretraining pass "
+                f"eos={text_end!r}, or eos={turn_end!r} to keep it",
+                stacklevel=3,
+            )
+        return end
+
+
+def _with_token(
+    ids: np.ndarray, bounds: Offsets, token: int, places: Offsets, present: np.ndarray
+) -> tuple[np.ndarray, Offsets]:
+    """Insert `token` at each document's place, unless it is the one `present` there."""
+    lacking = present != token
+    return np.insert(ids, places[lacking], token), bounds + np.append(0, np.cumsum(lacking))

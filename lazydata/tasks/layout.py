@@ -1,6 +1,6 @@
 """From ragged, narrow instances to a padded, masked int64 batch."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ from lazydata.errors import LazyDataError, whole_number
 from lazydata.jit import kernel
 from lazydata.machine import Pointer, helper, pointers
 from lazydata.rng import Keys, draws
+from lazydata.tasks.isolation import POSITIONS, isolate
 from lazydata.tasks.masking import FLAGS, IGNORED, TEMPLATE, TYPE_SHIFT, Masking, mask_instance
 from lazydata.text.vocabulary import WORD_START
 
@@ -37,7 +38,8 @@ class Layout:
     `token_type_ids`, `special_tokens_mask` and, with `masking`, `labels` are derived from it and from `token_flags`.
     Without that column every token is an ordinary one-token word of type 0. Padding has the type `pad_type`.
     With `labels`, those are the ids themselves. With `views`, a batch of B instances has that many rows for each:
-    rows `i`, `i + B` and so on, masked independently.
+    rows `i`, `i + B` and so on, masked independently. With `isolate`, for instances that have `position_ids` and
+    labels, transformers keeps apart the documents that those mark.
 
     Other list columns follow their entry in `others`. By default they are padded with 0 (`labels` with -100), and
     as far as `input_ids` if each is as long as its instance's `input_ids`. Integers and booleans become int64.
@@ -53,20 +55,21 @@ class Layout:
     masking: Masking | None = None
     views: int = 1
     others: tuple[Padding, ...] = ()
+    isolate: bool = False
 
     def __post_init__(self) -> None:
         whole_number("pad_id", self.pad_id, -(2**63))
         if self.length is not None:
             whole_number("length", self.length)
 
-    def collate(self, instances: pa.RecordBatch, keys: Keys) -> dict[str, np.ndarray]:
+    def collate(self, instances: pa.RecordBatch, keys: Keys) -> dict[str, Any]:
         """One array per key, a row per instance and view. An instance's masks depend on itself and its key alone."""
         if self.views > 1:
             instances = pa.concat_batches([instances] * self.views)
             # Masking counts its draws up from 0, so negative counters give keys that it never meets.
             keys = np.concatenate([keys, *(draws(keys, -1 - view) for view in range(1, self.views))])
         columns = dict(zip(instances.schema.names, instances.columns, strict=True))
-        batch: dict[str, np.ndarray] = {}
+        batch: dict[str, Any] = {}
         id_offsets = None
         if IDS in columns:
             ids, id_offsets = _lists(IDS, columns.pop(IDS))
@@ -83,6 +86,10 @@ class Layout:
                     column=name, value=IGNORED if name == "labels" else 0, length=self.length if aligned else None
                 )
             batch[name] = _pad(_widen(values), offsets, padding)
+        if self.isolate:
+            if "attention_mask" in batch or id_offsets is None or not {POSITIONS, "labels"} <= batch.keys():
+                raise LazyDataError(f"isolate needs {IDS}, {POSITIONS} and labels, and attention_mask=False")
+            isolate(batch, np.diff(id_offsets))
         return batch
 
     def tokens(self, instances: pa.RecordBatch) -> NDArray[np.int64]:
@@ -94,11 +101,11 @@ class Layout:
     def prepare(self, id_type: DTypeLike = np.int32) -> None:
         """Load the kernel for ids of this type."""
         ids = list_array(np.zeros(1, id_type), np.arange(2))
-        self.collate(pa.record_batch({IDS: ids}), np.zeros(1, np.uint64))
+        replace(self, isolate=False).collate(pa.record_batch({IDS: ids}), np.zeros(1, np.uint64))
 
     def to_json(self) -> dict[str, Any]:
-        """A dict for `json.dumps`."""
-        return asdict(self)
+        """A dict for `json.dumps`. A peer of the first release can read it unless it isolates."""
+        return {name: value for name, value in asdict(self).items() if name != "isolate" or value}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Layout":

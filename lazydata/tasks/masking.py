@@ -5,7 +5,7 @@ from numbers import Real
 
 import numpy as np
 
-from lazydata.errors import LazyDataError
+from lazydata.errors import LazyDataError, switch
 from lazydata.jit import kernel
 from lazydata.machine import Pointer, choose, helper
 from lazydata.rng import draw
@@ -40,8 +40,7 @@ def masking_for(vocabulary: Vocabulary, *, mask: float, whole_word: bool) -> Mas
     """The masking that a task's options ask for; None for `mask=0`."""
     if isinstance(mask, bool) or not isinstance(mask, Real) or not 0 <= mask <= 1:
         raise LazyDataError(f"mask={mask!r} is not usable; pass the share of tokens to mask, from 0 to 1, such as 0.15")
-    if not isinstance(whole_word, bool):
-        raise LazyDataError(f"whole_word={whole_word!r} is not usable; pass True or False")
+    switch("whole_word", whole_word)
     if not mask:
         return None
     if vocabulary.mask_id is None:

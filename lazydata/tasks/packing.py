@@ -1,15 +1,54 @@
-"""Which examples share a row, when each takes room on two sides."""
+"""Which examples share a row."""
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
+from lazydata.buffers import Offsets, list_array, list_lengths, ragged
 from lazydata.jit import kernel
+from lazydata.order.gather import Gatherer
+from lazydata.tasks.isolation import POSITIONS
+from lazydata.tasks.layout import IDS
+
+# Examples packed together. A group's last row is part empty, and a resume rereads a group. Part of the order version.
+PACK_GROUP = 1024
+
+
+def packed_sequences(instances: pa.RecordBatch, length: int) -> tuple[pa.RecordBatch, Offsets, Offsets]:
+    """`Task._pack` for instances whose columns each have a value for every token. It adds their positions."""
+    lengths = list_lengths(instances[IDS])
+    rows = _best_fit(lengths, np.argsort(-lengths, kind="stable"), length)
+    _, firsts, rows = np.unique(rows, return_index=True, return_inverse=True)
+    order = np.argsort(firsts[rows], kind="stable")
+    bounds = np.append(np.flatnonzero(np.diff(rows[order], prepend=-1)), len(order))
+    offsets = np.append(0, np.cumsum(lengths[order]))
+    members = Gatherer([instances])(order)
+    flat = {name: ragged(members[name])[0] for name in members.schema.names}
+    positions = np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths[order])
+    flat[POSITIONS] = positions.astype(np.min_scalar_type(length))
+    return pa.record_batch({name: list_array(values, offsets[bounds]) for name, values in flat.items()}), order, bounds
+
+
+@kernel
+def _best_fit(lengths: Offsets, longest_first: Offsets, length: int) -> Offsets:
+    """The row of each example: the fullest that has room for it, or else a new one."""
+    rows, rooms, count = np.empty_like(lengths), np.full(len(lengths), length), 0
+    for example in longest_first:
+        best = count
+        for row in range(count):
+            if lengths[example] <= rooms[row] < rooms[best]:
+                best = row
+        rows[example], count = best, max(count, best + 1)
+        rooms[best] -= lengths[example]
+    return rows
 
 
 def plan_rows(
     inputs: NDArray[np.int64], targets: NDArray[np.int64], max_input: int, max_target: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Place examples with these lengths, each within the limits. Row `i` is `order[bounds[i]:bounds[i + 1]]`.
+    """Place examples that take room on two sides, each within the limits.
+
+    Row `i` is `order[bounds[i]:bounds[i + 1]]`.
 
     Returns `order` and `bounds`. Every row starts with the earliest example that is in no row before it.
     """

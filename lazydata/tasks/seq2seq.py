@@ -8,16 +8,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lazydata.buffers import Offsets, list_array, list_lengths, ragged
-from lazydata.errors import LazyDataError, whole_number
+from lazydata.errors import switch, whole_number
 from lazydata.rng import Keys
 from lazydata.tasks.layout import IDS, Layout, Padding, padded_length
 from lazydata.tasks.masking import IGNORED
-from lazydata.tasks.packing import plan_rows
+from lazydata.tasks.packing import PACK_GROUP, plan_rows
 from lazydata.tasks.token_columns import ids_of
 from lazydata.tasks.tokenizing import TokenizingTask, column_name
-
-# Examples packed together. A group's last row is part empty, and a resume rereads a group. Part of the order version.
-PACK_GROUP = 1024
 
 
 class _Side(NamedTuple):
@@ -54,14 +51,12 @@ class Seq2Seq(TokenizingTask):
         targets: str = "targets",
         padding: str = "max_length",
     ) -> None:
-        if not isinstance(pack, bool):
-            raise LazyDataError(f"pack={pack!r} is not usable; pass True or False")
         self.columns = (column_name("inputs", inputs), column_name("targets", targets))
         self._sides = (
             _Side(inputs, IDS, "encoder", "input", whole_number("max_input", max_input, 2)),
             _Side(targets, "labels", "decoder", "target", whole_number("max_target", max_target, 2)),
         )
-        self._pack_group = PACK_GROUP if pack else None
+        self._pack_group = PACK_GROUP if switch("pack", pack) else None
         super().__init__(tokenizer)
         vocabulary = self._vocabulary
         self._end = vocabulary.end_id()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from lazydata.buffers import Offsets
 from lazydata.errors import LazyDataError
+from lazydata.order.versions import Order
 from lazydata.rng import Keys
 from lazydata.tasks.layout import Layout
 
@@ -52,6 +53,10 @@ class Task(ABC):
         The first members ascend.
         """
         raise NotImplementedError
+
+    def _in_order(self, order: Order) -> "Task":
+        """The task as it builds in an order version."""
+        return self
 
     def describe(self) -> dict[str, Any]:
         """Flat JSON of whatever shapes the instances. A saved state is refused when this differs.

@@ -26,6 +26,7 @@ _SPELLINGS = {
     "cls": ("[CLS]", "<cls>", "<s>"),
     "sep": ("[SEP]", "<sep>", "</s>"),
     "eos": ("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>"),
+    "bos": ("<s>", "<bos>", "[BOS]", "<|begin_of_text|>", "<|startoftext|>"),
     "unk": ("[UNK]", "<unk>"),
 }
 _CLOSERS = ".!?…।॥؟۔。｡！？\"')]’”»）」』"
@@ -54,18 +55,23 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._ids, added = tokenizer.ids_by_piece(), tokenizer.added_tokens()
+        self.ids_by_piece, added = tokenizer.ids_by_piece(), tokenizer.added_tokens()
         self._added = [token_id for token_id in added if not added[token_id].special]
-        self.size = max(self._ids.values(), default=-1) + 1
+        self.size = max(self.ids_by_piece.values(), default=-1) + 1
         self.id_type = np.uint16 if self.size <= 1 << 16 else np.int32
 
-        named = {role: self._find(role) for role in _SPELLINGS}
+        named = {role: self._find(role) for role in _SPELLINGS if role != "bos"}
         self.pad_id, self.mask_id, self.eos_id = named["pad"], named["mask"], named["eos"]
         self.cls_id, self.sep_id = named["cls"], named["sep"]
         # -1 matches no id. GPT-2 calls its EOS unknown, though it knows every byte.
         self.unknown_id = -1 if named["unk"] in (None, self.eos_id, self.pad_id) else named["unk"]
         self._probe = self._find_probe()
         self.single, self.pair = self._template(1), self._template(2)
+        self.bos_id, opening = self._find("bos"), self.single.ids[0][:1]
+        if self.bos_id is None and opening and opening[0] != self.cls_id:
+            self.bos_id = opening[0]
+        self.adds_bos = opening == (self.bos_id,)
+        """Whether the tokenizer itself begins a text with BOS."""
         special = {*named.values(), *added.keys() - self._added, *getattr(tokenizer.wrapper, "all_special_ids", ())}
         special.update(*self.single.ids, *self.pair.ids)
         self.special_ids = tuple(sorted(token_id for token_id in special if token_id is not None))
@@ -83,11 +89,19 @@ class Vocabulary:
             )
         return end
 
+    def id_of(self, option: str, token: object) -> int:
+        """The id for an option that names a token or an id."""
+        found = self.ids_by_piece.get(token, token) if isinstance(token, str) else token
+        found = int(found) if isinstance(found, str) and found.isdecimal() else found  # As a recipe gives an id.
+        if type(found) is not int or not 0 <= found < self.size:
+            raise LazyDataError(f"{option}={token!r} is not in the tokenizer; pass one of its tokens, or its id")
+        return found
+
     @cached_property
     def traits(self) -> NDArray[np.uint8]:
         """The trait bits of each id."""
         spellings = [""] * self.size
-        for spelling, token_id in self._ids.items():
+        for spelling, token_id in self.ids_by_piece.items():
             spellings[token_id] = spelling
         tokens = pa.array(spellings, pa.string())
         marker = max(("##", "▁", "Ġ", "</w>"), key=lambda marker: _matches(tokens, marker).sum())
@@ -139,8 +153,8 @@ class Vocabulary:
     def _find(self, role: str) -> int | None:
         wrapper = self._tokenizer.wrapper
         if wrapper is not None and role + "_token" in wrapper.special_tokens_map:
-            return self._ids.get(wrapper.special_tokens_map[role + "_token"])
-        return next((self._ids[spelling] for spelling in _SPELLINGS[role] if spelling in self._ids), None)
+            return self.ids_by_piece.get(wrapper.special_tokens_map[role + "_token"])
+        return next((self.ids_by_piece[own] for own in _SPELLINGS[role] if own in self.ids_by_piece), None)
 
     def _encode(self, text: str) -> list[int]:
         backend = self._tokenizer.backend
@@ -150,9 +164,9 @@ class Vocabulary:
 
     def _find_probe(self) -> str:
         """A text that gives tokens even where the tokenizer has no unknown token."""
-        letters = (token for token in self._ids if token.isalnum())
-        probe = "a" if "a" in self._ids else min(letters, key=lambda token: (len(token), token), default="a")
-        if not self._ids or not self._encode(probe):
+        letters = (token for token in self.ids_by_piece if token.isalnum())
+        probe = "a" if "a" in self.ids_by_piece else min(letters, key=lambda token: (len(token), token), default="a")
+        if not self.ids_by_piece or not self._encode(probe):
             raise LazyDataError(f"the tokenizer gives no tokens for {probe!r}; pass a trained tokenizer")
         return probe
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import torch
-from golden_corpus import corpus, small_rows
 
 import lazydata as ld
+from golden_corpus import corpus, small_rows
 
 EXPECTED = Path(__file__).with_name("expected")
 

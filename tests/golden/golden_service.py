@@ -9,8 +9,9 @@ import sys
 from contextlib import contextmanager
 
 import pyarrow as pa
-from golden_corpus import corpus
 from pyarrow import flight
+
+from golden_corpus import corpus
 
 # For each stored ledger, named like its recipe: the server's flags, and the batches that a peer then takes.
 RUNS = {

@@ -21,12 +21,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+import lazydata as ld
 from golden_cases import CASES, EXPECTED, JOBS, dataset, digest, job_options, legs, resumed, rows, state_of, tokenizer
 from golden_corpus import STORED, big_rows, corpus, documents, json_lines, small_rows
 from golden_service import COMMAND, RUNS, call, served
 from golden_surface import arguments, flags, public
-
-import lazydata as ld
 from lazydata.export import TokenStore, export_tokens, write_tfrecord
 
 RELEASE = "9c19457"

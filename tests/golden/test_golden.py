@@ -22,7 +22,7 @@ def sop_loader(folder):
     wiki = ld.source(write_rows(folder / "wiki", [30, 50], format="jsonl", documents=True))
     web = ld.source(write_rows(folder / "web", [5] * 32, first=100, format="jsonl", documents=True))
     mixed = ld.mix({"wiki": wiki, "web": web}, weights={"wiki": 0.23, "web": 0.77})
-    return mixed.build(ld.SOP(toy_tokenizer("unigram"), max_length=64)).shuffle(300).batches(16, seed=7)
+    return mixed.build(ld.SOP(toy_tokenizer("unigram"), max_length=64)).shuffle(300).batches(16, order=1, seed=7)
 
 
 @pytest.mark.parametrize(
@@ -32,12 +32,12 @@ def sop_loader(folder):
 )
 def test_the_order_of_rows(tmp_path, sizes, group, expected):
     stream = ld.source(write_rows(tmp_path, sizes, group=group)).shuffle(500)
-    assert digest(ids(stream.batches(64, epochs=2, seed=1))) == expected
+    assert digest(ids(stream.batches(64, order=1, epochs=2, seed=1))) == expected
 
 
 def test_the_rows_held_out(tmp_path):
     _, held_out = ld.source(write_rows(tmp_path, [100])).holdout(0.1, key="id")
-    assert ids(held_out.batches(100, epochs=1)) == [4, 10, 19, 20, 21, 52, 63, 68]
+    assert ids(held_out.batches(100, order=1, epochs=1)) == [4, 10, 19, 20, 21, 52, 63, 68]
 
 
 def test_masked_pairs_and_a_stored_state(tmp_path):

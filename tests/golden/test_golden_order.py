@@ -7,10 +7,10 @@ import json
 from itertools import islice
 
 import pytest
-from golden_cases import CASES, JOBS, digest, expected, job_options, legs, resumed, state_of
 from torch.utils.data import DataLoader
 
 import lazydata as ld
+from golden_cases import CASES, JOBS, digest, expected, job_options, legs, resumed, state_of
 
 pytestmark = [pytest.mark.xdist_group("golden"), pytest.mark.filterwarnings("ignore:.*the work is repeated")]
 

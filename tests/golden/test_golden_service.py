@@ -5,11 +5,11 @@ from contextlib import closing
 from itertools import islice
 
 import pytest
-from golden_cases import EXPECTED, digest, expected
-from golden_service import RUNS, call, served
 from pyarrow import flight
 
 import lazydata as ld
+from golden_cases import EXPECTED, digest, expected
+from golden_service import RUNS, call, served
 
 pytestmark = pytest.mark.xdist_group("golden")
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from golden_cases import CASES, expected, resumed, rows, state_of, tokenizer
-from golden_corpus import corpus
-from golden_surface import arguments, flags, public
 from torch.utils.data import IterableDataset
 
 import lazydata as ld
+from golden_cases import CASES, expected, resumed, rows, state_of, tokenizer
+from golden_corpus import corpus
+from golden_surface import arguments, flags, public
 from lazydata.export import TokenStore, export_tokens
 
 pytestmark = pytest.mark.xdist_group("golden")

@@ -10,7 +10,7 @@ import torch
 
 import lazydata as ld
 from corpus import assert_resumes_everywhere, ids, take, write_rows
-from lazydata.order.gather import gathered
+from lazydata.order.gather import Gatherer
 from toy import toy_documents, toy_tokenizer
 
 
@@ -239,7 +239,7 @@ def test_gathering_equals_arrows_take(seed):
 
     batches = [batch(size) for size in (1, 20, 7)]
     picks = rng.permutation(28)[: rng.integers(1, 29)]
-    found = gathered(batches, picks)
+    found = Gatherer(batches)(picks)
     found.validate(full=True)
     assert found == pa.concat_batches(batches).take(picks)
 

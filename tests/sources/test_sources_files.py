@@ -33,7 +33,7 @@ def rows_of(reader, rows=ALL):
     found = []
     for file in range(reader.file_count):
         for block in range(len(reader.blocks(file))):
-            reader.prefetch(file, block)
+            reader.prefetch_blocks([(file, block)], 1)
             for batch in reader.read(file, block, rows):
                 assert len(batch)
                 assert not {pa.string(), pa.string_view()} & set(batch.schema.types)

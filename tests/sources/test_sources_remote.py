@@ -76,7 +76,7 @@ def test_a_large_row_group_is_fetched_bit_by_bit(hub, tmp_path):
 def test_a_hint_fetches_the_block_before_it_is_read(hub, tmp_path):
     with closing(Session()) as session:
         reader = make_source(hub.add_file(write(tmp_path / "a.parquet"))).open(session, None)
-        reader.prefetch(0, 2)
+        reader.prefetch_blocks([(0, 2)], 1)
         until(lambda: session.counts["requests"] == 2)
         assert [row for batch in reader.read(0, 2, ALL) for row in batch.to_pylist()] == ROWS[200:300]
         assert session.counts["requests"] == 2
@@ -144,7 +144,7 @@ def test_closing_ends_blocked_reads_and_leaves_no_thread(hub, tmp_path, fault):
     reader = make_source(hub.add_file(write(tmp_path / "a.parquet"))).open(session, None)
     hub.log.clear()
     hub.hook = lambda request: fault
-    reader.prefetch(0, 1)
+    reader.prefetch(0)
     with ThreadPoolExecutor(3) as pool:
         reads = [pool.submit(rows_of, reader) for _ in range(3)]
         until(lambda: hub.log)

@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from lazydata.cache import Cache
 from lazydata.errors import Closed, whole_number
@@ -28,25 +29,34 @@ def _clamp(value: int, low: int, high: int) -> int:
 class Session:
     """Create one in the process that uses it. `open_blocks` is how many blocks will be read at once.
 
-    A `hurried` one is asked for the places of many rows, and may name them roughly.
+    If `interleaved`, each of those stands for up to some dozens that are read side by side. A `hurried` one is asked
+    for the places of many rows, and may name them roughly.
     """
 
-    def __init__(self, *, open_blocks: int = 1, block_sizes: BlockSizes = BlockSizes(), hurried: bool = False) -> None:
-        self.block_sizes = block_sizes
-        self.hurried = hurried
+    def __init__(
+        self,
+        *,
+        open_blocks: int = 1,
+        block_sizes: BlockSizes = BlockSizes(),
+        interleaved: bool = False,
+        hurried: bool = False,
+    ) -> None:
+        self.block_sizes, self.interleaved, self.hurried = block_sizes, interleaved, hurried
         open_blocks = whole_number("open_blocks", open_blocks)
-        fetch_budget = _clamp(open_blocks * 32 * MB, 64 * MB, 256 * MB)
-        self.batch_bytes = _clamp(256 * MB // open_blocks, 32 * KB, MB)
-        self.request_bytes = _clamp(fetch_budget // (8 * open_blocks), 256 * KB, 2 * MB)
+        fetch_budget = _clamp(open_blocks * 32 * MB, (128 if interleaved else 64) * MB, 256 * MB)
+        self.batch_bytes = _clamp(256 * MB // open_blocks, 32 * KB, MB // 2 if interleaved else MB)
+        self.request_bytes = _clamp(fetch_budget // (8 * open_blocks), 256 * KB, MB // 2 if interleaved else 2 * MB)
         # Each open block has bytes fetched ahead twice over: its own, and those of the blocks after it.
         self._max_read_ahead = fetch_budget * 2 // (5 * open_blocks)
         self._open_blocks = open_blocks
+        self.streams: WeakSet[object] = WeakSet()
+        """The remote files that are open."""
         self._bytes_used = 0
         self.block_files = Cache(192 * MB)
         # Apart from what has been read, which would push out the bytes of a slow source before their turn.
         self.unread = Cache(fetch_budget)
         self.fetched = Cache(fetch_budget // 2)
-        self.batches = Cache(_clamp(open_blocks * 32 * MB, 32 * MB, 256 * MB))
+        self.batches = Cache(min(open_blocks, 8) * (48 if interleaved else 32) * MB)
         self.decoders = Cache(640 * MB)
         self.counts: Counter[str] = Counter(bytes_fetched=0, requests=0, retries=0)
         self.damage: Counter[str] = Counter()
@@ -79,6 +89,12 @@ class Session:
     def read_ahead_bytes(self) -> int:
         """How far to fetch ahead of a block. It grows with what was read, so the first batch waits for little else."""
         return min(_FIRST_READ_AHEAD_BYTES + 2 * self._bytes_used // self._open_blocks, self._max_read_ahead)
+
+    @property
+    def stream_ahead_bytes(self) -> int:
+        """The same within one of `streams`, which share the room of `open_blocks` but can each have a request out."""
+        shared = self.read_ahead_bytes * self._open_blocks // max(len(self.streams), 1)
+        return min(self.read_ahead_bytes, max(shared, self.request_bytes * 3 // 2))
 
     def note_use(self, size: int) -> None:
         with self._changed:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError
+from lazydata.rows import Pattern
 from lazydata.sources.base.session import MB, Session
 
 # A decoder may hold a file open, so this floor also bounds the number of open files.
@@ -46,28 +47,35 @@ class SharedBlock:
         self._reads: set[object] = set()
         self._lock = threading.Lock()
 
-    def read(self, rows: slice) -> Iterator[pa.RecordBatch]:
+    def read(self, rows: slice, pattern: Pattern = None) -> Iterator[pa.RecordBatch]:
         row, step = rows.start or 0, rows.step or 1
+        pattern = np.arange(step) == row % step if step > 1 else pattern
         token = object()
         self._reads.add(token)
         try:
-            while rows.stop is None or row < rows.stop:
-                with self._lock:
-                    batch = self._take(row, rows.stop, step)
-                if batch is None:
+            while True:
+                # A batch with none of our rows may be gone already.
+                row += 0 if pattern is None else int(np.roll(pattern, -row).argmax())
+                if rows.stop is not None and row >= rows.stop:
                     return
-                row += len(batch) * step
-                yield batch
+                with self._lock:
+                    taken = self._take(row, rows.stop, pattern)
+                if taken is None:
+                    return
+                row = taken[1]
+                yield taken[0]
         finally:
             self._reads.remove(token)
             if not self._reads:
                 for index in list(self._paused):
                     self._resume(index)
 
-    def _take(self, row: int, stop: int | None, step: int) -> pa.RecordBatch | None:
-        """Rows `row:stop:step` as far as one batch holds them; None past the end of the block."""
+    def _take(self, row: int, stop: int | None, pattern: Pattern) -> tuple[pa.RecordBatch, int] | None:
+        """The wanted rows of `row:stop` that one batch holds, and where it ends; None past the end of the block."""
         self._session.check()
         if self.rows is not None and row >= self.rows:
+            if pattern is not None and self._paused and self._starts[-1] < self.rows:
+                self._decode_up_to(self.rows - 1)  # Other lanes would have to decode the block anew for its last rows.
             return None
         index = bisect_right(self._starts, row) - 1
         decoded = self._session.batches.get((self, index)) or self._decode_up_to(row)
@@ -76,14 +84,15 @@ class SharedBlock:
         index = bisect_right(self._starts, row) - 1
         first = self._starts[index]
         batch = decoded.batch[row - first : None if stop is None else stop - first]
-        if step > 1:
-            positions = np.arange(0, len(batch), step, dtype=np.int64)
+        end = row + len(batch)
+        if pattern is not None:
+            positions = np.flatnonzero(pattern[np.arange(row, end) % len(pattern)]).astype(np.int64)
             # Unlike `pa.array`, this does not import pandas.
             batch = batch.take(pa.Array.from_buffers(pa.int64(), len(positions), [None, pa.py_buffer(positions)]))
         decoded.unread -= len(batch)
         if decoded.unread <= 0 and not self.keep:
             self._session.batches.pop((self, index))
-        return batch
+        return batch, end
 
     def _decode_up_to(self, row: int) -> _Decoded | None:
         index, decoder = self._nearest_decoder(bisect_right(self._starts, row) - 1)
@@ -94,7 +103,7 @@ class SharedBlock:
                 self._starts.append(end)
             elif self._starts[index + 1] != end:
                 raise self._changed()
-            decoded = _Decoded(batch, len(batch))
+            decoded = self._session.batches.get((self, index)) or _Decoded(batch, len(batch))
             self._session.batches.put((self, index), decoded, batch.get_total_buffer_size() + _BATCH_OVERHEAD_BYTES)
             index += 1
             if row < end:

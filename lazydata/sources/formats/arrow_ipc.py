@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
+from lazydata.rows import Extents
 from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import KB, MB
 from lazydata.sources.formats.block_file import BlockFile
@@ -46,6 +47,11 @@ class ArrowFile(BlockFile):
             rows = max(1, len(batch) * self._handle.batch_bytes // max(batch.nbytes, 1))
             for start in range(0, len(batch), rows):
                 yield batch.slice(start, rows)
+
+    def extents(self) -> Extents:
+        """A record batch is read whole."""
+        extents = super().extents()
+        return extents._replace(held=extents.plain) if self._has_footer or self._ranges else extents
 
     def decoder_bytes(self, block: int) -> int:
         return MB + min(self._handle.file.size // len(self.blocks), 64 * MB)

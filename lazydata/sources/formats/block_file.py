@@ -6,13 +6,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
+from lazydata.rows import Extents
+from lazydata.sizes import ITEM_BYTES
 from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import KB, MB
 from lazydata.sources.transport.handle import Handle
 
 # How far into a file a column is looked for, whatever the size of its blocks.
 HEAD_BYTES = 4 * MB
+# These two are part of order 2.
+_COMPRESSION_RATIO, _DECODER_BYTES = 4, 5 * MB // 2
 
 
 class BlockFile(ABC):
@@ -26,10 +31,22 @@ class BlockFile(ABC):
     """The number of rows in each block, where known. It depends on the file and `session.block_sizes` alone."""
     nbytes = 4 * KB
     """About how much memory this object holds."""
+    _expansion = 1
+    """About how many times its bytes a row takes once it is decoded."""
 
     @abstractmethod
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         """A block's rows in batches of about `handle.batch_bytes`, cut the same way each time."""
+
+    def extents(self) -> Extents:
+        """By default, blocks share the file's bytes by their rows, or else equally."""
+        rows = np.array([1 if rows is None else rows for rows in self.blocks], np.int64)
+        return self._extents((rows * (self._handle.file.size / max(rows.sum(), 1))).astype(np.int64))
+
+    def _extents(self, stored: NDArray[np.int64]) -> Extents:
+        plain = stored * self._expansion * (_COMPRESSION_RATIO if self._handle.file.compression else 1)
+        plain = np.maximum(plain, [ITEM_BYTES * (rows or 0) for rows in self.blocks])
+        return Extents(stored, plain, np.minimum(plain, _DECODER_BYTES))
 
     def decoder_bytes(self, block: int) -> int:
         """About how much memory a paused `decode` holds."""
@@ -74,6 +91,10 @@ class ByteBlockFile(BlockFile):
         self._handle = handle
         self._division = division
         self.blocks = [None] * division.block_count
+
+    def extents(self) -> Extents:
+        starts = np.arange(len(self.blocks)) * self._division.block_bytes
+        return self._extents(np.diff(starts, append=self._handle.file.size))
 
     def byte_ranges(self, block: int) -> list[Range]:
         return self._division.byte_ranges(block)

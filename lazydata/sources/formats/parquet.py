@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lazydata.buffers import POOL
+from lazydata.rows import Extents
+from lazydata.sizes import ITEM_BYTES
 from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import KB, MB
 from lazydata.sources.formats.block_file import BlockFile
@@ -57,18 +60,29 @@ class ParquetFile(BlockFile):
             )
             rows = max(1, min(rows, _MAX_BATCH_ROWS))
             # The footer counts a dictionary's value once, however many rows repeat it. One row shows their real size.
-            probing = rows * sum(map(_dictionary_only_bytes, self._chunks(block))) > MAX_DOCUMENT_BYTES
+            is_crowded = self._handle.session.interleaved
+            most = 2 * self._handle.batch_bytes if is_crowded else _MAX_BATCH_BYTES
+            at_worst = rows * sum(map(_dictionary_only_bytes, self._chunks(block)))
+            probing = at_worst > (most if is_crowded else MAX_DOCUMENT_BYTES)
             batches = decoder.iter_batches(1 if probing else rows, [block], self._leaves, use_threads=False)
             waiting = []
             for number, batch in enumerate(batches):
                 if probing and len(batch):
-                    decoder.set_batch_size(max(1, min(rows, _MAX_BATCH_BYTES * len(batch) // (batch.nbytes + 1))))
+                    decoder.set_batch_size(max(1, min(rows, most * len(batch) // (batch.nbytes + 1))))
                 waiting.append(batch)
                 # The probe waits for the rows after it, since each batch has a cost in every later stage.
                 if number or not probing:
                     yield pa.concat_batches(waiting, POOL) if len(waiting) > 1 else batch
                     waiting.clear()
             yield from waiting
+
+    def extents(self) -> Extents:
+        rows = np.array(self.blocks, np.int64)
+        sizes = np.array([self._metadata.row_group(group).total_byte_size for group in range(len(rows))], np.int64)
+        plain = sizes + ITEM_BYTES * rows
+        page = np.maximum(_PAGE_BYTES, sizes * _PAGE_ROWS // np.maximum(rows, 1))
+        stored = (sizes * (self._handle.file.size / max(sizes.sum(), 1))).astype(np.int64)
+        return Extents(stored, plain, np.minimum(plain, 3 * page))
 
     def decoder_bytes(self, block: int) -> int:
         sizes = [chunk.total_uncompressed_size for chunk in self._chunks(block)]

@@ -17,9 +17,11 @@ from numpy.lib import format as npy
 
 from lazydata.buffers import Offsets, list_array
 from lazydata.errors import LazyDataError
+from lazydata.rows import Extents
+from lazydata.sizes import ITEM_BYTES, NUMBER_BYTES
 from lazydata.sources.base.files import shown
 from lazydata.sources.base.names import IDS_ENDING
-from lazydata.sources.base.session import KB
+from lazydata.sources.base.session import KB, MB
 from lazydata.sources.formats.block_file import BlockFile
 from lazydata.sources.formats.columns import require
 from lazydata.sources.formats.damage import Damage
@@ -135,6 +137,7 @@ class TokenStoreFile(BlockFile):
         firsts = np.flatnonzero(np.diff(starts[:-1] // tokens, prepend=-1)) * group_rows
         self._starts: list[int] = [*firsts.tolist(), len(store)]
         self.blocks = np.diff(self._starts).tolist()
+        self._tokens = np.diff(starts[np.append(firsts // group_rows, -1)])
         self.nbytes = store.nbytes + 80 * len(self.blocks)
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
@@ -145,6 +148,10 @@ class TokenStoreFile(BlockFile):
         for start, stop in pairwise([*firsts, len(bounds) - 1]):
             ids = self._store.ids(bounds[start], bounds[stop])
             yield pa.record_batch({COLUMN: list_array(ids, bounds[start : stop + 1] - bounds[start])})
+
+    def extents(self) -> Extents:
+        plain = NUMBER_BYTES * self._tokens + ITEM_BYTES * np.array(self.blocks, np.int64)
+        return Extents(self._tokens * self._store._ids.dtype.itemsize, plain, np.minimum(plain, MB))
 
     def decoder_bytes(self, block: int) -> int:
         return 16 * (self._starts[block + 1] - self._starts[block])

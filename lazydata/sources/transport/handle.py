@@ -73,7 +73,8 @@ class _RemoteFile(io.RawIOBase):
         self._downloader = downloader
         self._size = downloader.file.size
         self._divided = [Wanted(turn, downloader, each) for turn, each in enumerate(downloader.divide(ranges))]
-        self._ahead = ReadAhead(downloader.session)
+        self._ahead = ReadAhead(lambda: downloader.session.stream_ahead_bytes)
+        downloader.session.streams.add(self)
         self._taken: set[int] = set()
         self._position = 0
         self._start, self._data = 0, b""

@@ -27,15 +27,15 @@ class Wanted(NamedTuple):
 
 
 class ReadAhead:
-    """The ranges that have been requested and not yet read, which stay within the session's `read_ahead_bytes`."""
+    """The ranges that have been requested and not yet read, which stay within `limit()` bytes."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, limit: Callable[[], int]) -> None:
+        self._limit = limit
         self.pending: list[Wanted] = []
 
     @property
     def room(self) -> int:
-        return self._session.read_ahead_bytes - sum(wanted.size for wanted in self.pending)
+        return self._limit() - sum(wanted.size for wanted in self.pending)
 
     def request(self, coming: Iterable[Wanted], needed_up_to: int = 0) -> None:
         """Request `coming` as far as it fits. A few ranges that begin before byte `needed_up_to` go regardless."""
@@ -62,7 +62,8 @@ class ComingBlocks:
     _wanted_of: Callable[[int, int, int], list[Wanted]]
 
     def __post_init__(self) -> None:
-        self._ahead = ReadAhead(self._session)
+        session = self._session
+        self._ahead = ReadAhead(lambda: session.read_ahead_bytes)
         self._turn, self._turns = 0, count()
         self._blocks: deque[tuple[tuple[int, int], int]] = deque()
         self._divided: deque[Wanted] = deque()

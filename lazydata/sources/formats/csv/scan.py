@@ -93,14 +93,15 @@ class RowBlocks(Lines):
             earlier = (stop - 1) // self.block_bytes
             start = max(self._first, self.start(earlier), stop - _LOOK_BACK_BYTES if stop == edge else 0)
             data = b"" if earlier in self._quote_free and stop < edge - _LOOK_BACK_BYTES else self._read(start, stop)
+            follows_unquoted = unquoted > 0
             if b'"' in data:
                 unquoted = 0
             else:
                 unquoted += stop - start
                 if stop - start == self.block_bytes:
                     self._quote_free.add(earlier)
-                # Without quotes, only the last byte matters.
-                data = data[-1:] or self._read(stop - 1, stop)
+                # Of a stretch without quotes, only the last byte matters.
+                data = b"" if follows_unquoted else data[-1:] or self._read(stop - 1, stop)
             outcome = outcome[_outcomes(np.frombuffer(data, np.uint8), *self._dialect.codes)]
             stop = start
             if stop == self._first:

@@ -48,6 +48,8 @@ def is_squad(head: bytes) -> bool:
 class SquadFile(BlockFile):
     """The whole file, parsed at once. A title or context is held once, however many questions share it."""
 
+    _expansion = 3
+
     def __init__(self, handle: Handle, columns: Sequence[str] | None) -> None:
         require(columns, COLUMNS)
         self._handle = handle

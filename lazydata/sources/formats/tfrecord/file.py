@@ -22,6 +22,8 @@ _SAMPLE_BYTES = 64 * KB
 class TFRecordFile(ByteBlockFile):
     """The features and their kinds come from the head of the file. Later records may add features."""
 
+    _expansion = 3
+
     def __init__(self, handle: Handle, columns: Sequence[str] | None) -> None:
         self._columns = columns
         self._records = RecordBlocks(handle)

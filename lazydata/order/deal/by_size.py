@@ -1,0 +1,141 @@
+"""The deal of order 2, which gives every lane the same amount and has it read many blocks side by side.
+
+Lanes form teams, which are dealt whole files. A team's files fall into pools, and the blocks of a pool are dealt to
+groups of its lanes. A group is one lane, unless that would get too few blocks: then its lanes each take a fraction of
+the rows of the same blocks. A group reads its blocks in rounds that fit its memory.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from lazydata.order.deal.dividing import Division, Numbers, divide, effective_count, samples
+from lazydata.order.deal.parts import DealOptions, Part, Round
+from lazydata.rng import derive, permutation
+from lazydata.rows import Extents, Reader
+
+MB = 1 << 20
+POOL_FILES = 32
+OPEN_BYTES = 320 * MB  # For the open blocks of all lanes and sources together.
+ROUND_BLOCKS = 48
+WANTED_BLOCKS = 32  # With these, a batch of 32 sorted rows has about 90% of the labels that a full shuffle gives it.
+ROUND_STORED_BYTES = 2048 * MB  # A resume reads a round again from its start.
+EXTRA_STORED_BYTES = 16384 * MB  # What groups may add to an epoch's reading, if each lane is in a process of its own.
+_LARGE_ROW_BYTES = 128 << 10
+_LARGE_FILE_BYTES, _MOST_TEAM_LANES = 32 * MB, 8
+_FEW_BLOCKS, _LARGE_BLOCK_BYTES = 16, 4 * MB
+
+
+class _Pool(NamedTuple):
+    """The blocks of some files, and their division among the groups of a team."""
+
+    files: Numbers
+    blocks: Numbers
+    rows: list[int | None]
+    extents: Extents
+    group_lanes: list[int]
+    division: Division
+    effective_blocks: float
+    lane_bytes: float
+    """The memory for a lane's open blocks."""
+
+
+class SizeDeal:
+    def __init__(self, reader: Reader, options: DealOptions) -> None:
+        self._reader, self._options = reader, options
+        # Without a key, every rotation has the same portions.
+        self._identity = reader, options.lanes, options.share, options.key, options.key and options.rotation
+        self._team_lanes, self._teams = options.cache.load(self._identity, self._form_teams, _division_bytes)
+        self._team, self._member = _place(options.hand, self._team_lanes)
+
+    def pools(self) -> list[Sequence[int]]:
+        files = np.flatnonzero(self._teams.owners == self._team)
+        count = max(1, len(files) // POOL_FILES)
+        if (key := self._key("pools", self._team)) is None:
+            count = len(files) if self._team_lanes[self._team] == 1 else count
+            return [pool.tolist() for pool in np.array_split(files, max(count, 1))]
+        pools = samples(len(files), count, key)
+        return [files[pools[i]].tolist() for i in permutation(derive(key, self._options.epoch), count)]
+
+    def rounds(self, files: Sequence[int]) -> list[Round]:
+        pool, options = self._pool(files), self._options
+        group, member = _place(self._member, pool.group_lanes)
+        lanes, parts, stored = pool.group_lanes[group], [], 0
+        for index, (low, high) in pool.division.of(group):
+            start, stop = (high if at == lanes else low + (high - low) * at / lanes for at in (member, member + 1))
+            sizes = pool.rows[index], pool.extents.plain.item(index), pool.extents.held.item(index)
+            parts.append(Part(pool.files.item(index), pool.blocks.item(index), 0, None, 1, (start, stop), *sizes))
+            stored += pool.extents.stored.item(index)
+        if not parts or (key := self._key("rounds", files[0], group, options.epoch)) is None:
+            return [[part] for part in parts]
+        by_memory = math.ceil(sum(part.held for part in parts) / (pool.lane_bytes * lanes))
+        count = min(max(by_memory, round(len(parts) / ROUND_BLOCKS), round(stored / ROUND_STORED_BYTES), 1), len(parts))
+        return [[parts[index] for index in sample.tolist()] for sample in samples(len(parts), count, key)]
+
+    def mixes_poorly(self, files: Sequence[int], rounds: list[Round]) -> bool:
+        pool, teams = self._pool(files), len(self._team_lanes)
+        if self._options.key is None or not rounds or pool.extents.plain.max() < _LARGE_BLOCK_BYTES:
+            return False
+        open_at_once = len(rounds[0]) * len(pool.group_lanes) * teams
+        return pool.effective_blocks * teams < _FEW_BLOCKS or open_at_once < _FEW_BLOCKS * self._options.share
+
+    @cached_property
+    def _file_sizes(self) -> Numbers:
+        return np.asarray(self._reader.file_sizes, np.int64)
+
+    def _key(self, *purpose: object) -> int | None:
+        return None if self._options.key is None else derive(self._options.key, self._options.rotation, *purpose)
+
+    def _form_teams(self) -> tuple[list[int], Division]:
+        """Teams are as small as they can be while whole files still load them evenly."""
+        sizes, lanes = self._file_sizes, self._options.lanes
+        most = min(effective_count(sizes.tolist()) // POOL_FILES, int(sizes.sum()) // (2 * int(sizes.max()) + 1))
+        team = math.ceil(lanes / max(most, 1))
+        typical = int(np.argsort(sizes, kind="stable")[len(sizes) // 2])
+        if team < min(lanes, _MOST_TEAM_LANES) and sizes[typical] >= _LARGE_FILE_BYTES:
+            # Lanes that share files of many blocks fetch and hold each footer once.
+            team = max(team, min(len(self._reader.blocks(typical)) // POOL_FILES, _MOST_TEAM_LANES))
+        team_lanes = _sizes_of(lanes, max(1, lanes // team))
+        return team_lanes, divide(sizes, team_lanes, self._key("files"), may_cut=False)
+
+    def _pool(self, files: Sequence[int]) -> _Pool:
+        key = self._identity, self._team, tuple(files)
+        return self._options.cache.load(key, lambda: self._divide(files), lambda pool: 4096 + 96 * len(pool.rows))
+
+    def _divide(self, files: Sequence[int]) -> _Pool:
+        opened = [(self._reader.blocks(file), self._reader.extents(file)) for file in files]
+        rows, counts = [rows for own, _ in opened for rows in own], [len(own) for own, _ in opened]
+        extents = Extents(*map(np.concatenate, zip(Extents.none(), *(own for _, own in opened), strict=True)))
+        blocks = np.array([block for count in counts for block in range(count)], np.int64)
+        amounts = extents.plain if None in rows else np.array(rows, np.int64)
+        effective, lanes = effective_count(amounts.tolist()), self._team_lanes[self._team]
+        share = self._options.share
+        groups, wanted, lane_bytes = lanes, WANTED_BLOCKS * share, OPEN_BYTES * share / self._options.lanes
+        if None not in rows and extents.plain.sum() > _LARGE_ROW_BYTES * amounts.sum():
+            # The windows and batches of such rows need the memory, and hold few rows anyway.
+            wanted, lane_bytes = min(wanted, 1), lane_bytes / 4
+        if self._options.key is not None and effective:
+            alone = min(effective / lanes, lane_bytes * len(rows) / max(int(extents.held.sum()), 1))
+            allowed = 1 + int(EXTRA_STORED_BYTES * share) // max(int(self._file_sizes.sum()), 1)
+            groups = max(lanes // math.ceil(wanted / alone), math.ceil(lanes / allowed))
+        group_lanes = _sizes_of(lanes, groups)
+        division = divide(amounts, group_lanes, self._key("blocks", *files[:1]), may_cut=True)
+        return _Pool(np.repeat(files, counts), blocks, rows, extents, group_lanes, division, effective, lane_bytes)
+
+
+def _sizes_of(total: int, count: int) -> list[int]:
+    return [high - low for low, high in pairwise(total * edge // count for edge in range(count + 1))]
+
+
+def _place(index: int, sizes: list[int]) -> tuple[int, int]:
+    """Which of consecutive ranges with these sizes holds `index`, and where in it."""
+    number = ((index + 1) * len(sizes) - 1) // sum(sizes)
+    return number, index - sum(sizes[:number])
+
+
+def _division_bytes(teams: tuple[list[int], Division]) -> int:
+    return 4096 + teams[1].owners.nbytes

@@ -1,0 +1,89 @@
+"""What a deal is asked, and what it answers."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazydata.cache import Cache
+
+WHOLE = 0.0, 1.0
+_PERIOD, _STRIDE = 4181, 2584  # Neighbouring Fibonacci numbers, whose ratio is close to the golden one.
+
+
+class DealOptions(NamedTuple):
+    """The deal is for lane `lane` of `lanes` in one epoch. `key` is None for file order.
+
+    In any `lanes` consecutive epochs from a multiple of `lanes`, one lane gets every row once.
+    """
+
+    lane: int
+    lanes: int
+    epoch: int
+    key: int | None
+    share: float
+    """The source's share of the memory for mixing."""
+    cache: Cache
+    """For what is the same in all lanes."""
+
+    @property
+    def hand(self) -> int:
+        """Which of the `lanes` portions is this lane's."""
+        return (self.lane + self.epoch) % self.lanes
+
+    @property
+    def rotation(self) -> int:
+        """The portions are made anew whenever this changes."""
+        return self.epoch // self.lanes
+
+
+class Part(NamedTuple):
+    """Rows of one block: `start:stop:step`, or else those of a `fraction`, which are spread all over it."""
+
+    file: int
+    block: int
+    start: int = 0
+    stop: int | None = None
+    step: int = 1
+    fraction: tuple[float, float] = WHOLE
+    # Of the whole block, as in `Extents`:
+    rows: int | None = None
+    plain: int = 0
+    held: int = 0
+
+    def row_count(self, rows: int) -> float:
+        """About how many rows it has, if the block has `rows`."""
+        return len(range(rows)[self.start : self.stop : self.step]) * (self.fraction[1] - self.fraction[0])
+
+    def pattern(self) -> NDArray[np.bool_] | None:
+        """Whether each row is in the fraction, repeating. Unlike a stride, it has no period that data may share."""
+        if self.fraction == WHOLE:
+            return None
+        period = min(self.rows or _PERIOD, _PERIOD)
+        low, high = (round(edge * period) for edge in self.fraction)
+        # Otherwise the first row of every short block would go to one lane.
+        ranks = (_ranks(period) + (self.file + self.block) * _STRIDE) % period
+        return (low <= ranks) & (ranks < high)
+
+
+@lru_cache(64)
+def _ranks(period: int) -> NDArray[np.intp]:
+    """A permutation in which any range of values lies evenly spread."""
+    return np.argsort(np.argsort(np.arange(period) * _STRIDE % _PERIOD))
+
+
+Round = list[Part]
+"""Parts that a lane reads side by side."""
+
+
+class Deal(Protocol):
+    def pools(self) -> list[Sequence[int]]:
+        """The files that the lane visits, in groups whose blocks are dealt together."""
+
+    def rounds(self, files: Sequence[int]) -> list[Round]:
+        """What the lane reads of one pool. It opens the files."""
+
+    def mixes_poorly(self, files: Sequence[int], rounds: list[Round]) -> bool:
+        """Whether to warn that the pool has too few blocks for a good shuffle."""

@@ -1,0 +1,72 @@
+"""Sources that are small enough to be held whole, and so to be permuted fully."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from lazydata.order.chunk import EPOCH, KEY, Chunk, of_one_schema
+from lazydata.order.deal.by_count import CountDeal
+from lazydata.order.deal.dividing import even_hands
+from lazydata.order.deal.parts import DealOptions
+from lazydata.order.gather import Gatherer
+from lazydata.order.lane import Lane
+from lazydata.order.rounds import CHUNK_BYTES, cursor_in, open_early, read_epoch
+from lazydata.rng import derive, draws, permutation
+from lazydata.rows import Reader
+
+MEMORY_BYTES = 96 << 20  # For all sources together.
+_LEAST_BYTES = 4 << 20  # Reading a source a block at a time would take as much.
+_FILE_BYTES = 192 << 10  # A file counts as at least this, since all must be opened before the first batch.
+
+
+class HeldRows:
+    """Lanes are dealt equally many rows, of about the same total size."""
+
+    def __init__(self, chunks: list[Chunk], sizes: np.ndarray) -> None:
+        self._gather = Gatherer(of_one_schema([chunk.data for chunk in chunks]))
+        self._origins, self._sizes = np.concatenate([chunk.origins for chunk in chunks]), sizes
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def read(self, lane: Lane, options: DealOptions, taken: int) -> Iterator[Chunk]:
+        """The lane's rows of an epoch, after the first `taken`."""
+        epoch, key = options.epoch, derive(options.key, options.rotation)
+        with lane.timed("shuffle"):
+            deal = partial(even_hands, self._sizes, options.lanes, key)
+            hands = options.cache.load((self, options.lanes, key), deal, lambda hands: 4096 + hands.nbytes)
+            own = np.flatnonzero(hands == options.hand)
+            own = own[permutation(derive(key, options.hand, epoch), len(own))][taken:]
+            if not len(own):
+                return
+            origins = self._origins[own]
+            origins[:, KEY], origins[:, EPOCH] = draws(derive(lane.key, epoch), own), epoch
+            rows = Chunk(self._gather(own), origins, partial(cursor_in, (epoch, 0, 0), taken), epoch)
+        yield from rows.in_slices(CHUNK_BYTES)
+
+
+def held_rows(lane: Lane, reader: Reader) -> HeldRows | None:
+    """All the rows of the lane's source, if it is shuffled and they fit. The first lane to ask reads them."""
+    if not (lane.window and lane.order.mixes_blocks):
+        return None
+    limit = max(MEMORY_BYTES * lane.share, _LEAST_BYTES)
+    return lane.runtime.computed.load((reader, lane.required, limit), partial(_load, lane, reader, limit))
+
+
+def _load(lane: Lane, reader: Reader, limit: float) -> HeldRows | None:
+    files = range(reader.file_count)
+    if sum(max(size, _FILE_BYTES) for size in reader.file_sizes) > limit:
+        return None
+    open_early(reader, files)
+    if sum(int(reader.extents(file).plain.sum()) for file in files) > limit:
+        return None
+    reader.prefetch_blocks([(file, block) for file in files for block in range(len(reader.blocks(file)))], int(limit))
+    in_order = CountDeal(reader, DealOptions(0, 1, 0, None, lane.share, lane.runtime.deals))
+    chunks, sizes, total = [], [], 0
+    for chunk in read_epoch(lane, reader, in_order, 0):
+        chunks.append(chunk)
+        sizes.append(lane.sizes(chunk.data))
+        if (total := total + int(sizes[-1].sum())) > 2 * limit:  # The files hid their size.
+            return None
+    return HeldRows(chunks, np.concatenate(sizes)) if chunks else None

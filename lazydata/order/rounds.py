@@ -1,0 +1,185 @@
+"""Reading the rounds of a deal, each as one sequence that draws evenly on all of its parts."""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazydata.order.chunk import KEY, ROW, Chunk, Cursor, stacked
+from lazydata.order.deal.parts import Deal, Part, Round
+from lazydata.order.lane import Lane
+from lazydata.rng import derive, draws
+from lazydata.rows import UNKNOWN_BYTES, Reader
+from lazydata.sizes import ITEM_BYTES
+
+FILES_AHEAD = 12
+FEW_BLOCKS = 16  # A file with no more than this may be read sooner than the next footer arrives.
+CHUNK_BYTES = 1 << 20
+_STEP_BYTES = 8 << 20
+_ROUND_FETCH_BYTES = 32 << 20
+_POOR_MIXING = (
+    "source '{}' cannot be shuffled well: it does not fit in memory, and can be read at only a few places at once. If "
+    "its rows are sorted or grouped, batches will be too. Store it without compression, as Parquet with row groups of "
+    "a few MB, or split it into 32 or more files of like size, each under 100 MB."
+)
+
+_Place = tuple[int, int, int]
+
+
+def read_epoch(
+    lane: Lane, reader: Reader, deal: Deal, epoch: int, first_pool: int = 0, first: int = 0, taken: int = 0
+) -> Iterator[Chunk]:
+    """The rows that `deal` gives the lane, from `taken` rows into round `first` of a pool."""
+    pools = deal.pools()[first_pool:]
+    reach, turn = reader.follow(_coming(reader, deal, pools, first)), 0
+    for pool, files in enumerate(pools, first_pool):
+        lane.runtime.check()
+        with lane.timed("read"):
+            rounds = _rounds(reader, deal, files)
+        is_poor = deal.mixes_poorly(files, rounds)
+        for index in range(first, len(rounds)):
+            parts, place = rounds[index], (epoch, pool, index)
+            turn += len(parts)
+            if len(parts) > 1:
+                reader.prefetch_blocks([(part.file, part.block) for part in parts], _ROUND_FETCH_BYTES)
+            reach(turn - 1)
+            for chunk in (_merged if len(parts) > 1 else _alone)(lane, reader, parts, place, taken):
+                reach(turn - 1)
+                taken += len(chunk)
+                # Rows that cannot be measured may yet fit in one window.
+                if is_poor and (parts[0].plain < UNKNOWN_BYTES or taken > lane.window):
+                    is_poor = False
+                    lane.runtime.warn("mixing", _POOR_MIXING.format(lane.runtime.label(lane.path)))
+                yield chunk
+            taken = 0
+        first = 0
+
+
+def _coming(reader: Reader, deal: Deal, pools: list[Sequence[int]], first: int) -> Iterator[list[tuple[int, int]]]:
+    """The blocks that `read_epoch` will read, pool by pool. Many small files get their block lists early."""
+    for pool, files in enumerate(pools):
+        rounds = _rounds(reader, deal, files)
+        if all(len(reader.blocks(file)) <= FEW_BLOCKS for file in files):
+            for later in pools[pool + 1 : pool + 1 + min(2 * pool + 1, FILES_AHEAD // max(len(files), 1))]:
+                open_early(reader, later)
+        yield [(part.file, part.block) for parts in rounds[first:] for part in parts]
+        first = 0
+
+
+def _rounds(reader: Reader, deal: Deal, files: Sequence[int]) -> list[Round]:
+    open_early(reader, files)
+    return deal.rounds(files)
+
+
+def open_early(reader: Reader, files: Sequence[int]) -> None:
+    for file in files:
+        reader.prefetch(file)
+
+
+def _alone(lane: Lane, reader: Reader, parts: Round, place: _Place, taken: int) -> Iterator[Chunk]:
+    """The rows of a round of one part."""
+    (part,), epoch = parts, place[0]
+    pattern = part.pattern()
+    chosen = None if pattern is None else np.flatnonzero(pattern)
+
+    def rows(first: int, count: int) -> NDArray[np.int64]:
+        """The numbers in the block of some of the part's rows."""
+        own = np.arange(first, first + count)
+        if pattern is None or chosen is None:
+            return part.start + own * part.step
+        return own // len(chosen) * len(pattern) + chosen[own % len(chosen)]
+
+    if chosen is not None and not len(chosen):
+        return
+    key = derive(lane.key, epoch, part.file, part.block)
+    origin = np.array([0, epoch, lane.runtime.numbers[lane.path], part.file, part.block, 0], np.uint64)
+    batches = reader.read(part.file, part.block, slice(rows(taken, 1).item(), part.stop, part.step), pattern)
+    while True:
+        lane.runtime.check()
+        with lane.timed("read"):
+            data = next(batches, None)
+        if data is None:
+            return
+        origins = np.tile(origin, (len(data), 1))
+        origins[:, ROW] = rows(taken, len(data))
+        origins[:, KEY] = draws(key, origins[:, ROW])
+        yield Chunk(data, origins, partial(cursor_in, place, taken), epoch)
+        taken += len(data)
+
+
+class _TimedRows(NamedTuple):
+    chunk: Chunk
+    times: NDArray[np.float64]
+    row_bytes: float
+
+    def slice(self, start: int, stop: int) -> "_TimedRows":
+        return _TimedRows(self.chunk.slice(start, stop), self.times[start:stop], self.row_bytes)
+
+
+class _TimedPart:
+    """A part whose rows are each due at a time: from 0 to about 1, and a little at random, like those of a mix."""
+
+    def __init__(self, lane: Lane, chunks: Iterator[Chunk], part: Part) -> None:
+        self._lane, self._chunks, self._is_counted = lane, chunks, part.rows is not None
+        fraction = part.fraction[1] - part.fraction[0]
+        self._total = max((part.plain if part.rows is None else part.rows) * fraction, 1)
+        # A small block takes less memory than its paused decoder, and a large one is read a little at a time.
+        self._wanted_bytes = (2 * part.plain if part.held >= part.plain else part.held / 4) * fraction + 4096
+        self._waiting: deque[_TimedRows] = deque()
+        self._amount, self._has_ended = 0, False
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(self._waiting)
+
+    def fill(self) -> float:
+        """Read on. Returns the time up to which all rows are at hand."""
+        while sum(len(rows.times) * rows.row_bytes for rows in self._waiting) < self._wanted_bytes:
+            if self._has_ended or (chunk := next(self._chunks, None)) is None:
+                self._has_ended = True
+                return math.inf
+            amounts = np.ones(len(chunk), np.int64) if self._is_counted else self._lane.sizes(chunk.data)
+            ends = self._amount + np.cumsum(amounts)
+            times = (ends - amounts * ((chunk.keys >> np.uint64(48)) / 2**16)) / self._total
+            self._amount = ends.item(-1)
+            self._waiting.append(_TimedRows(chunk, times, chunk.data.nbytes / len(chunk) + ITEM_BYTES))
+        return math.inf if self._has_ended else self._waiting[-1].times.item(-1)
+
+    def take(self, horizon: float) -> Iterator[_TimedRows]:
+        while self._waiting and self._waiting[0].times[0] <= horizon:
+            rows = self._waiting.popleft()
+            if (count := int(rows.times.searchsorted(horizon, "right"))) < len(rows.times):
+                self._waiting.appendleft(rows.slice(count, len(rows.times)))
+                rows = rows.slice(0, count)
+            yield rows
+
+
+def _merged(lane: Lane, reader: Reader, parts: Round, place: _Place, taken: int) -> Iterator[Chunk]:
+    """The rows of all parts by their times. So how much is read at once has no bearing on their order."""
+    timed = [_TimedPart(lane, _alone(lane, reader, [part], place, 0), part) for part in parts]
+    # Lanes that share blocks begin at different ones, so that their threads do not wait for each other.
+    first = lane.index * len(parts) // lane.count
+    span = _STEP_BYTES / (sum(part.plain * (part.fraction[1] - part.fraction[0]) for part in parts) + 1)
+    passed, horizon = 0, 0.0
+    while True:
+        horizon = min(horizon + span, *(part.fill() for part in timed[first:] + timed[:first]))
+        if not any(part.has_rows for part in timed):
+            return
+        due = [each for part in timed for each in part.take(horizon)]
+        span *= min(_STEP_BYTES / (sum(len(rows.times) * rows.row_bytes for rows in due) + 1), 4)
+        start, before, passed = max(taken, passed), passed, passed + sum(len(rows.times) for rows in due)
+        if start < passed:
+            with lane.timed("read"):
+                order = np.argsort(np.concatenate([rows.times for rows in due]), kind="stable")[start - before :]
+                data, origins = stacked([rows.chunk for rows in due], order)
+            slices = Chunk(data, origins, partial(cursor_in, place, start), place[0]).in_slices(CHUNK_BYTES)
+            del due, data, origins  # A paused lane would keep them.
+            yield from slices
+
+
+def cursor_in(place: _Place, taken: int, index: int) -> Cursor:
+    return [*place, taken + index]

@@ -1,0 +1,31 @@
+"""What a batch needs for transformers to keep the documents of a packed sequence from attending to each other."""
+
+from typing import Any
+
+import numpy as np
+
+from lazydata.buffers import Offsets
+from lazydata.tasks.masking import IGNORED
+
+POSITIONS = "position_ids"
+BATCH_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "use_cache")
+"""Their values belong to the whole batch, and have no row for each instance."""
+
+
+def isolate(batch: dict[str, Any], lengths: Offsets) -> None:
+    """Complete a batch whose positions restart with each document. `lengths` are those before padding."""
+    positions = batch[POSITIONS]
+    past_end = np.arange(positions.shape[1]) - lengths[:, None]
+    np.copyto(positions, past_end, where=past_end >= 0)  # Padding is one more document.
+    batch["labels"][positions == 0] = IGNORED  # The document before would have to predict it.
+    batch |= batch_values(positions)
+
+
+def batch_values(positions: np.ndarray) -> dict[str, Any]:
+    """The bounds of the documents with all rows end to end, as flash attention takes them.
+
+    Other kinds of attention go by the positions, but only if the model builds no cache.
+    """
+    bounds = np.append(np.flatnonzero(positions == 0), positions.size).astype(np.int32)
+    longest = int(np.diff(bounds).max(initial=0))
+    return dict(zip(BATCH_KEYS, (bounds, bounds.copy(), longest, longest, False), strict=True))
