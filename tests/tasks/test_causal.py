@@ -1,13 +1,20 @@
+import random
+import warnings
 from collections import Counter
+from itertools import pairwise
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+import transformers
+from tokenizers import processors
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import lazydata as ld
-from corpus import take, write_rows
+from corpus import assert_resumes_everywhere, stored, take, write_rows
+from lazydata.export import export_instances
+from lazydata.integrations.trainer import Trainer
 from toy import toy_documents, toy_tokenizer
 
 EOS = 5
@@ -80,3 +87,157 @@ def test_a_batch_trains_gpt2(tmp_path):
         optimizer.step()
         optimizer.zero_grad()
     assert losses[-1] < losses[0] - 1
+
+
+def tiny_model(kind, attention, tokenizer):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 512}
+    sizes |= {} if kind == "gpt2" else {"intermediate_size": 16, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=len(tokenizer), initializer_range=0.5, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize(("kind", "packing"), [("llama", "cut"), ("gpt2", "cut"), ("qwen2", "best_fit")])
+def test_an_isolated_document_has_the_logits_that_it_has_alone(tmp_path, kind, attention, packing):
+    tokenizer = toy_tokenizer()
+    model, rows = tiny_model(kind, attention, tokenizer), ld.source(write_rows(tmp_path, [6], documents=True))
+
+    def batch(isolate):
+        task = ld.Causal(tokenizer, max_length=512, isolate=isolate, packing=packing)
+        return next(iter(rows.build(task).batches(8, epochs=1)))
+
+    isolated, plain = batch(True), batch(False)
+    ids, bounds = isolated["input_ids"].flatten(), isolated["cu_seq_lens_q"].tolist()
+    assert len(bounds) > len(isolated["input_ids"]) + 2
+    with torch.no_grad():
+        alone = torch.cat([model(ids[None, start:stop]).logits[0] for start, stop in pairwise(bounds)])
+        assert torch.allclose(model(**isolated).logits.flatten(0, 1), alone, atol=1e-3)
+        assert not torch.allclose(model(**plain).logits.flatten(0, 1), alone, atol=0.1)
+        changed = isolated | {"input_ids": isolated["input_ids"].clone()}
+        changed["input_ids"][0, : bounds[1]] = 7
+        logits, before = (model(**each).logits.flatten(0, 1) for each in (changed, isolated))
+    assert torch.equal(logits[bounds[1] :], before[bounds[1] :])
+
+
+def test_an_isolated_batch_has_the_keys_of_flash_attention(tmp_path):
+    pq.write_table(pa.table({"text": [[10, 11], [12, 13, 14, 15], [16]]}), tmp_path / "a.parquet")
+    stream = ld.source(tmp_path).build(ld.Causal(toy_tokenizer(), max_length=6, isolate=True))
+    (batch,) = stream.batches(2, epochs=1)
+    assert batch["cu_seq_lens_q"].dtype == batch["cu_seq_lens_k"].dtype == torch.int32
+    assert type(batch["max_length_q"]) is int
+    assert take([batch])[0] == {
+        "input_ids": [[10, 11, EOS, 12, 13, 14], [15, EOS, 16, EOS, 0, 0]],
+        "position_ids": [[0, 1, 2, 0, 1, 2], [0, 1, 0, 1, 0, 1]],
+        "labels": [[-100, 11, EOS, -100, 13, 14], [-100, EOS, -100, EOS, -100, -100]],
+        "cu_seq_lens_q": [0, 3, 6, 8, 10, 12],
+        "cu_seq_lens_k": [0, 3, 6, 8, 10, 12],
+        "max_length_q": 3,
+        "max_length_k": 3,
+        "use_cache": False,
+    }
+    with pytest.raises(ld.LazyDataError, match=r"use \.batches"):
+        stream.samples()
+    exported = pq.read_table(export_instances(stream, tmp_path / "out").path)
+    assert exported.to_pydict() == {name: batch[name].tolist() for name in ("input_ids", "labels", "position_ids")}
+
+
+def test_trainer_passes_on_what_isolates(tmp_path):
+    tokenizer, calls = toy_tokenizer(), []
+    task = ld.Causal(tokenizer, max_length=64, isolate=True)
+    stream, model = (
+        ld.source(write_rows(tmp_path, [5], documents=True)).build(task),
+        tiny_model("llama", "sdpa", tokenizer),
+    )
+    model.register_forward_pre_hook(lambda _, __, given: calls.append(given), with_kwargs=True)
+    arguments = transformers.TrainingArguments(tmp_path / "out", max_steps=1, use_cpu=True, report_to=[])
+    trainer = Trainer(model, arguments, train_dataset=stream, eval_dataset=stream)
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] > 0
+    assert len(calls) > 2
+    for given in calls:
+        assert given["use_cache"] is False
+        assert given["cu_seq_lens_q"][:-1].tolist() == (given["position_ids"].flatten() == 0).nonzero().ravel().tolist()
+
+
+def with_bos(template):
+    tokenizer = toy_tokenizer("bpe")
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    special = [("<s>", tokenizer.bos_token_id)]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=special)
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    ("template", "bos", "order", "added"),
+    [
+        ("<s> $A", "auto", 2, True),
+        ("<s> $A", "auto", 1, False),
+        ("<s> $A", False, 2, False),
+        ("$A", "auto", 2, False),
+        ("$A", True, 1, True),
+    ],
+)
+@pytest.mark.parametrize("bare", [False, True])
+def test_documents_begin_with_one_bos_where_it_is_due(tmp_path, template, bos, order, added, bare):
+    tokenizer = with_bos(template)
+    (tmp_path / "a.txt").write_text("ba\n<s>ko")
+    task = ld.Causal(tokenizer.backend_tokenizer if bare else tokenizer, bos=bos)
+    found = real(take(ld.source(tmp_path).build(task).batches(1, epochs=1, order=order)), "input_ids")
+    assert tokenizer.decode(found) == "<s>" * added + "ba</s><s>ko</s>"
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("openai-community/gpt2", ""), ("FacebookAI/roberta-base", "<s>"), ("google-t5/t5-small", "")]
+)
+def test_real_tokenizers_get_the_bos_that_they_add(tmp_path, pretrained, name, start):
+    tokenizer = pretrained(name)
+    (tmp_path / "a.txt").write_text("river")
+    found = real(take(ld.source(tmp_path).build(ld.Causal(tokenizer)).batches(1, epochs=1)), "input_ids")
+    assert tokenizer.decode(found) == f"{start}river{tokenizer.eos_token}"
+
+
+def test_a_state_of_order_1_goes_on_without_bos(tmp_path):
+    stream = ld.source(write_rows(tmp_path, [9], documents=True)).build(ld.Causal(with_bos("<s> $A"), max_length=32))
+    old, resumed = stream.batches(2, order=1), stream.batches(2)
+    take(old, 3)
+    resumed.load_state_dict(stored(old.state_dict()))
+    assert take(resumed, 40) == take(old, 40)
+
+
+def test_the_end_token_can_be_chosen_and_that_of_a_chat_turn_is_pointed_out(tmp_path):
+    tokenizer = toy_tokenizer("bpe")
+    tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})
+    (tmp_path / "a.txt").write_text("ba")
+    with pytest.warns(UserWarning, match="ends a chat turn.*eos='</s>'"):
+        ld.Causal(tokenizer)
+    for eos in "</s>", EOS:
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            stream = ld.source(tmp_path).build(ld.Causal(tokenizer, eos=eos))
+        assert tokenizer.decode(real(take(stream.batches(1, epochs=1)), "input_ids")) == "ba</s>"
+
+
+@pytest.mark.parametrize(
+    "options", [{"eos": "<none>"}, {"eos": 10**6}, {"eos": True}, {"bos": "yes"}, {"isolate": 1}, {"packing": "best"}]
+)
+def test_a_wrong_option_is_named(options):
+    with pytest.raises(ld.LazyDataError, match=f"{next(iter(options))}="):
+        ld.Causal(toy_tokenizer(), **options)
+
+
+def test_best_fit_cuts_only_what_is_too_long_and_wastes_no_more_than_the_textbook(tmp_path):
+    rng = random.Random(0)
+    documents = [[rng.randrange(6, 200) for _ in range(int(rng.lognormvariate(3, 1)) + 1)] for _ in range(700)]
+    pq.write_table(pa.table({"text": documents}), tmp_path / "a.parquet")
+    stream = ld.source(tmp_path).build(ld.Causal(toy_tokenizer(), max_length=100, packing="best_fit"))
+    batches = take(stream.batches(7, epochs=1))
+    ids, starts = real(batches, "input_ids"), [n for n, at in enumerate(real(batches, "position_ids")) if not at]
+    pieces = [[*own, EOS][start : start + 100] for own in documents for start in range(0, len(own) + 1, 100)]
+    assert sorted(ids[start:stop] for start, stop in pairwise([*starts, len(ids)])) == sorted(pieces)
+    rooms = []
+    for length in sorted(map(len, pieces), reverse=True):
+        if (room := min((room for room in rooms if room >= length), default=100)) < 100:
+            rooms.remove(room)
+        rooms.append(room - length)
+    assert sum(len(batch["labels"]) for batch in batches) == len(rooms)
+    assert_resumes_everywhere(lambda: stream.shuffle(20).batches(16, lanes=2), 30, every=7)

@@ -282,3 +282,30 @@ def test_mistakes_get_one_message_and_their_exit_code(tmp_path):
             printed(recipe, *flags)
     wrong, missing = lazydata("inspect", recipe, "--skip", "1"), lazydata("inspect", recipe, "--state", tmp_path)
     assert (wrong.returncode, missing.returncode) == (2, 1) and len(missing.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize("task", [None, "name: mlm, max_length: 16, padding: longest"])
+def test_a_clustered_column_is_named_even_if_the_task_does_not_read_it(tmp_path, task):
+    rows = [{"text": "ba ko", "id": id, "topic": f"t{id // 500}", "side": id % 2, "same": 1} for id in range(8000)]
+
+    def clustered(extra, *flags):
+        warnings = inspected(write(tmp_path, task, extra=extra, a=rows), *flags)["warnings"]
+        return [found[1] for warning in warnings if (found := re.match(r"The column '(\w+)' of 'a' is clus", warning))]
+
+    assert clustered("") == clustered("shuffle: 50", "--order", 1) == ["topic"]
+    assert clustered("shuffle: 50") == []
+
+
+def test_files_that_cannot_be_mixed_and_their_clustered_column_are_reported(tmp_path):
+    table = pa.table({"label": [row // 10_000 for row in range(60_000)], "filler": pa.repeat("x" * 2000, 60_000)})
+    pq.write_table(table, tmp_path / "a.parquet", use_dictionary=False)
+    (tmp_path / "recipe.yaml").write_text("sources: {a: {path: a.parquet}}\nshuffle: 100")
+    first, second = inspected(tmp_path / "recipe.yaml")["warnings"]
+    assert "'a' cannot be shuffled well" in first
+    assert "'label' of 'a' is clustered: a batch has 1.0 of its values, and would have about 6.0" in second
+
+
+def test_an_isolated_recipe_is_shown(tmp_path):
+    task = "name: causal, max_length: 64, isolate: true, packing: best_fit, bos: false, eos: 3"
+    instance = inspected(write(tmp_path, task, a=toy_documents(200)))["instances"][0]
+    assert "labels equal the ids, but for each document's first" in instance["facts"]
