@@ -26,7 +26,7 @@ WANTED_BLOCKS = 32  # With these, a batch of 32 sorted rows has about 90% of the
 ROUND_STORED_BYTES = 2048 * MB  # A resume reads a round again from its start.
 EXTRA_STORED_BYTES = 16384 * MB  # What groups may add to an epoch's reading, if each lane is in a process of its own.
 _LARGE_ROW_BYTES = 128 << 10
-_LARGE_FILE_BYTES, _MOST_TEAM_LANES = 32 * MB, 8
+_LARGE_FILE_BYTES, _MOST_SHARING_LANES = 32 * MB, 8
 _FEW_BLOCKS, _LARGE_BLOCK_BYTES = 16, 4 * MB
 
 
@@ -96,9 +96,9 @@ class SizeDeal:
         most = min(effective_count(sizes.tolist()) // POOL_FILES, int(sizes.sum()) // (2 * int(sizes.max()) + 1))
         team = math.ceil(lanes / max(most, 1))
         typical = int(np.argsort(sizes, kind="stable")[len(sizes) // 2])
-        if team < min(lanes, _MOST_TEAM_LANES) and sizes[typical] >= _LARGE_FILE_BYTES:
+        if team < min(lanes, _MOST_SHARING_LANES) and sizes[typical] >= _LARGE_FILE_BYTES:
             # Lanes that share files of many blocks fetch and hold each footer once.
-            team = max(team, min(len(self._reader.blocks(typical)) // POOL_FILES, _MOST_TEAM_LANES))
+            team = max(team, min(len(self._reader.blocks(typical)) // POOL_FILES, _MOST_SHARING_LANES))
         team_lanes = _sizes_of(lanes, max(1, lanes // team))
         return team_lanes, divide(sizes, team_lanes, self._key("files"), may_cut=False)
 
@@ -121,7 +121,7 @@ class SizeDeal:
         if self._options.key is not None and effective:
             alone = min(effective / lanes, lane_bytes * len(rows) / max(int(extents.held.sum()), 1))
             allowed = 1 + int(EXTRA_STORED_BYTES * share) // max(int(self._file_sizes.sum()), 1)
-            groups = max(lanes // math.ceil(wanted / alone), math.ceil(lanes / allowed))
+            groups = max(lanes // math.ceil(wanted / alone), math.ceil(lanes / min(allowed, _MOST_SHARING_LANES)))
         group_lanes = _sizes_of(lanes, groups)
         division = divide(amounts, group_lanes, self._key("blocks", *files[:1]), may_cut=True)
         return _Pool(np.repeat(files, counts), blocks, rows, extents, group_lanes, division, effective, lane_bytes)
