@@ -40,7 +40,7 @@ def read_epoch(
         lane.runtime.check()
         with lane.timed("read"):
             rounds = _rounds(reader, deal, files)
-        is_poor = deal.mixes_poorly(files, rounds)
+        is_poor, windows = deal.mixes_poorly(files, rounds), 0.0
         for index in range(first, len(rounds)):
             parts, place = rounds[index], (epoch, pool, index)
             turn += len(parts)
@@ -49,9 +49,9 @@ def read_epoch(
             reach(turn - 1)
             for chunk in (_merged if len(parts) > 1 else _alone)(lane, reader, parts, place, taken):
                 reach(turn - 1)
-                taken += len(chunk)
-                # Rows that cannot be measured may yet fit in one window.
-                if is_poor and (parts[0].plain < UNKNOWN_BYTES or taken > lane.window):
+                if is_poor and parts[0].plain == UNKNOWN_BYTES:  # Its rows may yet fit in one window.
+                    windows += max(len(chunk) / lane.window, chunk.data.nbytes / lane.order.window_bytes)
+                if is_poor and (parts[0].plain < UNKNOWN_BYTES or windows > 1):
                     is_poor = False
                     lane.runtime.warn("mixing", _POOR_MIXING.format(lane.runtime.label(lane.path)))
                 yield chunk
@@ -125,10 +125,9 @@ class _TimedPart:
 
     def __init__(self, lane: Lane, chunks: Iterator[Chunk], part: Part) -> None:
         self._lane, self._chunks, self._is_counted = lane, chunks, part.rows is not None
-        fraction = part.fraction[1] - part.fraction[0]
-        self._total = max((part.plain if part.rows is None else part.rows) * fraction, 1)
+        self._total = max((part.plain if part.rows is None else part.rows) * part.width, 1)
         # A small block takes less memory than its paused decoder, and a large one is read a little at a time.
-        self._wanted_bytes = (2 * part.plain if part.held >= part.plain else part.held / 4) * fraction + 4096
+        self._wanted_bytes = (2 * part.plain if part.held >= part.plain else part.held / 4) * part.width + 4096
         self._waiting: deque[_TimedRows] = deque()
         self._amount, self._has_ended = 0, False
 
@@ -163,7 +162,7 @@ def _merged(lane: Lane, reader: Reader, parts: Round, place: _Place, taken: int)
     timed = [_TimedPart(lane, _alone(lane, reader, [part], place, 0), part) for part in parts]
     # Lanes that share blocks begin at different ones, so that their threads do not wait for each other.
     first = lane.index * len(parts) // lane.count
-    span = _STEP_BYTES / (sum(part.plain * (part.fraction[1] - part.fraction[0]) for part in parts) + 1)
+    span = _STEP_BYTES / (sum(part.plain * part.width for part in parts) + 1)
     passed, horizon = 0, 0.0
     while True:
         horizon = min(horizon + span, *(part.fill() for part in timed[first:] + timed[:first]))

@@ -167,6 +167,7 @@ def check_shape(state: State) -> None:
 def _checksum(state: State) -> int:
     """Any number is a possible position, so only this tells an altered one."""
     position = [state[name] for name in (*_COUNTS, "ended", "owed", "lanes")]
+    position += [state["order"]] * (state["order"] != 1)  # The first release left it out.
     return zlib.crc32(repr([position, sorted(state["repeats"].items())]).encode())
 
 

@@ -14,11 +14,13 @@ import pytest
 
 import lazydata as ld
 from corpus import ids, stored, take, write_rows
+from lazydata.cache import Cache
 from lazydata.order import in_memory, rounds
 from lazydata.order.deal import by_size
 from lazydata.order.deal.dividing import divide, even_hands
+from lazydata.order.deal.parts import DealOptions
 from lazydata.order.versions import ORDERS
-from lazydata.rows import BlockSizes
+from lazydata.rows import BlockSizes, Extents
 from lazydata.sizes import item_bytes
 from lazydata.sources.base.session import Session
 from toy import toy_documents, toy_tokenizer
@@ -87,6 +89,34 @@ def test_sorted_files_that_do_not_fit_are_mixed_from_the_first_batch(tmp_path, g
         batches = column(stream.batches(32, rank=0, world_size=world_size), "label", 100)
     assert quality(batches[:8], np.arange(100_000) // 2500) > 0.85
     assert quality(batches, np.arange(100_000) // 2500) > 0.85
+
+
+def test_many_small_files_do_not_part_the_large_ones(tmp_path, streamed):
+    write_rows(tmp_path, [4000] * 8 + [2] * 256, group=200)
+    batches = take(ld.source(tmp_path).shuffle(100).batches(32), 40)
+    assert np.mean([len({id // 4000 for id in batch["id"]} - {8}) for batch in batches]) > 7.5
+
+
+def test_lanes_that_share_short_blocks_get_equally_many_rows(tmp_path, streamed, monkeypatch):
+    monkeypatch.setattr(by_size, "OPEN_BYTES", 50_000)
+    stream = ld.source(write_rows(tmp_path, [2400], group=12)).shuffle(10)
+    assert len(set(ids(stream.batches(4, lanes=8, steps=600)))) >= 0.98 * 2400
+
+
+@pytest.mark.parametrize(("files", "megabytes", "lanes", "poor"), [(64, 1000, 8, True), (1024, 300, 8, False)])
+def test_huge_shards_mix_poorly_although_they_are_many(files, megabytes, lanes, poor):
+    class Shards:
+        file_sizes = [megabytes << 20] * files
+
+        def blocks(self, file):
+            return [None]
+
+        def extents(self, file):
+            return Extents(*np.array([[megabytes], [4 * megabytes], [2]]) << 20)
+
+    deal = by_size.SizeDeal(Shards(), DealOptions(0, lanes, 0, 1, 1.0, Cache()))
+    pool = deal.pools()[0]
+    assert deal.mixes_poorly(pool, deal.rounds(pool)) == poor
 
 
 def test_every_gzip_shard_is_read_from_the_start(tmp_path, streamed):
@@ -217,6 +247,9 @@ def test_an_iterable_gives_the_warning_once_it_outgrows_the_window():
         assert len(ids(rows.shuffle(100).batches(32, epochs=1))) == 400
     with pytest.warns(UserWarning, match="cannot be shuffled well"):
         take(rows.shuffle(10).batches(32, epochs=1))
+    large = datasets.Dataset.from_dict({"text": ["x" * 500_000] * 70}).to_iterable_dataset()
+    with pytest.warns(UserWarning, match="cannot be shuffled well"):
+        take(ld.source(large).shuffle(1000).batches(32, epochs=1, lanes=1))
 
 
 def test_a_source_that_is_larger_than_its_files_say_is_not_held(tmp_path, monkeypatch):

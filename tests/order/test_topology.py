@@ -11,6 +11,8 @@ import pytest
 
 import lazydata as ld
 from corpus import assert_resumes_everywhere, ids, plain, stored, take, write_rows
+from lazydata.order import in_memory
+from lazydata.sources.formats.parquet import ParquetFile
 from toy import toy_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*work is repeated")
@@ -70,9 +72,9 @@ def test_each_rank_resumes_from_its_own_state(tmp_path, lanes, options):
 
 
 def test_repeat_resumes_from_a_merged_state(tmp_path):
-    stream, options = ld.source(write_rows(tmp_path, [100], group=80)), {"epochs": 1, "tail": "repeat"}
+    stream, options = ld.source(write_rows(tmp_path, [100], group=80)), {"epochs": 1, "tail": "repeat", "order": 1}
     unbroken = [take(loader) for loader in job(stream, 2, **options)]
-    assert list(map(len, unbroken)) == [20, 20]
+    assert list(map(len, unbroken)) == [20, 20]  # Order 1 deals the row groups of 80 and 20 whole.
     for steps in 3, 12:
         loaders = job(stream, 2, **options)
         heads = [take(loader, steps) for loader in loaders]
@@ -142,16 +144,21 @@ def test_resume_after_every_step_of_a_shuffle(rows):
     assert_resumes_everywhere(lambda: rows.shuffle(50).batches(1, epochs=1, lanes=2))
 
 
-def test_a_resume_rereads_as_little_late_as_early(tmp_path):
+@pytest.mark.parametrize(("order", "most"), [(1, 7000), (2, 50_000)])  # Order 2 may be between two rounds.
+def test_a_resume_rereads_as_little_late_as_early(tmp_path, monkeypatch, order, most):
+    monkeypatch.setattr(in_memory, "MEMORY_BYTES", 0)
     stream = ld.source(write_rows(tmp_path, [400_000], group=500)).shuffle(200)
-    read = []
+    read, decoded, decode = [], [], ParquetFile.decode
+    monkeypatch.setattr(ParquetFile, "decode", lambda self, block: decoded.append(block) or decode(self, block))
     for skipped in 4, 360:
-        loader, resumed = stream.batches(1000, lanes=1), stream.batches(1000, lanes=1)
+        loader, resumed = stream.batches(1000, lanes=1, order=order), stream.batches(1000, lanes=1)
         loader.skip(skipped)
         resumed.load_state_dict(loader.state_dict())
-        take(resumed, 1)
-        read.append(resumed.stats()["rows"])
-    assert max(read) < 7000
+        decoded.clear()
+        with resumed:
+            take(resumed, 1)
+        read.append(500 * len(decoded))
+    assert max(read) < most
 
 
 def sop(folder, kind="wordpiece", length=64, weight=1, window=20, seed=0):

@@ -86,7 +86,7 @@ def test_a_version_1_ledger_opens_and_other_files_do_not(tmp_path):
             db.executescript(script)
     (tmp_path / "text").write_text("notes " * 100)
     with closing(Ledger(tmp_path / "old")) as ledger:
-        assert ledger.adopt({"seed": 0}) == "0123456789abcdef"
+        assert ledger.adopt({"seed": 0, "order version": ledger.order}) == "0123456789abcdef"
         assert ledger.lanes(2) == [
             LaneRecord(0),
             LaneRecord(1, 8, "[0, 0, 0, 8]", 12, 5, 2, False, 3, "h", "token ann", "ann", 4),

@@ -202,7 +202,7 @@ def test_a_sound_recipe_has_no_warnings_and_each_trap_has_its_own(tmp_path):
         r"'b' is small \(5 rows\) and is repeated about (79|80|81) times": ({"a": documents, "b": documents[:5]}, []),
         "during the run": ({"a": documents}, ["--steps", 1000]),
         "repeated 3 times; use a number of lanes": ({"a": documents}, ["--workers", 3]),
-        "lanes repeat work on 'a'": ({"a": documents * 4}, ["--world-size", 2]),
+        "lanes repeat work on 'a'": ({"a": documents * 4, "extra": ""}, ["--world-size", 2]),
         "draws on only": ({"a": [" ".join(documents[n::8]) for n in range(8)]}, []),
         "are padding": ({"a": ["ka ke"] * 50}, []),
         "dropped as blank_rows": ({"a": documents + [""] * 100}, []),
@@ -292,7 +292,8 @@ def test_a_clustered_column_is_named_even_if_the_task_does_not_read_it(tmp_path,
         warnings = inspected(write(tmp_path, task, extra=extra, a=rows), *flags)["warnings"]
         return [found[1] for warning in warnings if (found := re.match(r"The column '(\w+)' of 'a' is clus", warning))]
 
-    assert clustered("") == clustered("shuffle: 50", "--order", 1) == ["topic"]
+    assert clustered("") == ["topic"]
+    assert clustered("shuffle: 50", "--order", 1) == ["topic", "side"]  # Its lanes take every eighth row.
     assert clustered("shuffle: 50") == []
 
 

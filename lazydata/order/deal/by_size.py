@@ -7,7 +7,7 @@ the rows of the same blocks. A group reads its blocks in rounds that fit its mem
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -19,15 +19,17 @@ from lazydata.rng import derive, permutation
 from lazydata.rows import Extents, Reader
 
 MB = 1 << 20
-POOL_FILES = 32
+POOL_FILES, _MOST_POOL_FILES = 32, 1024
+_POOL_BYTES = 32768 * MB  # Larger files have larger footers, so down to half as many make a pool.
 OPEN_BYTES = 320 * MB  # For the open blocks of all lanes and sources together.
-ROUND_BLOCKS = 48
+ROUND_BLOCKS, _MOST_ROUND_BLOCKS = 48, 256
 WANTED_BLOCKS = 32  # With these, a batch of 32 sorted rows has about 90% of the labels that a full shuffle gives it.
 ROUND_STORED_BYTES = 2048 * MB  # A resume reads a round again from its start.
 EXTRA_STORED_BYTES = 16384 * MB  # What groups may add to an epoch's reading, if each lane is in a process of its own.
 _LARGE_ROW_BYTES = 128 << 10
 _LARGE_FILE_BYTES, _MOST_SHARING_LANES = 32 * MB, 8
-_FEW_BLOCKS, _LARGE_BLOCK_BYTES = 16, 4 * MB
+# For the warning alone: too few blocks for all lanes and for one, and sizes that a window cannot make up for.
+_FEW_BLOCKS, _FEW_LANE_BLOCKS, _LARGE_BLOCK_BYTES, _LONG_PART_BYTES = 16, 4, 4 * MB, 32 * MB
 
 
 class _Pool(NamedTuple):
@@ -54,12 +56,12 @@ class SizeDeal:
 
     def pools(self) -> list[Sequence[int]]:
         files = np.flatnonzero(self._teams.owners == self._team)
-        count = max(1, len(files) // POOL_FILES)
         if (key := self._key("pools", self._team)) is None:
-            count = len(files) if self._team_lanes[self._team] == 1 else count
+            count = len(files) if self._team_lanes[self._team] == 1 else len(files) // POOL_FILES
             return [pool.tolist() for pool in np.array_split(files, max(count, 1))]
-        pools = samples(len(files), count, key)
-        return [files[pools[i]].tolist() for i in permutation(derive(key, self._options.epoch), count)]
+        divided = partial(self._form_pools, files, key)
+        pools = self._options.cache.load((self._identity, self._team), divided, lambda _: 4096 + 40 * len(files))
+        return [pools[index] for index in permutation(derive(key, self._options.epoch), len(pools))]
 
     def rounds(self, files: Sequence[int]) -> list[Round]:
         pool, options = self._pool(files), self._options
@@ -73,15 +75,30 @@ class SizeDeal:
         if not parts or (key := self._key("rounds", files[0], group, options.epoch)) is None:
             return [[part] for part in parts]
         by_memory = math.ceil(sum(part.held for part in parts) / (pool.lane_bytes * lanes))
-        count = min(max(by_memory, round(len(parts) / ROUND_BLOCKS), round(stored / ROUND_STORED_BYTES), 1), len(parts))
+        by_number = max(round(_effective(parts) / ROUND_BLOCKS), math.ceil(len(parts) / _MOST_ROUND_BLOCKS))
+        count = min(max(by_memory, by_number, round(stored / ROUND_STORED_BYTES)), len(parts))
         return [[parts[index] for index in sample.tolist()] for sample in samples(len(parts), count, key)]
 
     def mixes_poorly(self, files: Sequence[int], rounds: list[Round]) -> bool:
         pool, teams = self._pool(files), len(self._team_lanes)
-        if self._options.key is None or not rounds or pool.extents.plain.max() < _LARGE_BLOCK_BYTES:
+        if self._options.key is None or not rounds:
             return False
-        open_at_once = len(rounds[0]) * len(pool.group_lanes) * teams
-        return pool.effective_blocks * teams < _FEW_BLOCKS or open_at_once < _FEW_BLOCKS * self._options.share
+        own = self._file_sizes[files].tolist()
+        if sum(own) > _LARGE_BLOCK_BYTES and effective_count(own) * teams < min(_FEW_BLOCKS, self._effective_files) / 2:
+            return True  # Thousands of small files have parted the large ones.
+        if pool.extents.plain.max() < _LARGE_BLOCK_BYTES:
+            return False
+        side_by_side = _effective(rounds[0]) / self._options.share
+        outlasts_windows = max(part.plain * part.width for part in rounds[0]) > _LONG_PART_BYTES
+        return (
+            pool.effective_blocks * teams < _FEW_BLOCKS
+            or side_by_side * len(pool.group_lanes) * teams < _FEW_BLOCKS
+            or (side_by_side < _FEW_LANE_BLOCKS and outlasts_windows)
+        )
+
+    @property
+    def _effective_files(self) -> float:
+        return self._options.cache.load(self._reader, lambda: effective_count(self._file_sizes.tolist()))
 
     @cached_property
     def _file_sizes(self) -> Numbers:
@@ -93,7 +110,7 @@ class SizeDeal:
     def _form_teams(self) -> tuple[list[int], Division]:
         """Teams are as small as they can be while whole files still load them evenly."""
         sizes, lanes = self._file_sizes, self._options.lanes
-        most = min(effective_count(sizes.tolist()) // POOL_FILES, int(sizes.sum()) // (2 * int(sizes.max()) + 1))
+        most = min(self._effective_files // POOL_FILES, int(sizes.sum()) // (2 * int(sizes.max()) + 1))
         team = math.ceil(lanes / max(most, 1))
         typical = int(np.argsort(sizes, kind="stable")[len(sizes) // 2])
         if team < min(lanes, _MOST_SHARING_LANES) and sizes[typical] >= _LARGE_FILE_BYTES:
@@ -101,6 +118,16 @@ class SizeDeal:
             team = max(team, min(len(self._reader.blocks(typical)) // POOL_FILES, _MOST_SHARING_LANES))
         team_lanes = _sizes_of(lanes, max(1, lanes // team))
         return team_lanes, divide(sizes, team_lanes, self._key("files"), may_cut=False)
+
+    def _form_pools(self, files: Numbers, key: int) -> list[list[int]]:
+        """Small files beside large ones add little to the mixing, so they hardly count."""
+        sizes = self._file_sizes[files]
+        effective = effective_count(sizes.tolist())
+        by_bytes = min(int(sizes.sum()) // _POOL_BYTES, effective // (POOL_FILES // 2))
+        count = int(max(effective // POOL_FILES, by_bytes, math.ceil(len(files) / _MOST_POOL_FILES), 1))
+        owners = divide(sizes, [1] * count, key, may_cut=False).owners
+        pools = np.split(files[np.argsort(owners, kind="stable")], np.cumsum(np.bincount(owners))[:-1])
+        return [pool.tolist() for pool in pools]
 
     def _pool(self, files: Sequence[int]) -> _Pool:
         key = self._identity, self._team, tuple(files)
@@ -125,6 +152,10 @@ class SizeDeal:
         group_lanes = _sizes_of(lanes, groups)
         division = divide(amounts, group_lanes, self._key("blocks", *files[:1]), may_cut=True)
         return _Pool(np.repeat(files, counts), blocks, rows, extents, group_lanes, division, effective, lane_bytes)
+
+
+def _effective(parts: Round) -> float:
+    return effective_count([int(part.plain * part.width) for part in parts])
 
 
 def _sizes_of(total: int, count: int) -> list[int]:

@@ -53,18 +53,23 @@ class Part(NamedTuple):
     plain: int = 0
     held: int = 0
 
+    @property
+    def width(self) -> float:
+        return self.fraction[1] - self.fraction[0]
+
     def row_count(self, rows: int) -> float:
         """About how many rows it has, if the block has `rows`."""
-        return len(range(rows)[self.start : self.stop : self.step]) * (self.fraction[1] - self.fraction[0])
+        return len(range(rows)[self.start : self.stop : self.step]) * self.width
 
     def pattern(self) -> NDArray[np.bool_] | None:
         """Whether each row is in the fraction, repeating. Unlike a stride, it has no period that data may share."""
         if self.fraction == WHOLE:
             return None
         period = min(self.rows or _PERIOD, _PERIOD)
-        low, high = (round(edge * period) for edge in self.fraction)
-        # Otherwise the first row of every short block would go to one lane.
-        ranks = (_ranks(period) + (self.file + self.block) * _STRIDE) % period
+        # Otherwise the first row of every short block, and the odd ones, would go to the same lanes.
+        shift = (self.file + self.block) * _STRIDE % _PERIOD
+        low, high = (int(edge * period + shift / _PERIOD) for edge in self.fraction)
+        ranks = (_ranks(period) + shift) % period
         return (low <= ranks) & (ranks < high)
 
 
