@@ -73,18 +73,18 @@ class Server:
         self._hub.close()
 
 
-class _Manager(BaseManager):
+class Manager(BaseManager):
     pass
 
 
-_Manager.register("Server", Server)
+Manager.register("Server", Server)
 
 
 @contextmanager
-def serving(root: Path, delay: float = 0.0) -> Iterator[Any]:
+def serving(root: Path, delay: float = 0.0, kind: str = "Server") -> Iterator[Any]:
     """A `Server` in a process of its own, so that it shares no interpreter lock with a contender."""
-    with _Manager(ctx=get_context("spawn")) as manager:
-        server = manager.Server(root, delay)
+    with Manager(ctx=get_context("spawn")) as manager:
+        server = getattr(manager, kind)(root, delay)
         try:
             yield server
         finally:

@@ -7,6 +7,8 @@ from numpy.typing import DTypeLike, NDArray
 Offsets = NDArray[np.int64]
 # For large buffers of text and tokens. Arrow's default pool touches several times the memory that they need.
 POOL = pa.system_memory_pool()
+# What Arrow raises for values that it cannot take. Its base class would cover running out of memory too.
+REFUSALS = pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, pa.ArrowCapacityError
 _TEXT = pa.large_string()
 _INTEGERS = {pa.from_numpy_dtype(kind).id: kind for kind in ("u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8")}
 

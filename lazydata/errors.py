@@ -15,6 +15,10 @@ class RowError(LazyDataError):
         self.index = index
 
 
+class BadData(LazyDataError):
+    """A fault in a file or a row, which every reading of it will meet."""
+
+
 class Closed(LazyDataError):
     """Unwinds a background thread whose loader was closed."""
 

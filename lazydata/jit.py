@@ -5,12 +5,13 @@ import logging
 import os
 import re
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from filelock import FileLock
 from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
 
@@ -18,6 +19,7 @@ from lazydata.errors import LazyDataError
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _ROOT = Path(__file__).parents[1]
+_LOCK_SECONDS = 300
 _IMPORT = re.compile(r"^from (lazydata[\w.]*) import \W*(\w+)", re.MULTILINE)
 
 
@@ -36,7 +38,42 @@ def kernel(function: _Function) -> _Function:
         index = compiled._cache._cache_file
         # Unlike the stamp, the version is compared before an old entry's types, which may be gone, are looked up.
         index._version, index._source_stamp = f"{numba.__version__} {_source_digest(function.__module__)}", None
+        _compile_under_lock(compiled, Path(index._index_path))
     return cast(_Function, compiled)
+
+
+class _NotCached(Exception):
+    pass
+
+
+def _compile_under_lock(compiled: Any, index: Path) -> None:
+    """One process compiles a kernel, and the others wait to load it. Two writers could mix up its files."""
+    kept, compile_, load = compiled._cache, compiled.compile, compiled._cache.load_overload
+    is_writer = False  # Guarded by Numba's own lock.
+
+    def load_or_leave(*arguments: Any) -> Any:
+        if (found := load(*arguments)) is None and not is_writer:
+            raise _NotCached
+        return found
+
+    @global_compiler_lock
+    def compile_once(signature: Any) -> Any:
+        nonlocal is_writer
+        with suppress(_NotCached):
+            return compile_(signature)
+        with ExitStack() as held:
+            with suppress(OSError, NotImplementedError):  # Without locks, or after a long wait, it is done anyway.
+                held.enter_context(FileLock(index.with_suffix(".lock"), timeout=_LOCK_SECONDS))
+                if not kept._cache_file._load_index():  # Numba names a file in the index before it replaces its code.
+                    for outdated in index.parent.glob(f"{index.stem}.*.nbc"):
+                        outdated.unlink()
+            is_writer = True
+            try:
+                return compile_(signature)
+            finally:
+                is_writer = False
+
+    kept.load_overload, compiled.compile = load_or_leave, compile_once
 
 
 @cache

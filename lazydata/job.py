@@ -1,6 +1,7 @@
 """A plan together with the loader's options: everything that is the same on all ranks."""
 
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,7 @@ from lazydata.order.gather import Gatherer
 from lazydata.order.lane import Runtime
 from lazydata.order.read import sources_of
 from lazydata.order.shuffle import Shuffle
-from lazydata.order.slots import Consumer, Position
+from lazydata.order.slots import ALONE, Consumer, Position
 from lazydata.order.stage import Stage
 from lazydata.order.state import fingerprint_of
 from lazydata.order.versions import NEWEST_ORDER, ORDERS, is_known
@@ -115,10 +116,16 @@ class Job:
             session=Session(open_blocks=open_blocks, block_sizes=sizes, interleaved=interleaved, hurried=bool(tracer)),
             order=order,
             lane_count=count,
+            consumers=position.consumer.total,
             key=derive(key, "repeat") if repeating else key,
             epochs=None if repeating else self.epochs,
             tracer=tracer,
         )
+
+    def is_empty(self, position: Position) -> bool:
+        """Whether no lane at all has an item. It reads until it finds one."""
+        with closing(self.open(position.of_consumer(ALONE), active_lanes=1)) as runtime:
+            return self.plan.open(runtime.sample_lane("").asking(key=runtime.key), None).take(1) is None
 
     def prepare(self) -> None:
         """Pin Hub revisions and load the kernels: once, before there are threads or workers to do it again each."""

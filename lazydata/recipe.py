@@ -14,7 +14,9 @@ import yaml
 
 from lazydata.errors import LazyDataError
 from lazydata.plain_yaml import read_yaml
+from lazydata.sources.catalog.choice import FileChoice
 from lazydata.sources.catalog.hub import HubSplit
+from lazydata.sources.catalog.hub_repo import HubRepo
 from lazydata.sources.formats.registry import FORMATS
 from lazydata.sources.source import is_hub_repo
 from lazydata.stream import Stream, mix, source, weights_by_size
@@ -61,6 +63,8 @@ class _Source(_Open):
     columns: list[str] | dict[str, str] | None = None
     format: str | None = None
     revision: str | None = None
+    data_files: str | list[str] | dict[str, str | list[str]] | None = None
+    data_dir: str | None = None
     on_error: str | None = None
     max_errors: int | None = None
     patience: float | None = None
@@ -104,7 +108,9 @@ def portable(path: str | os.PathLike[str]) -> dict[str, Any]:
             entry.cache = None  # The server's own folder.
         _require_hub(recipe, Path(path).parent)
         for entry in recipe.sources.values():
-            entry.revision = HubSplit(str(entry.path), entry.config, entry.split, entry.revision, None).commit()
+            repo = HubRepo(str(entry.path), entry.revision, None)
+            choice = FileChoice.checked(entry.data_files, entry.data_dir, entry.split)
+            entry.revision = HubSplit(repo, entry.config, entry.split, choice).commit()
         return recipe.model_dump(mode="json", exclude_unset=True)
 
 

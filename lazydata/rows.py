@@ -56,6 +56,9 @@ class Reader(Protocol):
     def file_sizes(self) -> Sequence[int]:
         """The stored bytes of each file, known without opening any."""
 
+    @property
+    def is_remote(self) -> bool: ...
+
     def blocks(self, file: int) -> Sequence[int | None]:
         """The number of rows in each block of a file; None where only reading would tell."""
 

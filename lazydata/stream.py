@@ -143,8 +143,8 @@ def source(
 ) -> Stream:
     """The rows of a Hub repo, path, glob, folder, URL, list of those, or `datasets` object.
 
-    `columns` picks and renames: `["text"]` or `{"content": "text"}`. Further options are `token` and those of the
-    file format.
+    `columns` picks and renames: `["text"]` or `{"content": "text"}`. Further options are `token`, `data_files`,
+    `data_dir` and those of the file format.
     """
     described = make_source(what, config, split=split, columns=columns, format=format, revision=revision, **options)
     return Stream(Read(described))

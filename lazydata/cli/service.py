@@ -113,6 +113,9 @@ def status(
         for peer in found["peers"]
     ]
     print_table(("Peer", "Holds lane", "Items per second", "Last heard"), peers)
+    for fault in found.get("faults", ()):
+        lanes = ", ".join(map(str, fault["lanes"]))
+        print(f"\nStopped at bad data: lane {lanes}\n{one_line(fault['error'])}\n{one_line(fault['remedy'])}.")
 
 
 @tokens.command()

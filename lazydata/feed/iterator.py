@@ -99,7 +99,8 @@ class BatchIterator:
             return None
         producer = self._producer = self._producer or SlotProducer(self._job, position, self._stats)
         made = producer.take()
-        if made is None and position.consumer == ALONE and not position.slot:
+        if made is None and not position.slot and (position.consumer == ALONE or self._job.is_empty(position)):
+            self.stop()
             raise self._empty()
         position.ended = made is None
         return made
@@ -110,8 +111,6 @@ class BatchIterator:
             position.owed = batches_owed(self._job, position, self._rank)
         made = self._take_own(position)
         goes_on = self._ranks.any(made is not None) if asks_others else position.owed
-        if made is None and not (goes_on or position.slot or position.repeats or get_worker_info()):
-            raise self._empty()  # No rank had a first batch.
         if made is not None or not goes_on:
             return made
         if self._repeater is None:

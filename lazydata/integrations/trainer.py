@@ -90,7 +90,8 @@ class TrainerMixin:
         super()._save_checkpoint(model, trial)  # type: ignore[misc]
 
     def _data_ranks(self: Any) -> Ranks:
-        sharing = self.get_tp_size() * self.get_cp_size() * self.get_sp_size()
+        # Under sequence parallelism each rank draws a batch of its own, and the group goes through all of them in turn.
+        sharing = self.get_tp_size() * self.get_cp_size()
         return Ranks(self.args.process_index // sharing, self.args.world_size // sharing)
 
     def _data_seed(self: Any) -> int:
@@ -114,7 +115,7 @@ class TrainerMixin:
     def _evaluation_batches(self: Any, given: Stream | Loader) -> "_Evaluation":
         if self.args.batch_eval_metrics:
             raise LazyDataError("batch_eval_metrics does not work with a stream or loader; turn it off")
-        if (ranks := self._data_ranks().consumer.total) != self.args.world_size:
+        if (ranks := self._data_ranks().consumer.total) != self.args.world_size or self.get_sp_size() > 1:
             raise LazyDataError("ranks that share a model cannot evaluate on a stream; pass a datasets.Dataset")
         size = self.args.eval_batch_size * ranks
         if isinstance(given, Stream):

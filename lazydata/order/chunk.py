@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.buffers import POOL
+from lazydata.buffers import POOL, REFUSALS
 from lazydata.errors import LazyDataError
 from lazydata.order.gather import Gatherer
 
@@ -107,7 +107,7 @@ def of_one_schema(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
 def common_schema(schemas: Sequence[pa.Schema]) -> pa.Schema:
     try:
         return pa.unify_schemas(schemas, promote_options="permissive")
-    except pa.ArrowException as error:
+    except REFUSALS as error:
         raise _disagreement(error) from error
 
 
@@ -118,7 +118,7 @@ def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
             batch[field.name].cast(field.type) if field.name in present else pa.nulls(len(batch), field.type)
             for field in schema
         ]
-    except pa.ArrowException as error:
+    except REFUSALS as error:
         raise _disagreement(error) from error
     return pa.RecordBatch.from_arrays(columns, schema.names)
 

@@ -5,10 +5,12 @@ from functools import partial
 
 import numpy as np
 
+from lazydata.errors import BadData
+from lazydata.order.advice import check_fetching
 from lazydata.order.chunk import EPOCH, KEY, Chunk, of_one_schema
 from lazydata.order.deal.by_count import CountDeal
 from lazydata.order.deal.dividing import even_hands
-from lazydata.order.deal.parts import DealOptions
+from lazydata.order.deal.parts import DealOptions, Part
 from lazydata.order.gather import Gatherer
 from lazydata.order.lane import Lane
 from lazydata.order.rounds import CHUNK_BYTES, cursor_in, open_early, read_epoch
@@ -51,7 +53,16 @@ def held_rows(lane: Lane, reader: Reader) -> HeldRows | None:
     if not (lane.window and lane.order.mixes_blocks):
         return None
     limit = max(MEMORY_BYTES * lane.share, _LEAST_BYTES)
-    return lane.runtime.computed.load((reader, lane.required, limit), partial(_load, lane, reader, limit))
+
+    def load() -> HeldRows | BadData | None:
+        try:
+            return _load(lane, reader, limit)
+        except BadData as error:  # Each further lane would read up to it again.
+            return error.with_traceback(None)
+
+    if isinstance(found := lane.runtime.computed.load((reader, lane.required, limit), load), BadData):
+        raise found
+    return found
 
 
 def _load(lane: Lane, reader: Reader, limit: float) -> HeldRows | None:
@@ -61,6 +72,8 @@ def _load(lane: Lane, reader: Reader, limit: float) -> HeldRows | None:
     open_early(reader, files)
     if sum(int(reader.extents(file).plain.sum()) for file in files) > limit:
         return None
+    if len(files) < lane.count:
+        check_fetching(lane, reader, [Part(file, 0, step=lane.count) for file in files])
     reader.prefetch_blocks([(file, block) for file in files for block in range(len(reader.blocks(file)))], int(limit))
     in_order = CountDeal(reader, DealOptions(0, 1, 0, None, lane.share, lane.runtime.deals))
     chunks, sizes, total = [], [], 0

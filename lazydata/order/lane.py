@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lazydata.cache import Cache
-from lazydata.errors import Closed, LazyDataError, RowError
+from lazydata.errors import BadData, Closed, LazyDataError, RowError
 from lazydata.order.chunk import BLOCK, FILE, KEPT, MEMBERS, ROW, SOURCE, Chunk
 from lazydata.order.versions import Order
 from lazydata.rows import Reader, Source
@@ -29,6 +29,7 @@ class Runtime:
     session: Any
     order: Order
     lane_count: int
+    consumers: int
     key: int
     epochs: int | None
     tracer: Callable[..., None] | None = None
@@ -76,7 +77,8 @@ class Runtime:
         try:
             yield
         except RowError as error:
-            raise LazyDataError(f"{self.locate(items.origins[error.index])}: {error}") from error.__cause__
+            kind = LazyDataError if isinstance(error.__cause__, MemoryError) else BadData
+            raise kind(f"{self.locate(items.origins[error.index])}: {error}") from error.__cause__
         except LazyDataError:
             raise
         except Exception as error:

@@ -4,11 +4,13 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lazydata.order.advice import check_fetching, warn_of_poor_mixing
 from lazydata.order.chunk import KEY, ROW, Chunk, Cursor, stacked
 from lazydata.order.deal.parts import Deal, Part, Round
 from lazydata.order.lane import Lane
@@ -21,11 +23,6 @@ FEW_BLOCKS = 16  # A file with no more than this may be read sooner than the nex
 CHUNK_BYTES = 1 << 20
 _STEP_BYTES = 8 << 20
 _ROUND_FETCH_BYTES = 32 << 20
-_POOR_MIXING = (
-    "source '{}' cannot be shuffled well: it does not fit in memory, and can be read at only a few places at once. If "
-    "its rows are sorted or grouped, batches will be too. Store it without compression, as Parquet with row groups of "
-    "a few MB, or split it into 32 or more files of like size, each under 100 MB."
-)
 
 _Place = tuple[int, int, int]
 
@@ -40,6 +37,7 @@ def read_epoch(
         lane.runtime.check()
         with lane.timed("read"):
             rounds = _rounds(reader, deal, files)
+        check_fetching(lane, reader, chain.from_iterable(rounds))
         is_poor, windows = deal.mixes_poorly(files, rounds), 0.0
         for index in range(first, len(rounds)):
             parts, place = rounds[index], (epoch, pool, index)
@@ -53,7 +51,7 @@ def read_epoch(
                     windows += max(len(chunk) / lane.window, chunk.data.nbytes / lane.order.window_bytes)
                 if is_poor and (parts[0].plain < UNKNOWN_BYTES or windows > 1):
                     is_poor = False
-                    lane.runtime.warn("mixing", _POOR_MIXING.format(lane.runtime.label(lane.path)))
+                    warn_of_poor_mixing(lane)
                 yield chunk
             taken = 0
         first = 0

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.buffers import utf8
+from lazydata.buffers import REFUSALS, utf8
 from lazydata.errors import RowError
 from lazydata.jit import kernel
 from lazydata.order.chunk import Chunk
@@ -94,7 +94,7 @@ def _as_columns(results: list[Any], rows: pa.RecordBatch) -> dict[str, list[Any]
 def _column(what: str, values: Any) -> pa.Array:
     try:
         array = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else pa.array(values)
-    except (pa.ArrowException, TypeError, OverflowError, UnicodeError) as error:
+    except (*REFUSALS, TypeError, OverflowError, UnicodeError) as error:
         raise RowError(f"{what} is not a sequence of plain values of one type, here or soon after: {error}") from error
     return array.cast(pa.large_string()) if array.type == pa.string() else array
 
@@ -119,7 +119,7 @@ class Holdout(Transform):
             raise RowError(f"the holdout key '{self.key}' is null; use another column", keys.to_pylist().index(None))
         try:
             held_out = _unit_hashes(*utf8(keys)) < self.fraction
-        except pa.ArrowException as error:
+        except REFUSALS as error:
             raise RowError(f"the holdout key '{self.key}' holds {keys.type}; use text or a number") from error
         return _kept(rows, held_out == self.held_out, lane, "other_split_rows")
 

@@ -5,7 +5,7 @@ import logging
 import threading
 from collections.abc import Callable
 
-from lazydata.errors import Closed, LazyDataError
+from lazydata.errors import BadData, Closed, LazyDataError
 from lazydata.order.batcher import Batcher
 from lazydata.order.chunk import Chunk, Cursor
 from lazydata.order.lane import Lane, Runtime
@@ -25,14 +25,17 @@ class Builder:
         self._offset = self._fence = 0
         self._cursors: dict[int, Callable[[], Cursor]] = {}  # At the end of each batch not yet acknowledged.
 
-    def batches(self, record: LaneRecord, offset: int, count: int) -> list[Chunk]:
-        """Up to `count` batches from `offset`; fewer only at the end of the lane."""
+    def batches(self, record: LaneRecord, offset: int, count: int) -> tuple[list[Chunk], str | None]:
+        """Up to `count` batches from `offset`. Fewer come only at the lane's end, or with the fault that stops it."""
         with self._lock:
-            self._seek(record, offset)
             chunks: list[Chunk] = []
-            while len(chunks) < count and (chunk := self._take(record)) is not None:
-                chunks.append(chunk)
-            return chunks
+            try:
+                self._seek(record, offset)
+                while len(chunks) < count and (chunk := self._take(record)) is not None:
+                    chunks.append(chunk)
+            except BadData as error:
+                return chunks, str(error)
+            return chunks, None
 
     def cursor(self, record: LaneRecord, offset: int) -> Cursor:
         # Usually known, and then a heartbeat does not wait for a fetch that is building.
@@ -67,7 +70,7 @@ class Builder:
         try:
             chunk = batcher.take(record.batch_size)
         except LazyDataError as error:
-            if not isinstance(error, Closed):
+            if not isinstance(error, Closed | BadData):
                 logging.getLogger("lazydata").warning("lazydata: lane %d failed: %r", record.lane, str(error))
             raise
         if chunk is not None:

@@ -23,8 +23,6 @@ _log = logging.getLogger("lazydata")
 
 _FIRST_CONTACT_SECONDS = 15  # A mistyped address should not look like a hang.
 _ADDRESS = re.compile(r"grpc(\+tcp|\+tls)?://([\w.-]+|\[[0-9a-fA-F:.]+\]):\d{1,5}")
-# gRPC's own pauses between attempts to connect grow to two minutes, far longer than a lease.
-_GRPC_OPTIONS = [("grpc.initial_reconnect_backoff_ms", 200), ("grpc.max_reconnect_backoff_ms", 1000)]
 
 
 @dataclass(frozen=True)
@@ -53,8 +51,11 @@ class Channel:
     def __init__(self, endpoint: Endpoint, patience: float) -> None:
         self._address, self._patience = endpoint.address, patience
         self._headers = [(b"authorization", f"Bearer {endpoint.token}".encode())] if endpoint.token else []
+        ping = min(max(patience / 4, 1), 20)
+        # The server hangs up after three pings with no call answered between them.
+        self.most_silent_seconds = 2 * ping
         self._client = flight.FlightClient(
-            endpoint.address, tls_root_certs=endpoint.certificate, generic_options=_GRPC_OPTIONS
+            endpoint.address, tls_root_certs=endpoint.certificate, generic_options=_grpc_options(int(1000 * ping))
         )
         self._reached = self._is_down = False
         self.stopped = threading.Event()
@@ -111,6 +112,20 @@ class Channel:
             _log.warning("lazydata: the server at %s does not answer; trying again", self._address)
         if self.stopped.wait(seconds):
             raise Closed("the loader was closed")
+
+
+def _grpc_options(ping_ms: int) -> list[tuple[str, int]]:
+    return [
+        # gRPC's own pauses between attempts to connect grow to two minutes, far longer than a lease.
+        ("grpc.initial_reconnect_backoff_ms", 200),
+        ("grpc.max_reconnect_backoff_ms", 1000),
+        # A connection that has died silently is noticed only by pings, as a fetch may rightly take minutes.
+        ("grpc.keepalive_time_ms", ping_ms),
+        ("grpc.keepalive_timeout_ms", 2 * ping_ms),
+        ("grpc.http2.ping_timeout_ms", 2 * ping_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.min_reconnect_backoff_ms", min(2 * ping_ms, 20_000)),  # The time allowed for connecting.
+    ]
 
 
 def _is_passing(error: BaseException) -> bool:

@@ -3,12 +3,12 @@
 import json
 import os
 from collections import Counter
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lazydata.errors import LazyDataError
+from lazydata.errors import BadData, LazyDataError
 from lazydata.forms import forms_of
 from lazydata.job import Job
 from lazydata.order.chunk import Cursor
@@ -18,7 +18,7 @@ from lazydata.order.versions import NEWEST_ORDER
 from lazydata.recipe import load, portable
 from lazydata.service import wire
 from lazydata.service.builders import Builders
-from lazydata.service.leases import Leases, check_lead
+from lazydata.service.leases import REMEDY, Leases, check_lead
 from lazydata.service.ledger import ORDER_KEY, LaneRecord, Ledger, digest
 from lazydata.service.progress import source_cursors
 from lazydata.sources.formats.damage import Damage
@@ -88,6 +88,9 @@ class CallHandler:
     def heartbeat(self, request: wire.Heartbeat) -> wire.Renewal:
         holder = self._holder(request)
         records = [self._leases.renew(report.lane, report.fence, holder) for report in request.reports]
+        for record, report in zip(records, request.reports, strict=True):
+            if record and report.fault and self._settings.peers_read:
+                self._leases.note_fault(record.lane, f"{record.name} reports: {report.fault}")
         kept = [
             record is not None and self._leases.settle(record, report, self._checked_cursor(record, report))
             for record, report in zip(records, request.reports, strict=True)
@@ -104,10 +107,12 @@ class CallHandler:
         if request.batches * record.batch_size > wire.MAX_FETCH_ITEMS:
             raise LazyDataError(f"one call fetches at most {wire.MAX_FETCH_ITEMS} items")
         check_lead(record, request.offset + request.batches * record.batch_size)
-        chunks = self._builders.of(record.lane).batches(record, request.offset, request.batches)
+        chunks, fault = self._builders.of(record.lane).batches(record, request.offset, request.batches)
+        if fault:
+            self._leases.note_fault(record.lane, fault)
         if not self._leases.note_sent(record, request.offset + sum(map(len, chunks))):
             return wire.Fetched(outcome="lost"), []
-        outcome = wire.Fetched(outcome="more" if len(chunks) == request.batches else "dry")
+        outcome = wire.Fetched(outcome="more" if len(chunks) == request.batches else "dry", fault=fault)
         return outcome, [wire.Items.of(chunk) for chunk in chunks]
 
     def status(self) -> dict[str, Any]:
@@ -121,10 +126,16 @@ class CallHandler:
             peer["lanes"].append(lane)
             peer["items_per_second"] += rate
             peer["silent_seconds"] = silences.get(lane, 0.0)
-        states = Counter("finished" if r.finished else "leased" if r.holder else "free" for r in records)
+        faults = self._leases.faults()
+        states = Counter(
+            "finished" if r.finished else "leased" if r.holder else "stopped" if r.lane in faults else "free"
+            for r in records
+        )
+        by_fault = {fault: sorted(lane for lane in faults if faults[lane] == fault) for fault in set(faults.values())}
         return {
             "mode": "recipe" if self._settings.peers_read else "instances",
-            "lanes": {state: states[state] for state in ("leased", "free", "finished")},
+            "lanes": {state: states[state] for state in ("leased", "free", "finished")} | states,
+            "faults": [{"lanes": by_fault[fault], "error": fault, "remedy": REMEDY} for fault in sorted(by_fault)],
             "peers": list(peers.values()),
             "items_per_second": sum(rates.values()),
             "acknowledged": sum(record.acknowledged for record in records),
@@ -141,7 +152,9 @@ class CallHandler:
                 if record.finished or not any(cursor):
                     epochs = float((self._job.epochs or 0) if record.finished else 0)
                 else:
-                    epochs = read.epochs_covered(own, cursor)
+                    epochs = float(cursor[0])
+                    with suppress(BadData):
+                        epochs = read.epochs_covered(own, cursor)
                 covered[self._runtime.label(own.path)].append(epochs)
         return {name: {"epochs": sum(own) / len(own), "slowest_lane": min(own)} for name, own in covered.items()}
 
@@ -156,7 +169,7 @@ class CallHandler:
         if not report.acknowledged <= report.delivered <= possible:
             raise LazyDataError(f"a report on lane {record.lane} claims more than was sent or delivered")
         if report.ending == "finish" and not self._may_finish(record, report):
-            raise LazyDataError(f"lane {record.lane} is not at its end")
+            raise LazyDataError(self._leases.faults().get(record.lane) or f"lane {record.lane} is not at its end")
         if report.acknowledged <= record.acknowledged:
             return None
         if not self._settings.peers_read:
@@ -176,7 +189,9 @@ class CallHandler:
     def _may_finish(self, record: LaneRecord, report: wire.Report) -> bool:
         if self._job.epochs is None or report.acknowledged < max(report.delivered, record.sent):
             return False
-        return self._settings.peers_read or not self._builders.of(record.lane).batches(record, report.acknowledged, 1)
+        if self._settings.peers_read:
+            return True
+        return self._builders.of(record.lane).batches(record, report.acknowledged, 1) == ([], None)
 
 
 def _try_first_item(job: Job) -> None:
@@ -184,8 +199,8 @@ def _try_first_item(job: Job) -> None:
 
     A damaged file is left to the lane that meets it.
     """
-    with closing(job.open(job.start(ALONE), active_lanes=1)) as runtime, suppress(Damage):
-        job.plan.open(runtime.sample_lane("").asking(key=runtime.key), None).take(1)
+    with suppress(Damage):
+        job.is_empty(job.start(ALONE))
 
 
 def _largest(cursor: Cursor) -> int:

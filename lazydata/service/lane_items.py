@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from lazydata.errors import LazyDataError
+from lazydata.errors import BadData, LazyDataError
 from lazydata.forms import Form, forms_of
 from lazydata.job import Job
 from lazydata.order.slots import ALONE
@@ -41,6 +41,7 @@ class FetchedItems:
             for items in map(self._decode, encoded):
                 offset += len(items.data)
                 yield items, (offset, lambda: None)
+            lease.fault = fetched.fault
             if fetched.outcome == "lost":
                 self._client.report()
             if fetched.outcome != "more":
@@ -83,6 +84,9 @@ class BuiltItems:
         if not fits(job.plan, grant.cursor):
             raise LazyDataError("the server sent a cursor that does not match its recipe")
         batcher = job.plan.open(self._runtime.lane(grant.lane), grant.cursor)
-        while (chunk := batcher.take(job.batch_size)) is not None:
-            offset += len(chunk)
-            yield wire.Items.of(chunk), (offset, batcher.cursor)
+        try:
+            while (chunk := batcher.take(job.batch_size)) is not None:
+                offset += len(chunk)
+                yield wire.Items.of(chunk), (offset, batcher.cursor)
+        except BadData as error:
+            lease.fault = str(error)

@@ -31,6 +31,8 @@ class Lease:
     last: tuple[int, Literal["release", "finish"]] | None = None
     """The offset after which it gives nothing more, and what becomes of it once that is acknowledged."""
     is_over: bool = False
+    fault: str | None = None
+    """The bad data at which its lane stops."""
 
 
 def _now() -> tuple[float, float]:
@@ -123,7 +125,7 @@ class LeaseClient:
 
     def _beat(self) -> None:
         while not self.channel.stopped.wait(_REPORT_GAP_SECONDS):
-            self._news.wait(self.hello.lease_seconds / 4)
+            self._news.wait(min(self.hello.lease_seconds / 4, self.channel.most_silent_seconds))
             self._news.clear()
             if self.channel.stopped.is_set():
                 return
@@ -140,4 +142,5 @@ def _report(lease: Lease, leaving: bool) -> wire.Report:
     acknowledged, cursor = lease.acknowledged
     ending = lease.last[1] if lease.last and lease.last[0] == acknowledged else "release" if leaving else None
     place = {"lane": lease.grant.lane, "fence": lease.grant.fence, "delivered": lease.delivered[0]}
-    return wire.Report(**place, acknowledged=acknowledged, cursor=cursor(), ending=ending)
+    fault = lease.fault and lease.fault[: wire.MAX_FAULT_CHARACTERS]
+    return wire.Report(**place, acknowledged=acknowledged, cursor=cursor(), ending=ending, fault=fault)

@@ -115,7 +115,10 @@ def _rotating(client: LeaseClient, origin: FetchedItems | BuiltItems, lease: Lea
                 if isinstance(following := client.acquire(behind=offset), Lease):
                     break
                 turn_start, turn_end = offset, time.monotonic() + hello.turn_seconds
-        client.retire(lease, offset, "release" if isinstance(following, Lease) else "finish")
+        client.retire(lease, offset, "release" if isinstance(following, Lease) or lease.fault else "finish")
+        if lease.fault:
+            _log.warning("lazydata: leaving lane %d, which stops at bad data: %r", lease.grant.lane, lease.fault)
+            client.report()
         lease = following if isinstance(following, Lease) else client.acquire()
 
 

@@ -14,6 +14,10 @@ from lazydata.service.ledger import LaneRecord, Ledger
 from lazydata.service.wire import MAX_LEASES, MAX_UNACKNOWLEDGED, Acquire, Grant, Report
 
 _log = logging.getLogger("lazydata")
+REMEDY = (
+    "For damage in a file, add 'on_error: skip' to that source in the recipe and restart the server with the same "
+    "ledger. Data that is changed needs a new ledger"
+)
 
 
 @dataclass
@@ -42,6 +46,7 @@ class Leases:
         self._lease_seconds, self._stall_seconds = lease_seconds, stall_seconds
         self._lock = threading.Lock()
         self._records = ledger.lanes(lanes)
+        self._faults: dict[int, tuple[str, float]] = {}  # Each with the time at which the lane is tried again.
         self._terms = {record.lane: self._new_term(record) for record in self._records if record.holder}
 
     def acquire(self, request: Acquire, holder: str, account: str) -> Grant:
@@ -50,7 +55,11 @@ class Leases:
             self._expire_all()
             if all(record.finished for record in self._records):
                 return Grant(outcome="finished")
-            free = (record for record in self._records if not record.holder and not record.finished)
+            faults = self._current_faults()
+            usable = [record for record in self._records if not record.finished and record.lane not in faults]
+            if not usable and request.behind is None:
+                raise LazyDataError(f"every lane that is left has stopped at bad data: {faults[min(faults)]}. {REMEDY}")
+            free = (record for record in usable if not record.holder)
             record = min(free, key=lambda record: record.acknowledged, default=None)
             if record is None or (request.behind is not None and record.acknowledged >= request.behind):
                 return Grant(outcome="taken")
@@ -92,6 +101,20 @@ class Leases:
             if report.ending:
                 self._end(record, report.delivered, finished=report.ending == "finish")
             return True
+
+    def note_fault(self, lane: int, fault: str) -> None:
+        """Lease the lane to nobody else for the length of a stall, or until the server is restarted."""
+        with self._lock:
+            if lane not in self._current_faults():
+                _log.warning("lazydata: lane %d has stopped at bad data: %r", lane, fault)
+            self._faults[lane] = fault, self._clock() + self._stall_seconds
+
+    def faults(self) -> dict[int, str]:
+        with self._lock:
+            return self._current_faults()
+
+    def _current_faults(self) -> dict[int, str]:
+        return {lane: fault for lane, (fault, until) in self._faults.items() if self._clock() < until}
 
     def snapshot(self) -> tuple[list[LaneRecord], dict[int, float]]:
         """All records, and for each held lane the items acknowledged per second under its lease."""

@@ -19,6 +19,7 @@ MAX_MESSAGE_BYTES = 1 << 20
 MAX_FETCH_ITEMS = 8192
 MAX_UNACKNOWLEDGED = 1 << 18
 MAX_LEASES = 16
+MAX_FAULT_CHARACTERS = 2000
 # The most that one report adds. It keeps the ledger's sums, and the counts of a lane's next holder, far from overflow.
 MAX_CLAIM = 1 << 32
 
@@ -84,6 +85,8 @@ class Report(Message):
     acknowledged: Count
     cursor: Any = None
     ending: Literal["release", "finish"] | None = None
+    fault: str | None = Field(None, max_length=MAX_FAULT_CHARACTERS)
+    """From a peer that reads for itself: the bad data at which the lane stops."""
 
 
 class Heartbeat(_FromPeer):
@@ -104,6 +107,8 @@ class Fetch(_FromPeer):
 
 class Fetched(Message):
     outcome: Literal["more", "dry", "lost"]
+    fault: str | None = None
+    """The lane is dry only because of this bad data."""
 
 
 Status = RootModel[dict[str, Any]]

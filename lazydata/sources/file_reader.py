@@ -21,7 +21,16 @@ from lazydata.sources.base.shared_block import SharedBlock
 from lazydata.sources.catalog.seqio import Shard, declared_rows
 from lazydata.sources.formats.block_file import BlockFile
 from lazydata.sources.formats.columns import Columns, MissingColumn
-from lazydata.sources.formats.damage import Damage, budget, damaged, is_malformed, over_budget, refuse_stand_in, skip
+from lazydata.sources.formats.damage import (
+    Damage,
+    budget,
+    damaged,
+    is_malformed,
+    is_out_of_memory,
+    over_budget,
+    refuse_stand_in,
+    skip,
+)
 from lazydata.sources.transport.download import Downloader
 from lazydata.sources.transport.handle import Handle
 from lazydata.sources.transport.read_ahead import ComingBlocks, ReadAhead, Wanted
@@ -45,7 +54,7 @@ class FileReader:
     columns: Columns
 
     def __post_init__(self) -> None:
-        self._remote = any(is_url(file.location) for file in self._files)
+        self.is_remote = any(is_url(file.location) for file in self._files)
         self.file_sizes = [file.size for file in self._files]
         self._tiny = sum(self.file_sizes) <= _TINY_SOURCE_BYTES
         # A block lives for as long as a lane reads it or the cache holds one of its batches.
@@ -77,6 +86,8 @@ class FileReader:
 
     def read(self, file: int, block: int, rows: slice, pattern: Pattern = None) -> Iterator[pa.RecordBatch]:
         opened = self._opened(file)
+        with self.naming(file):
+            decoder_bytes = opened.decoder_bytes(block)
         with self._lock:
             shared = self._shared.get((file, block))
             if shared is None:
@@ -85,18 +96,18 @@ class FileReader:
                     partial(self._decode, file, block),
                     name=shown(self._files[file].location),
                     rows=None if self._skips else opened.blocks[block],
-                    decoder_bytes=opened.decoder_bytes(block),
+                    decoder_bytes=decoder_bytes,
                     keep=self._tiny,
                 )
         return shared.read(rows, pattern)
 
     def prefetch(self, file: int) -> None:
         # The system reads ahead in local files by itself.
-        if (self, file) not in self._session.block_files and file < len(self._files) and self._is_remote(file):
+        if (self, file) not in self._session.block_files and file < len(self._files) and self._is_url(file):
             self._session.read_ahead(partial(self._opened, file))
 
     def prefetch_blocks(self, blocks: Sequence[tuple[int, int]], size: int) -> None:
-        if not self._remote:
+        if not self.is_remote:
             return
         each_block, wanted = [deque(self._wanted_of(*block, 0)) for block in blocks], []
         while size > 0 and (each_block := list(filter(None, each_block))):
@@ -105,7 +116,7 @@ class FileReader:
         ReadAhead(lambda: sys.maxsize).request(wanted)
 
     def follow(self, coming: Iterator[Sequence[tuple[int, int]]]) -> Callable[[int], None]:
-        if not self._remote:
+        if not self.is_remote:
             return lambda turn: None
         return ComingBlocks(self._session, coming, self._wanted_of).reach
 
@@ -131,11 +142,11 @@ class FileReader:
             return f"row {row}" if self._files[file].size > _NEAR_BYTES else None
         return f"row {row} of block {block}" if block >= _NEAR_BLOCKS else None
 
-    def _is_remote(self, file: int) -> bool:
+    def _is_url(self, file: int) -> bool:
         return is_url(self._files[file].location)
 
     def _wanted_of(self, file: int, block: int, turn: int) -> list[Wanted]:
-        if (file, block) in self._shared or not self._is_remote(file):
+        if (file, block) in self._shared or not self._is_url(file):
             return []
         downloader = Downloader(self._files[file], self._session, self._policy)
         return [Wanted(turn, downloader, each) for each in downloader.divide(self._opened(file).byte_ranges(block))]
@@ -228,11 +239,16 @@ class FileReader:
         except MissingColumn as error:
             raise LazyDataError(f"source {self._name} (file {self._files[file].name!r}) {error}") from None
         except Exception as error:
-            if not (is_malformed(error) or isinstance(error, OSError | pa.ArrowException)):
+            if not (is_malformed(error) or isinstance(error, OSError | MemoryError | pa.ArrowException)):
                 raise
             self._session.check()
             place = shown(self._files[file].location) + (f", {where()}" if where else "")
             failure = f"cannot read {place}: {str(error).strip()!r}"
+            if is_out_of_memory(error):
+                raise LazyDataError(
+                    f"{failure}; memory ran out, and the file may well be sound. Give the process more memory or fewer "
+                    "lanes, or if the file was compressed with a very long window, compress it again"
+                ) from error
             if not is_malformed(error):
                 raise LazyDataError(f"{failure}; check that it exists and that you may read it") from error
             raise Damage(

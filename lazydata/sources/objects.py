@@ -11,6 +11,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
+from lazydata.buffers import REFUSALS
 from lazydata.errors import LazyDataError, RowError
 from lazydata.rows import UNKNOWN_BYTES, Extents, Pattern, Reader
 from lazydata.sizes import item_bytes
@@ -62,6 +63,7 @@ class _ObjectReader:
     """One file, with nothing to fetch."""
 
     file_count = 1
+    is_remote = False
 
     def __init__(self, dataset: Any, name: str, session: Session, columns: Columns) -> None:
         self._dataset = dataset
@@ -205,7 +207,7 @@ def _hide_dataloader_worker() -> None:
 def _array(name: str, values: list[Any]) -> pa.Array:
     try:
         return pa.array(values)
-    except (pa.ArrowException, OverflowError, UnicodeError) as error:
+    except (*REFUSALS, OverflowError, UnicodeError) as error:
         raise RowError(
             f"from here on, column {name!r} does not hold plain values of one type ({error}); "
             "convert them, or leave the column out with columns="

@@ -12,11 +12,14 @@ import pyarrow as pa
 
 from lazydata.errors import LazyDataError
 from lazydata.rows import Source
-from lazydata.sources.base.files import is_url, shown
+from lazydata.sources.base.files import is_http, is_url, shown
 from lazydata.sources.base.names import COMPRESSIONS, format_of
 from lazydata.sources.base.policy import POLICY_OPTIONS, Policy
 from lazydata.sources.base.session import Session
-from lazydata.sources.catalog.listing import Locations
+from lazydata.sources.catalog.choice import FileChoice
+from lazydata.sources.catalog.hub import HubSplit
+from lazydata.sources.catalog.hub_repo import HubRepo
+from lazydata.sources.catalog.listing import Locations, is_hub_path
 from lazydata.sources.file_source import FileSource
 from lazydata.sources.formats.columns import ColumnChoice, Columns
 from lazydata.sources.formats.registry import check_options, format_named
@@ -34,6 +37,8 @@ def make_source(
     format: str | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
+    data_files: Any = None,
+    data_dir: Any = None,
     **format_options: Any,
 ) -> Source:
     """The rows of a Hub repo, a path, glob, folder or URL, a list of those, or a `datasets` object. Opens nothing."""
@@ -48,22 +53,30 @@ def make_source(
     policy = Policy(**reading)
     check_options(format_options, format)
     hub_options = {"config": config, "revision": revision, "token": token}
+    choice = FileChoice.checked(data_files, data_dir, split)
 
     if _is_datasets_object(what):
         from lazydata.sources.objects import ObjectSource
 
-        _refuse({**hub_options, "format": format, **format_options, **reading}, "a datasets object")
+        file_options = {"format": format, "data_files": data_files, "data_dir": data_dir}
+        _refuse({**hub_options, **file_options, **format_options, **reading}, "a datasets object")
         return ObjectSource(what, split, chosen)
     if is_hub_repo(what):
-        from lazydata.sources.catalog.hub import HubSplit
-
-        origin = HubSplit(what, config, split, revision, token, policy)
+        origin = HubSplit(HubRepo(what, revision, token, policy), config, split, choice)
         return FileSource(origin, chosen, format, format_options, policy)
     locations = tuple(map(location_of, what if isinstance(what, list | tuple) else [what]))
     if not locations:
         raise LazyDataError("the list of files is empty; check the code that made it")
+    if any(is_hub_path(location, policy) for location in locations):
+        hub_options = {"config": config}
     _refuse(hub_options, f"{shown(locations[0])}, which is not a Hub dataset (those are named 'owner/name')")
-    return FileSource(Locations(locations, split, format, policy), chosen, format, format_options, policy)
+    if choice != FileChoice():
+        if len(locations) > 1 or is_http(locations[0]) or format_of(locations[0]):
+            raise LazyDataError("data_files= and data_dir= choose inside one repo or folder; name that as the source")
+        folder = "/".join(filter(None, [locations[0].rstrip("/"), choice.folder]))
+        locations = tuple(f"{folder}/{pattern}" for pattern in choice.patterns or ()) or (folder,)
+    listed = Locations(locations, split, format, policy, token, revision)
+    return FileSource(listed, chosen, format, format_options, policy)
 
 
 def read_in_order(source: Source, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lazydata.buffers import Offsets, utf8
+from lazydata.buffers import REFUSALS, Offsets, utf8
 from lazydata.errors import LazyDataError
 from lazydata.jit import kernel
 from lazydata.text.encoder import Tokens
@@ -23,7 +23,7 @@ def first_answers(rows: pa.RecordBatch, name: str) -> tuple[pa.Array, Offsets]:
     try:
         texts = _firsts(pc.struct_field(column, "text"), pa.large_string()).fill_null("")
         starts = _firsts(pc.struct_field(column, "answer_start"), pa.int64()).fill_null(-(1 << 62))
-    except (pa.ArrowException, TypeError) as error:
+    except (*REFUSALS, TypeError) as error:
         raise LazyDataError(
             f"column {name!r} holds {column.type}, not answers; "
             'convert it with .map to {"text": [strings], "answer_start": [whole numbers]}'

@@ -45,8 +45,13 @@ def bnlp_sentences(text: str) -> list[str]:
 @cache
 def _bnlp() -> Callable[[str], list[str]]:
     seeded = random.getstate()  # Importing it draws from the global generator, which the user may just have seeded.
-    from bnlp import NLTKTokenizer
-
+    try:
+        from bnlp import NLTKTokenizer
+    except ImportError as error:
+        raise LazyDataError(
+            "bnlp_toolkit is not installed, since its dependency gensim has no wheel for Python 3.14 or later; use "
+            'sentences="auto", which scores the same on Bengali, or an earlier Python, or pip install "bnlp_toolkit"'
+        ) from error
     random.setstate(seeded)
     return NLTKTokenizer().sentence_tokenize
 

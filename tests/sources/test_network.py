@@ -115,15 +115,15 @@ def test_a_stalled_request_is_made_again(hub, path, monkeypatch, fault):
 @pytest.mark.parametrize("status", [503, 401, 403, 404])
 def test_a_lasting_failure_is_an_error_and_the_state_resumes(hub, path, status):
     url = hub.add_file(path, redirect=True)
-    loader, seen = loader_of(url, shuffle=False, patience=0.3 if status == 503 else 600), []
+    loader, seen = loader_of(url, shuffle=False, patience=0.3 if status in (503, 403) else 600), []
     size = path.stat().st_size
 
     def spoil(request):
-        start = int(request.range.removeprefix("bytes=").split("-")[0])
+        start = int((request.range or "bytes=0-").removeprefix("bytes=").split("-")[0])
         return Fault(status=status) if 0.6 * size < start < 0.9 * size else None
 
     hub.hook = spoil
-    remedy = {503: "patience=0.3", 401: "token=", 403: "token=", 404: "still at this address"}[status]
+    remedy = {503: "patience=0.3", 401: "token=", 403: "patience=0.3", 404: "still at this address"}[status]
     with pytest.raises(ld.LazyDataError, match=rf"a\.parquet: HTTP {status}.*{remedy}") as caught:
         seen.extend(map(plain, loader))
     state = stored(loader.state_dict())

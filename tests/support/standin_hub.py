@@ -7,11 +7,13 @@
 
 The Hub client reads `HF_ENDPOINT` at import, so code that names a repo runs in a subprocess, through `run` or with
 `environment()`. Data files redirect to signed URLs on a second port, as the Hub's do to its content network.
+Like the Hub's, such a URL serves only the range that it was resolved with, if any, and calls count against quotas.
 """
 
 import contextlib
 import hashlib
 import json
+import math
 import os
 import re
 import socket
@@ -20,6 +22,8 @@ import sys
 import tempfile
 import textwrap
 import threading
+import time
+from collections import Counter
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -29,6 +33,7 @@ from launch import PYTHONPATH
 
 # The dataset viewer ignores HF_ENDPOINT and has no environment variable. Scripts that call `datasets` run this first.
 VIEWER_OFF = "import datasets.config; datasets.config.USE_PARQUET_EXPORT = False\n"
+ANONYMOUS_QUOTAS = {"api": 500, "resolve": 3000}  # In 5 minutes.
 
 
 @dataclass
@@ -57,7 +62,7 @@ class Fault:
 
 @dataclass
 class Repo:
-    files: dict  # From the path in the repo to a Path, or to bytes.
+    files: dict  # From the path in the repo to a Path, bytes or a `Repeated`.
     commit: str
     token: str | None
     private: bool
@@ -68,7 +73,9 @@ class Repo:
 class StandinHub:
     """`log` lists every `Request`. `delay` is added to each, and `hook(request)` may return a `Fault`."""
 
-    def __init__(self, *, delay=0.0, page_size=1000):
+    def __init__(self, *, delay=0.0, page_size=1000, quotas=ANONYMOUS_QUOTAS, period=300):
+        self.quotas, self.period = quotas, period
+        self._spent, self._started, self._counting = Counter(), time.monotonic(), threading.Lock()
         self.delay = delay
         self.page_size = page_size
         self.hook = lambda request: None
@@ -110,6 +117,15 @@ class StandinHub:
             files["README.md"] = f"---\nconfigs: {json.dumps(configs)}\n---\n".encode()
         else:
             files = {"README.md": b"A dataset.\n", **_files_in(content)}
+        return self._add(name, files, token, private)
+
+    def add_configs(self, name, configs):
+        """Serve `{config: (its pattern, {path: content})}`. Returns the commit."""
+        card = [{"config_name": config, "data_files": pattern} for config, (pattern, _) in configs.items()]
+        files = {path: file for _, own in configs.values() for path, file in own.items()}
+        return self._add(name, files | {"README.md": f"---\nconfigs: {json.dumps(card)}\n---\n".encode()})
+
+    def _add(self, name, files, token=None, private=False):
         commit = _digest(name, [(path, _size(file)) for path, file in sorted(files.items())])
         self.repos[name] = Repo(files, commit, token, private)
         return commit
@@ -124,6 +140,16 @@ class StandinHub:
         key = f"/files/{len(self.files)}/{Path(path).name}"
         self.files[key] = Path(path), redirect
         return self.url + quote(key)
+
+    def charge(self, kind):
+        """Count a call. If that is over its quota, the `Fault` that says so."""
+        period, passed = divmod(time.monotonic() - self._started, self.period)
+        with self._counting:
+            self._spent[kind, period] += 1
+            if self._spent[kind, period] <= self.quotas.get(kind, math.inf):
+                return None
+        name = "resolvers" if kind == "resolve" else kind
+        return Fault(status=429, headers={"RateLimit": f'"{name}";r=0;t={math.ceil(self.period - passed)}'})
 
     def expire_signed_urls(self):
         self.signature += 1
@@ -178,7 +204,7 @@ def _listing(files, folder, recursive):
 
 
 def _size(file):
-    return len(file) if isinstance(file, bytes) else file.stat().st_size
+    return file.stat().st_size if isinstance(file, Path) else len(file)
 
 
 def _digest(*parts):
@@ -229,13 +255,15 @@ class _Handler(BaseHTTPRequestHandler):
         kind = {"datasets": "resolve", "signed": "signed", "files": "file"}.get(path.split("/")[1], "api")
         self.entry = Request(kind, self.command, path, self.headers["Range"], self.headers["Authorization"])
         self.hub.log.append(self.entry)
-        self.fault = self.hub.hook(self.entry) or Fault()
+        self.fault = self.hub.charge(kind) or self.hub.hook(self.entry) or Fault()
         if self.hub.stopping.wait(self.hub.delay + self.fault.delay) or self.fault.drop:
             self.close_connection = True
         elif self.fault.status:
             self.answer(self.fault.status, self.fault.headers)
         elif kind == "signed" and self.query.get("signature") != f"secret{self.hub.signature}":
             self.answer(403)
+        elif kind == "signed" and self.query.get("range", self.entry.range) != self.entry.range:
+            self.answer(403, body=b"Auth failed: invalid range")
         else:
             self.route(path.removeprefix("/signed"))
 
@@ -283,10 +311,12 @@ class _Handler(BaseHTTPRequestHandler):
 
     def serve(self, file, redirect, headers=None):
         size = _size(file)
-        etag = f'"{_digest(file if isinstance(file, bytes) else (str(file), size, file.stat().st_mtime_ns))}"'
+        version = (str(file), file.stat().st_mtime_ns) if isinstance(file, Path) else file[:4096]
+        etag = f'"{_digest(size, version)}"'
         headers = {"ETag": etag, "Accept-Ranges": "bytes", **(headers or {})}
         if redirect and self.entry.kind != "signed":
             target = f"{self.hub.signed_url}/signed{quote(self.entry.path)}?signature=secret{self.hub.signature}"
+            target += f"&range={quote(self.entry.range)}" if self.entry.range else ""
             return self.answer(302, headers | {"Location": target, "X-Linked-Size": size, "X-Linked-Etag": etag})
         start, stop, status = 0, size, 200
         if not self.fault.ignore_range and (asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.entry.range or "")):
@@ -294,7 +324,7 @@ class _Handler(BaseHTTPRequestHandler):
             if start >= size:
                 return self.answer(416, {"Content-Range": f"bytes */{size}"})
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
-        if isinstance(file, bytes):
+        if not isinstance(file, Path):
             return self.answer(status, headers, file[start:stop])
         with file.open("rb") as stream:
             stream.seek(start)

@@ -83,7 +83,7 @@ def test_the_wheel_requires_what_it_imports(folder, distribution):
         for module in imported - sys.stdlib_module_names - {"lazydata"}
     }
     requirements = [Requirement(line) for line in distribution.requires]
-    always = {canonicalize_name(each.name) for each in requirements if each.marker is None}
+    always = {canonicalize_name(each.name) for each in requirements if "extra" not in str(each.marker)}
     optional = {
         canonicalize_name(each.name)
         for each in requirements

@@ -141,13 +141,13 @@ class SizeDeal:
         amounts = extents.plain if None in rows else np.array(rows, np.int64)
         effective, lanes = effective_count(amounts.tolist()), self._team_lanes[self._team]
         share = self._options.share
-        groups, wanted, lane_bytes = lanes, WANTED_BLOCKS * share, OPEN_BYTES * share / self._options.lanes
+        groups, wanted, lane_bytes = lanes, max(WANTED_BLOCKS * share, 1), OPEN_BYTES * share / self._options.lanes
         if None not in rows and extents.plain.sum() > _LARGE_ROW_BYTES * amounts.sum():
             # The windows and batches of such rows need the memory, and hold few rows anyway.
-            wanted, lane_bytes = min(wanted, 1), lane_bytes / 4
+            wanted, lane_bytes = 1, lane_bytes / 4
         if self._options.key is not None and effective:
             alone = min(effective / lanes, lane_bytes * len(rows) / max(int(extents.held.sum()), 1))
-            allowed = 1 + int(EXTRA_STORED_BYTES * share) // max(int(self._file_sizes.sum()), 1)
+            allowed = 1 + int(EXTRA_STORED_BYTES * max(share, 1 / 16)) // max(int(self._file_sizes.sum()), 1)
             groups = max(lanes // math.ceil(wanted / alone), math.ceil(lanes / min(allowed, _MOST_SHARING_LANES)))
         group_lanes = _sizes_of(lanes, groups)
         division = divide(amounts, group_lanes, self._key("blocks", *files[:1]), may_cut=True)

@@ -52,6 +52,8 @@ class Session:
         self.streams: WeakSet[object] = WeakSet()
         """The remote files that are open."""
         self._bytes_used = 0
+        self.parsing = threading.Semaphore(2)
+        """Held while a footer is parsed, which takes many times its size for a moment."""
         self.block_files = Cache(192 * MB)
         # Apart from what has been read, which would push out the bytes of a slow source before their turn.
         self.unread = Cache(fetch_budget)

@@ -12,6 +12,7 @@ from lazydata.errors import LazyDataError
 from lazydata.sources.base.files import File, is_http, is_url, shown, store_errors
 from lazydata.sources.base.names import format_of
 from lazydata.sources.base.policy import Policy
+from lazydata.sources.catalog.hub_repo import PREFIX, list_path
 from lazydata.sources.catalog.saved_dataset import saved_shards
 from lazydata.sources.catalog.seqio import cached_shards
 from lazydata.sources.formats.registry import FORMATS
@@ -37,8 +38,13 @@ class Locations:
     split: str
     format: str | None
     policy: Policy = field(default_factory=Policy)
+    token: str | bool | None = field(default=None, repr=False)
+    revision: str | None = None
+    """Like `token`, for paths on the Hub."""
 
-    has_revisions = False
+    @property
+    def has_revisions(self) -> bool:
+        return any(is_hub_path(location, self.policy) for location in self.locations)
 
     @property
     def name(self) -> str:
@@ -62,7 +68,7 @@ class Locations:
         return {}
 
     def _expand(self, location: str) -> list[File]:
-        kind, found = _list(location, self.policy)
+        kind, found = _list(location, self.policy, self.token, self.revision)
         if kind == "file":
             return list(found.values())
         if kind == "missing":
@@ -140,8 +146,17 @@ def _mentioning(names: Sequence[str], words: set[str]) -> set[str]:
     return set(filter(pattern.search, names))
 
 
-def _list(path: str, policy: Policy) -> tuple[str, dict[str, File]]:
+def is_hub_path(location: str, policy: Policy) -> bool:
+    """Other options than a token are for fsspec's own file system."""
+    return location.startswith(PREFIX) and set(policy.storage_options or ()) <= {"token"}
+
+
+def _list(
+    path: str, policy: Policy, token: str | bool | None = None, revision: str | None = None
+) -> tuple[str, dict[str, File]]:
     """What kind of thing a path or URL is, and its files; those of a folder by their path inside it."""
+    if is_hub_path(path, policy):
+        return list_path(path, policy, (policy.storage_options or {}).get("token", token), revision)
     if is_url(path):
         from lazydata.sources.transport.stores import Store
 

@@ -14,7 +14,7 @@ from contextvars import ContextVar
 
 import pyarrow as pa
 
-from lazydata.errors import LazyDataError
+from lazydata.errors import BadData, LazyDataError
 from lazydata.sources.base.files import shown
 from lazydata.sources.base.session import KB
 from lazydata.sources.transport.handle import Handle
@@ -22,13 +22,17 @@ from lazydata.sources.transport.handle import Handle
 _log = logging.getLogger("lazydata")
 _places: ContextVar[set[str]] = ContextVar("places")
 _LOST = {"rows": "this row", "blocks": "the rest of this block", "files": "this file"}
+_NO_MEMORY = re.compile(
+    r"(?i)(not enough|insufficient|out of|allocate|too much) memory|allocation.?(error|failed)|bad_alloc|MEM_ERROR"
+    r"|(init|Init2?|Stream) failed: \(?unknown error|ZSTD_createDStream|malloc of size"
+)
 _LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\r?\n")
 _HTML_PAGE = re.compile(
     rb"(?is)(?:\xef\xbb\xbf)?\s*(?:<\?xml[^>]*>\s*|<!--(?>.*?-->)\s*)*<(?:!doctype\s+html|html)[\s>]"
 )
 
 
-class Damage(LazyDataError):
+class Damage(BadData):
     """A fault in the bytes of a file, which reading them again would not cure. Nothing else is ever skipped."""
 
     @classmethod
@@ -58,7 +62,7 @@ def skip(handle: Handle, damage: Damage, lost: str) -> None:
 
 
 def over_budget(handle: Handle, damage: Damage, counted: str) -> LazyDataError:
-    return LazyDataError(
+    return BadData(
         f"{damage}. That makes more than max_errors={handle.policy.max_errors} damaged {counted}; "
         "repair the data or raise max_errors"
     )
@@ -78,10 +82,15 @@ def budget(places: set[str]) -> Iterator[None]:
         _places.reset(token)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Arrow passes on what a codec says of memory as it does any other refusal."""
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and bool(_NO_MEMORY.search(str(error))))
+
+
 def is_malformed(error: BaseException) -> bool:
     """Whether a decoder refused its input, as opposed to a failure of the disk, the network or memory."""
     if isinstance(error, OSError):
-        return type(error) is OSError and error.errno is None
+        return type(error) is OSError and error.errno is None and not is_out_of_memory(error)
     return isinstance(error, pa.ArrowInvalid | UnicodeError | EOFError | lzma.LZMAError | zlib.error)
 
 

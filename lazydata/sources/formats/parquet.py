@@ -15,6 +15,7 @@ from lazydata.sources.formats.block_file import BlockFile
 from lazydata.sources.formats.columns import require
 from lazydata.sources.formats.damage import Damage
 from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES, MAX_NESTING, TOO_DEEP, TOO_LARGE
+from lazydata.sources.formats.parquet_footer import Footer
 from lazydata.sources.transport.handle import Handle
 
 # With a buffer, Arrow reads a column chunk page by page instead of whole.
@@ -29,20 +30,18 @@ class ParquetFile(BlockFile):
 
     def __init__(self, handle: Handle, columns: Sequence[str] | None) -> None:
         self._handle = handle
-        with handle.open() as stored:
-            footer = pq.ParquetFile(stored, pre_buffer=False)
-            self._metadata = footer.metadata
-            require(columns, footer.schema_arrow.names)
-            paths = footer.reader.column_paths
+        self._footer = footer = Footer(handle)
+        require(columns, footer.names)
+        paths = footer.paths
         self._leaves = [leaf for leaf, path in enumerate(paths) if columns is None or path[0] in columns]
         # A list takes up to three names in a path.
         if any(len(paths[leaf]) > 3 * MAX_NESTING for leaf in self._leaves):
             raise Damage.at(handle, None, TOO_DEEP)
-        self.blocks = [self._metadata.row_group(group).num_rows for group in range(self._metadata.num_row_groups)]
-        self.nbytes = self._metadata.serialized_size + (4 + len(paths) * len(self.blocks)) * KB
+        self.blocks, self.nbytes = footer.rows, footer.nbytes
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
-        stored_bytes = sum(chunk.total_uncompressed_size for chunk in self._chunks(block))
+        (metadata, group), chunks = self._footer.of_group(block), self._chunks(block)
+        stored_bytes = sum(chunk.total_uncompressed_size for chunk in chunks)
         if stored_bytes // max(self.blocks[block], 1) > MAX_DOCUMENT_BYTES:
             raise Damage.at(self._handle, f"{self.locate(block, 0)} or later", TOO_LARGE)
         rows = self.blocks[block] * self._handle.batch_bytes // max(stored_bytes, 1)
@@ -52,7 +51,7 @@ class ParquetFile(BlockFile):
             decoder = pq.ParquetReader(POOL)
             decoder.open(
                 stored,
-                metadata=self._metadata,
+                metadata=metadata,
                 buffer_size=_BUFFER_BYTES,
                 pre_buffer=False,
                 page_checksum_verification=True,
@@ -62,9 +61,9 @@ class ParquetFile(BlockFile):
             # The footer counts a dictionary's value once, however many rows repeat it. One row shows their real size.
             is_crowded = self._handle.session.interleaved
             most = 2 * self._handle.batch_bytes if is_crowded else _MAX_BATCH_BYTES
-            at_worst = rows * sum(map(_dictionary_only_bytes, self._chunks(block)))
+            at_worst = rows * sum(map(_dictionary_only_bytes, chunks))
             probing = at_worst > (most if is_crowded else MAX_DOCUMENT_BYTES)
-            batches = decoder.iter_batches(1 if probing else rows, [block], self._leaves, use_threads=False)
+            batches = decoder.iter_batches(1 if probing else rows, [group], self._leaves, use_threads=False)
             waiting = []
             for number, batch in enumerate(batches):
                 if probing and len(batch):
@@ -77,8 +76,7 @@ class ParquetFile(BlockFile):
             yield from waiting
 
     def extents(self) -> Extents:
-        rows = np.array(self.blocks, np.int64)
-        sizes = np.array([self._metadata.row_group(group).total_byte_size for group in range(len(rows))], np.int64)
+        rows, sizes = np.array(self.blocks, np.int64), self._footer.sizes
         plain = sizes + ITEM_BYTES * rows
         page = np.maximum(_PAGE_BYTES, sizes * _PAGE_ROWS // np.maximum(rows, 1))
         stored = (sizes * (self._handle.file.size / max(sizes.sum(), 1))).astype(np.int64)
@@ -91,7 +89,8 @@ class ParquetFile(BlockFile):
         return 3 * pages + self._handle.buffer_bytes
 
     def _chunks(self, block: int) -> list[pq.ColumnChunkMetaData]:
-        group = self._metadata.row_group(block)
+        metadata, number = self._footer.of_group(block)
+        group = metadata.row_group(number)
         return [group.column(leaf) for leaf in self._leaves]
 
     def byte_ranges(self, block: int) -> Iterator[Range]:

@@ -48,6 +48,7 @@ def _encoded(open_file: Callable[..., BlockFile]) -> Callable[..., BlockFile]:
     return build
 
 
+_SOURCE_OPTIONS = ("config", "split", "columns", "format", "revision", "token", "data_files", "data_dir")
 _TABLE_OPTIONS = ("encoding", "delimiter", "quoted", "header", "skip_lines")
 FORMATS = {
     "parquet": Format(ParquetFile),
@@ -74,7 +75,7 @@ def check_options(options: Mapping[str, Any], format: str | None) -> None:
     accepted = sorted({option for name in ([format] if format else FORMATS) for option in FORMATS[name].options})
     for option in options:
         if option not in accepted:
-            known = ["config", "split", "columns", "format", "revision", "token", *POLICY_OPTIONS, *accepted]
+            known = [*_SOURCE_OPTIONS, *POLICY_OPTIONS, *accepted]
             guess = "".join(f" (did you mean {near}=?)" for near in difflib.get_close_matches(option, known, 1))
             raise LazyDataError(f"{option}= is not an option of this source{guess}; its options are {known}")
         is_usable, wanted = _OPTION_VALUES[option]

@@ -145,7 +145,7 @@ class DiskCache:
 
 def _key(file: File) -> str | None:
     """Names this version of the file, whatever credentials reach it. None if its versions cannot be told apart."""
-    if not (file.version or _AT_A_COMMIT.search(file.location)):
+    if not (file.version or _AT_A_COMMIT.search(file.resolver or file.location)):
         return None
     # Any other parameter may choose the file. So may a `token`, unless the path names a data file.
     query = [
@@ -154,7 +154,8 @@ def _key(file: File) -> str | None:
         if parameter and not _SIGNING.match(parameter)
         if not (parameter.startswith("token=") and format_of(file.name))
     ]
-    identity = [shown(file.location), query, file.stored and file.stored[0].address, file.size, file.version]
+    location = shown(file.resolver or file.location)
+    identity = [location, query, file.stored and file.stored[0].address, file.size, file.version]
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
 
 

@@ -6,17 +6,20 @@ import os
 from bisect import bisect_right
 from collections.abc import Iterable
 from contextlib import closing
+from functools import cached_property
 from itertools import islice
 
 import pyarrow as pa
 
 from lazydata.sources.base.files import File, Range, is_url, store_errors
 from lazydata.sources.base.policy import Policy
-from lazydata.sources.base.session import KB, Session
+from lazydata.sources.base.session import KB, MB, Session
 from lazydata.sources.transport.download import Downloader
 from lazydata.sources.transport.read_ahead import ReadAhead, Wanted
 
 _MIN_REQUEST = 64 * KB
+_CODEC_BYTES: dict[str | None, int] = {"bz2": 4 * MB, "xz": 8 * MB}
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
 class Handle:
@@ -59,7 +62,18 @@ class Handle:
     @property
     def buffer_bytes(self) -> int:
         """About how much memory an open stream holds."""
-        return self.session.request_bytes if self.remote else 0
+        return self._codec_bytes + (self.session.request_bytes if self.remote else 0)
+
+    @cached_property
+    def _codec_bytes(self) -> int:
+        """The window of earlier text that a decompressor keeps."""
+        if self.file.compression != "zstd":
+            return _CODEC_BYTES.get(self.file.compression, 0)
+        with self.open() as stored:
+            head = stored.read(min(6, self.file.size))
+        if len(head) < 6 or head[:4] != _ZSTD_MAGIC or head[4] & 0x20:  # With this bit, the window is the whole text.
+            return min(8 * self.file.size, 8 * MB)
+        return 1 << 10 + (head[5] >> 3)
 
 
 def read_metadata(file: File) -> bytes:

@@ -1,7 +1,6 @@
 """Reads ranges of files over HTTP, with retries."""
 
 import contextlib
-import itertools
 import logging
 import posixpath
 import re
@@ -9,6 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
@@ -33,9 +33,16 @@ FIRST_CONTACT_SECONDS = 5.0
 # A body that brings less than this in that time has stalled, though it may trickle.
 STALL_BYTES, STALL_SECONDS = 32 * KB, 30.0
 _CONNECT_SECONDS = 10.0
-_TRIES_PER_REDIRECT = 3
+_RENEWAL_SECONDS = 10.0  # The least time between renewals of a signed URL that has never worked.
+_MOST_REDIRECTS = 5
+_RESOLVER_PATH = re.compile(r"/datasets/[^/]+/[^/]+/resolve/")  # A renamed repo redirects to its new name first.
 _BACKOFF = tenacity.wait_exponential(multiplier=0.1, max=20.0)
 _MAX_BYTES_WITHOUT_RANGES = 64 * MB
+USED_UP = (
+    "the allowance for downloads is used up; wait until it is renewed or raise it in the account's billing settings, "
+    "and pass cache= so that no byte is fetched twice"
+)
+_targets = Cache(32 * MB)  # For the whole process, since each pass over a loader has a new client.
 
 
 class Transient(Exception):
@@ -111,6 +118,20 @@ def probe(urls: Sequence[str], patience: float = Policy.patience) -> list[File]:
         return [session.call(load) for load in loads]
 
 
+@dataclass(eq=False)
+class _Target:
+    """Where a resolver has sent us."""
+
+    url: str
+    is_renewal: bool
+    resolved: float = field(default_factory=time.monotonic)
+    has_worked: bool = False
+
+    @property
+    def is_old(self) -> bool:
+        return time.monotonic() > self.resolved + _RENEWAL_SECONDS
+
+
 class HttpClient:
     """The connections of one session."""
 
@@ -118,38 +139,30 @@ class HttpClient:
         self._session = session
         # On a redirect to another origin, the client drops the Authorization header.
         self._client = httpx2.Client(
-            follow_redirects=True,
             timeout=httpx2.Timeout(STALL_SECONDS, connect=_CONNECT_SECONDS, pool=None),
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=32),
             headers={"Accept-Encoding": "identity", "User-Agent": "lazydata"},
         )
-        self._redirects = Cache(8 * MB)
+        self._resolving = Cache(0)
         self._sockets: WeakSet[socket.socket] = WeakSet()
         self._lock = threading.Lock()
 
     def stat(self, url: str, patience: float) -> File:
         def attempt() -> File:
             # A signed URL is often good for GET only.
-            with self._get(url, url, {}, 0, 1) as response:
+            with self._request(url, url, {"Range": "bytes=0-0"}) as response:
                 if response.status_code != 416:  # The answer for an empty file.
                     _raise_if_refused(response, url)
                 size = 0 if response.status_code == 416 else _size(response)
                 if size is None:
                     raise LazyDataError(f"the server of {shown(url)} does not tell its size; download the file first")
-                return File(url, size, unquote(posixpath.basename(urlsplit(url).path)), _version(response))
+                name = unquote(posixpath.basename(urlsplit(url).path))
+                return File(url, size, name, _version(response), resolver=url if response.history else None)
 
         return retry(attempt, shown(url), self._session, patience=patience, first_contact=True)
 
     def read(self, file: File, start: int, stop: int, patience: float) -> bytes:
-        tries = itertools.count(1)
-
-        def attempt() -> bytes:
-            number = next(tries)
-            if number % _TRIES_PER_REDIRECT == 0:  # The host that we were sent to may be gone for good.
-                self._redirects.pop(file)
-            return self._read(file, start, stop, is_first=number == 1)
-
-        return retry(attempt, shown(file.location), self._session, patience=patience)
+        return retry(partial(self._read, file, start, stop), shown(file.location), self._session, patience=patience)
 
     def interrupt(self) -> None:
         """Wake the threads that wait on a socket; closing it would not."""
@@ -161,31 +174,69 @@ class HttpClient:
     def close(self) -> None:
         self._client.close()
 
-    def _read(self, file: File, start: int, stop: int, *, is_first: bool) -> bytes:
-        if target := self._redirects.get(file):
-            with self._get(target, file.location, _credentials(file, target), start, stop) as response:
-                if response.is_success:
-                    return self._body(response, file, start, stop)
-            self._redirects.pop(file)  # A signed URL has expired.
-        with self._get(file.location, file.location, _credentials(file, file.location), start, stop) as response:
-            if response.status_code == 416:
-                raise file.changed()
-            if response.history and response.status_code == 403 and is_first:
-                return self._read(file, start, stop, is_first=False)  # It may have expired on the way.
+    def _read(self, file: File, start: int, stop: int, *, may_renew: bool = True) -> bytes:
+        target = (_targets.get((file, file.resolver)) or self._renewed(file, None)) if file.resolver else None
+        url = target.url if target else file.location
+        headers = _credentials(file, url) | {"Range": f"bytes={start}-{stop - 1}"}
+        try:
+            with self._request(url, file.location, headers) as response:
+                if response.status_code == 416:
+                    raise file.changed()
+                if response.is_success or target is None or url == file.resolver or response.status_code == 402:
+                    _raise_if_refused(response, file.location)
+                    data = self._body(response, file, start, stop)
+                    if target:
+                        target.has_worked = True
+                    return data
+        except Transient:
+            if target and target.is_old:  # The host that we were sent to may be gone for good.
+                self._renewed(file, target)
+            raise
+        if may_renew and (target.has_worked or target.is_old or not target.is_renewal):  # It has probably expired.
+            self._renewed(file, target)
+            return self._read(file, start, stop, may_renew=False)
+        if response.status_code != 403:
             _raise_if_refused(response, file.location)
-            if response.history:
-                self._redirects.put(file, str(response.url), KB + len(str(response.url)))
-            return self._body(response, file, start, stop)
+        raise Transient("HTTP 403 from the host that a new signed URL leads to")
+
+    def _renewed(self, file: File, stale: _Target | None) -> _Target:
+        """Of all the threads that have found `stale` or none, one resolves the file."""
+
+        def resolve() -> _Target:
+            if (target := _targets.get((file, file.resolver))) in (None, stale):
+                target = _Target(self._resolve(file), is_renewal=stale is not None)
+                _targets.put((file, file.resolver), target, KB + len(target.url))
+            return target
+
+        return self._resolving.load(file, resolve)
+
+    def _resolve(self, file: File) -> str:
+        """It asks for no range, because the Hub would sign a URL that serves only that one."""
+        url = str(file.resolver)
+        method = "HEAD" if file.headers else "GET"  # Other hosts may sign for the method.
+        for _ in range(_MOST_REDIRECTS):
+            with self._request(url, file.location, _credentials(file, url), method, follow=False) as response:
+                if response.next_request is None:
+                    _raise_if_refused(response, file.location)
+                    break
+                url, before = str(response.next_request.url), url
+            if urlsplit(url)[:2] != urlsplit(before)[:2] or not _RESOLVER_PATH.match(urlsplit(url).path):
+                break
+        return url
 
     @contextlib.contextmanager
-    def _get(self, url: str, origin: str, headers: dict[str, str], start: int, stop: int) -> Iterator[httpx2.Response]:
+    def _request(
+        self, url: str, origin: str, headers: dict[str, str], method: str = "GET", *, follow: bool = True
+    ) -> Iterator[httpx2.Response]:
         self._session.check()
         self._session.count("requests")
-        headers = {**headers, "Range": f"bytes={start}-{stop - 1}"}
+        options: dict[str, Any] = {"headers": headers, "follow_redirects": follow, "extensions": {"trace": self._trace}}
         try:
-            with self._client.stream("GET", url, headers=headers, extensions={"trace": self._trace}) as response:
+            with self._client.stream(method, url, **options) as response:
                 self._session.count("requests", len(response.history))
                 raise_if_transient(response)
+                if response.next_request is not None:
+                    response.read()  # Frees the connection for the next request.
                 yield response
         # The client's own messages may quote a URL or a header, so only the kind of failure is passed on.
         except (httpx2.TimeoutException, httpx2.NetworkError, httpx2.RemoteProtocolError, httpx2.ProxyError) as error:
@@ -244,7 +295,7 @@ def _unless_stalled(body: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _credentials(file: File, url: str) -> dict[str, str]:
-    return file.headers() if file.headers and urlsplit(url)[:2] == urlsplit(file.location)[:2] else {}
+    return file.headers() if file.headers and urlsplit(url)[:2] == urlsplit(file.resolver or "")[:2] else {}
 
 
 def _size(response: httpx2.Response) -> int | None:
@@ -264,6 +315,8 @@ def _raise_if_refused(response: httpx2.Response, url: str) -> None:
         remedy = "the dataset is gated; accept its terms on its Hub page, then run `hf auth login` or pass token="
     elif response.headers.get("X-Error-Code") == "RevisionNotFound":
         remedy = "the Hub no longer has this commit; resume in a new process, which works if the files are the same"
+    elif response.status_code == 402:
+        remedy = USED_UP
     elif response.status_code in (401, 403):
         remedy = "access was refused; for the Hub run `hf auth login` or pass token=, and renew a signed URL"
     else:

@@ -63,7 +63,7 @@ class Store:
     def list_files(self) -> tuple[str, dict[str, File]]:
         """What kind of thing the URL is, and its files; those of a folder by their path inside it."""
         with closing(Session()) as session:
-            kind, entries = self._attempt(_entries, self._url, session, first_contact=True)
+            kind, entries = self._attempt(entries_at, self._url, session, first_contact=True)
         filesystem, path = self._open()
         # fsspec's paths leave out what else the URL holds, such as a host, a user or a chained store.
         before, found, after = self._url.partition(path.lstrip("/"))
@@ -149,7 +149,8 @@ def _require_package(scheme: str, url: str) -> None:
         raise LazyDataError(f"cannot open {shown(url)}: the package for {scheme}:// is missing; {remedy}") from None
 
 
-def _entries(filesystem: Any, path: str) -> tuple[str, dict[str, Entry]]:
+def entries_at(filesystem: Any, path: str) -> tuple[str, dict[str, Entry]]:
+    """What kind of thing a path is, and what is there."""
     # fsspec's `isfile`, `isdir` and `glob` are not used, because they take a failed request for "nothing there".
     try:
         entry = filesystem.info(path)

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json
 
+from lazydata.buffers import REFUSALS
 from lazydata.sources.base.session import KB, MB
 from lazydata.sources.formats.block_file import HEAD_BYTES, ByteBlockFile, locate_among
 from lazydata.sources.formats.columns import has_only_utf8, require
@@ -19,10 +20,11 @@ from lazydata.sources.transport.handle import Handle
 
 _SAMPLE_BYTES = 64 * KB
 _STARTS_WITH_OBJECT = re.compile(rb"\s*\{")
+_NEXT_OBJECT = re.compile(rb"\}[ \t\r]*\n\s*\{")
 _NULL_LINE = re.compile(rb"\n[ \t\r]*null")
 _SURROGATE, _ESCAPED_BYTE = re.compile("[\ud800-\udfff]"), re.compile("[\udc80-\udcff]")
 _NOT_UTF8 = "the line is not valid UTF-8; pass the file's encoding=, or remove the line"
-_NOT_CONVERTIBLE = (pa.ArrowException, OverflowError, UnicodeError, TypeError)
+_NOT_CONVERTIBLE = (*REFUSALS, OverflowError, UnicodeError, TypeError)
 _BadLine = Callable[[int, str], None]
 
 
@@ -118,6 +120,9 @@ def _parse_with_arrow(chunk: bytes, schema: pa.Schema, columns: Sequence[str] | 
         as_text = pa.schema(_without_dates(pa.struct(table.schema)))
         if as_text != table.schema:
             table = parse(as_text, "ignore")
+    # Short of memory, Arrow can leave rows out and say nothing. Blank lines are the usual cause of a lower count.
+    if len(table) <= line_count(chunk) - chunk.endswith(b"\n") and len(table) <= len(_NEXT_OBJECT.findall(chunk)):
+        raise MemoryError("the JSON parser gave too few rows")
     # Before release 27, Arrow takes the line `null` for a row of nulls.
     if all(column.null_count for column in table.columns) and _NULL_LINE.search(chunk):
         raise pa.ArrowInvalid("not an object")

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lazydata.buffers import REFUSALS
 from lazydata.sources.base.files import shown
 from lazydata.sources.base.session import KB, MB
 from lazydata.sources.formats.block_file import BlockFile
@@ -124,7 +125,7 @@ def _whole_or_text(number: str) -> int | str:
 
 
 def _converted(document: Any) -> pa.StructArray:
-    with contextlib.suppress(pa.ArrowException, OverflowError, TypeError, ValueError):
+    with contextlib.suppress(*REFUSALS, OverflowError, TypeError, ValueError):
         if _is_complete(converted := pa.array([document], _DOCUMENT)):
             return converted
     # Arrow names no place, and also refuses ids that are numbers.

@@ -1,0 +1,123 @@
+"""A Parquet footer that takes little memory, although it may describe thousands of row groups.
+
+Parsed, FineWeb's takes about 15 MB, and dozens are needed at a time. Arrow cannot parse a part of one. So a large one
+is kept in its stored form (Thrift's compact protocol) without its statistics, and a row group is parsed when needed.
+"""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from lazydata.jit import kernel
+from lazydata.sources.base.session import KB
+from lazydata.sources.transport.handle import Handle
+
+_MAGIC = b"PAR1"
+_FIRST_READ_BYTES = 64 * KB
+_MANY_CHUNKS = 1024
+_LIST_OF_ONE = b"\x1c"
+_TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _SET, _MAP, _STRUCT = range(1, 13)
+
+
+class Footer:
+    def __init__(self, handle: Handle) -> None:
+        stored = _stored_footer(handle)
+        with handle.session.parsing:
+            parsed = pq.ParquetFile(pa.BufferReader(stored), pre_buffer=False)
+            self.names: list[str] = parsed.schema_arrow.names
+            self.paths: list[list[str]] = parsed.reader.column_paths
+            groups = list(map(parsed.metadata.row_group, range(parsed.metadata.num_row_groups)))
+            self.rows: list[int] = [group.num_rows for group in groups]
+            self.sizes = np.array([group.total_byte_size for group in groups], np.int64)
+            self._whole: pq.FileMetaData | None = parsed.metadata
+            self.nbytes = len(stored) + (4 + len(self.paths) * len(groups)) * KB
+            if len(groups) > 1 and len(self.paths) * len(groups) >= _MANY_CHUNKS:
+                self._compact(parsed.metadata)
+
+    def of_group(self, group: int) -> tuple[pq.FileMetaData, int]:
+        """Metadata that has a row group, and its number there."""
+        if self._whole is not None:
+            return self._whole, group
+        start, stop = self._bounds[group : group + 2]
+        footer = b"".join([self._head, _LIST_OF_ONE, self._stored[start:stop], self._stored[self._bounds[-1] :]])
+        return pq.read_metadata(pa.BufferReader(footer + len(footer).to_bytes(4, "little") + _MAGIC)), 0
+
+    def _compact(self, metadata: pq.FileMetaData) -> None:
+        sink = pa.BufferOutputStream()
+        metadata.write_metadata_file(sink)  # What Arrow itself has written is safe to walk through unchecked.
+        written = np.frombuffer(sink.getvalue().to_pybytes()[len(_MAGIC) : -8], np.uint8)
+        kept, self._bounds = np.empty_like(written), np.empty(len(self.rows) + 1, np.int64)
+        size, head = _without_statistics(written, kept, self._bounds)
+        self._stored, self._head, self._whole = kept[:size].tobytes(), kept[:head].tobytes(), None
+        self.nbytes = 4 * KB + size + 64 * len(self.rows)
+
+
+def _stored_footer(handle: Handle) -> bytes:
+    """The end of the file, as far as it holds the footer. Arrow names whatever is wrong with it."""
+    size = handle.file.size
+    with handle.open() as stored:
+        stored.seek(start := max(0, size - _FIRST_READ_BYTES))
+        end = stored.read(size - start)
+        first = size - 8 - int.from_bytes(end[-8:-4], "little")
+        if end.endswith(_MAGIC) and 0 <= first < start:
+            stored.seek(first)
+            end = stored.read(start - first) + end
+    return end
+
+
+@kernel
+def _varint(data: NDArray[np.uint8], at: int) -> tuple[int, int]:
+    value = shift = 0
+    while True:
+        value, shift, at = value | (data[at] & 127) << shift, shift + 7, at + 1
+        if data[at - 1] < 128:
+            return value, at
+
+
+@kernel
+def _without_statistics(data: NDArray[np.uint8], kept: NDArray[np.uint8], bounds: NDArray[np.int64]) -> tuple[int, int]:
+    """Copy a footer to `kept`, with each chunk's statistics left empty, and note where its row groups begin and end.
+
+    Returns the size of the copy, and where in it the list of row groups begins.
+    """
+    # For each open struct or list: the items left (-1 in a struct), and the latest field's id or the items' type.
+    left, field = np.full(64, -1), np.zeros(64, np.int64)
+    at = depth = size = head = groups = 0
+    while depth >= 0:
+        start, kind = at, field[depth]
+        # FileMetaData.row_groups[].columns[].meta_data.statistics
+        is_dropped = depth >= 6 and field[0] == 4 and field[2] == 1 and field[4] == 3 and field[5] == 12
+        if depth == 1 and field[0] == 4:
+            bounds[groups], groups = size, groups + 1
+        if left[depth] >= 0:
+            kind = kind if left[depth] else 0
+            left[depth] -= 1
+        else:
+            step, kind, at = data[at] >> 4, data[at] & 15, at + 1
+            field[depth] += step
+            if kind and not step:
+                zigzag, at = _varint(data, at)
+                field[depth] = zigzag >> 1
+            if depth == 0 and kind and field[0] == 4:
+                head = size + at - start
+            at -= kind in (_TRUE, _FALSE)  # In a field, the type is the value.
+        if kind == 0:
+            depth -= 1
+            is_dropped &= depth >= 6
+        elif kind <= _BYTE or kind == _DOUBLE:
+            at += 8 if kind == _DOUBLE else 1
+        elif kind <= _BINARY:
+            value, at = _varint(data, at)
+            at += value * (kind == _BINARY)
+        else:
+            depth += 1
+            left[depth], field[depth] = -1, 0
+            if kind != _STRUCT:  # Parquet has no maps.
+                left[depth], field[depth], at = data[at] >> 4, data[at] & 15, at + 1
+                if left[depth] == 15:
+                    left[depth], at = _varint(data, at)
+        if not is_dropped:
+            for place in range(start, at):
+                kept[size], size = data[place], size + 1
+    return size, head
