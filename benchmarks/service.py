@@ -1,4 +1,4 @@
-"""A remote peer against the local loader, and a crowd of peers that hold leases. All on loopback."""
+"""A remote peer against the local loader, and a crowd of peers that fetch for minutes. All on loopback."""
 
 import os
 import re
@@ -22,21 +22,20 @@ from harness import Figures, Meter, command_line, measure, report
 from sop import BATCH_SIZE, LENGTH, SHUFFLE, WEIGHTS, copy_corpora
 
 LANES = 8
-CROWD_THREADS = 16
-CROWD_BATCH_SIZE = 4
-JOIN_THREADS = 4
-JOIN_PERIODS = 2
-BEATS_PER_LEASE = 4  # As an idle `ld.connect` does.
+CROWD_BATCH_SIZE, CROWD_SHUFFLE, JOIN_SECONDS = 32, 256, 60
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "LAZYDATA_TOKEN": secrets.token_hex(16)}
 COLUMNS = {
     "tokens_per_second": ("Tokens per s", ",.0f"),
     "share": ("Of local", ".0%"),
     "cpu_seconds": ("CPU s", ".2f"),
     "server_cpu_seconds": ("Server CPU s", ".2f"),
-    "connections": ("Connections", ","),
-    "heartbeats": ("Heartbeats", ","),
+    "items_per_second": ("Items per s", ",.0f"),
+    "items_wanted_per_second": ("Wanted", ",.0f"),
+    "longest_first_wait": ("Longest first wait s", ".2f"),
+    "median_wait": ("Median wait s", ".3f"),
+    "wait_99": ("99th percentile", ".3f"),
+    "longest_wait": ("Longest", ".2f"),
     "false_expiries": ("Expiries", ","),
-    "longest_silence": ("Longest gap s", ".1f"),
     "server_mb": ("Server MB", ",.1f"),
 }
 
@@ -84,79 +83,72 @@ def run_remote(meter: Meter, address: str, server: int, lanes: int, tokenizer: P
 
 
 class SimulatedPeer:
-    """Has a connection and a lease of its own. It fetches `batches` on joining, and each beat acknowledges one."""
+    """Has a connection and a lease of its own. Each turn it acknowledges its last batches and fetches more."""
 
-    def __init__(self, address: str, batches: int) -> None:
+    def __init__(self, address: str) -> None:
         from lazydata.service import wire
         from lazydata.service.channel import Channel, Endpoint
 
-        self.channel = Channel(Endpoint.checked(address, None, None), patience=5)
+        self.channel = Channel(Endpoint.checked(address, None, None), patience=60)
         self._identity = {"run": self.channel.call("hello", None, wire.Hello)[0].run, "peer": secrets.token_hex(16)}
         request = wire.Acquire(**self._identity, name="simulated", batch_size=CROWD_BATCH_SIZE)
         grant, _ = self.channel.call("acquire", request, wire.Grant)
         assert grant.outcome == "granted"
-        self._lease = {"lane": grant.lane, "fence": grant.fence}
-        fetch = wire.Fetch(**self._identity, **self._lease, offset=grant.offset, batches=batches)
-        self.channel.call("fetch", fetch, wire.Fetched)
-        self.offset, self.heartbeats, self.longest_silence, self._heard = grant.offset, 0, 0.0, time.monotonic()
+        self._lease, self._offset = {"lane": grant.lane, "fence": grant.fence}, grant.offset
 
-    def beat(self) -> None:
+    def take_turn(self) -> None:
         from lazydata.service import wire
 
-        self.offset += CROWD_BATCH_SIZE
-        progress = wire.Report(**self._lease, delivered=self.offset, acknowledged=self.offset)
+        progress = wire.Report(**self._lease, delivered=self._offset, acknowledged=self._offset)
         self.channel.call("heartbeat", wire.Heartbeat(**self._identity, reports=[progress]), wire.Renewal)
-        now = time.monotonic()
-        self.longest_silence, self._heard = max(self.longest_silence, now - self._heard), now
-        self.heartbeats += 1
+        fetch = wire.Fetch(**self._identity, **self._lease, offset=self._offset, batches=1)
+        self._offset += CROWD_BATCH_SIZE * len(self.channel.call("fetch", fetch, wire.Fetched)[1])
 
 
-def run_crowd(meter: Meter, address: str, server: int, size: int, lease_seconds: float, periods: int) -> Figures:
-    """Peers join for at most two lease periods. Then they all hold on for `periods` more."""
+def run_crowd(meter: Meter, address: str, server: int, size: int, step_seconds: float, minutes: int) -> Figures:
+    """Each peer has a thread. They join within `JOIN_SECONDS`, and then each wants a batch every `step_seconds`."""
+    import numpy as np
+
+    from lazydata.service.channel import Channel, Endpoint
     from lazydata.service.wire import Status
 
-    peers: list[SimulatedPeer] = []
-    interval, start, before = lease_seconds / BEATS_PER_LEASE, time.monotonic(), cpu_seconds(server)
-    beats, done = (JOIN_PERIODS + periods + 1) * BEATS_PER_LEASE, threading.Event()
+    firsts: list[float] = []
+    waits: list[float] = []
+    done, process = threading.Event(), psutil.Process(server)
 
-    def join(_: int) -> None:
-        if meter.seconds < JOIN_PERIODS * lease_seconds:
-            peers.append(SimulatedPeer(address, beats))
+    def run_peer(number: int) -> None:
+        done.wait(JOIN_SECONDS * number / size)
+        start, peer, times = time.monotonic(), SimulatedPeer(address), firsts
+        while not done.is_set():
+            peer.take_turn()
+            times.append(waited := time.monotonic() - start)
+            done.wait(step_seconds - waited)
+            start, times = time.monotonic(), waits
 
-    def drive(thread: int) -> None:
-        for beat in range(beats):
-            for index in range(thread, size, CROWD_THREADS):
-                if done.wait(max(0, start + (beat + index / size) * interval - time.monotonic())):
-                    return
-                if index < len(peers):
-                    peers[index].beat()
-
-    meter.restart()
-    process = psutil.Process(server)
-    with ThreadPoolExecutor(CROWD_THREADS) as pool:
-        drivers = pool.map(drive, range(CROWD_THREADS))
+    channel = Channel(Endpoint.checked(address, None, None), patience=60)
+    with ThreadPoolExecutor(size) as pool:
+        peers = pool.map(run_peer, range(size))
         try:
-            with ThreadPoolExecutor(JOIN_THREADS) as door:
-                list(door.map(join, range(size)))
-            join_seconds, memory = meter.seconds, [process.memory_info().rss / 1e6]
-            for _ in range(periods):
-                time.sleep(lease_seconds)
+            time.sleep(JOIN_SECONDS + step_seconds)
+            before = channel.call("status", None, Status, timeout=120)[0].root
+            cpu_before, memory = cpu_seconds(server), [process.memory_info().rss / 1e6]
+            meter.restart()
+            for _ in range(minutes):
+                time.sleep(60)
                 memory.append(process.memory_info().rss / 1e6)
+            after, seconds = channel.call("status", None, Status, timeout=120)[0].root, meter.seconds
         finally:
             done.set()
-        list(drivers)
-    status = peers[0].channel.call("status", None, Status, timeout=60)[0].root
+        list(peers)
     return {
-        "connections": sum(link.status == psutil.CONN_ESTABLISHED for link in process.net_connections()),
-        "leases_held": status["lanes"]["leased"],
-        "heartbeats": sum(peer.heartbeats for peer in peers),
-        "peers": len(peers),
-        "join_seconds": join_seconds,
-        "items_acknowledged": status["acknowledged"],
-        "false_expiries": status["expired_leases"],
-        "longest_silence": max(peer.longest_silence for peer in peers),
-        "server_cpu_seconds": cpu_seconds(server) - before,
-        "server_mb_by_period": memory,
+        "leases_held": after["lanes"]["leased"],
+        "items_per_second": (after["acknowledged"] - before["acknowledged"]) / seconds,
+        "items_wanted_per_second": size * CROWD_BATCH_SIZE / step_seconds,
+        "longest_first_wait": max(firsts),
+        **dict(zip(("median_wait", "wait_99", "longest_wait"), np.percentile(waits, [50, 99, 100]), strict=True)),
+        "false_expiries": after["expired_leases"],
+        "server_cpu_seconds": cpu_seconds(server) - cpu_before,
+        "server_mb_by_minute": memory,
     }
 
 
@@ -177,23 +169,19 @@ def rates(data: Path, scratch: Path, copies: int) -> dict[str, Figures]:
     return results
 
 
-def crowd(scratch: Path, size: int, lease_seconds: float, periods: int) -> dict[str, Figures]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    # Plain rows, so that the figures are those of the leases and not of a thousand shuffle windows.
-    pq.write_table(pa.table({"id": range(256 * size)}), scratch / "rows.parquet", row_group_size=8192)
-    recipe = scratch / "rows.yaml"
-    recipe.write_text("sources: {rows: {path: rows.parquet}}")
+def crowd(data: Path, scratch: Path, size: int, step_seconds: float, minutes: int) -> dict[str, Figures]:
+    """Sentence-order pairs, with the small windows that a server of so many lanes needs."""
+    sources = {name: {"path": str(data / "bn" / name), "weight": weight} for name, weight in WEIGHTS.items()}
+    task = {"name": "sop", "tokenizer": str(data / "tokenizers" / "sahajbert"), "max_length": LENGTH}
+    recipe = scratch / "crowd.yaml"
+    recipe.write_text(yaml.safe_dump({"sources": sources, "task": task, "shuffle": CROWD_SHUFFLE}))
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4 * size + 256), hard))
-    with served(recipe, f"--lanes={size}", f"--lease-seconds={lease_seconds}") as server:
+    with served(recipe, f"--lanes={size}") as server:
         imports = ["lazydata.service.channel"]
-        figures = measure(run_crowd, *server, size, lease_seconds, periods, imports=imports, environment=OFFLINE)
-    memory = enumerate(figures["server_mb_by_period"])
-    return {f"{figures['peers']:,} peers": figures} | {
-        f"after {n * lease_seconds:g} s": {"server_mb": mb} for n, mb in memory
-    }
+        figures = measure(run_crowd, *server, size, step_seconds, minutes, imports=imports, environment=OFFLINE)
+    memory = enumerate(figures["server_mb_by_minute"])
+    return {f"{size:,} peers": figures} | {f"after {minute} min": {"server_mb": mb} for minute, mb in memory}
 
 
 def main() -> None:
@@ -201,17 +189,17 @@ def main() -> None:
     parser.add_argument("--only", choices=("rates", "crowd"))
     parser.add_argument("--copies", type=int, default=4, help="the size of the data, in copies of the corpora")
     parser.add_argument("--peers", type=int, default=1000)
-    parser.add_argument("--lease-seconds", type=float, default=15)
-    parser.add_argument("--periods", type=int, default=3, help="lease periods to hold on for, once all have joined")
+    parser.add_argument("--step-seconds", type=float, default=8, help="how long a peer of the crowd trains on a batch")
+    parser.add_argument("--minutes", type=int, default=3, help="how long the crowd fetches, once all have joined")
     options = parser.parse_args()
-    if min(options.copies, options.peers, options.lease_seconds, options.periods) < 1:
-        parser.error("--copies, --peers, --lease-seconds and --periods must be at least 1")
+    if min(options.copies, options.peers, options.step_seconds, options.minutes) < 1:
+        parser.error("--copies, --peers, --step-seconds and --minutes must be at least 1")
     results: dict[str, Figures] = {}
     with TemporaryDirectory() as scratch:
         if options.only != "crowd":
             results |= rates(options.data, Path(scratch), options.copies)
         if options.only != "rates":
-            results |= crowd(Path(scratch), options.peers, options.lease_seconds, options.periods)
+            results |= crowd(options.data, Path(scratch), options.peers, options.step_seconds, options.minutes)
     columns = {key: column for key, column in COLUMNS.items() if any(key in row for row in results.values())}
     report(results, columns, as_json=options.json)
 

@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -42,3 +43,10 @@ def pretrained():
         return loaded[name]
 
     return load
+
+
+@pytest.fixture(scope="session")
+def bnlp(data):
+    """bnlp_toolkit, with the data that it would otherwise download."""
+    if not find_spec("bnlp"):
+        pytest.skip("bnlp_toolkit is not installed on this Python")

@@ -34,6 +34,7 @@ def corpora(tmp_path_factory):
     return {"wiki": str(folder / "wiki.parquet"), "oscar": ld.source(folder / "oscar.parquet")}
 
 
+@pytest.mark.usefixtures("bnlp")
 def test_tokenize_function_gives_the_output_of_the_original(data, pretrained):
     tokenizer = pretrained("google-bert/bert-base-multilingual-cased")
     texts = pq.read_table(min((data / "bn" / "wikipedia").iterdir()))["text"][:50].to_pylist()
@@ -44,7 +45,7 @@ def test_tokenize_function_gives_the_output_of_the_original(data, pretrained):
     assert hashlib.sha256(np.array(columns["input_ids"], "<i4").tobytes()).hexdigest()[:16] == "b089b057e42418b1"
 
 
-@pytest.mark.usefixtures("data")
+@pytest.mark.usefixtures("bnlp")
 def test_instances_are_padded_pairs_and_a_lone_sentence_draws_nothing(tokenizer):
     before = random.getstate()
     assert create_instances_from_document(tokenizer, "কা গা।", 12) == []

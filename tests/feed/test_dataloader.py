@@ -162,3 +162,15 @@ def test_a_copy_of_a_loader_has_its_own_position(tmp_path):
             assert next(batches)["text"] == next(iter(twin))["text"] == ["2", "3"]
         assert next(batches)["text"] == ["4", "5"]
         assert next(iter(pickle.loads(pickle.dumps(loader))))["text"] == ["6", "7"]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("ranks", [{}, {"rank": 1, "world_size": 2}, {"rank": 1, "world_size": 2, "tail": "uneven"}])
+def test_an_empty_stream_is_an_error_but_an_empty_share_is_not(tmp_path, workers, ranks):
+    def batches(rows):
+        loader = ld.source(write_rows(tmp_path / str(rows), [rows])).batches(4, epochs=1, **ranks)
+        return take(DataLoader(loader, batch_size=None, num_workers=workers))
+
+    with pytest.raises(ld.LazyDataError, match="the stream is empty"):
+        batches(0)
+    assert set(ids(batches(1))) <= {0}

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -79,3 +80,10 @@ def test_two_ranks_predict_every_row_once(tmp_path):
     for rank in range(2):
         plain, shuffled = json.loads((tmp_path / f"{rank}.json").read_text())
         assert plain == sorted(shuffled) == list(range(19))
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("sp", [0, 1, 2, 3]), ("tp", [0, 0, 1, 1]), ("cp", [0, 0, 1, 1])])
+def test_only_ranks_that_take_the_same_batch_are_given_it(kind, expected):
+    sizes = {f"get_{own}_size": (lambda own=own: 2 if own == kind else 1) for own in ("tp", "cp", "sp")}
+    trainers = (SimpleNamespace(args=SimpleNamespace(process_index=rank, world_size=4), **sizes) for rank in range(4))
+    assert [TrainerMixin._data_ranks(trainer).consumer.number for trainer in trainers] == expected

@@ -148,7 +148,7 @@ def test_a_data_error_reaches_the_peer_and_spares_the_server(tmp_path):
         for _ in range(2):
             with pytest.raises(ld.LazyDataError, match=r"part-001\.jsonl"):
                 take(ld.connect(address, 4))
-        assert status_of(address)["lanes"] == {"leased": 0, "free": 1, "finished": 0}
+        assert status_of(address)["lanes"] == {"leased": 0, "free": 0, "finished": 0, "stopped": 1}
 
 
 def test_a_peer_gives_up_on_a_server_that_is_gone_or_has_another_run(tmp_path):

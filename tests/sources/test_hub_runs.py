@@ -7,6 +7,7 @@ import sys
 import threading
 
 from corpus import write_rows
+from launch import EXAMPLES
 from standin_hub import Fault, StandinHub
 
 FIRST_EXAMPLE = """
@@ -99,3 +100,10 @@ next(iter(loader))
             _, errors = process.communicate(timeout=20)
     assert process.returncode == -signal.SIGINT
     assert errors.rstrip().endswith("KeyboardInterrupt")
+
+
+def test_the_check_for_the_live_hub_passes_on_the_stand_in(tmp_path):
+    with StandinHub() as hub:
+        hub.add_repo("wikimedia/wikipedia", {"20231101.bn": write_rows(tmp_path, [200, 200], group=50)})
+        printed = hub.run(f"import runpy; runpy.run_path({str(EXAMPLES / 'check_hub.py')!r})")
+    assert printed.count("ok ") == 3

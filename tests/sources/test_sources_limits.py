@@ -6,10 +6,13 @@ import subprocess
 import sys
 
 import pyarrow as pa
+import pyarrow.json
 import pyarrow.parquet as pq
 import pytest
 
+from lazydata.errors import LazyDataError
 from lazydata.sources.formats.limits import MAX_NESTING, is_too_deep
+from lazydata.sources.source import make_source, read_in_order
 
 MB = 1 << 20
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the memory cap is Linux's RLIMIT_DATA")
@@ -27,10 +30,10 @@ is_too_deep(b"[" * 999), is_utf8(pa.array(["a"], pa.large_string()))
 gc.disable()  # A refused document's memory must not wait for the collector.
 cap = psutil.Process().memory_info().data + (int(sys.argv[1]) << 20)
 resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
-for path in sys.argv[2:]:
+for path in sys.argv[3:]:
     session = Session()
     try:
-        reader = make_source(path).open(session, None)
+        reader = make_source(path, on_error=sys.argv[2]).open(session, None)
         batches = (batch for block in range(len(reader.blocks(0))) for batch in reader.read(0, block, slice(0, None)))
         print(sum(batch.nbytes for batch in batches))
     except LazyDataError as error:
@@ -39,9 +42,10 @@ for path in sys.argv[2:]:
 """
 
 
-def capped(megabytes, paths, monkeypatch):
+def capped(megabytes, paths, monkeypatch, on_error="raise"):
     monkeypatch.setenv("ARROW_DEFAULT_MEMORY_POOL", "system")  # The others reserve address space by the gigabyte.
-    done = subprocess.run([sys.executable, "-c", CAPPED, str(megabytes), *paths], capture_output=True, text=True)
+    command = [sys.executable, "-c", CAPPED, str(megabytes), on_error, *paths]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return dict(zip((path.name for path in paths), done.stdout.splitlines(), strict=True))
 
@@ -89,3 +93,21 @@ def test_nesting_counts_brackets_outside_strings_only():
     assert is_too_deep(b'["\\\\", ' + nested(MAX_NESTING, 1) + b"]")
     assert is_too_deep(b'{"a":\n' * (MAX_NESTING + 1))
     assert not is_too_deep(b'{"a": [1]}\n' * 1000)
+
+
+def test_a_codec_that_runs_out_of_memory_is_neither_blamed_on_the_file_nor_skipped(tmp_path, monkeypatch):
+    text = b'{"text": "a"}\n'
+    # A zstd frame that declares a window of 128 MB, and has one raw block.
+    (path := tmp_path / "a.jsonl.zst").write_bytes(
+        b"\x28\xb5\x2f\xfd\0" + bytes([17 << 3]) + (len(text) << 3 | 1).to_bytes(3, "little") + text
+    )
+    assert int(capped(800, [path], monkeypatch, "skip")[path.name]) > 0
+    assert "memory ran out" in capped(64, [path], monkeypatch, "skip")[path.name]
+
+
+def test_rows_that_the_json_parser_leaves_out_are_noticed(tmp_path, monkeypatch):
+    (path := tmp_path / "a.jsonl").write_text('{"a": 1}\n\n{"a": 2}\n')
+    assert sum(map(len, read_in_order(make_source(path)))) == 2
+    monkeypatch.setattr(pyarrow.json, "read_json", lambda *given, read=pyarrow.json.read_json: read(*given)[1:])
+    with pytest.raises(LazyDataError, match="memory ran out"):
+        list(read_in_order(make_source(path, on_error="skip")))

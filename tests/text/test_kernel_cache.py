@@ -1,8 +1,11 @@
 """The cache of kernels, on a copy of the package."""
 
+import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import lazydata as ld
@@ -40,3 +43,12 @@ def test_kernels_run_where_no_cache_can_be_written(tmp_path):
     (home := tmp_path / "home").touch()
     result, log = checked(tmp_path, HOME=home, XDG_CACHE_HOME=home, LOCALAPPDATA=home)
     assert result == "True" and "set NUMBA_CACHE_DIR" in log
+
+
+def test_ranks_that_start_together_compile_once(tmp_path):
+    copied(tmp_path)
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda _: checked(tmp_path, NUMBA_DEBUG_CACHE=1)[0], range(4)))
+    saved = Counter(re.findall(r"data saved to (.*)", "\n".join(found)))
+    assert all(text.endswith("True") for text in found)
+    assert set(saved.values()) == {1} and not any(".2.nbc" in name for name in saved)

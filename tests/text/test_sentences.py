@@ -103,13 +103,14 @@ def test_choosing_bnlp_does_not_import_it():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.usefixtures("data")
+@pytest.mark.usefixtures("bnlp")
 def test_bnlp_splits_any_text():
     assert marked("ড. সেন XTEMPDOT এলেন। তুমি যাবে? না।", "bnlp") == "ড. সেন XTEMPDOT এলেন।| তুমি যাবে?| না।"
     for text in noise(300, seed=2):
         assert marked(text, "bnlp").replace("|", "") == text
 
 
+@pytest.mark.usefixtures("bnlp")
 def test_auto_is_at_least_as_good_as_bnlp_on_bengali(data):
     script = Path(__file__).parents[2] / "benchmarks" / "sentence_f1.py"
     scores = json.loads(subprocess.check_output([sys.executable, script, "--data", data, "--json"]))["results"]

@@ -10,6 +10,7 @@ import pytest
 import lazydata as ld
 from lazydata.compat.model_garden import QADataConfig, write_records
 from lazydata.sources.source import make_source
+from lazydata.text import sentences
 from toy import toy_tokenizer
 
 
@@ -67,3 +68,10 @@ def test_accelerate(monkeypatch):
     monkeypatch.setitem(sys.modules, "accelerate", None)
     with asks_for("lazydata[trainer]"):
         importlib.import_module("lazydata.integrations.trainer")
+
+
+def test_bnlp(monkeypatch):
+    monkeypatch.setitem(sys.modules, "bnlp", None)
+    sentences._bnlp.cache_clear()
+    with asks_for("bnlp_toolkit"):
+        sentences.bnlp_sentences("a")

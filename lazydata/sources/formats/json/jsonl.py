@@ -37,12 +37,18 @@ class JsonLinesFile(ByteBlockFile):
         super().__init__(handle, self._lines)
         self._schema = pa.schema([])
         missing = set(columns or ())
+        # Many lanes open a file, and a bad line should stop only those that read it.
+        self._faults_at_opening: list[tuple[str, str]] | None = None if handle.policy.on_error == "skip" else []
         for batch in self._parse(0, _SAMPLE_BYTES, read_ahead=False):
             self._schema = pa.schema(field for field in batch.schema if field.type != pa.null())
             missing -= set(self._schema.names)
             break
+        keys = self._keys_until(missing) if missing else []
+        if self._faults_at_opening and not (self._schema and missing <= set(keys)):
+            damaged(handle, *self._faults_at_opening[0])
         if missing:
-            require(columns, self._keys_until(missing) or list(missing))
+            require(columns, keys or list(missing))
+        self._faults_at_opening = None
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         return self._parse(block, self._handle.batch_bytes, read_ahead=True)
@@ -89,7 +95,10 @@ class JsonLinesFile(ByteBlockFile):
             yield from filter(len, _with_columns(table, self._columns).to_batches())
 
     def _bad_line(self, block: int, first_line: int, number: int, cause: str) -> None:
-        damaged(self._handle, self._lines.locate(block, first_line + number), cause)
+        if self._faults_at_opening is None:
+            damaged(self._handle, self._lines.locate(block, first_line + number), cause)
+        elif not self._faults_at_opening:
+            self._faults_at_opening.append((self._lines.locate(block, first_line + number), cause))
 
 
 def _has_only_utf8(table: pa.Table) -> bool:

@@ -1,0 +1,119 @@
+"""A lane with bad data, and a connection that dies without a word."""
+
+import json
+import socket
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+import pytest
+
+import lazydata as ld
+from corpus import ids, take, write_rows
+from lazydata.cli.service import status
+from servers import Served, in_process, rows_recipe, status_of
+from standin_hub import StandinHub
+
+
+def break_line(path, number):
+    lines = path.read_text().splitlines(keepends=True)
+    lines[number - 1] = "{".ljust(len(lines[number - 1]) - 1, "x") + "\n"
+    path.write_text("".join(lines))
+
+
+def test_new_peers_are_given_the_sound_lanes_and_status_names_the_line(tmp_path, capsys):
+    recipe = rows_recipe(tmp_path, [1000] * 4, first=1000, format="jsonl")
+    break_line(tmp_path / "rows" / "part-000.jsonl", 50)
+    with in_process(recipe, lanes=4, epochs=1) as address:
+        for _ in range(6):
+            with ld.connect(address, 4) as peer:
+                assert len(ids(take(peer, 30))) == 120
+        found = status_of(address)
+        status(address)
+    [fault] = found["faults"]
+    assert "part-000.jsonl, line 50" in fault["error"] and "on_error: skip" in fault["remedy"]
+    assert found["lanes"]["stopped"] == len(fault["lanes"]) == 1
+    assert "line 50" in (shown := capsys.readouterr().out) and "on_error: skip" in shown
+
+
+def test_the_remedy_finishes_the_epoch_over_the_same_ledger(tmp_path):
+    recipe, seen = rows_recipe(tmp_path, [100] * 4, first=1000, format="jsonl"), []
+    break_line(tmp_path / "rows" / "part-002.jsonl", 50)
+    with in_process(recipe, lanes=4, epochs=1) as address, pytest.raises(ld.LazyDataError, match="line 50"):
+        for batch in ld.connect(address, 4):
+            seen += ids([batch])
+    assert len(seen) >= 300
+    recipe.write_text(recipe.read_text().replace("path: rows", "path: rows, on_error: skip"))
+    with in_process(recipe, lanes=4, epochs=1) as address:
+        seen += ids(ld.connect(address, 4))
+    assert sorted(seen) == [id for id in range(1000, 1400) if id != 1249]
+
+
+def test_a_peer_that_reads_for_itself_reports_bad_data_and_moves_on(tmp_path):
+    write_rows(tmp_path / "rows", [1000] * 2, first=1000, format="jsonl")
+    break_line(tmp_path / "rows" / "part-000.jsonl", 50)
+    (recipe := tmp_path / "recipe.yaml").write_text("sources: {rows: {path: owner/rows}}")
+    script = """
+        import sys, lazydata as ld
+        from corpus import ids, take
+        with ld.connect(sys.argv[1], 4) as peer:
+            print(ids(take(peer, 50)))
+    """
+    with StandinHub() as hub:
+        hub.add_repo("owner/rows", tmp_path / "rows")
+        with Served(recipe, "--mode=recipe", "--lanes=2", "--epochs=1", env=hub.environment()) as server:
+            assert set(json.loads(hub.run(script, server.address))) >= set(range(2000, 2100))
+            [fault] = status_of(server.address)["faults"]
+    assert "line 50" in fault["error"]
+
+
+class Proxy:
+    """Forwards to a port. After `drop`, open connections stay open and carry nothing; so do new ones if `is_down`."""
+
+    def __init__(self, listener, port):
+        self.address, self.is_down = f"grpc://127.0.0.1:{listener.getsockname()[1]}", False
+        self.sockets, self._dropped = [], set()
+        threading.Thread(target=self._accept, args=(listener, port), daemon=True).start()
+
+    def drop(self):
+        self._dropped.update(self.sockets)
+
+    def _accept(self, listener, port):
+        with suppress(OSError):
+            while True:
+                ends = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
+                self.sockets += ends
+                for pair in ends, ends[::-1]:
+                    threading.Thread(target=self._forward, args=pair, daemon=True).start()
+
+    def _forward(self, source, sink):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                if not self.is_down and source not in self._dropped:
+                    sink.sendall(data)
+
+
+@contextmanager
+def proxied(address):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        proxy = Proxy(listener, int(address.rpartition(":")[2]))
+        try:
+            yield proxy
+        finally:
+            for each in listener, *proxy.sockets:
+                with suppress(OSError):
+                    each.shutdown(socket.SHUT_RDWR)
+                each.close()
+
+
+def test_a_peer_leaves_a_silent_connection_for_a_new_one_and_gives_up_if_all_are_silent(tmp_path):
+    with in_process(rows_recipe(tmp_path), lanes=1) as address, proxied(address) as proxy:
+        with ld.connect(proxy.address, 400, patience=5) as loader:
+            seen = ids(take(loader, 2))
+            proxy.drop()
+            assert seen + ids(take(loader, 98)) == [*range(400)] * 100
+            assert len(proxy.sockets) > 2
+            proxy.is_down, start = True, time.monotonic()
+            with pytest.raises(ld.LazyDataError, match="no answer"):
+                take(loader, 1000)
+        assert time.monotonic() - start < 60  # Without pings, the system notices after a quarter of an hour.
