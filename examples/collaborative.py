@@ -148,4 +148,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    torch.multiprocessing.set_start_method("fork")  # hivemind needs it, and Python 3.14 has another default.
     main()

@@ -34,7 +34,7 @@ class Read(Stage):
             lane.runtime.check()
             options = _deal_options(lane, epoch)
             if held:
-                chunks = held.read(lane, options, place[-1])
+                chunks = held.read(lane, options, len(held) if any(place[:2]) else place[2])
             else:
                 chunks = read_epoch(lane, reader, lane.order.deal(reader, options), epoch, *place)
             for chunk in chunks:

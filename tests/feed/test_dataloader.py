@@ -165,8 +165,10 @@ def test_a_copy_of_a_loader_has_its_own_position(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("ranks", [{}, {"rank": 1, "world_size": 2}, {"rank": 1, "world_size": 2, "tail": "uneven"}])
-def test_an_empty_stream_is_an_error_but_an_empty_share_is_not(tmp_path, workers, ranks):
+@pytest.mark.parametrize("tail", [None, "repeat", "uneven"])
+def test_an_empty_stream_is_an_error_but_an_empty_share_is_not(tmp_path, workers, tail):
+    ranks = {"rank": 1, "world_size": 2, "tail": tail} if tail else {}
+
     def batches(rows):
         loader = ld.source(write_rows(tmp_path / str(rows), [rows])).batches(4, epochs=1, **ranks)
         return take(DataLoader(loader, batch_size=None, num_workers=workers))

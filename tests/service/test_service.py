@@ -115,7 +115,7 @@ def test_a_silent_peer_is_fenced(tmp_path):
         with ld.connect(address, 4, wait=True, acknowledge="manual") as loader:
             assert ids(take(loader, 1)) == [4, 5, 6, 7]
             assert sleeper.report(12, ending="release") == {"lost": [0]}
-            assert sleeper.fetch(12) == {"outcome": "lost"}
+            assert sleeper.fetch(12) == {"outcome": "lost", "fault": None}
             sleeper.lease["fence"] += 1
             assert sleeper.report(8) == {"lost": [0]}
             status = status_of(address)

@@ -139,5 +139,5 @@ def test_leases_and_unacknowledged_items_are_limited(tmp_path, monkeypatch):
         assert [greedy.acquire()["outcome"] for _ in range(17)] == ["granted"] * 16 + ["limit"]
         other = RawPeer(address)
         other.acquire()
-        assert other.fetch(batches=2) == {"outcome": "more"}
+        assert other.fetch(batches=2) == {"outcome": "more", "fault": None}
         assert "acknowledge" in other.fetch(8)["error"]

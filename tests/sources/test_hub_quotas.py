@@ -148,7 +148,8 @@ def test_an_hf_path_goes_the_way_of_a_repos_name(hub, tmp_path):
     script = """
 root = "hf://datasets/org/years"
 paths = [f"{root}/2024/*/*.parquet", f"{root}@main/2025", f"{root}/2023/a/part-001.parquet", root, f"{root}/none"]
-found = [rows(path, token="secret") for path in paths] + [rows(paths[0], token=False)]
+refused = rows(paths[0], token=False)
+found = [rows(path, token="secret") for path in paths] + [refused]
 found.append(rows(paths[2], storage_options={"token": "secret"}))
 print(json.dumps([found, ld.source(paths[0], token="secret").batches(1).state_dict()["recipe"]]))
 """

@@ -62,7 +62,8 @@ def test_workers_make_no_api_calls_and_wait_out_a_rate_limit(tmp_path):
 
         loader = ld.source("some/rows").shuffle(20).batches(5, steps=32)
         urllib.request.urlopen(sys.argv[1]).read()
-        assert take(DataLoader(loader, None, num_workers=8)) == take(ld.source(sys.argv[2]).shuffle(20).batches(5), 32)
+        workers = DataLoader(loader, None, num_workers=8, multiprocessing_context="fork")
+        assert take(workers) == take(ld.source(sys.argv[2]).shuffle(20).batches(5), 32)
     """
     folder = write_rows(tmp_path / "rows", [100, 100])
     with StandinHub() as hub:

@@ -281,7 +281,7 @@ def test_nothing_goes_where_it_should_not(served):
         ("split", ["no split 'dev'", "['test', 'train']"]),
         ("revision", ["no revision 'v9'", "branch"]),
         ("script", ["loading script", "refs/convert/parquet"]),
-        ("old script", ["loading script", "leave revision= out"]),
+        ("old script", ["loading script", "leave out revision="]),
         ("partial", ["only the beginning", "en/partial-train"]),
         ("converted config", ["several configs", "['bn', 'en']"]),
         ("filtered", ["'filters'", "streaming=True"]),

@@ -77,7 +77,7 @@ def imported_names(path):
 
 def test_the_wheel_requires_what_it_imports(folder, distribution):
     imported = {name for path in (folder / "site").rglob("*.py") for name in imported_names(path)}
-    providers = packages_distributions()
+    providers = {"bnlp": ["bnlp_toolkit"], **packages_distributions()}  # It is not installed on every Python.
     choices = {
         module: {canonicalize_name(name) for name in providers.get(module, [module])}
         for module in imported - sys.stdlib_module_names - {"lazydata"}

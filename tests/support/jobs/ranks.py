@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 import lazydata as ld
 from corpus import ids, take
 
+torch.multiprocessing.set_start_method("fork")  # Any other would run this script again in each worker.
 folder = Path(sys.argv[1])
 rows, five, lopsided = (ld.source(folder / name) for name in ["rows", "five", "lopsided"])
 early = rows.shuffle(20).batches(5)
