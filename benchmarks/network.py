@@ -20,6 +20,7 @@ from standin_hub import Fault, StandinHub
 BATCH_SIZE = 32
 COLUMNS = {
     "tokenized_share": ("Rate, tokenized", ".0%"),
+    "tokenized_remote_rate": ("Remote items/s", ",.0f"),
     "rows_share": ("Rate, rows only", ".0%"),
     "rows_remote_rate": ("Remote rows/s", ",.0f"),
     "bytes_ratio": ("Bytes / needed", ".3f"),
@@ -142,12 +143,14 @@ def open_tokenized(library: str, what: str, *, tokenizer: Path) -> Any:
 
 
 def rate(batches: Iterable[Any], server: Any, seconds: float) -> tuple[float, int]:
-    """Items a second, after a start of a third of `seconds`; and the bytes sent before the first batch."""
+    """Items a second, after a start of a sixth of `seconds`; and the bytes sent before the first batch."""
     server.traffic()
     batches = iter(batches)
     next(batches)
     before_first = server.traffic()["bytes"]
-    for duration in seconds / 3, seconds:
+    for _ in range(8):  # One from each lane.
+        next(batches)
+    for duration in seconds / 6, seconds:
         start, count = time.perf_counter(), 0
         while (elapsed := time.perf_counter() - start) < duration:
             next(batches)
@@ -184,7 +187,7 @@ def run(meter: Meter, library: str, server: Any, root: Path, tokenizer: Path, se
 
 def main() -> None:
     parser = command_line(__doc__)
-    parser.add_argument("--seconds", type=float, default=6, help="how long a rate is measured")
+    parser.add_argument("--seconds", type=float, default=24, help="how long a rate is measured")
     parser.add_argument("--delay", type=float, default=0.1, help="seconds added to each request")
     parser.add_argument("--only", choices=["lazydata", "datasets"])
     options = parser.parse_args()

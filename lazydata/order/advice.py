@@ -21,7 +21,7 @@ def warn_of_poor_mixing(lane: Lane) -> None:
     )
 
 
-def check_fetching(lane: Lane, reader: Reader, parts: Iterable[Part]) -> None:
+def check_fetching(lane: Lane, reader: Reader, parts: Iterable[Part], *, is_held: bool = False) -> None:
     """Warn if several processes each fetch the whole of files that they share."""
     if lane.runtime.consumers == 1 or not reader.is_remote:
         return
@@ -32,9 +32,12 @@ def check_fetching(lane: Lane, reader: Reader, parts: Iterable[Part]) -> None:
             fetched += reader.file_sizes[part.file]
             used += reader.file_sizes[part.file] * part.row_count(rows) / rows
     if fetched > _NOTABLE_BYTES and (times := round(min(fetched / (used or 1), lane.runtime.consumers))) > 1:
-        lane.runtime.warn(
-            "fetching",
-            f"source '{lane.runtime.label(lane.path)}' is fetched up to {times} times over: its files are compressed "
-            "or have one row group, so each process downloads the whole of those that it shares with others. "
-            f"{_REMEDY.format(32 * lane.count)} With cache=, later epochs are read from disk.",
+        cause = (
+            "it is small, so each process holds all of it to shuffle it fully. With cache=, processes on one machine "
+            "share what was fetched."
+            if is_held
+            else "its files are compressed or have one row group, so each process downloads the whole of those that it "
+            f"shares with others. {_REMEDY.format(32 * lane.count)} With cache=, later epochs are read from disk."
         )
+        label = lane.runtime.label(lane.path)
+        lane.runtime.warn("fetching", f"source '{label}' is fetched up to {times} times over: {cause}")

@@ -73,7 +73,7 @@ def _load(lane: Lane, reader: Reader, limit: float) -> HeldRows | None:
     if sum(int(reader.extents(file).plain.sum()) for file in files) > limit:
         return None
     if len(files) < lane.count:
-        check_fetching(lane, reader, [Part(file, 0, step=lane.count) for file in files])
+        check_fetching(lane, reader, [Part(file, 0, step=lane.count) for file in files], is_held=True)
     reader.prefetch_blocks([(file, block) for file in files for block in range(len(reader.blocks(file)))], int(limit))
     in_order = CountDeal(reader, DealOptions(0, 1, 0, None, lane.share, lane.runtime.deals))
     chunks, sizes, total = [], [], 0

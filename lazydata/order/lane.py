@@ -77,7 +77,8 @@ class Runtime:
         try:
             yield
         except RowError as error:
-            kind = LazyDataError if isinstance(error.__cause__, MemoryError) else BadData
+            # Other causes, such as a lack of memory or of a package, may be this machine's alone.
+            kind = BadData if isinstance(error.__cause__, ValueError | None) else LazyDataError
             raise kind(f"{self.locate(items.origins[error.index])}: {error}") from error.__cause__
         except LazyDataError:
             raise
@@ -126,6 +127,8 @@ class Lane:
     """The largest shuffle window downstream; 0 if there is none."""
     share: float = 1.0
     """What the sources under `path` may take of the memory for mixing."""
+    start_others: Callable[[], None] = lambda: None
+    """Has the lanes of the same thread begin, while blocks that they share with this one are still in memory."""
     counts: Counter[str] = field(default_factory=Counter)
 
     @property

@@ -22,7 +22,8 @@ FILES_AHEAD = 12
 FEW_BLOCKS = 16  # A file with no more than this may be read sooner than the next footer arrives.
 CHUNK_BYTES = 1 << 20
 _STEP_BYTES = 8 << 20
-_ROUND_FETCH_BYTES = 32 << 20
+_SHARED_BYTES = 128 << 20  # Further rounds would soon push so much out of the cache.
+_ROUND_FETCH_BYTES, _WHOLE_ROUND_FETCH_BYTES = 32 << 20, 120 << 20
 
 _Place = tuple[int, int, int]
 
@@ -43,7 +44,9 @@ def read_epoch(
             parts, place = rounds[index], (epoch, pool, index)
             turn += len(parts)
             if len(parts) > 1:
-                reader.prefetch_blocks([(part.file, part.block) for part in parts], _ROUND_FETCH_BYTES)
+                are_read_whole = all(part.held >= part.plain for part in parts)
+                size = _WHOLE_ROUND_FETCH_BYTES if are_read_whole else _ROUND_FETCH_BYTES
+                reader.prefetch_blocks([(part.file, part.block) for part in parts], size)
             reach(turn - 1)
             for chunk in (_merged if len(parts) > 1 else _alone)(lane, reader, parts, place, taken):
                 reach(turn - 1)
@@ -54,6 +57,8 @@ def read_epoch(
                     warn_of_poor_mixing(lane)
                 yield chunk
             taken = 0
+            if sum(part.plain for part in parts if part.width < 1) > _SHARED_BYTES:
+                lane.start_others()
         first = 0
 
 

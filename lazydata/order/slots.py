@@ -10,6 +10,8 @@ from lazydata.order.chunk import Chunk, Cursor, CursorAt
 from lazydata.order.lane import Lane
 from lazydata.order.stage import Stage
 
+_MOST_STARTED_EARLY = 16  # Each may start the next from deep inside its own reading.
+
 
 class Consumer(NamedTuple):
     """A rank, or one worker of a rank. It takes the slots equal to `number` modulo `total`."""
@@ -144,6 +146,9 @@ class SlotBatcher:
         self._slot, self._taken = place.slot, place.taken % batch_size
         self.room = batch_size
 
+    def start(self) -> None:
+        self._batcher.fill(1)
+
     def batch(self, slot: int) -> Chunk | None:
         """The batch of `slot`, passing over those of other consumers before it. None once the lane is dry."""
         while True:
@@ -161,10 +166,19 @@ def slot_items(
 
     None comes once for each lane, at the slot where it runs dry.
     """
+    unstarted = [lane.index for lane in lanes[:_MOST_STARTED_EARLY]]
+
+    def start_others() -> None:
+        while unstarted:
+            batchers[unstarted.pop()][1].start()
+
+    lanes = [lane.asking(start_others=start_others) for lane in lanes]
     batchers = {lane.index: (lane, SlotBatcher(plan, lane, position, batch_size)) for lane in lanes}
     live = set(batchers)
     for slot in position.slots(live):
         lane, batcher = batchers[slot % len(position.places)]
+        if lane.index in unstarted:
+            unstarted.remove(lane.index)
         if (items := batcher.batch(slot)) is None:
             live.remove(lane.index)
         yield slot, lane, batcher.room, items

@@ -68,6 +68,7 @@ class Leases:
             lease = {"holder": holder, "account": account, "name": request.name, "batch_size": request.batch_size}
             record = self._save(record, fence=record.fence + 1, **lease)
             self._terms[record.lane] = self._new_term(record)
+            self._faults.pop(record.lane, None)
             cursor = json.loads(record.cursor)
             return Grant(
                 outcome="granted", lane=record.lane, fence=record.fence, offset=record.acknowledged, cursor=cursor
@@ -110,8 +111,9 @@ class Leases:
             self._faults[lane] = fault, self._clock() + self._stall_seconds
 
     def faults(self) -> dict[int, str]:
+        """Also those of lanes that may be tried again, until one has been."""
         with self._lock:
-            return self._current_faults()
+            return {lane: fault for lane, (fault, _) in self._faults.items()}
 
     def _current_faults(self) -> dict[int, str]:
         return {lane: fault for lane, (fault, until) in self._faults.items() if self._clock() < until}

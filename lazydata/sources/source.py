@@ -71,7 +71,8 @@ def make_source(
         hub_options = {"config": config}
     _refuse(hub_options, f"{shown(locations[0])}, which is not a Hub dataset (those are named 'owner/name')")
     if choice != FileChoice():
-        if len(locations) > 1 or is_http(locations[0]) or format_of(locations[0]):
+        is_file = is_http(locations[0]) or (format_of(locations[0]) and not os.path.isdir(locations[0]))
+        if len(locations) > 1 or is_file:
             raise LazyDataError("data_files= and data_dir= choose inside one repo or folder; name that as the source")
         folder = "/".join(filter(None, [locations[0].rstrip("/"), choice.folder]))
         locations = tuple(f"{folder}/{pattern}" for pattern in choice.patterns or ()) or (folder,)

@@ -19,6 +19,7 @@ from lazydata.order import in_memory, rounds
 from lazydata.order.deal import by_size
 from lazydata.order.deal.dividing import divide, even_hands
 from lazydata.order.deal.parts import DealOptions
+from lazydata.order.slots import SlotBatcher
 from lazydata.order.versions import ORDERS
 from lazydata.rows import BlockSizes, Extents
 from lazydata.sizes import item_bytes
@@ -307,3 +308,16 @@ def test_sizes_count_values_whatever_their_types():
         for start in range(3):
             expected = [48 + size(row) for row in islice(rows, start, None)]
             assert item_bytes(own[start:], own.schema.names).tolist() == expected
+
+
+def test_starting_lanes_together_changes_no_batch(tmp_path, monkeypatch):
+    def batches():
+        with ld.source(folder).shuffle(2000).batches(16, threads=1) as loader:
+            return take(loader, 200), loader.state_dict()
+
+    folder, started = write_rows(tmp_path, [20_000], group=100), []
+    monkeypatch.setattr("lazydata.order.in_memory._FILE_BYTES", 1 << 40)
+    expected, start = batches(), SlotBatcher.start
+    monkeypatch.setattr("lazydata.order.rounds._SHARED_BYTES", 0)
+    monkeypatch.setattr(SlotBatcher, "start", lambda self: started.append(start(self)))
+    assert batches() == expected and len(started) == 7

@@ -11,6 +11,7 @@ import pytest
 import lazydata as ld
 from corpus import ids, take, write_rows
 from lazydata.cli.service import status
+from lazydata.errors import BadData
 from servers import Served, in_process, rows_recipe, status_of
 from standin_hub import StandinHub
 
@@ -117,3 +118,25 @@ def test_a_peer_leaves_a_silent_connection_for_a_new_one_and_gives_up_if_all_are
             with pytest.raises(ld.LazyDataError, match="no answer"):
                 take(loader, 1000)
         assert time.monotonic() - start < 60  # Without pings, the system notices after a quarter of an hour.
+
+
+def test_status_names_the_line_until_the_lane_is_tried_again(tmp_path):
+    recipe = rows_recipe(tmp_path, [100], format="jsonl")
+    break_line(tmp_path / "rows" / "part-000.jsonl", 50)
+    with in_process(recipe, lanes=1, epochs=1, stall_seconds=3) as address:
+        with pytest.raises(ld.LazyDataError, match="line 50"):
+            list(ld.connect(address, 4))
+        time.sleep(3.1)
+        assert "line 50" in status_of(address)["faults"][0]["error"]
+
+
+def test_a_fault_of_one_machine_is_not_called_bad_data(tmp_path):
+    class Lacking(ld.Task):
+        columns = ("id",)
+
+        def build(self, rows, keys, counts):
+            raise ImportError("no such package here")
+
+    with pytest.raises(ld.LazyDataError, match="no such package") as caught:
+        take(ld.source(write_rows(tmp_path / "rows", [10])).build(Lacking()).batches(2), 1)
+    assert not isinstance(caught.value, BadData)

@@ -212,6 +212,7 @@ def test_ranks_that_each_fetch_a_whole_file_are_told_so(hub, tmp_path, recwarn, 
         take((stream.shuffle(10) if shuffle else stream).batches(4, rank=0, world_size=world_size, order=order), 2)
         return [str(warning.message) for warning in recwarn if "fetched" in str(warning.message)]
 
-    (message,) = warned(1, 8)
-    assert "up to 8 times over" in message and "split it into" in message
-    assert warned(1, 1) == warned(32, 8) == []
+    (message,), is_held = warned(1, 8), shuffle and order == 2
+    assert "up to 8 times over" in message and ("cache=" if is_held else "split it into") in message
+    assert warned(1, 1) == []
+    assert is_held or warned(32, 8) == []

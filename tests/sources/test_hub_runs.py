@@ -108,3 +108,19 @@ def test_the_check_for_the_live_hub_passes_on_the_stand_in(tmp_path):
         hub.add_repo("wikimedia/wikipedia", {"20231101.bn": write_rows(tmp_path, [200, 200], group=50)})
         printed = hub.run(f"import runpy; runpy.run_path({str(EXAMPLES / 'check_hub.py')!r})")
     assert printed.count("ok ") == 3
+
+
+def test_two_revisions_of_one_path_keep_their_own_bytes(tmp_path):
+    script = """
+        import sys, lazydata as ld
+        path = "hf://datasets/owner/rows/a.jsonl"
+        both = ld.mix({"new": ld.source(path), "old": ld.source(path, revision="refs/convert/parquet")})
+        print(sorted(batch["label"].item() for batch in both.batches(1, epochs=1)))
+    """
+    for label in "12":
+        (tmp_path / label).mkdir()
+        (tmp_path / label / "a.jsonl").write_text(f'{{"label": {label}}}\n')
+    with StandinHub() as hub:
+        hub.add_repo("owner/rows", tmp_path / "1")
+        hub.add_conversion("owner/rows", tmp_path / "2")
+        assert json.loads(hub.run(script)) == [1, 2]

@@ -36,7 +36,8 @@ def test_every_block_of_python_and_yaml_runs(tmp_path):
     (tmp_path / "squad" / "train.jsonl").write_text(json.dumps(question))
     with StandinHub() as hub:
         hub.add_repo("wikimedia/wikipedia", {"20231101.bn": documents, "20231101.en": documents})
-        hub.add_repo("HuggingFaceFW/fineweb-2", {"ben_Beng": documents})
+        bengali = {f"data/ben_Beng/train/{path.name}": path for path in documents.iterdir()}
+        hub.add_configs("HuggingFaceFW/fineweb-2", {"ben_Beng": ("data/ben_Beng/train/*", bengali)})
         hub.add_repo("rajpurkar/squad", tmp_path / "squad")
         script = f"import runpy; runpy.run_path({str(JOBS / 'docs_world.py')!r}, run_name='__main__')"
         printed = hub.run(script, tmp_path / "blocks.json")

@@ -49,7 +49,7 @@ class File:
     """Gives the credentials for the host of `location`."""
     stored: tuple[FileStore, str] | None = field(default=None, compare=False, repr=False)
     """For a file that is read through fsspec: its store, and its path there."""
-    resolver: str | None = field(default=None, compare=False, repr=False)
+    resolver: str | None = field(default=None, repr=False)
     """A URL that may redirect to a signed one with the bytes."""
 
     @property

@@ -54,6 +54,8 @@ class Session:
         self._bytes_used = 0
         self.parsing = threading.Semaphore(2)
         """Held while a footer is parsed, which takes many times its size for a moment."""
+        self.requesting = threading.Lock()
+        """Held while ranges are noted as requested, since lanes that share blocks want the same ones at once."""
         self.block_files = Cache(192 * MB)
         # Apart from what has been read, which would push out the bytes of a slow source before their turn.
         self.unread = Cache(fetch_budget)

@@ -109,6 +109,9 @@ class HubSplit:
             if "BuilderConfig" in text or text.startswith("Config name is missing"):
                 return {"configs": text[text.find("[") : text.find("]") + 1]}
             if self.choice != FileChoice() and re.search("Unable to find|data files?\\b", text):
+                # The client takes a file for missing if the Hub fails to answer.
+                if "Unable to find" in text and patterns and all(map(self._has_file, patterns)):
+                    raise ConnectionError from error
                 raise LazyDataError(f"{repo.name} has no data file there; check data_files= and data_dir=") from None
             raise
         if not config.data_files:  # With no Hub in reach, `datasets` falls back on a copy that it converted earlier.
@@ -131,6 +134,11 @@ class HubSplit:
         }
         rows_key = getattr(config, "field", None)
         return {"splits": splits, "options": {"field": str(rows_key)} if rows_key else {}}
+
+    def _has_file(self, name: str) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            return self.repo.info(posixpath.join(self.choice.folder or "", name))["type"] == "file"
+        return False
 
     def _narrowed(self, pattern: str) -> list[str]:
         """One for each folder that `pattern` matches, since fsspec would list all that is above its first wildcard."""

@@ -33,14 +33,20 @@ class Downloader:
 
     def fetch_ahead(self, ranges: Iterable[Range]) -> None:
         """Request in the background those of `ranges` that are not at hand, neighbours together."""
-        unread, fetched = self.session.unread, self.session.fetched
-        missing = [each for each in ranges if (self.file, each) not in unread and (self.file, each) not in fetched]
-        for request in _merged(missing, self._gap_between_blocks, self.session.request_bytes):
-            answer = Cache()
-            for start, stop in missing:
-                if request[0] <= start and stop <= request[1]:
-                    unread.put((self.file, (start, stop)), (request, answer), stop - start + KB)
-            self.session.read_ahead(partial(self._send, request, answer))
+        requests = []
+        with self.session.requesting:
+            missing = [each for each in ranges if not self.is_at_hand(each)]
+            for request in _merged(missing, self._gap_between_blocks, self.session.request_bytes):
+                requests.append(partial(self._send, request, answer := Cache()))
+                for start, stop in missing:
+                    if request[0] <= start and stop <= request[1]:
+                        self.session.unread.put((self.file, (start, stop)), (request, answer), stop - start + KB)
+        for send in requests:
+            self.session.read_ahead(send)
+
+    def is_at_hand(self, wanted: Range) -> bool:
+        """Or on its way."""
+        return (self.file, wanted) in self.session.unread or (self.file, wanted) in self.session.fetched
 
     def fetch(self, wanted: Range) -> bytes:
         def take() -> bytes:

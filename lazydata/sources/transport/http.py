@@ -175,7 +175,7 @@ class HttpClient:
         self._client.close()
 
     def _read(self, file: File, start: int, stop: int, *, may_renew: bool = True) -> bytes:
-        target = (_targets.get((file, file.resolver)) or self._renewed(file, None)) if file.resolver else None
+        target = (_targets.get(file) or self._renewed(file, None)) if file.resolver else None
         url = target.url if target else file.location
         headers = _credentials(file, url) | {"Range": f"bytes={start}-{stop - 1}"}
         try:
@@ -203,9 +203,9 @@ class HttpClient:
         """Of all the threads that have found `stale` or none, one resolves the file."""
 
         def resolve() -> _Target:
-            if (target := _targets.get((file, file.resolver))) in (None, stale):
+            if (target := _targets.get(file)) in (None, stale):
                 target = _Target(self._resolve(file), is_renewal=stale is not None)
-                _targets.put((file, file.resolver), target, KB + len(target.url))
+                _targets.put(file, target, KB + len(target.url))
             return target
 
         return self._resolving.load(file, resolve)

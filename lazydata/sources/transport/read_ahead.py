@@ -105,7 +105,9 @@ class ComingBlocks:
     def _upcoming(self) -> Iterator[Wanted]:
         while (self._divided or self._blocks) and len(self._ahead.pending) < _MOST_RANGES_AHEAD:
             if self._divided:
-                yield self._divided[0]
+                # What another lane has asked for takes none of this one's room, so together they look further ahead.
+                if not self._divided[0].downloader.is_at_hand(self._divided[0].range):
+                    yield self._divided[0]
                 self._divided.popleft()  # One that did not fit stays for the next burst.
             else:
                 block, turn = self._blocks.popleft()
