@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from lazydata.cli.meter import Meter
-from lazydata.cli.terminal import print_table
+from lazydata.terminal import print_table
 
 Figures = dict[str, Any]
 

@@ -11,6 +11,7 @@ from lazydata.errors import LazyDataError, RowError
 if TYPE_CHECKING:
     from lazydata.compat.sahajbert import make_lazy_wikioscar_dataset as make_lazy_wikioscar_dataset
     from lazydata.feed.loader import Loader as Loader
+    from lazydata.inspection.inspector import inspect as inspect
     from lazydata.order.state import merge_states as merge_states
     from lazydata.recipe import load as load
     from lazydata.scoring.choices import RankScorer as RankScorer
@@ -44,6 +45,7 @@ _HOMES = {
     "Stream": "stream",
     "Task": "tasks.task",
     "connect": "service.client",
+    "inspect": "inspection.inspector",
     "load": "recipe",
     "make_lazy_wikioscar_dataset": "compat.sahajbert",
     "merge_states": "order.state",

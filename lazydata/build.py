@@ -1,6 +1,8 @@
 """The stage that runs a task: where the order meets the tasks."""
 
+import inspect
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,16 +13,24 @@ from lazydata.order.chunk import KEPT, MEMBERS, Chunk, members_column
 from lazydata.order.cut import Cut
 from lazydata.order.lane import Lane
 from lazydata.order.mix import Turns
+from lazydata.order.rowwise.choices import Lengths
 from lazydata.order.shuffle import Shuffle
 from lazydata.order.stage import Stage
+from lazydata.order.take import Take
 from lazydata.order.transform import Made, Transform, require_columns
 from lazydata.tasks.task import Task
+from lazydata.tasks.tokenizing import TokenizingTask
+from lazydata.text.encoder import Encoder
+from lazydata.text.tokenizer import Tokenizer, is_tokenizer
+from lazydata.values.json_text import typed_rows
 
 
 @dataclass(frozen=True)
 class Build(Transform):
     task: Task
     keep: tuple[str, ...]
+    names_tokenizers: bool = True
+    """Whether its description has those that a user's own task holds. The first release left them out."""
 
     name = "build"
     is_built = True
@@ -31,11 +41,15 @@ class Build(Transform):
     def requires(self, columns: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(self.task.columns)
 
+    def input_lane(self, lane: Lane, name: str = "") -> Lane:
+        return super().input_lane(lane).asking(wants_documents=self.task._joins_documents)
+
     def apply(self, rows: Chunk, lane: Lane) -> Made:
         require_columns(rows, self.needs(None))
+        lane.count_by_source("built_rows", rows.sources)
         name = type(self.task).__name__
         try:
-            instances, parents = self.task._in_order(lane.order).build(rows.data, rows.keys, lane.counts)
+            instances, parents = self.task._in_order(lane.order).build(typed_rows(rows.data), rows.keys, lane.counts)
         except RowError:
             raise
         except LazyDataError as error:
@@ -54,7 +68,27 @@ class Build(Transform):
         return Made(instances, parents)
 
     def describe(self) -> dict[str, Any]:
-        return self.task.describe()
+        return self.task.describe() | (self._tokenizers if self.names_tokenizers else {})
+
+    def as_first_released(self) -> "Build":
+        return replace(self, names_tokenizers=False)
+
+    @cached_property
+    def _tokenizers(self) -> dict[str, str]:
+        held = {**vars(type(self.task)), **vars(self.task)}
+        if isinstance(self.task, TokenizingTask):
+            held.pop("_encoder", None)
+        found = {name: _tokenizer_in(value) for name, value in held.items()}
+        return {f"tokenizer in {name}": own.fingerprint for name, own in found.items() if own}
+
+
+def _tokenizer_in(value: Any) -> Tokenizer | None:
+    """A tokenizer or encoder may also be held as one of its methods."""
+    owner = value.func if isinstance(value, partial) else value
+    owner = owner.__self__ if inspect.ismethod(owner) else owner
+    if isinstance(owner, Encoder):
+        return owner.tokenizer
+    return Tokenizer(owner) if is_tokenizer(owner) else None
 
 
 @dataclass(frozen=True)
@@ -85,6 +119,13 @@ def built(rows: Stage, task: Task, keep: tuple[str, ...]) -> Stage:
     if task._cut_length:
         return Cut(instances, task._cut_length)
     return Pack(instances, task) if task._pack_group else instances
+
+
+def within_lengths(plan: Stage, least: int, most: int | None) -> Stage:
+    """Instances are measured as their task makes them, before they are packed."""
+    if isinstance(plan, Build | Take):
+        return Lengths(plan, least, most)
+    return plan.with_inputs({name: within_lengths(own, least, most) for name, own in plan.inputs().items()})
 
 
 def tasks_of(plan: Stage) -> list[Task]:

@@ -1,11 +1,12 @@
-"""Writes one epoch of a stream to disk: its text as a token store, or its instances as Parquet or TFRecord."""
+"""Writes one epoch of a stream to disk: its rows, its text as a token store, or its instances."""
 
+import json
 import os
 import tempfile
 import uuid
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,8 @@ from numpy.typing import NDArray
 from lazydata.buffers import list_array, ragged
 from lazydata.build import tasks_of
 from lazydata.errors import LazyDataError
-from lazydata.job import Job
-from lazydata.order.chunk import common_schema, conformed
+from lazydata.feed.items import one_epoch
 from lazydata.order.lane import counts_under
-from lazydata.order.slots import ALONE
 from lazydata.rng import Keys
 from lazydata.sources.base.files import is_url, shown
 from lazydata.sources.base.names import COMPRESSIONS, IDS_ENDING, format_of
@@ -36,10 +35,13 @@ from lazydata.tasks.token_columns import count_rows
 from lazydata.text.chinese import SUFFIX_CHARACTERS, Words, word_finder
 from lazydata.text.encoder import Encoder
 from lazydata.text.vocabulary import Vocabulary
+from lazydata.values.json_text import dicts_of
+from lazydata.values.schemas import common_schema, conformed
 
-__all__ = ["Exported", "TokenStore", "export_instances", "export_tokens", "write_tfrecord"]
+__all__ = ["Exported", "TokenStore", "export_instances", "export_rows", "export_tokens", "write_tfrecord"]
 
 _FILE_NAMES = {"tokens": "tokens" + IDS_ENDING, "parquet": "instances.parquet", "tfrecord": "instances.tfrecord"}
+_FILE_NAMES |= {"jsonl": "rows.jsonl"}
 _NPY_HEADER_BYTES = 128  # NumPy pads the header of a flat array to this, whatever its length.
 _ROW_GROUP_BYTES = 16 * MB
 
@@ -76,15 +78,13 @@ def export_tokens(
     done = Exported(_target(out, "tokens"))
     with _publishing(Path(index_of(str(done.path))), done.path) as (index, ids):
         task = _StoredIds(tokenizer, text, words)
-        task.prepare()
-        job = Job(rows.build(task)._plan, 1, epochs=1, lanes=1)
         with (
-            closing(job.open(job.start(ALONE))) as runtime,
+            one_epoch(rows.build(task)._plan) as (runtime, chunks),
             ids.open("wb") as flat,
             tempfile.TemporaryFile(dir=ids.parent) as lens,
         ):
             flat.seek(_NPY_HEADER_BYTES)
-            for chunk in job.plan.read(runtime.lane(0), None):
+            for chunk in chunks:
                 values, bounds = ragged(chunk.data[COLUMN])
                 flat.write(values.astype(task.dtype).data)
                 lens.write(np.diff(bounds).astype(np.int32).data)
@@ -136,6 +136,33 @@ def export_instances(
     return done
 
 
+def export_rows(rows: Stream, out: str | os.PathLike[str], *, progress: Progress | None = None) -> Exported:
+    """Write the rows of `iter(rows)` to the file `out`: Parquet, or JSON Lines that may be compressed, by its name."""
+    if not isinstance(rows, Stream) or tasks_of(rows._plan):
+        raise LazyDataError("export_rows needs a stream of rows; leave out .build, or call export_instances")
+    if (format := format_of(os.fspath(out))) not in ("parquet", "jsonl"):
+        raise LazyDataError(f"{shown(os.fspath(out))} tells no format; name a file such as rows.parquet or rows.jsonl")
+    done = Exported(_target(out, format))
+
+    def batches() -> Generator[pa.RecordBatch, None, None]:
+        with one_epoch(rows._plan) as (runtime, chunks):
+            for chunk in chunks:
+                yield chunk.data
+                done.rows += len(chunk)
+                if progress:
+                    progress(done)
+            done.dropped = counts_under("dropped.", +runtime.counts())
+        if not done.rows:
+            raise LazyDataError(f"there is nothing to export (dropped: {done.dropped}); check any filter")
+
+    with _publishing(done.path) as (partial,), closing(batches()) as made:
+        if format == "parquet":
+            _write_parquet(partial, made, _ROW_GROUP_BYTES // 8)  # Small row groups shuffle well.
+        else:
+            _write_json_lines(partial, made)
+    return done
+
+
 class _StoredIds(Task):
     """Text to the rows of a store. As a task, its faults name their source, file and row."""
 
@@ -179,7 +206,7 @@ def _target(out: str | os.PathLike[str], format: str) -> Path:
     if named is None:
         return path / _FILE_NAMES[format]
     suffix = path.suffix.lower()
-    if named != format or (suffix in COMPRESSIONS and (format == "parquet" or suffix in (".zlib", ".xz"))):
+    if named != format or (suffix in COMPRESSIONS and (format == "parquet" or suffix in (".zlib", ".xz", ".zip"))):
         raise LazyDataError(
             f"{shown(str(path))} is no name for {format}; name a folder, or a file such as {_FILE_NAMES[format]}"
         )
@@ -231,27 +258,48 @@ def _column(values: Any, count: int) -> pa.Array:
     return pa.array(array) if array.ndim == 1 else list_array(array.ravel(), np.arange(count + 1) * array.shape[1])
 
 
-def _write_parquet(path: Path, batches: Iterable[pa.RecordBatch]) -> None:
-    groups = _row_groups(batches)
-    group = next(groups)
-    schema = common_schema([batch.schema for batch in group])
-    with pq.ParquetWriter(path, schema, compression="zstd", write_page_checksum=True) as writer:
-        while group:
-            widened = common_schema([schema, *(batch.schema for batch in group)])
-            if changed := [column.name for column in widened if column not in schema]:
-                raise LazyDataError(
-                    f"the columns {changed} appear or change their type late in the stream, which one Parquet file "
-                    "cannot hold; fill their nulls, export each task by itself, or export to tfrecord"
+def _write_json_lines(path: Path, batches: Iterable[pa.RecordBatch]) -> None:
+    def as_text(value: Any) -> str:
+        if isinstance(value, bytes):
+            raise LazyDataError("JSON cannot hold bytes; remove that column, or export to Parquet")
+        return value.isoformat() if hasattr(value, "isoformat") else str(value)
+
+    encode = json.JSONEncoder(ensure_ascii=False, default=as_text).encode
+    with pa.output_stream(str(path), COMPRESSIONS.get(path.suffix.lower())) as file:
+        for batch in batches:
+            file.write("".join(f"{encode(row)}\n" for row in dicts_of(batch)).encode())
+
+
+def _write_parquet(path: Path, batches: Iterable[pa.RecordBatch], group_bytes: int = _ROW_GROUP_BYTES) -> None:
+    """A file has one schema. If a later row needs a wider one, what was written is written again with that."""
+    with ExitStack() as stack:
+        writer = None
+        for group in filter(None, _row_groups(batches, group_bytes)):
+            schema = common_schema(group, writer and writer.schema)
+            if writer is None or schema != writer.schema:
+                stack.close()
+                earlier = stack.enter_context(tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-"))
+                before = writer and path.rename(Path(earlier, path.name))
+                writer = stack.enter_context(
+                    pq.ParquetWriter(path, schema, compression="zstd", write_page_checksum=True)
                 )
-            writer.write_table(pa.Table.from_batches([conformed(batch, schema) for batch in group]))
-            group = next(groups, [])
+                if before:
+                    with pq.ParquetFile(before, arrow_extensions_enabled=True) as file:
+                        for number in range(file.num_row_groups):
+                            _write_group(writer, file.read_row_group(number).to_batches())
+                    before.unlink()
+            _write_group(writer, group)
 
 
-def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
+def _write_group(writer: pq.ParquetWriter, batches: list[pa.RecordBatch]) -> None:
+    writer.write_table(pa.Table.from_batches([conformed(batch, writer.schema) for batch in batches]))
+
+
+def _row_groups(batches: Iterable[pa.RecordBatch], group_bytes: int) -> Iterator[list[pa.RecordBatch]]:
     group, size = [], 0
     for batch in batches:
         group.append(batch)
-        if (size := size + batch.nbytes) >= _ROW_GROUP_BYTES:
+        if (size := size + batch.nbytes) >= group_bytes:
             yield group
             group, size = [], 0
     yield group

@@ -1,6 +1,6 @@
 """A plan together with the loader's options: everything that is the same on all ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from lazydata.build import shuffled, tasks_of
-from lazydata.errors import LazyDataError, whole_number
+from lazydata.errors import LazyDataError, switch, whole_number
 from lazydata.order.gather import Gatherer
 from lazydata.order.lane import Runtime
 from lazydata.order.read import sources_of
 from lazydata.order.shuffle import Shuffle
 from lazydata.order.slots import ALONE, Consumer, Position
 from lazydata.order.stage import Stage
-from lazydata.order.state import fingerprint_of
+from lazydata.order.state import as_stored, fingerprint_of
 from lazydata.order.versions import NEWEST_ORDER, ORDERS, is_known
 from lazydata.rng import derive
 from lazydata.rows import BlockSizes
@@ -40,6 +40,7 @@ class Job:
     peer: str | None = None
     threads: int | None = None
     device: Any = None
+    drop_last: bool = False
     order: int = NEWEST_ORDER
     """That of a new run. A stored position has its own."""
 
@@ -51,6 +52,7 @@ class Job:
             raise LazyDataError("epochs and steps both say where the stream ends; pass only one of them")
         if job.tail not in (None, "uneven", "repeat"):
             raise LazyDataError(f"tail={job.tail!r} is not known; use 'uneven' or 'repeat'")
+        switch("drop_last", job.drop_last)
         if not is_known(job.order):
             raise LazyDataError(f"order={job.order!r} is not known; pass one of {list(ORDERS)}, or leave it out")
         if job.peer is not None and not (isinstance(job.peer, str) and job.peer):
@@ -73,6 +75,11 @@ class Job:
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
         return fingerprint_of(self.plan, seed=self.seed, epochs=self.epochs, peer=self.peer)
+
+    def as_stored(self, fingerprint: Mapping[str, Any], order: int) -> "Job":
+        """The job for a stored run, which may have begun with the first release."""
+        plan = as_stored(self.plan, fingerprint) if order == 1 else self.plan
+        return self if plan is self.plan else replace(self, plan=plan)
 
     @property
     def labels(self) -> dict[str, str]:
@@ -119,6 +126,7 @@ class Job:
             consumers=position.consumer.total,
             key=derive(key, "repeat") if repeating else key,
             epochs=None if repeating else self.epochs,
+            drop_last=self.drop_last,
             tracer=tracer,
         )
 

@@ -13,7 +13,12 @@ from lazydata.order.stage import Stage
 Weights = Mapping[str, float]
 
 
-def mixed(plans: dict[str, Stage], weights: Weights | None, by: str, schedule: Mapping[int, Weights] | None) -> Stage:
+def mixed(
+    plans: dict[str, Stage], weights: Weights | None, by: str, schedule: Mapping[int, Weights] | None, until: str
+) -> Stage:
+    if until not in ("all", "first"):
+        raise LazyDataError(f"until={until!r} is not known; use 'all' or 'first'")
+    options = {"by_tokens": by == "tokens", "ends_with_first": until == "first"}
     if by not in ("items", "tokens"):
         raise LazyDataError(f"by={by!r} is not known; use 'items' or 'tokens'")
     if not isinstance(schedule, Mapping | None):
@@ -34,14 +39,14 @@ def mixed(plans: dict[str, Stage], weights: Weights | None, by: str, schedule: M
 
     def shared(group: list[str]) -> Mix:
         own = {start: tuple(phase[name] for name in group) for start, phase in shares.items()}
-        return Mix({name: plans[name] for name in group}, own, of_rows=None in kinds, by_tokens=by == "tokens")
+        return Mix({name: plans[name] for name in group}, own, of_rows=None in kinds, **options)
 
     groups = list(kinds.values())
     if len(groups) == 1 and not isinstance(plans[groups[0][0]], Turns):
         return shared(groups[0])
     turns = {"+".join(group): shared(group) if len(group) > 1 else plans[group[0]] for group in groups}
     totals = {start: tuple(math.fsum(phase[n] for n in group) for group in groups) for start, phase in shares.items()}
-    return Turns(turns, totals, by_tokens=by == "tokens")
+    return Turns(turns, totals, **options)
 
 
 def _shares(weights: Weights, names: list[str]) -> dict[str, float]:

@@ -7,6 +7,10 @@ import yaml
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
 
+class Unquoted(str):
+    """Text without quotes, which may stand for a number or a truth value."""
+
+
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [(tag, pattern) for tag, pattern in resolvers if tag in _KEPT_TAGS]
@@ -22,6 +26,9 @@ class _Loader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
         return node
+
+
+_Loader.add_constructor("tag:yaml.org,2002:str", lambda _, node: node.value if node.style else Unquoted(node.value))
 
 
 def read_yaml(file: IO[bytes]) -> Any:

@@ -3,17 +3,19 @@
 import difflib
 import glob
 import inspect
+import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 import yaml
 
-from lazydata.errors import LazyDataError
-from lazydata.plain_yaml import read_yaml
+from lazydata.errors import LazyDataError, switch
+from lazydata.plain_yaml import Unquoted, read_yaml
 from lazydata.sources.catalog.choice import FileChoice
 from lazydata.sources.catalog.hub import HubSplit
 from lazydata.sources.catalog.hub_repo import HubRepo
@@ -54,17 +56,35 @@ class _Task(_Open):
     name: str
     tokenizer: str
     keep: list[str] = []
+    min_tokens: int = 0
+    max_tokens: int | None = None
+
+
+class _Holdout(_Strict):
+    fraction: float
+    key: str
+    seed: int | None = None
+
+
+def _with_numbers(value: Any) -> Any:
+    """In conditions, what JSON would take for a number or truth value is one, unless it stands in quotes."""
+    if isinstance(value, Unquoted):
+        is_value = re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[-+]?[0-9]+)?|true|false", value, re.IGNORECASE)
+        return json.loads(value.lower()) if is_value else str(value)
+    return list(map(_with_numbers, value)) if isinstance(value, list) else value
 
 
 class _Source(_Open):
     path: str | list[str]
     config: str | None = None
-    split: str = "train"
+    split: str | None = None
     columns: list[str] | dict[str, str] | None = None
     format: str | None = None
     revision: str | None = None
     data_files: str | list[str] | dict[str, str | list[str]] | None = None
     data_dir: str | None = None
+    where: Annotated[list[Any] | None, pydantic.BeforeValidator(_with_numbers)] = None
+    holdout: _Holdout | None = None
     on_error: str | None = None
     max_errors: int | None = None
     patience: float | None = None
@@ -81,23 +101,28 @@ class _Mix(_Strict):
     temperature: float = 1.0
     cap: int | None = None
     schedule: dict[int, dict[str, float]] | None = None
+    until: str = "all"
 
 
 class _Recipe(_Strict):
     version: int = pydantic.Field(1, ge=1, le=1)
     sources: dict[str, _Source] = pydantic.Field(min_length=1)
+    holdout: _Holdout | None = None
     mix: _Mix = _Mix()
     task: _Task | None = None
     shuffle: pydantic.PositiveInt | None = None
     shuffle_bytes: pydantic.PositiveInt | None = None
 
 
-def load(path: str | os.PathLike[str]) -> Stream:
-    """The stream that the YAML recipe at `path` describes. Relative paths in it start at the recipe's folder."""
+def load(path: str | os.PathLike[str], *, held_out: bool = False) -> Stream:
+    """The stream that the YAML recipe at `path` describes. Relative paths in it start at the recipe's folder.
+
+    With `held_out`, it has the rows that the recipe's `holdout` keeps out of training. An epoch gives all of them.
+    """
     if not isinstance(path, str | os.PathLike):
         raise LazyDataError(f"ld.load needs the path of a YAML file, not {path!r:.80}")
     with _naming(f"the recipe {path}"):
-        return _stream(_read(path), Path(path).absolute().parent)
+        return _stream(_read(path), Path(path).absolute().parent, held_out=switch("held_out", held_out))
 
 
 def portable(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -109,8 +134,8 @@ def portable(path: str | os.PathLike[str]) -> dict[str, Any]:
         _require_hub(recipe, Path(path).parent)
         for entry in recipe.sources.values():
             repo = HubRepo(str(entry.path), entry.revision, None)
-            choice = FileChoice.checked(entry.data_files, entry.data_dir, entry.split)
-            entry.revision = HubSplit(repo, entry.config, entry.split, choice).commit()
+            choice = FileChoice.checked(entry.data_files, entry.data_dir, split := entry.split or "train")
+            entry.revision = HubSplit(repo, entry.config, split, choice).commit()
         return recipe.model_dump(mode="json", exclude_unset=True)
 
 
@@ -155,7 +180,7 @@ def _require_hub(recipe: _Recipe, folder: Path) -> None:
             )
 
 
-def _stream(recipe: _Recipe, folder: Path) -> Stream:
+def _stream(recipe: _Recipe, folder: Path, *, held_out: bool = False) -> Stream:
     tasks: dict[str, Task] = {}
 
     def built(rows: Stream, entry: _Task | None) -> Stream:
@@ -163,13 +188,25 @@ def _stream(recipe: _Recipe, folder: Path) -> Stream:
             return rows
         if (key := repr(entry)) not in tasks:  # Sources with equal tasks share one tokenizer and word table.
             tasks[key] = _task(entry, folder)
-        return rows.build(tasks[key], keep=entry.keep)
+        stream, lengths = (
+            rows.build(tasks[key], keep=entry.keep),
+            entry.model_dump(include={"min_tokens", "max_tokens"}),
+        )
+        return stream.filter_length(**lengths) if entry.min_tokens or entry.max_tokens is not None else stream
 
     streams = {name: _source(entry, folder) for name, entry in recipe.sources.items()}
+    weights, holdouts = _weights(recipe, streams), {}
+    for name, entry in recipe.sources.items():
+        if own := entry.holdout or recipe.holdout:
+            holdouts[name] = streams[name].holdout(own.fraction, key=own.key, seed=own.seed)[held_out]
+    if held_out and not holdouts:
+        raise LazyDataError("it holds nothing out; add a line such as 'holdout: {fraction: 0.01, key: text}'")
+    streams = holdouts if held_out else streams | holdouts
     apart = recipe.mix.by == "tokens" or any(entry.task for entry in recipe.sources.values())
     if apart:
         streams = {name: built(rows, recipe.sources[name].task or recipe.task) for name, rows in streams.items()}
-    stream = mix(streams, weights=_weights(recipe, streams), by=recipe.mix.by, schedule=recipe.mix.schedule)
+    options = {"weights": weights, "schedule": recipe.mix.schedule, "until": recipe.mix.until}
+    stream = mix(streams, by=recipe.mix.by, **{} if held_out else options)  # type: ignore[arg-type]
     stream = stream if apart else built(stream, recipe.task)
     if recipe.shuffle is None and recipe.shuffle_bytes:
         raise LazyDataError("shuffle_bytes limits the windows of a shuffle; add one, as in 'shuffle: 10000'")
@@ -189,7 +226,7 @@ def _weights(recipe: _Recipe, streams: dict[str, Stream]) -> dict[str, float] | 
 
 def _source(entry: _Source, folder: Path) -> Stream:
     what = _place(entry.path, folder) if isinstance(entry.path, str) else [_place(p, folder) for p in entry.path]
-    options = entry.model_dump(exclude={"path", "weight", "dataset", "task"}, exclude_none=True)
+    options = entry.model_dump(exclude={"path", "weight", "dataset", "task", "holdout"}, exclude_none=True)
     if entry.cache is not None:
         options["cache"] = folder / os.path.expanduser(entry.cache)
     known = {name: form.open for form in FORMATS.values() for name in form.options}

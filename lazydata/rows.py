@@ -93,6 +93,17 @@ class Source(Protocol):
     def name(self) -> str:
         """A short name for messages and stats, free of credentials."""
 
+    @property
+    def may_skip(self) -> bool:
+        """Whether damage is left out, so that there may be fewer rows than `count` says."""
+
+    @property
+    def splits_lines(self) -> bool:
+        """Whether plain text gives a row for each line, only because no unit was named."""
+
+    def as_first_released(self) -> "Source":
+        """With the files and options that the first release chose for it."""
+
     def pin(self) -> None:
         """Resolve a Hub repo to a commit and its files now, so that worker processes need no API call."""
 

@@ -1,24 +1,37 @@
-"""The chain of verbs that describes a plan. Nothing is opened or read here."""
+"""The chain of verbs that describes a plan. Only those that look at the data open or read anything."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import islice
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from lazydata.build import built, shuffled, tasks_of
+from lazydata.build import built, shuffled, tasks_of, within_lengths
 from lazydata.errors import LazyDataError, whole_number
+from lazydata.feed.items import count_items, plain_items
 from lazydata.job import Job
 from lazydata.mixing import Weights, mixed, tempered
 from lazydata.order.mix import Turns
 from lazydata.order.read import Read, sources_of
-from lazydata.order.rowwise import Filter, Holdout, Map
+from lazydata.order.rowwise.choices import HIDDEN, Holdout, Where
+from lazydata.order.rowwise.functions import Filter, Map
+from lazydata.order.rowwise.renaming import Rename
 from lazydata.order.stage import Stage
+from lazydata.order.take import Take
 from lazydata.order.versions import NEWEST_ORDER
-from lazydata.reprs import expression
+from lazydata.reprs import expression, html_view
+from lazydata.sources.catalog.splits import DEFAULT_SPLIT
+from lazydata.sources.formats.columns import Columns
 from lazydata.sources.source import make_source
 from lazydata.tasks.task import Task
+from lazydata.values.conditions import Conditions
 
 if TYPE_CHECKING:
     from lazydata.feed.loader import Loader
+
+_USUAL_SEEDS = {1, 7, 13, 42, 43, 123, 1234, 1337, 3407, 12345, *range(2020, 2031)}
+_ROWS_FOR_NAMES = 100
 
 
 class Stream:
@@ -30,29 +43,77 @@ class Stream:
     def __repr__(self) -> str:
         return f"<Stream {expression(self._plan)}>"
 
-    def filter(self, fn: Callable[[Any], Any], *, batched: bool = False) -> "Stream":
+    def _repr_html_(self) -> str:
+        return html_view(expression(self._plan), self.head())
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """One epoch of rows, or of instances as a model gets them, as dicts of plain values. Every rank gets all."""
+        return plain_items(self._plan)
+
+    def head(self, n: int = 5) -> list[dict[str, Any]]:
+        """The first `n` items of `iter(stream)`."""
+        with closing(plain_items(self._plan)) as items:
+            return list(islice(items, whole_number("n", n, 0)))
+
+    def count(self) -> int:
+        """The exact number of items of `iter(stream)`. Where metadata does not tell, it reads, and shows progress."""
+        return count_items(self._plan)
+
+    @property
+    def column_names(self) -> list[str]:
+        """Those of the first items."""
+        return list({name: None for item in self.head(_ROWS_FOR_NAMES) for name in item})
+
+    def take(self, n: int) -> "Stream":
+        """A stream of the items of `head(n)`: the same ones in every epoch, for any seed and on any number of ranks."""
+        if isinstance(self._plan, Turns):
+            raise LazyDataError(".take does not work on tasks that take turns; call it on each stream of the mix")
+        return Stream(Take(self._plan, whole_number("n", n)))
+
+    def rename_columns(self, names: Mapping[str, str]) -> "Stream":
+        """Give columns new names, as in `{"content": "text"}`. The others stay."""
+        if not (isinstance(names, Mapping) and all(isinstance(name, str) for pair in names.items() for name in pair)):
+            raise LazyDataError(f"{names!r:.80} is not usable; pass old and new names, as in {{'content': 'text'}}")
+        return Stream(Rename(self._rows("rename_columns"), dict(names)))
+
+    def remove_columns(self, names: str | Sequence[str]) -> "Stream":
+        """Leave columns out."""
+        return Stream(Rename(self._rows("remove_columns"), dict.fromkeys(Columns.parse(names).stored or ())))
+
+    def filter(self, fn: Callable[[Any], Any], *, batched: bool | Literal["dict"] = False) -> "Stream":
         """Keep the rows for which `fn` is true. `fn` must be pure: it runs on several threads, and again on resume.
 
-        It gets a dict. With `batched=True` it gets an Arrow batch and returns one boolean per row.
+        It gets a dict. With `batched=True` it gets an Arrow batch, and with `batched="dict"` a dict of lists, and
+        returns one boolean per row.
         """
-        return Stream(Filter(self._rows("filter"), _function("filter", fn), batched))
+        return Stream(Filter(self._rows("filter"), _function("filter", fn, batched), batched))
 
-    def map(self, fn: Callable[[Any], Any], *, batched: bool = False) -> "Stream":
+    def map(self, fn: Callable[[Any], Any], *, batched: bool | Literal["dict"] = False) -> "Stream":
         """Update each row with the dict that the pure function `fn` returns for it.
 
-        With `batched=True`, `fn` gets an Arrow batch. It returns a dict of columns, which updates the batch, or an
-        Arrow batch of any length, which replaces it.
+        With `batched=True`, `fn` gets an Arrow batch, and with `batched="dict"` a dict of lists. It returns a dict of
+        columns, which updates the batch, or an Arrow batch of any length, which replaces it.
         """
-        return Stream(Map(self._rows("map"), _function("map", fn), batched))
+        return Stream(Map(self._rows("map"), _function("map", fn, batched), batched))
 
-    def holdout(self, fraction: float, *, key: str) -> tuple["Stream", "Stream"]:
-        """Split into `(train, held_out)` by a hash of the column `key`. No seed, order or release changes the split."""
+    def holdout(self, fraction: float, *, key: str, seed: int | None = None) -> tuple["Stream", "Stream"]:
+        """Split into `(train, held_out)` by a hash of the column `key`. No loader's seed or release changes the split.
+
+        Each `seed` gives a split that is independent of the others, and of the one without.
+        """
         if not isinstance(fraction, Real) or not 0 < float(fraction) < 1:
             raise LazyDataError(f"fraction={fraction!r} is not usable; pass the share to hold out, between 0 and 1")
         if not isinstance(key, str):
             raise LazyDataError(f"key={key!r} is not usable; pass the name of one column")
-        rows = self._rows("holdout")
-        return Stream(Holdout(rows, float(fraction), key, False)), Stream(Holdout(rows, float(fraction), key, True))
+        rows, seed = self._rows("holdout"), None if seed is None else whole_number("seed", seed, -(2**63))
+        if any(isinstance(stage, Holdout) and (stage.key, stage.seed) == (key, seed) for _, stage in rows.walk()):
+            warnings.warn(
+                f"these rows were split by the same hash of {key!r} already, so this split will not have its fraction, "
+                f"and one side may be empty; pass seed={(seed or 0) + 1}",
+                stacklevel=2,
+            )
+        train, held_out = (Stream(Holdout(rows, float(fraction), key, side, seed)) for side in (False, True))
+        return train, held_out
 
     def build(self, task: Task, *, keep: Sequence[str] = ()) -> "Stream":
         """Turn rows into the task's instances. The row columns in `keep` are copied onto each instance."""
@@ -65,13 +126,26 @@ class Stream:
         kept = dict.fromkeys([*task.keep, *([keep] if isinstance(keep, str) else keep)])
         return Stream(built(self._rows("build"), task, tuple(kept)))
 
+    def filter_length(self, *, min_tokens: int = 0, max_tokens: int | None = None) -> "Stream":
+        """Keep the instances with this many `input_ids`, special tokens included, before any packing or padding."""
+        if not self._plan.is_built:
+            raise LazyDataError(".filter_length counts tokens, which rows lack; put it after .build")
+        least = whole_number("min_tokens", min_tokens, 0)
+        most = None if max_tokens is None else whole_number("max_tokens", max_tokens, max(least, 1))
+        return Stream(within_lengths(self._plan, least, most))
+
     def shuffle(self, n: int, *, max_bytes: int | None = None) -> "Stream":
         """Mix the rows of the sources upstream, and then permute windows of `n` items in each lane.
 
         A window ends sooner if its items reach `max_bytes`, by default 24 MB.
         """
         max_bytes = None if max_bytes is None else whole_number("max_bytes", max_bytes)
-        return Stream(shuffled(self._plan, whole_number("n", n), max_bytes))
+        if (n := whole_number("n", n)) in _USUAL_SEEDS:
+            warnings.warn(
+                f".shuffle({n}) is a window of {n} items, not a seed; write .shuffle(10_000) and .batches(seed={n})",
+                stacklevel=2,
+            )
+        return Stream(shuffled(self._plan, n, max_bytes))
 
     def batches(
         self,
@@ -88,6 +162,7 @@ class Stream:
         peer: str | None = None,
         threads: int | None = None,
         device: Any = None,
+        drop_last: bool = False,
         order: int = NEWEST_ORDER,
     ) -> "Loader":
         """The loader: a torch `IterableDataset` of dicts. Making it pins Hub revisions and loads the kernels.
@@ -105,6 +180,7 @@ class Stream:
             peer: A volunteer's name, which gives it the whole stream in an order of its own.
             threads: Background threads. They change the speed and nothing else.
             device: Where the tensors should arrive.
+            drop_last: With `epochs`, leave out each lane's last batch if it is short, and count its items as dropped.
             order: The order version of a new run; 1 is that of the first release. A loaded state brings its own.
         """
         from lazydata.feed.device import checked_device
@@ -112,9 +188,8 @@ class Stream:
         from lazydata.feed.ranks import Ranks
 
         counts = {"epochs": epochs, "steps": steps, "lanes": lanes, "threads": threads, "order": order}
-        job = Job.checked(
-            self._plan, batch_size, seed=seed, tail=tail, peer=peer, device=checked_device(device), **counts
-        )
+        options = {"seed": seed, "tail": tail, "peer": peer, "device": checked_device(device), "drop_last": drop_last}
+        job = Job.checked(self._plan, batch_size, **options, **counts)
         return Loader(job, Ranks(rank, world_size, group))
 
     def samples(self, batch_size: int = 1, **options: Any) -> "Loader":
@@ -135,19 +210,27 @@ def source(
     what: Any,
     config: str | None = None,
     *,
-    split: str = "train",
+    split: str = DEFAULT_SPLIT,
     columns: Sequence[str] | Mapping[str, str] | None = None,
     format: str | None = None,
     revision: str | None = None,
+    where: Sequence[Any] | None = None,
     **options: Any,
 ) -> Stream:
     """The rows of a Hub repo, path, glob, folder, URL, list of those, or `datasets` object.
 
-    `columns` picks and renames: `["text"]` or `{"content": "text"}`. Further options are `token`, `data_files`,
-    `data_dir` and those of the file format.
+    `columns` picks and renames: `["text"]` or `{"content": "text"}`. `where` keeps the rows that meet conditions such
+    as `[["score", ">", 0.5]]`. Further options are `token`, `data_files`, `data_dir` and those of the file format.
     """
-    described = make_source(what, config, split=split, columns=columns, format=format, revision=revision, **options)
-    return Stream(Read(described))
+    options |= {"split": split, "format": format, "revision": revision}
+    if where is None:
+        return Stream(Read(make_source(what, config, columns=columns, **options)))
+    conditions, chosen = Conditions.parse(where), Columns.parse(columns)
+    stored = conditions.renamed({new: old for old, new in chosen.pairs or ()})
+    if chosen.pairs is not None:
+        delivered = {name: HIDDEN + name for name in stored.columns} | dict(chosen.pairs)
+        columns, conditions = delivered, stored.renamed(delivered)
+    return Stream(Where(Read(make_source(what, config, columns=columns, where=stored, **options)), conditions))
 
 
 def mix(
@@ -156,20 +239,21 @@ def mix(
     weights: Weights | None = None,
     by: str = "items",
     schedule: Mapping[int, Weights] | None = None,
+    until: str = "all",
 ) -> Stream:
     """Interleave named streams of rows, or of built instances, in proportion to `weights` (equal by default).
 
     Built streams of one kind of task share batches. Different tasks take turns, and each batch has its stream's name
     under "task". `by="tokens"` weighs built streams by their `input_ids`. `schedule` maps an amount (items or tokens,
     of all ranks together) to the weights from then on. A stream gives nothing while its weight is 0. With finite
-    `epochs`, a stream that ends drops out and the others go on.
+    `epochs`, a stream that ends drops out and the others go on, or with `until="first"` the mix ends there.
     """
     if not isinstance(streams, Mapping) or not streams or not all(isinstance(s, Stream) for s in streams.values()):
         raise LazyDataError("ld.mix needs a dict of named streams, such as {'wiki': ld.source(...), 'web': ...}")
     for name in streams:
         if not isinstance(name, str) or not name:
             raise LazyDataError(f"{name!r} cannot name a stream in a mix; use a non-empty string")
-    plan = mixed({name: stream._plan for name, stream in streams.items()}, weights, by, schedule)
+    plan = mixed({name: stream._plan for name, stream in streams.items()}, weights, by, schedule, until)
     if len(sources_of(plan)) < sum(isinstance(stage, Read) for _, stage in plan.walk()):
         raise LazyDataError("two sources of this mix get the same name once nested names are joined; rename one")
     return Stream(plan)
@@ -195,13 +279,26 @@ def weights_by_size(
 
 
 def _row_count(name: str, stream: Stream) -> int:
+    stages = [stage for _, stage in stream._plan.walk()]
+    if any(isinstance(stage, Where | Take) for stage in stages):
+        return stream.count()
+    if any(isinstance(stage, Filter | Holdout) for stage in stages):
+        warnings.warn(
+            f"the size of '{name}' is that of its sources, before any .filter or .holdout; for what is left of them, "
+            "give its .count() in place of the stream",
+            stacklevel=3,
+        )
     counts = [source.count() for source in sources_of(stream._plan).values()]
     if None in counts:
-        raise LazyDataError(f"the rows of '{name}' cannot be counted without reading them; give its size as a number")
+        raise LazyDataError(
+            f"the rows of '{name}' cannot be counted without reading them; give its size as a number, such as .count()"
+        )
     return sum(filter(None, counts))
 
 
-def _function(verb: str, fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _function(verb: str, fn: Callable[[Any], Any], batched: object) -> Callable[[Any], Any]:
     if not callable(fn):
         raise LazyDataError(f".{verb} needs a function, not {fn!r:.80}")
+    if isinstance(batched, str) and batched != "dict":
+        raise LazyDataError(f"batched={batched!r} is not known; pass True for Arrow batches, or 'dict' for lists")
     return fn

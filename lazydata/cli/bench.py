@@ -7,7 +7,7 @@ from typing import Any
 
 import lazydata as ld
 from lazydata.cli.meter import Meter
-from lazydata.cli.terminal import print_table, progress_bar
+from lazydata.terminal import print_table, progress_bar
 
 
 def measure(recipe: Path, *, batch_size: int, seconds: float, epochs: int, threads: int | None) -> dict[str, Any]:

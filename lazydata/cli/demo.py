@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import AlbertConfig, AlbertForPreTraining, PreTrainedTokenizerFast
 
 import lazydata as ld
-from lazydata.cli.terminal import progress_bar
+from lazydata.terminal import progress_bar
 
 Batch = dict[str, torch.Tensor]
 

@@ -4,13 +4,15 @@ from pathlib import Path
 
 import lazydata as ld
 from lazydata.build import Build
-from lazydata.cli.terminal import print_table, progress_bar
-from lazydata.export import Exported, export_instances, export_tokens
+from lazydata.export import Exported, export_instances, export_rows, export_tokens
 from lazydata.stream import Stream
+from lazydata.terminal import print_table, progress_bar
 from lazydata.text.encoder import Encoder
 
 
-def run(recipe: Path, out: str, *, to: str, words: str | None, batch_size: int | None, seed: int | None) -> None:
+def run(
+    recipe: Path, out: str, *, to: str, words: str | None, batch_size: int | None, seed: int | None, held_out: bool
+) -> None:
     options = {name: value for name, value in {"batch_size": batch_size, "seed": seed}.items() if value is not None}
     with progress_bar() as bar:
         line = bar.add_task("Preparing", total=None)
@@ -18,10 +20,12 @@ def run(recipe: Path, out: str, *, to: str, words: str | None, batch_size: int |
         def show(done: Exported) -> None:
             bar.update(line, description=f"{done.rows:,} rows, {done.tokens:,} tokens")
 
-        stream = ld.load(recipe)
+        stream = ld.load(recipe, held_out=held_out)
         if to == "tokens":
             rows, encoder, text = _text_of(stream)
             done = export_tokens(rows, encoder.tokenizer, out, text=text, words=words, progress=show)
+        elif to == "rows":
+            done = export_rows(stream, out, progress=show)
         else:
             done = export_instances(stream, out, to=to, progress=show, **options)
     figures = {"Rows": done.rows, "Tokens": done.tokens, **{f"Dropped: {why}": n for why, n in done.dropped.items()}}

@@ -9,10 +9,11 @@ import typer
 
 import lazydata
 from lazydata.cli import service
-from lazydata.cli.terminal import printable, progress_bar
 from lazydata.errors import LazyDataError
+from lazydata.terminal import printable, progress_bar
 
 _Recipe = Annotated[Path, typer.Argument(help="A YAML recipe.")]
+_HeldOut = Annotated[bool, typer.Option("--held-out", help="Take the rows that the recipe holds out.")]
 _AsJson = Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")]
 
 app = typer.Typer(
@@ -48,7 +49,10 @@ def demo(steps: Annotated[int, typer.Option(min=2, help="Training steps.")] = 20
 
 @app.command()
 def inspect(
-    recipe: _Recipe,
+    recipe: Annotated[str, typer.Argument(help="A YAML recipe, or data: a file, folder, glob, URL or Hub repo.")],
+    config: Annotated[str | None, typer.Option(help="For data: the config.")] = None,
+    split: Annotated[str | None, typer.Option(help="For data: the split.")] = None,
+    held_out: _HeldOut = False,
     html: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write a page with charts here.")] = None,
     show: Annotated[int | None, typer.Option(min=0, help="Instances to decode: 4, or all with --state.")] = None,
     state: Annotated[Path | None, typer.Option(help="Show the batch after this JSON state or checkpoint.")] = None,
@@ -73,26 +77,19 @@ def inspect(
         )
     from dataclasses import asdict
 
-    from lazydata.cli.inspect import print_report
-    from lazydata.cli.page import write_page
-    from lazydata.inspection.inspector import inspect_start, inspect_state
-    from lazydata.job import Job
-    from lazydata.order.state import read_state
-    from lazydata.order.versions import NEWEST_ORDER
-    from lazydata.recipe import load
+    from lazydata.inspection.inspector import inspect, stream_at
+    from lazydata.inspection.page import write_page
+    from lazydata.inspection.printing import print_report
+    from lazydata.sources.base.files import shown
 
-    saved = read_state(state) if state else {}
+    run = {"batch_size": batch_size, "seed": seed, "lanes": lanes, "order": order, "world_size": world_size}
     with progress_bar() as bar:
         bar.add_task("Inspecting", total=None)
-        plan = load(recipe)._plan
-        if state is None:
-            job = Job.checked(plan, batch_size or 32, seed=seed or 0, lanes=lanes, order=order or NEWEST_ORDER)
-            sample = {"show": 4 if show is None else show, "batches": batches}
-            report = inspect_start(job, world_size or 1, workers, steps, seconds=seconds, **sample)
-        else:
-            report = inspect_state(plan, saved, batch_size=batch_size, world_size=world_size, skip=skip, show=show)
+        stream = stream_at(recipe, config=config, split=split, held_out=held_out)
+        sample = {"steps": steps, "show": show, "state": state, "skip": skip, "batches": batches, "seconds": seconds}
+        report = inspect(stream, workers=workers, **run, **sample).report  # type: ignore[arg-type]
     if html:
-        write_page(report, recipe.name, html)
+        write_page(report, Path(shown(recipe)).name, html)
     if as_json:
         print(json.dumps(asdict(report), indent=2))
     else:
@@ -122,19 +119,20 @@ def bench(
 def export(
     recipe: _Recipe,
     out: Annotated[str, typer.Argument(help="A folder, or a file named for the format. Nothing is overwritten.")],
-    to: Annotated[Literal["tokens", "parquet", "tfrecord"], typer.Option(help="The format.")],
+    to: Annotated[Literal["rows", "tokens", "parquet", "tfrecord"], typer.Option(help="The format.")],
     words: Annotated[str | None, typer.Option(help="For tokens: 'jieba' marks Chinese words.")] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="Instances padded together; by default 256.")] = None,
     seed: Annotated[int | None, typer.Option(help="Decides the instances' order and masks; by default 0.")] = None,
+    held_out: _HeldOut = False,
 ) -> None:
-    """Write one epoch of a recipe: its text as a token store, or its instances as Parquet or TFRecord."""
-    if to == "tokens" and (batch_size, seed) != (None, None):
-        raise typer.BadParameter("--batch-size and --seed apply to instances; leave them out with --to tokens")
+    """Write one epoch of a recipe: its rows, its text as a token store, or its instances as Parquet or TFRecord."""
+    if to in ("rows", "tokens") and (batch_size, seed) != (None, None):
+        raise typer.BadParameter(f"--batch-size and --seed apply to instances; leave them out with --to {to}")
     if to != "tokens" and words is not None:
         raise typer.BadParameter("--words applies to --to tokens; for instances, set words in the recipe's task")
     from lazydata.cli.export import run
 
-    run(recipe, out, to=to, words=words, batch_size=batch_size, seed=seed)
+    run(recipe, out, to=to, words=words, batch_size=batch_size, seed=seed, held_out=held_out)
 
 
 app.command()(service.serve)

@@ -12,6 +12,7 @@ from lazydata.feed.device import Transfer
 from lazydata.forms import Form
 from lazydata.order.chunk import KEPT
 from lazydata.rng import Keys
+from lazydata.values.json_text import JSON, typed, values_of
 
 
 class Batch(NamedTuple):
@@ -60,6 +61,10 @@ def _converted(array: Any) -> Any:
 
 
 def _plain(column: pa.Array) -> Any:
+    if column.type == JSON:
+        values = values_of(column)
+        if not all(type(value) in (int, float) for value in values) or (column := typed(column)).type == JSON:
+            return values
     kind = column.type
     if column.null_count or kind == pa.uint64():
         return column.to_pylist()
@@ -68,3 +73,10 @@ def _plain(column: pa.Array) -> Any:
     if pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         return torch.from_numpy(column.to_numpy(zero_copy_only=False, writable=True))
     return column.to_pylist()
+
+
+def of_item(values: Any, index: int, size: int) -> Any:
+    """A task's name is the whole batch's, and an instance with several views has a row for each."""
+    if isinstance(values, str):
+        return values
+    return values[index] if len(values) == size else values[index::size]

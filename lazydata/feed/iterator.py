@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from torch.utils.data import get_worker_info
 
 from lazydata.errors import Closed, LazyDataError
+from lazydata.feed.collate import of_item
 from lazydata.feed.ranks import Ranks
 from lazydata.feed.slot_producer import SlotBatch, SlotProducer
 from lazydata.feed.stats import Stats
@@ -30,7 +31,7 @@ class BatchIterator:
     """Threads start when a batch is asked for, and end when this is dropped. After `stop` or an error they restart."""
 
     def __init__(self, job: Job, ranks: Ranks, stats: Stats, current: Pass, *, flat: bool) -> None:
-        self._job, self._ranks, self._stats, self._flat = job, ranks, stats, flat
+        self.job, self._ranks, self._stats, self._flat = job, ranks, stats, flat
         self.current = current
         self.is_closed = False
         self._rank = ranks.consumer
@@ -57,7 +58,7 @@ class BatchIterator:
         self._unfinished = (made, start + 1) if start + 1 < (made.room if self._repeats else size) else None
         if start < size:
             self._deliver(made, start, start + 1)
-        return {name: _of_item(values, start % size, size) for name, values in made.batch.values.items()}
+        return {name: of_item(values, start % size, size) for name, values in made.batch.values.items()}
 
     def skip(self, batches: int) -> None:
         for _ in range(batches):
@@ -91,15 +92,15 @@ class BatchIterator:
         return made
 
     def _take_own(self, position: Position) -> SlotBatch | None:
-        steps, world = self._job.steps, self._rank.total
+        steps, world = self.job.steps, self._rank.total
         # After a resume on more ranks the slot may not be a multiple of their number. All still get equally many.
         if steps is not None and position.consumer.first_slot(position.slot) >= steps * world + position.slot % world:
             return None
         if position.ended:
             return None
-        producer = self._producer = self._producer or SlotProducer(self._job, position, self._stats)
+        producer = self._producer = self._producer or SlotProducer(self.job, position, self._stats)
         made = producer.take()
-        if made is None and not position.slot and (position.consumer == ALONE or self._job.is_empty(position)):
+        if made is None and not position.slot and (position.consumer == ALONE or self.job.is_empty(position)):
             self.stop()
             raise self._empty()
         position.ended = made is None
@@ -108,14 +109,14 @@ class BatchIterator:
     def _take_or_repeat(self, position: Position) -> SlotBatch | None:
         asks_others = self._ranks.connected and get_worker_info() is None
         if not asks_others and position.owed is None:
-            position.owed = batches_owed(self._job, position, self._rank)
+            position.owed = batches_owed(self.job, position, self._rank)
         made = self._take_own(position)
         goes_on = self._ranks.any(made is not None) if asks_others else position.owed
         if made is not None or not goes_on:
             return made
         if self._repeater is None:
             start = position.restarted(position.epoch).of_consumer(position.consumer)
-            self._repeater = SlotProducer(self._job, start, self._stats, repeating=True)
+            self._repeater = SlotProducer(self.job, start, self._stats, repeating=True)
             for _ in range(position.repeats.get(position.consumer.name, 0)):
                 self._repeater.take()
         return self._repeater.take()
@@ -124,6 +125,8 @@ class BatchIterator:
         return LazyDataError(
             "the stream is empty: its sources have no rows, or nothing is left of them "
             f"(dropped: {self._stats.report()['dropped']}); check the files, the split and any filter"
+            + ", and that a lane has a whole batch for drop_last"
+            * self.job.drop_last
         )
 
     def _deliver(self, made: SlotBatch, start: int, stop: int) -> None:
@@ -136,10 +139,3 @@ class BatchIterator:
             position.deliver(made.slot, made.at, size, start, stop)
         elif stop == size:
             position.repeat()
-
-
-def _of_item(values: Any, index: int, size: int) -> Any:
-    """A task's name is the whole batch's, and an instance with several views has a row for each."""
-    if isinstance(values, str):
-        return values
-    return values[index] if len(values) == size else values[index::size]

@@ -15,7 +15,7 @@ from lazydata.feed.passes import Passes
 from lazydata.feed.ranks import Ranks, world_rank
 from lazydata.job import Job
 from lazydata.order.slots import ALONE
-from lazydata.order.state import State, dump, merge_states, restore
+from lazydata.order.state import State, check_shape, dump, merge_states, restore
 from lazydata.reprs import expression
 
 _PACKED = "lazydata"  # The only key of the state that `torch.distributed.checkpoint` gets.
@@ -65,13 +65,15 @@ class Loader(IterableDataset):
         if isinstance(state, dict) and set(state) == {_PACKED}:
             with suppress(TypeError, ValueError):  # What does not unpack is refused below.
                 state = json.loads(state[_PACKED])
-        position = restore(state, self._job.plan, fingerprint=self._job.fingerprint, batch_size=self._job.batch_size)
+        check_shape(state)
+        job = self._job.as_stored(state["recipe"], state["order"])
+        position = restore(state, job.plan, fingerprint=job.fingerprint, batch_size=job.batch_size)
         if self._job.lanes not in (None, len(position.places)):
             raise LazyDataError(
                 f"the state has {len(position.places)} lanes and this loader has lanes={self._job.lanes}; "
                 "leave lanes out to take the state's"
             )
-        self._passes.load(position)
+        self._passes.load(position, job)
 
     def skip(self, n: int) -> None:
         """Pass over this rank's next `n` batches. They are read and built, but not delivered."""

@@ -57,7 +57,7 @@ class Passes:
         self._iterators.add(iterator := BatchIterator(self.job, self.ranks, self.stats, self._latest, flat=flat))
         return iterator
 
-    def load(self, position: Position) -> None:
+    def load(self, position: Position, job: Job) -> None:
         """Go on from a stored position, unless it is some other consumer's."""
         rank, saved, worker = self.ranks.consumer, position.consumer, get_worker_info()
         if saved in (ALONE, rank):
@@ -70,6 +70,10 @@ class Passes:
                 f"{rank.total}: the other ranks' states are missing; load ld.merge_states([...]) of all of them"
             )
         self._move_to(position)
+        if job is not self.job:
+            self.job = job
+            for iterator in self._iterators:
+                iterator.job = job
         self._mark_loaded()
 
     def skip(self, batches: int) -> None:

@@ -81,8 +81,12 @@ class Stats:
             )
         }
         rows = sum(source["rows"] for source in sources.values())
-        for source in sources.values():
-            source["row_share"] = source["rows"] / (rows or 1)
+        # Rows that were filtered out have no share in the mix.
+        built = [counts[f"built_rows.{number}"] for number in range(len(sources))]
+        used = built if any(built) or tokens else self._instances.tolist()
+        total = sum(used) or 1
+        for source, own in zip(sources.values(), used, strict=True):
+            source["row_share"] = own / total
         return {
             "batches": counts["batches"],
             "repeated_batches": counts["repeated_batches"],

@@ -34,8 +34,8 @@ class Instance:
 
 
 def decode_row(values: dict[str, Any], index: int) -> dict[str, list[Stretch]]:
-    """The columns of a row that no task has built."""
-    cells = {name: str(_cell(column, index)) for name, column in values.items()}
+    """The columns of a row, or of an instance that a user's own task has built."""
+    cells = {name: str(_cell(column, index)) for name, column in values.items() if not isinstance(column, str)}
     return {
         name: [Stretch("first", cell[:_CELL_CHARACTERS] + "…" * (len(cell) > _CELL_CHARACTERS))]
         for name, cell in cells.items()
@@ -43,7 +43,7 @@ def decode_row(values: dict[str, Any], index: int) -> dict[str, list[Stretch]]:
 
 
 def _cell(column: Any, index: int) -> Any:
-    return column[index] if isinstance(column, list) else column[index].item()
+    return column[index] if isinstance(column, list) else column[index].tolist()
 
 
 def decode_instance(

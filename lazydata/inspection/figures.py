@@ -1,18 +1,27 @@
 """From the sums over a sample, and a look at each source, to the realised mix and the size of an epoch."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
 from lazydata.inspection.report import Dropped, Figures, SourceFigures
 from lazydata.inspection.tally import Tally
 from lazydata.order.lane import counts_under
+from lazydata.order.rowwise.choices import HIDDEN
 from lazydata.sources.survey import Survey
+from lazydata.values.json_text import JSON
 
 
 def figures_of(
-    surveys: dict[str, Survey], sample: Tally, epoch: Tally | None, *, built_together: bool, run: int | None
+    surveys: dict[str, Survey],
+    sample: Tally,
+    epoch: Tally | None,
+    *,
+    built_together: bool,
+    step: int,
+    steps: int | None,
 ) -> Figures:
-    """`epoch` covers every row once, where that was quick. `run` is the number of instances that will be trained on."""
+    """`epoch` covers every row once, where that was quick. The run has `steps` of `step` instances each."""
     numbers = range(len(surveys))
     sizes = [_epoch_size(number, survey.rows, sample, epoch) for number, survey in enumerate(surveys.values())]
     if built_together:
@@ -23,13 +32,12 @@ def figures_of(
         rows = [sample.instances[n] * _ratio(size[0], size[1] or 0) for n, size in enumerate(sizes)]
         tokens = [sample.tokens[number] for number in numbers]
     passes = [_ratio(read, size[0]) for read, size in zip(rows, sizes, strict=True)]
-    if run is None:
-        scale = 1 / min(filter(None, passes), default=1)
-    else:
-        scale = _ratio(run, sum(share * (size[1] or 0) for share, size in zip(passes, sizes, strict=True)))
+    steps_so_far = sum(share * (size[1] or 0) for share, size in zip(passes, sizes, strict=True)) / step
+    scale = 1 / min(filter(None, passes), default=1) if steps is None else _ratio(steps, steps_so_far)
     sources = [
         SourceFigures(
             name=name,
+            columns=_columns(survey),
             files=survey.files,
             stored_bytes=survey.stored_bytes,
             row_share=_share(rows, number),
@@ -41,6 +49,7 @@ def figures_of(
             epoch_instances=sizes[number][1],
             epoch_tokens=sizes[number][2],
             passes=passes[number] * scale,
+            steps_for_a_pass=math.ceil(round(steps_so_far / passes[number], 6)) if passes[number] else None,
         )
         for number, (name, survey) in enumerate(surveys.items())
     ]
@@ -48,7 +57,7 @@ def figures_of(
     return Figures(
         sampled_batches=sample.batches,
         counted=epoch is not None,
-        passes_are_of_run=run is not None,
+        passes_are_of_run=steps is not None,
         rows_per_batch=_ratio(sample.rows_met, sample.batches),
         files_per_batch=_ratio(sample.files_met, sample.batches),
         sources=sources,
@@ -72,10 +81,21 @@ def _epoch_size(number: int, rows: int, sample: Tally, epoch: Tally | None) -> t
         return rows, rows, None
     if epoch:
         return epoch.counts[f"built_rows.{number}"], epoch.instances[number], epoch.counts[f"built_tokens.{number}"]
-    if not sample.tokens[number]:
+    if not sample.instances[number]:
         return rows, None, None
+    if not sample.tokens[number]:  # A user's task may make no ids.
+        made = _ratio(sample.counts[f"built_instances.{number}"], sample.counts[f"built_rows.{number}"])
+        return rows, round(rows * made), 0
     tokens = rows * _ratio(sample.counts[f"built_tokens.{number}"], sample.counts[f"built_rows.{number}"])
     return rows, round(tokens * sample.instances[number] / sample.tokens[number]), round(tokens)
+
+
+def _columns(survey: Survey) -> dict[str, str]:
+    schema = survey.head.schema if survey.head else []
+    return {
+        field.name.removeprefix(HIDDEN): "JSON" if field.type == JSON else str(field.type).replace("large_", "")
+        for field in schema
+    }
 
 
 def _dropped(counts: Counter[str]) -> list[Dropped]:

@@ -1,36 +1,124 @@
 """The two inspections: of a stream from its start, and of the batches that follow a saved state."""
 
+import io
 import math
+import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from html import escape
 from itertools import chain, islice, zip_longest
-from typing import cast
+from pathlib import Path
 
 from lazydata.build import Build
-from lazydata.errors import LazyDataError
+from lazydata.errors import LazyDataError, whole_number
 from lazydata.inspection import clusters, traps
 from lazydata.inspection.decoding import Instance, decode_instance, decode_row
 from lazydata.inspection.figures import estimated_instances, figures_of
+from lazydata.inspection.page import page
+from lazydata.inspection.printing import print_report
 from lazydata.inspection.report import Report
 from lazydata.inspection.tally import Tally
 from lazydata.inspection.tracing import Trace
 from lazydata.job import Job
 from lazydata.order.chunk import KEPT, Chunk
-from lazydata.order.read import sources_of
+from lazydata.order.lane import Lane
+from lazydata.order.read import Read, sources_of
 from lazydata.order.slots import ALONE, Consumer, Position
-from lazydata.order.stage import Stage
-from lazydata.order.state import State, check_shape, restore
+from lazydata.order.stage import Stage, subpath
+from lazydata.order.state import State, check_shape, read_state, restore
+from lazydata.order.take import Take
+from lazydata.order.versions import NEWEST_ORDER
+from lazydata.recipe import load
 from lazydata.reprs import expression
-from lazydata.sources.file_source import FileSource
-from lazydata.sources.survey import survey
+from lazydata.sources.base.names import format_of
+from lazydata.sources.catalog.splits import DEFAULT_SPLIT
+from lazydata.sources.survey import Survey, survey
+from lazydata.stream import Stream, source
+from lazydata.tasks.task import Task
 from lazydata.tasks.tokenizing import TokenizingTask
 
 _SURVEY_BYTES = 32 << 20  # To decode of all sources together.
 _CLUSTER_BATCHES, _CLUSTER_SECONDS = 16, 10
 
 
-def inspect_start(
+@dataclass(frozen=True, repr=False)
+class Inspection:
+    """Prints as the command does, and shows as its page in a notebook."""
+
+    report: Report
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.report.warnings
+
+    def __repr__(self) -> str:
+        print_report(self.report, text := io.StringIO())
+        return text.getvalue()
+
+    def _repr_html_(self) -> str:
+        shown = escape(page(self.report, "Inspection"))
+        return f'<iframe sandbox srcdoc="{shown}" style="width:100%;height:40em;border:0"></iframe>'
+
+
+def inspect(
+    stream: Stream,
+    batch_size: int | None = None,
+    *,
+    state: State | str | os.PathLike[str] | None = None,
+    skip: int = 0,
+    show: int | None = None,
+    seed: int | None = None,
+    lanes: int | None = None,
+    order: int | None = None,
+    world_size: int | None = None,
+    workers: int = 0,
+    steps: int | None = None,
+    batches: int = 256,
+    seconds: float = 5,
+) -> Inspection:
+    """What `lazydata inspect` reports, for any stream. The options are its flags; `state` may also be a dict."""
+    if not isinstance(stream, Stream):
+        raise LazyDataError(f"ld.inspect needs a stream, not a {type(stream).__name__}; leave out .batches")
+    given = {
+        "world_size": world_size,
+        "steps": steps,
+        "batches": batches,
+        "skip": skip,
+        "show": show,
+        "workers": workers,
+    }
+    for name, value in given.items():
+        if value is not None:
+            whole_number(name, value, int(name in ("world_size", "steps", "batches")))
+    if state is None and not skip:
+        job = Job.checked(stream._plan, batch_size or 32, seed=seed or 0, lanes=lanes, order=order or NEWEST_ORDER)
+        show = 4 if show is None else show
+        return Inspection(
+            _from_start(job, world_size or 1, workers, steps, show=show, batches=batches, seconds=seconds)
+        )
+    if state is None or (seed, lanes, order, steps, workers) != (None, None, None, None, 0):
+        raise LazyDataError("skip= needs state=, and a state settles seed, lanes, order, steps and workers by itself")
+    saved = read_state(Path(state)) if isinstance(state, str | os.PathLike) else state
+    return Inspection(_after(stream._plan, saved, batch_size=batch_size, world_size=world_size, skip=skip, show=show))
+
+
+def stream_at(place: str, *, config: str | None, split: str | None, held_out: bool) -> Stream:
+    """That of a recipe, which is any file without the name of a data format, or else the rows of the data there."""
+    is_data = format_of(place) or place.lower().endswith((".zip", ".tar", ".gz"))
+    if not is_data and (
+        place.lower().endswith((".yaml", ".yml")) or (os.path.exists(place) and not os.path.isdir(place))
+    ):
+        if config or split:
+            raise LazyDataError("--config and --split apply to data; in a recipe, each source has its own")
+        return load(place, held_out=held_out)
+    if held_out:
+        raise LazyDataError("--held-out applies to a recipe; for data, pass --split")
+    return source(place, config, split=split or DEFAULT_SPLIT)
+
+
+def _from_start(
     job: Job, world_size: int, workers: int, steps: int | None, *, show: int, batches: int, seconds: float
 ) -> Report:
     """Looks at the first `batches` of all ranks, and at a whole epoch if that takes at most twice as long."""
@@ -41,21 +129,17 @@ def inspect_start(
     with closing(Trace(job, Position.start(lanes, job.order))) as trace:
         for slot, items in sample.follow(trace, batches, seconds):
             first_lane += [items] * (slot % lanes == 0 and len(first_lane) < _CLUSTER_BATCHES)
-            for index, source in enumerate(items.sources.tolist()):
-                if len(candidates.setdefault(source, [])) < show:
-                    candidates[source].append((slot, items, index))
+            for index, number in enumerate(items.sources.tolist()):
+                if len(candidates.setdefault(number, [])) < show:
+                    candidates[number].append((slot, items, index))
         in_turns = filter(None, chain.from_iterable(zip_longest(*candidates.values())))
         chosen = sorted(islice(in_turns, show), key=lambda choice: (choice[0], choice[2]))
         instances: list[Instance] = []
         for slot, items, index in chosen:
             instances += _instances(trace, tasks, items, [index], f"Batch {slot}")
         found = [*trace.runtime.warnings.values(), *clusters.in_batches(trace.runtime, first_lane, _CLUSTER_SECONDS)]
+        surveys = dict(zip(job.labels.values(), _surveys(job.plan, trace.runtime.lane(0), sample.counts), strict=True))
 
-    sources, budget = sources_of(job.plan), _SURVEY_BYTES // max(len(tasks), 2)
-    surveys = {
-        label: survey(cast(FileSource, source), task.columns if task else None, budget)
-        for label, source, task in zip(job.labels.values(), sources.values(), tasks, strict=True)
-    }
     epoch = None
     if (estimated_instances(surveys, sample) or math.inf) <= 2 * max(sample.instances.total(), 1000):
         epoch = Tally(tasks)
@@ -63,14 +147,11 @@ def inspect_start(
             for _ in epoch.follow(trace, math.inf, math.inf):
                 pass
     built_together = sum(isinstance(stage, Build) for _, stage in job.plan.walk()) == 1
-    run = steps and steps * world_size * job.batch_size
-    figures = figures_of(surveys, sample, epoch, built_together=built_together, run=run)
+    step = world_size * job.batch_size
+    figures = figures_of(surveys, sample, epoch, built_together=built_together, step=step, steps=steps)
     warnings = chain(
         traps.in_tokenizers(surveys, tasks),
-        *(
-            traps.in_stores(cast(FileSource, source), task)
-            for source, task in zip(sources.values(), tasks, strict=True)
-        ),
+        *map(traps.in_stores, sources_of(job.plan).values(), tasks),
         traps.in_figures(figures, job.batch_size),
         found,
         traps.in_lanes(surveys, job, lanes, world_size * max(workers, 1)),
@@ -78,13 +159,32 @@ def inspect_start(
     return replace(_report(job, lanes, world_size, instances), figures=figures, warnings=list(dict.fromkeys(warnings)))
 
 
-def inspect_state(
+def _surveys(stage: Stage, lane: Lane, counts: Counter[str]) -> list[Survey]:
+    """One for each source. Its rows are those that are left after `stage`, going by the `counts` of a sample."""
+    if isinstance(stage, Read):
+        return [survey(stage.source, lane.columns, _SURVEY_BYTES // max(len(lane.runtime.sources), 2))]
+    found = [
+        own for name, below in stage.inputs().items() for own in _surveys(below, stage.input_lane(lane, name), counts)
+    ]
+    numbers = [lane.runtime.numbers[subpath(lane.path, path)] for path in sources_of(stage)]
+    shares = [
+        counts[f"out_of.{id(stage)}.{n}"] / seen if (seen := counts[f"into.{id(stage)}.{n}"]) else 1 for n in numbers
+    ]
+    if isinstance(stage, Take):
+        shares = [min(1, stage.count / max(sum(own.rows for own in found), 1))] * len(found)
+    return [
+        own if share == 1 else own._replace(rows=round(own.rows * share), counted=False)
+        for own, share in zip(found, shares, strict=True)
+    ]
+
+
+def _after(
     plan: Stage, state: State, *, batch_size: int | None, world_size: int | None, skip: int, show: int | None
 ) -> Report:
     """The batches of the step that comes `skip` steps after `state`: one rank's, or all for a merged state."""
     check_shape(state)
     settings = {name: state["recipe"].get(name) for name in ("seed", "epochs", "peer")}
-    job = Job.checked(plan, batch_size or state["batch_size"], **settings)
+    job = Job.checked(plan, batch_size or state["batch_size"], **settings).as_stored(state["recipe"], state["order"])
     position = restore(state, job.plan, fingerprint=job.fingerprint, batch_size=job.batch_size)
     if position.consumer == ALONE and skip and world_size is None:
         raise LazyDataError("this state does not tell how many ranks went on from it; pass --world-size with --skip")
@@ -109,21 +209,20 @@ def _report(job: Job, lanes: int, ranks: int, instances: Iterable[Instance]) -> 
 
 
 def _instances(
-    trace: Trace, tasks: list[TokenizingTask | None], items: Chunk, indices: Iterable[int], batch: str
+    trace: Trace, tasks: list[Task | None], items: Chunk, indices: Iterable[int], batch: str
 ) -> Iterator[Instance]:
     values, _, lengths, *_ = trace.batch(items)
     kept = [name.removeprefix(KEPT) for name in items.data.schema.names if name.startswith(KEPT)]
     for index in indices:
         places = trace.places(items, index)
-        if (task := tasks[items.sources[index]]) is None:
-            yield Instance(f"{batch}, row {index}", places, [], decode_row(values, index))
+        if not isinstance(task := tasks[items.sources[index]], TokenizingTask):
+            yield Instance(f"{batch}, {'instance' if task else 'row'} {index}", places, [], decode_row(values, index))
         else:
             facts, lines = decode_instance(task, values, index, int(lengths[index]), kept)
             yield Instance(f"{batch}, instance {index}", places, facts, lines)
 
 
-def _tasks_by_source(plan: Stage) -> list[TokenizingTask | None]:
-    """A recipe has built-in tasks only, and either all of its sources have one or none has."""
-    builds = [stage for _, stage in plan.walk() if isinstance(stage, Build)]
-    tasks = [cast(TokenizingTask, build.task) for build in builds for _ in sources_of(build)]
+def _tasks_by_source(plan: Stage) -> list[Task | None]:
+    """Either all the sources of a plan have a task, or none has."""
+    tasks = [stage.task for _, stage in plan.walk() if isinstance(stage, Build) for _ in sources_of(stage)]
     return [*tasks] or [None] * len(sources_of(plan))

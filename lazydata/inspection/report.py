@@ -8,6 +8,8 @@ from lazydata.inspection.decoding import Instance
 @dataclass
 class SourceFigures:
     name: str
+    columns: dict[str, str]
+    """The type of each that is read."""
     files: int
     stored_bytes: int
     row_share: float
@@ -21,6 +23,8 @@ class SourceFigures:
     epoch_tokens: int | None
     passes: float
     """How often it is read during the run or, without the run's length, while the slowest source is read once."""
+    steps_for_a_pass: int | None
+    """The batches on each rank in which it is read once, under the weights."""
 
 
 @dataclass

@@ -23,6 +23,9 @@ _WHY = {
     "long_input_tokens": "Cut by max_input",
     "long_target_tokens": "Cut by max_target",
     "extra_eos_tokens": "An EOS before the end of the text",
+    "filtered_rows": "Left out by where= or .filter",
+    "filtered_instances": "Left out for their length",
+    "other_split_rows": "On the other side of the holdout",
     "damaged_rows": "Unreadable, and skipped by on_error",
     "damaged_blocks": "Unreadable, and skipped by on_error",
     "damaged_files": "Unreadable, and skipped by on_error",
@@ -50,6 +53,7 @@ def settings_of(report: Report) -> str:
 def tables_of(report: Report) -> Iterator[Table]:
     if (figures := report.figures) is None:
         return
+    yield _columns(figures)
     yield _mix(figures)
     if figures.lengths:
         yield _lengths(figures)
@@ -57,18 +61,27 @@ def tables_of(report: Report) -> Iterator[Table]:
     yield _epoch(figures, report.batch_size)
 
 
+def _columns(figures: Figures) -> Table:
+    rows = [
+        [*map(Cell, (name, kind, source.name))] for source in figures.sources for name, kind in source.columns.items()
+    ]
+    shown = 2 + (len(figures.sources) > 1)
+    return Table("Columns", "Those that are read.", ("Name", "Type", "Source")[:shown], [row[:shown] for row in rows])
+
+
 def _mix(figures: Figures) -> Table:
-    header = ("Source", "Rows", "Instances", "Tokens", "Unknown", "Passes")
+    header = ("Source", "Rows", "Instances", "Tokens", "Unknown", "Passes", "Steps for a pass")
     rows = [
         [
             Cell(source.name),
             *(Cell(f"{share:.1%}", share) for share in (source.row_share, source.instance_share, source.token_share)),
             Cell(f"{source.unknown_share:.2%}"),
             Cell(f"{source.passes:,.2f}"),
+            Cell("not sampled" if source.steps_for_a_pass is None else f"~{source.steps_for_a_pass:,}"),
         ]
         for source in figures.sources
     ]
-    shown = range(len(header)) if figures.lengths else (0, 1, 5)
+    shown = range(len(header)) if figures.lengths else (0, 1, 5, 6)
     note = (
         f"In the first {figures.sampled_batches:,} batches, each of which draws on {figures.rows_per_batch:.1f} rows "
         f"in {figures.files_per_batch:.1f} files. Passes are counted {figures.span_of_passes}."
@@ -127,7 +140,9 @@ def _epoch(figures: Figures, batch_size: int) -> Table:
     rows += [row("All", figures.sources)] * (len(rows) > 1)
     note = "Every row once, counted." if figures.counted else "Every row once; ~ marks an estimate from a sample."
     instances = [source.epoch_instances for source in figures.sources]
-    if None not in instances:
+    if len(figures.sources) > 1:
+        note += " Under the weights, sources are read at different paces: see the steps for a pass above."
+    elif None not in instances:
         batches = -(-sum(filter(None, instances)) // batch_size)
         note += f" That is {total([batches], counted=False).text} batch{'es' * (batches > 1)} over all ranks."
     shown = 6 if figures.lengths else 4

@@ -10,14 +10,14 @@ import numpy as np
 from lazydata.inspection.tracing import Trace
 from lazydata.order.chunk import BLOCK, SOURCE, Chunk
 from lazydata.tasks.layout import IDS
-from lazydata.tasks.tokenizing import TokenizingTask
+from lazydata.tasks.task import Task
 
 
 @dataclass
 class Tally:
     """`tasks` has the task of each source, by its number, and the counters of sources go by that number too."""
 
-    tasks: list[TokenizingTask | None]
+    tasks: list[Task | None]
     batches: int = 0
     positions: int = 0
     rows_met: int = 0
@@ -44,7 +44,7 @@ class Tally:
         self.instances.update(sources.tolist())
         self.rows_met += len(set(map(tuple, items.origins[:, SOURCE:].tolist())))
         self.files_met += len(set(map(tuple, items.origins[:, SOURCE:BLOCK].tolist())))
-        if task is None:
+        if task is None or IDS not in items.data.schema.names:
             return
         values, _, lengths, *_ = trace.batch(items)
         self.lengths.update(lengths.tolist())

@@ -13,6 +13,7 @@ from lazydata.order.chunk import MEMBERS, Chunk
 from lazydata.order.lane import Lane
 from lazydata.order.slots import Position, slot_items
 from lazydata.tasks.layout import IDS
+from lazydata.tasks.task import Task
 from lazydata.tasks.tokenizing import TokenizingTask
 
 
@@ -47,10 +48,12 @@ class Trace:
         self.runtime.close()
 
 
-def _count_built(task: TokenizingTask, lane: Lane, rows: Chunk, instances: pa.RecordBatch, parents: np.ndarray) -> None:
+def _count_built(task: Task, lane: Lane, rows: Chunk, instances: pa.RecordBatch, parents: np.ndarray) -> None:
     """Count by source before any packing, which gives a sequence the origin of its first document alone."""
-    ids, offsets = ragged(instances[IDS])
-    owners = np.repeat(rows.sources[parents], np.diff(offsets))
-    units = {"rows": rows.sources, "tokens": owners, "unknown": owners[ids == task._vocabulary.unknown_id]}
-    for unit, sources in units.items():
-        lane.counts.update({f"built_{unit}.{number}": n for number, n in enumerate(np.bincount(sources).tolist())})
+    lane.count_by_source("built_instances", rows.sources[parents])
+    if IDS in instances.schema.names:
+        ids, offsets = ragged(instances[IDS])
+        owners = np.repeat(rows.sources[parents], np.diff(offsets))
+        lane.count_by_source("built_tokens", owners)
+        if isinstance(task, TokenizingTask):
+            lane.count_by_source("built_unknown", owners[ids == task._vocabulary.unknown_id])

@@ -10,10 +10,12 @@ import pyarrow as pa
 from lazydata.inspection.report import Figures
 from lazydata.job import Job
 from lazydata.order.slots import repeated_work
+from lazydata.rows import Source
 from lazydata.sources.base.names import IDS_ENDING
 from lazydata.sources.file_source import FileSource
 from lazydata.sources.formats.token_store import TokenStore
 from lazydata.sources.survey import Survey
+from lazydata.tasks.task import Task
 from lazydata.tasks.tokenizing import TokenizingTask
 from lazydata.text.tokenizer import Tokenizer
 
@@ -53,13 +55,13 @@ def in_figures(figures: Figures, batch_size: int) -> Iterator[str]:
             "length or, for seq2seq, set `pack: true`."
         )
     for dropped in figures.dropped:
-        if (dropped.share or 0) > DROPPED_SHARE:
+        if (dropped.share or 0) > DROPPED_SHARE and dropped.reason not in ("filtered_rows", "other_split_rows"):
             yield f"{dropped.share:.0%} is dropped as {dropped.reason}. Check the data and the task's options."
 
 
-def in_tokenizers(surveys: dict[str, Survey], tasks: list[TokenizingTask | None]) -> Iterator[str]:
+def in_tokenizers(surveys: dict[str, Survey], tasks: list[Task | None]) -> Iterator[str]:
     for (name, survey), task in zip(surveys.items(), tasks, strict=True):
-        if task is None or survey.head is None or not (text := _text_of(survey.head)):
+        if not isinstance(task, TokenizingTask) or survey.head is None or not (text := _text_of(survey.head)):
             continue
         if not task._encoder.path.startswith("fast"):
             yield f"The slow path is in use, at the tokenizer's own speed: {task._encoder.path}."
@@ -67,10 +69,13 @@ def in_tokenizers(surveys: dict[str, Survey], tasks: list[TokenizingTask | None]
             yield f"In '{name}', {loss}. Use a tokenizer that keeps them, such as a cased one or strip_accents=False."
 
 
-def in_stores(source: FileSource, task: TokenizingTask | None) -> Iterator[str]:
-    first = source.files[0]
-    if task is not None and first.name.endswith(IDS_ENDING):
-        written_with = TokenStore(first.location).tokenizer_fingerprint
+def in_stores(source: Source, task: Task | None) -> Iterator[str]:
+    if (
+        isinstance(source, FileSource)
+        and isinstance(task, TokenizingTask)
+        and source.files[0].name.endswith(IDS_ENDING)
+    ):
+        written_with = TokenStore(source.files[0].location).tokenizer_fingerprint
         if written_with not in (None, task._encoder.tokenizer.fingerprint):
             yield f"The token store {source.name} was written with another tokenizer. Use that one, or export it again."
 

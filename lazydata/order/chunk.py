@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.buffers import POOL, REFUSALS
-from lazydata.errors import LazyDataError
+from lazydata.buffers import POOL
 from lazydata.order.gather import Gatherer
+from lazydata.values.schemas import of_one_schema
 
 Cursor = Any  # Nested lists of whole numbers. None is the start.
 CursorAt = Callable[[int], Cursor]
@@ -95,39 +95,6 @@ def stacked(
     if order is None:
         return pa.concat_batches(batches, POOL), origins
     return Gatherer(batches)(order), origins[order]
-
-
-def of_one_schema(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
-    if all(batch.schema == batches[0].schema for batch in batches):
-        return batches
-    schema = common_schema([batch.schema for batch in batches])
-    return [conformed(batch, schema) for batch in batches]
-
-
-def common_schema(schemas: Sequence[pa.Schema]) -> pa.Schema:
-    try:
-        return pa.unify_schemas(schemas, promote_options="permissive")
-    except REFUSALS as error:
-        raise _disagreement(error) from error
-
-
-def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    present = set(batch.schema.names)
-    try:
-        columns = [
-            batch[field.name].cast(field.type) if field.name in present else pa.nulls(len(batch), field.type)
-            for field in schema
-        ]
-    except REFUSALS as error:
-        raise _disagreement(error) from error
-    return pa.RecordBatch.from_arrays(columns, schema.names)
-
-
-def _disagreement(error: Exception) -> LazyDataError:
-    return LazyDataError(
-        f"rows of one stream disagree on a column's type ({error}); "
-        "name only the columns you need with ld.source(..., columns=[...]), or convert it with .map"
-    )
 
 
 def is_count(value: object) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from lazydata.errors import BadData
 from lazydata.order.advice import check_fetching
-from lazydata.order.chunk import EPOCH, KEY, Chunk, of_one_schema
+from lazydata.order.chunk import EPOCH, KEY, Chunk
 from lazydata.order.deal.by_count import CountDeal
 from lazydata.order.deal.dividing import even_hands
 from lazydata.order.deal.parts import DealOptions, Part
@@ -16,6 +16,7 @@ from lazydata.order.lane import Lane
 from lazydata.order.rounds import CHUNK_BYTES, cursor_in, open_early, read_epoch
 from lazydata.rng import derive, draws, permutation
 from lazydata.rows import Reader
+from lazydata.values.schemas import of_one_schema
 
 MEMORY_BYTES = 96 << 20  # For all sources together.
 _LEAST_BYTES = 4 << 20  # Reading a source a block at a time would take as much.
@@ -48,11 +49,15 @@ class HeldRows:
         yield from rows.in_slices(CHUNK_BYTES)
 
 
+def memory_for(lane: Lane) -> float:
+    return max(MEMORY_BYTES * lane.share, _LEAST_BYTES)
+
+
 def held_rows(lane: Lane, reader: Reader) -> HeldRows | None:
     """All the rows of the lane's source, if it is shuffled and they fit. The first lane to ask reads them."""
     if not (lane.window and lane.order.mixes_blocks):
         return None
-    limit = max(MEMORY_BYTES * lane.share, _LEAST_BYTES)
+    limit = memory_for(lane)
 
     def load() -> HeldRows | BadData | None:
         try:
@@ -76,10 +81,15 @@ def _load(lane: Lane, reader: Reader, limit: float) -> HeldRows | None:
         check_fetching(lane, reader, [Part(file, 0, step=lane.count) for file in files], is_held=True)
     reader.prefetch_blocks([(file, block) for file in files for block in range(len(reader.blocks(file)))], int(limit))
     in_order = CountDeal(reader, DealOptions(0, 1, 0, None, lane.share, lane.runtime.deals))
+    return hold(lane, read_epoch(lane, reader, in_order, 0), 2 * limit)  # The files may have hidden their size.
+
+
+def hold(lane: Lane, coming: Iterator[Chunk], limit: float) -> HeldRows | None:
+    """None if there are no items, or more bytes of them than `limit`."""
     chunks, sizes, total = [], [], 0
-    for chunk in read_epoch(lane, reader, in_order, 0):
+    for chunk in coming:
         chunks.append(chunk)
         sizes.append(lane.sizes(chunk.data))
-        if (total := total + int(sizes[-1].sum())) > 2 * limit:  # The files hid their size.
+        if (total := total + int(sizes[-1].sum())) > limit:
             return None
     return HeldRows(chunks, np.concatenate(sizes)) if chunks else None

@@ -18,7 +18,7 @@ from lazydata.errors import BadData, Closed, LazyDataError, RowError
 from lazydata.order.chunk import BLOCK, FILE, KEPT, MEMBERS, ROW, SOURCE, Chunk
 from lazydata.order.versions import Order
 from lazydata.rows import Reader, Source
-from lazydata.sizes import NUMBER_BYTES, TOKEN_BYTES, item_bytes
+from lazydata.values.sizes import NUMBER_BYTES, TOKEN_BYTES, item_bytes
 
 
 @dataclass(kw_only=True)
@@ -32,6 +32,7 @@ class Runtime:
     consumers: int
     key: int
     epochs: int | None
+    drop_last: bool = False
     tracer: Callable[..., None] | None = None
     """Is told of all that a task builds, and makes packed items list their MEMBERS."""
 
@@ -129,6 +130,8 @@ class Lane:
     """What the sources under `path` may take of the memory for mixing."""
     start_others: Callable[[], None] = lambda: None
     """Has the lanes of the same thread begin, while blocks that they share with this one are still in memory."""
+    wants_documents: bool = False
+    """Whether a task downstream takes each row for a whole document."""
     counts: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -144,6 +147,9 @@ class Lane:
         if self.columns is not None:
             names = [name for name in names if name in self.required]
         return item_bytes(items, names, TOKEN_BYTES if built else NUMBER_BYTES)
+
+    def count_by_source(self, name: str, sources: NDArray[np.intp]) -> None:
+        self.counts.update({f"{name}.{number}": n for number, n in enumerate(np.bincount(sources).tolist()) if n})
 
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:

@@ -19,12 +19,13 @@ from numpy.typing import NDArray
 from lazydata.buffers import Offsets
 from lazydata.errors import LazyDataError
 from lazydata.order.batcher import Batcher
-from lazydata.order.chunk import Chunk, Cursor, CursorAt, common_schema, conformed, is_count, stacked
+from lazydata.order.chunk import Chunk, Cursor, CursorAt, is_count, stacked
 from lazydata.order.lane import Lane
 from lazydata.order.pace import Pace
 from lazydata.order.stage import Stage, fits, subpath
 from lazydata.order.transform import require_columns
 from lazydata.rng import derive, draws
+from lazydata.values.schemas import common_schema, conformed
 
 FIRST_STEP, LARGEST_STEP = 64, 4096
 TOKENS_PER_STEP = 256  # What an item is taken to weigh when a step is measured in tokens.
@@ -42,6 +43,8 @@ class Mix(Stage):
     schedule: Schedule
     of_rows: bool = False
     by_tokens: bool = False
+    ends_with_first: bool = False
+    """Whether it ends where an item is due that its branch no longer has."""
 
     name = "mix"
 
@@ -51,12 +54,16 @@ class Mix(Stage):
             schema = lane.runtime.computed.load((id(self), lane.path), partial(self._schema, lane))
         branches = self._open(lane, cursor)
         step, unit = FIRST_STEP, TOKENS_PER_STEP if self.by_tokens else 1
-        while live := [branch for branch in branches if branch.due < math.inf]:
+        end = math.inf
+        while end == math.inf and (live := [branch for branch in branches if branch.due < math.inf]):
             before = [(branch.taken, branch.batcher.cursor) for branch in branches]
             now = min(branch.due for branch in live)
             speed = sum(branch.pace.weight(now) for branch in live) or 1
             horizon = min(now + step * unit / speed, live[0].pace.next_change(now))
             parts = {i: part for i, branch in enumerate(branches) if (part := branch.take_before(horizon))}
+            if self.ends_with_first:
+                end = min(branch.end_before(horizon) for branch in live)
+                parts = {i: own for i, part in parts.items() if (own := part.before(end))}
             if not parts:
                 continue
             with lane.timed("mix"):
@@ -64,7 +71,7 @@ class Mix(Stage):
                 chunks = [_narrowed(part.chunk, lane) if self.of_rows else part.chunk for part in parts.values()]
                 data, origins = stacked(chunks, order if len(parts) > 1 else None)
                 if schema is not None and data.schema != schema:
-                    data = conformed(data, common_schema([schema, data.schema]))
+                    data = conformed(data, common_schema([data], schema))
                 picks = np.repeat(list(parts), [len(part.chunk) for part in parts.values()])[order]
                 at = partial(_cursor, before, {i: (part.amounts, part.chunk.at) for i, part in parts.items()}, picks)
                 step = max(8, min(2 * step, LARGEST_STEP, step * STEP_BYTES // (data.get_total_buffer_size() + 1)))
@@ -100,7 +107,7 @@ class Mix(Stage):
         inputs = (self.input_lane(lane, name) for name in self.branches)
         lanes = (lane.runtime.sample_lane(own.path).asking(share=own.share) for own in inputs)
         firsts = (stage.open(whole, None).take(1) for stage, whole in zip(self.branches.values(), lanes, strict=True))
-        return common_schema([first.data.schema for first in firsts if first] or [pa.schema([])])
+        return common_schema([first.data for first in firsts if first])
 
     def accepts(self, cursor: Cursor) -> bool:
         return len(cursor) == len(self.branches) and all(
@@ -113,7 +120,12 @@ class Mix(Stage):
             f"weights from {start}" if start else "weights": dict(zip(self.branches, weights, strict=True))
             for start, weights in self.schedule.items()
         }
-        return phases | ({"by": "tokens"} if self.by_tokens else {})
+        return (
+            phases | ({"by": "tokens"} if self.by_tokens else {}) | ({"until": "first"} if self.ends_with_first else {})
+        )
+
+    def with_inputs(self, inputs: dict[str, Stage]) -> Stage:
+        return replace(self, branches=inputs)
 
     def inputs(self) -> dict[str, Stage]:
         return self.branches
@@ -140,17 +152,19 @@ class Turns(Mix):
     name = "turns"
 
     def open(self, lane: Lane, cursor: Cursor) -> Batcher:
-        return _TurnBatcher(self._open(lane, cursor), cursor)
+        return _TurnBatcher(self._open(lane, cursor), cursor, self.ends_with_first)
 
 
 class _TurnBatcher(Batcher):
-    def __init__(self, branches: list["_Branch"], cursor: Cursor) -> None:
+    def __init__(self, branches: list["_Branch"], cursor: Cursor, ends_with_first: bool) -> None:
         super().__init__(iter(()), cursor)
-        self._branches = branches
+        self._branches, self._ends_with_first = branches, ends_with_first
 
     def take(self, count: int) -> Chunk | None:
         before = [(branch.taken, branch.batcher.cursor) for branch in self._branches]
         while (branch := min(self._branches, key=lambda branch: branch.due)).due < math.inf:
+            if self._ends_with_first and not branch.batcher.fill(1):
+                break
             if (part := branch.take(count)) is not None:
                 number, chunk = self._branches.index(branch), part.chunk
                 at = partial(_cursor, before, {number: (part.amounts, chunk.at)}, np.full(len(chunk), number))
@@ -164,6 +178,10 @@ class _Part:
     chunk: Chunk
     times: NDArray[np.float64]
     amounts: Offsets  # The branch's amount before each item, and after the last.
+
+    def before(self, time: float) -> "_Part | None":
+        count = int(self.times.searchsorted(time))
+        return _Part(self.chunk.slice(0, count), self.times[:count], self.amounts[: count + 1]) if count else None
 
 
 class _Branch:
@@ -190,6 +208,11 @@ class _Branch:
         wanted = int(self.pace.amount(horizon)) - self.taken + 2
         amounts: Offsets = np.arange(wanted) if not self._by_tokens else self._upcoming_amounts(wanted)
         return self.take(max(1, int(self._times(self.taken + amounts).searchsorted(horizon))))
+
+    def end_before(self, horizon: float) -> float:
+        """After `take_before`: when an item was due that it lacks, or else infinity."""
+        due = float(self._times(np.array([self.taken]))[0])
+        return due if due < horizon and not self.batcher.fill(1) else math.inf
 
     def _upcoming_amounts(self, wanted: int) -> Offsets:
         sizes = [np.zeros(1, np.int64)]

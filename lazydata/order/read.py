@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lazydata.errors import LazyDataError
+from lazydata.order.advice import warn_of_lines
 from lazydata.order.chunk import Chunk, Cursor, is_count
 from lazydata.order.deal.parts import DealOptions
 from lazydata.order.in_memory import held_rows
@@ -27,12 +28,14 @@ class Read(Stage):
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         reader = lane.runtime.reader(lane.path, lane.columns)
+        if lane.wants_documents and lane.runtime.computed.load(self, lambda: self.source.splits_lines):
+            warn_of_lines(lane)
         held = held_rows(lane, reader)
         epoch, *place = cursor or [0, 0, 0, 0]
         last_found = epoch if cursor else -1
         while lane.epochs is None or epoch < lane.epochs:
             lane.runtime.check()
-            options = _deal_options(lane, epoch)
+            options = deal_options(lane, epoch)
             if held:
                 chunks = held.read(lane, options, len(held) if any(place[:2]) else place[2])
             else:
@@ -51,7 +54,7 @@ class Read(Stage):
         reader = lane.runtime.reader(lane.path, lane.columns)
         if held := held_rows(lane, reader):
             return epoch + min(taken * lane.count / len(held), 1)
-        deal = lane.order.deal(reader, _deal_options(lane, epoch))
+        deal = lane.order.deal(reader, deal_options(lane, epoch))
         pools, within = deal.pools(), 0.0
         if pool < len(pools) <= _MANY_POOLS and index < len(rounds := deal.rounds(pools[pool])):
             rows = sum(part.row_count(reader.blocks(part.file)[part.block] or 0) for part in rounds[index])
@@ -64,12 +67,15 @@ class Read(Stage):
     def describe(self) -> dict[str, Any]:
         return self.source.describe()
 
+    def as_first_released(self) -> "Read":
+        return Read(self.source.as_first_released())
+
 
 def sources_of(stage: Stage) -> dict[str, Source]:
     """The sources of a plan by their paths through its mixes."""
     return {path: leaf.source for path, leaf in stage.walk() if isinstance(leaf, Read)}
 
 
-def _deal_options(lane: Lane, epoch: int) -> DealOptions:
+def deal_options(lane: Lane, epoch: int) -> DealOptions:
     key = derive(lane.key, "deal") if lane.window else None
     return DealOptions(lane.index, lane.count, epoch, key, lane.share, lane.runtime.deals)

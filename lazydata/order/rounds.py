@@ -16,7 +16,7 @@ from lazydata.order.deal.parts import Deal, Part, Round
 from lazydata.order.lane import Lane
 from lazydata.rng import derive, draws
 from lazydata.rows import UNKNOWN_BYTES, Reader
-from lazydata.sizes import ITEM_BYTES
+from lazydata.values.sizes import ITEM_BYTES
 
 FILES_AHEAD = 12
 FEW_BLOCKS = 16  # A file with no more than this may be read sooner than the next footer arrives.

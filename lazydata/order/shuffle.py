@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazydata.order.batcher import Batcher, Measure
-from lazydata.order.chunk import EPOCH, SOURCE, Chunk, Cursor, is_count, of_one_schema
+from lazydata.order.chunk import EPOCH, SOURCE, Chunk, Cursor, is_count
 from lazydata.order.gather import Gatherer
 from lazydata.order.lane import Lane
 from lazydata.order.read import sources_of
 from lazydata.order.stage import Stage, fits, subpath
 from lazydata.rng import derive, permutation
+from lazydata.values.schemas import of_one_schema
 
 _COPIES = 4  # A window is copied in this many pieces, each of which is freed once it has been given out.
 _SLICE_BYTES = 1 << 20

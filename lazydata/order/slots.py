@@ -144,7 +144,7 @@ class SlotBatcher:
         place = position.places[lane.index]
         self._batcher, self._lanes, self._batch_size = plan.open(lane, place.cursor()), lane.count, batch_size
         self._slot, self._taken = place.slot, place.taken % batch_size
-        self.room = batch_size
+        self._lane, self.room = lane, batch_size
 
     def start(self) -> None:
         self._batcher.fill(1)
@@ -155,6 +155,9 @@ class SlotBatcher:
             self.room = self._batch_size - self._taken
             chunk = self._batcher.take(self.room)
             self._slot, self._taken = self._slot + self._lanes, 0
+            if chunk is not None and len(chunk) < self.room and self._lane.runtime.drop_last:
+                self._lane.counts["dropped.short_batch_items"] += len(chunk) * (self._slot > slot)
+                return None
             if chunk is None or self._slot > slot:
                 return chunk
 

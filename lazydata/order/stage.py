@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from lazydata.order.batcher import Batcher
@@ -34,6 +34,14 @@ class Stage(ABC):
     def inputs(self) -> dict[str, "Stage"]:
         """The stages that feed this one. Only a mix gives them names."""
         return {}
+
+    def with_inputs(self, inputs: dict[str, "Stage"]) -> "Stage":
+        """A copy that is fed by others in their place."""
+        return replace(self, input=inputs[""]) if inputs else self  # type: ignore[type-var]
+
+    def as_first_released(self) -> "Stage":
+        """The stage as the first release ran or described it, for a run that began then."""
+        return self
 
     def input_lane(self, lane: Lane, name: str = "") -> Lane:
         """What this stage asks of one of its inputs."""

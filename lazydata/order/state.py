@@ -2,16 +2,19 @@
 
 import copy
 import json
+import logging
+import operator
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lazydata.errors import LazyDataError
 from lazydata.order.chunk import is_count
 from lazydata.order.slots import ALONE, Consumer, LanePosition, Position
-from lazydata.order.stage import Stage, fits
+from lazydata.order.stage import Stage, fits, subpath
 from lazydata.order.versions import ORDERS, is_known
 
 STATE_VERSION = 1
@@ -27,11 +30,43 @@ def fingerprint_of(plan: Stage, **settings: Any) -> dict[str, Any]:
     found = dict(settings)
     chains: dict[str, list[str]] = {}
     for path, stage in plan.walk():
-        chain = chains.setdefault(path, [])
-        chain.append(stage.name)
-        label = stage.name + (str(count) if (count := chain.count(stage.name)) > 1 else "")
-        found |= {f"{path} {label}.{name}".lstrip(): value for name, value in stage.describe().items()}
+        prefix = _prefix(path, stage, chains)
+        found |= {prefix + name: value for name, value in stage.describe().items()}
     return found | {f"{path} stages".lstrip(): " > ".join(chain) for path, chain in chains.items()}
+
+
+def _prefix(path: str, stage: Stage, chains: dict[str, list[str]]) -> str:
+    """That of a stage's settings in a fingerprint. `chains` has the stages before it, and gains this one."""
+    chain = chains.setdefault(path, [])
+    chain.append(stage.name)
+    return f"{path} {stage.name}{count if (count := chain.count(stage.name)) > 1 else ''}.".lstrip()
+
+
+def as_stored(plan: Stage, saved: Mapping[str, Any]) -> Stage:
+    """The plan with each stage as the first release had it, where only that fits the fingerprint `saved`."""
+    chains: dict[str, list[str]] = {}
+
+    def matches(stage: Stage, prefix: str) -> bool:
+        with suppress(LazyDataError):
+            stored = {name.removeprefix(prefix): value for name, value in saved.items() if name.startswith(prefix)}
+            return stage.describe() == stored
+        return False
+
+    def fitted(stage: Stage, path: str) -> Stage:
+        inputs = {name: fitted(own, subpath(path, name)) for name, own in stage.inputs().items()}
+        stage = stage if all(map(operator.is_, inputs.values(), stage.inputs().values())) else stage.with_inputs(inputs)
+        prefix = _prefix(path, stage, chains)
+        if matches(stage, prefix) or not matches(former := stage.as_first_released(), prefix):
+            return stage
+        if not stage.inputs():
+            logging.getLogger("lazydata").warning(
+                "source %r goes on with the files and options that its run began with. A new run would have others, "
+                "so check that no held-out file is among them",
+                path or former.source.name,  # type: ignore[attr-defined]
+            )
+        return former
+
+    return fitted(plan, "")
 
 
 def dump(position: Position, *, fingerprint: dict[str, Any], batch_size: int) -> State:

@@ -75,6 +75,9 @@ class Transform(Subdividing):
     def _items(self, rows: Chunk, lane: Lane) -> Chunk:
         with lane.runtime.blaming(rows, f".{self.name}"):
             data, parents = self.apply(rows, lane)
+        if lane.runtime.tracer and not self.is_built:
+            lane.count_by_source(f"into.{id(self)}", rows.sources)
+            lane.count_by_source(f"out_of.{id(self)}", rows.sources[parents])
         siblings = np.arange(len(parents)) - parents.searchsorted(parents)
         origins = rows.origins[parents]
         origins[:, KEY] = draws(~origins[:, KEY], siblings)  # Inverted, to stay clear of a task's draws from the key.
@@ -103,6 +106,12 @@ def _cursor(rows_at: CursorAt, row_count: int, anchors: NDArray[np.integer], ind
         return [rows_at(row_count), 0]
     anchor = int(anchors[index])
     return [rows_at(anchor), index - int(anchors.searchsorted(anchor))]
+
+
+def kept(rows: Chunk, keep: NDArray[np.bool_], lane: Lane, reason: str) -> Made:
+    parents = np.flatnonzero(keep)
+    lane.counts[f"dropped.{reason}"] += len(rows) - len(parents)
+    return Made(rows.data if len(parents) == len(rows) else rows.data.take(parents), parents)
 
 
 def require_columns(rows: Chunk, columns: tuple[str, ...]) -> None:

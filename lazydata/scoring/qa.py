@@ -83,7 +83,7 @@ class QAScorer:
             ):
                 if text := batch[context][row][begins[row, first] : stops[row, last]].strip():
                     texts.setdefault(text, score)
-            golds = (batch[answers][row] or {}).get("text") if answers in batch else None
+            golds = _texts(batch[answers][row]) if answers in batch else None
             self._absorb(str(ids[row]), _Question(list(golds or ()), float(nulls[row]), texts))
 
     def gather(self, group: Any = None) -> "QAScorer":
@@ -139,3 +139,11 @@ class QAScorer:
 
 def _array(values: Any, dtype: Any) -> np.ndarray:
     return torch.as_tensor(values).detach().cpu().to(dtype).numpy()
+
+
+def _texts(answers: Any) -> list[str] | None:
+    """Of an object of lists, a list of objects or a single object."""
+    if isinstance(answers, list):
+        return [answer["text"] for answer in answers]
+    texts = (answers or {}).get("text")
+    return [texts] if isinstance(texts, str) else texts

@@ -47,7 +47,7 @@ class CallHandler:
         plan = load(recipe)._plan
         order = ledger.order or settings.order or NEWEST_ORDER
         job = Job.checked(plan, 1, seed=settings.seed, epochs=settings.epochs, lanes=settings.lanes, order=order)
-        self._job = job
+        self._job = job = job.as_stored(ledger.fingerprint, order) if ledger.has_run else job
         self._settings = settings
         job.prepare()
         if not (settings.peers_read or ledger.has_run):

@@ -72,7 +72,8 @@ class BuiltItems:
         if not is_known(hello.order):
             raise LazyDataError(f"the server's run has an unknown order version; {wire.SAME_RELEASE}")
         plan = from_portable(hello.recipe or {})._plan
-        self._job = job = Job(plan, batch_size, hello.seed, hello.epochs, lanes=hello.lanes, order=hello.order)
+        job = Job(plan, batch_size, hello.seed, hello.epochs, lanes=hello.lanes, order=hello.order)
+        self._job = job = job.as_stored(hello.fingerprint or {}, job.order)
         job.prepare()
         check_fingerprint(hello.fingerprint or {}, job.fingerprint | wire.order_entry(job.order), "the server's run")
         self.forms = forms_of(plan)

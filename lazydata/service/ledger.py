@@ -91,13 +91,18 @@ class Ledger:
             return order
         return None
 
+    @property
+    def fingerprint(self) -> dict[str, Any]:
+        """That of the recorded run."""
+        return json.loads(self._query("SELECT recipe FROM run")[0][0])
+
     def adopt(self, fingerprint: dict[str, Any]) -> str:
         """Record the run, or check that it is the recorded one. Returns its id."""
         if not self.has_run:
             self._query("INSERT INTO run VALUES (?, ?)", secrets.token_hex(8), json.dumps(fingerprint))
-        [(run, saved)] = self._query("SELECT id, recipe FROM run")
+        [(run,)] = self._query("SELECT id FROM run")
         remedy = "delete it or pass --ledger to start anew"
-        check_fingerprint(json.loads(saved), fingerprint, f"the ledger {self._path}", remedy)
+        check_fingerprint(self.fingerprint, fingerprint, f"the ledger {self._path}", remedy)
         return run
 
     def lanes(self, count: int) -> list[LaneRecord]:

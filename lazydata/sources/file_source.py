@@ -2,25 +2,34 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from lazydata.errors import LazyDataError
-from lazydata.sources.base.files import File, shown
+from lazydata.sources.base.files import File, archive_remedy, shown
 from lazydata.sources.base.names import format_of
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.base.session import Session
+from lazydata.sources.catalog.cards import as_options
+from lazydata.sources.catalog.listing import Listing
 from lazydata.sources.catalog.seqio import Shard, declared_rows
 from lazydata.sources.file_reader import FileReader
 from lazydata.sources.formats.block_file import BlockFile
 from lazydata.sources.formats.columns import Columns
 from lazydata.sources.formats.damage import refuse_stand_in
-from lazydata.sources.formats.registry import FORMATS
+from lazydata.sources.formats.registry import FORMATS, check_options
 from lazydata.sources.formats.tfrecord.seqio_features import SeqioFile
 from lazydata.sources.transport.handle import Handle
+from lazydata.values.conditions import Conditions
 
 _FOOTERS_AHEAD = 16
+_PAST_THE_CARD = (
+    "Name the files with a glob or an hf://datasets/ path and give the options or where= yourself, or pass the result "
+    "of datasets.load_dataset(..., streaming=True) as the source"
+)
 
 
 class Origin(Protocol):
@@ -32,22 +41,26 @@ class Origin(Protocol):
     @property
     def has_revisions(self) -> bool: ...
 
-    def resolve(self) -> list[File]: ...
+    def resolve(self) -> Listing: ...
 
-    def format_options(self) -> dict[str, Any]:
-        """Those that the data declares for itself. The user's take precedence."""
+    def as_first_released(self) -> "Origin": ...
 
 
+@dataclass(eq=False, repr=False)
 class FileSource:
-    def __init__(
-        self, origin: Origin, columns: Columns, format: str | None, options: Mapping[str, Any], policy: Policy
-    ) -> None:
-        self.policy = policy
-        self._origin = origin
-        self._columns = columns
-        self._format = format
-        self._options = dict(options)
+    _origin: Origin
+    _columns: Columns
+    _format: str | None
+    _options: Mapping[str, Any]
+    policy: Policy
+    _where: Conditions | None = None
+    """By stored names. Blocks that surely have no such row are left out."""
+    _is_first_release: bool = False
+
+    def __post_init__(self) -> None:
         self._files: list[File] = []
+        self._declared: dict[str, Any] = {}
+        self._unsupported: dict[str, Any] = {}
 
     @property
     def name(self) -> str:
@@ -56,12 +69,31 @@ class FileSource:
     @property
     def files(self) -> list[File]:
         if not self._files:
-            files = self._origin.resolve()
+            files, settings = self._origin.resolve()
             for file in files:
                 self._format_of(file)
-            self._options = self._origin.format_options() | self._options
+            if self._is_first_release:
+                settings = {name: value for name, value in settings.items() if name == "field"}
+            self._declared, self._unsupported = as_options(settings, self.name)
             self._files = files
         return self._files
+
+    @property
+    def may_skip(self) -> bool:
+        return self.policy.on_error == "skip"
+
+    @property
+    def splits_lines(self) -> bool:
+        is_text = any(self._format_of(file) == "text" for file in self.files)
+        return is_text and not {"unit", "separator"} & self._all_options.keys()
+
+    @property
+    def _all_options(self) -> dict[str, Any]:
+        """The user's take precedence over the card's."""
+        return {**self._declared, **self._options}
+
+    def as_first_released(self) -> "FileSource":
+        return replace(self, _origin=self._origin.as_first_released(), _is_first_release=True)
 
     def pin(self) -> None:
         if self._origin.has_revisions:
@@ -69,12 +101,15 @@ class FileSource:
 
     def describe(self) -> dict[str, Any]:
         identities = [(file.name, file.size, self._format_of(file)) for file in self.files]
+        options = self._unsupported | self._all_options
+        if options.get("unit") == "line" and not self._is_first_release:
+            del options["unit"]  # Naming the default silences a warning, and changes no row.
         return {
             "files": len(identities),
             "bytes": sum(file.size for file in self.files),
             "digest": hashlib.sha256(json.dumps(identities).encode()).hexdigest()[:16],
             "columns": self._columns.describe(),
-            "options": self._options,
+            "options": options,
         }
 
     def count(self) -> int | None:
@@ -93,9 +128,20 @@ class FileSource:
             return total
 
     def open(self, session: Session, columns: Sequence[str] | None) -> FileReader:
-        narrowed = self._columns.narrow(columns, self.name)
         if not self._files:
             session.call(lambda: self.files)
+        declared = dict(self._declared)
+        try:
+            listed = Columns.parse(declared.pop("columns", None))
+            check_options(declared, None)
+        except LazyDataError as error:
+            raise LazyDataError(f"the card of {self.name} cannot be followed, as {error}. {_PAST_THE_CARD}") from None
+        if self._unsupported:
+            raise LazyDataError(
+                f"the card of {self.name} reads its files with {self._unsupported!r:.300}, which lazydata does not "
+                f"apply. {_PAST_THE_CARD}"
+            )
+        narrowed = (listed if self._columns.pairs is None else self._columns).narrow(columns, self.name)
         return FileReader(self.name, self.files, self.policy, self.open_file, session, narrowed)
 
     def open_file(self, handle: Handle, columns: Columns) -> BlockFile:
@@ -105,11 +151,15 @@ class FileSource:
             refuse_stand_in(handle)
         if isinstance(handle.file, Shard):
             return SeqioFile(handle, columns.stored, handle.file.split.features)
-        options = {option: value for option, value in self._options.items() if option in FORMATS[name].options}
+        options = {option: value for option, value in self._all_options.items() if option in FORMATS[name].options}
+        if name == "parquet":
+            options["where"] = self._where
         return FORMATS[name].open(handle, columns.stored, **options)
 
     def _format_of(self, file: File) -> str:
         format = self._format or format_of(file.name)
+        if format is None and re.search(r"(?i)\.(zip|tgz|tar(\.\w+)?)$", file.name):
+            raise LazyDataError(f"the name of {shown(file.location)} tells no format; {archive_remedy(file)}")
         if format is None:
             raise LazyDataError(
                 f"the name of {shown(file.location)} tells no format that lazydata reads; "

@@ -14,16 +14,18 @@ import pyarrow as pa
 from lazydata.buffers import REFUSALS
 from lazydata.errors import LazyDataError, RowError
 from lazydata.rows import UNKNOWN_BYTES, Extents, Pattern, Reader
-from lazydata.sizes import item_bytes
 from lazydata.sources.base.session import MB, THREAD_NAME, Session
 from lazydata.sources.base.shared_block import SharedBlock
 from lazydata.sources.formats.columns import Columns, MissingColumn, require
+from lazydata.values.sizes import item_bytes
 
 _ITERABLE_BATCH_ROWS = 64
 _DESCRIBED_ROWS, _MEASURED_ROWS = 8, 64
 
 
 class ObjectSource:
+    may_skip = splits_lines = False
+
     def __init__(self, dataset: Any, split: str, columns: Columns) -> None:
         if isinstance(dataset, dict):
             if split not in dataset:
@@ -41,6 +43,9 @@ class ObjectSource:
 
     def pin(self) -> None:
         """There is nothing to resolve."""
+
+    def as_first_released(self) -> "ObjectSource":
+        return self
 
     def describe(self) -> dict[str, Any]:
         # The fingerprint of `datasets` depends on paths, and is random after a function that it cannot hash.

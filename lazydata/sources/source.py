@@ -20,31 +20,42 @@ from lazydata.sources.catalog.choice import FileChoice
 from lazydata.sources.catalog.hub import HubSplit
 from lazydata.sources.catalog.hub_repo import HubRepo
 from lazydata.sources.catalog.listing import Locations, is_hub_path
+from lazydata.sources.catalog.splits import DEFAULT_SPLIT
 from lazydata.sources.file_source import FileSource
 from lazydata.sources.formats.columns import ColumnChoice, Columns
 from lazydata.sources.formats.registry import check_options, format_named
+from lazydata.values.conditions import Conditions
 
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_OTHER_FILE_ENDINGS = (*COMPRESSIONS, ".zip", ".tar")
+_OTHER_FILE_ENDINGS = (*COMPRESSIONS, ".tar", ".tgz")
 
 
 def make_source(
     what: Any,
     config: str | None = None,
     *,
-    split: str = "train",
+    split: str = DEFAULT_SPLIT,
     columns: ColumnChoice = None,
     format: str | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
     data_files: Any = None,
     data_dir: Any = None,
+    where: Conditions | None = None,
     **format_options: Any,
 ) -> Source:
-    """The rows of a Hub repo, a path, glob, folder or URL, a list of those, or a `datasets` object. Opens nothing."""
+    """The rows of a Hub repo, a path, glob, folder or URL, a list of those, or a `datasets` object. Opens nothing.
+
+    `where` only lets blocks be passed over: the rows of the others still have to be checked.
+    """
     for option, value in ("config", config), ("split", split), ("revision", revision):
         if (value is not None or option == "split") and not (isinstance(value, str) and value):
             raise LazyDataError(f"{option}={value!r} is not usable; pass its name as a string")
+    if re.search(r"[\[+]", split):
+        raise LazyDataError(
+            f"split={split!r} is not usable; pass one split's name. Then .take(n) gives its first rows, "
+            ".holdout(fraction, key=...) a share of them, and ld.mix joins it to another"
+        )
     if not isinstance(token, str | bool | None) or (isinstance(token, str) and not re.fullmatch(r"[!-~]+", token)):
         raise LazyDataError("token= is not usable; pass a Hub access token as a string without spaces or line breaks")
     chosen = Columns.parse(columns)
@@ -63,21 +74,22 @@ def make_source(
         return ObjectSource(what, split, chosen)
     if is_hub_repo(what):
         origin = HubSplit(HubRepo(what, revision, token, policy), config, split, choice)
-        return FileSource(origin, chosen, format, format_options, policy)
+        return FileSource(origin, chosen, format, format_options, policy, where)
     locations = tuple(map(location_of, what if isinstance(what, list | tuple) else [what]))
     if not locations:
         raise LazyDataError("the list of files is empty; check the code that made it")
-    if any(is_hub_path(location, policy) for location in locations):
-        hub_options = {"config": config}
-    _refuse(hub_options, f"{shown(locations[0])}, which is not a Hub dataset (those are named 'owner/name')")
+    if not any(is_hub_path(location, policy) for location in locations):
+        subject = f"{shown(locations[0])}, which is not a Hub dataset (those are named 'owner/name')"
+        _refuse({"revision": revision, "token": token}, subject)
     if choice != FileChoice():
         is_file = is_http(locations[0]) or (format_of(locations[0]) and not os.path.isdir(locations[0]))
         if len(locations) > 1 or is_file:
             raise LazyDataError("data_files= and data_dir= choose inside one repo or folder; name that as the source")
         folder = "/".join(filter(None, [locations[0].rstrip("/"), choice.folder]))
         locations = tuple(f"{folder}/{pattern}" for pattern in choice.patterns or ()) or (folder,)
-    listed = Locations(locations, split, format, policy, token, revision)
-    return FileSource(listed, chosen, format, format_options, policy)
+        split = DEFAULT_SPLIT if choice.patterns else split
+    listed = Locations(locations, split, format, policy, token, revision, config)
+    return FileSource(listed, chosen, format, format_options, policy, where)
 
 
 def read_in_order(source: Source, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from lazydata.rows import BlockSizes
+from lazydata.rows import BlockSizes, Source
 from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import Session
 from lazydata.sources.file_reader import FileReader
@@ -38,9 +38,11 @@ class _Watched(Handle):
 
 
 def survey(
-    source: FileSource, columns: Sequence[str] | None, budget: int, block_sizes: BlockSizes = BlockSizes()
+    source: Source, columns: Sequence[str] | None, budget: int, block_sizes: BlockSizes = BlockSizes()
 ) -> Survey:
     """Opens a few files, evenly spread. Where metadata gives no count, it decodes about `budget` bytes of rows."""
+    if not isinstance(source, FileSource):
+        return _survey_object(source, columns, budget)
     files = source.files
     total = sum(file.size for file in files)
     with closing(Session(block_sizes=block_sizes)) as session:
@@ -53,8 +55,8 @@ def survey(
         for file in picks:
             sizes = reader.blocks(file)
             most_blocks = max(most_blocks, len(sizes))
-            if head is None and sizes:
-                head = next(reader.read(file, 0, slice(0, None)), None)
+            if head is None and (filled := [block for block, rows in enumerate(sizes) if rows != 0]):
+                head = next(reader.read(file, filled[0], slice(0, None)), None)
             if None not in sizes:
                 rows, covered = rows + sum(filter(None, sizes)), covered + files[file].size
             elif budget > 0:
@@ -62,6 +64,20 @@ def survey(
                 rows, covered, budget = rows + found, covered + used, budget - decoded
     counted = covered == total
     return Survey(len(files), total, rows if counted else rows * total // max(covered, 1), counted, most_blocks, head)
+
+
+def _survey_object(source: Source, columns: Sequence[str] | None, budget: int) -> Survey:
+    """An iterable tells no size, so its rows are counted only as far as the budget goes."""
+    with closing(Session()) as session:
+        reader, rows, head = source.open(session, columns), 0, None
+        for batch in reader.read(0, 0, slice(0, None)) if reader.blocks(0) else ():
+            head, rows = head or batch, rows + len(batch)
+            if (budget := budget - batch.nbytes) < 0:
+                break
+        known = source.count()
+        return Survey(
+            0, 0, rows if known is None else known, known is not None or budget >= 0, len(reader.blocks(0)), head
+        )
 
 
 def _read_start(source: FileSource, reader: FileReader, session: Session, file: int, budget: int) -> tuple[int, ...]:

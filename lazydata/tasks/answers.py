@@ -21,8 +21,8 @@ def first_answers(rows: pa.RecordBatch, name: str) -> tuple[pa.Array, Offsets]:
     if column.null_count == len(column):
         return pa.repeat(pa.scalar("", pa.large_string()), len(column)), np.full(len(column), -1, np.int64)
     try:
-        texts = _firsts(pc.struct_field(column, "text"), pa.large_string()).fill_null("")
-        starts = _firsts(pc.struct_field(column, "answer_start"), pa.int64()).fill_null(-(1 << 62))
+        texts = _firsts(_field(column, "text"), pa.large_string()).fill_null("")
+        starts = _firsts(_field(column, "answer_start"), pa.int64()).fill_null(-(1 << 62))
     except (*REFUSALS, TypeError) as error:
         raise LazyDataError(
             f"column {name!r} holds {column.type}, not answers; "
@@ -44,6 +44,18 @@ def locate_answers(
     ends = starts + pc.utf8_length(answers).to_numpy()
     firsts, lasts = _cover(outcomes, starts, ends, context_of, tokens.bounds, tokens.starts, tokens.ends, traits)
     return outcomes, firsts, lasts
+
+
+def _field(answers: pa.Array, name: str) -> pa.Array:
+    """A list for each row, from an object of lists, a list of objects or a single object."""
+    if isinstance(answers, pa.ListArray | pa.LargeListArray):
+        if answers.type.value_type == pa.null():
+            return answers
+        return type(answers).from_arrays(answers.offsets, pc.struct_field(answers.values, name))
+    values = pc.struct_field(answers, name)
+    if pa.types.is_nested(values.type):
+        return values
+    return pa.LargeListArray.from_arrays(np.arange(len(values) + 1), values)
 
 
 def _firsts(lists: pa.Array, kind: pa.DataType) -> pa.Array:

@@ -38,6 +38,7 @@ class Causal(TokenizingTask):
     """
 
     _name = "causal"
+    _joins_documents = True
 
     def __init__(
         self,

@@ -33,6 +33,7 @@ class Task(ABC):
     # Ways for built-in tasks to join the instances of several rows.
     _cut_length: int | None = None  # Lay `input_ids` end to end and cut them at this length.
     _pack_group: int | None = None  # Hand them to `_pack`, this many at a time.
+    _joins_documents = False  # Whether it would be a mistake to give it the lines of a text as rows.
 
     def __repr__(self) -> str:
         options = (f"{name}={value!r}" for name, value in self.describe().items() if name != "task")
@@ -86,9 +87,11 @@ def text_column(rows: pa.RecordBatch, name: str) -> pa.Array:
     column = rows.column(name)
     if column.type == pa.large_string():
         return column
+    if column.null_count == len(column):
+        return pa.nulls(len(column), pa.large_string())
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
-    if column.type not in (pa.string(), pa.large_string(), pa.string_view(), pa.null()):
+    if column.type not in (pa.string(), pa.large_string(), pa.string_view()):
         raise LazyDataError(
             f"column {name!r} holds {column.type}, not text; name a column of strings or convert this one with .map"
         )

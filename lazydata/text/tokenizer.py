@@ -27,6 +27,10 @@ class Tokens(NamedTuple):
     ends: NDArray[np.int32]
 
 
+def is_tokenizer(value: object) -> bool:
+    return isinstance(value, tokenizers.Tokenizer) or hasattr(type(value), "convert_tokens_to_ids")
+
+
 class Tokenizer:
     """A transformers tokenizer, a `tokenizers.Tokenizer`, a folder, a `tokenizer.json` or a Hub name.
 

@@ -22,8 +22,8 @@ from lazydata.order.deal.parts import DealOptions
 from lazydata.order.slots import SlotBatcher
 from lazydata.order.versions import ORDERS
 from lazydata.rows import BlockSizes, Extents
-from lazydata.sizes import item_bytes
 from lazydata.sources.base.session import Session
+from lazydata.values.sizes import item_bytes
 from toy import toy_documents, toy_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*work is repeated")

@@ -10,7 +10,7 @@ import pytest
 import lazydata as ld
 from lazydata.cli import bench
 from lazydata.cli.meter import Meter
-from lazydata.cli.terminal import print_table
+from lazydata.terminal import print_table
 from toy import toy_documents, toy_tokenizer
 
 

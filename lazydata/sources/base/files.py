@@ -79,3 +79,8 @@ def store_errors(location: str) -> Iterator[None]:
         raise LazyDataError(
             f"cannot read {shown(location)}: {cause}; check that it exists and that you may read it"
         ) from error
+
+
+def archive_remedy(file: File) -> str:
+    kind = "zip" if file.compression == "zip" else "tar"
+    return f"unpack the archive, or choose among its files as in '{kind}://**/*.csv::{shown(file.location)}'"

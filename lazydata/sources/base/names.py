@@ -5,17 +5,19 @@ import re
 
 # Arrow's gzip codec reads zlib streams too.
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zlib": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-COMPRESSIONS |= {".bz2": "bz2", ".xz": "xz"}
+COMPRESSIONS |= {".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
 IDS_ENDING = "_ids.npy"  # That of a token store.
+PROSE_ENDINGS = (".md", ".markdown", ".rst")
 _EXTENSIONS = {
     "parquet": (".parquet", ".parq", ".pq"),
     "jsonl": (".jsonl", ".ndjson", ".json"),
     "csv": (".csv",),
     "tsv": (".tsv", ".tab"),
-    "text": (".txt", ".text"),
+    "text": (".txt", ".text", *PROSE_ENDINGS),
     "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
     "tfrecord": (".tfrecord", ".tfrecords", ".tf_record"),
 }
+_FORMATS = {extension: name for name, known in _EXTENSIONS.items() for extension in known}
 _SHARD_SUFFIX = re.compile(r"-\d+(-of-\d+)?$")  # As in train.tfrecord-00000-of-00002.
 
 
@@ -26,4 +28,4 @@ def format_of(file_name: str) -> str | None:
     if extension in COMPRESSIONS:
         extension = os.path.splitext(stem)[1]
     extension = _SHARD_SUFFIX.sub("", extension)
-    return next((name for name, known in _EXTENSIONS.items() if extension in known), None)
+    return _FORMATS.get(extension)

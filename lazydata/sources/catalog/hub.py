@@ -4,15 +4,16 @@ import contextlib
 import glob
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from lazydata.errors import LazyDataError
-from lazydata.sources.base.files import File
+from lazydata.sources.catalog.cards import no_such_config, reader_settings
 from lazydata.sources.catalog.choice import FileChoice
 from lazydata.sources.catalog.hub_repo import API_SECONDS, PREFIX, HubRepo, NoRevision
-from lazydata.sources.catalog.listing import Locations
+from lazydata.sources.catalog.listing import Listing, Locations
+from lazydata.sources.catalog.splits import no_such_split
 
 _CONVERSION = "refs/convert/parquet"
 # Large splits are cut into parts, and of the very largest the Hub converts only the beginning.
@@ -29,7 +30,7 @@ class _Resolution(NamedTuple):
     sizes: dict[str, int]
     """By the paths in the repo."""
     elsewhere: list[str]
-    format_options: dict[str, Any]
+    settings: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -45,20 +46,21 @@ class HubSplit:
     def name(self) -> str:
         return f"{self.repo.name}:{self.config}" if self.config else self.repo.name
 
-    def resolve(self) -> list[File]:
-        repo, sizes, elsewhere, _ = self._resolution()
+    def resolve(self) -> Listing:
+        repo, sizes, elsewhere, settings = self._resolution()
         if not all(url.startswith(("hf://", "https://")) for url in elsewhere):
             raise LazyDataError(
                 f"the card of {repo.name} names files outside the Hub; pass them yourself if you trust it"
             )
         files = repo.files(dict(sorted(sizes.items())))
-        files += Locations(tuple(elsewhere), "train", None, repo.policy).resolve()
+        if elsewhere:
+            files += Locations(tuple(elsewhere), "train", None, repo.policy).resolve().files
         if not files:
             raise LazyDataError(f"the split {self.split!r} of {self.name} has no files; choose another split")
-        return files
+        return Listing(files, settings)
 
-    def format_options(self) -> dict[str, Any]:
-        return self._resolution().format_options
+    def as_first_released(self) -> "HubSplit":
+        return self
 
     def commit(self) -> str:
         return self._resolution().repo.commit
@@ -79,12 +81,12 @@ class HubSplit:
         if "configs" in found:
             if repo.revision and "README.md" not in (paths := repo.find("")) and any(map(_CONVERTED.fullmatch, paths)):
                 return self._converted(repo)
-            raise self._no_such_config(found["configs"])
+            raise no_such_config(repo.name, self.config, found["configs"])
         if self.split not in found["splits"]:
-            raise self._no_such_split(found["splits"])
+            raise no_such_split(self.name, self.split, found["splits"])
         sizes = found["splits"][self.split]
         inside = {path: size for path, size in sizes.items() if size is not None}
-        return _Resolution(repo, inside, sorted(sizes.keys() - inside.keys()), found["options"])
+        return _Resolution(repo, inside, sorted(sizes.keys() - inside.keys()), found["settings"])
 
     def _ask_datasets(self) -> dict[str, Any]:
         """The size of each file of each split, or None for a URL outside the repo. Or else what is in the way."""
@@ -116,11 +118,6 @@ class HubSplit:
             raise
         if not config.data_files:  # With no Hub in reach, `datasets` falls back on a copy that it converted earlier.
             raise ConnectionError
-        if getattr(config, "filters", None):
-            raise LazyDataError(
-                f"the card of {self.name} chooses its rows with 'filters', which lazydata does not apply; "
-                "pass the result of datasets.load_dataset(..., streaming=True) as the source"
-            )
         filesystem: Any = HfFileSystem(endpoint=datasets.config.HF_ENDPOINT, token=repo.token, **_LISTING_OPTIONS)
         prefix = f"{PREFIX}{repo.name}@{repo.commit}/"
         folders = {
@@ -132,8 +129,7 @@ class HubSplit:
             str(split): {url.removeprefix(prefix): sizes[url] if url.startswith(prefix) else None for url in urls}
             for split, urls in config.data_files.items()
         }
-        rows_key = getattr(config, "field", None)
-        return {"splits": splits, "options": {"field": str(rows_key)} if rows_key else {}}
+        return {"splits": splits, "settings": reader_settings(vars(config))}
 
     def _has_file(self, name: str) -> bool:
         with contextlib.suppress(FileNotFoundError):
@@ -166,25 +162,16 @@ class HubSplit:
         configs = sorted({match["config"] for match in found})
         config = self.config or (configs[0] if len(configs) == 1 else "default")
         if config not in configs:
-            raise self._no_such_config(configs)
+            raise no_such_config(repo.name, self.config, configs)
         found = [match for match in found if match["config"] == config]
         ours = [match for match in found if match["split"] == self.split]
         if not ours:
-            raise self._no_such_split({match["split"] for match in found})
+            raise no_such_split(self.name, self.split, {match["split"] for match in found})
         if whole := {match[0]: entries[match[0]]["size"] for match in ours if not match["partial"]}:
             return _Resolution(repo, whole, [], {})
         raise LazyDataError(
             f"the Hub has converted only the beginning of {self.name} to Parquet, and lazydata runs no loading "
             f"script; to read that part, pass '{PREFIX}{repo.name}@{_CONVERSION}/{config}/partial-{self.split}*/*'"
-        )
-
-    def _no_such_config(self, names: object) -> LazyDataError:
-        problem = f"has no config {self.config!r}" if self.config else "has several configs"
-        return LazyDataError(f"{self.repo.name} {problem}; pass one of {names} as the second argument")
-
-    def _no_such_split(self, splits: Iterable[object]) -> LazyDataError:
-        return LazyDataError(
-            f"{self.name} has no split {self.split!r}; pass split= with one of {sorted(map(str, splits))}"
         )
 
 

@@ -3,36 +3,29 @@
 import glob
 import logging
 import os
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import posixpath
+import stat
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from lazydata.errors import LazyDataError
 from lazydata.sources.base.files import File, is_http, is_url, shown, store_errors
-from lazydata.sources.base.names import format_of
 from lazydata.sources.base.policy import Policy
+from lazydata.sources.catalog import cards, data_files, first_release, splits
 from lazydata.sources.catalog.hub_repo import PREFIX, list_path
 from lazydata.sources.catalog.saved_dataset import saved_shards
 from lazydata.sources.catalog.seqio import cached_shards
-from lazydata.sources.formats.registry import FORMATS
-from lazydata.sources.formats.token_store import without_indexes
 
-_log = logging.getLogger("lazydata")
 
-_NOT_DATA = re.compile(
-    r"(readme|licen[sc]e)(\.\w+)?|.*\.(md|crc)|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE
-)
-_SPLIT_WORDS = {
-    "train": {"train", "training"},
-    "validation": {"validation", "valid", "val", "dev"},
-    "test": {"test", "testing"},
-}
+class Listing(NamedTuple):
+    files: list[File]
+    settings: dict[str, Any]
+    """How their card says to read them, in the terms of `datasets`."""
 
 
 @dataclass(frozen=True)
 class Locations:
-    """Absolute paths, globs and URLs. `split` chooses among the files of a folder."""
+    """Absolute paths, globs and URLs. `config` and `split` choose among the files of a folder."""
 
     locations: tuple[str, ...] = field(repr=False)
     split: str
@@ -41,6 +34,8 @@ class Locations:
     token: str | bool | None = field(default=None, repr=False)
     revision: str | None = None
     """Like `token`, for paths on the Hub."""
+    config: str | None = None
+    is_first_release: bool = False
 
     @property
     def has_revisions(self) -> bool:
@@ -51,78 +46,77 @@ class Locations:
         others = len(self.locations) - 1
         return shown(self.locations[0]) + (f" and {others} more" if others else "")
 
-    def resolve(self) -> list[File]:
-        files = []
+    def resolve(self) -> Listing:
+        listings = []
         for location in self.locations:
             if not is_http(location):
                 with store_errors(location):
-                    files += self._expand(location)
+                    listings.append(self._expand(location))
         if urls := list(filter(is_http, self.locations)):
             from lazydata.sources.transport.http import probe
 
-            files += probe(urls, self.policy.patience)
+            listings.append(self._as_they_are(probe(urls, self.policy.patience)))
+        if any(own.settings != listings[0].settings for own in listings):
+            raise LazyDataError(f"the cards of {self.name} differ in how to read their files; make each a source")
+        files = {file for own in listings for file in own.files}
         # A backslash sorts after the digits and a slash before them, and the order must be the same on every system.
-        return sorted(set(files), key=lambda file: file.location.replace(os.sep, "/"))
+        return Listing(sorted(files, key=lambda file: file.location.replace(os.sep, "/")), listings[0].settings)
 
-    def format_options(self) -> dict[str, Any]:
-        return {}
+    def as_first_released(self) -> "Locations":
+        return replace(self, is_first_release=True)
 
-    def _expand(self, location: str) -> list[File]:
+    def _expand(self, location: str) -> Listing:
         kind, found = _list(location, self.policy, self.token, self.revision)
         if kind == "file":
-            return list(found.values())
+            return self._as_they_are(list(found.values()))
         if kind == "missing":
             raise LazyDataError(
                 f"{shown(location)} does not exist; check the path, or for a Hub dataset write 'owner/name'"
             )
-        if kind == "folder" and not self.format and (shards := cached_shards(location, found, self.split)):
-            return shards
-        if kind == "folder" and (saved := saved_shards(location, found, self.split)) is not None:
-            return saved
-        names = [name for name in found if not _NOT_DATA.fullmatch(os.path.basename(name))]
-        if kind == "glob":
-            names = [name for name in names if not os.path.basename(name).startswith(".")]
-            names = [name for name in names if format_of(name) or not os.path.basename(name).startswith("_")]
-            names = without_indexes(names, location)
-            if not names:
-                raise LazyDataError(f"no file matches {shown(location)}; check the pattern")
-        else:
-            names = self._of_split(self._data_files(names, location), location)
-        return [found[name] for name in names]
+        in_folder = kind == "folder"
+        if in_folder and not self.format and (shards := cached_shards(location, found, self.split)):
+            return Listing(shards, {})
+        if in_folder and (saved := saved_shards(location, found, self.split)) is not None:
+            return Listing(saved, {})
+        if self.is_first_release:
+            names = first_release.chosen_files(found, location, self.format, self.split, in_folder=in_folder)
+            return Listing([found[name] for name in names], {})
+        names = data_files.candidates(found, self.format, location, in_folder=in_folder)
+        if in_folder:
+            return self._of_folder(location, found, names)
+        data = data_files.among_matches(names, self.format, location)
+        data_files.warn_of_left_out(location, {*names} - {*data}, "that look like notes", "List any that are data")
+        return self._as_they_are([found[name] for name in data])
 
-    def _data_files(self, names: list[str], folder: str) -> list[str]:
-        names = [name for name in names if not re.search(r"(^|/)([._]|~\$)", name)]
-        names = without_indexes(names, folder) if self.format in (None, "tokens") else names
-        known = [name for name in names if format_of(name)]
-        data = [name for name in known if self.format in (None, format_of(name))]
-        if not self.format:
-            data = _without_side_files(data)
-        if self.format and not data:
-            data = names
-        if not data:
-            raise LazyDataError(
-                f"the folder {shown(folder)} has no data files; check the path, or if their extension is unusual "
-                f"pass format= with one of {list(FORMATS)}"
+    def _as_they_are(self, files: list[File]) -> Listing:
+        if self.config:
+            raise LazyDataError(f"config= does not apply to {self.name}, which is no Hub dataset or folder with a card")
+        ends = ("/".join(file.location.replace(os.sep, "/").split("/")[-2:]) for file in files)
+        if self.split != "train" and not splits.named_for(self.split, list(ends)):
+            logging.getLogger("lazydata").warning(
+                "%s: split=%r chooses among the files of a folder, and these are read whole. Name their folder, or "
+                "split the rows with .holdout",
+                *(self.name, self.split),
             )
-        if len(data) < len(names) and not self.format:
-            _log.warning(
-                "%s: leaving out files of unknown or other format: %s", shown(folder), sorted({*names} - {*data})[:5]
-            )
-        return data
+        return Listing(files, {})
 
-    def _of_split(self, names: list[str], folder: str) -> list[str]:
-        ours = next((words for words in _SPLIT_WORDS.values() if self.split in words), {self.split})
-        chosen = _mentioning(names, ours)
-        if self.split == "train":
-            # Files named for no split are training data, and so is a folder without any that are named for it.
-            held_out = _mentioning(names, _SPLIT_WORDS["validation"] | _SPLIT_WORDS["test"]) - chosen
-            return [name for name in names if not chosen or name not in held_out]
-        if not chosen:
-            raise LazyDataError(
-                f"no file in {shown(folder)} is named for the split {self.split!r}; its files include "
-                f"{sorted(names)[:5]}. Leave split= out, or name the files with a glob"
-            )
-        return list(chosen)
+    def _of_folder(self, folder: str, found: dict[str, File], names: list[str]) -> Listing:
+        if (config := cards.config_of(found, self.config, folder)) is None and self.config:
+            raise LazyDataError(f"{shown(folder)} has no card with configs, so none is {self.config!r}; leave it out")
+        patterns, inside, settings = config or (None, "", {})
+        prefix = posixpath.normpath(inside) + "/" if inside.strip("./") else ""
+        names = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+        if patterns:
+            names = splits.of_card(names, patterns, self.split, shown(folder))
+        chosen = data = data_files.in_folder(names, self.format, folder)
+        remedy = "If they are data, name them with a glob"
+        data_files.warn_of_left_out(folder, {*names} - {*data}, "of unknown or other format, and notes", remedy)
+        if not patterns:
+            chosen, unnamed = splits.by_name(data, self.split, shown(folder))
+            if not splits.is_named(self.split) or (self.split == "train" and unnamed):
+                remedy = "Pass split= to choose, or a glob to read them all"
+                data_files.warn_of_left_out(folder, {*data} - {*chosen}, "that are not named for training", remedy)
+        return Listing([found[prefix + name] for name in chosen], settings)
 
 
 def files_in(folder: str) -> dict[str, File]:
@@ -132,18 +126,6 @@ def files_in(folder: str) -> dict[str, File]:
     if kind != "folder":
         raise LazyDataError(f"{shown(folder)} is not a folder; check the path")
     return found
-
-
-def _without_side_files(names: list[str]) -> list[str]:
-    """Beside data in a richer format, text files are taken for notes and tables for statistics."""
-    for lesser in ({"text"}, {"csv", "tsv"}):
-        names = [name for name in names if format_of(name) not in lesser] or names
-    return names
-
-
-def _mentioning(names: Sequence[str], words: set[str]) -> set[str]:
-    pattern = re.compile(rf"(?<![a-z])({'|'.join(map(re.escape, words))})(?![a-z])", re.IGNORECASE)
-    return set(filter(pattern.search, names))
 
 
 def is_hub_path(location: str, policy: Policy) -> bool:
@@ -162,16 +144,11 @@ def _list(
 
         return Store(path, policy).list_files()
 
-    def file(path: str) -> File:
-        status = os.stat(path)
-        return File(path, status.st_size, os.path.basename(path), str(status.st_mtime_ns))
-
     if os.path.isdir(path):
-        inside = glob.glob("**", root_dir=path, recursive=True)
-        paths = {name.replace(os.sep, "/"): os.path.join(path, name) for name in inside}
-        return "folder", {name: file(path) for name, path in paths.items() if not os.path.isdir(path)}
+        inside = glob.glob("**", root_dir=path, recursive=True) + glob.glob(cards.CARD_FILES[1], root_dir=path)
+        return "folder", _local_files({name.replace(os.sep, "/"): os.path.join(path, name) for name in inside})
     if os.path.exists(path):
-        return "file", {path: file(path)}
+        return "file", _local_files({path: path})
     if not glob.has_magic(path):
         return "missing", {}
     # Brackets in the name of a folder that exists are no pattern.
@@ -179,4 +156,12 @@ def _list(
     while not os.path.isdir(root) and root != os.path.dirname(root):  # A drive may not exist either.
         root = os.path.dirname(root)
     matches = glob.glob(os.path.join(glob.escape(root), os.path.relpath(path, root)), recursive=True)
-    return "glob", {match: file(match) for match in matches if not os.path.isdir(match)}
+    return "glob", _local_files({match.replace(os.sep, "/"): match for match in matches})
+
+
+def _local_files(paths: dict[str, str]) -> dict[str, File]:
+    return {
+        name: File(path, status.st_size, os.path.basename(path), str(status.st_mtime_ns))
+        for name, path in paths.items()
+        if not stat.S_ISDIR((status := os.stat(path)).st_mode)
+    }

@@ -9,10 +9,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lazydata.rows import Extents
-from lazydata.sizes import ITEM_BYTES
 from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import KB, MB
 from lazydata.sources.transport.handle import Handle
+from lazydata.values.sizes import ITEM_BYTES
 
 # How far into a file a column is looked for, whatever the size of its blocks.
 HEAD_BYTES = 4 * MB

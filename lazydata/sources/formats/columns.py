@@ -30,6 +30,8 @@ def _remedy(name: str, present: Sequence[str]) -> str:
     """The example is valid both in Python and in a recipe."""
     likely = [*difflib.get_close_matches(name, present, n=1), *(own for own in _TEXT_NAMES if own in present)]
     example = {likely[0] if likely else "its name": name}
+    if "qas" in present:
+        return "For questions that are nested as in SQuAD, pass format='squad'"
     return f"Name one of those, or rename it in the source, as in columns={example}"
 
 
@@ -60,7 +62,7 @@ class Columns:
 
     @property
     def stored(self) -> list[str] | None:
-        return None if self.pairs is None else [stored for stored, _ in self.pairs]
+        return None if self.pairs is None else list(dict.fromkeys(stored for stored, _ in self.pairs))
 
     def describe(self) -> list[list[str]] | None:
         return None if self.pairs is None else [list(pair) for pair in self.pairs]

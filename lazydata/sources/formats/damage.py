@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from zipfile import BadZipFile
 
 import pyarrow as pa
 
@@ -91,7 +92,7 @@ def is_malformed(error: BaseException) -> bool:
     """Whether a decoder refused its input, as opposed to a failure of the disk, the network or memory."""
     if isinstance(error, OSError):
         return type(error) is OSError and error.errno is None and not is_out_of_memory(error)
-    return isinstance(error, pa.ArrowInvalid | UnicodeError | EOFError | lzma.LZMAError | zlib.error)
+    return isinstance(error, pa.ArrowInvalid | UnicodeError | EOFError | lzma.LZMAError | zlib.error | BadZipFile)
 
 
 def refuse_stand_in(handle: Handle) -> None:

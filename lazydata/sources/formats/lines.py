@@ -21,6 +21,9 @@ NOT_UTF8 = "not valid UTF-8; pass the file's encoding, such as encoding='cp1252'
 
 
 class Lines(ByteBlocks):
+    nbytes = 0
+    """The memory that it holds."""
+
     def __init__(self, handle: Handle, block_bytes: int | None = None) -> None:
         super().__init__(handle, block_bytes or handle.session.block_sizes.stream_bytes)
         self._breaks = {0: 0}  # The number of line breaks before some bytes.

@@ -8,7 +8,6 @@ import pyarrow.parquet as pq
 
 from lazydata.buffers import POOL
 from lazydata.rows import Extents
-from lazydata.sizes import ITEM_BYTES
 from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import KB, MB
 from lazydata.sources.formats.block_file import BlockFile
@@ -17,6 +16,8 @@ from lazydata.sources.formats.damage import Damage
 from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES, MAX_NESTING, TOO_DEEP, TOO_LARGE
 from lazydata.sources.formats.parquet_footer import Footer
 from lazydata.sources.transport.handle import Handle
+from lazydata.values.conditions import Conditions
+from lazydata.values.sizes import ITEM_BYTES
 
 # With a buffer, Arrow reads a column chunk page by page instead of whole.
 _BUFFER_BYTES = 64 * KB
@@ -28,18 +29,20 @@ _MAX_BATCH_ROWS, _MAX_BATCH_BYTES = 16384, 16 * MB
 class ParquetFile(BlockFile):
     blocks: list[int]
 
-    def __init__(self, handle: Handle, columns: Sequence[str] | None) -> None:
+    def __init__(self, handle: Handle, columns: Sequence[str] | None, *, where: Conditions | None = None) -> None:
         self._handle = handle
-        self._footer = footer = Footer(handle)
+        self._footer = footer = Footer(handle, where)
         require(columns, footer.names)
         paths = footer.paths
         self._leaves = [leaf for leaf, path in enumerate(paths) if columns is None or path[0] in columns]
         # A list takes up to three names in a path.
         if any(len(paths[leaf]) > 3 * MAX_NESTING for leaf in self._leaves):
             raise Damage.at(handle, None, TOO_DEEP)
-        self.blocks, self.nbytes = footer.rows, footer.nbytes
+        self.blocks, self.nbytes = (footer.rows * footer.is_wanted).tolist() if where else footer.rows, footer.nbytes
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
+        if not self.blocks[block]:
+            return
         (metadata, group), chunks = self._footer.of_group(block), self._chunks(block)
         stored_bytes = sum(chunk.total_uncompressed_size for chunk in chunks)
         if stored_bytes // max(self.blocks[block], 1) > MAX_DOCUMENT_BYTES:
@@ -76,10 +79,10 @@ class ParquetFile(BlockFile):
             yield from waiting
 
     def extents(self) -> Extents:
-        rows, sizes = np.array(self.blocks, np.int64), self._footer.sizes
+        rows, sizes = np.array(self.blocks, np.int64), self._footer.sizes * self._footer.is_wanted
         plain = sizes + ITEM_BYTES * rows
         page = np.maximum(_PAGE_BYTES, sizes * _PAGE_ROWS // np.maximum(rows, 1))
-        stored = (sizes * (self._handle.file.size / max(sizes.sum(), 1))).astype(np.int64)
+        stored = (sizes * (self._handle.file.size / max(self._footer.sizes.sum(), 1))).astype(np.int64)
         return Extents(stored, plain, np.minimum(plain, 3 * page))
 
     def decoder_bytes(self, block: int) -> int:
@@ -88,13 +91,16 @@ class ParquetFile(BlockFile):
         # A page is held compressed and plain, beside the dictionary.
         return 3 * pages + self._handle.buffer_bytes
 
+    def locate(self, block: int, row: int) -> str:
+        return f"row {sum(self._footer.rows[:block]) + row}"
+
     def _chunks(self, block: int) -> list[pq.ColumnChunkMetaData]:
         metadata, number = self._footer.of_group(block)
         group = metadata.row_group(number)
         return [group.column(leaf) for leaf in self._leaves]
 
     def byte_ranges(self, block: int) -> Iterator[Range]:
-        for chunk in self._chunks(block):
+        for chunk in self._chunks(block) if self.blocks[block] else ():
             start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
             yield start, start + chunk.total_compressed_size
 

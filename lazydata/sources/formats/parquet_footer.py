@@ -4,14 +4,20 @@ Parsed, FineWeb's takes about 15 MB, and dozens are needed at a time. Arrow cann
 is kept in its stored form (Thrift's compact protocol) without its statistics, and a row group is parsed when needed.
 """
 
+from contextlib import suppress
+from functools import partial
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from lazydata.errors import LazyDataError
 from lazydata.jit import kernel
 from lazydata.sources.base.session import KB
 from lazydata.sources.transport.handle import Handle
+from lazydata.values.conditions import Condition, Conditions, Verdicts
+from lazydata.values.json_text import NOT_CONVERTIBLE
 
 _MAGIC = b"PAR1"
 _FIRST_READ_BYTES = 64 * KB
@@ -21,7 +27,7 @@ _TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _SET, _MAP, _ST
 
 
 class Footer:
-    def __init__(self, handle: Handle) -> None:
+    def __init__(self, handle: Handle, where: Conditions | None) -> None:
         stored = _stored_footer(handle)
         with handle.session.parsing:
             parsed = pq.ParquetFile(pa.BufferReader(stored), pre_buffer=False)
@@ -30,6 +36,9 @@ class Footer:
             groups = list(map(parsed.metadata.row_group, range(parsed.metadata.num_row_groups)))
             self.rows: list[int] = [group.num_rows for group in groups]
             self.sizes = np.array([group.total_byte_size for group in groups], np.int64)
+            self.is_wanted = np.ones(len(groups), bool)
+            if where and groups:
+                self.is_wanted = where.verdicts(partial(_may_hold, parsed, groups))
             self._whole: pq.FileMetaData | None = parsed.metadata
             self.nbytes = len(stored) + (4 + len(self.paths) * len(groups)) * KB
             if len(groups) > 1 and len(self.paths) * len(groups) >= _MANY_CHUNKS:
@@ -51,6 +60,21 @@ class Footer:
         size, head = _without_statistics(written, kept, self._bounds)
         self._stored, self._head, self._whole = kept[:size].tobytes(), kept[:head].tobytes(), None
         self.nbytes = 4 * KB + size + 64 * len(self.rows)
+
+
+def _may_hold(parsed: pq.ParquetFile, groups: list[pq.RowGroupMetaData], condition: Condition) -> Verdicts:
+    with suppress(ValueError, KeyError, LazyDataError, *NOT_CONVERTIBLE):  # Then its rows will tell.
+        leaf, kind = (
+            parsed.reader.column_paths.index([condition.column]),
+            parsed.schema_arrow.field(condition.column).type,
+        )
+        known = [own if (own := group.column(leaf).statistics) and own.has_min_max else None for group in groups]
+        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+        # Python's times are too coarse to bound nanoseconds.
+        if getattr(kind, "unit", None) != "ns":
+            lows, highs = (pa.array([own and getattr(own, end) for own in known], kind) for end in ("min", "max"))
+            return condition.may_hold(lows, highs)
+    return np.ones(len(groups), bool)
 
 
 def _stored_footer(handle: Handle) -> bytes:

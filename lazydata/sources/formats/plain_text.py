@@ -1,4 +1,4 @@
-"""Plain text, with a row for each line, paragraph or file."""
+"""Plain text, with a row for each line, paragraph or file, or for each text between separators."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from lazydata.jit import kernel
 from lazydata.sources.base.session import KB
 from lazydata.sources.formats.block_file import HEAD_BYTES, ByteBlockFile, locate_among
 from lazydata.sources.formats.columns import require
-from lazydata.sources.formats.damage import damaged
+from lazydata.sources.formats.damage import Damage, damaged
 from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES, TOO_LARGE
 from lazydata.sources.formats.lines import NOT_UTF8, Lines, ill_formed, line_count
 from lazydata.sources.transport.handle import Handle
@@ -23,15 +23,21 @@ _MAX_GAP = {"line": -1, "paragraph": 0, "file": 1 << 62}
 
 
 class TextFile(ByteBlockFile):
-    """By paragraph, a block holds those that follow one of its blank lines."""
+    """A block holds the paragraphs that follow its blank lines, or the texts that follow its separators."""
 
-    def __init__(self, handle: Handle, columns: Sequence[str] | None, *, unit: str = "line") -> None:
+    def __init__(
+        self, handle: Handle, columns: Sequence[str] | None, *, unit: str = "line", separator: str | None = None
+    ) -> None:
         require(columns, ["text"])
-        self._unit = unit
-        # A whole file is one block, and small ranges of bytes would only mean more requests for it.
-        self._lines = Lines(handle, HEAD_BYTES if unit == "file" else None)
+        self._unit, self._separator = (
+            unit if separator is None else "text",
+            _with_line_feeds((separator or "").encode()),
+        )
+        # Such a file is one block, and small ranges of bytes would only mean more requests for it.
+        self._is_whole = self._unit == "file" or b"\n" in self._separator
+        self._lines = Lines(handle, HEAD_BYTES if self._is_whole else None)
         super().__init__(handle, self._lines)
-        self.blocks = self.blocks[:1] if unit == "file" else self.blocks
+        self.blocks = self.blocks[:1] if self._is_whole else self.blocks
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         return (pa.RecordBatch.from_arrays([texts], ["text"]) for texts, _ in self._texts(block))
@@ -41,19 +47,55 @@ class TextFile(ByteBlockFile):
 
     def _texts(self, block: int) -> Iterator[tuple[pa.Array, np.ndarray]]:
         """Rows, and the line of the block on which each begins."""
-        for first, chunk in self._whole_units(block):
-            edges, numbers = _spans(np.frombuffer(chunk, np.uint8), _MAX_GAP[self._unit])
-            if not len(numbers):
-                continue
-            buffers = [None, pa.py_buffer(edges), pa.py_buffer(chunk)]
-            texts_and_gaps = pa.Array.from_buffers(pa.large_string(), len(edges) - 1, buffers)
-            texts, numbers = texts_and_gaps.take(np.arange(0, len(edges), 2)), first + numbers
+        for texts, numbers in self._separated(block) if self._separator else self._of_unit(block):
             if bad := ill_formed(texts):
                 for row in bad:
                     place = self._lines.locate(block, int(numbers[row]))
                     damaged(self._handle, place, f"the {self._unit} is {NOT_UTF8}")
                 texts, numbers = texts.take(np.delete(np.arange(len(texts)), bad)), np.delete(numbers, bad)
             yield texts, numbers
+
+    def _of_unit(self, block: int) -> Iterator[tuple[pa.Array, np.ndarray]]:
+        for first, chunk in self._whole_units(block):
+            edges, numbers = _spans(np.frombuffer(chunk, np.uint8), _MAX_GAP[self._unit])
+            if len(numbers):
+                buffers = [None, pa.py_buffer(edges), pa.py_buffer(chunk)]
+                texts_and_gaps = pa.Array.from_buffers(pa.large_string(), len(edges) - 1, buffers)
+                yield texts_and_gaps.take(np.arange(0, len(edges), 2)), first + numbers
+
+    def _separated(self, block: int) -> Iterator[tuple[pa.Array, np.ndarray]]:
+        line, is_foreign = 0, block > 0
+        for pieces in self._pieces(block):
+            texts, numbers = [], []
+            for piece in pieces:
+                if not is_foreign and (end := len(piece.rstrip())):
+                    start = piece.rfind(b"\n", 0, len(piece) - len(piece.lstrip())) + 1
+                    texts.append(piece[start:end] + piece[end:].partition(b"\n")[0])
+                    numbers.append(line + piece.count(b"\n", 0, start))
+                line, is_foreign = line + piece.count(b"\n") + self._separator.count(b"\n"), False
+            if texts:
+                yield pa.array(texts, pa.large_binary()).view(pa.large_string()), np.array(numbers)
+
+    def _pieces(self, block: int) -> Iterator[list[bytes]]:
+        """What lies between separators, from the block's first line to the first separator after its last."""
+        held, separator, has_row = bytearray(), self._separator, block == 0
+        for later in range(block, self._lines.block_count):
+            is_own = later == block or self._is_whole
+            if not (is_own or has_row):
+                return
+            for chunk in self._chunks(later, self._handle.batch_bytes if is_own else 16 * KB, read_ahead=is_own):
+                held += chunk
+                if held.find(separator, max(0, len(held) - len(chunk) - len(separator))) >= 0:
+                    *ended, rest = bytes(held).split(separator)
+                    yield ended if is_own else ended[:1]
+                    if not is_own:
+                        return
+                    held, has_row = bytearray(rest), True
+                elif len(held) > MAX_DOCUMENT_BYTES:
+                    held.clear()
+                    raise Damage.at(self._handle, None, f"{TOO_LARGE} and separator=")
+        if has_row:
+            yield [bytes(held)]
 
     def _whole_units(self, block: int) -> Iterator[tuple[int, bytes]]:
         """Chunks of whole rows, each with the number of lines of the block before it."""
@@ -99,7 +141,11 @@ class TextFile(ByteBlockFile):
 
     def _chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool) -> Iterator[bytes]:
         for chunk in self._lines.chunks(block, chunk_bytes, read_ahead=read_ahead):
-            yield chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk
+            yield _with_line_feeds(chunk)
+
+
+def _with_line_feeds(text: bytes) -> bytes:
+    return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text
 
 
 def _blanked_to_gap(chunk: bytes) -> bytes:

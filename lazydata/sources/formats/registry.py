@@ -48,15 +48,15 @@ def _encoded(open_file: Callable[..., BlockFile]) -> Callable[..., BlockFile]:
     return build
 
 
-_SOURCE_OPTIONS = ("config", "split", "columns", "format", "revision", "token", "data_files", "data_dir")
+_SOURCE_OPTIONS = ("config", "split", "columns", "format", "revision", "token", "data_files", "data_dir", "where")
 _TABLE_OPTIONS = ("encoding", "delimiter", "quoted", "header", "skip_lines")
 FORMATS = {
     "parquet": Format(ParquetFile),
-    "jsonl": Format(_encoded(open_json), ("encoding", "field")),
+    "jsonl": Format(_encoded(open_json), ("encoding", "field", "json_columns")),
     "squad": Format(_encoded(SquadFile), ("encoding",)),
     "csv": Format(_encoded(partial(DelimitedFile, ",")), _TABLE_OPTIONS),
     "tsv": Format(_encoded(partial(DelimitedFile, "\t")), _TABLE_OPTIONS),
-    "text": Format(_encoded(TextFile), ("encoding", "unit")),
+    "text": Format(_encoded(TextFile), ("encoding", "unit", "separator")),
     "arrow": Format(ArrowFile),
     "tfrecord": Format(TFRecordFile),
     "tokens": Format(TokenStoreFile),
@@ -73,6 +73,8 @@ def format_named(name: object) -> str:
 
 def check_options(options: Mapping[str, Any], format: str | None) -> None:
     accepted = sorted({option for name in ([format] if format else FORMATS) for option in FORMATS[name].options})
+    if {"unit", "separator"} <= options.keys():
+        raise LazyDataError("unit= and separator= both say what makes a row; pass only one of them")
     for option in options:
         if option not in accepted:
             known = [*_SOURCE_OPTIONS, *POLICY_OPTIONS, *accepted]
@@ -95,18 +97,21 @@ def _is_name(name: Any) -> bool:
     return isinstance(name, str) and name != ""
 
 
+def _are_names(names: Any) -> bool:
+    return isinstance(names, list) and bool(names) and all(map(_is_name, names))
+
+
 _OPTION_VALUES: dict[str, tuple[Callable[[Any], object], str]] = {
     "encoding": (_is_encoding, "the name of a text encoding, such as 'cp1252' or 'utf-16'"),
     "field": (_is_name, "the top-level key that holds the list of rows"),
+    "json_columns": (_are_names, "a list of the columns whose values may be of any type"),
+    "separator": (lambda text: _is_name(text) and not re.search("[\ud800-\udfff]", text), "the text between rows"),
     "unit": (UNITS.__contains__, f"one of {list(UNITS)}"),
     "delimiter": (
         lambda value: _is_name(value) and re.fullmatch(r"[\x01-\t\x1c-!#-~]", value),
         "one ASCII character other than a quote or a line break",
     ),
     "quoted": (lambda value: isinstance(value, bool), "True or False"),
-    "header": (
-        lambda value: isinstance(value, list) and value and all(map(_is_name, value)),
-        "a list with a name for each column of a file that has no header",
-    ),
+    "header": (_are_names, "a list with a name for each column of a file that has no header"),
     "skip_lines": (lambda value: type(value) is int and value >= 0, "the number of lines above the header"),
 }

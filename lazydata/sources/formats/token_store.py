@@ -18,7 +18,6 @@ from numpy.lib import format as npy
 from lazydata.buffers import Offsets, list_array
 from lazydata.errors import LazyDataError
 from lazydata.rows import Extents
-from lazydata.sizes import ITEM_BYTES, NUMBER_BYTES
 from lazydata.sources.base.files import shown
 from lazydata.sources.base.names import IDS_ENDING
 from lazydata.sources.base.session import KB, MB
@@ -26,6 +25,7 @@ from lazydata.sources.formats.block_file import BlockFile
 from lazydata.sources.formats.columns import require
 from lazydata.sources.formats.damage import Damage
 from lazydata.sources.transport.handle import Handle
+from lazydata.values.sizes import ITEM_BYTES, NUMBER_BYTES
 
 INDEX_ENDING = "_idx.npz"
 VERSION = 1

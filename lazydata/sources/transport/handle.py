@@ -3,15 +3,19 @@
 import io
 import lzma
 import os
+import re
+import zipfile
 from bisect import bisect_right
 from collections.abc import Iterable
 from contextlib import closing
 from functools import cached_property
 from itertools import islice
+from typing import IO
 
 import pyarrow as pa
 
-from lazydata.sources.base.files import File, Range, is_url, store_errors
+from lazydata.errors import LazyDataError
+from lazydata.sources.base.files import File, Range, archive_remedy, is_url, shown, store_errors
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.base.session import KB, MB, Session
 from lazydata.sources.transport.download import Downloader
@@ -55,9 +59,20 @@ class Handle:
         stream = self.open(ranges)
         if self.file.compression == "xz":
             stream = pa.PythonFile(lzma.LZMAFile(stream), mode="r")  # noqa: SIM115 - The caller closes it.
+        elif self.file.compression == "zip":
+            stream = pa.PythonFile(self._only_member(zipfile.ZipFile(stream)), mode="r")
         elif self.file.compression:
             stream = pa.CompressedInputStream(stream, self.file.compression)
         return pa.transcoding_input_stream(stream, self.encoding, "utf-8") if self.encoding else stream
+
+    def _only_member(self, archive: zipfile.ZipFile) -> IO[bytes]:
+        members = [each for each in archive.infolist() if not re.search(r"/$|(^|/)(\.|__MACOSX)", each.filename)]
+        if len(members) != 1:
+            raise LazyDataError(f"{shown(self.file.location)} holds {len(members)} files; {archive_remedy(self.file)}")
+        try:
+            return archive.open(members[0])
+        except RuntimeError as error:  # A password, or a method that Python lacks.
+            raise LazyDataError(f"cannot open {shown(self.file.location)}: {str(error)!r:.200}; unpack it") from error
 
     @property
     def buffer_bytes(self) -> int:

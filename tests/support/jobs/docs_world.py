@@ -38,13 +38,16 @@ def jsonl(path, rows):
 
 
 def write_files():
-    for name in "google-bert/bert-base-multilingual-cased", "albert/albert-base-v2":
+    for name in "google-bert/bert-base-multilingual-cased", "albert/albert-base-v2", "openai-community/gpt2":
         TOKENIZER.save_pretrained(name)
     t5().save_pretrained("google-t5/t5-small")
     Path("vocab.txt").write_text("\n".join(TOKENIZER.convert_ids_to_tokens(range(len(TOKENIZER)))), encoding="utf-8")
     for name in "train-v1.1.json", "dev-v1.1.json":
         Path(name).write_text(json.dumps({"data": [{"paragraphs": [{"context": "ke ki ko", "qas": QUESTIONS}]}]}))
     documents = ld.source(write_rows(Path("corpus"), [20], format="jsonl", documents=True))
+    Path("stories").mkdir()
+    for number, story in enumerate(toy_documents(60)):
+        Path("stories", f"{number}.md").write_text(story, encoding="utf-8")
     export_tokens(documents, TOKENIZER, "stores")
     for split in "train", "validation":
         records = [{"inputs_pretokenized": [b"ka"]}]

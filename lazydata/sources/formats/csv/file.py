@@ -1,21 +1,23 @@
 """CSV and TSV. Every column is text."""
 
+import logging
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from lazydata.errors import LazyDataError
 from lazydata.sources.base.files import shown
 from lazydata.sources.base.session import KB
 from lazydata.sources.formats.block_file import ByteBlockFile, locate_among
-from lazydata.sources.formats.columns import require
+from lazydata.sources.formats.columns import MissingColumn, require
 from lazydata.sources.formats.csv.header import find_header
 from lazydata.sources.formats.csv.scan import BLANK, OPEN_QUOTE, OVERSIZED, STRAY_QUOTE, RowBlocks, Rows
 from lazydata.sources.formats.damage import damaged
 from lazydata.sources.formats.limits import TOO_LARGE
-from lazydata.sources.formats.lines import NOT_UTF8, ill_formed
+from lazydata.sources.formats.lines import NOT_UTF8, ill_formed, line_count
 from lazydata.sources.transport.handle import Handle
 
 _UNQUOTED = "if quotes are ordinary characters in this file, pass quoted=False"
@@ -45,7 +47,11 @@ class DelimitedFile(ByteBlockFile):
             skip_lines=skip_lines,
         )
         present = list(filter(None, self._names))
-        require(columns, present)
+        try:
+            require(columns, present)
+        except MissingColumn as error:
+            remedy = f". If its first line is data, name its {len(self._names)} columns with header=[...]"
+            raise MissingColumn(f"{error}{remedy * (header is None)}") from None
         self._columns = list(dict.fromkeys(present if columns is None else columns))
         for name in self._columns:
             if present.count(name) > 1:
@@ -55,6 +61,7 @@ class DelimitedFile(ByteBlockFile):
                 )
         self._rows = RowBlocks(handle, self._dialect, first)
         super().__init__(handle, self._rows)
+        self._may_warn = quoted and len(self._names) > 1
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         return (batch for batch, _ in self._batches(block))
@@ -71,12 +78,26 @@ class DelimitedFile(ByteBlockFile):
                 self._misshapen(int(rows.widths[row]), int(starts[row]))
             if not sound.any():
                 continue
+            if self._may_warn and line_count(rows.data[: rows.offsets[-1]]) > len(sound) - (rows.data[-1] != 10):
+                self._warn_of_joined_lines(rows, starts)
             batch, starts = self._parse(rows, sound), starts[sound]
             if bad := sorted({row for column in batch.columns for row in ill_formed(column)}):
                 for row in bad:
                     damaged(self._handle, self._rows.locate_byte(int(starts[row])), f"the row is {NOT_UTF8}")
                 batch, starts = batch.take(np.delete(np.arange(len(batch)), bad)), np.delete(starts, bad)
             yield batch, starts
+
+    def _warn_of_joined_lines(self, rows: Rows, starts: np.ndarray) -> None:
+        """Of a row whose lines each have the fields of a whole row. Not of prose, where a space follows a comma."""
+        mark = rf"\x{ord(self._dialect.delimiter):02x}"
+        line = rf"[^{mark}\n]*(?:{mark}(?:[^{mark}\n ][^{mark}\n]*)?){{{min(len(self._names) - 1, 999)}}}"
+        joined = pc.match_substring_regex(_each_row(rows), rf"^{line}(?:\n{line})+\n?$")
+        for row in np.flatnonzero(joined.to_numpy(zero_copy_only=False))[:1]:
+            self._may_warn = False
+            logging.getLogger("lazydata").warning(
+                "%s, %s: quotes join several lines that each look like a row; %s",
+                *(shown(self._handle.file.location), self._rows.locate_byte(int(starts[row])), _UNQUOTED),
+            )
 
     def _misshapen(self, width: int, position: int) -> None:
         place = self._rows.locate_byte(position)
@@ -96,8 +117,7 @@ class DelimitedFile(ByteBlockFile):
         damaged(self._handle, place, causes.get(width, uneven))
 
     def _parse(self, rows: Rows, sound: np.ndarray) -> pa.RecordBatch:
-        buffers = [None, pa.py_buffer(rows.offsets), pa.py_buffer(rows.data)]
-        kept = pa.Array.from_buffers(pa.large_binary(), len(sound), buffers).filter(sound)
+        kept = _each_row(rows).filter(sound)
         # Arrow reads on a thread of its own, which must not end up holding memory that belongs to Python. The line
         # break in front keeps it from dropping a U+FEFF that begins a row.
         sink = pa.BufferOutputStream()
@@ -119,3 +139,8 @@ class DelimitedFile(ByteBlockFile):
         )
         batch = table.combine_chunks().to_batches()[0]
         return batch.rename_columns(self._columns) if self._columns else batch.select([])
+
+
+def _each_row(rows: Rows) -> pa.Array:
+    buffers = [None, pa.py_buffer(rows.offsets), pa.py_buffer(rows.data)]
+    return pa.Array.from_buffers(pa.large_binary(), len(rows.widths), buffers)

@@ -14,34 +14,59 @@ from lazydata.sources.formats.columns import MissingColumn
 from lazydata.sources.formats.damage import damaged
 from lazydata.sources.formats.json.jsonl import JsonLinesFile
 from lazydata.sources.formats.json.squad import SquadFile, is_squad
+from lazydata.sources.formats.json.tables import table_lines
 from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES, TOO_LARGE
 from lazydata.sources.formats.lines import Lines
 from lazydata.sources.transport.handle import Handle
 
 _HEAD_BYTES = 64 * KB
-_ARRAY = re.compile(rb"\s*\[\s*[{\]]")
+_ARRAY = re.compile(rb'\s*\[\s*(?:[{\]]|"(?!.*\]\s*\n\[))')
+_ONLY_TEXTS = re.compile(rb'\s*"(?:[^"\\\n]++|\\.)*+"\s*(?:\n\s*"|\Z)')
+_TEXT_LINE = re.compile(rb'^[ \t\r]*(".*)', re.MULTILINE)
+_QUESTIONS = re.compile(rb'"(?:qas|paragraphs)"\s*:\s*\[')
 _INDENTED = re.compile(rb'\s*\{[ \t]*[\r\n]\s*"')
-_KEY_OF_ARRAY = re.compile(rb'"([\w -]+)"\s*:\s*\[\s*\{')
+_KEY_OF_ARRAY = re.compile(rb'"([\w -]+)"\s*:\s*\[\s*[{"]')
 # The slots of the scanner's state, and the values of its phase.
 _DEPTH, _IN_STRING, _ESCAPED, _MATCHED, _PHASE = range(5)
 _BEFORE, _INSIDE, _AFTER, _TRAILING = range(4)
 
 
-def open_json(handle: Handle, columns: Sequence[str] | None, *, field: str | None = None) -> SquadFile | JsonLinesFile:
+def open_json(
+    handle: Handle, columns: Sequence[str] | None, *, field: str | None = None, json_columns: Sequence[str] = ()
+) -> SquadFile | JsonLinesFile:
     """All kinds of JSON file share their extensions; the first bytes tell them apart."""
     with handle.inflate() as stream:
         head = stream.read(_HEAD_BYTES).removeprefix(codecs.BOM_UTF8)
-    if field is not None:
-        return JsonLinesFile(handle, columns, JsonItems(handle, 2, field))
-    if is_squad(head):
+    if field is None and is_squad(head):
         return SquadFile(handle, columns)
-    lines = JsonItems(handle, 1) if _ARRAY.match(head) else JsonItems(handle, 0) if _INDENTED.match(head) else None
+    lines: Lines | None = None
+    if field is not None:
+        lines = JsonItems(handle, 2, field)
+    elif _ARRAY.match(head):
+        lines = JsonItems(handle, 1)
+    elif _ONLY_TEXTS.match(head):
+        lines = TextLines(handle)
+    elif (lines := table_lines(handle, head)) is None and _INDENTED.match(head):
+        lines = JsonItems(handle, 0)
     try:
-        return JsonLinesFile(handle, columns, lines)
+        return JsonLinesFile(handle, columns, lines, json_columns)
     except MissingColumn as error:
-        if _ARRAY.match(head) or not (key := _KEY_OF_ARRAY.search(head)):
+        if field is None and "question" in (columns or ()) and _QUESTIONS.search(head):
+            return SquadFile(handle, columns)
+        if field is not None or _ARRAY.match(head) or not (key := _KEY_OF_ARRAY.search(head)):
             raise
         raise MissingColumn(f"{error}. If its rows are in a list, pass field={key[1].decode()!r}") from None
+
+
+class TextLines(Lines):
+    """A JSON string on each line, which becomes the column `text`."""
+
+    def chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool = True) -> Iterator[bytes]:
+        return map(_with_texts_named, super().chunks(block, chunk_bytes, read_ahead=read_ahead))
+
+
+def _with_texts_named(lines: bytes) -> bytes:
+    return _TEXT_LINE.sub(rb'{"text":\1}', lines)
 
 
 class JsonItems(Lines):
@@ -58,6 +83,14 @@ class JsonItems(Lines):
 
     def locate(self, block: int, line: int) -> str:
         return f"item {line}"
+
+    def chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool = True) -> Iterator[bytes]:
+        """If the first item is a string, each string becomes the column `text`."""
+        are_texts = None
+        for chunk in super().chunks(block, chunk_bytes, read_ahead=read_ahead):
+            if are_texts is None and (start := chunk.lstrip()[:1]):
+                are_texts = start == b'"'
+            yield _with_texts_named(chunk) if are_texts else chunk
 
     def _chunks(self, block: int, chunk_bytes: int, ranges: list[Range]) -> Iterator[bytes]:
         state = np.zeros(_PHASE + 1, np.int64)

@@ -1,46 +1,49 @@
 """JSON Lines: one object to a line."""
 
-import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 
-from lazydata.buffers import REFUSALS
 from lazydata.sources.base.session import KB, MB
 from lazydata.sources.formats.block_file import HEAD_BYTES, ByteBlockFile, locate_among
 from lazydata.sources.formats.columns import has_only_utf8, require
 from lazydata.sources.formats.damage import damaged
-from lazydata.sources.formats.limits import MAX_NESTING, TOO_DEEP, is_too_deep
+from lazydata.sources.formats.json.by_line import ANY, filled_lines, kind_of, load_lines, parse_by_line
+from lazydata.sources.formats.limits import is_too_deep
 from lazydata.sources.formats.lines import Lines, line_count
 from lazydata.sources.transport.handle import Handle
+from lazydata.values.json_text import JSON, is_exact, values_of
 
 _SAMPLE_BYTES = 64 * KB
+_FEW_BYTES = 4 * KB  # Python parses this much sooner than Arrow's parser starts.
 _STARTS_WITH_OBJECT = re.compile(rb"\s*\{")
 _NEXT_OBJECT = re.compile(rb"\}[ \t\r]*\n\s*\{")
 _NULL_LINE = re.compile(rb"\n[ \t\r]*null")
-_SURROGATE, _ESCAPED_BYTE = re.compile("[\ud800-\udfff]"), re.compile("[\udc80-\udcff]")
-_NOT_UTF8 = "the line is not valid UTF-8; pass the file's encoding=, or remove the line"
-_NOT_CONVERTIBLE = (*REFUSALS, OverflowError, UnicodeError, TypeError)
-_BadLine = Callable[[int, str], None]
 
 
 class JsonLinesFile(ByteBlockFile):
-    """Column types come from the head of the file, and widen where later rows need it."""
+    """Column types come from most rows in the head of the file, and widen where later rows need it."""
 
-    def __init__(self, handle: Handle, columns: Sequence[str] | None, lines: Lines | None = None) -> None:
+    def __init__(
+        self, handle: Handle, columns: Sequence[str] | None, lines: Lines | None, json_columns: Sequence[str]
+    ) -> None:
         self._columns = columns
         self._lines = lines or Lines(handle)
         super().__init__(handle, self._lines)
-        self._schema = pa.schema([])
+        self.nbytes += self._lines.nbytes
+        self._schema, self._kinds = pa.schema([]), dict.fromkeys(json_columns, ANY)
         missing = set(columns or ())
         # Many lanes open a file, and a bad line should stop only those that read it.
         self._faults_at_opening: list[tuple[str, str]] | None = None if handle.policy.on_error == "skip" else []
         for batch in self._parse(0, _SAMPLE_BYTES, read_ahead=False):
             self._schema = pa.schema(field for field in batch.schema if field.type != pa.null())
+            firsts = {name: values_of(batch[name].drop_null()[:1]) for name in self._schema.names}
+            self._kinds = {name: kind_of(first[0]) for name, first in firsts.items() if first} | self._kinds
             missing -= set(self._schema.names)
             break
         keys = self._keys_until(missing) if missing else []
@@ -54,7 +57,7 @@ class JsonLinesFile(ByteBlockFile):
         return self._parse(block, self._handle.batch_bytes, read_ahead=True)
 
     def locate(self, block: int, row: int) -> str:
-        filled = ([first + number for number, _ in _filled_lines(chunk)] for first, chunk in self._chunks(block, MB))
+        filled = ([first + number for number, _ in filled_lines(chunk)] for first, chunk in self._chunks(block, MB))
         return locate_among(row, filled, partial(self._lines.locate, block))
 
     def _chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool = True) -> Iterator[tuple[int, bytes]]:
@@ -70,7 +73,7 @@ class JsonLinesFile(ByteBlockFile):
         seen = 0
         for block in self._lines.head_blocks:
             for first, chunk in self._chunks(block, 4 * _SAMPLE_BYTES, read_ahead=False):
-                rows, faults = _load_lines(chunk)
+                rows, faults = load_lines(chunk)
                 for number, cause in faults.items():
                     self._bad_line(block, first, number, cause)
                 for row in rows.values():
@@ -84,21 +87,40 @@ class JsonLinesFile(ByteBlockFile):
         for first, chunk in self._chunks(block, chunk_bytes, read_ahead=read_ahead):
             if not chunk or chunk.isspace():
                 continue
-            try:
-                table = _parse_with_arrow(chunk, self._schema, self._columns)
-            except (pa.ArrowInvalid, pa.ArrowNotImplementedError, UnicodeError):
-                # Arrow names no line, and also refuses harmless things such as an unused column of mixed types.
-                table = _parse_by_line(chunk, self._schema, self._columns, partial(self._bad_line, block, first))
-            if self._handle.policy.on_error == "skip" and not _has_only_utf8(table):
-                # Found later, on delivery, bad text could not be given its line: others may have been left out.
-                table = _parse_by_line(chunk, self._schema, self._columns, partial(self._bad_line, block, first))
+            if (table := self._parse_quickly(chunk)) is None:
+                bad_line = partial(self._bad_line, block, first)
+                table = parse_by_line(chunk, self._schema, self._kinds, self._columns, bad_line)
             yield from filter(len, _with_columns(table, self._columns).to_batches())
+
+    def _parse_quickly(self, chunk: bytes) -> pa.Table | None:
+        """None where Arrow's parser would change a value, or refuses, as it does an unused column of mixed types."""
+        if len(chunk) < _FEW_BYTES or JSON in self._schema.types or ANY in self._kinds.values():
+            return None
+        try:
+            table = _parse_with_arrow(chunk, self._schema, self._columns)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, UnicodeError):
+            return None
+        # Found later, on delivery, bad text could not be given its line: others may have been left out.
+        if self._handle.policy.on_error == "skip" and not _has_only_utf8(table):
+            return None
+        return table if all(map(_is_unchanged, table.columns)) else None
 
     def _bad_line(self, block: int, first_line: int, number: int, cause: str) -> None:
         if self._faults_at_opening is None:
             damaged(self._handle, self._lines.locate(block, first_line + number), cause)
         elif not self._faults_at_opening:
             self._faults_at_opening.append((self._lines.locate(block, first_line + number), cause))
+
+
+def _is_unchanged(column: pa.ChunkedArray) -> bool:
+    """Arrow turns integers into floats if they are huge or stand beside one. Only small ones in a column may be."""
+    if is_exact(column.type):
+        return True
+    if column.type == pa.float64():
+        return not pc.any(pc.greater_equal(pc.abs(column), 2.0**53)).as_py()
+    while pa.types.is_list(column.type):
+        column = pc.list_flatten(column)
+    return column.type == pa.float64() and not pc.any(pc.equal(pc.floor(column), column)).as_py()
 
 
 def _has_only_utf8(table: pa.Table) -> bool:
@@ -119,8 +141,7 @@ def _parse_with_arrow(chunk: bytes, schema: pa.Schema, columns: Sequence[str] | 
             pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=others),
         )
 
-    # Ignoring other keys would also ignore new keys inside a wanted object.
-    if columns is not None and len(schema) == len(columns) and "struct" not in str(schema.types):
+    if columns is not None and len(schema) == len(columns):
         table = parse(schema, "ignore")
     else:
         table = parse(schema, "infer")
@@ -146,103 +167,8 @@ def _without_dates(kind: pa.DataType) -> pa.DataType:
     return pa.string() if pa.types.is_timestamp(kind) else kind
 
 
-def _parse_by_line(chunk: bytes, schema: pa.Schema, columns: Sequence[str] | None, bad_line: _BadLine) -> pa.Table:
-    """The slow parser. `bad_line` gets each faulty line of the chunk in order, and if it returns they are left out."""
-    rows, faults = _load_lines(chunk)
-    keys = dict.fromkeys([*schema.names, *(key for row in rows.values() for key in row)])
-    types = dict(zip(schema.names, schema.types, strict=True))
-    wanted = {name: types.get(name, pa.null()) for name in keys if columns is None or name in columns}
-    table = _table(list(rows.values()), wanted)
-    if table is None:
-        _find_misfits(list(rows.items()), wanted, faults)
-        kept = [row for number, row in rows.items() if number not in faults]
-        table = _table(kept, {name: kind for name, kind in wanted.items() if _is_text(name)})
-    for number in sorted(faults):
-        bad_line(number, faults[number])
-    if table is None:
-        raise pa.ArrowInvalid("the types of the rows do not go together")
-    return table
-
-
-def _table(rows: list[dict[str, Any]], types: dict[str, pa.DataType]) -> pa.Table | None:
-    table = pa.table([pa.nulls(len(rows))], ["rows"]).select([])
-    for name, expected in types.items():
-        column = _column([row.get(name) for row in rows], expected)
-        if column is None or not _is_text(name):
-            return None
-        table = table.append_column(name, column)
-    return table
-
-
-def _find_misfits(
-    rows: list[tuple[int, dict[str, Any]]], types: dict[str, pa.DataType], faults: dict[int, str]
-) -> None:
-    """Add to `faults` the lines that do not fit `types`, which widen with each line that does."""
-    columns = {name: _column([row.get(name) for _, row in rows], kind) for name, kind in types.items()}
-    misfits = [
-        name
-        for name, column in columns.items()
-        if column is None or (not _is_text(name) and any(name in row for _, row in rows))
-    ]
-    if not misfits:
-        types.update({name: column.type for name, column in columns.items() if column is not None})
-    elif len(rows) > 1:
-        _find_misfits(rows[: len(rows) // 2], types, faults)
-        _find_misfits(rows[len(rows) // 2 :], types, faults)
-    else:
-        (number, row), name = rows[0], misfits[0]
-        value = row[name]
-        faults[number] = (
-            _NOT_UTF8
-            if not _is_text(name) or (isinstance(value, str) and _ESCAPED_BYTE.search(value))
-            else f"column {name!r} holds {ascii(value)[:80]}, which is malformed or not of the type of the rows "
-            "before it; correct the line, or leave the column out with columns="
-        )
-
-
-def _is_text(name: str) -> bool:
-    return not _SURROGATE.search(name)
-
-
-def _column(values: list[Any], expected: pa.DataType) -> pa.Array | None:
-    try:
-        found = pa.array(values).type
-        schemas = [pa.schema([("value", kind)]) for kind in (expected, found)]
-        return pa.array(values, pa.unify_schemas(schemas, promote_options="permissive").types[0])
-    except _NOT_CONVERTIBLE:
-        return None
-
-
 def _with_columns(table: pa.Table, columns: Sequence[str] | None) -> pa.Table:
     for name in columns or ():
         if name not in table.column_names:
             table = table.append_column(name, pa.nulls(len(table)))
     return table
-
-
-def _filled_lines(chunk: bytes) -> list[tuple[int, bytes]]:
-    return [(number, line) for number, line in enumerate(chunk.split(b"\n")) if line.strip()]
-
-
-def _load_lines(chunk: bytes) -> tuple[dict[int, dict[str, Any]], dict[int, str]]:
-    """The objects of a chunk, and what is wrong with its other lines, both by line number."""
-    loaded = {number: _load(line) for number, line in _filled_lines(chunk)}
-    rows = {number: row for number, row in loaded.items() if isinstance(row, dict)}
-    return rows, {number: fault for number, fault in loaded.items() if isinstance(fault, str)}
-
-
-def _load(line: bytes) -> dict[str, Any] | str:
-    if len(line) > MAX_NESTING and is_too_deep(line):
-        return TOO_DEEP
-    # As with Arrow's parser, stray bytes matter only in a column that is needed.
-    text = line.decode(errors="surrogateescape")
-    try:
-        row = json.loads(text)
-    except ValueError as error:
-        if _ESCAPED_BYTE.search(text):
-            return _NOT_UTF8
-        cause = f"{error.msg}: character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        return f"the line is not valid JSON ({cause}); correct or remove it. JSON Lines has one object to a line"
-    if not isinstance(row, dict):
-        return 'the line is not a JSON object; write one object to a line, such as {"text": "..."}'
-    return row

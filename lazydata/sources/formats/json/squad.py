@@ -38,12 +38,13 @@ _HEAD = re.compile(
     rb'\s*\{(?>.*?"data"\s*:\s*\[\s*\{)(?>.*?"paragraphs"\s*:\s*\[).*?"(?:context|qas)"\s*:',
     re.DOTALL,
 )
-_SECOND_ROW = re.compile(rb"\}\s*\{\s*\"[^\"]*\"\s*:")
+_FILLED = re.compile(r"\S")
+SECOND_ROW = re.compile(rb"\}\s*\{\s*\"[^\"]*\"\s*:")
 
 
 def is_squad(head: bytes) -> bool:
     """Whether the first bytes of a JSON file are those of nested questions."""
-    return bool(_HEAD.match(head)) and not _SECOND_ROW.search(head)
+    return bool(_HEAD.match(head)) and not SECOND_ROW.search(head)
 
 
 class SquadFile(BlockFile):
@@ -55,7 +56,7 @@ class SquadFile(BlockFile):
         require(columns, COLUMNS)
         self._handle = handle
         self._columns = list(dict.fromkeys(columns or COLUMNS))
-        articles = _parse(_read_whole(handle), shown(handle.file.location))
+        articles = _parse(read_whole(handle, "nested SQuAD JSON"), shown(handle.file.location))
         paragraphs, self._article_of = _children(articles.field("paragraphs"))
         questions, self._paragraph_of = _children(paragraphs.field("qas"))
         self._titles = articles.field("title").fill_null("")
@@ -87,7 +88,7 @@ class SquadFile(BlockFile):
         return f"data[{article}].paragraphs[{paragraph}].qas[{question}]"
 
 
-def _read_whole(handle: Handle) -> bytes:
+def read_whole(handle: Handle, what: str) -> bytes:
     parts, size = [], 0
     with handle.inflate([(0, handle.file.size)]) as stream:
         while max(size, handle.file.size) <= MAX_BYTES:
@@ -97,8 +98,8 @@ def _read_whole(handle: Handle) -> bytes:
             if not parts[-1]:
                 return b"".join(parts)
     raise Damage(
-        f"{shown(handle.file.location)} holds over {MAX_BYTES // MB} MB of nested SQuAD JSON, which can only be "
-        "parsed whole; split it into smaller files, or convert it to JSON Lines or Parquet with one question to a row"
+        f"{shown(handle.file.location)} holds over {MAX_BYTES // MB} MB of {what}, which can only be "
+        "parsed whole; split it into smaller files, or convert it to JSON Lines or Parquet"
     )
 
 
@@ -106,8 +107,7 @@ def _parse(text: bytes, file: str) -> pa.StructArray:
     """The articles, with every required field present."""
     try:
         # Arrow's own JSON parser refuses a single object of several megabytes.
-        document = json.loads(text.decode().removeprefix("\ufeff"), parse_float=_whole_or_text)
-        return _converted(document).field("data").flatten()
+        return _converted(_with_all_levels(_values(text.decode().removeprefix("\ufeff")))).field("data").flatten()
     except UnicodeDecodeError as error:
         raise Damage(f"{file}, byte {error.start}: {NOT_UTF8}") from None
     except json.JSONDecodeError as error:
@@ -117,6 +117,31 @@ def _parse(text: bytes, file: str) -> pa.StructArray:
         ) from None
     except (ValueError, RecursionError) as error:
         raise Damage(f"{file}: {error}; correct the file so that it has SQuAD's layout") from None
+
+
+def _values(text: str) -> Any:
+    """The JSON value of a file, or a list of them if it has several."""
+    decoder, values, end = json.JSONDecoder(parse_float=_whole_or_text), [], 0
+    while (start := _FILLED.search(text, end)) or not values:
+        value, end = decoder.raw_decode(text, start.start() if start else 0)
+        values.append(value)
+    return values if len(values) > 1 else values[0]
+
+
+def _with_all_levels(document: Any) -> Any:
+    """Some files leave out the object around the articles, or the articles around the paragraphs."""
+    if isinstance(document, dict) and "data" not in document and document.keys() & {"paragraphs", "qas"}:
+        document = [document]
+    items = document.get("data") if isinstance(document, dict) else document
+    if not isinstance(items, list):
+        return document
+    is_paragraph = [isinstance(item, dict) and "qas" in item for item in items]
+    return {
+        "data": [
+            {"title": item.get("title"), "paragraphs": [item]} if alone else item
+            for item, alone in zip(items, is_paragraph, strict=True)
+        ]
+    }
 
 
 def _whole_or_text(number: str) -> int | str:

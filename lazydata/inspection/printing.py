@@ -1,12 +1,14 @@
-"""`lazydata inspect`: show a recipe's instances and figures in the terminal."""
+"""An inspection's instances and figures in the terminal."""
+
+from typing import IO
 
 from rich.console import Console
 from rich.text import Text
 
-from lazydata.cli.terminal import one_line, print_table
 from lazydata.inspection.decoding import Instance, Stretch
 from lazydata.inspection.report import Report
 from lazydata.inspection.tables import Cell, settings_of, tables_of
+from lazydata.terminal import one_line, print_table
 
 _BAR = 8
 # A role's style, and the marks that still tell it where there is no colour.
@@ -33,8 +35,8 @@ def legend_of(report: Report) -> list[list[Stretch]]:
     return [sample for role, sample in _LEGEND.items() if role in roles]
 
 
-def print_report(report: Report) -> None:
-    console = Console(soft_wrap=True, highlight=False)
+def print_report(report: Report, file: IO[str] | None = None) -> None:
+    console = Console(file=file, soft_wrap=True, highlight=False, force_jupyter=False)
     console.print(Text(one_line(report.stream), "bold"), Text(one_line(settings_of(report))), sep="\n")
     # Without colour, only the roles that have marks of their own can be told.
     if legend := [each for each in legend_of(report) if console.color_system or _LOOKS[each[0].role][1] != "{}"]:
@@ -44,7 +46,7 @@ def print_report(report: Report) -> None:
     for table in tables_of(report):
         console.print(Text.assemble("\n", (table.title, "bold underline"), "  ", one_line(table.note)))
         if table.rows:
-            print_table(table.header, ([_with_bar(cell) for cell in row] for row in table.rows))
+            print_table(table.header, ([_with_bar(cell) for cell in row] for row in table.rows), console)
     if report.figures:
         console.print(Text.assemble("\n", ("Warnings", "bold underline"), "" if report.warnings else "  None."))
     for warning in report.warnings:

@@ -4,6 +4,7 @@ Arrow's own sizes would not do: they vary with how rows were cut into batches, a
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lazydata.buffers import list_lengths, stored_offsets
+from lazydata.values.json_text import JSON, values_of
 
 ITEM_BYTES = 48  # What any item takes, with its origin.
 NUMBER_BYTES = 8
@@ -27,6 +29,8 @@ def item_bytes(items: pa.RecordBatch, columns: Iterable[str], number_bytes: int 
 
 
 def _value_bytes(values: pa.Array, number_bytes: int) -> NDArray[np.int64] | int:
+    if values.type == JSON:  # The same values may have a type of Arrow's in another batch.
+        return np.array([_json_bytes(value, number_bytes) for value in values_of(values)], np.int64)
     if isinstance(values, pa.ExtensionArray):
         return _value_bytes(values.storage, number_bytes)
     if isinstance(values, pa.DictionaryArray):
@@ -46,3 +50,11 @@ def _value_bytes(values: pa.Array, number_bytes: int) -> NDArray[np.int64] | int
         ends = offsets * inner if isinstance(inner, int) else np.append(0, np.cumsum(inner))[offsets - offsets[0]]
         sizes = np.diff(ends)
     return sizes * pc.is_valid(values).to_numpy(zero_copy_only=False) if values.null_count else sizes
+
+
+def _json_bytes(value: Any, number_bytes: int) -> int:
+    if isinstance(value, str):
+        return len(value.encode())
+    if isinstance(value, dict | list):
+        return sum(_json_bytes(item, number_bytes) for item in (value.values() if isinstance(value, dict) else value))
+    return 0 if value is None else number_bytes

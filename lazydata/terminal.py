@@ -36,11 +36,11 @@ def progress_bar() -> Progress:
     )
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], console: Console | None = None) -> None:
     """A column of names on the left, then columns of figures."""
     table = Table(box=None, pad_edge=False)
     for index, title in enumerate(header):
         table.add_column(Text(printable(title)), justify="right" if index else "left", overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    Console().print(table)
+    (console or Console()).print(table)

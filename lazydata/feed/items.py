@@ -1,0 +1,88 @@
+"""One epoch of a plan on the calling thread, in one lane: to look at it, count it or save it."""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any
+
+from lazydata.build import Build
+from lazydata.forms import forms_of
+from lazydata.job import Job
+from lazydata.order.chunk import Chunk
+from lazydata.order.lane import Runtime
+from lazydata.order.mix import Mix, Turns
+from lazydata.order.read import Read
+from lazydata.order.rowwise.functions import Map
+from lazydata.order.rowwise.renaming import Rename
+from lazydata.order.shuffle import Shuffle
+from lazydata.order.slots import ALONE
+from lazydata.order.stage import Stage
+from lazydata.order.take import Take
+from lazydata.tasks.isolation import BATCH_KEYS
+from lazydata.values.json_text import dicts_of
+
+_ITEMS_AT_ONCE = 64
+
+
+@contextmanager
+def one_epoch(plan: Stage, columns: tuple[str, ...] | None = None) -> Iterator[tuple[Runtime, Iterator[Chunk]]]:
+    """The items of `.batches(1, epochs=1, lanes=1)`."""
+    job = Job(plan, 1, epochs=1, lanes=1)
+    job.prepare()
+    with closing(job.open(job.start(ALONE))) as runtime:
+        lane = runtime.lane(0).asking(columns=columns)
+        if isinstance(plan, Turns):
+            yield runtime, iter(partial(plan.open(lane, None).take, 1), None)
+        else:
+            yield runtime, plan.read(lane, None)
+
+
+def plain_items(plan: Stage) -> Generator[dict[str, Any], None, None]:
+    with one_epoch(plan) as (runtime, chunks):
+        if plan.is_built:
+            yield from _instances(plan, runtime, chunks)
+            return
+        for chunk in chunks:
+            for start in range(0, len(chunk), _ITEMS_AT_ONCE):
+                yield from dicts_of(chunk.data.slice(start, _ITEMS_AT_ONCE))
+
+
+def _instances(plan: Stage, runtime: Runtime, chunks: Iterator[Chunk]) -> Iterator[dict[str, Any]]:
+    from lazydata.feed.collate import Collator, of_item
+
+    collator = Collator(forms_of(plan))
+    for item in (chunk.slice(index, index + 1) for chunk in chunks for index in range(len(chunk))):
+        with runtime.blaming(item, "making a batch"):
+            values = collator.collate(item.data, item.keys, item.sources).values
+        own = {name: of_item(column, 0, 1) for name, column in values.items() if name not in BATCH_KEYS}
+        yield {name: value.tolist() if hasattr(value, "tolist") else value for name, value in own.items()}
+
+
+def count_items(plan: Stage) -> int:
+    if (known := _known_count(plan)) is not None:
+        return known
+    # What a task or a map makes may depend on the order, and on random choices.
+    is_fixed = all(not isinstance(own, Build | Map) and _gives_all(own) for _, own in plan.walk())
+    if is_fixed and isinstance(plan, Shuffle | Rename | Mix):
+        return sum(map(count_items, plan.inputs().values()))
+    from tqdm.auto import tqdm
+
+    total = 0
+    with one_epoch(plan, ()) as (_, chunks), tqdm(desc="Counting", unit=" items", delay=1, leave=False) as progress:
+        for chunk in chunks:
+            total += len(chunk)
+            progress.update(len(chunk))
+    return total
+
+
+def _known_count(plan: Stage) -> int | None:
+    """The items of an epoch, where metadata tells."""
+    if isinstance(plan, Read):
+        return None if plan.source.may_skip else plan.source.count()
+    if isinstance(plan, Take) and (known := _known_count(plan.input)) is not None:
+        return min(known, plan.count)
+    return _known_count(plan.input) if isinstance(plan, Shuffle | Rename) else None
+
+
+def _gives_all(stage: Stage) -> bool:
+    return not isinstance(stage, Mix) or (not stage.ends_with_first and all(stage.schedule[max(stage.schedule)]))

@@ -1,0 +1,1 @@
+"""The stages that choose and change items one by one."""

@@ -1,0 +1,41 @@
+"""The stage that renames and removes columns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lazydata.errors import LazyDataError, RowError
+from lazydata.order.chunk import Chunk
+from lazydata.order.lane import Lane
+from lazydata.order.transform import Made, Transform
+
+
+@dataclass(frozen=True)
+class Rename(Transform):
+    names: dict[str, str | None]
+    """The new name of each column that changes, or None to remove it."""
+
+    name = "rename"
+
+    def needs(self, columns: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        return None if columns is None else self.requires(columns)
+
+    def requires(self, columns: tuple[str, ...]) -> tuple[str, ...]:
+        former = {new: old for old, new in self.names.items()}
+        for name in columns:
+            if name in self.names and name not in former:
+                raise LazyDataError(f"the column {name!r} is needed after it was renamed or removed; keep it")
+        return tuple(former.get(name, name) for name in columns)
+
+    def apply(self, rows: Chunk, lane: Lane) -> Made:
+        present = rows.data.schema.names
+        if lane.columns is None and (absent := [name for name in self.names if name not in present]):
+            lane.runtime.warn(f"columns {absent}", f"there is no column {absent} to rename or remove, only {present}")
+        new = {name: own for name in present if (own := self.names.get(name, name)) is not None}
+        if len(set(new.values())) < len(new):
+            raise RowError(f"renaming {self.names} gives two of {present} the same name; remove one of them first")
+        return Made(rows.data.select(list(new)).rename_columns(list(new.values())), np.arange(len(rows)))
+
+    def describe(self) -> dict[str, Any]:
+        return {"names": dict(self.names)}

@@ -1,0 +1,70 @@
+"""Tells the data in a folder, or among the matches of a glob, from what else is there."""
+
+import logging
+import posixpath
+import re
+from collections.abc import Collection, Sequence
+
+from lazydata.errors import LazyDataError
+from lazydata.sources.base.files import shown
+from lazydata.sources.base.names import PROSE_ENDINGS, format_of
+from lazydata.sources.formats.registry import FORMATS
+from lazydata.sources.formats.token_store import without_indexes
+
+_NAMES_SHOWN = 10
+# What tools leave behind is passed over in silence. Notes might be data after all, so they are named.
+_HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX/|__pycache__/)")
+_TOOLS_OWN = re.compile(r"readme(\.md)?|licen[sc]e|.*\.crc|dataset_(infos?|dict)\.json|_[^.]*", re.IGNORECASE)
+_NOTES = re.compile(r"(readme|licen[sc]e)\.\w+|state\.json", re.IGNORECASE)
+
+
+def candidates(names: Collection[str], format: str | None, place: str, *, in_folder: bool) -> list[str]:
+    """The files that the user would miss."""
+    kept = [name for name in names if not _HIDDEN.search(name if in_folder else posixpath.basename(name))]
+    kept = [name for name in kept if not _TOOLS_OWN.fullmatch(posixpath.basename(name))]
+    return without_indexes(kept, place) if format in (None, "tokens") or not in_folder else kept
+
+
+def among_matches(names: Sequence[str], format: str | None, pattern: str) -> list[str]:
+    data = [name for name in names if format_of(name) or not posixpath.basename(name).startswith("_")]
+    data = _without_notes(data)
+    if format != "text":
+        data = [name for name in data if not _is_prose(name)] or data
+    if not data:
+        raise LazyDataError(f"no file matches {shown(pattern)}; check the pattern")
+    return data
+
+
+def in_folder(names: Sequence[str], format: str | None, folder: str) -> list[str]:
+    """Without `format`, lesser kinds count only where there is nothing else: they are notes, statistics or archives."""
+    names = _without_notes([name for name in names if not re.search("(^|/)_", name)])
+    prose, names = list(filter(_is_prose, names)), [name for name in names if not _is_prose(name)]
+    data = [name for name in names if (own := format_of(name)) and format in (None, own)]
+    data = [name for name in data if not name.lower().endswith(".zip")] or data
+    if format:
+        data = (data or names) + prose * (format == "text")
+    else:
+        for lesser in {"text"}, {"csv", "tsv"}:
+            data = [name for name in data if format_of(name) not in lesser] or data
+    if not (data := data or prose * (format is None)):
+        raise LazyDataError(
+            f"the folder {shown(folder)} has no data files; check the path, or if their extension is unusual "
+            f"pass format= with one of {list(FORMATS)}. An archive must be unpacked, or named by itself"
+        )
+    return data
+
+
+def warn_of_left_out(place: str, names: Collection[str], why: str, remedy: str) -> None:
+    if names:
+        more = f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
+        logging.getLogger("lazydata").warning(
+            "%s: leaving out files %s: %s%s. %s", shown(place), why, sorted(names)[:_NAMES_SHOWN], more, remedy
+        )
+
+
+def _without_notes(names: list[str]) -> list[str]:
+    return [name for name in names if not _NOTES.fullmatch(posixpath.basename(name))]
+
+
+def _is_prose(name: str) -> bool:
+    return name.lower().endswith(PROSE_ENDINGS)

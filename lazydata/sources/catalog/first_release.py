@@ -1,0 +1,32 @@
+"""The files that the first release took from a folder or glob. Only its states and ledgers still get these."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from lazydata.sources.base.names import PROSE_ENDINGS, format_of
+from lazydata.sources.catalog.splits import named_for
+from lazydata.sources.formats.token_store import without_indexes
+
+_NOT_DATA = re.compile(r"(?i)(readme|licen[sc]e)(\.\w+)?|.*\.(md|crc)|(dataset_infos?|dataset_dict|state)\.json|\..*")
+_WORDS = ("train", "training"), ("validation", "valid", "val", "dev"), ("test", "testing")
+
+
+def chosen_files(found: Iterable[str], place: str, format: str | None, split: str, *, in_folder: bool) -> list[str]:
+    names = [name for name in found if not _NOT_DATA.fullmatch(os.path.basename(name))]
+    if not in_folder:
+        return without_indexes([name for name in names if _format(name) or os.path.basename(name)[0] != "_"], place)
+    names = [name for name in names if not re.search(r"(^|/)([._]|~\$)", name)]
+    names = without_indexes(names, place) if format in (None, "tokens") else names
+    data = [name for name in names if _format(name) and format in (None, _format(name))] or names
+    for lesser in () if format else ({"text"}, {"csv", "tsv"}):
+        data = [name for name in data if _format(name) not in lesser] or data
+    own = {name for word in next((own for own in _WORDS if split in own), [split]) for name in named_for(word, data)}
+    if split != "train":
+        return list(own)
+    held_out = {name for word in _WORDS[1] + _WORDS[2] for name in named_for(word, data)} - own
+    return [name for name in data if not own or name not in held_out]
+
+
+def _format(name: str) -> str | None:
+    return None if name.lower().endswith((".zip", *PROSE_ENDINGS)) else format_of(name)

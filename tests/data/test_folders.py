@@ -1,0 +1,178 @@
+"""Which files of a folder are read: splits and cards as `datasets` has them, and a word about all that is left out."""
+
+import json
+import zipfile
+
+import pytest
+
+import lazydata as ld
+from corpus import stored, take
+from lazydata.sources.catalog import splits
+from lazydata.sources.file_source import FileSource
+from standin_hub import StandinHub
+
+
+def folder_of(root, files):
+    """Without a content of its own, a file has one row whose text is its name."""
+    for name, content in (files if isinstance(files, dict) else dict.fromkeys(files)).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(content or (json.dumps({"text": name}) if ".json" in name else name))
+    return root
+
+
+def texts(*what, **options):
+    return sorted(row["text"] for row in ld.source(*what, **options))
+
+
+def card(*lines):
+    return "---\nconfigs:\n- config_name: default\n" + "".join(f"  {line}\n" for line in lines) + "---\nAbout it.\n"
+
+
+LAYOUTS = [
+    ["train.jsonl", "eval.jsonl"],
+    ["training.jsonl", "evaluation.jsonl", "dev.jsonl"],
+    ["train-00000-of-00001.jsonl", "unsupervised-00000-of-00001.jsonl"],
+    [f"data/{split}-00000-of-00001.jsonl" for split in ("train", "train_extra", "test_matched")],
+    ["eng.train.txt", "eng.testa.txt", "eng.testb.txt"],
+    ["train/a.jsonl", "train/b.jsonl", "val/a.jsonl", "unsup/a.jsonl"],
+    ["latest.jsonl", "device.jsonl", "contest.jsonl"],
+]
+
+
+def test_splits_are_those_of_datasets(tmp_path):
+    folders = [folder_of(tmp_path / str(number), names) for number, names in enumerate(LAYOUTS)]
+    script = """
+        import json, sys, datasets
+        sets = (datasets.load_dataset(folder, streaming=True) for folder in sys.argv[1:])
+        print(json.dumps([{split: sorted(row["text"] for row in own[split]) for split in own} for own in sets]))
+    """
+    with StandinHub() as hub:
+        expected = json.loads(hub.run(script, *folders))
+    for folder, theirs in zip(folders, expected, strict=True):
+        assert {split: texts(folder, split=split) for split in theirs} == theirs
+        assert texts(folder) == theirs["train"]
+
+
+def test_datasets_is_asked_about_every_word_that_it_knows():
+    from datasets.data_files import SPLIT_KEYWORDS
+
+    assert all(splits.MAY_HAVE_SPLIT.search(word) for words in SPLIT_KEYWORDS.values() for word in words)
+
+
+@pytest.mark.parametrize(
+    ("train", "others"),
+    [
+        (["Train.jsonl"], ["TEST.jsonl"]),
+        (["split=train/0.jsonl"], ["split=test/0.jsonl"]),
+        (["part-0.jsonl", "part-1.jsonl"], ["validation.jsonl"]),
+        (["train data.txt"], ["test data.txt"]),
+        (["train.jsonl"], ["extra.jsonl", "stats.csv", "notes.md", "_raw.jsonl", "state.json", "license.txt", "a.bin"]),
+        (["a.csv.jsonl"], ["a.csv.zip"]),
+        (["dev and the kite.txt", "night train.txt", "river.txt", "the test of time.txt"], []),
+        (["test-0.jsonl", "test-1.jsonl"], []),
+    ],
+)
+def test_every_file_is_read_or_named(tmp_path, caplog, train, others):
+    assert texts(folder_of(tmp_path, [*train, *others, "README.md", "_SUCCESS", ".DS_Store"])) == train
+    assert all(repr(name) in caplog.text for name in others)
+    assert bool(caplog.text) == bool(others) and "README" not in caplog.text
+
+
+def test_a_split_that_is_asked_for_must_be_there(tmp_path, caplog):
+    folder = folder_of(tmp_path, ["test.jsonl", "valid.jsonl"])
+    assert texts(folder, split="dev") == ["valid.jsonl"] and not caplog.text
+    with pytest.raises(ld.LazyDataError, match=r"no split 'train'.*\['test', 'validation'\]"):
+        texts(folder, split="train")
+    assert texts(folder / "test.jsonl", split="validation") and "read whole" in caplog.text
+    for split in "train[:10%]", "train+test":
+        with pytest.raises(ld.LazyDataError, match=r"\.take\(n\)"):
+            ld.source(folder / "test.jsonl", split=split)
+
+
+def test_files_without_an_extension_are_named_beside_notes(tmp_path, caplog):
+    assert texts(folder_of(tmp_path, ["AA/wiki_00", "notes.txt"]), format="text") == ["notes.txt"]
+    assert "AA/wiki_00" in caplog.text
+
+
+def test_markdown(tmp_path):
+    folder = folder_of(tmp_path, {"a.md": "# A\n\nOne.\n", "b.md": "# B\n", "README.md": "About."})
+    for what, options in (folder, {}), (folder, {"format": "text"}), (folder / "*.md", {}):
+        assert texts(what, unit="file", **options) == ["# A\n\nOne.", "# B"]
+
+
+def test_zip_archives(tmp_path):
+    for name, members in {"a.csv.zip": ["a.csv", "__MACOSX/._a.csv"], "b.csv.zip": ["a.csv", "b.csv"]}.items():
+        with zipfile.ZipFile(tmp_path / name, "w", zipfile.ZIP_DEFLATED) as archive:
+            for member in members:
+                archive.writestr(member, "text\nabc\n")
+    assert texts(tmp_path / "a.csv.zip") == ["abc"]
+    for path in tmp_path / "b.csv.zip", (tmp_path / "a.csv.zip").rename(tmp_path / "a.zip"):
+        with pytest.raises(ld.LazyDataError, match=r"zip://\*\*/\*\.csv::"):
+            texts(path)
+    assert texts(f"zip://**/*.csv::{tmp_path / 'b.csv.zip'}") == ["abc", "abc"]
+
+
+def test_a_local_card_names_splits_and_configs(tmp_path):
+    readme = card("data_files:", "- {split: train, path: a/*}", "- {split: test, path: b/*}")
+    readme = readme.replace("---\nAbout", "- config_name: more\n  data_dir: c\n---\nAbout")
+    names = ["a/x.jsonl", "b/y.jsonl", "c/train.jsonl", "c/eval.jsonl"]
+    folder = folder_of(tmp_path, {"README.md": readme, **dict.fromkeys(names)})
+    found = texts(folder), texts(folder, split="test"), texts(folder, "more"), texts(folder, "more", split="test")
+    assert list(found) == [[name] for name in names]
+    with pytest.raises(ld.LazyDataError, match=r"no config 'less'.*'default', 'more'"):
+        texts(folder, "less")
+    (folder / "README.md").write_text(card("data_files: 7"))
+    with pytest.raises(ld.LazyDataError, match=r"the card of .* is not valid"):
+        texts(folder)
+
+
+CARDS = {
+    "names": ("d.csv", "1,a\n0,b\n", ["column_names: [label, text]"], ["a", "b"]),
+    "renamed": ("d.csv", "x;y\n1;a\n", ["names: [label, text]", "header: 0", "sep: ';'"], ["a"]),
+    "quoting": ("d.tsv", 'text\tn\n"a\t1\nb"\t2\n', ["quoting: 3"], ['"a', 'b"']),
+    "document": ("d.txt", "a\nb", ["sample_by: document"], ["a\nb"]),
+    "field": ("d.json", '{"rows": [{"text": "a"}]}', ["field: rows", "chunksize: 5"], ["a"]),
+    "refused": ("d.csv", "text\n#a\n", ["comment: '#'"], "comment"),
+}
+
+
+def test_a_cards_options_are_followed_or_refused_by_name_in_a_folder_and_on_the_hub(tmp_path):
+    script = """
+        import json, sys, lazydata as ld
+        def texts(what):
+            try:
+                return [row["text"] for row in ld.source(what)]
+            except ld.LazyDataError as error:
+                return "comment" if "{'comment': '#'}" in str(error) else str(error)
+        print(json.dumps(list(map(texts, sys.argv[1:]))))
+    """
+    with StandinHub() as hub:
+        for name, (file, content, lines, _) in CARDS.items():
+            folder = folder_of(tmp_path / name, {file: content, "README.md": card(f"data_files: {file}", *lines)})
+            hub.add_repo(f"org/{name}", folder)
+        found = hub.run(script, *(tmp_path / name for name in CARDS), *(f"org/{name}" for name in CARDS))
+    assert json.loads(found) == 2 * [expected for *_, expected in CARDS.values()]
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (["train.jsonl", "eval.jsonl", "test.jsonl", "a.md"], ["eval.jsonl", "train.jsonl"]),
+        ({"d.txt": "a\nb", "README.md": card("data_files: d.txt", "sample_by: document")}, ["a", "b"]),
+        ({"d.csv": "text\na\n#b", "README.md": card("data_files: d.csv", "comment: '#'")}, ["a", "#b"]),
+    ],
+)
+def test_a_state_of_the_first_release_goes_on_with_the_files_that_it_had(
+    tmp_path, monkeypatch, caplog, files, expected
+):
+    folder = folder_of(tmp_path, files)
+    with monkeypatch.context() as first_release:
+        released = ld.source(folder)._plan.source.as_first_released()
+        first_release.setattr("lazydata.stream.make_source", lambda *_, **__: released)
+        old = ld.source(folder).batches(1, order=1)
+    assert isinstance(released, FileSource) and take(old, 1) == [{"text": expected[:1]}]
+    for _ in range(2):
+        state, old = stored(old.state_dict()), ld.source(folder).batches(1)
+        old.load_state_dict(state)
+        assert take(old, 2) == [{"text": [text]} for text in expected[::-1]]
+    assert "that its run began with" in caplog.text
