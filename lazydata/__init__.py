@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from lazydata.stream import source as source
     from lazydata.stream import weights_by_size as weights_by_size
     from lazydata.tasks.causal import Causal as Causal
+    from lazydata.tasks.chat.chat import Chat as Chat
+    from lazydata.tasks.chat.preference import Preference as Preference
+    from lazydata.tasks.classify import Classify as Classify
     from lazydata.tasks.layout import Layout as Layout
     from lazydata.tasks.mlm import MLM as MLM
     from lazydata.tasks.qa import QA as QA
@@ -33,10 +36,13 @@ if TYPE_CHECKING:
 # Names load on first use, so that `import lazydata` does not pay for torch, Arrow or Numba.
 _HOMES = {
     "Causal": "tasks.causal",
+    "Chat": "tasks.chat.chat",
+    "Classify": "tasks.classify",
     "Encoder": "text.encoder",
     "Layout": "tasks.layout",
     "Loader": "feed.loader",
     "MLM": "tasks.mlm",
+    "Preference": "tasks.chat.preference",
     "QA": "tasks.qa",
     "QAScorer": "scoring.qa",
     "RankScorer": "scoring.choices",

@@ -1,6 +1,7 @@
 """The stage that runs a task: where the order meets the tasks."""
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -35,8 +36,8 @@ class Build(Transform):
     name = "build"
     is_built = True
 
-    def needs(self, columns: tuple[str, ...] | None) -> tuple[str, ...]:
-        return tuple(dict.fromkeys((*self.task.columns, *self.keep)))
+    def needs(self, columns: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        return None if self.task._reads_whole_rows else tuple(dict.fromkeys((*self.task.columns, *self.keep)))
 
     def requires(self, columns: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(self.task.columns)
@@ -45,11 +46,11 @@ class Build(Transform):
         return super().input_lane(lane).asking(wants_documents=self.task._joins_documents)
 
     def apply(self, rows: Chunk, lane: Lane) -> Made:
-        require_columns(rows, self.needs(None))
+        require_columns(rows, (*self.task.columns, *self.keep))
         lane.count_by_source("built_rows", rows.sources)
-        name = type(self.task).__name__
+        name, data = type(self.task).__name__, rows.data if self.task._reads_whole_rows else typed_rows(rows.data)
         try:
-            instances, parents = self.task._in_order(lane.order).build(typed_rows(rows.data), rows.keys, lane.counts)
+            instances, parents = self.task._in_order(lane.order).build(data, rows.keys, lane.counts)
         except RowError:
             raise
         except LazyDataError as error:
@@ -69,6 +70,9 @@ class Build(Transform):
 
     def describe(self) -> dict[str, Any]:
         return self.task.describe() | (self._tokenizers if self.names_tokenizers else {})
+
+    def resumed(self, stored: Mapping[str, Any]) -> "Build":
+        return self if (task := self.task._resumed(stored)) is self.task else replace(self, task=task)
 
     def as_first_released(self) -> "Build":
         return replace(self, names_tokenizers=False)
@@ -131,6 +135,15 @@ def within_lengths(plan: Stage, least: int, most: int | None) -> Stage:
 def tasks_of(plan: Stage) -> list[Task]:
     """Each task of a plan once, however many branches use it."""
     return list({id(stage.task): stage.task for _, stage in plan.walk() if isinstance(stage, Build)}.values())
+
+
+def unshuffled(plan: Stage) -> Stage:
+    """A shuffle stays if it decides which items are taken."""
+    if isinstance(plan, Shuffle):
+        return unshuffled(plan.input)
+    if isinstance(plan, Take):
+        return plan
+    return plan.with_inputs({name: unshuffled(own) for name, own in plan.inputs().items()})
 
 
 def shuffled(plan: Stage, size: int, max_bytes: int | None = None) -> Stage:

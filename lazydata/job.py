@@ -78,7 +78,7 @@ class Job:
 
     def as_stored(self, fingerprint: Mapping[str, Any], order: int) -> "Job":
         """The job for a stored run, which may have begun with the first release."""
-        plan = as_stored(self.plan, fingerprint) if order == 1 else self.plan
+        plan = as_stored(self.plan, fingerprint, order)
         return self if plan is self.plan else replace(self, plan=plan)
 
     @property

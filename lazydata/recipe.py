@@ -23,13 +23,16 @@ from lazydata.sources.formats.registry import FORMATS
 from lazydata.sources.source import is_hub_repo
 from lazydata.stream import Stream, mix, source, weights_by_size
 from lazydata.tasks.causal import Causal
+from lazydata.tasks.chat.chat import Chat
+from lazydata.tasks.chat.preference import Preference
+from lazydata.tasks.classify import Classify
 from lazydata.tasks.mlm import MLM
 from lazydata.tasks.qa import QA
 from lazydata.tasks.seq2seq import Seq2Seq
 from lazydata.tasks.sop import SOP
 from lazydata.tasks.task import Task
 
-TASKS: dict[str, type[Task]] = {"sop": SOP, "qa": QA, "mlm": MLM, "seq2seq": Seq2Seq, "causal": Causal}
+TASKS: dict[str, type[Task]] = {kind._name: kind for kind in (SOP, QA, MLM, Seq2Seq, Causal, Chat, Preference, Classify)}
 
 
 class _Strict(pydantic.BaseModel):
@@ -52,26 +55,29 @@ class _Open(_Strict):
     __pydantic_extra__: dict[str, str | list[str] | None]
 
 
+def _with_numbers(value: Any) -> Any:
+    """In conditions and variables, what JSON would take for a number or truth value is one, unless it stands in quotes."""
+    if isinstance(value, Unquoted):
+        is_value = re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[-+]?[0-9]+)?|true|false", value, re.IGNORECASE)
+        return json.loads(value.lower()) if is_value else str(value)
+    if isinstance(value, dict):
+        return {str(name): _with_numbers(own) for name, own in value.items()}
+    return list(map(_with_numbers, value)) if isinstance(value, list) else value
+
+
 class _Task(_Open):
     name: str
     tokenizer: str
     keep: list[str] = []
     min_tokens: int = 0
     max_tokens: int | None = None
+    variables: Annotated[dict[str, Any] | None, pydantic.BeforeValidator(_with_numbers)] = None
 
 
 class _Holdout(_Strict):
     fraction: float
     key: str
     seed: int | None = None
-
-
-def _with_numbers(value: Any) -> Any:
-    """In conditions, what JSON would take for a number or truth value is one, unless it stands in quotes."""
-    if isinstance(value, Unquoted):
-        is_value = re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[-+]?[0-9]+)?|true|false", value, re.IGNORECASE)
-        return json.loads(value.lower()) if is_value else str(value)
-    return list(map(_with_numbers, value)) if isinstance(value, list) else value
 
 
 class _Source(_Open):
@@ -241,10 +247,12 @@ def _task(entry: _Task, folder: Path) -> Task:
     if (kind := TASKS.get(entry.name.lower())) is None:
         raise LazyDataError(f"task.name: {_unknown('task', entry.name, TASKS)}")
     options, known = {}, inspect.signature(kind).parameters
-    for name, value in (entry.model_extra or {}).items():
+    for name, value in {**(entry.model_extra or {}), **entry.model_dump(include={"variables"}, exclude_none=True)}.items():
         if name not in known:
             raise LazyDataError(f"task: {_unknown('key', name, known)}")
         options[name] = _typed(kind, name, value)
+    if kind is Classify and "labels" not in options:
+        raise LazyDataError("task: classify needs its classes, as in 'labels: [negative, positive]'")
     local = folder / os.path.expanduser(entry.tokenizer)
     return kind(str(local) if local.exists() else entry.tokenizer, **options)  # type: ignore[call-arg]
 

@@ -46,7 +46,7 @@ def _values(items: pa.RecordBatch, keys: Keys, form: Form) -> dict[str, Any]:
     kept = [name for name in names if name.startswith(KEPT)]
     arrays = layout.collate(items.drop_columns(kept) if kept else items, keys)
     batch = {name: _converted(array) for name, array in arrays.items()}
-    added = {name.removeprefix(KEPT): _plain(pa.concat_arrays([items[name]] * layout.views)) for name in kept}
+    added = {name.removeprefix(KEPT): _plain(pa.concat_arrays([items[name]] * layout.rows)) for name in kept}
     for name, values in [*added.items(), *([("task", form.task)] if form.task else [])]:
         if name in batch:
             raise LazyDataError(f"a batch would have two values under '{name}'; rename the column that you keep")

@@ -132,6 +132,10 @@ class Loader(IterableDataset):
         self._refuse_unknown_position()
         return dump(self._passes.latest.position, fingerprint=self._job.fingerprint, batch_size=self._job.batch_size)
 
+    def _start_of(self, epoch: int) -> State:
+        position = self._passes.latest.position.restarted(epoch).of_consumer(self._ranks.consumer)
+        return dump(position, fingerprint=self._job.fingerprint, batch_size=self._job.batch_size)
+
     def _refuse_unknown_position(self) -> None:
         if self._passes.workers.hold_position:
             raise LazyDataError(

@@ -43,7 +43,7 @@ class Passes:
         if (worker := get_worker_info()) is not None:
             self._join(worker.id)
         position = self.latest.position
-        if self._is_loaded or self.job.endless:
+        if self.is_loaded or self.job.endless:
             self._stop_iterator()
         else:
             position = self._restarted(position.epoch)
@@ -89,7 +89,7 @@ class Passes:
 
     def enter_epoch(self, epoch: int) -> None:
         current = self.latest.position.epoch
-        if epoch > current or (epoch < current and not self._is_loaded):
+        if epoch > current or (epoch < current and not self.is_loaded):
             self._move_to(self._restarted(epoch))
             if get_worker_info() is None:
                 self.workers.forget_starts()
@@ -107,7 +107,7 @@ class Passes:
             self._iterators: weakref.WeakSet[BatchIterator] = weakref.WeakSet()
 
     @property
-    def _is_loaded(self) -> bool:
+    def is_loaded(self) -> bool:
         return self.latest.phase == "loaded" and not self.workers.hold_position
 
     def _iterator(self) -> BatchIterator | None:

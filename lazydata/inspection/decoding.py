@@ -7,13 +7,15 @@ from typing import Any, Literal
 
 import numpy as np
 
+from lazydata.tasks.chat.chat import Chat
+from lazydata.tasks.classify import Classify
 from lazydata.tasks.isolation import BATCH_KEYS
 from lazydata.tasks.layout import IDS
 from lazydata.tasks.masking import IGNORED
 from lazydata.tasks.seq2seq import Seq2Seq
 from lazydata.tasks.tokenizing import TokenizingTask
 
-Role = Literal["first", "second", "special", "unknown", "masked", "label", "answer"]
+Role = Literal["first", "second", "special", "unknown", "masked", "label", "answer", "trained"]
 _CELL_CHARACTERS = 400
 
 
@@ -50,6 +52,8 @@ def decode_instance(
     task: TokenizingTask, values: dict[str, Any], index: int, length: int, kept: list[str]
 ) -> tuple[list[str], dict[str, list[Stretch]]]:
     """Facts about row `index` of a batch, which has `length` tokens before its padding, and its text."""
+    if task.layout.paired:
+        return _decode_pair(task, values, index, kept)
     row = {name: column[index].numpy() for name, column in values.items() if name not in (*kept, *BATCH_KEYS, "task")}
     seen = row[IDS][:length]
     facts = [f"{length} tokens", f"{len(row[IDS]) - length} of padding"]
@@ -72,12 +76,34 @@ def decode_instance(
             facts.append(f"no answer in this window (label {start})")
     if task.layout.labels:
         facts.append("labels equal the ids" + ", but for each document's first" * task.layout.isolate)
-    facts += [f"{name} {_cell(values[name], index)!r:.60}" for name in kept]
+    if isinstance(task, Chat):
+        roles[is_trained := row["labels"][:length] != IGNORED] = "trained"
+        facts.append(f"{np.count_nonzero(is_trained)} trained")
+    if isinstance(task, Classify) and "labels" in row:
+        facts.append(f"label {row['labels']} ({task._options['labels'][row['labels']]})")
+    facts += _kept_facts(values, index, kept)
     lines = {"input": _stretches(task, ids, seen, roles)}
     if isinstance(task, Seq2Seq):
         target = row["labels"][row["labels"] != IGNORED]
         lines["target"] = _stretches(task, target, target, _roles(task, target, _segments(row, "decoder")))
     return facts, lines
+
+
+def _decode_pair(
+    task: TokenizingTask, values: dict[str, Any], index: int, kept: list[str]
+) -> tuple[list[str], dict[str, list[Stretch]]]:
+    facts, lines = [], {}
+    for name, row in ("chosen", index), ("rejected", index + len(values[IDS]) // 2):
+        ids = values[IDS][row, : values["attention_mask"][row].sum()].numpy()
+        roles = _roles(task, ids, np.zeros_like(ids))
+        roles[values["completion_mask"][row, : len(ids)].numpy() > 0] = "trained"
+        facts.append(f"{len(ids)} tokens {name}")
+        lines[name] = _stretches(task, ids, ids, roles)
+    return facts + _kept_facts(values, index, kept), lines
+
+
+def _kept_facts(values: dict[str, Any], index: int, kept: list[str]) -> list[str]:
+    return [f"{name} {_cell(values[name], index)!r:.60}" for name in kept]
 
 
 def _segments(row: dict[str, np.ndarray], stack: str) -> np.ndarray:

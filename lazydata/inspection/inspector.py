@@ -153,6 +153,7 @@ def _from_start(
         traps.in_tokenizers(surveys, tasks),
         *map(traps.in_stores, sources_of(job.plan).values(), tasks),
         traps.in_figures(figures, job.batch_size),
+        traps.in_chats((epoch or sample).counts),
         found,
         traps.in_lanes(surveys, job, lanes, world_size * max(workers, 1)),
     )

@@ -20,11 +20,13 @@ _LOOKS = {
     "masked": ("red", "⟦{}→"),
     "label": ("green", "{}⟧"),
     "answer": ("bold black on yellow", "⟪{}⟫"),
+    "trained": ("green", "⟦{}⟧"),
 }
 _LEGEND = {
     "second": [Stretch("second", "every second segment")],
     "masked": [Stretch("masked", "what the model sees"), Stretch("label", "what it must predict")],
     "answer": [Stretch("answer", "the answer")],
+    "trained": [Stretch("trained", "what is trained")],
     "unknown": [Stretch("unknown", "an unknown token")],
 }
 

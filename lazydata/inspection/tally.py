@@ -48,5 +48,5 @@ class Tally:
             return
         values, _, lengths, *_ = trace.batch(items)
         self.lengths.update(lengths.tolist())
-        self.positions += values[IDS][: len(items)].numel()
+        self.positions += values[IDS].numel() // task.layout.views
         self.tokens.update(dict(enumerate(np.bincount(sources, lengths).astype(int).tolist())))

@@ -9,12 +9,14 @@ import pyarrow as pa
 
 from lazydata.inspection.report import Figures
 from lazydata.job import Job
+from lazydata.order.lane import counts_under
 from lazydata.order.slots import repeated_work
 from lazydata.rows import Source
 from lazydata.sources.base.names import IDS_ENDING
 from lazydata.sources.file_source import FileSource
 from lazydata.sources.formats.token_store import TokenStore
 from lazydata.sources.survey import Survey
+from lazydata.tasks.chat.templated import CONTROL_ROWS
 from lazydata.tasks.task import Task
 from lazydata.tasks.tokenizing import TokenizingTask
 from lazydata.text.tokenizer import Tokenizer
@@ -52,11 +54,21 @@ def in_figures(figures: Figures, batch_size: int) -> Iterator[str]:
     if figures.padding_share > PADDING_SHARE:
         yield (
             f"{figures.padding_share:.0%} of all positions are padding. Set `padding: longest`, lower the task's "
-            "length or, for seq2seq, set `pack: true`."
+            "length or, for seq2seq and chat, set `pack: true`."
         )
     for dropped in figures.dropped:
         if (dropped.share or 0) > DROPPED_SHARE and dropped.reason not in ("filtered_rows", "other_split_rows"):
             yield f"{dropped.share:.0%} is dropped as {dropped.reason}. Check the data and the task's options."
+
+
+def in_chats(counts: Counter[str]) -> Iterator[str]:
+    if rows := counts[CONTROL_ROWS]:
+        yield (
+            f"{rows:,} of the rows that were read spell a control token in their own text, which can end a turn or "
+            "open another. Set `control_tokens: text` to keep it as text, or filter those rows out."
+        )
+    for reason, count in counts_under("dropped.unrendered_", +counts).items():
+        yield f"The chat template leaves out {count:,} {reason.replace('_', ' ')}, which the model will not see."
 
 
 def in_tokenizers(surveys: dict[str, Survey], tasks: list[Task | None]) -> Iterator[str]:

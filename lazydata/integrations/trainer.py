@@ -1,25 +1,29 @@
 """A `transformers.Trainer` that splits a stream by rank once, and resumes it exactly and without replay."""
 
 import json
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
-from torch.utils.data import default_convert
-from transformers.trainer_pt_utils import nested_truncate
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from lazydata.build import Pack, tasks_of, unshuffled
 from lazydata.errors import LazyDataError
+from lazydata.feed.items import count_items
 from lazydata.feed.loader import Loader
 from lazydata.feed.ranks import Ranks
+from lazydata.integrations.evaluation import EvaluationBatches
+from lazydata.job import Job
+from lazydata.order.read import sources_of
 from lazydata.order.slots import ALONE
+from lazydata.order.stage import Stage
 from lazydata.order.state import STATE_FILE, read_state
 from lazydata.stream import Stream
-from lazydata.tasks.isolation import BATCH_KEYS, POSITIONS, batch_values
+from lazydata.tasks.isolation import BATCH_KEYS
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -34,7 +38,7 @@ class TrainerMixin:
     `train_dataset` may be a stream, which gets the batch size and seed of the training arguments; a `.batches` loader,
     whose batches go straight to the model; or a `.samples` loader, whose batches go through `data_collator`.
     So may the data of `evaluate` and `predict`: there a stream is read once, and a loader must be finite.
-    Any other dataset is handled as usual.
+    `predict` leaves out any shuffle. Any other dataset is handled as usual.
     """
 
     train_loader: Loader | None = None
@@ -49,10 +53,13 @@ class TrainerMixin:
             raise LazyDataError(
                 'this transformers can only resume by replaying; run pip install -U "lazydata[trainer]"'
             )
-        loader = self.train_loader = self._rank_loader()
+        finish, loader = self._finisher(self.train_dataset), self._rank_loader()
+        self.train_loader = loader
         if self._checkpoint is not None and not self.args.ignore_data_skip:
             loader.load_state_dict(_read_state(Path(self._checkpoint)))
-        return (_Epochs if hasattr(loader, "__len__") else _Endless)(loader, self._finisher(self.train_dataset))
+        if hasattr(loader, "__len__"):
+            return _Epochs(loader, finish, len(loader))
+        return _Endless(loader, finish) if self.args.max_steps > 0 else _Epochs(loader, finish, self._steps(loader._job))
 
     def get_eval_dataloader(self: Any, eval_dataset: Any = None) -> Any:
         given = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -63,13 +70,22 @@ class TrainerMixin:
 
     def get_test_dataloader(self: Any, test_dataset: Any) -> Any:
         if isinstance(test_dataset, Stream | Loader):
-            return self._evaluation_batches(test_dataset)
+            return self._evaluation_batches(test_dataset, in_order=True)
         return super().get_test_dataloader(test_dataset)  # type: ignore[misc]
 
     def get_resumed_dataloader(self: Any, dataloader: Any, num_batches: int) -> Any:
         if self.train_loader is not None:
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)  # type: ignore[misc]
+
+    def _validate_args(self: Any) -> None:
+        given = self.train_dataset
+        # Trainer would ask a stream for its length, which is counted only when training begins.
+        self.train_dataset = None if isinstance(given, Stream | Loader) else given
+        try:
+            super()._validate_args()  # type: ignore[misc]
+        finally:
+            self.train_dataset = given
 
     def _inner_training_loop(self: Any, batch_size: int | None = None, **options: Any) -> Any:
         self._checkpoint = options.get("resume_from_checkpoint") or None
@@ -99,36 +115,81 @@ class TrainerMixin:
 
     def _rank_loader(self: Any) -> Loader:
         given, size, ranks = self.train_dataset, self._train_batch_size, self._data_ranks()
+        total = ranks.consumer.total
         if isinstance(given, Stream):
-            return given.batches(size, seed=self._data_seed(), rank=ranks.rank, world_size=ranks.world_size)
-        if given._job.tail == "uneven" and ranks.consumer.total > 1:
+            job = Job.checked(given._plan, size, seed=self._data_seed())
+            if self.args.max_steps > 0:
+                return Loader(job, ranks)
+            # With a lane for each rank, an epoch has one short batch on each and no more.
+            job = replace(job, lanes=None if self._checkpoint and not self.args.ignore_data_skip else total)
+            if _has_equal_epochs(job.plan):
+                return Loader(replace(job, epochs=1, tail="repeat"), ranks)
+            return Loader(replace(job, steps=self._steps(job)), ranks)
+        job = given._job
+        if job.steps is None and self.args.max_steps <= 0:
+            raise LazyDataError(
+                "num_train_epochs needs the length of an epoch; pass the stream itself, which is then counted, give "
+                "the loader steps=, or set max_steps"
+            )
+        if job.tail == "uneven" and total > 1:
             raise LazyDataError("tail='uneven' would leave ranks waiting for each other; train with tail='repeat'")
         if given._ranks.consumer == ranks.consumer and not given._flat:
             return given
-        job = given._job
         if given._flat:
             job = replace(job, batch_size=size, steps=job.steps and -(-job.steps * job.batch_size // size))
         if given._ranks.consumer == ALONE:  # The steps were those of the whole job.
-            job = replace(job, steps=job.steps and -(-job.steps // ranks.consumer.total), tail=job.tail or "repeat")
-        return Loader(job, ranks)
+            job = replace(job, steps=job.steps and -(-job.steps // total), tail=job.tail or "repeat")
+        loader = Loader(job, ranks)
+        if given._passes.is_loaded:
+            loader.load_state_dict(given.state_dict())
+        return loader
 
-    def _evaluation_batches(self: Any, given: Stream | Loader) -> "_Evaluation":
+    def _steps(self: Any, job: Job) -> int:
+        """Those in which all ranks together get as many items as an epoch has."""
+        ranks = self._data_ranks().consumer.total
+        if not (items := count_items(job.plan)):
+            raise LazyDataError("the stream is empty; check the files, the split and any filter")
+        return -(-items // (job.batch_size * ranks))
+
+    def _evaluation_batches(self: Any, given: Stream | Loader, *, in_order: bool = False) -> EvaluationBatches:
         if self.args.batch_eval_metrics:
             raise LazyDataError("batch_eval_metrics does not work with a stream or loader; turn it off")
         if (ranks := self._data_ranks().consumer.total) != self.args.world_size or self.get_sp_size() > 1:
             raise LazyDataError("ranks that share a model cannot evaluate on a stream; pass a datasets.Dataset")
         size = self.args.eval_batch_size * ranks
         if isinstance(given, Stream):
-            whole = given.batches(size, seed=self._data_seed(), epochs=1, rank=0, world_size=1)
+            job = Job.checked(given._plan, size, seed=self._data_seed(), epochs=1)
         elif (job := given._job).endless:
             raise LazyDataError("an endless loader cannot be evaluated; pass the stream, or give it epochs or steps")
         else:
             steps = job.steps and -(-job.steps * job.batch_size * given._ranks.consumer.total // size)
-            whole = Loader(replace(job, batch_size=size, steps=steps, tail=None), Ranks(0, 1))
-        return _Evaluation(whole, self._finisher(given), self)
+            job = replace(job, batch_size=size, steps=steps, tail=None)
+        if in_order and job.steps and job.is_shuffled:
+            raise LazyDataError("results for some steps of a shuffle would match no rows; predict on the stream itself")
+        job = replace(job, plan=unshuffled(job.plan), lanes=1) if in_order else job
+        return EvaluationBatches(Loader(job, Ranks(0, 1)), self._finisher(given), self)
 
     def _finisher(self: Any, given: Stream | Loader) -> Callable[[dict[str, Any]], Any]:
-        return self._collate_samples if isinstance(given, Loader) and given._flat else self._model_inputs
+        if isinstance(given, Loader) and given._flat:
+            return self._collate_samples
+        if self._has_plain_collator():
+            return self._model_inputs
+        if not plan_of(given).is_built:
+            return self._collate_samples
+        message = (
+            "a built stream makes whole batches, so data_collator would not be used on them; leave it out, or pass "
+            "stream.samples(rank=0, world_size=1) to have it collate the instances"
+        )
+        others = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        if all(isinstance(own, Stream | Loader | None) for own in (self.train_dataset, *others)):
+            raise LazyDataError(message)
+        warnings.warn(message, stacklevel=2)  # It is probably meant for the other dataset.
+        return self._model_inputs
+
+    def _has_plain_collator(self: Any) -> bool:
+        """Whether it would only pad and stack, as a loader has done already."""
+        plain = transformers.DefaultDataCollator, transformers.DataCollatorWithPadding
+        return self.data_collator is transformers.default_data_collator or type(self.data_collator) in plain
 
     def _model_inputs(self: Any, batch: dict[str, Any]) -> dict[str, Any]:
         if not self.args.remove_unused_columns:
@@ -139,6 +200,8 @@ class TrainerMixin:
 
     def _collate_samples(self: Any, batch: dict[str, Any]) -> Any:
         batch = {name: values for name, values in self._model_inputs(batch).items() if not isinstance(values, str)}
+        if not batch:
+            raise LazyDataError("the model takes none of the columns; set remove_unused_columns=False for data_collator")
         return self.data_collator([dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)])
 
 
@@ -161,51 +224,28 @@ class _Endless(_Batches):
             self._loader.set_epoch(self._loader._passes.latest.position.epoch + 1)
 
 
+@dataclass(eq=False)
 class _Epochs(_Batches):
+    _steps: int
+
     def __iter__(self) -> Iterator[Any]:
         return map(self._finish, self._loader)
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return self._steps
 
     def set_epoch(self, epoch: int) -> None:
         self._loader.set_epoch(epoch)
 
 
-@dataclass(eq=False)
-class _Evaluation(_Batches):
-    """Trainer gathers after each step, so every rank needs as many batches, and as many rows in each.
-
-    All ranks therefore build the same whole batch and take a slice of it. Rows are repeated to fill the slices of a
-    short batch, and cut off again when the outputs are gathered.
-    """
-
-    _trainer: Any
-
-    def __iter__(self) -> Iterator[Any]:
-        trainer, gather = self._trainer, self._trainer.gather_function
-        rank, ranks = trainer._data_ranks().consumer
-        count = 0
-        trainer.gather_function = lambda outputs: nested_truncate(gather(outputs), count)
-        try:
-            for batch in self._loader:
-                own = {name: values for name, values in batch.items() if name not in BATCH_KEYS}
-                count = max(len(values) for values in own.values() if not isinstance(values, str))
-                share = count if ranks == 1 else max(trainer.args.eval_batch_size, -(-count // ranks))
-                rows = [row % count for row in range(rank * share, (rank + 1) * share)]
-                own = {name: _taken(values, rows) for name, values in own.items()}
-                if len(own) < len(batch):
-                    own |= default_convert(batch_values(own[POSITIONS].cpu().numpy()))
-                yield self._finish(own)
-        finally:
-            trainer.gather_function = gather
-            self._loader.close()
+def plan_of(given: Stream | Loader) -> Stage:
+    return given._plan if isinstance(given, Stream) else given._job.plan
 
 
-def _taken(values: Any, rows: list[int]) -> Any:
-    if isinstance(values, str):  # The name of the batch's task.
-        return values
-    return values[rows] if isinstance(values, torch.Tensor) else [values[row] for row in rows]
+def _has_equal_epochs(plan: Stage) -> bool:
+    """Whether each has equally many items. In a mix, an epoch of every source would also override the weights."""
+    is_fixed = all(task._at_most_one for task in tasks_of(plan)) and len(sources_of(plan)) == 1
+    return is_fixed and not any(isinstance(stage, Pack) for _, stage in plan.walk())
 
 
 def _read_state(checkpoint: Path) -> Any:

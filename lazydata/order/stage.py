@@ -1,7 +1,7 @@
 """The protocol of a stage. A tree of stages is a plan."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -38,6 +38,10 @@ class Stage(ABC):
     def with_inputs(self, inputs: dict[str, "Stage"]) -> "Stage":
         """A copy that is fed by others in their place."""
         return replace(self, input=inputs[""]) if inputs else self  # type: ignore[type-var]
+
+    def resumed(self, stored: Mapping[str, Any]) -> "Stage":
+        """The stage with what it chose by itself as in the `describe()` of a stored run."""
+        return self
 
     def as_first_released(self) -> "Stage":
         """The stage as the first release ran or described it, for a run that began then."""

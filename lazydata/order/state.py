@@ -42,13 +42,12 @@ def _prefix(path: str, stage: Stage, chains: dict[str, list[str]]) -> str:
     return f"{path} {stage.name}{count if (count := chain.count(stage.name)) > 1 else ''}.".lstrip()
 
 
-def as_stored(plan: Stage, saved: Mapping[str, Any]) -> Stage:
-    """The plan with each stage as the first release had it, where only that fits the fingerprint `saved`."""
+def as_stored(plan: Stage, saved: Mapping[str, Any], order: int) -> Stage:
+    """The plan for a run with the fingerprint `saved`. A stage is as the first release had it where only that fits."""
     chains: dict[str, list[str]] = {}
 
-    def matches(stage: Stage, prefix: str) -> bool:
+    def matches(stage: Stage, stored: dict[str, Any]) -> bool:
         with suppress(LazyDataError):
-            stored = {name.removeprefix(prefix): value for name, value in saved.items() if name.startswith(prefix)}
             return stage.describe() == stored
         return False
 
@@ -56,7 +55,9 @@ def as_stored(plan: Stage, saved: Mapping[str, Any]) -> Stage:
         inputs = {name: fitted(own, subpath(path, name)) for name, own in stage.inputs().items()}
         stage = stage if all(map(operator.is_, inputs.values(), stage.inputs().values())) else stage.with_inputs(inputs)
         prefix = _prefix(path, stage, chains)
-        if matches(stage, prefix) or not matches(former := stage.as_first_released(), prefix):
+        stored = {name.removeprefix(prefix): value for name, value in saved.items() if name.startswith(prefix)}
+        stage = stage.resumed(stored)
+        if order != 1 or matches(stage, stored) or not matches(former := stage.as_first_released(), stored):
             return stage
         if not stage.inputs():
             logging.getLogger("lazydata").warning(

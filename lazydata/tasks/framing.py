@@ -1,5 +1,7 @@
 """Copying stretches of tokens into a tokenizer's template, such as `[CLS] first [SEP] second [SEP]`."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
@@ -17,6 +19,10 @@ def pair_template(vocabulary: Vocabulary) -> Template:
     if vocabulary.pair.size or cls_id is None or sep_id is None:
         return vocabulary.pair
     return Template(((cls_id,), (sep_id,), (sep_id,)), ((0,), (0,), (1,)), (0, 1))
+
+
+def takes_types(wrapper: Any, template: Template) -> bool:
+    return any(template.text_types) if wrapper is None else "token_type_ids" in wrapper.model_input_names
 
 
 def frame(

@@ -18,6 +18,7 @@ from lazydata.tasks.masking import FLAGS, IGNORED, TEMPLATE, TYPE_SHIFT, Masking
 from lazydata.text.vocabulary import WORD_START
 
 IDS = "input_ids"
+PAIR_LENGTHS = ("prompt_length", "chosen_length")
 _LISTS = pa.LargeListArray, pa.ListArray, pa.FixedSizeListArray
 
 
@@ -39,7 +40,8 @@ class Layout:
     Without that column every token is an ordinary one-token word of type 0. Padding has the type `pad_type`.
     With `labels`, those are the ids themselves. With `views`, a batch of B instances has that many rows for each:
     rows `i`, `i + B` and so on, masked independently. With `isolate`, for instances that have `position_ids` and
-    labels, transformers keeps apart the documents that those mark.
+    labels, transformers keeps apart the documents that those mark. With `paired`, `input_ids` holds two sequences end to
+    end, which become rows `i` and `i + B`.
 
     Other list columns follow their entry in `others`. By default they are padded with 0 (`labels` with -100), and
     as far as `input_ids` if each is as long as its instance's `input_ids`. Integers and booleans become int64.
@@ -56,14 +58,22 @@ class Layout:
     views: int = 1
     others: tuple[Padding, ...] = ()
     isolate: bool = False
+    paired: bool = False
 
     def __post_init__(self) -> None:
         whole_number("pad_id", self.pad_id, -(2**63))
         if self.length is not None:
             whole_number("length", self.length)
 
+    @property
+    def rows(self) -> int:
+        """How many a batch has for each instance."""
+        return 2 if self.paired else self.views
+
     def collate(self, instances: pa.RecordBatch, keys: Keys) -> dict[str, Any]:
         """One array per key, a row per instance and view. An instance's masks depend on itself and its key alone."""
+        if self.paired:
+            return self._collate_pairs(instances, keys)
         if self.views > 1:
             instances = pa.concat_batches([instances] * self.views)
             # Masking counts its draws up from 0, so negative counters give keys that it never meets.
@@ -101,11 +111,11 @@ class Layout:
     def prepare(self, id_type: DTypeLike = np.int32) -> None:
         """Load the kernel for ids of this type."""
         ids = list_array(np.zeros(1, id_type), np.arange(2))
-        replace(self, isolate=False).collate(pa.record_batch({IDS: ids}), np.zeros(1, np.uint64))
+        replace(self, isolate=False, paired=False).collate(pa.record_batch({IDS: ids}), np.zeros(1, np.uint64))
 
     def to_json(self) -> dict[str, Any]:
-        """A dict for `json.dumps`. A peer of the first release can read it unless it isolates."""
-        return {name: value for name, value in asdict(self).items() if name != "isolate" or value}
+        """A dict for `json.dumps`. A peer of the first release can read it unless it isolates or pairs."""
+        return {name: value for name, value in asdict(self).items() if name not in ("isolate", "paired") or value}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Layout":
@@ -116,6 +126,18 @@ class Layout:
             "others": tuple(Padding(**other) for other in fields["others"]),
         }
         return cls(**{**fields, **nested})
+
+    def _collate_pairs(self, instances: pa.RecordBatch, keys: Keys) -> dict[str, Any]:
+        if not {IDS, *PAIR_LENGTHS}.issubset(instances.schema.names):
+            raise LazyDataError(f"paired needs the columns {[IDS, *PAIR_LENGTHS]}")
+        ids, offsets = _lists(IDS, instances[IDS])
+        prompts, firsts = (instances[name].to_numpy().astype(np.int64) for name in PAIR_LENGTHS)
+        middles = np.clip(offsets[:-1] + firsts, offsets[:-1], offsets[1:])
+        in_turns = self._collate_ids(ids, np.sort(np.append(offsets, middles)), None, np.repeat(keys, 2))
+        batch = {name: np.concatenate([rows[::2], rows[1::2]]) for name, rows in in_turns.items()}
+        positions, ends = np.arange(batch[IDS].shape[1]), np.append(middles - offsets[:-1], offsets[1:] - middles)
+        batch["completion_mask"] = _widen((np.tile(prompts, 2)[:, None] <= positions) & (positions < ends[:, None]))
+        return batch
 
     def _collate_ids(
         self, ids: np.ndarray, offsets: Offsets, flag_lists: pa.Array | None, keys: Keys

@@ -12,7 +12,7 @@ from lazydata.buffers import Offsets, list_array
 from lazydata.errors import LazyDataError, RowError, whole_number
 from lazydata.rng import Keys
 from lazydata.tasks.answers import AMBIGUOUS, MISSING, REPAIRED, TOKENLESS, first_answers, locate_answers
-from lazydata.tasks.framing import frame, pair_template
+from lazydata.tasks.framing import frame, pair_template, takes_types
 from lazydata.tasks.layout import Layout, Padding, padded_length
 from lazydata.tasks.task import text_column
 from lazydata.tasks.tokenizing import TokenizingTask, column_name
@@ -94,7 +94,7 @@ class QA(TokenizingTask):
             raise LazyDataError(self._no_room(self._max_question or 1))
 
         if token_type_ids is None:
-            token_type_ids = self._context_first or _takes_types(self._encoder.tokenizer.wrapper, self._template)
+            token_type_ids = self._context_first or takes_types(self._encoder.tokenizer.wrapper, self._template)
         length = padded_length(padding, max_length)
         self.layout = Layout(
             pad_id=vocabulary.filler_id,
@@ -237,7 +237,3 @@ def _template(vocabulary: Vocabulary, order: str) -> Template:
     if cls_id is None or sep_id is None:
         raise LazyDataError('order="xlnet" needs a class and a separator token; add them to the tokenizer')
     return Template(((), (sep_id,), (sep_id, cls_id)), ((), (0,), (1, 2)), (0, 1))
-
-
-def _takes_types(wrapper: Any, template: Template) -> bool:
-    return any(template.text_types) if wrapper is None else "token_type_ids" in wrapper.model_input_names

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,8 @@ class Task(ABC):
     _cut_length: int | None = None  # Lay `input_ids` end to end and cut them at this length.
     _pack_group: int | None = None  # Hand them to `_pack`, this many at a time.
     _joins_documents = False  # Whether it would be a mistake to give it the lines of a text as rows.
+    _reads_whole_rows = False  # Whether it gets all columns, with JSON values as they are.
+    _at_most_one = False  # Whether a row gives one instance or none, whatever its key.
 
     def __repr__(self) -> str:
         options = (f"{name}={value!r}" for name, value in self.describe().items() if name != "task")
@@ -57,6 +60,10 @@ class Task(ABC):
 
     def _in_order(self, order: Order) -> "Task":
         """The task as it builds in an order version."""
+        return self
+
+    def _resumed(self, stored: Mapping[str, Any]) -> "Task":
+        """The task with what it chose by itself, such as the date, as in the `describe()` of a stored run."""
         return self
 
     def describe(self) -> dict[str, Any]:

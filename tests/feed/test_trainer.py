@@ -1,7 +1,9 @@
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
+import torch
 import transformers
 
 import lazydata as ld
@@ -9,6 +11,7 @@ from corpus import ids, take, write_rows
 from launch import run
 from lazydata.integrations.trainer import Trainer, TrainerMixin
 from recorder import Echo, Recorder
+from toy import toy_tokenizer
 
 
 @pytest.fixture
@@ -67,7 +70,8 @@ def test_each_evaluation_reads_a_stream_or_finite_loader_once(tmp_path, stream):
     for name, loss in {"stream": 5.5, "batches": 5.5, "samples": 4.5}.items():
         key = f"eval_{name}_loss"
         assert [entry[key] for entry in trainer.state.log_history if key in entry] == pytest.approx([loss, loss])
-    assert sorted(trainer.predict(stream).predictions[:, 0]) == list(range(12))
+    for given in stream, stream.batches(3, epochs=1):
+        assert trainer.predict(given).predictions[:, 0].tolist() == list(range(12))
 
 
 def test_an_endless_evaluation_is_refused(tmp_path, stream):
@@ -78,8 +82,8 @@ def test_an_endless_evaluation_is_refused(tmp_path, stream):
 def test_two_ranks_predict_every_row_once(tmp_path):
     run("predict.py", write_rows(tmp_path / "rows", [19]), tmp_path, ranks=2)
     for rank in range(2):
-        plain, shuffled = json.loads((tmp_path / f"{rank}.json").read_text())
-        assert plain == sorted(shuffled) == list(range(19))
+        plain, shuffled, loss = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert plain == shuffled == list(range(19)) and loss == pytest.approx(9)
 
 
 @pytest.mark.parametrize(("kind", "expected"), [("sp", [0, 1, 2, 3]), ("tp", [0, 0, 1, 1]), ("cp", [0, 0, 1, 1])])
@@ -87,3 +91,33 @@ def test_only_ranks_that_take_the_same_batch_are_given_it(kind, expected):
     sizes = {f"get_{own}_size": (lambda own=own: 2 if own == kind else 1) for own in ("tp", "cp", "sp")}
     trainers = (SimpleNamespace(args=SimpleNamespace(process_index=rank, world_size=4), **sizes) for rank in range(4))
     assert [TrainerMixin._data_ranks(trainer).consumer.number for trainer in trainers] == expected
+
+
+def test_epochs_of_a_stream_are_counted(tmp_path, stream):
+    options = {"max_steps": -1, "num_train_epochs": 2, "per_device_train_batch_size": 5}
+    seen = train(tmp_path, stream, **options)
+    assert sorted(seen[:12]) == sorted(seen[12:]) == list(range(12)) and seen[:12] != seen[12:]
+    for step, done in (2, 10), (3, 12), (4, 17):
+        assert train(tmp_path / "again", stream, resume=str(tmp_path / f"checkpoint-{step}"), **options) == seen[done:]
+    with pytest.raises(ld.LazyDataError, match="set max_steps"):
+        train(tmp_path, stream.batches(4), **options)
+
+
+def test_the_weights_of_a_mix_hold_in_counted_epochs(tmp_path, stream):
+    more = ld.source(write_rows(tmp_path / "more", [36], first=100))
+    seen = train(tmp_path, ld.mix({"a": stream, "b": more}), max_steps=-1, num_train_epochs=1, save_strategy="no")
+    assert len(seen) == 48 and sum(id < 100 for id in seen) == 24
+
+
+def test_a_state_that_was_loaded_into_samples_is_kept(tmp_path, stream):
+    loader, resumed = stream.samples(4), stream.samples(4)
+    take(loader, 8)
+    resumed.load_state_dict(loader.state_dict())
+    assert train(tmp_path, resumed, save_strategy="no") == [int(sample["id"]) for sample in take(loader, 40)]
+
+
+def test_a_collator_is_used_on_rows_and_refused_for_built_batches(tmp_path, stream):
+    kind = partial(Trainer, data_collator=lambda rows: {"id": torch.tensor([-row["id"] for row in rows])})
+    assert train(tmp_path, stream, kind) == [-id for id in train(tmp_path, stream)]
+    with pytest.raises(ld.LazyDataError, match=r"data_collator would not be used.*samples"):
+        train(tmp_path, stream.build(ld.MLM(toy_tokenizer())), kind)

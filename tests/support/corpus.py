@@ -28,6 +28,11 @@ def write_rows(folder, sizes, *, group=10, first=0, format="parquet", documents=
     return str(folder)
 
 
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
 def write_questions(path, count=24, unanswerable=True):
     """Nested SQuAD JSON. Every third question has no answer."""
     paragraphs = []

@@ -82,3 +82,36 @@ def toy_documents(n, seed=0):
         return text.rstrip()
 
     return [document() for _ in range(n)]
+
+
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% if tools %}<|turn|>tools\n{{ tools | tojson }}<|done|>{% endif %}"
+    "{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content | trim }}"
+    "{% for call in message.tool_calls %}{{ call.function | tojson }}{% endfor %}<|done|>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+
+
+def chat_tokenizer(template=CHAT_TEMPLATE):
+    """It adds BOS by itself, and pads with its EOS, which ends a turn."""
+    from transformers import PreTrainedTokenizerFast
+
+    backend = _bpe()
+    backend.add_special_tokens(["<|turn|>", "<|done|>"])
+    backend.post_processor = processors.TemplateProcessing(single="[CLS] $A", special_tokens=[("[CLS]", 2)])
+    specials = {"bos_token": "[CLS]", "eos_token": "<|done|>", "pad_token": "<|done|>"}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **specials)
+
+
+def chat(*texts):
+    """Messages of a user and the assistant in turn."""
+    return [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(texts)]
+
+
+def tiny_llama(tokenizer):
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes))

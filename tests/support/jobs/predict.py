@@ -15,5 +15,6 @@ folder, out = sys.argv[1:]
 arguments = TrainingArguments(out, per_device_eval_batch_size=4, use_cpu=True, ddp_backend="gloo", report_to=[])
 trainer, rows = Trainer(Echo(), arguments), ld.source(folder)
 found = [trainer.predict(stream).predictions[:, 0].tolist() for stream in (rows, rows.shuffle(8))]
+found.append(trainer.evaluate(rows.shuffle(8))["eval_loss"])
 Path(out, f"{arguments.process_index}.json").write_text(json.dumps(found))
 torch.distributed.destroy_process_group()

@@ -1,0 +1,55 @@
+"""The batches with which the ranks of a Trainer evaluate each example once."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import default_convert
+from transformers.trainer_pt_utils import nested_truncate
+
+from lazydata.feed.loader import Loader
+from lazydata.tasks.isolation import BATCH_KEYS, POSITIONS, batch_values
+
+
+@dataclass(eq=False)
+class EvaluationBatches:
+    """Trainer gathers after each step, so every rank needs as many batches, and as many examples in each.
+
+    All ranks therefore build the same whole batch and take equal slices of it. Each example that is left over is a step
+    of its own, in which all ranks have it and it counts once. So no loss is ever averaged over a repeated example.
+    """
+
+    _loader: Loader
+    _finish: Callable[[dict[str, Any]], Any]
+    _trainer: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        trainer, gather = self._trainer, self._trainer.gather_function
+        rank, ranks = trainer._data_ranks().consumer
+        share = counted = 0
+        trainer.gather_function = lambda outputs: nested_truncate(gather(nested_truncate(outputs, share)), counted)
+        try:
+            for batch in self._loader:
+                own = {name: values for name, values in batch.items() if name not in BATCH_KEYS}
+                sides = 2 if "completion_mask" in own else 1
+                count = max(len(values) for values in own.values() if not isinstance(values, str)) // sides
+                each = count // ranks
+                steps = [(range(rank * each, (rank + 1) * each), each * ranks)] if each else []
+                steps += [(range(left, left + 1), 1) for left in range(each * ranks, count)]
+                for examples, total in steps:
+                    share, counted = len(examples), total
+                    rows = [side * count + example for side in range(sides) for example in examples]
+                    taken = {name: _taken(values, rows) for name, values in own.items()}
+                    if len(own) < len(batch):
+                        taken |= default_convert(batch_values(taken[POSITIONS].cpu().numpy()))
+                    yield self._finish(taken)
+        finally:
+            trainer.gather_function = gather
+            self._loader.close()
+
+
+def _taken(values: Any, rows: list[int]) -> Any:
+    if isinstance(values, str):  # The name of the batch's task.
+        return values
+    return values[rows] if isinstance(values, torch.Tensor) else [values[row] for row in rows]

@@ -1,0 +1,167 @@
+"""A Lightning data module that splits a stream by rank, and resumes it exactly on any number of ranks."""
+
+import json
+from collections import deque
+from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from lazydata.build import unshuffled
+from lazydata.errors import LazyDataError
+from lazydata.feed.loader import Loader
+from lazydata.order.state import State, check_shape, merge_states
+from lazydata.stream import Stream
+
+if find_spec("lightning") is None:
+    raise LazyDataError('DataModule needs Lightning; run: pip install "lazydata[lightning]"')
+
+import lightning
+
+__all__ = ["DataModule"]
+
+
+class DataModule(lightning.LightningDataModule):
+    """Pass it to `trainer.fit`. `options` are those of `.batches` for `train`, such as `seed`.
+
+    With the trainer's `max_epochs`, an epoch gives every row once, in a new order. Otherwise the stream is endless.
+    Pass `steps=` for epochs of a fixed length. `val`, `test` and `predict` are read once across all ranks, unshuffled.
+    """
+
+    train_loader: Loader | None = None
+    """This rank's loader once training has begun, for `stats()`."""
+
+    def __init__(
+        self,
+        train: Stream | None = None,
+        batch_size: int = 32,
+        *,
+        val: Stream | Mapping[str, Stream] | None = None,
+        test: Stream | Mapping[str, Stream] | None = None,
+        predict: Stream | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        for given in train, val, test, predict:
+            if not all(isinstance(own, Stream | None) for own in _each(given)):
+                raise LazyDataError("DataModule needs streams; leave out .batches, and pass its options here")
+        if taken := options.keys() & {"rank", "world_size", "group", "tail", "device"}:
+            raise LazyDataError(f"the trainer decides {sorted(taken)}; leave that out")
+        self.batch_size, self._train, self._options = batch_size, train, options
+        self._evaluated = {"val": val, "test": test, "predict": predict}
+        self._batches: _Batches | None = None
+        self._loaded: State | None = None
+
+    def train_dataloader(self) -> Any:
+        if self._train is None:
+            raise LazyDataError("this DataModule has no stream to train on; pass one as its first argument")
+        if self._batches is None:
+            options = dict(self._options)
+            if not options.keys() & {"epochs", "steps"}:
+                has_epochs = self._trainer.max_epochs not in (None, -1)
+                options["epochs"] = self._loaded["recipe"].get("epochs") if self._loaded else 1 if has_epochs else None
+            self.train_loader = self._train.batches(self.batch_size, tail="repeat", **self._ranks(), **options)
+            if self._loaded:
+                self.train_loader.load_state_dict(self._loaded)
+            self._batches = (_SizedBatches if "steps" in options else _Batches)(self.train_loader, self._trainer)
+        return self._batches
+
+    def val_dataloader(self) -> Any:
+        return self._once("val")
+
+    def test_dataloader(self) -> Any:
+        return self._once("test")
+
+    def predict_dataloader(self) -> Any:
+        return self._once("predict")
+
+    def state_dict(self) -> State:
+        """That of all ranks, after the last batch that was trained on."""
+        if self._batches is None or self.train_loader is None:
+            return self._loaded or {}
+        own = json.dumps(self._batches.trained_state())
+        return merge_states(map(json.loads, self.train_loader._ranks.gather(own)))
+
+    def load_state_dict(self, state_dict: State) -> None:
+        check_shape(state_dict)
+        self._loaded, self._batches = state_dict, None
+
+    def teardown(self, stage: str) -> None:
+        if self.train_loader is not None and stage == "fit":
+            self.train_loader.close()
+
+    @property
+    def _trainer(self) -> Any:
+        if self.trainer is None:
+            raise LazyDataError("a DataModule gets its ranks from the trainer; pass it to trainer.fit as datamodule=")
+        return self.trainer
+
+    def _ranks(self) -> dict[str, Any]:
+        found = self._trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        return {"rank": found["rank"], "world_size": found["num_replicas"]}
+
+    def _once(self, name: str) -> Any:
+        def loader(stream: Stream) -> Loader:
+            plain, seed = Stream(unshuffled(stream._plan)), self._options.get("seed", 0)
+            return plain.batches(self.batch_size, seed=seed, epochs=1, tail="uneven", **self._ranks())
+
+        if isinstance(given := self._evaluated[name], Stream):
+            return loader(given)
+        return {key: loader(stream) for key, stream in given.items()} if given else []
+
+
+class _Batches:
+    """Lightning fetches a batch ahead, and makes an epoch's iterator before it has restored its count of epochs.
+
+    So this keeps the states before its last batches, and counts the epochs by itself.
+    """
+
+    def __init__(self, loader: Loader, trainer: Any) -> None:
+        self._loader, self._trainer = loader, trainer
+        self._states = deque([loader.state_dict()], maxlen=2)
+        self._has_begun = False
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        if self._has_begun and not self._loader._job.endless:
+            self._loader.set_epoch(self._states[-1]["epoch"] + 1)
+        elif self._has_begun:  # Such as after `limit_train_batches`. The batch that was fetched ahead comes again.
+            self._loader.load_state_dict(self._states[0 if self._is_ahead else -1])
+        return self._batches()
+
+    def _batches(self) -> Iterator[dict[str, Any]]:
+        self._has_begun, self._is_ahead = True, False
+        self._states.append(self._loader.state_dict())
+        for batch in self._loader:
+            self._states.append(self._loader.state_dict())
+            self._is_ahead = self._fetches_ahead
+            yield batch
+        self._is_ahead = False
+
+    @property
+    def _fetches_ahead(self) -> bool:
+        return hasattr(self._trainer.fit_loop._data_fetcher, "batches") and not hasattr(self, "__len__")
+
+    def trained_state(self) -> State:
+        if self._has_begun and not self._loader._job.endless and self._epoch_is_over:
+            return self._loader._start_of(self._states[-1]["epoch"] + 1)
+        return self._states[0 if self._has_begun and self._is_ahead else -1]
+
+    @property
+    def _epoch_is_over(self) -> bool:
+        progress = self._trainer.fit_loop.epoch_loop.batch_progress
+        return bool(progress.is_last_batch or progress.current.ready >= self._trainer.num_training_batches)
+
+    def state_dict(self) -> State:
+        """Lightning warns of a loader without this. The data module has the state, as it is restored earlier."""
+        return {}
+
+    def load_state_dict(self, state: State) -> None:
+        pass
+
+
+class _SizedBatches(_Batches):
+    def __len__(self) -> int:
+        return len(self._loader)
+
+
+def _each(given: Any) -> list[Any]:
+    return list(given.values()) if isinstance(given, Mapping) else [given]

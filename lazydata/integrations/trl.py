@@ -1,0 +1,94 @@
+"""TRL's SFT and DPO trainers on streams, which they split, resume and evaluate as lazydata's Trainer does."""
+
+import inspect
+from importlib.util import find_spec
+from typing import Any, ClassVar
+
+from lazydata.build import tasks_of
+from lazydata.errors import LazyDataError
+from lazydata.feed.loader import Loader
+from lazydata.stream import Stream
+from lazydata.tasks.chat.chat import Chat
+from lazydata.tasks.isolation import BATCH_KEYS, POSITIONS
+
+if find_spec("trl") is None:
+    raise LazyDataError('these trainers need TRL; run: pip install "lazydata[trl]"')
+
+import datasets
+import trl
+
+from lazydata.integrations.trainer import TrainerMixin, plan_of
+
+__all__ = ["DPOTrainer", "SFTTrainer"]
+
+_MODEL_KEYS = ("input_ids", "attention_mask", "labels", "completion_mask", POSITIONS, *BATCH_KEYS)
+# Settings by which TRL prepares its own datasets, and what does that job for a stream.
+_PREPARING = {
+    "packing": "build with ld.Chat(..., pack=True)",
+    "padding_free": "build with ld.Chat(..., pack=True)",
+    "assistant_only_loss": "ld.Chat trains on the assistant's turns by default",
+    "completion_only_loss": "ld.Chat trains on the completion by default",
+    "chat_template_path": "give the task template=",
+    "formatting_func": "format the rows with .map",
+    "precompute_ref_log_probs": "they cannot be stored with a stream",
+}
+
+
+class _OnStreams(TrainerMixin):
+    """TRL's constructors accept only `datasets` objects, so a dataset of one row stands in while they run."""
+
+    _takes_pairs: ClassVar[bool]
+
+    def __init__(self: Any, *arguments: Any, **options: Any) -> None:
+        given = inspect.signature(super().__init__).bind(*arguments, **options).arguments
+        self._has_own_collator = given.get("data_collator") is not None
+        train, held_out = given.get("train_dataset"), given.get("eval_dataset")
+        for own in train, *(held_out.values() if isinstance(held_out, dict) else [held_out]):
+            if isinstance(own, Stream | Loader):
+                self._check(own, vars(given["args"]) | given if given.get("args") else given)
+        self._stand_in = None
+        if isinstance(train, Stream | Loader):
+            # From a conversation TRL learns to let generation stop at the template's end of a turn.
+            is_chat = any(isinstance(task, Chat) for task in tasks_of(plan_of(train)))
+            row = {"messages": [{"role": "user", "content": "a"}]} if is_chat else {"labels": [0]}
+            given["train_dataset"] = self._stand_in = datasets.Dataset.from_list([row])
+        super().__init__(**given)
+        if self._stand_in is not None:
+            self.train_dataset = train
+
+    def _check(self, given: Stream | Loader, settings: dict[str, Any]) -> None:
+        tasks = tasks_of(plan_of(given))
+        if not tasks or any(task.layout.paired != self._takes_pairs for task in tasks):
+            task = "Preference" if self._takes_pairs else "Chat"
+            raise LazyDataError(f"{type(self).__name__} needs another task; use rows.build(ld.{task}(tokenizer))")
+        if isinstance(given, Loader) and given._flat and not self._has_own_collator:  # type: ignore[attr-defined]
+            raise LazyDataError("TRL's collator does not take these samples; pass the stream itself")
+        for name, remedy in _PREPARING.items():
+            if settings.get(name):
+                raise LazyDataError(f"{name} has no effect on a stream, so leave it out ({remedy})")
+
+    def _prepare_dataset(self: Any, dataset: Any, *arguments: Any) -> Any:
+        if isinstance(dataset, Stream | Loader):
+            self._check(dataset, {})
+        elif dataset is not self._stand_in:
+            return super()._prepare_dataset(dataset, *arguments)  # type: ignore[misc]
+        return dataset
+
+    def _has_plain_collator(self: Any) -> bool:
+        return not self._has_own_collator
+
+    def _model_inputs(self: Any, batch: dict[str, Any]) -> dict[str, Any]:
+        is_narrowed = self.args.remove_unused_columns
+        return {name: value for name, value in batch.items() if name in _MODEL_KEYS or not is_narrowed}
+
+
+class SFTTrainer(_OnStreams, trl.SFTTrainer):
+    """`trl.SFTTrainer` for streams that are built with `ld.Chat` or `ld.Causal`. The task's `max_length` counts."""
+
+    _takes_pairs = False
+
+
+class DPOTrainer(_OnStreams, trl.DPOTrainer):
+    """`trl.DPOTrainer` for streams that are built with `ld.Preference`. The task's `max_length` counts."""
+
+    _takes_pairs = True

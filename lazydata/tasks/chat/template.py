@@ -1,0 +1,75 @@
+"""A tokenizer's chat template, in transformers' sandbox and with a clock that stands still."""
+
+import hashlib
+import json
+import re
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from lazydata.errors import LazyDataError
+from lazydata.tasks.chat.shapes import Message
+from lazydata.text.tokenizer import Tokenizer
+from lazydata.text.vocabulary import Vocabulary
+
+
+class ChatTemplate:
+    """Gives the text of `apply_chat_template`, without its checks and copies, which take longer than rendering."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, vocabulary: Vocabulary, text: str | None, variables: dict[str, Any], now: datetime
+    ) -> None:
+        wrapper = tokenizer.wrapper
+        own = getattr(wrapper, "chat_template", None)
+        named = own if isinstance(own, dict) else {"default": own}
+        if text is not None and text not in named and not re.search(r"\{[{%]", text):
+            raise LazyDataError(f"template={text!r:.80} is no Jinja text; pass that, or one of the names {list(named)}")
+        plain = named.get("default") if text is None else named.get(text, text)
+        self.texts: tuple[str, ...] = (plain or "", (named.get("tool_use") if text is None else None) or plain or "")
+        """For rows without tools, and with them. They are empty if there is no template."""
+        if wrapper is None:
+            pieces = {"bos_token": vocabulary.bos_id, "eos_token": vocabulary.eos_id}
+            tokens = {name: tokenizer.decode([own]) for name, own in pieces.items() if own is not None}
+        else:
+            tokens = dict(wrapper.special_tokens_map)
+        self.variables: dict[str, Any] = tokens | variables
+        self.now = now
+        self.has_calls = "tool_calls" in self.texts[1]
+        self.reads_clock = any("strftime_now" in own for own in self.texts)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "compiled"}
+
+    @property
+    def digest(self) -> str:
+        """Of the texts and of those variables that they name."""
+        used = {name: value for name, value in self.variables.items() if any(name in own for own in self.texts)}
+        return hashlib.sha256(json.dumps([self.texts, used], sort_keys=True).encode()).hexdigest()[:16]
+
+    @cached_property
+    def compiled(self) -> list[Any]:
+        from jinja2 import TemplateError
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+
+        try:
+            return [_compile_jinja_template(text) for text in self.texts]
+        except TemplateError as error:
+            raise LazyDataError(f"the chat template is not valid ({error}); correct it") from error
+
+    def render(self, messages: list[Message], variables: dict[str, Any], *, prompts: bool = False) -> str:
+        """With `prompts`, the text ends where the assistant would begin to write."""
+        if not self.texts[0]:
+            raise LazyDataError(
+                "the tokenizer has no chat template; use that of an instruct model, or pass Jinja text as template="
+            )
+        defaults = {"tools": None, "documents": None, "strftime_now": self.now.strftime}
+        given = {**defaults, **self.variables, **variables, "messages": messages, "add_generation_prompt": prompts}
+        try:
+            return str(self.compiled[bool(given["tools"])].render(given))
+        except (MemoryError, LazyDataError):
+            raise
+        except Exception as error:  # A template's expressions raise whatever Python's do.
+            raise LazyDataError(
+                f"the chat template refuses this conversation ({type(error).__name__}: {error!s:.200}); correct the "
+                "row, filter it out, or pass another template="
+            ) from None

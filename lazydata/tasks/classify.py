@@ -1,0 +1,110 @@
+"""Classification of a text, or of a pair of texts."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lazydata.buffers import Offsets
+from lazydata.errors import LazyDataError, RowError, switch, whole_number
+from lazydata.rng import Keys
+from lazydata.tasks.framing import frame, pair_template, takes_types
+from lazydata.tasks.layout import Layout, padded_length
+from lazydata.tasks.task import text_column
+from lazydata.tasks.tokenizing import TokenizingTask, column_name
+
+
+class Classify(TokenizingTask):
+    """One instance for each row, with the ids of `tokenizer(text, pair, truncation=True)`.
+
+    Batches have `input_ids`, `attention_mask`, `token_type_ids` if the tokenizer gives them to its model, and `labels`.
+
+    Args:
+        labels: The classes. A row's label becomes its place in this list. Where no class is a number, a row may also
+            hold that place.
+        text, pair, label: The columns. With `label=None`, as for predicting, batches have no `labels`.
+        padding: "longest" or "max_length".
+    """
+
+    _name = "classify"
+    _at_most_one = True
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        labels: Sequence[str | int],
+        text: str = "text",
+        pair: str | None = None,
+        label: str | None = "label",
+        max_length: int = 512,
+        padding: str = "longest",
+        token_type_ids: bool | None = None,
+    ) -> None:
+        is_list = isinstance(labels, Sequence | np.ndarray) and not isinstance(labels, str)
+        names = [_name_of(own) for own in labels] if is_list else []
+        if not names or len(set(names)) < len(names):
+            raise LazyDataError(f"labels={labels!r:.80} is not usable; pass a list that has each class once")
+        are_words = not any(name.lstrip("-").isdecimal() for name in names)
+        places = {str(place): place for place in range(len(names)) if are_words}
+        self._places = places | {name: place for place, name in enumerate(names)}
+        self._texts = (column_name("text", text), *(() if pair is None else [column_name("pair", pair)]))
+        self.columns = (*self._texts, *(() if label is None else [column_name("label", label)]))
+        super().__init__(tokenizer)
+        self._template = self._vocabulary.single if pair is None else pair_template(self._vocabulary)
+        max_length = whole_number("max_length", max_length, self._template.size + len(self._texts))
+        if token_type_ids is None:
+            token_type_ids = takes_types(self._encoder.tokenizer.wrapper, pair_template(self._vocabulary))
+        self.layout = Layout(
+            pad_id=self._vocabulary.filler_id,
+            length=padded_length(padding, max_length),
+            token_type_ids=switch("token_type_ids", token_type_ids),
+        )
+        self._options = {"labels": names, "text": text, "pair": pair, "label": label, "max_length": max_length}
+
+    def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
+        texts = [text_column(rows, name) for name in self._texts]
+        tokens = [self._encoder.tokenize(column) for column in texts]
+        lengths = np.array([np.diff(own.bounds) for own in tokens])
+        is_null = np.any([column.is_null().to_numpy(zero_copy_only=False) for column in texts], axis=0)
+        parents = np.flatnonzero(~is_null & (lengths.sum(axis=0) + self._template.size > 0))
+        taken = _longest_first(lengths[:, parents], self._options["max_length"] - self._template.size)
+        counts.update({"tokens": int(lengths.sum()), "dropped.null_rows": int(is_null.sum())})
+        counts["dropped.blank_rows"] += len(rows) - len(parents) - int(is_null.sum())
+        counts["dropped.long_row_tokens"] += int((lengths[:, parents] - taken).sum())
+        counts["dropped.end_of_long_rows"] += int((lengths[:, parents] > taken).any(axis=0).sum())
+        starts = np.array([own.bounds[parents] for own in tokens])
+        starts[1:] += len(tokens[0].ids)
+        spans = np.stack([starts, starts + taken]).T.reshape(len(parents), 2 * len(tokens))
+        ids = np.concatenate([own.ids for own in tokens])
+        columns = frame(self._template, ids, np.zeros(len(ids), np.uint8), spans, self._vocabulary.id_type)
+        if (label := self._options["label"]) is not None:
+            values = rows[label].to_pylist()
+            columns["labels"] = pa.array([self._place(values[row], row) for row in parents.tolist()], pa.int64())
+        return pa.record_batch(columns), parents
+
+    def _place(self, value: Any, row: int) -> int:
+        if value is None or (place := self._places.get(_name_of(value))) is None:
+            raise RowError(
+                f"the label {value!r:.80} is not one of {self._options['labels']!r:.300}; add it to labels=, or "
+                "filter the row out",
+                row,
+            )
+        return place
+
+
+def _name_of(label: Any) -> str:
+    """The same whether a file holds it as text or as a number."""
+    return str(int(label) if isinstance(label, float) and label.is_integer() else label)
+
+
+def _longest_first(lengths: Offsets, room: int) -> Offsets:
+    """What is kept of each text. Of a pair the longer is cut first, and it gets the odd token if both are."""
+    if len(lengths) == 1:
+        return np.minimum(lengths, room)
+    shorter = np.minimum(lengths.min(axis=0), room // 2)
+    longer = np.minimum(lengths.max(axis=0), room - shorter)
+    return np.where(lengths[0] > lengths[1], [longer, shorter], [shorter, longer])
