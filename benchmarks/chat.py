@@ -69,7 +69,9 @@ def with_trl(meter: Meter, path: Path, model: str, pack: bool) -> Figures:
     tokenizer, scratch = transformers.AutoTokenizer.from_pretrained(model), mkdtemp(dir=path.parent)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
     tiny = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))
-    settings = trl.SFTConfig(scratch, assistant_only_loss=True, packing=pack, max_length=LENGTH, use_cpu=True, report_to=[])
+    settings = trl.SFTConfig(
+        scratch, assistant_only_loss=True, packing=pack, max_length=LENGTH, use_cpu=True, report_to=[]
+    )
     rows = datasets.Dataset.from_json(str(path), cache_dir=scratch)
     prepared = Timed(tiny, settings, train_dataset=rows, processing_class=tokenizer).train_dataset
     return clocks | {"tokens": sum(map(len, prepared["input_ids"]))}
@@ -89,14 +91,18 @@ def main() -> None:
             for pack in False, True:
                 runs: dict[Any, list[Figures]] = {with_lazydata: [], with_trl: []}
                 for work in [*runs] * options.repeats:
-                    runs[work].append(measure(work, path, options.model, pack, imports=IMPORTS, environment=environment))
+                    runs[work].append(
+                        measure(work, path, options.model, pack, imports=IMPORTS, environment=environment)
+                    )
                 ours, theirs = map(median_run, runs.values())
                 if ours["tokens"] != theirs["tokens"]:
                     raise RuntimeError(f"the two gave {ours['tokens']} and {theirs['tokens']} tokens")
                 ours["lead"] = theirs["cpu_seconds"] / ours["cpu_seconds"]
                 ours["lead_with_set_up"] = theirs["cpu_seconds"] / (ours["cpu_seconds"] + ours["set_up"])
                 for contender, own in ("lazydata", ours), ("TRL", theirs):
-                    results[f"{name}{', packed' * pack}: {contender}"] = own | {"rate": own["tokens"] / own["cpu_seconds"]}
+                    results[f"{name}{', packed' * pack}: {contender}"] = own | {
+                        "rate": own["tokens"] / own["cpu_seconds"]
+                    }
         with path.open("w", encoding="utf-8") as file:
             file.writelines(islice(cycle(texts["GSM8K"]), options.rows))
         for pack in False, True:

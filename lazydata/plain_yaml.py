@@ -28,7 +28,11 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-_Loader.add_constructor("tag:yaml.org,2002:str", lambda _, node: node.value if node.style else Unquoted(node.value))
+def _text(loader: Any, node: Any) -> str:
+    return str(node.value) if node.style else Unquoted(node.value)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:str", _text)
 
 
 def read_yaml(file: IO[bytes]) -> Any:

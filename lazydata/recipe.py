@@ -32,7 +32,9 @@ from lazydata.tasks.seq2seq import Seq2Seq
 from lazydata.tasks.sop import SOP
 from lazydata.tasks.task import Task
 
-TASKS: dict[str, type[Task]] = {kind._name: kind for kind in (SOP, QA, MLM, Seq2Seq, Causal, Chat, Preference, Classify)}
+TASKS: dict[str, type[Task]] = {
+    kind._name: kind for kind in (SOP, QA, MLM, Seq2Seq, Causal, Chat, Preference, Classify)
+}
 
 
 class _Strict(pydantic.BaseModel):
@@ -56,7 +58,7 @@ class _Open(_Strict):
 
 
 def _with_numbers(value: Any) -> Any:
-    """In conditions and variables, what JSON would take for a number or truth value is one, unless it stands in quotes."""
+    """What JSON would take for a number or truth value is one, unless it stands in quotes."""
     if isinstance(value, Unquoted):
         is_value = re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[-+]?[0-9]+)?|true|false", value, re.IGNORECASE)
         return json.loads(value.lower()) if is_value else str(value)
@@ -247,7 +249,10 @@ def _task(entry: _Task, folder: Path) -> Task:
     if (kind := TASKS.get(entry.name.lower())) is None:
         raise LazyDataError(f"task.name: {_unknown('task', entry.name, TASKS)}")
     options, known = {}, inspect.signature(kind).parameters
-    for name, value in {**(entry.model_extra or {}), **entry.model_dump(include={"variables"}, exclude_none=True)}.items():
+    for name, value in {
+        **(entry.model_extra or {}),
+        **entry.model_dump(include={"variables"}, exclude_none=True),
+    }.items():
         if name not in known:
             raise LazyDataError(f"task: {_unknown('key', name, known)}")
         options[name] = _typed(kind, name, value)

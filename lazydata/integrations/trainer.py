@@ -59,7 +59,9 @@ class TrainerMixin:
             loader.load_state_dict(_read_state(Path(self._checkpoint)))
         if hasattr(loader, "__len__"):
             return _Epochs(loader, finish, len(loader))
-        return _Endless(loader, finish) if self.args.max_steps > 0 else _Epochs(loader, finish, self._steps(loader._job))
+        return (
+            _Endless(loader, finish) if self.args.max_steps > 0 else _Epochs(loader, finish, self._steps(loader._job))
+        )
 
     def get_eval_dataloader(self: Any, eval_dataset: Any = None) -> Any:
         given = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -201,7 +203,9 @@ class TrainerMixin:
     def _collate_samples(self: Any, batch: dict[str, Any]) -> Any:
         batch = {name: values for name, values in self._model_inputs(batch).items() if not isinstance(values, str)}
         if not batch:
-            raise LazyDataError("the model takes none of the columns; set remove_unused_columns=False for data_collator")
+            raise LazyDataError(
+                "the model takes none of the columns; set remove_unused_columns=False for data_collator"
+            )
         return self.data_collator([dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)])
 
 

@@ -61,7 +61,7 @@ class _OnStreams(TrainerMixin):
         if not tasks or any(task.layout.paired != self._takes_pairs for task in tasks):
             task = "Preference" if self._takes_pairs else "Chat"
             raise LazyDataError(f"{type(self).__name__} needs another task; use rows.build(ld.{task}(tokenizer))")
-        if isinstance(given, Loader) and given._flat and not self._has_own_collator:  # type: ignore[attr-defined]
+        if isinstance(given, Loader) and given._flat and not self._has_own_collator:
             raise LazyDataError("TRL's collator does not take these samples; pass the stream itself")
         for name, remedy in _PREPARING.items():
             if settings.get(name):

@@ -40,8 +40,8 @@ class Layout:
     Without that column every token is an ordinary one-token word of type 0. Padding has the type `pad_type`.
     With `labels`, those are the ids themselves. With `views`, a batch of B instances has that many rows for each:
     rows `i`, `i + B` and so on, masked independently. With `isolate`, for instances that have `position_ids` and
-    labels, transformers keeps apart the documents that those mark. With `paired`, `input_ids` holds two sequences end to
-    end, which become rows `i` and `i + B`.
+    labels, transformers keeps apart the documents that those mark. With `paired`, `input_ids` holds two sequences end
+    to end, which become rows `i` and `i + B`.
 
     Other list columns follow their entry in `others`. By default they are padded with 0 (`labels` with -100), and
     as far as `input_ids` if each is as long as its instance's `input_ids`. Integers and booleans become int64.

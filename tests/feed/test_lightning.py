@@ -33,7 +33,8 @@ def test_a_run_resumes_from_every_checkpoint(tmp_path, limits, options):
     assert len(set(map(tuple, epochs))) == len(epochs) == limits.get("max_epochs", len(epochs))
     if "lanes" in options:
         assert list(map(sorted, epochs)) == [list(range(11))] * 3
-    assert len(saved := sorted((tmp_path / "out").iterdir())) > len(steps)
+    saved = sorted((tmp_path / "out").iterdir())
+    assert len(saved) > len(steps)
     for path in saved:
         assert fit(*arguments, path)["steps"] == steps[int(re.search(r"\d+", path.name)[0]) :], path.name
 

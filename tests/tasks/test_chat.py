@@ -117,7 +117,11 @@ def test_long_rows_are_cut_or_dropped_and_counted_and_none_is_without_a_label(bu
     loader = built(rows, max_length=32).batches(4, epochs=1)
     [batch] = take(loader)
     assert len(batch["labels"]) == 2 and batch["input_ids"][1] == whole[:32]
-    assert loader.stats()["dropped"] == {"unlabelled_rows": 2, "end_of_long_rows": 1, "long_row_tokens": len(whole) - 32}
+    assert loader.stats()["dropped"] == {
+        "unlabelled_rows": 2,
+        "end_of_long_rows": 1,
+        "long_row_tokens": len(whole) - 32,
+    }
     loader = built(rows, max_length=32, long_rows="drop").batches(4, epochs=1)
     assert len(take(loader)[0]["labels"]) == 1
     assert loader.stats()["dropped"] == {"unlabelled_rows": 1, "long_rows": 2}
@@ -160,9 +164,17 @@ def test_a_run_keeps_the_date_on_which_it_began(built):
         ({"messages": chat("a", "b")}, "{{ ''.__class__.__mro__ }}", "unsafe"),
         ({"messages": chat("a", "b")}, "{{ raise_exception('not so') }}", "not so"),
         ({"messages": chat("a", "b")}, "{{ messages[0].content }}", "leaves out the content"),
-        ({"messages": chat("a", "b")}, "{% for m in messages %}{{ m.content }}{{ m.content | length }}{% endfor %}", "told"),
+        (
+            {"messages": chat("a", "b")},
+            "{% for m in messages %}{{ m.content }}{{ m.content | length }}{% endfor %}",
+            "told",
+        ),
         ({"messages": chat("a", "b")}, "{% for m in messages | reverse %}<s>{{ m.content }}</s>{% endfor %}", "mixes"),
-        ({"messages": calling({})}, "{% for m in messages %}{{ m.content }}</s>{% endfor %}", "leaves out the tool call"),
+        (
+            {"messages": calling({})},
+            "{% for m in messages %}{{ m.content }}</s>{% endfor %}",
+            "leaves out the tool call",
+        ),
     ],
 )
 def test_what_cannot_be_done_right_is_refused_with_its_row(built, row, template, reason):

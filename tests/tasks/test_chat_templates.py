@@ -31,7 +31,9 @@ ROWS = {
     "plain": {"messages": chat("Ask9 Same7", "Same7", "Again9", " Last7 \n")},
     "system": {"messages": [{"role": "system", "content": "Rule9"}, *chat("Ask9", "First7", "Again9", "Last7")]},
     "reasoning": {"messages": [*chat("Ask9"), thinking("First7", "Hm7"), *chat("Again9"), thinking("Last7", "So7")]},
-    "inline": {"messages": chat("Ask9", "<think>\nHm7\n</think>\n\nFirst7", "Again9", "<think>\nSo7\n</think>\n\nLast7")},
+    "inline": {
+        "messages": chat("Ask9", "<think>\nHm7\n</think>\n\nFirst7", "Again9", "<think>\nSo7\n</think>\n\nLast7")
+    },
     "tools": {
         "messages": [
             *chat("Ask9"),
@@ -57,7 +59,9 @@ def runs(tokenizer, ids, mask):
     return [tokenizer.decode([id for id, _ in tokens]) for is_trained, tokens in groups if is_trained]
 
 
-@pytest.mark.parametrize(("name", "least"), [("plain", 100), ("system", 85), ("reasoning", 100), ("inline", 100), ("tools", 65)])
+@pytest.mark.parametrize(
+    ("name", "least"), [("plain", 100), ("system", 85), ("reasoning", 100), ("inline", 100), ("tools", 65)]
+)
 def test_no_mask_is_wrong(tmp_path, tokenizer, name, least):
     row, right, compared = ROWS[name], 0, 0
     rows = ld.source(write_jsonl(tmp_path / "row.jsonl", [row]))

@@ -29,7 +29,10 @@ def test_batches_are_the_tokenizers(tmp_path, kind, pair, max_length):
     [(["yes", "no"], ["no", "yes"], [1, 0]), ([1, 0], ["no", "yes"], [1, 0]), ([5, 1, 1.0], [1, 5], [1, 0, 0])],
 )
 def test_labels_may_be_words_places_or_numbers(tmp_path, values, labels, expected):
-    assert labels_of(write_jsonl(tmp_path / "a.jsonl", [{"text": "ka", "label": own} for own in values]), labels) == expected
+    assert (
+        labels_of(write_jsonl(tmp_path / "a.jsonl", [{"text": "ka", "label": own} for own in values]), labels)
+        == expected
+    )
     (tmp_path / "a.csv").write_text("text,label\n" + "".join(f"ka,{own}\n" for own in values[:2]))
     assert labels_of(tmp_path / "a.csv", labels) == expected[:2]
 

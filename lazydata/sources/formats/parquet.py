@@ -38,7 +38,8 @@ class ParquetFile(BlockFile):
         # A list takes up to three names in a path.
         if any(len(paths[leaf]) > 3 * MAX_NESTING for leaf in self._leaves):
             raise Damage.at(handle, None, TOO_DEEP)
-        self.blocks, self.nbytes = (footer.rows * footer.is_wanted).tolist() if where else footer.rows, footer.nbytes
+        self.blocks = (footer.is_wanted * footer.rows).tolist() if where else footer.rows
+        self.nbytes = footer.nbytes
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         if not self.blocks[block]:

@@ -135,7 +135,9 @@ def _thought(message: Message) -> str:
 def _is_trained(message: Message) -> bool:
     """A message may say for itself that it is only context."""
     parts = message["content"] if isinstance(message.get("content"), list) else ()
-    weights = {str(own[name]) for own in (message, *parts) if isinstance(own, dict) for name in _SWITCHES if name in own}
+    weights = {
+        str(own[name]) for own in (message, *parts) if isinstance(own, dict) for name in _SWITCHES if name in own
+    }
     if weights <= {"1", "1.0", "True"}:
         return True
     if weights <= {"0", "0.0", "False"} and (len(parts) < 2 or message.keys() & _SWITCHES):

@@ -41,7 +41,9 @@ class Preference(TemplatedTask):
         one_of("long_rows", long_rows, "cut", "drop")
         super().__init__(tokenizer, max_length, template, variables, date, control_tokens)
         self._options["long_rows"] = long_rows
-        self.layout = Layout(pad_id=self._vocabulary.filler_id, length=padded_length(padding, self._length), paired=True)
+        self.layout = Layout(
+            pad_id=self._vocabulary.filler_id, length=padded_length(padding, self._length), paired=True
+        )
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         ids, bounds, _ = self._tokenized(self._of_each_row(rows, counts, partial(self._texts, counts)))

@@ -64,7 +64,7 @@ def _as_written(value: Any, kind: pa.DataType) -> Any:
 
 
 def variables_of(row: Row) -> dict[str, Any]:
-    """What a template gets besides the messages. An empty list of tools would make some announce that they have none."""
+    """What a template gets besides the messages. An empty list of tools would make some announce tools."""
     variables = _parsed(row, "chat_template_kwargs", dict)
     if tools := _parsed(row, "tools", list):
         if not all(isinstance(tool, dict) for tool in tools):

@@ -1,9 +1,9 @@
 """Finds what the assistant wrote in the text of any chat template, by asking the template itself.
 
-Each text of a conversation gets a marker, which shows where the template puts it. A turn begins where the template's own
-prompt for it ends, and ends where the template would end a conversation that stopped there. Both are measured from the
-nearest marker, so it does not matter that a template may write earlier turns in another way once more follow. Without its
-markers the text must equal the real one.
+Each text of a conversation gets a marker, which shows where the template puts it. A turn begins where the template's
+own prompt for it ends, and ends where the template would end a conversation that stopped there. Both are measured from
+the nearest marker, so it does not matter that a template may write earlier turns in another way once more follow.
+Without its markers the text must equal the real one.
 """
 
 import json
@@ -247,7 +247,11 @@ def _marked(messages: list[Message], mark: Callable[[str, int], str]) -> tuple[l
             if isinstance(value, dict) and isinstance(value.get("function"), dict):
                 yield value | {"function": next(inner([value["function"]], index, key, kind))}
             else:
-                yield value | {key: marked(value[key], index, kind)} if isinstance(value, dict) and key in value else value
+                yield (
+                    value | {key: marked(value[key], index, kind)}
+                    if isinstance(value, dict) and key in value
+                    else value
+                )
 
     copies = [dict(message) for message in messages]
     for index, own in enumerate(copies):

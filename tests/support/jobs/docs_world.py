@@ -15,7 +15,7 @@ from corpus import write_rows
 from lazydata.export import export_tokens
 from seqio_cache import write_split
 from servers import in_process
-from toy import toy_documents, toy_tokenizer
+from toy import chat, chat_tokenizer, tiny_llama, toy_documents, toy_tokenizer
 
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
 TOKENIZER = toy_tokenizer()
@@ -45,6 +45,9 @@ def write_files():
     for name in "train-v1.1.json", "dev-v1.1.json":
         Path(name).write_text(json.dumps({"data": [{"paragraphs": [{"context": "ke ki ko", "qas": QUESTIONS}]}]}))
     documents = ld.source(write_rows(Path("corpus"), [20], format="jsonl", documents=True))
+    jsonl("chats.jsonl", [{"messages": chat("ka", "ke")}] * 8)
+    jsonl("pairs.jsonl", [{"prompt": "ka", "chosen": "ke", "rejected": "ki"}])
+    jsonl("reviews.jsonl", [{"text": "ka", "label": "yes"}])
     Path("stories").mkdir()
     for number, story in enumerate(toy_documents(60)):
         Path("stories", f"{number}.md").write_text(story, encoding="utf-8")
@@ -64,9 +67,11 @@ def names_for(page):
         rows, model = ld.source("dev-v1.1.json"), transformers.AlbertForQuestionAnswering(config)
     if page == "seq2seq.md":
         rows, model = jsonl("choices.jsonl", [{"idx": [n, 0], **CHOICE} for n in range(4)]), t5()
+    tokenizer = chat_tokenizer() if page in ("chat.md", "trainers.md") else TOKENIZER
     return {
         "ld": ld,
-        "tokenizer": TOKENIZER,
+        "tokenizer": tokenizer,
+        "language_model": tiny_llama(tokenizer),
         "rows": rows,
         "stream": rows.build(ld.SOP(TOKENIZER, max_length=32)),
         "model": model,
@@ -80,14 +85,18 @@ def names_for(page):
 
 
 def shorten_runs(address):
-    batches, connect, arguments = ld.Stream.batches, ld.connect, transformers.TrainingArguments.__init__
+    batches, connect, arguments = ld.Stream.batches, ld.connect, transformers.TrainingArguments.__post_init__
 
     def two_batches(stream, batch_size, **options):
         return batches(stream, batch_size, **options | ({} if options.get("epochs") else {"steps": 2}))
 
+    def two_steps(self):
+        self.max_steps = 2
+        arguments(self)
+
     ld.Stream.batches = two_batches
     ld.connect = lambda _, batch_size: connect(address, batch_size)
-    transformers.TrainingArguments.__init__ = lambda self, out, max_steps: arguments(self, out, max_steps=2)
+    transformers.TrainingArguments.__post_init__ = two_steps
 
 
 def main(blocks):

@@ -25,9 +25,19 @@ def run(kind, resume=None):
     task = ld.Preference(tokenizer) if kind == "dpo" else ld.Chat(tokenizer, pack=kind == "packed", max_length=128)
     settings = (trl.DPOConfig if kind == "dpo" else trl.SFTConfig)(
         f"{out}/{kind}{'-resumed' * bool(resume)}",
-        **{"max_steps": 6, "save_steps": 2, "logging_steps": 1, "eval_strategy": "steps", "eval_steps": 6},
-        **{"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 2},
-        **{"learning_rate": 1e-2, "use_cpu": True, "bf16": False, "ddp_backend": "gloo", "report_to": []},
+        max_steps=6,
+        save_steps=2,
+        logging_steps=1,
+        eval_strategy="steps",
+        eval_steps=6,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        per_device_eval_batch_size=2,
+        learning_rate=1e-2,
+        use_cpu=True,
+        bf16=False,
+        ddp_backend="gloo",
+        report_to=[],
     )
     models = [tiny_llama(tokenizer) for _ in range(1 + (kind == "dpo"))]
     streams = {"train_dataset": rows.build(task).shuffle(10), "eval_dataset": rows.take(7).build(task)}
@@ -37,7 +47,9 @@ def run(kind, resume=None):
     seen["losses"] = [entry.get("loss", entry.get("eval_loss")) for entry in history if "train_loss" not in entry]
     if kind == "dpo":
         with torch.no_grad():
-            alone = (trainer.compute_loss(trainer.model.eval(), one) for one in streams["eval_dataset"].batches(1, **WHOLE))
+            alone = (
+                trainer.compute_loss(trainer.model.eval(), one) for one in streams["eval_dataset"].batches(1, **WHOLE)
+            )
             seen["each example"] = [float(loss) for loss in alone]
     return seen
 

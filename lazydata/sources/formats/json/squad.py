@@ -121,7 +121,8 @@ def _parse(text: bytes, file: str) -> pa.StructArray:
 
 def _values(text: str) -> Any:
     """The JSON value of a file, or a list of them if it has several."""
-    decoder, values, end = json.JSONDecoder(parse_float=_whole_or_text), [], 0
+    decoder, end = json.JSONDecoder(parse_float=_whole_or_text), 0
+    values: list[Any] = []
     while (start := _FILLED.search(text, end)) or not values:
         value, end = decoder.raw_decode(text, start.start() if start else 0)
         values.append(value)
