@@ -25,6 +25,8 @@ from lazydata.text.encoder import Encoder
 from lazydata.text.tokenizer import Tokenizer, is_tokenizer
 from lazydata.values.json_text import typed_rows
 
+_MOST_HELD = 256  # A larger collection is a vocabulary or the like, and is not searched for tokenizers.
+
 
 @dataclass(frozen=True)
 class Build(Transform):
@@ -82,6 +84,10 @@ class Build(Transform):
         held = {**vars(type(self.task)), **vars(self.task)}
         if isinstance(self.task, TokenizingTask):
             held.pop("_encoder", None)
+        for name, value in list(held.items()):
+            if isinstance(value, dict | list | tuple) and len(value) <= _MOST_HELD:
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                held |= {f"{name}[{key!r}]": own for key, own in items}
         found = {name: _tokenizer_in(value) for name, value in held.items()}
         return {f"tokenizer in {name}": own.fingerprint for name, own in found.items() if own}
 

@@ -14,7 +14,7 @@ from lazydata.job import Job
 from lazydata.mixing import Weights, mixed, tempered
 from lazydata.order.mix import Turns
 from lazydata.order.read import Read, sources_of
-from lazydata.order.rowwise.choices import HIDDEN, Holdout, Where
+from lazydata.order.rowwise.choices import HIDDEN, Holdout, Lengths, Where
 from lazydata.order.rowwise.functions import Filter, Map
 from lazydata.order.rowwise.renaming import Rename
 from lazydata.order.stage import Stage
@@ -30,7 +30,7 @@ from lazydata.values.conditions import Conditions
 if TYPE_CHECKING:
     from lazydata.feed.loader import Loader
 
-_USUAL_SEEDS = {1, 7, 13, 42, 43, 123, 1234, 1337, 3407, 12345, *range(2020, 2031)}
+_USUAL_SEEDS = {1, 7, 13, 42, 43, 99, 111, 123, 666, 777, 1111, 1234, 1337, 3407, 12345, *range(2020, 2031)}
 _ROWS_FOR_NAMES = 100
 
 
@@ -106,7 +106,7 @@ class Stream:
         if not isinstance(key, str):
             raise LazyDataError(f"key={key!r} is not usable; pass the name of one column")
         rows, seed = self._rows("holdout"), None if seed is None else whole_number("seed", seed, -(2**63))
-        if any(isinstance(stage, Holdout) and (stage.key, stage.seed) == (key, seed) for _, stage in rows.walk()):
+        if _is_split_by(rows, key, seed):
             warnings.warn(
                 f"these rows were split by the same hash of {key!r} already, so this split will not have its fraction, "
                 f"and one side may be empty; pass seed={(seed or 0) + 1}",
@@ -278,14 +278,24 @@ def weights_by_size(
     return tempered(counted, temperature, cap, datasets or {})
 
 
+def _is_split_by(rows: Stage, key: str, seed: int | None) -> bool:
+    if isinstance(rows, Holdout) and (rows.key, rows.seed) == (key, seed):
+        return True
+    if isinstance(rows, Rename):
+        key = next((old for old, new in rows.names.items() if new == key), key)
+    return any(_is_split_by(own, key, seed) for own in rows.inputs().values())
+
+
 def _row_count(name: str, stream: Stream) -> int:
     stages = [stage for _, stage in stream._plan.walk()]
     if any(isinstance(stage, Where | Take) for stage in stages):
         return stream.count()
-    if any(isinstance(stage, Filter | Holdout) for stage in stages):
+    if any(
+        isinstance(stage, Filter | Holdout | Lengths) or (isinstance(stage, Map) and stage.batched) for stage in stages
+    ):
         warnings.warn(
-            f"the size of '{name}' is that of its sources, before any .filter or .holdout; for what is left of them, "
-            "give its .count() in place of the stream",
+            f"the size of '{name}' is that of its sources, before any filter, holdout or batched map; for what is left "
+            "of them, give its .count() in place of the stream",
             stacklevel=3,
         )
     counts = [source.count() for source in sources_of(stream._plan).values()]

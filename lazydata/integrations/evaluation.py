@@ -1,5 +1,6 @@
 """The batches with which the ranks of a Trainer evaluate each example once."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ from transformers.trainer_pt_utils import nested_truncate
 
 from lazydata.feed.loader import Loader
 from lazydata.tasks.isolation import BATCH_KEYS, POSITIONS, batch_values
+
+_LOST_ROWS = ("null_rows", "blank_rows", "long_rows", "unlabelled_rows", "damaged_rows")
 
 
 @dataclass(eq=False)
@@ -23,6 +26,8 @@ class EvaluationBatches:
     _loader: Loader
     _finish: Callable[[dict[str, Any]], Any]
     _trainer: Any
+    is_for_rows: bool
+    """Whether the user will match the results to rows by their places."""
 
     def __iter__(self) -> Iterator[Any]:
         trainer, gather = self._trainer, self._trainer.gather_function
@@ -44,6 +49,9 @@ class EvaluationBatches:
                     if len(own) < len(batch):
                         taken |= default_convert(batch_values(taken[POSITIONS].cpu().numpy()))
                     yield self._finish(taken)
+            dropped = self._loader.stats()["dropped"]
+            if self.is_for_rows and (lost := {name: dropped[name] for name in _LOST_ROWS if dropped.get(name)}):
+                warnings.warn(f"rows were left out ({lost}), so the results do not line up with the rest", stacklevel=1)
         finally:
             trainer.gather_function = gather
             self._loader.close()

@@ -1,6 +1,7 @@
 """A Lightning data module that splits a stream by rank, and resumes it exactly on any number of ranks."""
 
 import json
+import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
@@ -9,6 +10,9 @@ from typing import Any
 from lazydata.build import unshuffled
 from lazydata.errors import LazyDataError
 from lazydata.feed.loader import Loader
+from lazydata.integrations.epochs import epoch_steps, warn_if_unshuffled
+from lazydata.order.read import sources_of
+from lazydata.order.stage import Stage
 from lazydata.order.state import State, check_shape, merge_states
 from lazydata.stream import Stream
 
@@ -23,8 +27,9 @@ __all__ = ["DataModule"]
 class DataModule(lightning.LightningDataModule):
     """Pass it to `trainer.fit`. `options` are those of `.batches` for `train`, such as `seed`.
 
-    With the trainer's `max_epochs`, an epoch gives every row once, in a new order. Otherwise the stream is endless.
-    Pass `steps=` for epochs of a fixed length. `val`, `test` and `predict` are read once across all ranks, unshuffled.
+    With the trainer's `max_epochs`, an epoch gives every row once, in a new order, or for a mix as many items.
+    Otherwise the stream is endless. Pass `steps=` for epochs of a fixed length.
+    `val`, `test` and `predict` are read once across all ranks, unshuffled.
     """
 
     train_loader: Loader | None = None
@@ -55,15 +60,30 @@ class DataModule(lightning.LightningDataModule):
         if self._train is None:
             raise LazyDataError("this DataModule has no stream to train on; pass one as its first argument")
         if self._batches is None:
-            options = dict(self._options)
-            if not options.keys() & {"epochs", "steps"}:
-                has_epochs = self._trainer.max_epochs not in (None, -1)
-                options["epochs"] = self._loaded["recipe"].get("epochs") if self._loaded else 1 if has_epochs else None
+            warn_if_unshuffled(self._train._plan)
+            has_length = self._options.keys() & {"epochs", "steps"}
+            options = self._options if has_length else self._options | self._epoch(self._train._plan)
             self.train_loader = self._train.batches(self.batch_size, tail="repeat", **self._ranks(), **options)
             if self._loaded:
                 self.train_loader.load_state_dict(self._loaded)
             self._batches = (_SizedBatches if "steps" in options else _Batches)(self.train_loader, self._trainer)
         return self._batches
+
+    def _epoch(self, plan: Stage) -> dict[str, Any]:
+        """The options that give an epoch its end."""
+        trainer = self._trainer
+        has_epochs = trainer.max_epochs not in (None, -1)
+        if has_epochs and len(sources_of(plan)) > 1:  # Every row once would override the weights.
+            return {"steps": epoch_steps(plan, self.batch_size * self._ranks()["world_size"])}
+        epochs = self._loaded["recipe"].get("epochs") if self._loaded else 1 if has_epochs else None
+        limits = trainer.val_check_interval, trainer.limit_train_batches
+        if not epochs and self._evaluated["val"] and all(isinstance(limit, float) for limit in limits):
+            warnings.warn(
+                "the stream is endless, so no epoch ends and nothing is validated; give the trainer a number of steps "
+                "as val_check_interval",
+                stacklevel=1,
+            )
+        return {"epochs": epochs}
 
     def val_dataloader(self) -> Any:
         return self._once("val")

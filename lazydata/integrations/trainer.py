@@ -11,14 +11,13 @@ from typing import Any
 import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from lazydata.build import Pack, tasks_of, unshuffled
+from lazydata.build import unshuffled
 from lazydata.errors import LazyDataError
-from lazydata.feed.items import count_items
 from lazydata.feed.loader import Loader
 from lazydata.feed.ranks import Ranks
+from lazydata.integrations.epochs import epoch_steps, has_equal_epochs, warn_if_unshuffled
 from lazydata.integrations.evaluation import EvaluationBatches
 from lazydata.job import Job
-from lazydata.order.read import sources_of
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import Stage
 from lazydata.order.state import STATE_FILE, read_state
@@ -119,12 +118,13 @@ class TrainerMixin:
         given, size, ranks = self.train_dataset, self._train_batch_size, self._data_ranks()
         total = ranks.consumer.total
         if isinstance(given, Stream):
+            warn_if_unshuffled(given._plan)
             job = Job.checked(given._plan, size, seed=self._data_seed())
             if self.args.max_steps > 0:
                 return Loader(job, ranks)
             # With a lane for each rank, an epoch has one short batch on each and no more.
             job = replace(job, lanes=None if self._checkpoint and not self.args.ignore_data_skip else total)
-            if _has_equal_epochs(job.plan):
+            if has_equal_epochs(job.plan):
                 return Loader(replace(job, epochs=1, tail="repeat"), ranks)
             return Loader(replace(job, steps=self._steps(job)), ranks)
         job = given._job
@@ -147,11 +147,7 @@ class TrainerMixin:
         return loader
 
     def _steps(self: Any, job: Job) -> int:
-        """Those in which all ranks together get as many items as an epoch has."""
-        ranks = self._data_ranks().consumer.total
-        if not (items := count_items(job.plan)):
-            raise LazyDataError("the stream is empty; check the files, the split and any filter")
-        return -(-items // (job.batch_size * ranks))
+        return epoch_steps(job.plan, job.batch_size * self._data_ranks().consumer.total)
 
     def _evaluation_batches(self: Any, given: Stream | Loader, *, in_order: bool = False) -> EvaluationBatches:
         if self.args.batch_eval_metrics:
@@ -169,12 +165,13 @@ class TrainerMixin:
         if in_order and job.steps and job.is_shuffled:
             raise LazyDataError("results for some steps of a shuffle would match no rows; predict on the stream itself")
         job = replace(job, plan=unshuffled(job.plan), lanes=1) if in_order else job
-        return EvaluationBatches(Loader(job, Ranks(0, 1)), self._finisher(given), self)
+        return EvaluationBatches(Loader(job, Ranks(0, 1)), self._finisher(given), self, is_for_rows=in_order)
 
     def _finisher(self: Any, given: Stream | Loader) -> Callable[[dict[str, Any]], Any]:
         if isinstance(given, Loader) and given._flat:
             return self._collate_samples
-        if self._has_plain_collator():
+        pads = type(self.data_collator) is transformers.DataCollatorWithPadding
+        if self._has_plain_collator() and (plan_of(given).is_built or not pads):
             return self._model_inputs
         if not plan_of(given).is_built:
             return self._collate_samples
@@ -190,8 +187,9 @@ class TrainerMixin:
 
     def _has_plain_collator(self: Any) -> bool:
         """Whether it would only pad and stack, as a loader has done already."""
-        plain = transformers.DefaultDataCollator, transformers.DataCollatorWithPadding
-        return self.data_collator is transformers.default_data_collator or type(self.data_collator) in plain
+        if type(own := self.data_collator) is transformers.DataCollatorWithPadding:
+            return own.padding in (True, "longest") and not own.pad_to_multiple_of
+        return own is transformers.default_data_collator or type(own) is transformers.DefaultDataCollator
 
     def _model_inputs(self: Any, batch: dict[str, Any]) -> dict[str, Any]:
         if not self.args.remove_unused_columns:
@@ -244,12 +242,6 @@ class _Epochs(_Batches):
 
 def plan_of(given: Stream | Loader) -> Stage:
     return given._plan if isinstance(given, Stream) else given._job.plan
-
-
-def _has_equal_epochs(plan: Stage) -> bool:
-    """Whether each has equally many items. In a mix, an epoch of every source would also override the weights."""
-    is_fixed = all(task._at_most_one for task in tasks_of(plan)) and len(sources_of(plan)) == 1
-    return is_fixed and not any(isinstance(stage, Pack) for _, stage in plan.walk())
 
 
 def _read_state(checkpoint: Path) -> Any:

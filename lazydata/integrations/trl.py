@@ -1,6 +1,7 @@
 """TRL's SFT and DPO trainers on streams, which they split, resume and evaluate as lazydata's Trainer does."""
 
 import inspect
+import warnings
 from importlib.util import find_spec
 from typing import Any, ClassVar
 
@@ -9,7 +10,9 @@ from lazydata.errors import LazyDataError
 from lazydata.feed.loader import Loader
 from lazydata.stream import Stream
 from lazydata.tasks.chat.chat import Chat
+from lazydata.tasks.classify import Classify
 from lazydata.tasks.isolation import BATCH_KEYS, POSITIONS
+from lazydata.tasks.task import Task
 
 if find_spec("trl") is None:
     raise LazyDataError('these trainers need TRL; run: pip install "lazydata[trl]"')
@@ -23,14 +26,21 @@ __all__ = ["DPOTrainer", "SFTTrainer"]
 
 _MODEL_KEYS = ("input_ids", "attention_mask", "labels", "completion_mask", POSITIONS, *BATCH_KEYS)
 # Settings by which TRL prepares its own datasets, and what does that job for a stream.
-_PREPARING = {
+_REFUSED = {
     "packing": "build with ld.Chat(..., pack=True)",
+    "eval_packing": "build with ld.Chat(..., pack=True)",
     "padding_free": "build with ld.Chat(..., pack=True)",
     "assistant_only_loss": "ld.Chat trains on the assistant's turns by default",
     "completion_only_loss": "ld.Chat trains on the completion by default",
     "chat_template_path": "give the task template=",
     "formatting_func": "format the rows with .map",
     "precompute_ref_log_probs": "they cannot be stored with a stream",
+}
+_IGNORED = {
+    "max_length": "give the task max_length=",
+    "truncation_mode": "the task keeps the start of a long row, or with long_rows='drop' leaves the row out",
+    "pad_to_multiple_of": "give the task padding='max_length'",
+    "completion_only_loss": "give the task loss='all'",
 }
 
 
@@ -45,7 +55,7 @@ class _OnStreams(TrainerMixin):
         train, held_out = given.get("train_dataset"), given.get("eval_dataset")
         for own in train, *(held_out.values() if isinstance(held_out, dict) else [held_out]):
             if isinstance(own, Stream | Loader):
-                self._check(own, vars(given["args"]) | given if given.get("args") else given)
+                self._check(own, _changed(given.get("args")) | given)
         self._stand_in = None
         if isinstance(train, Stream | Loader):
             # From a conversation TRL learns to let generation stop at the template's end of a turn.
@@ -58,14 +68,18 @@ class _OnStreams(TrainerMixin):
 
     def _check(self, given: Stream | Loader, settings: dict[str, Any]) -> None:
         tasks = tasks_of(plan_of(given))
-        if not tasks or any(task.layout.paired != self._takes_pairs for task in tasks):
+        if not tasks or any(task.layout.paired != self._takes_pairs or isinstance(task, Classify) for task in tasks):
             task = "Preference" if self._takes_pairs else "Chat"
             raise LazyDataError(f"{type(self).__name__} needs another task; use rows.build(ld.{task}(tokenizer))")
         if isinstance(given, Loader) and given._flat and not self._has_own_collator:
             raise LazyDataError("TRL's collator does not take these samples; pass the stream itself")
-        for name, remedy in _PREPARING.items():
-            if settings.get(name):
-                raise LazyDataError(f"{name} has no effect on a stream, so leave it out ({remedy})")
+        for name, value in settings.items():
+            if value is None or all(_does_already(task, name, value) for task in tasks):
+                continue
+            if value and name in _REFUSED:
+                raise LazyDataError(f"{name} has no effect on a stream, so leave it out ({_REFUSED[name]})")
+            if name in _IGNORED:
+                warnings.warn(f"{name}={value!r} has no effect on a stream; {_IGNORED[name]}", stacklevel=3)
 
     def _prepare_dataset(self: Any, dataset: Any, *arguments: Any) -> Any:
         if isinstance(dataset, Stream | Loader):
@@ -80,6 +94,22 @@ class _OnStreams(TrainerMixin):
     def _model_inputs(self: Any, batch: dict[str, Any]) -> dict[str, Any]:
         is_narrowed = self.args.remove_unused_columns
         return {name: value for name, value in batch.items() if name in _MODEL_KEYS or not is_narrowed}
+
+
+def _changed(settings: Any) -> dict[str, Any]:
+    """Those that differ from their defaults."""
+    values = {} if settings is None else vars(settings)
+    names = values.keys() & {*_REFUSED, *_IGNORED}
+    return {name: values[name] for name in names if values[name] != getattr(type(settings), name, None)}
+
+
+def _does_already(task: Task, setting: str, value: Any) -> bool:
+    options = task.describe()
+    if setting in ("assistant_only_loss", "completion_only_loss"):
+        return bool(value) == (options.get("loss", "all") != "all")
+    if setting in ("packing", "eval_packing"):
+        return bool(value == options.get("pack"))
+    return setting == "max_length" and value == options.get("max_length")
 
 
 class SFTTrainer(_OnStreams, trl.SFTTrainer):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -70,8 +71,11 @@ class FileSource:
     def files(self) -> list[File]:
         if not self._files:
             files, settings = self._origin.resolve()
-            for file in files:
-                self._format_of(file)
+            formats = set(map(self._format_of, files))
+            for option in self._options.keys() - {option for name in formats for option in FORMATS[name].options}:
+                logging.getLogger("lazydata").warning(
+                    "%s: %s= has no effect on files of the formats %s", self.name, option, sorted(formats)
+                )
             if self._is_first_release:
                 settings = {name: value for name, value in settings.items() if name == "field"}
             self._declared, self._unsupported = as_options(settings, self.name)

@@ -54,7 +54,8 @@ def make_source(
     if re.search(r"[\[+]", split):
         raise LazyDataError(
             f"split={split!r} is not usable; pass one split's name. Then .take(n) gives its first rows, "
-            ".holdout(fraction, key=...) a share of them, and ld.mix joins it to another"
+            ".holdout(fraction, key=...) a share of them, and ld.mix joins it to another. A run that began with "
+            "this on single files read them whole, and resumes without split="
         )
     if not isinstance(token, str | bool | None) or (isinstance(token, str) and not re.fullmatch(r"[!-~]+", token)):
         raise LazyDataError("token= is not usable; pass a Hub access token as a string without spaces or line breaks")
@@ -81,14 +82,16 @@ def make_source(
     if not any(is_hub_path(location, policy) for location in locations):
         subject = f"{shown(locations[0])}, which is not a Hub dataset (those are named 'owner/name')"
         _refuse({"revision": revision, "token": token}, subject)
+    card_folder = None
     if choice != FileChoice():
+        card_folder = locations[0].rstrip("/")
         is_file = is_http(locations[0]) or (format_of(locations[0]) and not os.path.isdir(locations[0]))
         if len(locations) > 1 or is_file:
             raise LazyDataError("data_files= and data_dir= choose inside one repo or folder; name that as the source")
-        folder = "/".join(filter(None, [locations[0].rstrip("/"), choice.folder]))
+        folder = "/".join(filter(None, [card_folder, choice.folder]))
         locations = tuple(f"{folder}/{pattern}" for pattern in choice.patterns or ()) or (folder,)
         split = DEFAULT_SPLIT if choice.patterns else split
-    listed = Locations(locations, split, format, policy, token, revision, config)
+    listed = Locations(locations, split, format, policy, token, revision, config, card_folder)
     return FileSource(listed, chosen, format, format_options, policy, where)
 
 

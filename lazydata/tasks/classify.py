@@ -64,6 +64,7 @@ class Classify(TokenizingTask):
             token_type_ids=switch("token_type_ids", token_type_ids),
         )
         self._options = {"labels": names, "text": text, "pair": pair, "label": label, "max_length": max_length}
+        self._options["cuts_start"] = getattr(self._encoder.tokenizer.wrapper, "truncation_side", None) == "left"
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         texts = [text_column(rows, name) for name in self._texts]
@@ -78,6 +79,7 @@ class Classify(TokenizingTask):
         counts["dropped.end_of_long_rows"] += int((lengths[:, parents] > taken).any(axis=0).sum())
         starts = np.array([own.bounds[parents] for own in tokens])
         starts[1:] += len(tokens[0].ids)
+        starts += (lengths[:, parents] - taken) * self._options["cuts_start"]
         spans = np.stack([starts, starts + taken]).T.reshape(len(parents), 2 * len(tokens))
         ids = np.concatenate([own.ids for own in tokens])
         columns = frame(self._template, ids, np.zeros(len(ids), np.uint8), spans, self._vocabulary.id_type)

@@ -68,7 +68,10 @@ def test_datasets_is_asked_about_every_word_that_it_knows():
         (["train data.txt"], ["test data.txt"]),
         (["train.jsonl"], ["extra.jsonl", "stats.csv", "notes.md", "_raw.jsonl", "state.json", "license.txt", "a.bin"]),
         (["a.csv.jsonl"], ["a.csv.zip"]),
-        (["dev and the kite.txt", "night train.txt", "river.txt", "the test of time.txt"], []),
+        (["train set.txt"], ["test set.txt", "extra.txt"]),
+        (["my train data/a.txt"], ["the test data/a.txt", "extra.txt"]),
+        (["train.csv.txt"], ["test.jsonl", "stats.json"]),
+        (["a.jsonl"], ["train_log.txt"]),
         (["test-0.jsonl", "test-1.jsonl"], []),
     ],
 )
@@ -76,6 +79,28 @@ def test_every_file_is_read_or_named(tmp_path, caplog, train, others):
     assert texts(folder_of(tmp_path, [*train, *others, "README.md", "_SUCCESS", ".DS_Store"])) == train
     assert all(repr(name) in caplog.text for name in others)
     assert bool(caplog.text) == bool(others) and "README" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("pattern", "options", "plain", "suspect"),
+    [
+        ("", {}, ["night train.txt", "river.txt"], ["dev and the kite.txt", "the test of time.txt"]),
+        ("", {}, ["a.jsonl", "latest.jsonl"], ["testset.jsonl", "heldout.jsonl"]),
+        ("", {"split": "train"}, ["training_data/a.jsonl"], ["training_data/test.jsonl"]),
+        ("*.jsonl", {}, ["train.jsonl"], ["dev.jsonl"]),
+        ("*.jsonl", {"split": "train"}, ["a.jsonl"], ["test.jsonl"]),
+    ],
+)
+def test_a_file_that_sounds_held_out_is_named_if_it_is_read(tmp_path, caplog, pattern, options, plain, suspect):
+    assert texts(folder_of(tmp_path, plain + suspect) / pattern, **options) == sorted(plain + suspect)
+    assert f"sound held out: {sorted(suspect)}" in caplog.text
+
+
+def test_a_card_holds_for_the_files_that_it_names_and_for_those_chosen_beside_it(tmp_path, caplog):
+    readme = card("data_files: [a.jsonl, b.txt]", "sample_by: document")
+    folder = folder_of(tmp_path, {"README.md": readme, "a.jsonl": None, "b.txt": "b\nb", "c.txt": "c\nc"})
+    assert texts(folder) == ["a.jsonl", "b\nb"] and texts(folder, data_files="c.txt") == ["c\nc"] and not caplog.text
+    assert texts(folder / "a.jsonl", separator="--") and "separator= has no effect" in caplog.text
 
 
 def test_a_split_that_is_asked_for_must_be_there(tmp_path, caplog):

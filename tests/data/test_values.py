@@ -66,6 +66,31 @@ def test_arrow_functions_still_get_structs(tmp_path):
     rows = ld.source(jsonl(tmp_path / "a.jsonl", [{"meta": {"a": 1}}, {"meta": {"b": "x"}}]))
     kept = rows.filter(lambda batch: batch["meta"].field("a").is_valid(), batched=True)
     assert list(kept) == [{"meta": {"a": 1}}]
+    assert list(rows.map(lambda batch: batch.select(["meta"]), batched=True)) == list(rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.jsonl", f'{first}\n{{"text": "a"}}\n') for first in ('["oops"]', "[]", '[{"text": "b"}]', '"oops"', "null")]
+    + [("a.json", f'[{first}, {{"text": "a"}}]') for first in ("null", "7")],
+)
+def test_a_first_row_that_is_no_object_is_the_one_blamed(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert list(ld.source(tmp_path / name, on_error="skip")) == [{"text": "a"}]
+    with pytest.raises(ld.LazyDataError, match=r"line 1|item 0"):
+        list(ld.source(tmp_path / name))
+
+
+def test_other_tables_of_pandas_are_read_or_named(tmp_path):
+    frame, path = pd.DataFrame({"text": ["a", "b"], "label": [1, 0]}, index=[0.5, 1.5]), tmp_path / "a.json"
+    frame.to_json(path)
+    assert list(ld.source(path)) == frame.to_dict("records")
+    frame["text"].to_json(path)
+    assert list(ld.source(path)) == [{"text": "a"}, {"text": "b"}]
+    for text in frame.set_axis(["x", "y"]).to_json(), json.dumps(frame.to_dict("list")):
+        path.write_text(text)
+        with pytest.warns(UserWarning, match="orient='records'"):
+            assert list(ld.source(path)) == [json.loads(text)]
 
 
 @pytest.mark.parametrize("odd", [2024, ["a"], {"a": 1}, True])

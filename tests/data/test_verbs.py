@@ -169,13 +169,15 @@ def test_batched_functions_from_datasets_work(rows, recwarn):
     recwarn.clear()
     assert list(rows.filter(lambda batch: pc.less(batch["id"], 5), batched=True)) == ROWS[:5]
     assert list(rows.filter(lambda batch: [n < 5 for n in batch["id"].to_pylist()], batched=True)) == ROWS[:5]
+    assert list(rows.filter(lambda batch: [True] * len(batch), batched=True)) == ROWS
+    assert rows.map(lambda batch: {"n": [7] * len(batch)}, batched=True).head(1) == [ROWS[0] | {"n": 7}]
     assert not recwarn
 
 
 def test_a_holdout_is_halved_with_a_seed(rows):
     held_out = rows.holdout(0.5, key="id")[1]
     with pytest.warns(UserWarning, match="pass seed=1"):
-        held_out.holdout(0.5, key="id")
+        held_out.rename_columns({"id": "n"}).holdout(0.5, key="n")
     halves = [[set(ids_of(side)) for side in held_out.holdout(0.5, key="id", seed=seed)] for seed in (0, 1)]
     assert all(a | b == set(ids_of(held_out)) and 50 < len(a) < 100 for a, b in halves) and halves[0] != halves[1]
 
@@ -187,8 +189,10 @@ def test_a_seed_in_place_of_a_window_gives_a_warning(rows):
 
 def test_sizes_and_shares_are_of_the_rows_that_are_left(tmp_path, rows):
     few = rows.filter(lambda row: row["id"] < 30)
-    with pytest.warns(UserWarning, match=r"\.count\(\)"):
-        ld.weights_by_size({"a": few, "b": rows})
+    short = rows.build(ld.MLM(toy_tokenizer())).filter_length(max_tokens=4)
+    for fewer in few, short, rows.map(lambda batch: batch[:1], batched=True):
+        with pytest.warns(UserWarning, match=r"\.count\(\)"):
+            ld.weights_by_size({"a": fewer, "b": rows})
     chosen = ld.source(tmp_path / "rows", where=[["id", "<", 100]])
     assert ld.weights_by_size({"a": chosen, "b": rows}) == {"a": 0.25, "b": 0.75}
     mixed = ld.mix({"a": few, "b": rows})
@@ -205,6 +209,15 @@ class Own(ld.Task):
 
     def build(self, rows, keys, counts):
         return pa.record_batch({"input_ids": list(map(self._encode, rows["text"].to_pylist()))}), np.arange(len(rows))
+
+
+def test_a_tokenizer_is_found_in_a_dict_too(documents):
+    def described(kind):
+        task = Own(toy_tokenizer())
+        task.by_language = {"bn": toy_tokenizer(kind)}
+        return documents.build(task).batches(4).state_dict()["recipe"]
+
+    assert described("unigram") == described("unigram") != described("wordpiece")
 
 
 def test_the_state_of_a_users_task_knows_its_tokenizer(documents):

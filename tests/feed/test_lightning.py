@@ -4,6 +4,7 @@ from itertools import groupby
 
 import pytest
 
+import lazydata as ld
 from corpus import write_rows
 from jobs.with_lightning import fit
 from launch import run
@@ -37,6 +38,15 @@ def test_a_run_resumes_from_every_checkpoint(tmp_path, limits, options):
     assert len(saved) > len(steps)
     for path in saved:
         assert fit(*arguments, path)["steps"] == steps[int(re.search(r"\d+", path.name)[0]) :], path.name
+
+
+def test_epochs_of_a_mix_keep_its_weights(tmp_path):
+    few, many = (ld.source(write_rows(tmp_path / str(n), [n], first=n)) for n in (6, 54))
+    mixed = ld.mix({"few": few, "many": many})
+    for ids in epochs_of(fit(mixed, tmp_path / "out", {"max_epochs": 2}, {"lanes": 1})["steps"]):
+        assert len(ids) == 60 and 25 < sum(id < 54 for id in ids) < 35
+    with pytest.warns(UserWarning, match="nothing is validated"):
+        fit(mixed, tmp_path / "endless", {"max_steps": 1}, {})
 
 
 def test_two_ranks(tmp_path):

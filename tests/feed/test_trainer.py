@@ -121,3 +121,14 @@ def test_a_collator_is_used_on_rows_and_refused_for_built_batches(tmp_path, stre
     assert train(tmp_path, stream, kind) == [-id for id in train(tmp_path, stream)]
     with pytest.raises(ld.LazyDataError, match=r"data_collator would not be used.*samples"):
         train(tmp_path, stream.build(ld.MLM(toy_tokenizer())), kind)
+    padding = transformers.DataCollatorWithPadding(toy_tokenizer(), pad_to_multiple_of=8)
+    with pytest.raises(ld.LazyDataError, match="data_collator would not be used"):
+        train(tmp_path, stream.build(ld.MLM(toy_tokenizer())), partial(Trainer, data_collator=padding))
+
+
+def test_what_a_user_of_datasets_would_not_expect_is_warned_of(tmp_path, stream):
+    with pytest.warns(UserWarning, match=r"add \.shuffle"):
+        train(tmp_path, ld.source(tmp_path / "rows"), max_steps=1)
+    rows = ld.source(tmp_path / "rows").map(lambda row: {"text": None if row["id"] == 3 else "ka"})
+    with pytest.warns(UserWarning, match="'null_rows': 1.* do not line up"):
+        evaluator(tmp_path).predict(rows.build(ld.Classify(toy_tokenizer(), labels=["a"], label=None), keep=["id"]))

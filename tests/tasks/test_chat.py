@@ -190,6 +190,38 @@ def test_what_a_template_leaves_out_is_warned_of(built):
         built([{"messages": chat("a", "b"), "tools": TOOLS}], template=CHAT_TEMPLATE.replace("tools", "x")).head(1)
 
 
+@pytest.mark.parametrize("loss", ["assistant", "all"])
+@pytest.mark.parametrize(
+    ("messages", "template", "trap"),
+    [
+        (chat("a", "b"), "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}", "no token after"),
+        (chat("a", " "), None, "say nothing"),
+        (calling('{"a": 1}'), None, "JSON text, again"),
+        (
+            chat([{"type": "text", "text": "a"}], "b"),
+            "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}",
+            "Python list",
+        ),
+    ],
+)
+def test_what_would_harm_the_model_is_warned_of(built, loss, messages, template, trap):
+    with pytest.warns(UserWarning, match=trap):
+        assert built([{"messages": messages}], template=template, loss=loss).head(1)
+
+
+@pytest.mark.parametrize("loss", ["assistant", "all"])
+def test_a_call_that_the_template_does_not_write_is_refused(built, loss):
+    messages = [*chat("a"), {"role": "assistant", "content": None, "function_call": {"name": "b", "arguments": "{}"}}]
+    with pytest.raises(ld.LazyDataError, match="leaves out the function_call"):
+        built([{"messages": messages}], loss=loss).head(1)
+
+
+def test_the_header_is_not_trained_though_the_template_cannot_prompt(built, tokenizer):
+    template = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|done|>{% endfor %}"
+    [item] = built([{"messages": chat("a", "b", "c", "d")}], template=template)
+    assert trained(tokenizer, item) == ["b<|done|>", "d<|done|>"]
+
+
 def test_packed_conversations_are_whole_and_isolated(built, tokenizer):
     rows = conversations(60)
     expected = sorted((item["input_ids"], item["labels"]) for item in built(rows))

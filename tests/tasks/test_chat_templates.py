@@ -1,6 +1,7 @@
 """Every original template that the installed TRL holds, against transformers and against TRL's tagged versions."""
 
 import re
+import warnings
 from itertools import groupby
 from pathlib import Path
 
@@ -10,8 +11,6 @@ import trl
 import lazydata as ld
 from corpus import write_jsonl
 from toy import chat, chat_tokenizer
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*chat template")
 
 FOLDER = Path(trl.__file__).with_name("chat_templates")
 ORIGINALS = sorted(path for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
@@ -62,7 +61,8 @@ def runs(tokenizer, ids, mask):
 @pytest.mark.parametrize(
     ("name", "least"), [("plain", 100), ("system", 85), ("reasoning", 100), ("inline", 100), ("tools", 65)]
 )
-def test_no_mask_is_wrong(tmp_path, tokenizer, name, least):
+def test_no_mask_is_wrong(tmp_path, tokenizer, recwarn, name, least):
+    warnings.simplefilter("always")
     row, right, compared = ROWS[name], 0, 0
     rows = ld.source(write_jsonl(tmp_path / "row.jsonl", [row]))
     for path in ORIGINALS:
@@ -70,6 +70,7 @@ def test_no_mask_is_wrong(tmp_path, tokenizer, name, least):
         def apply(path, **options):
             return tokenizer.apply_chat_template(row["messages"], row.get("tools"), None, path.read_text(), **options)
 
+        recwarn.clear()
         try:
             [item] = rows.build(ld.Chat(tokenizer, max_length=8192, template=path.read_text()))
         except ld.LazyDataError as error:
@@ -82,6 +83,8 @@ def test_no_mask_is_wrong(tmp_path, tokenizer, name, least):
         assert len(ours) == 2 and not re.search(r"[a-z]9|assistant\n", "".join(ours)), path.name
         assert not re.search(r"[a-z]7|731", others.replace("Ask9 Same7", "")), path.name
         assert re.search(rf"({TAG})\s*$", ours[0]), path.name
+        is_warned = any("no token after" in str(warning.message) for warning in recwarn)
+        assert bool(re.search(rf"({TAG})\s*$", ours[1])) != is_warned, path.name
         right += 1
 
         twin = path if "endgeneration" in path.read_text() else path.with_stem(f"{path.stem}_training")
@@ -89,5 +92,4 @@ def test_no_mask_is_wrong(tmp_path, tokenizer, name, least):
             theirs = runs(tokenizer, ids, apply(twin, return_assistant_tokens_mask=True)["assistant_masks"])
             assert re.sub(SCAFFOLD, "", "".join(ours)) == re.sub(SCAFFOLD, "", "".join(theirs)), path.name
             compared += 1
-    print(name, right, compared)  # DROP
     assert right >= least and (compared >= 60 or name not in ("plain", "system"))

@@ -1,4 +1,5 @@
 import csv
+from copy import deepcopy
 
 import pytest
 
@@ -13,10 +14,11 @@ def labels_of(path, labels):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("pair", [None, "other"])
-@pytest.mark.parametrize("max_length", [20, 21])
-def test_batches_are_the_tokenizers(tmp_path, kind, pair, max_length):
+@pytest.mark.parametrize(("max_length", "side"), [(20, "right"), (21, "right"), (21, "left")])
+def test_batches_are_the_tokenizers(tmp_path, kind, pair, max_length, side):
     texts = [text[: 1 + number * 7 % 45] for number, text in enumerate(toy_documents(200))]
-    firsts, seconds, tokenizer = texts[:100], [*texts[100:190], *texts[90:100]], toy_tokenizer(kind)
+    firsts, seconds, tokenizer = texts[:100], [*texts[100:190], *texts[90:100]], deepcopy(toy_tokenizer(kind))
+    tokenizer.truncation_side = side
     rows = [{"text": first, "other": second, "label": "b"} for first, second in zip(firsts, seconds, strict=True)]
     task = ld.Classify(tokenizer, labels=["a", "b"], pair=pair, max_length=max_length, token_type_ids=True)
     [batch] = take(ld.source(write_jsonl(tmp_path / "rows.jsonl", rows)).build(task).batches(100, epochs=1))

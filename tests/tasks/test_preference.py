@@ -43,10 +43,27 @@ def test_other_shapes_give_the_same_pair(tmp_path):
         {"prompt": "q", "chosen": chat("q", "a"), "rejected": chat("q", "b"), "messages": chat("q", "a")},
         {"prompt": "q", "chosen": chat("q", "a")[1:], "rejected": chat("q", "b")[1:]},
         {"instruction": "q", "input": "", "chosen": "a", "rejected": "b"},
+        {"question": "q", "system": "", "chosen": "a", "rejected": "b"},
+        {"input": "q", "chosen": "a", "rejected": "b"},
     ]
     task = ld.Preference(chat_tokenizer())
     items = [ld.source(write_jsonl(tmp_path / f"{n}.jsonl", [row])).build(task).head(1) for n, row in enumerate(rows)]
-    assert items == items[:1] * 4
+    assert items == items[:1] * len(rows)
+
+
+@pytest.mark.parametrize(
+    ("row", "template", "reason"),
+    [
+        ({"query": "q", "chosen": "a", "rejected": "b"}, None, "no 'prompt'"),
+        ({"prompt": chat("p"), "chosen": chat("q", "a"), "rejected": chat("q", "b")}, None, "does not begin with"),
+        ({"messages": chat("q", "a"), "chosen": "a", "rejected": "b"}, None, "an answer already"),
+        ({"prompt": chat("q"), "chosen": "x", "rejected": "y"}, "{{ messages[0].content }}", "leaves out the content"),
+    ],
+)
+def test_a_pair_that_would_lose_its_prompt_or_answers_is_refused(tmp_path, row, template, reason):
+    task = ld.Preference(chat_tokenizer(), template=template)
+    with pytest.raises(ld.LazyDataError, match=f"line 1: .*{reason}"):
+        ld.source(write_jsonl(tmp_path / "rows.jsonl", [row])).build(task).head(1)
 
 
 def test_real_data_in_sharegpts_shape(tmp_path, data, pretrained):

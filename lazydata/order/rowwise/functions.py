@@ -13,7 +13,27 @@ from lazydata.errors import RowError
 from lazydata.order.chunk import Chunk
 from lazydata.order.lane import Lane
 from lazydata.order.transform import Made, Transform, kept
-from lazydata.values.json_text import JSON, NOT_CONVERTIBLE, dicts_of, exact_column, lists_of, typed_rows, values_of
+from lazydata.values.json_text import (
+    JSON,
+    NOT_CONVERTIBLE,
+    dicts_of,
+    exact_column,
+    lists_of,
+    typed,
+    typed_rows,
+    values_of,
+)
+
+
+class _Lists(dict[str, list[Any]]):
+    """Stands in for an Arrow batch, whose length is that of its columns."""
+
+    def __init__(self, rows: pa.RecordBatch) -> None:
+        super().__init__(lists_of(rows))
+        self._rows = len(rows)
+
+    def __len__(self) -> int:
+        return self._rows
 
 
 @dataclass(frozen=True)
@@ -41,8 +61,10 @@ class _UserCode(Transform):
         So a function is also tried on lists, until it shows which of the two it needs.
         """
         seen = lane.runtime.computed.load((id(self), "argument"), Counter[str])
-        if self.batched == "dict" or seen["needs lists"]:
+        if self.batched == "dict":
             return self.call(lists_of(rows.data), 0)
+        if seen["needs lists"]:
+            return self.call(_Lists(rows.data), 0)
         failure = result = None
         try:
             result = self.call(typed_rows(rows.data), 0)
@@ -52,7 +74,7 @@ class _UserCode(Transform):
             return result
         seen["tried"] += 1
         try:
-            of_lists = self.call(lists_of(rows.data), 0)
+            of_lists = self.call(_Lists(rows.data), 0)
         except RowError as error:
             if failure is None:
                 seen["needs Arrow"] += 1
@@ -115,6 +137,7 @@ class Map(_UserCode):
         result = self.call_batched(rows, lane) if self.batched else _as_columns(self.call_per_row(rows), rows.data)
         if isinstance(result, pa.RecordBatch | pa.Table):
             columns = dict(zip(result.schema.names, result.columns, strict=True))
+            columns |= _passed_through(columns, rows.data)
         elif isinstance(result, Mapping):
             columns = {**dict(zip(rows.data.schema.names, rows.data.columns, strict=True)), **result}
         else:
@@ -130,6 +153,12 @@ class Map(_UserCode):
             lane.counts["dropped.mapped_away_rows"] += len(rows) - len(data)
         # Where the number of rows changes, their true parents are unknown: they are spread over the group.
         return Made(data, np.arange(len(data)) * len(rows) // max(len(data), 1))
+
+
+def _passed_through(columns: dict[str, Any], rows: pa.RecordBatch) -> dict[str, pa.Array]:
+    """The columns of JSON that a function gave back as it got them, in their exact form."""
+    names = [field.name for field in rows.schema if field.type == JSON and field.name in columns]
+    return {name: rows[name] for name in names if _column(name, columns[name]).equals(typed(rows[name]))}
 
 
 def _as_columns(results: list[Any], rows: pa.RecordBatch) -> dict[str, list[Any]]:

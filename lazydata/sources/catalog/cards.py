@@ -26,7 +26,7 @@ class Config(NamedTuple):
     settings: dict[str, Any]
 
 
-def config_of(found: Mapping[str, File], name: str | None, folder: str) -> Config | None:
+def config_of(found: Mapping[str, File], name: str | None, folder: str, *, needs_one: bool = True) -> Config | None:
     """The config `name`, or the default one, of a folder whose card has configs."""
     cards = {card: found[card] for card in CARD_FILES if card in found and found[card].size < _MOST_BYTES}
     texts = {card: read_metadata(file).decode("utf-8-sig", errors="replace") for card, file in cards.items()}
@@ -42,6 +42,8 @@ def config_of(found: Mapping[str, File], name: str | None, folder: str) -> Confi
         if not (configs := MetadataConfigs({str(name): own for name, own in configs.items()})):
             return None
         if (own := configs.get(name or configs.get_default_config_name() or "")) is None:
+            if not (name or needs_one):
+                return None
             raise no_such_config(shown(folder), name, list(configs))
         patterns = sanitize_patterns(own["data_files"]) if own.get("data_files") else None
         return Config(patterns, str(own.get("data_dir") or ""), reader_settings(own))

@@ -54,11 +54,11 @@ def in_folder(names: Sequence[str], format: str | None, folder: str) -> list[str
     return data
 
 
-def warn_of_left_out(place: str, names: Collection[str], why: str, remedy: str) -> None:
+def warn_of(place: str, what: str, names: Collection[str], remedy: str) -> None:
     if names:
         more = f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
         logging.getLogger("lazydata").warning(
-            "%s: leaving out files %s: %s%s. %s", shown(place), why, sorted(names)[:_NAMES_SHOWN], more, remedy
+            "%s: %s: %s%s. %s", shown(place), what, sorted(names)[:_NAMES_SHOWN], more, remedy
         )
 
 

@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 
 from lazydata.errors import LazyDataError
 from lazydata.sources.base.files import File, is_http, is_url, shown, store_errors
+from lazydata.sources.base.names import format_of
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.catalog import cards, data_files, first_release, splits
 from lazydata.sources.catalog.hub_repo import PREFIX, list_path
 from lazydata.sources.catalog.saved_dataset import saved_shards
 from lazydata.sources.catalog.seqio import cached_shards
+
+_LEFT_OUT = "leaving out files"
 
 
 class Listing(NamedTuple):
@@ -35,6 +38,8 @@ class Locations:
     revision: str | None = None
     """Like `token`, for paths on the Hub."""
     config: str | None = None
+    card_folder: str | None = field(default=None, repr=False)
+    """The folder in which the locations were chosen, whose card still says how to read them."""
     is_first_release: bool = False
 
     @property
@@ -47,6 +52,9 @@ class Locations:
         return shown(self.locations[0]) + (f" and {others} more" if others else "")
 
     def resolve(self) -> Listing:
+        if self.card_folder:
+            files, settings = replace(self, card_folder=None, config=None).resolve()
+            return Listing(files, self._settings_of_card(self.card_folder) | settings)
         listings = []
         for location in self.locations:
             if not is_http(location):
@@ -85,14 +93,17 @@ class Locations:
         if in_folder:
             return self._of_folder(location, found, names)
         data = data_files.among_matches(names, self.format, location)
-        data_files.warn_of_left_out(location, {*names} - {*data}, "that look like notes", "List any that are data")
+        data_files.warn_of(location, f"{_LEFT_OUT} that look like notes", {*names} - {*data}, "List any that are data")
+        if self.split == "train" and (splits.is_named(self.split) or splits.named_for("train", data)):
+            root = posixpath.dirname(posixpath.commonprefix(data))
+            _warn_of_held_out(location, [name.removeprefix(root).lstrip("/") for name in data])
         return self._as_they_are([found[name] for name in data])
 
     def _as_they_are(self, files: list[File]) -> Listing:
         if self.config:
             raise LazyDataError(f"config= does not apply to {self.name}, which is no Hub dataset or folder with a card")
-        ends = ("/".join(file.location.replace(os.sep, "/").split("/")[-2:]) for file in files)
-        if self.split != "train" and not splits.named_for(self.split, list(ends)):
+        ends = ["/".join(file.location.replace(os.sep, "/").split("/")[-2:]) for file in files]
+        if self.split != "train" and len(splits.named_for(self.split, ends)) < len(ends):
             logging.getLogger("lazydata").warning(
                 "%s: split=%r chooses among the files of a folder, and these are read whole. Name their folder, or "
                 "split the rows with .holdout",
@@ -109,14 +120,36 @@ class Locations:
         if patterns:
             names = splits.of_card(names, patterns, self.split, shown(folder))
         chosen = data = data_files.in_folder(names, self.format, folder)
-        remedy = "If they are data, name them with a glob"
-        data_files.warn_of_left_out(folder, {*names} - {*data}, "of unknown or other format, and notes", remedy)
+        if patterns:  # A file that the card names by itself is data, whatever stands beside it.
+            named = {posixpath.normpath(pattern) for pattern in patterns[self.split]}
+            chosen = data = list({*data, *(name for name in named & {*names} if format_of(name) and not self.format)})
+        elif not self.format and not splits.plainly_named(self.split, data):
+            plain = [format_of(name) for name in splits.plainly_named(self.split, names)]
+            data = data_files.in_folder(names, next(filter(None, plain)), folder) if any(plain) else data
+        what, remedy = f"{_LEFT_OUT} of unknown or other format, and notes", "If they are data, name them with a glob"
+        data_files.warn_of(folder, what, {*names} - {*data}, remedy)
         if not patterns:
             chosen, unnamed = splits.by_name(data, self.split, shown(folder))
             if not splits.is_named(self.split) or (self.split == "train" and unnamed):
                 remedy = "Pass split= to choose, or a glob to read them all"
-                data_files.warn_of_left_out(folder, {*data} - {*chosen}, "that are not named for training", remedy)
+                data_files.warn_of(folder, f"{_LEFT_OUT} that are not named for training", {*data} - {*chosen}, remedy)
+            if self.split == "train":
+                _warn_of_held_out(folder, chosen)
         return Listing([found[prefix + name] for name in chosen], settings)
+
+    def _settings_of_card(self, folder: str) -> dict[str, Any]:
+        with store_errors(folder):
+            listed = {
+                card: _list(f"{folder}/{card}", self.policy, self.token, self.revision) for card in cards.CARD_FILES
+            }
+        found = {card: file for card, (_, files) in listed.items() for file in files.values()}
+        config = cards.config_of(found, self.config, folder, needs_one=False)
+        return config.settings if config else {}
+
+
+def _warn_of_held_out(place: str, names: list[str]) -> None:
+    what, remedy = "also reading files whose names sound held out", "If they are, name the others with a glob or a list"
+    data_files.warn_of(place, what, splits.held_out_among(names), remedy)
 
 
 def files_in(folder: str) -> dict[str, File]:

@@ -10,6 +10,10 @@ from lazydata.sources.base.names import format_of
 
 # No name without one of these has a split, and importing `datasets` to be told so would take a second or two.
 MAY_HAVE_SPLIT = re.compile(r"train|test|val|dev|-of-\d{5}", re.IGNORECASE)
+_HELD_OUT = re.compile(
+    r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?|h[eo]ld.?out)(s?|set|data|[ab])(?![a-z])", re.IGNORECASE
+)
+_TRAINING = re.compile(r"train(ing)?", re.IGNORECASE)
 
 
 class _Unnamed(str):
@@ -48,12 +52,31 @@ def by_name(names: Sequence[str], split: str, subject: str) -> tuple[list[str], 
         if not (own := splits.get(split.lower()) or named_for(split, names) or splits.get(_usual_name(split))):
             raise no_such_split(subject, split, splits or ["train"])
         return own, others
-    are_titles = others and {*map(format_of, names)} == {"text"} and not _splits(names, "x")
-    if not is_named(split) and (are_titles or (len(splits) == 1 and not others)):
+    if not is_named(split) and (_are_titles(names) if splits and others else len(splits) == 1):
         return list(names), []
     if own := splits.get("train", others):
         return own, others
     raise no_such_split(subject, split, splits)
+
+
+def _are_titles(names: Sequence[str]) -> bool:
+    """Whether they are texts whose split words only stand between spaces, and no two differ in that word alone."""
+    if {*map(format_of, names)} != {"text"} or _splits(names, "x"):
+        return False
+    return {_HELD_OUT.sub("*", name) for name in filter(_HELD_OUT.search, names)}.isdisjoint(
+        _TRAINING.sub("*", name) for name in names
+    )
+
+
+def held_out_among(names: Sequence[str]) -> list[str]:
+    """Those whose names sound held out, if there are others too."""
+    found = list(filter(_HELD_OUT.search, names))
+    return found if len(found) < len(names) else []
+
+
+def plainly_named(split: str, names: Sequence[str]) -> list[str]:
+    """Such as `train.csv`, `train-01.txt` and `train/a.txt`, but not `train_log.txt`."""
+    return list(filter(re.compile(rf"(?i)(^|/){re.escape(split)}([-_]?\d[^/]*)?[./]").search, names))
 
 
 def named_for(word: str, names: Sequence[str]) -> list[str]:
@@ -75,8 +98,8 @@ def _splits(names: Sequence[str], space: str) -> dict[str, list[str]]:
     """`datasets` knows few separators and only lower case, so `Test.csv` and `split=test/` are respelled for it."""
     spelled = defaultdict(list)
     for name in filter(MAY_HAVE_SPLIT.search, names):
-        plain = re.sub(r"[^\w/. -]", "-", name.lower()).replace(" ", space)
-        spelled[plain + "." * ("." not in posixpath.basename(plain))].append(name)
+        folder, base = posixpath.split(re.sub(r"[^\w/. -]", "-", name.lower()))
+        spelled[posixpath.join(folder, base.replace(" ", space)) + "." * ("." not in base)].append(name)
     if not spelled:
         return {}
     from datasets.data_files import DEFAULT_PATTERNS_ALL, _get_data_files_patterns

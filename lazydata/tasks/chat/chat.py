@@ -4,7 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,6 @@ from lazydata.errors import LazyDataError, switch
 from lazydata.rng import Keys
 from lazydata.tasks.chat.shapes import Continuation, Message, Row, example_of
 from lazydata.tasks.chat.templated import TemplatedTask, Text, one_of
-from lazydata.tasks.chat.turns import TurnFinder
 from lazydata.tasks.layout import IDS, Layout, padded_length
 from lazydata.tasks.masking import IGNORED
 from lazydata.tasks.packing import PACK_GROUP, packed_sequences
@@ -62,7 +61,6 @@ class Chat(TemplatedTask):
         options["long_rows"] = one_of("long_rows", long_rows, "cut", "drop")
         super().__init__(tokenizer, max_length, template, variables, date, control_tokens)
         self._options |= options
-        self._finder = TurnFinder(self._template)
         self._pack_group = PACK_GROUP if pack else None
         length = padded_length(padding, self._length)
         self.layout = Layout(
@@ -95,18 +93,14 @@ class Chat(TemplatedTask):
     def _pack(self, instances: pa.RecordBatch) -> tuple[pa.RecordBatch, Offsets, Offsets]:
         return packed_sequences(instances, self._length)
 
-    def _resumed(self, stored: Mapping[str, Any]) -> Self:
-        if (other := super()._resumed(stored)) is not self:
-            other._finder = TurnFinder(other._template)
-        return other
-
     def _texts(self, counts: Counter[str], row: Row) -> list[Text]:
         example = example_of(row, has_calls=self._template.has_calls)
         if isinstance(example, Continuation):
             return [self._plain_text(example)]
         messages, variables = example.messages, self._variables(row, counts)
-        text = self._template.render(messages, variables)
+        text = self._rendered(messages, variables)
         if self._options["loss"] == "all":
+            self._finder.check_answers(messages, variables, text)
             return [Text(text, [])]
         spans, unrendered = self._finder.find(messages, variables, text)
         for kind in unrendered:

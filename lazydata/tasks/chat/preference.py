@@ -19,9 +19,10 @@ from lazydata.tasks.layout import IDS, PAIR_LENGTHS, Layout, padded_length
 class Preference(TemplatedTask):
     """TRL's DPO batch: `input_ids`, `attention_mask` and `completion_mask`, with all chosen rows, then all rejected.
 
-    Rows hold `chosen` and `rejected` as text or messages, with a `prompt`, `instruction` or `conversations` before
-    them, or else with the prompt as their common start. A completion begins at the first id that the prompt lacks.
-    The options are those of `Chat`. A row whose prompt leaves no room for an answer is dropped.
+    Rows hold `chosen` and `rejected` as text or messages, with a `prompt`, `instruction`, `question`, `input` or
+    `conversations` before them, or else with the prompt as their common start. A completion begins at the first id
+    that the prompt lacks. The options are those of `Chat`. A row whose prompt leaves no room for an answer is
+    dropped.
     """
 
     _name = "preference"
@@ -73,6 +74,9 @@ class Preference(TemplatedTask):
         if isinstance(first := pair[0], Continuation):
             plain = (self._plain_text(own) for own in pair if isinstance(own, Continuation))
             return [Text(first.prompt, [], is_plain=True), *plain]
-        render = partial(self._template.render, variables=self._variables(row, counts))
-        wholes = (render(own.messages) for own in pair if isinstance(own, Conversation))
-        return [Text(text, []) for text in (render(first.messages[: first.given], prompts=True), *wholes)]
+        variables = self._variables(row, counts)
+        texts = [self._template.render(first.messages[: first.given], variables, prompts=True)]
+        for messages in (own.messages for own in pair if isinstance(own, Conversation)):
+            texts.append(self._rendered(messages, variables))
+            self._finder.check_answers(messages, variables, texts[-1])
+        return [Text(text, []) for text in texts]

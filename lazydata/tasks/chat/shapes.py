@@ -15,7 +15,7 @@ Row = dict[str, Any]
 
 COLUMNS = (
     *("messages", "conversations", "conversation", "prompt", "completion", "chosen", "rejected"),
-    *("instruction", "input", "output", "history", "system", "tools", "chat_template_kwargs"),
+    *("instruction", "question", "input", "output", "history", "system", "tools", "chat_template_kwargs"),
 )
 REASONING = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
@@ -92,22 +92,29 @@ def pair_of(row: Row, *, has_calls: bool) -> list[Conversation | Continuation]:
     if "chosen" not in row or "rejected" not in row:
         raise LazyDataError(f"the row needs values in 'chosen' and 'rejected', and has them in {list(row)}; {_RENAME}")
     chosen, rejected = row["chosen"], row["rejected"]
+    if "instruction" not in row and (name := next((own for own in ("question", "input") if row.get(own)), None)):
+        row = {key: value for key, value in row.items() if key != name} | {"instruction": row[name]}
     if isinstance(chosen, str) and isinstance(rejected, str):
-        if not row.keys() & {"prompt", "instruction", "messages", "conversations", "conversation"}:
-            shared = commonprefix([chosen, rejected]).removesuffix(" ")  # noqa: RUF071 - By characters, as wanted.
+        shared = commonprefix([chosen, rejected]).removesuffix(" ")  # noqa: RUF071 - By characters, as wanted.
+        if shared and not row.keys() & {"prompt", "instruction", "messages", "conversations", "conversation"}:
             return [Continuation(shared, text[len(shared) :]) for text in (chosen, rejected)]
     elif isinstance(chosen, list) and isinstance(rejected, list):
         first, second = (_messages(row[name], name, has_calls) for name in ("chosen", "rejected"))
         # Whole conversations may have a prompt beside them that only repeats their start.
         is_whole = first[0]["role"] != "assistant" and first[0] == second[0]
         if is_whole:
+            if isinstance(prompt := row.get("prompt"), list) and prompt != chosen[: len(prompt)]:
+                raise LazyDataError("'chosen' is a whole conversation that does not begin with 'prompt'; remove one")
             same = [one == other for one, other in zip(first[:-1], second[:-1], strict=False)]
             shared_count = [*same, False].index(False)
             system = _system(row, first)
             return [Conversation(system + own, len(system) + shared_count) for own in (first, second)]
     prompt = row["prompt"] if "prompt" in row else _alpaca_prompt(row) if "instruction" in row else None
-    if prompt is None and (prompt := _listed(row, has_calls)) is None:
-        raise LazyDataError("'chosen' and 'rejected' begin differently, and the row has no 'prompt'; add one")
+    if prompt is None:
+        if (prompt := _listed(row, has_calls)) is None:
+            raise LazyDataError(f"'chosen' and 'rejected' begin differently, and the row has no 'prompt'; {_RENAME}")
+        if prompt[-1]["role"] == "assistant":
+            raise LazyDataError("the messages before 'chosen' end with an answer already; take it off with .map")
     return [_joined(row, prompt, name, has_calls) for name in ("chosen", "rejected")]
 
 

@@ -17,8 +17,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from lazydata.buffers import Offsets, utf8
 from lazydata.errors import LazyDataError, RowError, whole_number
-from lazydata.tasks.chat.shapes import Continuation, Row, rows_of, variables_of
+from lazydata.tasks.chat.shapes import Continuation, Message, Row, rows_of, variables_of
 from lazydata.tasks.chat.template import ChatTemplate
+from lazydata.tasks.chat.turns import TurnFinder
 from lazydata.tasks.tokenizing import TokenizingTask
 
 T = TypeVar("T")
@@ -61,6 +62,7 @@ class TemplatedTask(TokenizingTask):
         ):
             raise LazyDataError("control_tokens='text' needs a tokenizer of transformers 5.27 or later; upgrade it")
         self._template = ChatTemplate(own, self._vocabulary, template, _plain_json(variables), _moment(date))
+        self._finder = TurnFinder(self._template)
         self._has_own_date = date is not None
         self._options = {"max_length": self._length, "control_tokens": control_tokens}
 
@@ -80,6 +82,7 @@ class TemplatedTask(TokenizingTask):
         other = copy.copy(self)
         other._template = copy.copy(self._template)
         other._template.now = _moment(stored["date"])
+        other._finder = TurnFinder(other._template)
         return other
 
     def _of_each_row(self, rows: pa.RecordBatch, counts: Counter[str], work: Callable[[Row], T]) -> list[T]:
@@ -105,6 +108,13 @@ class TemplatedTask(TokenizingTask):
                 stacklevel=2,
             )
         return variables
+
+    def _rendered(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        text = self._template.render(messages, variables)
+        for message in messages:
+            if trap := _trap_in(message, text):
+                warnings.warn(trap, stacklevel=1)
+        return text
 
     def _plain_text(self, example: Continuation) -> Text:
         text = "".join(example)
@@ -174,6 +184,24 @@ class TemplatedTask(TokenizingTask):
             start, end = (encode_marked_chat(wrapper, own.text[:edge]) for edge in span)
             trained[shared_length(ids, start) : min(len(end), shared_length(ids, end) + 1)] = True
         return np.array(ids, np.int32), trained
+
+
+def _trap_in(message: Message, text: str) -> str | None:
+    """What a template writes without complaint, though no model should learn it."""
+    content = message.get("content")
+    if isinstance(content, list) and content and str(content) in text:
+        return "the chat template prints a content of parts as a Python list; join the parts into text with .map"
+    if message["role"] != "assistant":
+        return None
+    calls = message.get("tool_calls") or message.get("function_call")
+    if not calls and not (content.strip() if isinstance(content, str) else content):
+        return "rows have an assistant's message without text, which teaches the model to say nothing; filter them out"
+    for call in calls if isinstance(calls, list) else ():
+        own = call.get("function", call) if isinstance(call, dict) else None
+        arguments = own.get("arguments") if isinstance(own, dict) else None
+        if isinstance(arguments, str) and '"' in arguments and json.dumps(arguments, ensure_ascii=False) in text:
+            return "the chat template encodes a tool call's arguments, which are JSON text, again; parse them with .map"
+    return None
 
 
 def shared_length(first: ArrayLike, second: ArrayLike) -> int:

@@ -73,6 +73,7 @@ class TurnFinder:
 
     def find(self, messages: list[Message], variables: dict[str, Any], text: str) -> Turns:
         """`text` is what the template makes of the two."""
+        self._warn_of_no_ending()
         # Most templates only copy the texts, so conversations that differ in nothing else share an outline.
         fillings: list[str] = []
         shape, texts = _marked(messages, partial(_replaced, fillings))
@@ -82,6 +83,22 @@ class TurnFinder:
         if turns := self._outline(*_marked(messages, _inserted), variables).filled(None, text):
             return turns
         raise LazyDataError(f"the template changes this row's text so that its turns cannot be told apart{_UNPROVED}")
+
+    def check_answers(self, messages: list[Message], variables: dict[str, Any], text: str) -> None:
+        """Where no turns are wanted, the template must still write what the model should learn."""
+        self._warn_of_no_ending()
+        answers = (own for own in messages if own["role"] == "assistant")
+        if not all(len(own) == 2 and str(own.get("content")).strip() in text for own in answers):
+            marked, texts = _marked(messages, _inserted)
+            _unwritten(marked, texts, _Marked(self._template.render(marked, variables)))
+
+    def _warn_of_no_ending(self) -> None:
+        if self._has_no_ending:
+            warnings.warn(
+                "the chat template puts no token after a conversation's last answer, so only earlier turns teach the "
+                "model to stop; pass a template= that adds one",
+                stacklevel=1,
+            )
 
     def _outline_of_shape(self, shape: str, texts: tuple[_Text, ...]) -> _Outline | None:
         messages, variables = json.loads(shape)
@@ -95,13 +112,7 @@ class TurnFinder:
         whole = _Marked(render(messages))
         if any(marker >= len(texts) for marker in whole.ends):
             raise LazyDataError(f"the row holds text that is used to find its turns, such as QZXJ0JXZQ{_UNPROVED}")
-        missing = [own for marker, own in enumerate(texts) if marker not in whole.ends]
-        for own in missing:
-            if messages[own.message]["role"] == "assistant" and not own.may_vanish:
-                raise LazyDataError(
-                    f"the template leaves out the {own.kind} of message {own.message + 1}, which the model should "
-                    "learn; use a template that writes it, or change the row's shape with .map"
-                )
+        missing = _unwritten(messages, texts, whole)
         places, done = {}, 0
         for turn in (index for index, message in enumerate(messages) if message["role"] == "assistant"):
             start, end = self._span(render, messages, texts, whole, turn)
@@ -143,7 +154,7 @@ class TurnFinder:
             header = whole.text[closed:start].strip()
             if start <= closed or not (header and self._is_header(header, whole.text, start)):
                 raise LazyDataError(f"the template's prompt for message {turn + 1} is not in its text{_UNPROVED}")
-        return start
+        return _matched(self._unprompted_header, whole.text, start)
 
     def _is_header(self, header: str, text: str, end: int) -> bool:
         """A tag that opens any turn, with no name after it, is not yet the assistant's."""
@@ -165,6 +176,26 @@ class TurnFinder:
         return _Marked(self._template.render(_PROBE[:2], {})).after_last_of(self._probe)[0]
 
     @cached_property
+    def _has_no_ending(self) -> bool:
+        try:
+            return not self._ending.strip()
+        except LazyDataError:  # It may need more than the probe has, such as a row's variables.
+            return False
+
+    @cached_property
+    def _unprompted_header(self) -> str:
+        """What comes before every answer, in a template that cannot prompt for one."""
+        try:
+            if self._header.strip() or 1 not in self._probe.ends:
+                return ""
+            question, at = _Marked(self._template.render(_PROBE[:1], {}, prompts=True)).after_last_of(self._probe)
+        except LazyDataError:
+            return ""
+        return self._probe.text[_matched(question, self._probe.text, at) : self._probe.text.index(_marker(1))].rstrip(
+            " "
+        )
+
+    @cached_property
     def _unasked_prompt(self) -> str:
         """Some templates end every conversation with the header of one more answer."""
         rest = self._ending[tag.end() :] if (tag := _CLOSING.search(self._ending)) else ""
@@ -174,15 +205,22 @@ class TurnFinder:
     @cached_property
     def _closing(self) -> str | None:
         """What first follows an answer when the conversation goes on. None if the template has no end for a turn."""
-        if not self._ending.strip():
-            warnings.warn(
-                "the chat template puts no token after a conversation's last answer, so only earlier turns teach the "
-                "model to stop; pass a template= that adds one",
-                stacklevel=2,
-            )
+        if self._has_no_ending:
             return None
         following = _ATOM.match(self._probe.text[self._probe.ends.get(1, 0) :].lstrip())
         return following[0] if following else ""
+
+
+def _unwritten(messages: list[Message], texts: list[_Text], whole: "_Marked") -> list[_Text]:
+    """The texts that the template leaves out, which must not be answers."""
+    missing = [own for marker, own in enumerate(texts) if marker not in whole.ends]
+    for own in missing:
+        if messages[own.message]["role"] == "assistant" and not own.may_vanish:
+            raise LazyDataError(
+                f"the template leaves out the {own.kind} of message {own.message + 1}, which the model should "
+                "learn; use a template that writes it, or change the row's shape with .map"
+            )
+    return missing
 
 
 class _Marked:
@@ -264,6 +302,8 @@ def _marked(messages: list[Message], mark: Callable[[str, int], str]) -> tuple[l
             own |= dict.fromkeys(names, marked(reasoning, index, "reasoning"))
         if isinstance(calls := own.get("tool_calls"), list):
             own["tool_calls"] = list(inner(calls, index, "name", "tool call"))
+        if "function_call" in own:
+            own["function_call"] = next(inner([own["function_call"]], index, "name", "function_call"))
     return copies, texts
 
 

@@ -36,7 +36,8 @@ class Model(lightning.LightningModule):
 
 def fit(folder, out, limits, options, resume=None):
     """Unless it resumes, it saves after each step and each epoch."""
-    rows, model, ranks = ld.source(folder), Model(), int(os.environ.get("WORLD_SIZE", 1))
+    rows = folder if isinstance(folder, ld.Stream) else ld.source(folder)
+    model, ranks = Model(), int(os.environ.get("WORLD_SIZE", 1))
     savers = [
         ModelCheckpoint(out, "{step}", save_top_k=-1, every_n_train_steps=1),
         ModelCheckpoint(out, "{step}-end", save_top_k=-1, every_n_epochs=1),

@@ -20,7 +20,8 @@ from lazydata.sources.formats.lines import Lines
 from lazydata.sources.transport.handle import Handle
 
 _HEAD_BYTES = 64 * KB
-_ARRAY = re.compile(rb'\s*\[\s*(?:[{\]]|"(?!.*\]\s*\n\[))')
+# Neither a line of JSON Lines that is a list, nor hidden by a stray first item.
+_ARRAY = re.compile(rb'\s*\[(?!.*\]\s*\n\s*\{)\s*(?:(?:[\w.+-]+\s*,\s*)*\{|\]|"(?!.*\]\s*\n\[))')
 _ONLY_TEXTS = re.compile(rb'\s*"(?:[^"\\\n]++|\\.)*+"\s*(?:\n\s*"|\Z)')
 _TEXT_LINE = re.compile(rb'^[ \t\r]*(".*)', re.MULTILINE)
 _QUESTIONS = re.compile(rb'"(?:qas|paragraphs)"\s*:\s*\[')

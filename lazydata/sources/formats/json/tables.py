@@ -2,21 +2,28 @@
 
 import json
 import re
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from lazydata.sources.base.files import Range
+from lazydata.sources.base.session import MB
 from lazydata.sources.formats.json.squad import SECOND_ROW, read_whole
 from lazydata.sources.formats.lines import Lines
 from lazydata.sources.transport.handle import Handle
 
-_HEAD = re.compile(rb'\s*\{\s*(?:"[^"]*"\s*:\s*\{\s*"-?\d+"\s*:|"-?\d+"\s*:\s*\{|"columns"\s*:\s*\[|"schema"\s*:\s*\{)')
-_NUMBER = re.compile(r"-?\d+")
+_HEAD = re.compile(
+    rb'\s*\{\s*(?:"[^"]*"\s*:\s*\{\s*"-?[\d.]+"\s*:|"-?[\d.]+"\s*:\s*[{"]|"columns"\s*:\s*\[|"schema"\s*:\s*\{)'
+)
+_NESTED = re.compile(rb'\s*\{\s*"[^"]*"\s*:\s*[{\[]')
+_NUMBER = re.compile(r"-?\d+(\.\d+)?")
+_MOST_DOUBTFUL_BYTES = 16 * MB
 
 
 def table_lines(handle: Handle, head: bytes) -> Lines | None:
     """The rows of such a file, which is parsed whole. None for any other."""
-    if not _HEAD.match(head) or SECOND_ROW.search(head) or ".jsonl" in handle.file.name.lower():
+    may_be_table = _HEAD.match(head) or (_NESTED.match(head) and handle.file.size < _MOST_DOUBTFUL_BYTES)
+    if not may_be_table or SECOND_ROW.search(head) or ".jsonl" in handle.file.name.lower():
         return None
     try:
         rows = _rows(json.loads(read_whole(handle, "JSON in one of pandas' layouts").decode("utf-8-sig")))
@@ -30,12 +37,26 @@ def _rows(table: dict[str, Any]) -> list[Any] | None:
         return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
     if table.keys() == {"schema", "data"} and isinstance(table["data"], list):
         return table["data"]
-    if not all(isinstance(inner, dict) for inner in table.values()):
+    is_numbered, first = all(map(_NUMBER.fullmatch, table)), next(iter(table.values()))
+    if is_numbered and len(table) > 1 and all(isinstance(inner, str) for inner in table.values()):
+        return [{"text": text} for text in table.values()]
+    if not isinstance(first, dict | list) or any(type(inner) is not type(first) for inner in table.values()):
         return None
-    index = next(iter(table.values())).keys()
-    if all(map(_NUMBER.fullmatch, index)) and all(column.keys() == index for column in table.values()):
-        return [{name: column[row] for name, column in table.items()} for row in index]
-    return list(table.values()) if all(map(_NUMBER.fullmatch, table)) else None
+    is_square = all(
+        inner.keys() == first.keys() if isinstance(first, dict) else len(inner) == len(first)
+        for inner in table.values()
+    )
+    if isinstance(first, dict) and is_square and first and all(map(_NUMBER.fullmatch, first)):
+        return [{name: column[row] for name, column in table.items()} for row in first]
+    if isinstance(first, dict) and is_numbered:
+        return list(table.values())
+    if is_square and len(first) > 1:
+        warnings.warn(  # Without the file's name, so that it is shown once for thousands of them.
+            "a JSON file is read as one row, though it looks like a table by columns or by a named index. If it is "
+            "one, save it with pandas' orient='records', or for a single list pass its key as field=",
+            stacklevel=1,
+        )
+    return None
 
 
 class _HeldLines(Lines):
