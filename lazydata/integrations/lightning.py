@@ -158,7 +158,8 @@ class _Batches:
 
     @property
     def _fetches_ahead(self) -> bool:
-        return hasattr(self._trainer.fit_loop._data_fetcher, "batches") and not hasattr(self, "__len__")
+        fetcher = self._trainer.fit_loop._data_fetcher
+        return hasattr(fetcher, "batches") and fetcher.length is None
 
     def trained_state(self) -> State:
         if self._has_begun and not self._loader._job.endless and self._epoch_is_over:

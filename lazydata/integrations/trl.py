@@ -1,5 +1,6 @@
 """TRL's SFT and DPO trainers on streams, which they split, resume and evaluate as lazydata's Trainer does."""
 
+import copy
 import inspect
 import warnings
 from importlib.util import find_spec
@@ -53,7 +54,8 @@ class _OnStreams(TrainerMixin):
         given = inspect.signature(super().__init__).bind(*arguments, **options).arguments
         self._has_own_collator = given.get("data_collator") is not None
         train, held_out = given.get("train_dataset"), given.get("eval_dataset")
-        for own in train, *(held_out.values() if isinstance(held_out, dict) else [held_out]):
+        used = [train, *(held_out.values() if isinstance(held_out, dict) else [held_out])]
+        for own in used:
             if isinstance(own, Stream | Loader):
                 self._check(own, _changed(given.get("args")) | given)
         self._stand_in = None
@@ -62,6 +64,12 @@ class _OnStreams(TrainerMixin):
             is_chat = any(isinstance(task, Chat) for task in tasks_of(plan_of(train)))
             row = {"messages": [{"role": "user", "content": "a"}]} if is_chat else {"labels": [0]}
             given["train_dataset"] = self._stand_in = datasets.Dataset.from_list([row])
+        # The task has its own masks, but for this setting TRL would ask for a template with tags.
+        settings = given.get("args")
+        wants_tags = getattr(settings, "assistant_only_loss", False)
+        if settings and wants_tags and all(isinstance(own, Stream | Loader | None) for own in used):
+            given["args"] = copy.copy(settings)
+            given["args"].assistant_only_loss = False
         super().__init__(**given)
         if self._stand_in is not None:
             self.train_dataset = train

@@ -139,18 +139,23 @@ def test_control_tokens_can_stay_text_and_inspect_reports_them(built, tokenizer)
     assert "assistant\\n⟦ke<|done|>⟧" in repr(report).replace("⏎", "\\n").replace("↵", "\\n")
 
 
-def test_a_run_keeps_the_date_on_which_it_began(built):
-    tokenizer, rows = chat_tokenizer("{{ strftime_now('%Y-%m-%d') }}" + CHAT_TEMPLATE), conversations(8)
-    assert tokenizer.decode(built(rows, tokenizer).head(1)[0]["input_ids"]).startswith(date.today().isoformat())
-    began = built(rows, tokenizer, date="2020-02-03").batches(2)
+def test_a_run_keeps_the_date_on_which_it_began(tmp_path, tokenizer):
+    dated, rows = chat_tokenizer("{{ strftime_now('%Y-%m-%d') }}" + CHAT_TEMPLATE), conversations(8)
+    source = ld.source(write_jsonl(tmp_path / "rows.jsonl", rows))
+
+    def loader(own, **options):
+        return source.build(ld.Chat(own, **options)).batches(2)
+
+    assert tokenizer.decode(take(loader(dated), 1)[0]["input_ids"][0]).startswith(date.today().isoformat())
+    began = loader(dated, date="2020-02-03")
     assert tokenizer.decode(take(began, 1)[0]["input_ids"][0]).startswith("2020-02-03")
-    today = built(rows, tokenizer).batches(2)
+    today = loader(dated)
     today.load_state_dict(state := stored(began.state_dict()))
     assert take(pickle.loads(pickle.dumps(today)), 2) == take(began, 2)
     with pytest.raises(ld.LazyDataError, match="date was"):
-        built(rows, tokenizer, date="2021-01-01").batches(2).load_state_dict(state)
+        loader(dated, date="2021-01-01").load_state_dict(state)
     with pytest.raises(ld.LazyDataError, match="chat template was"):
-        built(rows).batches(2).load_state_dict(state)
+        loader(tokenizer).load_state_dict(state)
 
 
 @pytest.mark.parametrize(

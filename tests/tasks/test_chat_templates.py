@@ -17,6 +17,8 @@ ORIGINALS = sorted(path for path in FOLDER.glob("*.jinja") if not path.stem.ends
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 # What a turn has besides its text, on which TRL's own versions disagree with each other.
 SCAFFOLD = r"\s+|</?think>|<\|channel>thought"
+# A few tag the header of a turn too, though their own prompt supplies it.
+TAGGED_HEADER = r"^(<assistant>|<\|start\|>assistant)"
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer", "description": "A"}}, "required": ["a"]}
 CALL = {"type": "function", "id": "abcdefghi", "function": {"name": "double", "arguments": {"a": 731}}}
 
@@ -90,6 +92,7 @@ def test_no_mask_is_wrong(tmp_path, tokenizer, recwarn, name, least):
         twin = path if "endgeneration" in path.read_text() else path.with_stem(f"{path.stem}_training")
         if name in ("plain", "system") and twin.exists() and apply(twin)["input_ids"] == ids:
             theirs = runs(tokenizer, ids, apply(twin, return_assistant_tokens_mask=True)["assistant_masks"])
+            theirs = [re.sub(TAGGED_HEADER, "", run) for run in theirs]
             assert re.sub(SCAFFOLD, "", "".join(ours)) == re.sub(SCAFFOLD, "", "".join(theirs)), path.name
             compared += 1
     assert right >= least and (compared >= 60 or name not in ("plain", "system"))

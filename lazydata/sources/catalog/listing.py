@@ -66,9 +66,9 @@ class Locations:
             listings.append(self._as_they_are(probe(urls, self.policy.patience)))
         if any(own.settings != listings[0].settings for own in listings):
             raise LazyDataError(f"the cards of {self.name} differ in how to read their files; make each a source")
-        files = {file for own in listings for file in own.files}
+        each = {file for own in listings for file in own.files}
         # A backslash sorts after the digits and a slash before them, and the order must be the same on every system.
-        return Listing(sorted(files, key=lambda file: file.location.replace(os.sep, "/")), listings[0].settings)
+        return Listing(sorted(each, key=lambda file: file.location.replace(os.sep, "/")), listings[0].settings)
 
     def as_first_released(self) -> "Locations":
         return replace(self, is_first_release=True)

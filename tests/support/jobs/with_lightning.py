@@ -8,6 +8,7 @@ from pathlib import Path
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torchmetrics import MeanMetric
 
 import lazydata as ld
 from lazydata.integrations.lightning import DataModule
@@ -17,7 +18,7 @@ class Model(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(1))
-        self.steps, self.evaluated = [], []
+        self.steps, self.evaluated, self.mean = [], [], MeanMetric()
 
     def training_step(self, batch, index):
         loss = ((self.weight * batch["id"] - 1) ** 2).mean()
@@ -26,7 +27,8 @@ class Model(lightning.LightningModule):
 
     def validation_step(self, batch, index):
         self.evaluated += batch["id"].tolist()
-        self.log("mean", batch["id"].float().mean(), batch_size=len(batch["id"]), sync_dist=True)
+        self.mean.update(batch["id"])
+        self.log("mean", self.mean)
 
     def configure_optimizers(self):
         if self.trainer.max_steps > 0 or self.trainer.num_training_batches < 100:
