@@ -20,7 +20,6 @@ from lazydata.order.stage import Stage
 from lazydata.order.state import as_stored, fingerprint_of
 from lazydata.order.versions import NEWEST_ORDER, ORDERS, is_known
 from lazydata.rng import derive
-from lazydata.rows import BlockSizes
 from lazydata.sources.base.session import Session
 from lazydata.sources.base.utf8 import is_utf8
 
@@ -116,7 +115,7 @@ class Job:
         sources, order, count = sources_of(self.plan), ORDERS[position.order], len(position.places)
         open_blocks = (active_lanes or len(position.consumer.lanes(count))) * len(sources)
         interleaved = order.mixes_blocks and self.is_shuffled
-        sizes = order.shuffled_block_sizes if self.is_shuffled else BlockSizes()
+        sizes = order.shuffled_block_sizes if self.is_shuffled else order.block_sizes
         key = derive(self.seed, self.peer, position.epoch)
         return Runtime(
             sources=sources,

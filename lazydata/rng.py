@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from lazydata.jit import kernel
 
 Keys = NDArray[np.uint64]
+_encode = json.JSONEncoder(sort_keys=True).encode
 
 
 def derive(*parts: object) -> int:
     """A 64-bit key from JSON values, the same in every process."""
-    text = json.dumps(parts, sort_keys=True)
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+    return int.from_bytes(hashlib.blake2b(_encode(parts).encode(), digest_size=8).digest(), "little")
 
 
 @kernel

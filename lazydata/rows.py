@@ -24,6 +24,9 @@ class BlockSizes(NamedTuple):
     squad_rows: int = 512
     dataset_rows: int = 1000
     """Of a `datasets.Dataset`."""
+    small_file_bytes: int = 0
+    """Among `many_files` or more, a file under this size is one block, and is dealt without being opened."""
+    many_files: int = 256
 
 
 class Extents(NamedTuple):
@@ -38,6 +41,13 @@ class Extents(NamedTuple):
     @classmethod
     def none(cls) -> "Extents":
         return cls(*np.zeros((3, 0), np.int64))
+
+
+class Together(NamedTuple):
+    """The rows of several files end to end, and how many each has."""
+
+    rows: pa.RecordBatch
+    counts: Sequence[int]
 
 
 class Reader(Protocol):
@@ -69,6 +79,12 @@ class Reader(Protocol):
 
         In place of a step, `pattern` may choose them: row `i` is wanted if `pattern[i % len(pattern)]`.
         """
+
+    def is_small(self, file: int) -> bool:
+        """See `BlockSizes.small_file_bytes`."""
+
+    def read_small(self, files: Sequence[int]) -> Together | None:
+        """All that `read` would give for some files, much sooner. None unless they are small, sound and alike."""
 
     def prefetch(self, file: int) -> None:
         """A hint, which never blocks or raises, that a file's block list is needed soon."""

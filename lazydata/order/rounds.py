@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
@@ -12,10 +13,10 @@ from numpy.typing import NDArray
 
 from lazydata.order.advice import check_fetching, warn_of_poor_mixing
 from lazydata.order.chunk import KEY, ROW, Chunk, Cursor, stacked
-from lazydata.order.deal.parts import Deal, Part, Round
+from lazydata.order.deal.parts import WHOLE, Deal, Part, Round
 from lazydata.order.lane import Lane
 from lazydata.rng import derive, draws
-from lazydata.rows import UNKNOWN_BYTES, Reader
+from lazydata.rows import UNKNOWN_BYTES, Reader, Together
 from lazydata.values.sizes import ITEM_BYTES
 
 FILES_AHEAD = 12
@@ -48,7 +49,7 @@ def read_epoch(
                 size = _WHOLE_ROUND_FETCH_BYTES if are_read_whole else _ROUND_FETCH_BYTES
                 reader.prefetch_blocks([(part.file, part.block) for part in parts], size)
             reach(turn - 1)
-            for chunk in (_merged if len(parts) > 1 else _alone)(lane, reader, parts, place, taken):
+            for chunk in _read_round(lane, reader, parts, place, taken):
                 reach(turn - 1)
                 if is_poor and parts[0].plain == UNKNOWN_BYTES:  # Its rows may yet fit in one window.
                     windows += max(len(chunk) / lane.window, chunk.data.nbytes / lane.order.window_bytes)
@@ -83,10 +84,48 @@ def open_early(reader: Reader, files: Sequence[int]) -> None:
         reader.prefetch(file)
 
 
-def _alone(lane: Lane, reader: Reader, parts: Round, place: _Place, taken: int) -> Iterator[Chunk]:
-    """The rows of a round of one part."""
-    (part,), epoch = parts, place[0]
-    pattern = part.pattern()
+def _read_round(lane: Lane, reader: Reader, parts: Round, place: _Place, taken: int) -> Iterator[Chunk]:
+    if len(parts) == 1:
+        return _alone(lane, reader, parts[0], place, taken)
+    with lane.timed("read"):
+        if all(part.fraction == WHOLE for part in parts) and (
+            found := reader.read_small([part.file for part in parts])
+        ):
+            return _of_small_files(lane, found, parts, place, taken)
+    return (_merged if lane.window else _in_turn)(lane, reader, parts, place, taken)
+
+
+def _of_small_files(lane: Lane, found: Together, parts: Round, place: _Place, taken: int) -> Iterator[Chunk]:
+    """What `_merged` or `_in_turn` would give, with no work for each file."""
+    data, counts, epoch = found.rows, found.counts, place[0]
+    if taken >= len(data):
+        return iter(())
+    number = lane.runtime.numbers[lane.path]
+    each = [(derive(lane.key, epoch, part.file, 0), epoch, number, part.file, 0, 0) for part in parts]
+    origins, firsts = np.repeat(np.array(each, np.uint64), counts, 0), np.repeat(np.cumsum(counts) - counts, counts)
+    origins[:, ROW] = np.arange(len(data)) - firsts
+    origins[:, KEY] = draws(origins[:, KEY], origins[:, ROW])
+    rows = Chunk(data, origins, partial(cursor_in, place, 0), epoch)
+    if lane.window:
+        amounts = lane.sizes(data)
+        ends = np.cumsum(amounts)
+        totals = np.repeat([part.plain for part in parts], counts)
+        order = np.argsort(_times(rows, amounts, ends - (ends - amounts)[firsts]) / totals, kind="stable")
+        rows = Chunk(*stacked([rows], order), rows.at, epoch)
+    return rows.slice(taken, len(rows)).in_slices(CHUNK_BYTES)
+
+
+def _in_turn(lane: Lane, reader: Reader, parts: Round, place: _Place, taken: int) -> Iterator[Chunk]:
+    passed = 0
+    for chunk in chain.from_iterable(_alone(lane, reader, part, place, 0) for part in parts):
+        chunk, start = replace(chunk, at=partial(cursor_in, place, passed)), max(taken - passed, 0)
+        passed += len(chunk)
+        if start < len(chunk):
+            yield chunk.slice(start, len(chunk))
+
+
+def _alone(lane: Lane, reader: Reader, part: Part, place: _Place, taken: int) -> Iterator[Chunk]:
+    epoch, pattern = place[0], part.pattern()
     chosen = None if pattern is None else np.flatnonzero(pattern)
 
     def rows(first: int, count: int) -> NDArray[np.int64]:
@@ -112,6 +151,11 @@ def _alone(lane: Lane, reader: Reader, parts: Round, place: _Place, taken: int) 
         origins[:, KEY] = draws(key, origins[:, ROW])
         yield Chunk(data, origins, partial(cursor_in, place, taken), epoch)
         taken += len(data)
+
+
+def _times(rows: Chunk, amounts: NDArray[np.int64], ends: NDArray[np.int64]) -> NDArray[np.float64]:
+    """A random point in each row's stretch of its part."""
+    return ends - amounts * ((rows.keys >> np.uint64(48)) / 2**16)
 
 
 class _TimedRows(NamedTuple):
@@ -146,7 +190,7 @@ class _TimedPart:
                 return math.inf
             amounts = np.ones(len(chunk), np.int64) if self._is_counted else self._lane.sizes(chunk.data)
             ends = self._amount + np.cumsum(amounts)
-            times = (ends - amounts * ((chunk.keys >> np.uint64(48)) / 2**16)) / self._total
+            times = _times(chunk, amounts, ends) / self._total
             self._amount = ends.item(-1)
             self._waiting.append(_TimedRows(chunk, times, chunk.data.nbytes / len(chunk) + ITEM_BYTES))
         return math.inf if self._has_ended else self._waiting[-1].times.item(-1)
@@ -162,7 +206,7 @@ class _TimedPart:
 
 def _merged(lane: Lane, reader: Reader, parts: Round, place: _Place, taken: int) -> Iterator[Chunk]:
     """The rows of all parts by their times. So how much is read at once has no bearing on their order."""
-    timed = [_TimedPart(lane, _alone(lane, reader, [part], place, 0), part) for part in parts]
+    timed = [_TimedPart(lane, _alone(lane, reader, part, place, 0), part) for part in parts]
     # Lanes that share blocks begin at different ones, so that their threads do not wait for each other.
     first = lane.index * len(parts) // lane.count
     span = _STEP_BYTES / (sum(part.plain * part.width for part in parts) + 1)

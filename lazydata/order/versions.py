@@ -10,14 +10,15 @@ from lazydata.order.deal.parts import Deal, DealOptions
 from lazydata.rows import BlockSizes, Reader
 
 FIRST_WINDOW = 256
+_SIZES = BlockSizes(small_file_bytes=MB // 16)
 
 
 class Order(NamedTuple):
     deal: Callable[[Reader, DealOptions], Deal]
     mixes_blocks: bool
     """Whether a shuffled source is held in memory if it fits, and else read at many blocks at once."""
+    block_sizes: BlockSizes
     shuffled_block_sizes: BlockSizes
-    """Those of a plan without a shuffle are the defaults."""
     window_size: Callable[[int, int], int]
     """The most items in a lane's window number `window`, under `.shuffle(n)`."""
     window_bytes: float
@@ -39,6 +40,7 @@ ORDERS = {
     1: Order(
         deal=CountDeal,
         mixes_blocks=False,
+        block_sizes=BlockSizes(),
         shuffled_block_sizes=BlockSizes(),
         window_size=_growing_window,
         window_bytes=math.inf,
@@ -49,7 +51,8 @@ ORDERS = {
     2: Order(
         deal=SizeDeal,
         mixes_blocks=True,
-        shuffled_block_sizes=BlockSizes(stream_bytes=MB // 2, store_tokens=1 << 16, store_group_rows=16),
+        block_sizes=_SIZES,
+        shuffled_block_sizes=_SIZES._replace(stream_bytes=MB // 2, store_tokens=1 << 16, store_group_rows=16),
         window_size=lambda window, n: n,
         window_bytes=24 * MB,
         keeps_epochs_apart=True,

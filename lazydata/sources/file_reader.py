@@ -12,8 +12,8 @@ from weakref import WeakValueDictionary
 
 import pyarrow as pa
 
-from lazydata.errors import LazyDataError
-from lazydata.rows import Extents, Pattern
+from lazydata.errors import BadData, LazyDataError, RowError
+from lazydata.rows import Extents, Pattern, Together
 from lazydata.sources.base.files import File, is_url, shown
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.base.session import KB, MB, Session
@@ -31,6 +31,7 @@ from lazydata.sources.formats.damage import (
     refuse_stand_in,
     skip,
 )
+from lazydata.sources.formats.small_file import SmallFile, contents_of, extents_of, plain_bytes
 from lazydata.sources.transport.download import Downloader
 from lazydata.sources.transport.handle import Handle
 from lazydata.sources.transport.read_ahead import ComingBlocks, ReadAhead, Wanted
@@ -57,6 +58,8 @@ class FileReader:
         self.is_remote = any(is_url(file.location) for file in self._files)
         self.file_sizes = [file.size for file in self._files]
         self._tiny = sum(self.file_sizes) <= _TINY_SOURCE_BYTES
+        sizes = self._session.block_sizes
+        self._small_bytes = sizes.small_file_bytes if len(self._files) >= sizes.many_files else 0
         # A block lives for as long as a lane reads it or the cache holds one of its batches.
         self._shared: WeakValueDictionary[tuple[int, int], SharedBlock] = WeakValueDictionary()
         self._lock = threading.Lock()
@@ -70,21 +73,33 @@ class FileReader:
     def file_count(self) -> int:
         return len(self._files)
 
+    def is_small(self, file: int) -> bool:
+        return self.file_sizes[file] < self._small_bytes and plain_bytes(self._files[file]) < self._small_bytes
+
     def blocks(self, file: int) -> Sequence[int | None]:
+        if self.is_small(file):
+            return SmallFile.blocks
+        return [] if self._is_skipped(file) else self._opened(file).blocks
+
+    def _is_skipped(self, file: int) -> bool:
         if not (damage := self._damage_at_opening(file)):
-            return self._opened(file).blocks
+            return False
         # Counting only the files that this process has met would make the budget depend on its lanes.
         group = range(file - file % _BUDGET_FILES, file + 1)
         allowed = self._policy.max_errors
         if len(group) > allowed and sum(self._damage_at_opening(other) is not None for other in group) > allowed:
             raise over_budget(self._handle(file), damage, f"files among {len(group)}")
         skip(self._handle(file), damage, "files")
-        return []
+        return True
 
     def extents(self, file: int) -> Extents:
+        if self.is_small(file):
+            return extents_of(self._files[file])
         return self._opened(file).extents() if self.blocks(file) else Extents.none()
 
     def read(self, file: int, block: int, rows: slice, pattern: Pattern = None) -> Iterator[pa.RecordBatch]:
+        if self._is_skipped(file):
+            return iter(())
         opened = self._opened(file)
         with self.naming(file):
             decoder_bytes = opened.decoder_bytes(block)
@@ -100,6 +115,14 @@ class FileReader:
                     keep=self._tiny,
                 )
         return shared.read(rows, pattern)
+
+    def read_small(self, files: Sequence[int]) -> Together | None:
+        try:
+            contents = contents_of([self._files[file] for file in files]) if all(map(self.is_small, files)) else None
+            found = contents and self._opened(files[0]).decode_alike(contents)
+            return found._replace(rows=self.columns.deliver(found.rows)) if found else None
+        except (BadData, RowError, OSError, pa.ArrowException):  # `read` will name the file and the place, or skip it.
+            return None
 
     def prefetch(self, file: int) -> None:
         # The system reads ahead in local files by itself.
@@ -146,7 +169,7 @@ class FileReader:
         return is_url(self._files[file].location)
 
     def _wanted_of(self, file: int, block: int, turn: int) -> list[Wanted]:
-        if (file, block) in self._shared or not self._is_url(file):
+        if (file, block) in self._shared or not self._is_url(file) or self._damage_at_opening(file):
             return []
         downloader = Downloader(self._files[file], self._session, self._policy)
         return [Wanted(turn, downloader, each) for each in downloader.divide(self._opened(file).byte_ranges(block))]
@@ -165,7 +188,8 @@ class FileReader:
         handle = self._handle(file)
         try:
             with self.naming(file), budget(set()):
-                return self._open_file(handle, self.columns)
+                opened = self._open_file(handle, self.columns)
+                return SmallFile(handle, opened) if self.is_small(file) else opened
         except Damage:
             with self.naming(file):
                 refuse_stand_in(handle)

@@ -80,6 +80,12 @@ class _ObjectReader:
     def follow(self, coming: Iterator[Sequence[tuple[int, int]]]) -> Callable[[int], None]:
         return lambda turn: None
 
+    def is_small(self, file: int) -> bool:
+        return False
+
+    def read_small(self, files: Sequence[int]) -> None:
+        return None
+
     def prefetch(self, file: int) -> None:
         """The hint is of no use here."""
 

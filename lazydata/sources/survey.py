@@ -45,7 +45,7 @@ def survey(
         return _survey_object(source, columns, budget)
     files = source.files
     total = sum(file.size for file in files)
-    with closing(Session(block_sizes=block_sizes)) as session:
+    with closing(Session(block_sizes=block_sizes._replace(small_file_bytes=0))) as session:
         reader = source.open(session, columns)
         picks = range(0, len(files), -(-len(files) // _FILES_OPENED))
         for file in picks:

@@ -112,6 +112,9 @@ def test_huge_shards_mix_poorly_although_they_are_many(files, megabytes, lanes, 
         def blocks(self, file):
             return [None]
 
+        def is_small(self, file):
+            return False
+
         def extents(self, file):
             return Extents(*np.array([[megabytes], [4 * megabytes], [2]]) << 20)
 

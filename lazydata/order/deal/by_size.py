@@ -8,7 +8,7 @@ the rows of the same blocks. A group reads its blocks in rounds that fit its mem
 import math
 from collections.abc import Sequence
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from lazydata.rows import Extents, Reader
 
 MB = 1 << 20
 POOL_FILES, _MOST_POOL_FILES = 32, 1024
+_SMALL_FILES = 128  # Without a shuffle, this many make a pool and a round, so that they can be read together.
 _POOL_BYTES = 32768 * MB  # Larger files have larger footers, so down to half as many make a pool.
 OPEN_BYTES = 320 * MB  # For the open blocks of all lanes and sources together.
 ROUND_BLOCKS, _MOST_ROUND_BLOCKS = 48, 256
@@ -57,8 +58,12 @@ class SizeDeal:
     def pools(self) -> list[Sequence[int]]:
         files = np.flatnonzero(self._teams.owners == self._team)
         if (key := self._key("pools", self._team)) is None:
-            count = len(files) if self._team_lanes[self._team] == 1 else len(files) // POOL_FILES
-            return [pool.tolist() for pool in np.array_split(files, max(count, 1))]
+            if self._team_lanes[self._team] > 1:
+                return [pool.tolist() for pool in np.array_split(files, max(len(files) // POOL_FILES, 1))]
+            runs = [
+                (_SMALL_FILES if small else 1, [*run]) for small, run in groupby(files.tolist(), self._reader.is_small)
+            ]
+            return [run[start : start + size] for size, run in runs for start in range(0, len(run), size)]
         divided = partial(self._form_pools, files, key)
         pools = self._options.cache.load((self._identity, self._team), divided, lambda _: 4096 + 40 * len(files))
         return [pools[index] for index in permutation(derive(key, self._options.epoch), len(pools))]
@@ -73,7 +78,7 @@ class SizeDeal:
             parts.append(Part(pool.files.item(index), pool.blocks.item(index), 0, None, 1, (start, stop), *sizes))
             stored += pool.extents.stored.item(index)
         if not parts or (key := self._key("rounds", files[0], group, options.epoch)) is None:
-            return [[part] for part in parts]
+            return [parts] if parts and all(map(self._reader.is_small, files)) else [[part] for part in parts]
         by_memory = math.ceil(sum(part.held for part in parts) / (pool.lane_bytes * lanes))
         by_number = max(round(_effective(parts) / ROUND_BLOCKS), math.ceil(len(parts) / _MOST_ROUND_BLOCKS))
         count = min(max(by_memory, by_number, round(stored / ROUND_STORED_BYTES)), len(parts))

@@ -80,7 +80,7 @@ def _ranks(period: int) -> NDArray[np.intp]:
 
 
 Round = list[Part]
-"""Parts that a lane reads side by side."""
+"""Parts that a lane reads side by side, or without a shuffle one after the other."""
 
 
 class Deal(Protocol):

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.rows import Extents
+from lazydata.rows import Extents, Together
 from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import KB, MB
 from lazydata.sources.transport.handle import Handle
@@ -17,7 +17,7 @@ from lazydata.values.sizes import ITEM_BYTES
 # How far into a file a column is looked for, whatever the size of its blocks.
 HEAD_BYTES = 4 * MB
 # These two are part of order 2.
-_COMPRESSION_RATIO, _DECODER_BYTES = 4, 5 * MB // 2
+COMPRESSION_RATIO, _DECODER_BYTES = 4, 5 * MB // 2
 
 
 class BlockFile(ABC):
@@ -38,13 +38,17 @@ class BlockFile(ABC):
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         """A block's rows in batches of about `handle.batch_bytes`, cut the same way each time."""
 
+    def decode_alike(self, contents: list[bytes]) -> Together | None:
+        """What `decode` would give for whole files of this format, if they are sound and laid out like this one."""
+        return None
+
     def extents(self) -> Extents:
         """By default, blocks share the file's bytes by their rows, or else equally."""
         rows = np.array([1 if rows is None else rows for rows in self.blocks], np.int64)
         return self._extents((rows * (self._handle.file.size / max(rows.sum(), 1))).astype(np.int64))
 
     def _extents(self, stored: NDArray[np.int64]) -> Extents:
-        plain = stored * self._expansion * (_COMPRESSION_RATIO if self._handle.file.compression else 1)
+        plain = stored * self._expansion * (COMPRESSION_RATIO if self._handle.file.compression else 1)
         plain = np.maximum(plain, [ITEM_BYTES * (rows or 0) for rows in self.blocks])
         return Extents(stored, plain, np.minimum(plain, _DECODER_BYTES))
 

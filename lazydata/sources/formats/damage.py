@@ -95,6 +95,10 @@ def is_malformed(error: BaseException) -> bool:
     return isinstance(error, pa.ArrowInvalid | UnicodeError | EOFError | lzma.LZMAError | zlib.error | BadZipFile)
 
 
+def may_be_stand_in(head: bytes) -> bool:
+    return bool(_LFS_POINTER.match(head) or _HTML_PAGE.match(head))
+
+
 def refuse_stand_in(handle: Handle) -> None:
     """Raise `Damage` if the file is one of the things that a failed download leaves in place of data."""
     with handle.open() as stored:

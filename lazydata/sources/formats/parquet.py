@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lazydata.buffers import POOL
-from lazydata.rows import Extents
+from lazydata.rows import Extents, Together
 from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import KB, MB
 from lazydata.sources.formats.block_file import BlockFile
@@ -24,13 +24,14 @@ _BUFFER_BYTES = 64 * KB
 # Pages are mostly 1 MB, but older writers end one only every 1,024 values.
 _PAGE_BYTES, _PAGE_ROWS = MB, 1024
 _MAX_BATCH_ROWS, _MAX_BATCH_BYTES = 16384, 16 * MB
+_SMALL_BYTES = 32 * MB
 
 
 class ParquetFile(BlockFile):
     blocks: list[int]
 
     def __init__(self, handle: Handle, columns: Sequence[str] | None, *, where: Conditions | None = None) -> None:
-        self._handle = handle
+        self._handle, self._where = handle, where
         self._footer = footer = Footer(handle, where)
         require(columns, footer.names)
         paths = footer.paths
@@ -78,6 +79,26 @@ class ParquetFile(BlockFile):
                     yield pa.concat_batches(waiting, POOL) if len(waiting) > 1 else batch
                     waiting.clear()
             yield from waiting
+
+    def decode_alike(self, contents: list[bytes]) -> Together | None:
+        tables, size = [], 0
+        for content in [] if self._where else contents:
+            decoder = pq.ParquetReader(POOL)
+            decoder.open(
+                pa.BufferReader(content),
+                pre_buffer=False,
+                page_checksum_verification=True,
+                arrow_extensions_enabled=True,
+            )
+            # Few bytes can hold a great many rows, or one long value many times.
+            if decoder.column_paths != self._footer.paths or decoder.metadata.num_rows * len(content) > _SMALL_BYTES:
+                return None
+            tables.append(decoder.read_all(self._leaves, use_threads=False))
+            if (size := size + tables[-1].get_total_buffer_size()) > _SMALL_BYTES:
+                return None
+        if not size:
+            return None
+        return Together(pa.concat_tables(tables).combine_chunks(POOL).to_batches()[0], list(map(len, tables)))
 
     def extents(self) -> Extents:
         rows, sizes = np.array(self.blocks, np.int64), self._footer.sizes * self._footer.is_wanted

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from lazydata.jit import kernel
+from lazydata.rows import Together
 from lazydata.sources.base.session import KB
 from lazydata.sources.formats.block_file import HEAD_BYTES, ByteBlockFile, locate_among
 from lazydata.sources.formats.columns import require
@@ -42,6 +43,17 @@ class TextFile(ByteBlockFile):
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         return (pa.RecordBatch.from_arrays([texts], ["text"]) for texts, _ in self._texts(block))
 
+    def decode_alike(self, contents: list[bytes]) -> Together | None:
+        if self._separator:
+            return None
+        texts = list(map(_with_line_feeds, contents))
+        edges = [_spans(np.frombuffer(text, np.uint8), _MAX_GAP[self._unit])[0] for text in texts]
+        counts, starts = [len(own) // 2 for own in edges], np.cumsum([0, *map(len, texts[:-1])])
+        if not any(counts):
+            return None
+        rows = _between(np.concatenate(edges) + np.repeat(starts, 2 * np.array(counts)), b"".join(texts))
+        return Together(pa.RecordBatch.from_arrays([rows], ["text"]), counts)
+
     def locate(self, block: int, row: int) -> str:
         return locate_among(row, (numbers for _, numbers in self._texts(block)), partial(self._lines.locate, block))
 
@@ -59,9 +71,7 @@ class TextFile(ByteBlockFile):
         for first, chunk in self._whole_units(block):
             edges, numbers = _spans(np.frombuffer(chunk, np.uint8), _MAX_GAP[self._unit])
             if len(numbers):
-                buffers = [None, pa.py_buffer(edges), pa.py_buffer(chunk)]
-                texts_and_gaps = pa.Array.from_buffers(pa.large_string(), len(edges) - 1, buffers)
-                yield texts_and_gaps.take(np.arange(0, len(edges), 2)), first + numbers
+                yield _between(edges, chunk), first + numbers
 
     def _separated(self, block: int) -> Iterator[tuple[pa.Array, np.ndarray]]:
         line, is_foreign = 0, block > 0
@@ -142,6 +152,11 @@ class TextFile(ByteBlockFile):
     def _chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool) -> Iterator[bytes]:
         for chunk in self._lines.chunks(block, chunk_bytes, read_ahead=read_ahead):
             yield _with_line_feeds(chunk)
+
+
+def _between(edges: np.ndarray, text: bytes) -> pa.Array:
+    buffers = [None, pa.py_buffer(edges), pa.py_buffer(text)]
+    return pa.Array.from_buffers(pa.large_string(), len(edges) - 1, buffers).take(np.arange(0, len(edges), 2))
 
 
 def _with_line_feeds(text: bytes) -> bytes:

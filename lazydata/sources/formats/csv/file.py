@@ -1,5 +1,6 @@
 """CSV and TSV. Every column is text."""
 
+import codecs
 import logging
 from collections.abc import Iterator, Sequence
 
@@ -9,12 +10,13 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from lazydata.errors import LazyDataError
+from lazydata.rows import Together
 from lazydata.sources.base.files import shown
 from lazydata.sources.base.session import KB
 from lazydata.sources.formats.block_file import ByteBlockFile, locate_among
 from lazydata.sources.formats.columns import MissingColumn, require
 from lazydata.sources.formats.csv.header import find_header
-from lazydata.sources.formats.csv.scan import BLANK, OPEN_QUOTE, OVERSIZED, STRAY_QUOTE, RowBlocks, Rows
+from lazydata.sources.formats.csv.scan import BLANK, OPEN_QUOTE, OVERSIZED, STRAY_QUOTE, RowBlocks, Rows, split_rows
 from lazydata.sources.formats.damage import damaged
 from lazydata.sources.formats.limits import TOO_LARGE
 from lazydata.sources.formats.lines import NOT_UTF8, ill_formed, line_count
@@ -59,12 +61,30 @@ class DelimitedFile(ByteBlockFile):
                     f"{shown(handle.file.location)} has two columns named {name!r}; rename one, or name all the "
                     "columns with header= and pass skip_lines=1"
                 )
-        self._rows = RowBlocks(handle, self._dialect, first)
+        self._rows, self._first = RowBlocks(handle, self._dialect, first), first
         super().__init__(handle, self._rows)
         self._may_warn = quoted and len(self._names) > 1
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         return (batch for batch, _ in self._batches(block))
+
+    def decode_alike(self, contents: list[bytes]) -> Together | None:
+        with self._handle.open() as stored:
+            header = stored.read(self._first).removeprefix(codecs.BOM_UTF8)
+        if not (
+            header.endswith((b"\n", b"\r")) and all(self._names) and all(own.startswith(header) for own in contents)
+        ):
+            return None
+        bodies = [content[len(header) :] + b"\n" for content in contents]
+        rows = split_rows(b"".join(bodies), self._dialect, final=True)
+        sound, ends = rows.widths == len(self._names), np.cumsum(list(map(len, bodies)))
+        # An open quote would run on into the next file.
+        if not (sound.any() and (sound | (rows.widths == BLANK)).all() and np.isin(ends, rows.offsets).all()):
+            return None
+        if self._may_warn and self._joined_lines(rows).any():
+            return None
+        counts = np.diff(rows.offsets[:-1][sound].searchsorted(ends), prepend=0)
+        return Together(self._parse(rows, sound), counts.tolist())
 
     def locate(self, block: int, row: int) -> str:
         return locate_among(row, (positions for _, positions in self._batches(block)), self._rows.locate_byte)
@@ -87,12 +107,14 @@ class DelimitedFile(ByteBlockFile):
                 batch, starts = batch.take(np.delete(np.arange(len(batch)), bad)), np.delete(starts, bad)
             yield batch, starts
 
-    def _warn_of_joined_lines(self, rows: Rows, starts: np.ndarray) -> None:
-        """Of a row whose lines each have the fields of a whole row. Not of prose, where a space follows a comma."""
+    def _joined_lines(self, rows: Rows) -> np.ndarray:
+        """The rows whose lines each have the fields of a whole row. Not prose, where a space follows a comma."""
         mark = rf"\x{ord(self._dialect.delimiter):02x}"
         line = rf"[^{mark}\n]*(?:{mark}(?:[^{mark}\n ][^{mark}\n]*)?){{{min(len(self._names) - 1, 999)}}}"
-        joined = pc.match_substring_regex(_each_row(rows), rf"^{line}(?:\n{line})+\n?$")
-        for row in np.flatnonzero(joined.to_numpy(zero_copy_only=False))[:1]:
+        return pc.match_substring_regex(_each_row(rows), rf"^{line}(?:\n{line})+\n?$").to_numpy(zero_copy_only=False)
+
+    def _warn_of_joined_lines(self, rows: Rows, starts: np.ndarray) -> None:
+        for row in np.flatnonzero(self._joined_lines(rows))[:1]:
             self._may_warn = False
             logging.getLogger("lazydata").warning(
                 "%s, %s: quotes join several lines that each look like a row; %s",

@@ -8,13 +8,14 @@ import numpy as np
 
 from lazydata.errors import LazyDataError
 from lazydata.jit import kernel
+from lazydata.rows import Together
 from lazydata.sources.base.files import Range, shown
 from lazydata.sources.base.session import KB
 from lazydata.sources.formats.columns import MissingColumn
 from lazydata.sources.formats.damage import damaged
 from lazydata.sources.formats.json.jsonl import JsonLinesFile
 from lazydata.sources.formats.json.squad import SquadFile, is_squad
-from lazydata.sources.formats.json.tables import table_lines
+from lazydata.sources.formats.json.tables import may_be_table, table_lines
 from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES, TOO_LARGE
 from lazydata.sources.formats.lines import Lines
 from lazydata.sources.transport.handle import Handle
@@ -50,13 +51,21 @@ def open_json(
     elif (lines := table_lines(handle, head)) is None and _INDENTED.match(head):
         lines = JsonItems(handle, 0)
     try:
-        return JsonLinesFile(handle, columns, lines, json_columns)
+        return (_ObjectsFile if field is None else JsonLinesFile)(handle, columns, lines, json_columns)
     except MissingColumn as error:
         if field is None and "question" in (columns or ()) and _QUESTIONS.search(head):
             return SquadFile(handle, columns)
         if field is not None or _ARRAY.match(head) or not (key := _KEY_OF_ARRAY.search(head)):
             raise
         raise MissingColumn(f"{error}. If its rows are in a list, pass field={key[1].decode()!r}") from None
+
+
+class _ObjectsFile(JsonLinesFile):
+    def decode_alike(self, contents: list[bytes]) -> Together | None:
+        """Files of JSON Lines, or of one indented object each."""
+        if any(is_squad(content) or may_be_table(content, len(content)) for content in contents):
+            return None
+        return self.decode_lines([own.replace(b"\n", b"\r") if _INDENTED.match(own) else own for own in contents])
 
 
 class TextLines(Lines):

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
+from lazydata.rows import Together
 from lazydata.sources.base.session import KB, MB
 from lazydata.sources.formats.block_file import HEAD_BYTES, ByteBlockFile, locate_among
 from lazydata.sources.formats.columns import has_only_utf8, require
@@ -55,6 +56,18 @@ class JsonLinesFile(ByteBlockFile):
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         return self._parse(block, self._handle.batch_bytes, read_ahead=True)
+
+    def decode_lines(self, contents: list[bytes]) -> Together | None:
+        """`decode_alike` for files that have an object on each line."""
+        chunk, counts = b"\n".join(map(bytes.rstrip, contents)), [len(filled_lines(content)) for content in contents]
+        faults: dict[int, str] = {}
+        if (table := self._parse_quickly(chunk)) is None:
+            table = parse_by_line(chunk, self._schema, self._kinds, self._columns, faults.__setitem__)
+        table = _with_columns(table, self._columns)
+        # A file may lack a column altogether.
+        if faults or not 0 < len(table) == sum(counts) or any(column.null_count for column in table.columns):
+            return None
+        return Together(table.combine_chunks().to_batches()[0], counts)
 
     def locate(self, block: int, row: int) -> str:
         filled = ([first + number for number, _ in filled_lines(chunk)] for first, chunk in self._chunks(block, MB))

@@ -20,10 +20,14 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _MOST_DOUBTFUL_BYTES = 16 * MB
 
 
+def may_be_table(head: bytes, size: int) -> bool:
+    is_like_one = _HEAD.match(head) or (_NESTED.match(head) and size < _MOST_DOUBTFUL_BYTES)
+    return bool(is_like_one) and not SECOND_ROW.search(head)
+
+
 def table_lines(handle: Handle, head: bytes) -> Lines | None:
     """The rows of such a file, which is parsed whole. None for any other."""
-    may_be_table = _HEAD.match(head) or (_NESTED.match(head) and handle.file.size < _MOST_DOUBTFUL_BYTES)
-    if not may_be_table or SECOND_ROW.search(head) or ".jsonl" in handle.file.name.lower():
+    if not may_be_table(head, handle.file.size) or ".jsonl" in handle.file.name.lower():
         return None
     try:
         rows = _rows(json.loads(read_whole(handle, "JSON in one of pandas' layouts").decode("utf-8-sig")))

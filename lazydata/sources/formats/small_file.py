@@ -1,0 +1,66 @@
+"""One of many small files, for which opening it costs more than decoding its rows."""
+
+import codecs
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+
+from lazydata.rows import Extents, Together
+from lazydata.sources.base.files import File, Range, is_url
+from lazydata.sources.formats.block_file import COMPRESSION_RATIO, BlockFile
+from lazydata.sources.formats.damage import may_be_stand_in
+from lazydata.sources.transport.handle import Handle
+
+
+class SmallFile(BlockFile):
+    """All the blocks of a file as one."""
+
+    blocks = (None,)
+
+    def __init__(self, handle: Handle, stored: BlockFile) -> None:
+        self._handle, self._stored, self.nbytes = handle, stored, stored.nbytes
+        self._blocks = range(len(stored.blocks))
+
+    def decode(self, block: int) -> Iterator[pa.RecordBatch]:
+        return chain.from_iterable(map(self._stored.decode, self._blocks))
+
+    def decode_alike(self, contents: list[bytes]) -> Together | None:
+        # A zero byte betrays UTF-16.
+        if self._handle.encoding or any(b"\0" in content[:2] or may_be_stand_in(content) for content in contents):
+            return None
+        return self._stored.decode_alike([content.removeprefix(codecs.BOM_UTF8) for content in contents])
+
+    def byte_ranges(self, block: int) -> Iterable[Range]:
+        return chain.from_iterable(map(self._stored.byte_ranges, self._blocks))
+
+    def locate(self, block: int, row: int) -> str:
+        for block in self._blocks[:-1]:
+            if row < (rows := sum(map(len, self._stored.decode(block)))):
+                return self._stored.locate(block, row)
+            row -= rows
+        return self._stored.locate(self._blocks[-1], row)
+
+
+def plain_bytes(file: File) -> int:
+    return file.size * (COMPRESSION_RATIO if file.compression else 1)
+
+
+def extents_of(file: File) -> Extents:
+    plain = np.array([max(plain_bytes(file), 1)])
+    return Extents(np.array([file.size]), plain, plain)
+
+
+def contents_of(files: Sequence[File]) -> list[bytes] | None:
+    """None unless they are all local, uncompressed and of one format."""
+    ending = os.path.splitext(files[0].name)[1]
+    if not ending or files[0].compression or any(is_url(f.location) or not f.name.endswith(ending) for f in files):
+        return None
+    contents = []
+    for file in files:
+        with open(file.location, "rb", buffering=0) as stored:
+            contents.append(stored.read(file.size))
+        file.check_unchanged()
+    return contents if all(len(content) == file.size for content, file in zip(contents, files, strict=True)) else None
