@@ -31,7 +31,7 @@ from lazydata.sources.formats.damage import (
     refuse_stand_in,
     skip,
 )
-from lazydata.sources.formats.small_file import SmallFile, contents_of, extents_of, plain_bytes
+from lazydata.sources.formats.small_file import SmallFile, contents_of, small_extents
 from lazydata.sources.transport.download import Downloader
 from lazydata.sources.transport.handle import Handle
 from lazydata.sources.transport.read_ahead import ComingBlocks, ReadAhead, Wanted
@@ -58,8 +58,7 @@ class FileReader:
         self.is_remote = any(is_url(file.location) for file in self._files)
         self.file_sizes = [file.size for file in self._files]
         self._tiny = sum(self.file_sizes) <= _TINY_SOURCE_BYTES
-        sizes = self._session.block_sizes
-        self._small_bytes = sizes.small_file_bytes if len(self._files) >= sizes.many_files else 0
+        self._small = small_extents(self._files, self._session.block_sizes)
         # A block lives for as long as a lane reads it or the cache holds one of its batches.
         self._shared: WeakValueDictionary[tuple[int, int], SharedBlock] = WeakValueDictionary()
         self._lock = threading.Lock()
@@ -74,7 +73,7 @@ class FileReader:
         return len(self._files)
 
     def is_small(self, file: int) -> bool:
-        return self.file_sizes[file] < self._small_bytes and plain_bytes(self._files[file]) < self._small_bytes
+        return self._small is not None and self._small.plain.item(file) > 0
 
     def blocks(self, file: int) -> Sequence[int | None]:
         if self.is_small(file):
@@ -93,8 +92,9 @@ class FileReader:
         return True
 
     def extents(self, file: int) -> Extents:
-        if self.is_small(file):
-            return extents_of(self._files[file])
+        if self._small is not None and self.is_small(file):
+            plain = self._small.plain[file : file + 1]
+            return Extents(self._small.stored[file : file + 1], plain, plain)
         return self._opened(file).extents() if self.blocks(file) else Extents.none()
 
     def read(self, file: int, block: int, rows: slice, pattern: Pattern = None) -> Iterator[pa.RecordBatch]:

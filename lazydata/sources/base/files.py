@@ -54,7 +54,7 @@ class File:
 
     @property
     def compression(self) -> str | None:
-        return COMPRESSIONS.get(os.path.splitext(self.name)[1].lower())
+        return COMPRESSIONS.get(self.name[self.name.rfind(".", 1) :].lower())
 
     def check_unchanged(self) -> None:
         """Refuse a local file that was replaced or written to since it was listed. Remote reads check themselves."""

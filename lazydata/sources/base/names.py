@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import lru_cache
 
 # Arrow's gzip codec reads zlib streams too.
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zlib": "gzip", ".zst": "zstd", ".zstd": "zstd"}
@@ -24,7 +25,12 @@ _SHARD_SUFFIX = re.compile(r"-\d+(-of-\d+)?$")  # As in train.tfrecord-00000-of-
 def format_of(file_name: str) -> str | None:
     if file_name.endswith(IDS_ENDING):
         return "tokens"
-    stem, extension = os.path.splitext(file_name.lower())
+    return _format_of_ending(file_name[file_name.find(".", file_name.rfind("/") + 2) :])
+
+
+@lru_cache(64)
+def _format_of_ending(ending: str) -> str | None:
+    stem, extension = os.path.splitext(f"file{ending.lower()}")
     if extension in COMPRESSIONS:
         extension = os.path.splitext(stem)[1]
     extension = _SHARD_SUFFIX.sub("", extension)

@@ -1,6 +1,7 @@
 """One of many small files, for which opening it costs more than decoding its rows."""
 
 import codecs
+import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -8,7 +9,7 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from lazydata.rows import Extents, Together
+from lazydata.rows import BlockSizes, Extents, Together
 from lazydata.sources.base.files import File, Range, is_url
 from lazydata.sources.formats.block_file import COMPRESSION_RATIO, BlockFile
 from lazydata.sources.formats.damage import may_be_stand_in
@@ -44,13 +45,14 @@ class SmallFile(BlockFile):
         return self._stored.locate(self._blocks[-1], row)
 
 
-def plain_bytes(file: File) -> int:
-    return file.size * (COMPRESSION_RATIO if file.compression else 1)
-
-
-def extents_of(file: File) -> Extents:
-    plain = np.array([max(plain_bytes(file), 1)])
-    return Extents(np.array([file.size]), plain, plain)
+def small_extents(files: Sequence[File], sizes: BlockSizes) -> Extents | None:
+    """With an entry for each file, in which `plain` is 0 unless it is small. None if the files are too few."""
+    if len(files) < sizes.many_files:
+        return None
+    stored = np.array([file.size for file in files], np.int64)
+    plain = np.maximum(stored * [COMPRESSION_RATIO if file.compression else 1 for file in files], 1)
+    plain[plain >= sizes.small_file_bytes] = 0
+    return Extents(stored, plain, plain)
 
 
 def contents_of(files: Sequence[File]) -> list[bytes] | None:
@@ -60,7 +62,7 @@ def contents_of(files: Sequence[File]) -> list[bytes] | None:
         return None
     contents = []
     for file in files:
-        with open(file.location, "rb", buffering=0) as stored:
+        with io.FileIO(file.location) as stored:
             contents.append(stored.read(file.size))
         file.check_unchanged()
     return contents if all(len(content) == file.size for content, file in zip(contents, files, strict=True)) else None

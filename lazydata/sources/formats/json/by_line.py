@@ -99,7 +99,7 @@ def load_lines(chunk: bytes) -> tuple[dict[int, dict[str, Any]], dict[int, str]]
 
 
 def _load(line: bytes) -> dict[str, Any] | str:
-    if len(line) > MAX_NESTING and is_too_deep(line):
+    if line.count(b"{") + line.count(b"[") > MAX_NESTING and is_too_deep(line):
         return TOO_DEEP
     # As with Arrow's parser, stray bytes matter only in a column that is needed.
     text = line.decode(errors="surrogateescape")

@@ -44,7 +44,7 @@ SECOND_ROW = re.compile(rb"\}\s*\{\s*\"[^\"]*\"\s*:")
 
 def is_squad(head: bytes) -> bool:
     """Whether the first bytes of a JSON file are those of nested questions."""
-    return bool(_HEAD.match(head)) and not SECOND_ROW.search(head)
+    return b'"paragraphs"' in head and bool(_HEAD.match(head)) and not SECOND_ROW.search(head)
 
 
 class SquadFile(BlockFile):
