@@ -2,7 +2,7 @@
 
 import gzip
 import json
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
@@ -34,14 +34,17 @@ def corpora(data: Path) -> dict[str, list[str]]:
     }
 
 
-def with_lazydata(meter: Meter, path: Path, model: str, pack: bool, batches: int | None = None) -> Figures:
+def with_lazydata(
+    meter: Meter, path: Path, model: str, pack: bool, batches: int | None = None, shuffles_rows: bool = False
+) -> Figures:
     from transformers import AutoTokenizer
 
     import lazydata as ld
 
     tokenizer = AutoTokenizer.from_pretrained(model)
     meter.restart()
-    stream = ld.source(path).build(ld.Chat(tokenizer, max_length=LENGTH, pack=pack)).shuffle(10_000)
+    rows, task = ld.source(path), ld.Chat(tokenizer, max_length=LENGTH, pack=pack)
+    stream = rows.shuffle(10_000).build(task) if shuffles_rows else rows.build(task).shuffle(10_000)
     with stream.batches(BATCH_SIZE, epochs=1, lanes=None if batches else 1, threads=None if batches else 1) as loader:
         set_up, set_up_seconds = meter.cpu_seconds, meter.seconds
         meter.restart()
@@ -105,9 +108,11 @@ def main() -> None:
                     }
         with path.open("w", encoding="utf-8") as file:
             file.writelines(islice(cycle(texts["GSM8K"]), options.rows))
-        for pack in False, True:
-            found = measure(with_lazydata, path, options.model, pack, 1, imports=IMPORTS)
-            results[f"{options.rows:,} rows{', packed' * pack}: lazydata"] = found
+        for pack, shuffles_rows in product([False, True], [True, False]):
+            found = measure(with_lazydata, path, options.model, pack, 1, shuffles_rows, imports=IMPORTS)
+            results[f"{options.rows:,} rows{', packed' * pack}, shuffled {'first' if shuffles_rows else 'last'}"] = (
+                found
+            )
     report(results, COLUMNS, as_json=options.json)
 
 

@@ -7,9 +7,11 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from lazydata.buffers import REFUSALS
+from lazydata.jit import kernel
 
 JSON = pa.json_(pa.large_string())
 NOT_CONVERTIBLE = (*REFUSALS, OverflowError, UnicodeError, TypeError)
@@ -75,3 +77,24 @@ def typed_rows(rows: pa.RecordBatch) -> pa.RecordBatch:
     if JSON not in rows.schema.types:
         return rows
     return pa.RecordBatch.from_arrays(list(map(typed, rows.columns)), rows.schema.names)
+
+
+@kernel
+def string_at(data: np.ndarray, at: int) -> tuple[int, int, bool]:
+    """Where the string that opens at `at` closes, its bytes in UTF-8, and whether its surrogates are in pairs."""
+    size, low_due, is_whole = 0, -1, True
+    at += 1
+    while at < len(data) and data[at] != 34:
+        if data[at] != 92:
+            size, at = size + 1, at + 1
+        elif at + 5 >= len(data) or data[at + 1] != 117:
+            size, at = size + 1, at + 2
+        else:
+            code = 0
+            for index in range(at + 2, at + 6):
+                code = 16 * code + (data[index] & 15) + 9 * (data[index] > 64)
+            is_whole &= at == low_due if code >> 10 == 0x37 else low_due < 0
+            size += 1 if code < 0x80 else 2 if code < 0x800 or code >> 11 == 0x1B else 3
+            at += 6
+            low_due = at if code >> 10 == 0x36 else -1
+    return at, size, is_whole and low_due < 0

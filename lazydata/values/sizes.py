@@ -4,15 +4,15 @@ Arrow's own sizes would not do: they vary with how rows were cut into batches, a
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lazydata.buffers import list_lengths, stored_offsets
-from lazydata.values.json_text import JSON, values_of
+from lazydata.buffers import Offsets, list_lengths, stored_offsets, utf8
+from lazydata.jit import kernel
+from lazydata.values.json_text import JSON, string_at
 
 ITEM_BYTES = 48  # What any item takes, with its origin.
 NUMBER_BYTES = 8
@@ -30,7 +30,7 @@ def item_bytes(items: pa.RecordBatch, columns: Iterable[str], number_bytes: int 
 
 def _value_bytes(values: pa.Array, number_bytes: int) -> NDArray[np.int64] | int:
     if values.type == JSON:  # The same values may have a type of Arrow's in another batch.
-        return np.array([_json_bytes(value, number_bytes) for value in values_of(values)], np.int64)
+        return _json_bytes(*utf8(values.storage), number_bytes)
     if isinstance(values, pa.ExtensionArray):
         return _value_bytes(values.storage, number_bytes)
     if isinstance(values, pa.DictionaryArray):
@@ -52,9 +52,19 @@ def _value_bytes(values: pa.Array, number_bytes: int) -> NDArray[np.int64] | int
     return sizes * pc.is_valid(values).to_numpy(zero_copy_only=False) if values.null_count else sizes
 
 
-def _json_bytes(value: Any, number_bytes: int) -> int:
-    if isinstance(value, str):
-        return len(value.encode())
-    if isinstance(value, dict | list):
-        return sum(_json_bytes(item, number_bytes) for item in (value.values() if isinstance(value, dict) else value))
-    return 0 if value is None else number_bytes
+@kernel
+def _json_bytes(data: np.ndarray, offsets: Offsets, number_bytes: int) -> NDArray[np.int64]:
+    sizes = np.zeros(len(offsets) - 1, np.int64)
+    for row in range(len(sizes)):
+        at, size, is_inside = offsets[row], 0, False
+        while at < offsets[row + 1]:
+            byte = data[at]
+            if byte == 34:
+                at, size, _ = string_at(data[: offsets[row + 1]], at)
+                sizes[row] += size
+            elif byte == 58:  # That string was a key.
+                sizes[row] -= size
+            is_scalar = byte > 32 and byte not in (34, 44, 58, 91, 93, 123, 125)
+            sizes[row] += number_bytes * (is_scalar and not is_inside and byte != 110)
+            at, is_inside = at + 1, is_scalar
+    return sizes

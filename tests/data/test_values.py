@@ -2,6 +2,7 @@
 
 import json
 import random
+from contextlib import closing
 
 import pandas as pd
 import pyarrow as pa
@@ -15,6 +16,8 @@ from lazydata.order import in_memory
 from lazydata.rows import BlockSizes
 from lazydata.sources.base.session import Session
 from lazydata.sources.source import make_source
+from lazydata.values.json_text import dicts_of
+from lazydata.values.sizes import item_bytes
 from toy import toy_tokenizer
 
 
@@ -195,3 +198,53 @@ def test_lines_as_documents_give_a_warning_until_a_unit_is_named(tmp_path, recwa
     for options in {"unit": "line"}, {"unit": "file"}, {"separator": ":"}:
         assert ld.source(path, **options).build(task).head()
     assert not recwarn
+
+
+def nested_value(rng, depth=0):
+    plain = [None, True, -1.5e-7, 3, 2**70, "", 'a":,{[\\', "é\n", "বাংলা", "😀"]
+    if depth and (depth > 3 or rng.random() < 0.5):
+        return rng.choice(plain)
+    values = [nested_value(rng, depth + 1) for _ in range(rng.randrange(4))]
+    return dict(zip("abc", values, strict=False)) if depth % 2 == 0 else values
+
+
+def size_of(value):
+    if isinstance(value, dict | list):
+        return sum(map(size_of, value.values() if isinstance(value, dict) else value))
+    return len(value.encode()) if isinstance(value, str) else 8 * (value is not None)
+
+
+ODD_LINES = [
+    None,
+    '{"meta": {"a": "long", "a": 1}}',
+    '{"meta": {"a": "long", "\\u0061": 1}}',
+    '{"meta": {"a": 1}, "meta": {"b": 2}}',
+    '{"meta": {"a": Infinity}}',
+    '{"meta": {}, "late": 1}',
+]
+
+
+@pytest.mark.parametrize("odd", ODD_LINES)
+def test_nested_values_and_their_sizes_are_pythons_however_they_are_spelled(tmp_path, odd):
+    rng = random.Random(0)
+    rows = [{"meta": nested_value(rng), "n": n} if n % 7 else rng.choice([{}, {"meta": None}]) for n in range(1, 4000)]
+    separators = [(",", ":"), (" ,\t", " :  ")]
+    lines = [json.dumps(row, ensure_ascii=rng.random() < 0.5, separators=rng.choice(separators)) for row in rows]
+    lines += [odd] if odd else []
+    (tmp_path / "a.jsonl").write_text("\n".join(lines), encoding="utf-8")
+    with closing(Session()) as session:
+        batches = list(make_source(tmp_path / "a.jsonl").open(session, None).read(0, 0, slice(0, None)))
+    expected = list(map(json.loads, lines))
+    for name in "meta", "n", "late":
+        assert [row.get(name) for batch in batches for row in dicts_of(batch)] == [row.get(name) for row in expected]
+    sizes = [size for batch in batches for size in item_bytes(batch, ["meta"]).tolist()]
+    assert sizes == [48 + size_of(row.get("meta")) for row in expected]
+
+
+@pytest.mark.parametrize(
+    "value", [b"[1]", b'{"a": Inf}', b'{"a": "\\udc00"}', b'{"a": "\\ud800"}', b'{"a": "\xff"}', b"{1}"]
+)
+def test_a_bad_nested_value_is_named_by_its_line(tmp_path, value):
+    (tmp_path / "a.jsonl").write_bytes(b'{"meta": {"a": 1}}\n' * 9000 + b'{"meta": ' + value + b"}\n")
+    with pytest.raises(ld.LazyDataError, match="line 9001"):
+        list(ld.source(tmp_path / "a.jsonl"))

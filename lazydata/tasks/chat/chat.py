@@ -129,6 +129,8 @@ def _thought(message: Message) -> str:
 def _is_trained(message: Message) -> bool:
     """A message may say for itself that it is only context."""
     parts = message["content"] if isinstance(message.get("content"), list) else ()
+    if not parts and message.keys().isdisjoint(_SWITCHES):
+        return True
     weights = {
         str(own[name]) for own in (message, *parts) if isinstance(own, dict) for name in _SWITCHES if name in own
     }

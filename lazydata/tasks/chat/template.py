@@ -47,12 +47,13 @@ class ChatTemplate:
         return hashlib.sha256(json.dumps([self.texts, used], sort_keys=True).encode()).hexdigest()[:16]
 
     @cached_property
-    def compiled(self) -> list[Any]:
+    def compiled(self) -> list[tuple[Any, dict[str, Any]]]:
+        """Each template with its globals."""
         from jinja2 import TemplateError
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         try:
-            return [_compile_jinja_template(text) for text in self.texts]
+            return [(own, dict(own.globals)) for own in map(_compile_jinja_template, self.texts)]
         except TemplateError as error:
             raise LazyDataError(f"the chat template is not valid ({error}); correct it") from error
 
@@ -64,8 +65,9 @@ class ChatTemplate:
             )
         defaults = {"tools": None, "documents": None, "strftime_now": self.now.strftime}
         given = {**defaults, **self.variables, **variables, "messages": messages, "add_generation_prompt": prompts}
-        try:
-            return str(self.compiled[bool(given["tools"])].render(given))
+        template, names = self.compiled[bool(given["tools"])]
+        try:  # `render` would gather the template's globals anew each time.
+            return "".join(template.root_render_func(template.new_context(names | given, shared=True)))
         except (MemoryError, LazyDataError):
             raise
         except Exception as error:  # A template's expressions raise whatever Python's do.

@@ -15,6 +15,7 @@ from lazydata.sources.formats.block_file import HEAD_BYTES, ByteBlockFile, locat
 from lazydata.sources.formats.columns import has_only_utf8, require
 from lazydata.sources.formats.damage import damaged
 from lazydata.sources.formats.json.by_line import ANY, filled_lines, kind_of, load_lines, parse_by_line
+from lazydata.sources.formats.json.members import OPENINGS, text_columns
 from lazydata.sources.formats.limits import is_too_deep
 from lazydata.sources.formats.lines import Lines, line_count
 from lazydata.sources.transport.handle import Handle
@@ -107,16 +108,31 @@ class JsonLinesFile(ByteBlockFile):
 
     def _parse_quickly(self, chunk: bytes) -> pa.Table | None:
         """None where Arrow's parser would change a value, or refuses, as it does an unused column of mixed types."""
-        if len(chunk) < _FEW_BYTES or JSON in self._schema.types or ANY in self._kinds.values():
+        as_text = {field.name: self._kinds.get(field.name, ANY) for field in self._schema if field.type == JSON}
+        if len(chunk) < _FEW_BYTES or ANY in self._kinds.values() or not {*as_text.values()} <= OPENINGS.keys():
             return None
         try:
-            table = _parse_with_arrow(chunk, self._schema, self._columns)
+            if not as_text:
+                table = _parse_with_arrow(chunk, self._schema, self._columns)
+            elif (table := self._parse_in_part(chunk, as_text)) is None:
+                return None
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, UnicodeError):
             return None
         # Found later, on delivery, bad text could not be given its line: others may have been left out.
         if self._handle.policy.on_error == "skip" and not _has_only_utf8(table):
             return None
         return table if all(map(_is_unchanged, table.columns)) else None
+
+    def _parse_in_part(self, chunk: bytes, as_text: dict[str, str]) -> pa.Table | None:
+        """Arrow only checks the columns that are kept as JSON text."""
+        typed = pa.schema(field for field in self._schema if field.name not in as_text)
+        table = _parse_with_arrow(chunk, typed, typed.names)
+        if (found := text_columns(chunk, len(table), as_text)) is None:
+            return None
+        columns, keys = found
+        if (keys if self._columns is None else keys & {*self._columns}) - {*self._schema.names}:
+            return None
+        return pa.table({name: columns[name] if name in columns else table[name] for name in self._schema.names})
 
     def _bad_line(self, block: int, first_line: int, number: int, cause: str) -> None:
         if self._faults_at_opening is None:
@@ -127,7 +143,7 @@ class JsonLinesFile(ByteBlockFile):
 
 def _is_unchanged(column: pa.ChunkedArray) -> bool:
     """Arrow turns integers into floats if they are huge or stand beside one. Only small ones in a column may be."""
-    if is_exact(column.type):
+    if column.type == JSON or is_exact(column.type):
         return True
     if column.type == pa.float64():
         return not pc.any(pc.greater_equal(pc.abs(column), 2.0**53)).as_py()
