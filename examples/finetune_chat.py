@@ -45,7 +45,7 @@ def main() -> None:
     trainer = SFTTrainer(
         options.model,
         settings,
-        train_dataset=rows.filter(lambda row: row not in held_out).build(task).shuffle(1000),
+        train_dataset=rows.filter(lambda row: row not in held_out).shuffle(1000).build(task),
         eval_dataset=rows.take(options.held_out).build(task),
         processing_class=tokenizer,
     )

@@ -121,7 +121,8 @@ class FileReader:
             contents = contents_of([self._files[file] for file in files]) if all(map(self.is_small, files)) else None
             found = contents and self._opened(files[0]).decode_alike(contents)
             return found._replace(rows=self.columns.deliver(found.rows)) if found else None
-        except (BadData, RowError, OSError, pa.ArrowException):  # `read` will name the file and the place, or skip it.
+        except (BadData, RowError, OSError, ValueError, MemoryError, pa.ArrowException):
+            # `read` will name the file and the place, or skip it.
             return None
 
     def prefetch(self, file: int) -> None:
@@ -213,17 +214,21 @@ class FileReader:
         def bad_row(index: int, cause: str) -> None:
             damaged(handle, self._place(file, block, row + index), cause)
 
+        def reached() -> str:
+            return f"{self._place(file, block, row)} or later"
+
         def decoded() -> Iterator[pa.RecordBatch]:
             nonlocal row
-            try:
-                with self.naming(file, lambda: f"{self._place(file, block, row)} or later"):
-                    for batch in opened.decode(block):
-                        handle.file.check_unchanged()
-                        delivered = self.columns.deliver(batch, bad_row)
-                        row += len(batch)
-                        yield delivered
-            except Damage as damage:
-                skip(handle, damage, "blocks")
+            for stored, own in opened.stored_blocks(block):
+                try:
+                    with self.naming(file, reached):
+                        for batch in stored.decode(own):
+                            handle.file.check_unchanged()
+                            delivered = self.columns.deliver(batch, bad_row)
+                            row += len(batch)
+                            yield delivered
+                except Damage as damage:
+                    skip(handle, damage, "blocks")
 
         batches = decoded()
         while True:

@@ -26,7 +26,14 @@ def as_csv(rows):
 
 def as_parquet(rows):
     table = pa.Table.from_pylist(rows, pa.schema({"text": pa.string(), "other": pa.string()}))
-    pq.write_table(table, stored := io.BytesIO(), row_group_size=2)
+    pq.write_table(
+        table,
+        stored := io.BytesIO(),
+        row_group_size=2,
+        compression=None,
+        write_statistics=False,
+        write_page_checksum=True,
+    )
     return stored.getvalue()
 
 
@@ -96,6 +103,13 @@ BAD = [
     ("csv", b'text,other\r\nkept,b\r\n"open,b\r\n', "line 3", ["kept"]),
     ("csv", b"text,other\r\nkept,b\r\n\xff,b\r\n", "line 3", ["kept"]),
     ("parquet", as_parquet([{"text": "lost"}])[:-20], "cut short", []),
+    ("parquet", as_parquet([{"text": "lost"}]).replace(b"text", b"te\xfft"), "cut short", []),
+    (
+        "parquet",
+        as_parquet([{"text": t} for t in ("lost", "too", "kept")]).replace(b"lost", b"last"),
+        "row 0",
+        ["kept"],
+    ),
 ]
 
 
@@ -140,3 +154,13 @@ def test_a_row_in_a_later_row_group_is_located(tmp_path):
     (tmp_path / "150.parquet").write_bytes(as_parquet([{"text": text} for text in "abcde"]))
     with pytest.raises(ld.LazyDataError, match=r"150\.parquet, row 3"):
         list(ld.source(tmp_path).filter(lambda row: 1 / (row["text"] != "d")).batches(7, epochs=1))
+
+
+@pytest.mark.parametrize(
+    ("ending", "empty", "filled"),
+    [("csv", b"\n", b"\nother,text\na,b\n"), ("parquet", as_parquet([]), as_parquet([{"text": "b", "other": "a"}]))],
+)
+def test_a_run_of_empty_files_adds_no_rows(tmp_path, ending, empty, filled):
+    for file in range(FILES):
+        (tmp_path / f"{file:03}.{ending}").write_bytes(empty if file < 140 else filled)
+    assert texts_of(ld.source(tmp_path, columns=["text", "other"]).batches(7, epochs=1)) == ["b"] * (FILES - 140)

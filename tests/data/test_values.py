@@ -15,8 +15,9 @@ from lazydata.export import export_rows
 from lazydata.order import in_memory
 from lazydata.rows import BlockSizes
 from lazydata.sources.base.session import Session
+from lazydata.sources.formats.json.members import text_columns
 from lazydata.sources.source import make_source
-from lazydata.values.json_text import dicts_of
+from lazydata.values.json_text import dicts_of, values_of
 from lazydata.values.sizes import item_bytes
 from toy import toy_tokenizer
 
@@ -242,9 +243,25 @@ def test_nested_values_and_their_sizes_are_pythons_however_they_are_spelled(tmp_
 
 
 @pytest.mark.parametrize(
-    "value", [b"[1]", b'{"a": Inf}', b'{"a": "\\udc00"}', b'{"a": "\\ud800"}', b'{"a": "\xff"}', b"{1}"]
+    "value",
+    [b"[1]", b'{"a": Inf}', b'{"a": "\\udc00"}', b'{"a": "\\ud800"}', b'{"a": "\xff"}', b"{1}", b"none", b'{"a": nul}'],
 )
 def test_a_bad_nested_value_is_named_by_its_line(tmp_path, value):
     (tmp_path / "a.jsonl").write_bytes(b'{"meta": {"a": 1}}\n' * 9000 + b'{"meta": ' + value + b"}\n")
     with pytest.raises(ld.LazyDataError, match="line 9001"):
         list(ld.source(tmp_path / "a.jsonl"))
+
+
+def test_a_changed_line_is_kept_as_text_only_if_python_reads_the_same():
+    rng, kept = random.Random(1), 0
+    for case in range(20_000):
+        line = list(json.dumps({"meta": nested_value(rng), "n": rng.choice([0, -10, 1.25, False])}))
+        for _ in range(case % 3):
+            at = rng.randrange(len(line))
+            line[at : at + rng.randrange(2)] = rng.choice(["", *'{}[]",:\\ \n\x01u0e.-+nl', "null", "{}"])
+        found = text_columns("".join(line).encode(), 1, {"meta": "objects"})
+        assert found or case % 3
+        if found:
+            row, kept = json.loads("".join(line).strip("\n").replace("\n", "\0")), kept + 1
+            assert (values_of(found[0]["meta"]), found[1]) == ([row.get("meta")], set(row))
+    assert 7000 < kept < 15_000

@@ -4,10 +4,13 @@ To add a pin, run this file. It leaves the recorded ones as they are.
 """
 
 import json
+import zlib
+from itertools import islice
 from unittest import mock
 
 import pytest
 
+import lazydata as ld
 from golden_cases import CASES, EXPECTED, expected, legs, state_of
 
 pytestmark = pytest.mark.xdist_group("golden-2")
@@ -28,6 +31,16 @@ def run_of(pin):
 @pytest.mark.parametrize("pin", expected("order_2"))
 def test_batches_and_cursors(pin):
     assert run_of(pin) == expected("order_2")[pin]
+
+
+@pytest.mark.parametrize(("window", "pinned"), [(0, [2026027057, 1216075634]), (5, [3241748483, 4225444947])])
+def test_many_small_files(tmp_path, window, pinned):
+    for file in range(600):
+        (tmp_path / f"{file:03}.txt").write_bytes(b"".join(b"%d %d\n" % (file, row) for row in range(file % 5)))
+    rows = ld.source(tmp_path)
+    loader = (rows.shuffle(window) if window else rows).batches(8, lanes=2)
+    texts = [batch["text"] for batch in islice(loader, 100)]
+    assert [zlib.crc32(json.dumps(texts).encode()), state_of(loader)["checksum"]] == pinned
 
 
 def test_every_case_has_a_record():

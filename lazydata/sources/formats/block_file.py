@@ -38,6 +38,10 @@ class BlockFile(ABC):
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         """A block's rows in batches of about `handle.batch_bytes`, cut the same way each time."""
 
+    def stored_blocks(self, block: int) -> list[tuple["BlockFile", int]]:
+        """What a block is made of. Damage in one of these spares the others."""
+        return [(self, block)]
+
     def decode_alike(self, contents: list[bytes]) -> Together | None:
         """What `decode` would give for whole files of this format, if they are sound and laid out like this one."""
         return None

@@ -96,7 +96,7 @@ class ParquetFile(BlockFile):
             tables.append(decoder.read_all(self._leaves, use_threads=False))
             if (size := size + tables[-1].get_total_buffer_size()) > _SMALL_BYTES:
                 return None
-        if not size:
+        if not any(map(len, tables)):
             return None
         return Together(pa.concat_tables(tables).combine_chunks(POOL).to_batches()[0], list(map(len, tables)))
 

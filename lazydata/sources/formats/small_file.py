@@ -28,6 +28,9 @@ class SmallFile(BlockFile):
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         return chain.from_iterable(map(self._stored.decode, self._blocks))
 
+    def stored_blocks(self, block: int) -> list[tuple[BlockFile, int]]:
+        return [(self._stored, own) for own in self._blocks]
+
     def decode_alike(self, contents: list[bytes]) -> Together | None:
         # A zero byte betrays UTF-16.
         if self._handle.encoding or any(b"\0" in content[:2] or may_be_stand_in(content) for content in contents):
@@ -39,7 +42,7 @@ class SmallFile(BlockFile):
 
     def locate(self, block: int, row: int) -> str:
         for block in self._blocks[:-1]:
-            if row < (rows := sum(map(len, self._stored.decode(block)))):
+            if row < (rows := self._stored.blocks[block] or sum(map(len, self._stored.decode(block)))):
                 return self._stored.locate(block, row)
             row -= rows
         return self._stored.locate(self._blocks[-1], row)

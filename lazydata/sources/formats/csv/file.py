@@ -75,6 +75,8 @@ class DelimitedFile(ByteBlockFile):
             header.endswith((b"\n", b"\r")) and all(self._names) and all(own.startswith(header) for own in contents)
         ):
             return None
+        if not header.strip():  # This file is empty, and its names are only those that were asked for.
+            return None
         bodies = [content[len(header) :] + b"\n" for content in contents]
         rows = split_rows(b"".join(bodies), self._dialect, final=True)
         sound, ends = rows.widths == len(self._names), np.cumsum(list(map(len, bodies)))

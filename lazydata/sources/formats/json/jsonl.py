@@ -60,7 +60,10 @@ class JsonLinesFile(ByteBlockFile):
 
     def decode_lines(self, contents: list[bytes]) -> Together | None:
         """`decode_alike` for files that have an object on each line."""
-        chunk, counts = b"\n".join(map(bytes.rstrip, contents)), [len(filled_lines(content)) for content in contents]
+        chunk, counts = (
+            b"\n".join(own.rstrip(b"\r\n") for own in contents),
+            [len(filled_lines(content)) for content in contents],
+        )
         faults: dict[int, str] = {}
         if (table := self._parse_quickly(chunk)) is None:
             table = parse_by_line(chunk, self._schema, self._kinds, self._columns, faults.__setitem__)
@@ -124,7 +127,7 @@ class JsonLinesFile(ByteBlockFile):
         return table if all(map(_is_unchanged, table.columns)) else None
 
     def _parse_in_part(self, chunk: bytes, as_text: dict[str, str]) -> pa.Table | None:
-        """Arrow only checks the columns that are kept as JSON text."""
+        """Arrow passes over the columns that are kept as JSON text."""
         typed = pa.schema(field for field in self._schema if field.name not in as_text)
         table = _parse_with_arrow(chunk, typed, typed.names)
         if (found := text_columns(chunk, len(table), as_text)) is None:
