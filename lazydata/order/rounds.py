@@ -153,7 +153,7 @@ def _alone(lane: Lane, reader: Reader, part: Part, place: _Place, taken: int) ->
         taken += len(data)
 
 
-def _times(rows: Chunk, amounts: NDArray[np.int64], ends: NDArray[np.int64]) -> NDArray[np.float64]:
+def _times(rows: Chunk, amounts: NDArray[np.int64], ends: NDArray[np.int64]) -> np.ndarray:
     """A random point in each row's stretch of its part."""
     return ends - amounts * ((rows.keys >> np.uint64(48)) / 2**16)
 
