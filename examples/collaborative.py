@@ -148,5 +148,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    torch.multiprocessing.set_start_method("fork")  # hivemind needs it, and Python 3.14 has another default.
+    # hivemind needs this, and Python 3.14 has another default.
+    torch.multiprocessing.set_start_method("fork", force=True)
     main()

@@ -51,7 +51,7 @@ def make_source(
     for option, value in ("config", config), ("split", split), ("revision", revision):
         if (value is not None or option == "split") and not (isinstance(value, str) and value):
             raise LazyDataError(f"{option}={value!r} is not usable; pass its name as a string")
-    if re.search(r"[\[+]", split):
+    if re.search(r"\[[^\]]*[:%]|\+", split):
         raise LazyDataError(
             f"split={split!r} is not usable; pass one split's name. Then .take(n) gives its first rows, "
             ".holdout(fraction, key=...) a share of them, and ld.mix joins it to another. A run that began with "

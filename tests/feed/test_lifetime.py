@@ -90,7 +90,7 @@ sys.exit(7)
 def test_stats_tell_a_starved_trainer_from_a_fed_one(tmp_path):
     gate = threading.Semaphore(1)
     stream = ld.source(write_rows(tmp_path, [512]))
-    loader = stream.filter(lambda batch: [gate.acquire()] * len(batch), batched=True).batches(256, epochs=1)
+    loader = stream.filter(lambda batch: [gate.acquire()] * len(batch["id"]), batched="dict").batches(256, epochs=1)
     batches = iter(loader)
     next(batches)
     assert loader.stats()["wait_seconds"] == 0

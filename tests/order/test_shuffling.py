@@ -315,7 +315,7 @@ def test_sizes_count_values_whatever_their_types():
 
 def test_starting_lanes_together_changes_no_batch(tmp_path, monkeypatch):
     def batches():
-        with ld.source(folder).shuffle(2000).batches(16, threads=1) as loader:
+        with ld.source(folder).shuffle(3000).batches(16, threads=1) as loader:
             return take(loader, 200), loader.state_dict()
 
     folder, started = write_rows(tmp_path, [20_000], group=100), []

@@ -24,6 +24,7 @@ from lazydata.sources.base.utf8 import is_utf8
 from lazydata.sources.formats.json.jsonl import JsonLinesFile
 from lazydata.sources.formats.parquet import ParquetFile
 from lazydata.sources.source import make_source
+from lazydata.values.json_text import dicts_of
 
 ALL = slice(0, None)
 ROWS = [{"id": i, "text": f"বাক্য {i}। " * (i % 17)} for i in range(500)]
@@ -37,7 +38,7 @@ def rows_of(reader, rows=ALL):
             for batch in reader.read(file, block, rows):
                 assert len(batch)
                 assert not {pa.string(), pa.string_view()} & set(batch.schema.types)
-                found += batch.to_pylist()
+                found += dicts_of(batch)
     return found
 
 
@@ -129,7 +130,7 @@ def test_json_values_stay_what_they_were(tmp_path):
     path = write(tmp_path / "a.jsonl", rows)
     for columns in ["text"], ["meta", "text"]:
         assert read(path, columns=columns) == [{name: row[name] for name in columns} for row in rows]
-    with pytest.raises(LazyDataError, match=r"line 2: column 'junk'.*columns="):
+    with pytest.raises(LazyDataError, match=r"line 1: column 'junk'.*columns="):
         read(path)
     rows = [{"text": row["text"], "meta": row["meta"]} for row in rows]
     assert read(write(tmp_path / "b.jsonl", rows)) == rows
@@ -153,7 +154,7 @@ def test_json_keys_and_types_that_turn_up_late_are_kept(tmp_path):
         (b'{"text": "cut', "not valid JSON"),
         (b'{"text": "\xff"}', "not valid UTF-8"),
         (b'{"text": 5}', "column 'text' holds 5"),
-        (b'{"text": "\\ud800"}', "malformed"),
+        (b'{"text": "\\ud800"}', "half of a surrogate pair"),
         (b"[1]", "not a JSON object"),
         (b"null", "not a JSON object"),
     ],

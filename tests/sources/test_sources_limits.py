@@ -106,8 +106,8 @@ def test_a_codec_that_runs_out_of_memory_is_neither_blamed_on_the_file_nor_skipp
 
 
 def test_rows_that_the_json_parser_leaves_out_are_noticed(tmp_path, monkeypatch):
-    (path := tmp_path / "a.jsonl").write_text('{"a": 1}\n\n{"a": 2}\n')
-    assert sum(map(len, read_in_order(make_source(path)))) == 2
+    (path := tmp_path / "a.jsonl").write_text('{"a": 1}\n\n{"a": 2}\n' * 500)
+    assert sum(map(len, read_in_order(make_source(path)))) == 1000
     monkeypatch.setattr(pyarrow.json, "read_json", lambda *given, read=pyarrow.json.read_json: read(*given)[1:])
     with pytest.raises(LazyDataError, match="memory ran out"):
         list(read_in_order(make_source(path, on_error="skip")))

@@ -31,8 +31,8 @@ def test_a_file_url_may_name_a_drive(monkeypatch, url):
 def test_backslashes_do_not_change_the_order_of_files(monkeypatch):
     found = [File(location, 1, "a.jsonl") for location in (r"C:\part1\a.jsonl", r"C:\part10\a.jsonl")]
     monkeypatch.setattr(listing, "os", SimpleNamespace(sep="\\"))
-    monkeypatch.setattr(listing.Locations, "_expand", lambda *_: found[::-1])
-    assert listing.Locations(("C:\\",), "train", None).resolve() == found
+    monkeypatch.setattr(listing.Locations, "_expand", lambda *_: listing.Listing(found[::-1], {}))
+    assert listing.Locations(("C:\\",), "train", None).resolve().files == found
 
 
 @pytest.mark.timeout(10)

@@ -156,6 +156,7 @@ def test_closing_ends_blocked_reads_and_leaves_no_thread(hub, tmp_path, fault):
 CLIENT = """
 import json, pickle, sys
 from contextlib import closing
+from unittest import mock
 import datasets
 from lazydata import LazyDataError
 from lazydata.sources.catalog import hub
@@ -175,10 +176,8 @@ for case, options in json.loads(sys.argv[1]).items():
         source = make_source(**options)
         source.pin()
         make_source(**options).pin()
-        hub.HubSplit.resolve, resolve = None, hub.HubSplit.resolve
-        with closing(Session()) as session:
+        with mock.patch.object(hub.HubSplit, "resolve", None), closing(Session()) as session:
             results[case] = rows_of(pickle.loads(pickle.dumps(source)).open(session, None))
-        hub.HubSplit.resolve = resolve
     except LazyDataError as error:
         results[case] = str(error)
 print(json.dumps(results))

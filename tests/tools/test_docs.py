@@ -36,7 +36,7 @@ def test_every_block_of_python_and_yaml_runs(tmp_path):
     (tmp_path / "squad" / "train.jsonl").write_text(json.dumps(question))
     with StandinHub() as hub:
         hub.add_repo("wikimedia/wikipedia", {"20231101.bn": documents, "20231101.en": documents})
-        bengali = {f"data/ben_Beng/train/{path.name}": path for path in documents.iterdir()}
+        bengali = {f"data/ben_Beng/train/{path.name}": path for path in Path(documents).iterdir()}
         hub.add_configs("HuggingFaceFW/fineweb-2", {"ben_Beng": ("data/ben_Beng/train/*", bengali)})
         hub.add_repo("rajpurkar/squad", tmp_path / "squad")
         script = f"import runpy; runpy.run_path({str(JOBS / 'docs_world.py')!r}, run_name='__main__')"
@@ -87,6 +87,6 @@ def test_the_api_page_has_the_names_of_every_public_module():
     rows = dict(re.findall(r"(?m)^\| \[`(lazydata[\w.]+)`\].*? \| (.*) \|$", API))
     folders = (Path(ld.__file__).parent / name for name in ("compat", "integrations"))
     layers = {f"lazydata.{folder.name}.{file.stem}" for folder in folders for file in folder.glob("[a-z]*.py")}
-    assert set(rows) == {*layers, "lazydata.export"}
+    assert set(rows) == {*(name for name in layers if hasattr(import_module(name), "__all__")), "lazydata.export"}
     for module, names in rows.items():
         assert set(re.findall(r"`(\w+)`", names)) == set(import_module(module).__all__)

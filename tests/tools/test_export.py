@@ -92,15 +92,14 @@ def test_instances_are_the_loaders_own(recipe, tmp_path, monkeypatch, to, out):
     assert expected and found == expected
 
 
-def test_tasks_with_different_keys_share_a_file_unless_one_comes_late(rows, tmp_path, monkeypatch):
+def test_tasks_with_different_keys_share_a_file_even_if_one_comes_late(rows, tmp_path, monkeypatch):
     tasks = {"sop": ld.SOP(make_tokenizer(), max_length=16), "lm": ld.Causal(make_tokenizer(), max_length=8)}
     stream = ld.mix({name: rows.build(task) for name, task in tasks.items()})
     found = pq.read_table(export_instances(stream, tmp_path / "both", batch_size=4).path).to_pylist()
     assert {(row["task"], row["position_ids"] is None) for row in found} == {("sop", True), ("lm", False)}
-    monkeypatch.setattr(export, "_ROW_GROUP_BYTES", 1)
-    with pytest.raises(ld.LazyDataError, match="late in the stream"):
-        export_instances(stream, tmp_path / "late", batch_size=4)
-    assert not list((tmp_path / "late").iterdir())
+    monkeypatch.setattr(export._write_parquet, "__defaults__", (1,))
+    late = pq.ParquetFile(export_instances(stream, tmp_path / "late", batch_size=4).path)
+    assert late.num_row_groups > 2 and late.read().to_pylist() == found
 
 
 @pytest.mark.parametrize("name", ["tokens_ids.npy", "tokens_idx.npz", "instances.parquet", "instances.tfrecord"])
