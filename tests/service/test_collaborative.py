@@ -108,7 +108,7 @@ def assert_on_loopback_and_leave_cleanly(peers):
 
 
 def test_peers_fed_by_a_server_share_steps_and_acknowledge_only_what_was_applied(recipe):
-    with Served(recipe, "--lanes=4") as server, ExitStack() as running:
+    with Served(recipe, "--lanes=4", "--lease-seconds=600") as server, ExitStack() as running:
         feed = f"--server={server.address}"
         first = running.enter_context(Peer(recipe.parent, "first", feed))
         first.until(first.steps)
