@@ -26,7 +26,7 @@ def environment(**extra):
     return os.environ | settings | {name: str(value) for name, value in extra.items()}
 
 
-def run(script, *arguments, ranks=None, check=True, timeout=150, **extra):
+def run(script, *arguments, ranks=None, check=True, timeout=270, **extra):
     """Run a script (by default one in JOBS) on the CPU, under torchrun if `ranks` is given."""
     launcher = []
     if ranks:

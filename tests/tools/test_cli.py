@@ -3,13 +3,11 @@ import os
 import re
 import subprocess
 import sys
-import time
 
 import pytest
 
 import lazydata as ld
 from lazydata.cli import bench
-from lazydata.cli.meter import Meter
 from lazydata.terminal import print_table
 from toy import toy_documents, toy_tokenizer
 
@@ -75,12 +73,20 @@ def test_tables_show_markup_and_escape_codes_as_text(capsys):
     assert "[b]name" in shown and r"[/x] :smile: \x1b]0;title\x07" in shown
 
 
+FREED = """
+import time
+from lazydata.cli.meter import Meter
+with Meter() as meter:
+    block = b"x" * 200_000_000
+    time.sleep(0.5)
+    del block
+    print(meter.peak_megabytes)
+"""
+
+
 def test_the_meter_remembers_memory_that_was_freed():
-    with Meter() as meter:
-        block = b"x" * 200_000_000
-        time.sleep(0.5)
-        del block
-        assert meter.peak_megabytes > 150
+    """In a new process, since an old one may have the memory at hand."""
+    assert float(subprocess.check_output([sys.executable, "-c", FREED])) > 150
 
 
 def test_the_demo_learns_and_resumes_offline():
