@@ -16,7 +16,7 @@ from launch import environment
 
 
 def test_dropped_loaders_leave_nothing_behind(tmp_path):
-    stream = ld.source(write_rows(tmp_path, [200] * 20)).shuffle(50)
+    stream = ld.source(write_rows(tmp_path, [200] * 20, group=100)).shuffle(50)
 
     def footprint(rounds):
         for _ in range(rounds):
