@@ -132,7 +132,10 @@ def export_instances(
             done.dropped = loader.stats()["dropped"]
 
     with _publishing(done.path) as (partial,), closing(batches()) as made:
-        (_write_parquet if to == "parquet" else write_tfrecord)(partial, made)
+        if to == "parquet":
+            _write_parquet(partial, made, _ROW_GROUP_BYTES)
+        else:
+            write_tfrecord(partial, made)
     return done
 
 
@@ -270,7 +273,7 @@ def _write_json_lines(path: Path, batches: Iterable[pa.RecordBatch]) -> None:
             file.write("".join(f"{encode(row)}\n" for row in dicts_of(batch)).encode())
 
 
-def _write_parquet(path: Path, batches: Iterable[pa.RecordBatch], group_bytes: int = _ROW_GROUP_BYTES) -> None:
+def _write_parquet(path: Path, batches: Iterable[pa.RecordBatch], group_bytes: int) -> None:
     """A file has one schema. If a later row needs a wider one, what was written is written again with that."""
     with ExitStack() as stack:
         writer = None

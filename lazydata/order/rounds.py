@@ -100,8 +100,7 @@ def _of_small_files(lane: Lane, found: Together, parts: Round, place: _Place, ta
     data, counts, epoch = found.rows, found.counts, place[0]
     if taken >= len(data):
         return iter(())
-    number = lane.runtime.numbers[lane.path]
-    each = [(derive(lane.key, epoch, part.file, 0), epoch, number, part.file, 0, 0) for part in parts]
+    each = [_origin(lane, part, epoch) for part in parts]
     origins, firsts = np.repeat(np.array(each, np.uint64), counts, 0), np.repeat(np.cumsum(counts) - counts, counts)
     origins[:, ROW] = np.arange(len(data)) - firsts
     origins[:, KEY] = draws(origins[:, KEY], origins[:, ROW])
@@ -137,8 +136,7 @@ def _alone(lane: Lane, reader: Reader, part: Part, place: _Place, taken: int) ->
 
     if chosen is not None and not len(chosen):
         return
-    key = derive(lane.key, epoch, part.file, part.block)
-    origin = np.array([0, epoch, lane.runtime.numbers[lane.path], part.file, part.block, 0], np.uint64)
+    origin = np.array(_origin(lane, part, epoch), np.uint64)
     batches = reader.read(part.file, part.block, slice(rows(taken, 1).item(), part.stop, part.step), pattern)
     while True:
         lane.runtime.check()
@@ -148,9 +146,15 @@ def _alone(lane: Lane, reader: Reader, part: Part, place: _Place, taken: int) ->
             return
         origins = np.tile(origin, (len(data), 1))
         origins[:, ROW] = rows(taken, len(data))
-        origins[:, KEY] = draws(key, origins[:, ROW])
+        origins[:, KEY] = draws(origin.item(KEY), origins[:, ROW])
         yield Chunk(data, origins, partial(cursor_in, place, taken), epoch)
         taken += len(data)
+
+
+def _origin(lane: Lane, part: Part, epoch: int) -> tuple[int, ...]:
+    """What the origins of a part's rows share. Its KEY is the one from which theirs are drawn."""
+    key = derive(lane.key, epoch, part.file, part.block)
+    return key, epoch, lane.runtime.numbers[lane.path], part.file, part.block, 0
 
 
 def _times(rows: Chunk, amounts: NDArray[np.int64], ends: NDArray[np.int64]) -> np.ndarray:

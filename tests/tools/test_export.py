@@ -97,7 +97,7 @@ def test_tasks_with_different_keys_share_a_file_even_if_one_comes_late(rows, tmp
     stream = ld.mix({name: rows.build(task) for name, task in tasks.items()})
     found = pq.read_table(export_instances(stream, tmp_path / "both", batch_size=4).path).to_pylist()
     assert {(row["task"], row["position_ids"] is None) for row in found} == {("sop", True), ("lm", False)}
-    monkeypatch.setattr(export._write_parquet, "__defaults__", (1,))
+    monkeypatch.setattr(export, "_ROW_GROUP_BYTES", 1)
     late = pq.ParquetFile(export_instances(stream, tmp_path / "late", batch_size=4).path)
     assert late.num_row_groups > 2 and late.read().to_pylist() == found
 

@@ -53,15 +53,7 @@ class ParquetFile(BlockFile):
         if 3 * rows >= self.blocks[block] and stored_bytes <= self.decoder_bytes(block):
             rows = self.blocks[block]  # All its rows take less memory than a paused decoder.
         with self._handle.open(self.byte_ranges(block)) as stored:
-            decoder = pq.ParquetReader(POOL)
-            decoder.open(
-                stored,
-                metadata=metadata,
-                buffer_size=_BUFFER_BYTES,
-                pre_buffer=False,
-                page_checksum_verification=True,
-                arrow_extensions_enabled=True,
-            )
+            decoder = _decoder(stored, metadata=metadata, buffer_size=_BUFFER_BYTES)
             rows = max(1, min(rows, _MAX_BATCH_ROWS))
             # The footer counts a dictionary's value once, however many rows repeat it. One row shows their real size.
             is_crowded = self._handle.session.interleaved
@@ -81,15 +73,11 @@ class ParquetFile(BlockFile):
             yield from waiting
 
     def decode_alike(self, contents: list[bytes]) -> Together | None:
+        if self._where:
+            return None
         tables, size = [], 0
-        for content in [] if self._where else contents:
-            decoder = pq.ParquetReader(POOL)
-            decoder.open(
-                pa.BufferReader(content),
-                pre_buffer=False,
-                page_checksum_verification=True,
-                arrow_extensions_enabled=True,
-            )
+        for content in contents:
+            decoder = _decoder(pa.BufferReader(content))
             # Few bytes can hold a great many rows, or one long value many times.
             if decoder.column_paths != self._footer.paths or decoder.metadata.num_rows * len(content) > _SMALL_BYTES:
                 return None
@@ -125,6 +113,12 @@ class ParquetFile(BlockFile):
         for chunk in self._chunks(block) if self.blocks[block] else ():
             start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
             yield start, start + chunk.total_compressed_size
+
+
+def _decoder(stored: pa.NativeFile, **options: object) -> pq.ParquetReader:
+    decoder = pq.ParquetReader(POOL)
+    decoder.open(stored, pre_buffer=False, page_checksum_verification=True, arrow_extensions_enabled=True, **options)
+    return decoder
 
 
 def _dictionary_only_bytes(chunk: pq.ColumnChunkMetaData) -> int:

@@ -49,8 +49,8 @@ class SmallFile(BlockFile):
 
 
 def small_extents(files: Sequence[File], sizes: BlockSizes) -> Extents | None:
-    """With an entry for each file, in which `plain` is 0 unless it is small. None if the files are too few."""
-    if len(files) < sizes.many_files:
+    """With an entry for each file, in which `plain` is 0 unless it is small. None if none can be."""
+    if not sizes.small_file_bytes or len(files) < sizes.many_files:
         return None
     stored = np.array([file.size for file in files], np.int64)
     plain = np.maximum(stored * [COMPRESSION_RATIO if file.compression else 1 for file in files], 1)

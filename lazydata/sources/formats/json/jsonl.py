@@ -146,7 +146,7 @@ class JsonLinesFile(ByteBlockFile):
 
 def _is_unchanged(column: pa.ChunkedArray) -> bool:
     """Arrow turns integers into floats if they are huge or stand beside one. Only small ones in a column may be."""
-    if column.type == JSON or is_exact(column.type):
+    if is_exact(column.type):
         return True
     if column.type == pa.float64():
         return not pc.any(pc.greater_equal(pc.abs(column), 2.0**53)).as_py()
