@@ -14,6 +14,7 @@ from lazydata.order.chunk import KEPT, MEMBERS, Chunk, members_column
 from lazydata.order.cut import Cut
 from lazydata.order.lane import Lane
 from lazydata.order.mix import Turns
+from lazydata.order.past.spans import unused
 from lazydata.order.rowwise.choices import Lengths
 from lazydata.order.shuffle import Shuffle
 from lazydata.order.stage import Stage
@@ -66,9 +67,10 @@ class Build(Transform):
             raise RowError(f"{name}.build must return one row index for each instance, in ascending order")
         if lane.runtime.tracer:
             lane.runtime.tracer(self.task, lane, rows, instances, parents)
+        instances, parents, spans = unused(rows, instances, parents, lane, by_tokens=bool(self.task._cut_length))
         for column in self.keep:
             instances = instances.append_column(KEPT + column, rows.data[column].take(parents))
-        return Made(instances, parents)
+        return Made(instances, parents, spans)
 
     def describe(self) -> dict[str, Any]:
         return self.task.describe() | (self._tokenizers if self.names_tokenizers else {})
@@ -118,7 +120,7 @@ class Pack(Transform):
         packed, members, bounds = self.task._pack(rows.data.drop_columns(kept))
         firsts = members[bounds[:-1]]
         if lane.runtime.tracer:
-            packed = packed.append_column(MEMBERS, members_column(rows, np.split(members, bounds[1:-1])))
+            packed = packed.append_column(MEMBERS, members_column(np.split(rows.origins[members], bounds[1:-1])))
         for name in kept:
             packed = packed.append_column(name, rows.data[name].take(firsts))
         return Made(packed, firsts)

@@ -19,6 +19,10 @@ class BadData(LazyDataError):
     """A fault in a file or a row, which every reading of it will meet."""
 
 
+class RunChanged(LazyDataError):
+    """The server has gone on with a changed recipe, so a peer must connect again."""
+
+
 class Closed(LazyDataError):
     """Unwinds a background thread whose loader was closed."""
 

@@ -1,5 +1,6 @@
 """A plan together with the loader's options: everything that is the same on all ranks."""
 
+import json
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -11,13 +12,14 @@ import pyarrow as pa
 
 from lazydata.build import shuffled, tasks_of
 from lazydata.errors import LazyDataError, switch, whole_number
+from lazydata.lineage import lineages
 from lazydata.order.gather import Gatherer
 from lazydata.order.lane import Runtime
 from lazydata.order.read import sources_of
 from lazydata.order.shuffle import Shuffle
 from lazydata.order.slots import ALONE, Consumer, Position
 from lazydata.order.stage import Stage
-from lazydata.order.state import as_stored, fingerprint_of
+from lazydata.order.state import State, as_stored, dump, fingerprint_of
 from lazydata.order.versions import NEWEST_ORDER, ORDERS, is_known
 from lazydata.rng import derive
 from lazydata.sources.base.session import Session
@@ -75,6 +77,15 @@ class Job:
     def fingerprint(self) -> dict[str, Any]:
         return fingerprint_of(self.plan, seed=self.seed, epochs=self.epochs, peer=self.peer)
 
+    @cached_property
+    def source_arguments(self) -> str:
+        """As JSON, for a run of several sources, which may go on without one of them."""
+        found = {name: lineage.read.arguments for name, lineage in lineages(self.plan).items()}
+        return json.dumps(found) if len(found) > 1 else ""
+
+    def state(self, position: Position) -> State:
+        return dump(position, fingerprint=self.fingerprint, batch_size=self.batch_size, sources=self.source_arguments)
+
     def as_stored(self, fingerprint: Mapping[str, Any], order: int) -> "Job":
         """The job for a stored run, which may have begun with the first release."""
         plan = as_stored(self.plan, fingerprint, order)
@@ -127,6 +138,7 @@ class Job:
             epochs=None if repeating else self.epochs,
             drop_last=self.drop_last,
             tracer=tracer,
+            pasts=position.history.pasts if position.history else {},
         )
 
     def is_empty(self, position: Position) -> bool:

@@ -3,7 +3,9 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from numbers import Real
+from typing import Any
 
 from lazydata.errors import LazyDataError, whole_number
 from lazydata.forms import kind_of
@@ -18,7 +20,7 @@ def mixed(
 ) -> Stage:
     if until not in ("all", "first"):
         raise LazyDataError(f"until={until!r} is not known; use 'all' or 'first'")
-    options = {"by_tokens": by == "tokens", "ends_with_first": until == "first"}
+    options: dict[str, Any] = {"by_tokens": by == "tokens", "ends_with_first": until == "first"}
     if by not in ("items", "tokens"):
         raise LazyDataError(f"by={by!r} is not known; use 'items' or 'tokens'")
     if not isinstance(schedule, Mapping | None):
@@ -42,11 +44,12 @@ def mixed(
         return Mix({name: plans[name] for name in group}, own, of_rows=None in kinds, **options)
 
     groups = list(kinds.values())
+    idle = {name: plans[name] for name in names if not any(phase[name] for phase in shares.values())}
     if len(groups) == 1 and not isinstance(plans[groups[0][0]], Turns):
-        return shared(groups[0])
+        return replace(shared(groups[0]), idle=idle)
     turns = {"+".join(group): shared(group) if len(group) > 1 else plans[group[0]] for group in groups}
     totals = {start: tuple(math.fsum(phase[n] for n in group) for group in groups) for start, phase in shares.items()}
-    return Turns(turns, totals, **options)
+    return Turns(turns, totals, idle=idle, **options)
 
 
 def _shares(weights: Weights, names: list[str]) -> dict[str, float]:

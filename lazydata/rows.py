@@ -126,6 +126,12 @@ class Source(Protocol):
     def describe(self) -> dict[str, Any]:
         """Small plain JSON that identifies the rows and is the same wherever the files are kept."""
 
+    def files_of(self, description: dict[str, Any]) -> NDArray[np.int64] | None:
+        """If this is the source with that description and further files, the numbers that its files have here."""
+
+    def only(self, files: NDArray[np.int64]) -> "Source":
+        """With only the files of these numbers."""
+
     def count(self) -> int | None:
         """The number of rows where metadata tells it, else None. It may fetch the footer of every file."""
 

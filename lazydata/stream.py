@@ -14,7 +14,7 @@ from lazydata.job import Job
 from lazydata.mixing import Weights, mixed, tempered
 from lazydata.order.mix import Turns
 from lazydata.order.read import Read, sources_of
-from lazydata.order.rowwise.choices import HIDDEN, Holdout, Lengths, Where
+from lazydata.order.rowwise.choices import Holdout, Lengths, Where
 from lazydata.order.rowwise.functions import Filter, Map
 from lazydata.order.rowwise.renaming import Rename
 from lazydata.order.stage import Stage
@@ -23,9 +23,8 @@ from lazydata.order.versions import NEWEST_ORDER
 from lazydata.reprs import expression, html_view
 from lazydata.sources.catalog.splits import DEFAULT_SPLIT
 from lazydata.sources.formats.columns import Columns
-from lazydata.sources.source import make_source
+from lazydata.sourcing import sourced
 from lazydata.tasks.task import Task
-from lazydata.values.conditions import Conditions
 
 if TYPE_CHECKING:
     from lazydata.feed.loader import Loader
@@ -222,15 +221,8 @@ def source(
     `columns` picks and renames: `["text"]` or `{"content": "text"}`. `where` keeps the rows that meet conditions such
     as `[["score", ">", 0.5]]`. Further options are `token`, `data_files`, `data_dir` and those of the file format.
     """
-    options |= {"split": split, "format": format, "revision": revision}
-    if where is None:
-        return Stream(Read(make_source(what, config, columns=columns, **options)))
-    conditions, chosen = Conditions.parse(where), Columns.parse(columns)
-    stored = conditions.renamed({new: old for old, new in chosen.pairs or ()})
-    if chosen.pairs is not None:
-        delivered = {name: HIDDEN + name for name in stored.columns} | dict(chosen.pairs)
-        columns, conditions = delivered, stored.renamed(delivered)
-    return Stream(Where(Read(make_source(what, config, columns=columns, where=stored, **options)), conditions))
+    options |= {"config": config, "split": split, "format": format, "revision": revision}
+    return Stream(sourced(what, columns=columns, where=where, **options))
 
 
 def mix(

@@ -29,16 +29,25 @@ class Mode(StrEnum):
     recipe = "recipe"
 
 
+class Change(StrEnum):
+    weights = "weights"
+    sources = "sources"
+    task = "task"
+    lanes = "lanes"
+    repeats = "repeats"
+
+
 def serve(
     recipe: Annotated[Path, typer.Argument(help="A YAML recipe.")],
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = DEFAULT_PORT,
     host: Annotated[str, typer.Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
     ledger: Annotated[Path | None, typer.Option(help="The run's SQLite file. By default, RECIPE as .ledger.")] = None,
     mode: Annotated[Mode, typer.Option(help="Send built instances, or let peers read the Hub.")] = Mode.instances,
-    lanes: Annotated[int, typer.Option(min=1, max=65536, help="The most peers at once. Fixed for a run.")] = 64,
+    lanes: Annotated[int, typer.Option(min=1, max=65536, help="The most peers at once.")] = 64,
     seed: Annotated[int, typer.Option(help="Decides the order. Fixed for a run.")] = 0,
     epochs: Annotated[int | None, typer.Option(min=1, help="End after this many. Fixed for a run.")] = None,
     order: Annotated[int | None, typer.Option(min=1, help="A new run's order version, if not the newest.")] = None,
+    allow: Annotated[list[Change] | None, typer.Option(help="Go on with this kind of change. Repeatable.")] = None,
     lease_seconds: Annotated[float, typer.Option(min=1, help="A silent peer loses its lanes after this.")] = 30,
     stall_seconds: Annotated[float, typer.Option(min=1, help="So does one that acknowledges nothing.")] = 3600,
     turn_items: Annotated[int, typer.Option(min=1, help="A peer moves to a lane further behind after this.")] = 50_000,
@@ -64,6 +73,7 @@ def serve(
         stall_seconds=stall_seconds,
         turn_items=turn_items,
         turn_seconds=turn_seconds,
+        allow=[word.value for word in allow or ()],
     )
     ledger, stop = ledger or recipe.with_suffix(".ledger"), threading.Event()
     tls = (tls_cert.read_bytes(), tls_key.read_bytes()) if tls_cert and tls_key else None
@@ -113,6 +123,10 @@ def status(
         for peer in found["peers"]
     ]
     print_table(("Peer", "Holds lane", "Items per second", "Last heard"), peers)
+    for change in found.get("changes", ()):
+        print(
+            one_line(f"Change {change['number']}, after {change['slot']:,} items: {'; '.join(change['differences'])}")
+        )
     for fault in found.get("faults", ()):
         lanes = ", ".join(map(str, fault["lanes"]))
         print(f"\nStopped at bad data: lane {lanes}\n{one_line(fault['error'])}\n{one_line(fault['remedy'])}.")

@@ -2,20 +2,21 @@
 
 import json
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import cloudpickle
 from torch.utils.data import IterableDataset, get_worker_info
 
+from lazydata.changing.resuming import resumed
 from lazydata.errors import LazyDataError, whole_number
 from lazydata.feed.callers import inside_distributed_checkpoint, refuse_second_split
 from lazydata.feed.passes import Passes
 from lazydata.feed.ranks import Ranks, world_rank
 from lazydata.job import Job
 from lazydata.order.slots import ALONE
-from lazydata.order.state import State, check_shape, dump, merge_states, restore
+from lazydata.order.state import State, merge_states
 from lazydata.reprs import expression
 
 _PACKED = "lazydata"  # The only key of the state that `torch.distributed.checkpoint` gets.
@@ -60,20 +61,20 @@ class Loader(IterableDataset):
         """The merged state of all ranks, which resumes on any number of them. Every rank must call it at one step."""
         return merge_states(json.loads(text) for text in self._ranks.gather(json.dumps(self._own_state())))
 
-    def load_state_dict(self, state: State) -> None:
-        """Go on from a merged state, or from this rank's own state on the same number of ranks."""
+    def load_state_dict(self, state: State, allow: Iterable[str] = ()) -> None:
+        """Go on from a merged state, or from this rank's own state on the same number of ranks.
+
+        `allow` names the ways in which this loader may differ from the one that a merged state was saved with:
+        "weights", "sources", "task" and "lanes". "repeats" accepts some where a removed source cannot be read any more.
+        """
         if isinstance(state, dict) and set(state) == {_PACKED}:
             with suppress(TypeError, ValueError):  # What does not unpack is refused below.
                 state = json.loads(state[_PACKED])
-        check_shape(state)
-        job = self._job.as_stored(state["recipe"], state["order"])
-        position = restore(state, job.plan, fingerprint=job.fingerprint, batch_size=job.batch_size)
-        if self._job.lanes not in (None, len(position.places)):
-            raise LazyDataError(
-                f"the state has {len(position.places)} lanes and this loader has lanes={self._job.lanes}; "
-                "leave lanes out to take the state's"
-            )
+        job, position = resumed(self._job, state, allow, ranks=self._ranks.consumer.total)
         self._passes.load(position, job)
+        if position.history and position.history.count != _changes_in(state) and self._ranks.consumer.number == 0:
+            lost = position.history.changes[-1]["counts"]
+            self._passes.stats.note({f"dropped.{name}": lost[name] for name in lost if name.endswith("_rows")})
 
     def skip(self, n: int) -> None:
         """Pass over this rank's next `n` batches. They are read and built, but not delivered."""
@@ -93,7 +94,9 @@ class Loader(IterableDataset):
         """What this process has read, dropped and delivered, and how long it waited for batches."""
         if self._passes.workers.hold_position:
             warnings.warn("stats() leaves out DataLoader workers; use num_workers=0 to count everything", stacklevel=2)
-        return self._passes.stats.report() | self._job.info()
+        history = self._passes.peek().history
+        changes = {"changes": json.loads(history.text)["changes"]} if history else {}
+        return self._passes.stats.report() | self._job.info() | changes
 
     def close(self) -> None:
         """End every thread and connection. The position stays, and a new `iter()` starts them again."""
@@ -130,11 +133,10 @@ class Loader(IterableDataset):
 
     def _own_state(self) -> State:
         self._refuse_unknown_position()
-        return dump(self._passes.latest.position, fingerprint=self._job.fingerprint, batch_size=self._job.batch_size)
+        return self._job.state(self._passes.latest.position)
 
     def _start_of(self, epoch: int) -> State:
-        position = self._passes.latest.position.restarted(epoch).of_consumer(self._ranks.consumer)
-        return dump(position, fingerprint=self._job.fingerprint, batch_size=self._job.batch_size)
+        return self._job.state(self._passes.latest.position.restarted(epoch).of_consumer(self._ranks.consumer))
 
     def _refuse_unknown_position(self) -> None:
         if self._passes.workers.hold_position:
@@ -161,6 +163,10 @@ class _SizedLoader(Loader):
     def __len__(self) -> int:
         assert self._job.steps is not None
         return self._job.steps * (self._job.batch_size if self._flat else 1)
+
+
+def _changes_in(state: State) -> int:
+    return state["history"]["changes"][-1]["number"] if "history" in state else 0
 
 
 def _missed_load() -> Iterator[dict[str, Any]]:

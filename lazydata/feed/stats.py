@@ -35,6 +35,9 @@ class Stats:
         self._counts.update(counts())
         self._last = None
 
+    def note(self, counts: dict[str, int]) -> None:
+        self._counts.update(counts)
+
     def counts(self) -> Counter[str]:
         return sum((counts() for counts in list(self._running)), +self._counts)
 

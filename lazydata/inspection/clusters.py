@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError
-from lazydata.order.chunk import FILE, SOURCE, Chunk
+from lazydata.order.chunk import FILE, ROW, SOURCE, Chunk
 from lazydata.order.lane import Runtime
 from lazydata.rows import Reader
 
@@ -25,7 +25,8 @@ def in_batches(runtime: Runtime, batches: Sequence[Chunk], seconds: float) -> It
     """Reads the columns again, also those that the task does not. A source that takes too long is passed over."""
     deadline = time.monotonic() + seconds
     for path, number in runtime.numbers.items():
-        places = [set(map(tuple, each.origins[each.origins[:, SOURCE] == number, FILE:].tolist())) for each in batches]
+        own = (each.origins[each.origins[:, SOURCE] == number, FILE : ROW + 1] for each in batches)
+        places = [set(map(tuple, origins.tolist())) for origins in own]
         if max(map(len, places), default=0) < 4:
             continue
         with suppress(LazyDataError, TimeoutError):  # A column that the run never reads may be unreadable.

@@ -12,6 +12,7 @@ from itertools import chain, islice, zip_longest
 from pathlib import Path
 
 from lazydata.build import Build
+from lazydata.changing.resuming import Wording, resumed
 from lazydata.errors import LazyDataError, whole_number
 from lazydata.inspection import clusters, traps
 from lazydata.inspection.decoding import Instance, decode_instance, decode_row
@@ -27,7 +28,7 @@ from lazydata.order.lane import Lane
 from lazydata.order.read import Read, sources_of
 from lazydata.order.slots import ALONE, Consumer, Position
 from lazydata.order.stage import Stage, subpath
-from lazydata.order.state import State, check_shape, read_state, restore
+from lazydata.order.state import State, check_shape, read_state
 from lazydata.order.take import Take
 from lazydata.order.versions import NEWEST_ORDER
 from lazydata.recipe import load
@@ -185,8 +186,8 @@ def _after(
     """The batches of the step that comes `skip` steps after `state`: one rank's, or all for a merged state."""
     check_shape(state)
     settings = {name: state["recipe"].get(name) for name in ("seed", "epochs", "peer")}
-    job = Job.checked(plan, batch_size or state["batch_size"], **settings).as_stored(state["recipe"], state["order"])
-    position = restore(state, job.plan, fingerprint=job.fingerprint, batch_size=job.batch_size)
+    wording = Wording(allowing=lambda words: "inspect a state that was saved after the change")
+    job, position = resumed(Job.checked(plan, batch_size or state["batch_size"], **settings), state, wording=wording)
     if position.consumer == ALONE and skip and world_size is None:
         raise LazyDataError("this state does not tell how many ranks went on from it; pass --world-size with --skip")
     is_guess, world_size = position.consumer == ALONE and world_size is None, world_size or position.consumer.total
@@ -202,7 +203,8 @@ def _after(
     if not found:
         raise LazyDataError("the stream ends before that step; pass an earlier state, or a smaller --skip")
     warnings = ["If several ranks went on from this state, pass --world-size to see the batch of each."] * is_guess
-    return replace(_report(job, len(position.places), world_size, instances), warnings=warnings)
+    changes = position.history.changes if position.history else []
+    return replace(_report(job, len(position.places), world_size, instances), warnings=warnings, changes=changes)
 
 
 def _report(job: Job, lanes: int, ranks: int, instances: Iterable[Instance]) -> Report:

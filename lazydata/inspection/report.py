@@ -1,6 +1,7 @@
 """The findings of an inspection, as plain data."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from lazydata.inspection.decoding import Instance
 
@@ -65,3 +66,5 @@ class Report:
     instances: list[Instance]
     figures: Figures | None = None
     warnings: list[str] = field(default_factory=list)
+    changes: list[dict[str, Any]] = field(default_factory=list)
+    """Those that a state records."""

@@ -1,10 +1,12 @@
 """A report's figures as headings and cells, worded once for the terminal and for the page."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from lazydata.changing.resuming import LOSSES
 from lazydata.inspection.report import Figures, Report, SourceFigures
 
 _BINS = 8
@@ -56,6 +58,8 @@ def settings_of(report: Report) -> str:
 
 
 def tables_of(report: Report) -> Iterator[Table]:
+    if report.changes:
+        yield _changes(report.changes)
     if (figures := report.figures) is None:
         return
     yield _columns(figures)
@@ -64,6 +68,16 @@ def tables_of(report: Report) -> Iterator[Table]:
         yield _lengths(figures)
     yield _dropped(figures)
     yield _epoch(figures, report.batch_size)
+
+
+def _changes(changes: list[dict[str, Any]]) -> Table:
+    rows: list[tuple[str, ...]] = []
+    for change in changes:
+        batch = f"{change['slot']:,}" + f" of epoch {change['epoch']}" * bool(change["epoch"])
+        texts = [*change["differences"], *(f"{count:,} {LOSSES[name]}" for name, count in change["counts"].items())]
+        rows += zip_longest([str(change["number"])], [batch], [", ".join(change["words"])], texts, fillvalue="")
+    header = "Change", "From batch", "Allowed", "What"
+    return Table("Changes", "Batches count those of all ranks.", header, [[*map(Cell, row)] for row in rows])
 
 
 def _columns(figures: Figures) -> Table:

@@ -39,10 +39,7 @@ class Trace:
 
     def places(self, items: Chunk, index: int) -> list[str]:
         """The source, file and row of all that went into an item."""
-        origins = items.origins[index : index + 1]
-        if MEMBERS in items.data.schema.names:
-            origins = items.data[MEMBERS][index].values.to_numpy().reshape(-1, origins.shape[1])
-        return [self.runtime.locate(origin) for origin in origins]
+        return [self.runtime.locate(origin) for origin in items.slice(index, index + 1).members]
 
     def close(self) -> None:
         self.runtime.close()

@@ -3,11 +3,12 @@
 import json
 import warnings
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.util import find_spec
 from typing import Any
 
 from lazydata.build import unshuffled
+from lazydata.changing.resuming import allowed_words
 from lazydata.errors import LazyDataError
 from lazydata.feed.loader import Loader
 from lazydata.integrations.epochs import epoch_steps, warn_if_unshuffled
@@ -30,6 +31,7 @@ class DataModule(lightning.LightningDataModule):
     With the trainer's `max_epochs`, an epoch gives every row once, in a new order, or for a mix as many items.
     Otherwise the stream is endless. Pass `steps=` for epochs of a fixed length.
     `val`, `test` and `predict` are read once across all ranks, unshuffled.
+    `allow` names the ways in which `train` may differ from that of a checkpoint, as for `load_state_dict`.
     """
 
     train_loader: Loader | None = None
@@ -43,6 +45,7 @@ class DataModule(lightning.LightningDataModule):
         val: Stream | Mapping[str, Stream] | None = None,
         test: Stream | Mapping[str, Stream] | None = None,
         predict: Stream | None = None,
+        allow: Iterable[str] = (),
         **options: Any,
     ) -> None:
         super().__init__()
@@ -52,6 +55,7 @@ class DataModule(lightning.LightningDataModule):
         if taken := options.keys() & {"rank", "world_size", "group", "tail", "device"}:
             raise LazyDataError(f"the trainer decides {sorted(taken)}; leave that out")
         self.batch_size, self._train, self._options = batch_size, train, options
+        self._allow = allowed_words(allow)
         self._evaluated = {"val": val, "test": test, "predict": predict}
         self._batches: _Batches | None = None
         self._loaded: State | None = None
@@ -65,7 +69,7 @@ class DataModule(lightning.LightningDataModule):
             options = self._options if has_length else self._options | self._epoch(self._train._plan)
             self.train_loader = self._train.batches(self.batch_size, tail="repeat", **self._ranks(), **options)
             if self._loaded:
-                self.train_loader.load_state_dict(self._loaded)
+                self.train_loader.load_state_dict(self._loaded, self._allow)
             self._batches = (_SizedBatches if "steps" in options else _Batches)(self.train_loader, self._trainer)
         return self._batches
 

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +12,7 @@ import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from lazydata.build import unshuffled
+from lazydata.changing.resuming import allowed_words
 from lazydata.errors import LazyDataError
 from lazydata.feed.loader import Loader
 from lazydata.feed.ranks import Ranks
@@ -38,12 +39,19 @@ class TrainerMixin:
     whose batches go straight to the model; or a `.samples` loader, whose batches go through `data_collator`.
     So may the data of `evaluate` and `predict`: there a stream is read once, and a loader must be finite.
     `predict` leaves out any shuffle. Any other dataset is handled as usual.
+
+    `allow` names the ways in which the stream may differ from that of a checkpoint, as for `load_state_dict`.
     """
 
     train_loader: Loader | None = None
     """This rank's loader once training has begun, for `stats()`."""
 
     _checkpoint: str | None = None
+    _allow: tuple[str, ...] = ()
+
+    def __init__(self, *arguments: Any, allow: Iterable[str] = (), **options: Any) -> None:
+        self._allow = allowed_words(allow)
+        super().__init__(*arguments, **options)
 
     def get_train_dataloader(self: Any) -> Any:
         if not isinstance(self.train_dataset, Stream | Loader):
@@ -55,7 +63,7 @@ class TrainerMixin:
         finish, loader = self._finisher(self.train_dataset), self._rank_loader()
         self.train_loader = loader
         if self._checkpoint is not None and not self.args.ignore_data_skip:
-            loader.load_state_dict(_read_state(Path(self._checkpoint)))
+            loader.load_state_dict(_read_state(Path(self._checkpoint)), self._allow)
         if hasattr(loader, "__len__"):
             return _Epochs(loader, finish, len(loader))
         return (

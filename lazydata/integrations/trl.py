@@ -3,6 +3,7 @@
 import copy
 import inspect
 import warnings
+from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any, ClassVar
 
@@ -50,8 +51,8 @@ class _OnStreams(TrainerMixin):
 
     _takes_pairs: ClassVar[bool]
 
-    def __init__(self: Any, *arguments: Any, **options: Any) -> None:
-        given = inspect.signature(super().__init__).bind(*arguments, **options).arguments
+    def __init__(self: Any, *arguments: Any, allow: Iterable[str] = (), **options: Any) -> None:
+        given = inspect.signature(super(TrainerMixin, self).__init__).bind(*arguments, **options).arguments
         self._has_own_collator = given.get("data_collator") is not None
         train, held_out = given.get("train_dataset"), given.get("eval_dataset")
         used = [train, *(held_out.values() if isinstance(held_out, dict) else [held_out])]
@@ -70,7 +71,7 @@ class _OnStreams(TrainerMixin):
         if settings and wants_tags and all(isinstance(own, Stream | Loader | None) for own in used):
             given["args"] = copy.copy(settings)
             given["args"].assistant_only_loss = False
-        super().__init__(**given)
+        super().__init__(**given, allow=allow)
         if self._stand_in is not None:
             self.train_dataset = train
 

@@ -15,8 +15,12 @@ from lazydata.values.schemas import of_one_schema
 Cursor = Any  # Nested lists of whole numbers. None is the start.
 CursorAt = Callable[[int], Cursor]
 
-# The columns of `Chunk.origins`. KEY seeds all random choices about an item; the rest say where its row is from.
-KEY, EPOCH, SOURCE, FILE, BLOCK, ROW = range(6)
+# The columns of `Chunk.origins`. KEY seeds all random choices about an item; the next five say where its row is from.
+# HALF_USED is 0, unless part of the row was given before a change: then it is the row's entry in `Runtime.half_used`.
+KEY, EPOCH, SOURCE, FILE, BLOCK, ROW, HALF_USED = range(7)
+# A runtime that `marks_places` adds the row's place in its lane's deal, and the span of the row that the item holds.
+DEALT_POOL, DEALT_ROUND, DEALT_INDEX, START, STOP = range(7, 12)
+END = 1 << 62  # The STOP of a span that reaches the end of its row.
 # In a traced runtime, a column with the origins, end to end, of all the rows that an item was packed from.
 MEMBERS = "members:"
 KEPT = "keep:"  # Marks the instance columns that are copies of row columns.
@@ -44,6 +48,15 @@ class Chunk:
     def sources(self) -> NDArray[np.intp]:
         return self.origins[:, SOURCE].astype(np.intp)
 
+    @property
+    def members(self) -> NDArray[np.uint64]:
+        """In a traced runtime, the origins of all that went into the items."""
+        if MEMBERS not in self.data.schema.names:
+            return self.origins
+        listed = self.data[MEMBERS]
+        packed = listed.flatten().to_numpy().reshape(-1, self.origins.shape[1])
+        return np.concatenate([packed, self.origins[listed.is_null().to_numpy(zero_copy_only=False)]])
+
     def slice(self, start: int, stop: int) -> "Chunk":
         at = _Shifted(self.at.at, self.at.by + start) if isinstance(self.at, _Shifted) else _Shifted(self.at, start)
         return Chunk(self.data.slice(start, stop - start), self.origins[start:stop], at, self.epoch)
@@ -65,9 +78,9 @@ class _Shifted:
         return self.at(self.by + index)
 
 
-def members_column(rows: Chunk, groups: Iterable[Any]) -> pa.Array:
-    """The column MEMBERS, given for each item the indices of its rows."""
-    return pa.array([rows.origins[group].ravel() for group in groups], pa.large_list(pa.uint64()))
+def members_column(origins: Iterable[NDArray[np.uint64]]) -> pa.Array:
+    """The column MEMBERS, given for each item the origins of its rows."""
+    return pa.array([own.ravel() for own in origins], pa.large_list(pa.uint64()))
 
 
 def joined(chunks: Sequence[Chunk]) -> Chunk:

@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from lazydata.buffers import Offsets, list_array, ragged
-from lazydata.order.chunk import KEY, MEMBERS, Chunk, Cursor, CursorAt, members_column, stacked
+from lazydata.order.chunk import KEY, MEMBERS, START, STOP, Chunk, Cursor, CursorAt, members_column, stacked
 from lazydata.order.lane import Lane
-from lazydata.order.stage import Subdividing
+from lazydata.order.stage import Subdividing, Unfinished
 from lazydata.rng import draws
 
 
@@ -40,6 +41,13 @@ class Cut(Subdividing):
         if rest is not None:
             yield self._cut(rest, taken, lane, last=True)[0]
 
+    def unfinished(self, lane: Lane, cursor: Cursor) -> Unfinished | None:
+        start, taken = cursor or [None, 0]
+        if not taken or (document := self.input.open(lane, start).take(1)) is None:
+            return None
+        bounds = ragged(document.data["input_ids"])[1]
+        return Unfinished(_members(document, bounds, taken, bounds.item(1)), 1 - taken / bounds.item(1), document.at(1))
+
     def _cut(self, documents: Chunk, taken: int, lane: Lane, *, last: bool) -> tuple[Chunk, int, int]:
         """The sequences, and the document and the token in it at which the next one begins."""
         ids, bounds = ragged(documents.data["input_ids"])
@@ -56,11 +64,22 @@ class Cut(Subdividing):
         columns["input_ids"] = list_array(ids[taken : edges[-1]], edges - taken)
         columns["position_ids"] = list_array(positions.astype(np.min_scalar_type(self.length)), edges - taken)
         if lane.runtime.tracer:
-            columns[MEMBERS] = members_column(documents, map(slice, owners[:-1], bounds.searchsorted(edges[1:])))
+            columns[MEMBERS] = members_column(_members(documents, bounds, *span) for span in pairwise(edges.tolist()))
         origins = documents.origins[owners[:-1]]
         origins[:, KEY] = draws(origins[:, KEY], within[:-1])
         at = partial(_cursor, documents.at, owners, within)
         return Chunk(pa.record_batch(columns), origins, at, documents.epoch), int(owners[-1]), int(within[-1])
+
+
+def _members(documents: Chunk, bounds: Offsets, start: int, stop: int) -> NDArray[np.uint64]:
+    """The origins of the documents with tokens in `start:stop`. Any spans in them are narrowed to those tokens."""
+    first, last = int(bounds.searchsorted(start, "right")) - 1, int(bounds.searchsorted(stop))
+    origins = documents.origins[first:last].copy()
+    if len(origins) and origins.shape[1] > STOP:
+        if stop < bounds[last]:
+            origins[-1, STOP] = min(origins.item(-1, STOP), origins.item(-1, START) + stop - bounds.item(last - 1))
+        origins[0, START] += start - bounds.item(first)
+    return origins
 
 
 def _after(rest: Chunk | None, documents: Chunk) -> Chunk:

@@ -1,6 +1,6 @@
 """Sources that are small enough to be held whole, and so to be permuted fully."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -10,7 +10,7 @@ from lazydata.order.advice import check_fetching
 from lazydata.order.chunk import EPOCH, KEY, Chunk
 from lazydata.order.deal.by_count import CountDeal
 from lazydata.order.deal.dividing import even_hands
-from lazydata.order.deal.parts import DealOptions, Part
+from lazydata.order.deal.parts import Deal, DealOptions, Part
 from lazydata.order.gather import Gatherer
 from lazydata.order.lane import Lane
 from lazydata.order.rounds import CHUNK_BYTES, cursor_in, open_early, read_epoch
@@ -47,6 +47,15 @@ class HeldRows:
             origins[:, KEY], origins[:, EPOCH] = draws(derive(lane.key, epoch), own), epoch
             rows = Chunk(self._gather(own), origins, partial(cursor_in, (epoch, 0, 0), taken), epoch)
         yield from rows.in_slices(CHUNK_BYTES)
+
+
+def dealt_rows(
+    lane: Lane, reader: Reader, epoch: int, place: Sequence[int], deal: Deal | None = None
+) -> Iterator[Chunk]:
+    """The lane's rows of an epoch from a pool, round and row on: from memory if they are held, and else by a deal."""
+    if held := held_rows(lane, reader):
+        return held.read(lane, lane.deal_options(epoch), len(held) if any(place[:2]) else place[2])
+    return read_epoch(lane, reader, deal or lane.order.deal(reader, lane.deal_options(epoch)), epoch, *place)
 
 
 def memory_for(lane: Lane) -> float:

@@ -4,7 +4,7 @@ import threading
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,7 +16,10 @@ from numpy.typing import NDArray
 from lazydata.cache import Cache
 from lazydata.errors import BadData, Closed, LazyDataError, RowError
 from lazydata.order.chunk import BLOCK, FILE, KEPT, MEMBERS, ROW, SOURCE, Chunk
+from lazydata.order.deal.parts import DealOptions
+from lazydata.order.deal.past import Files, Past
 from lazydata.order.versions import Order
+from lazydata.rng import derive
 from lazydata.rows import Reader, Source
 from lazydata.values.sizes import NUMBER_BYTES, TOKEN_BYTES, item_bytes
 
@@ -35,19 +38,24 @@ class Runtime:
     drop_last: bool = False
     tracer: Callable[..., None] | None = None
     """Is told of all that a task builds, and makes packed items list their MEMBERS."""
+    marks_places: bool = False
+    """Whether origins also tell where a row was dealt, and what part of it an item holds. It needs a tracer."""
+    pasts: Mapping[str, Past] = field(default_factory=dict)
+    """For each source of a changed run, the deals of the epochs that had begun."""
 
     def __post_init__(self) -> None:
         self.numbers = {path: number for number, path in enumerate(self.sources)}
         self.computed = Cache()  # What the first lane to need it works out for all.
         self.deals = Cache(64 << 20)  # The same, for what is outdated as the lanes go on.
         self.warnings: dict[str, str] = {}
+        self.half_used: dict[int, tuple[int, ...]] = {}  # Where the unused spans of such a row start and stop.
         self._readers: dict[int, Reader] = {}
         self._counts: dict[int, Counter[str]] = {}
         self._stopped = threading.Event()
 
     def lane(self, index: int) -> "Lane":
         counts = self._counts.setdefault(index, Counter())
-        return Lane(self, index, self.lane_count, self.key, self.epochs, counts=counts)
+        return Lane(self, index, self.lane_count, self.key, self.epochs, pasts=self.pasts, counts=counts)
 
     def sample_lane(self, path: str) -> "Lane":
         """One that has all the rows under `path`, to look at the first. What it reads is not counted."""
@@ -57,6 +65,13 @@ class Runtime:
         reader = self.computed.load((path, columns), lambda: self.sources[path].open(self.session, columns))
         self._readers[self.numbers[path]] = reader
         return reader
+
+    def reader_of(self, files: Files, path: str, columns: tuple[str, ...] | None) -> Reader:
+        """For a source as it was, or would be, with only some of its files."""
+        source = self.sources[path]
+        return self.computed.load(
+            (path, columns, files), lambda: source.only(files.numbers()).open(self.session, columns)
+        )
 
     def warn(self, topic: str, message: str) -> None:
         """Once for each topic. Whoever traces a run shows `warnings` in its own way."""
@@ -132,6 +147,7 @@ class Lane:
     """Has the lanes of the same thread begin, while blocks that they share with this one are still in memory."""
     wants_documents: bool = False
     """Whether a task downstream takes each row for a whole document."""
+    pasts: Mapping[str, Past] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -140,6 +156,10 @@ class Lane:
 
     def asking(self, **changes: Any) -> "Lane":
         return replace(self, **changes)
+
+    def deal_options(self, epoch: int) -> DealOptions:
+        key = derive(self.key, "deal") if self.window else None
+        return DealOptions(self.index, self.count, epoch, key, self.share, self.runtime.deals)
 
     def sizes(self, items: pa.RecordBatch, *, built: bool = False) -> NDArray[np.int64]:
         """The bytes that each item counts for. Kept columns do not count, since they must not change the order."""

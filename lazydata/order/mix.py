@@ -7,7 +7,7 @@ two per branch of the weights, and a branch that ends simply has nothing more du
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -45,6 +45,8 @@ class Mix(Stage):
     by_tokens: bool = False
     ends_with_first: bool = False
     """Whether it ends where an item is due that its branch no longer has."""
+    idle: dict[str, Stage] = field(default_factory=dict)
+    """The streams whose weight is always 0. Only a change reads them, to find where they stopped."""
 
     name = "mix"
 
@@ -83,6 +85,22 @@ class Mix(Stage):
         # A mix of one only names its stream, so a recipe with one source equals the same chain without a mix.
         key = derive(lane.key, "branch", name) if len(self.branches) > 1 else lane.key
         return lane.asking(path=subpath(lane.path, name), key=key, share=lane.share * self._shares[name])
+
+    def input_cursors(self, cursor: Cursor) -> dict[str, Cursor]:
+        return {name: cursor and cursor[number][1] for number, name in enumerate(self.branches)}
+
+    def time_at(self, lane: Lane, cursor: Cursor) -> float:
+        """How far the lane is into the schedule. That is the amount given, or more once a branch has ended."""
+        branches = self._open(lane, cursor)
+        lasts = [
+            own.pace.times(np.array([own.taken - 1])).item() for own in branches if not self.by_tokens and own.taken
+        ]
+        return max([sum(own.taken for own in branches), *filter(math.isfinite, lasts)])
+
+    def cursor_at(self, lane: Lane, time: float, cursors: dict[str, Cursor]) -> Cursor:
+        """With amounts as if these weights had always held, so that no branch has any catching up to do."""
+        branches = zip(self.branches, self._open(lane, None), strict=True)
+        return [[branch.amount_before(time), cursors[name]] for name, branch in branches]
 
     @cached_property
     def _shares(self) -> dict[str, float]:
@@ -208,6 +226,10 @@ class _Branch:
         wanted = int(self.pace.amount(horizon)) - self.taken + 2
         amounts: Offsets = np.arange(wanted) if not self._by_tokens else self._upcoming_amounts(wanted)
         return self.take(max(1, int(self._times(self.taken + amounts).searchsorted(horizon))))
+
+    def amount_before(self, time: float) -> int:
+        amount = int(self.pace.amount(time))
+        return amount + bool(self._times(np.array([amount]))[0] < time)
 
     def end_before(self, horizon: float) -> float:
         """After `take_before`: when an item was due that it lacks, or else infinity."""

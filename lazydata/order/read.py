@@ -1,18 +1,19 @@
 """The stage that reads a lane's share of a source, epoch after epoch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lazydata.errors import LazyDataError
 from lazydata.order.advice import warn_of_lines
 from lazydata.order.chunk import Chunk, Cursor, is_count
-from lazydata.order.deal.parts import DealOptions
-from lazydata.order.in_memory import held_rows
+from lazydata.order.deal.past import Past
+from lazydata.order.in_memory import dealt_rows, held_rows
 from lazydata.order.lane import Lane
-from lazydata.order.rounds import read_epoch
+from lazydata.order.past.reading import as_dealt, read_past
+from lazydata.order.past.remainder import Remainder, place_of
+from lazydata.order.past.spans import with_places
 from lazydata.order.stage import Stage
-from lazydata.rng import derive
 from lazydata.rows import Source
 
 _MANY_POOLS = 64
@@ -20,9 +21,14 @@ _MANY_POOLS = 64
 
 @dataclass(frozen=True)
 class Read(Stage):
-    """Cursor: `[epoch, pool, round, rows taken from the round]`. A source that is held in memory is one round."""
+    """Cursor: `[epoch, pool, round, rows taken from the round]`. A source that is held in memory is one round.
+
+    For a while after a change, the text of a `Remainder` follows those numbers.
+    """
 
     source: Source
+    arguments: dict[str, Any] | None = field(default=None, compare=False)
+    """For `ld.source`, if a state may hold them. A change reads a removed source by them, to see what it gave."""
 
     name = "data"
 
@@ -30,31 +36,33 @@ class Read(Stage):
         reader = lane.runtime.reader(lane.path, lane.columns)
         if lane.wants_documents and lane.runtime.computed.load(self, lambda: self.source.splits_lines):
             warn_of_lines(lane)
-        held = held_rows(lane, reader)
-        epoch, *place = cursor or [0, 0, 0, 0]
-        last_found = epoch if cursor else -1
+        (epoch, *place), past = place_of(cursor), lane.pasts.get(lane.path, Past())
+        last_found = max(epoch if cursor else -1, past.until - 1)
         while lane.epochs is None or epoch < lane.epochs:
             lane.runtime.check()
-            options = deal_options(lane, epoch)
-            if held:
-                chunks = held.read(lane, options, len(held) if any(place[:2]) else place[2])
+            if epoch < past.until:
+                chunks = read_past(lane, past, epoch, place, Remainder.at(cursor))
             else:
-                chunks = read_epoch(lane, reader, lane.order.deal(reader, options), epoch, *place)
+                chunks = dealt_rows(lane, reader, epoch, place)
             for chunk in chunks:
                 lane.counts[f"rows.{lane.path}"] += len(chunk)
-                last_found = epoch
-                yield chunk
+                last_found = max(last_found, epoch)
+                yield with_places(chunk) if lane.runtime.marks_places else chunk
             if epoch - last_found >= 2 * lane.count:  # Any such stretch holds a whole rotation of the deal.
                 raise LazyDataError(f"source '{lane.runtime.label(lane.path)}' has no rows; check its files and split")
             epoch, place = epoch + 1, [0, 0, 0]
 
     def epochs_covered(self, lane: Lane, cursor: Cursor) -> float:
         """About how many epochs the lane has been through, if all pools and rounds are alike."""
-        epoch, pool, index, taken = cursor
+        epoch, pool, index, taken = place_of(cursor)
         reader = lane.runtime.reader(lane.path, lane.columns)
+        if epoch < (past := lane.pasts.get(lane.path, Past())).until:
+            if (segment := past.segment_at(epoch, pool)).first_pool:
+                return epoch + 1
+            lane, reader = as_dealt(lane, past, segment)
         if held := held_rows(lane, reader):
             return epoch + min(taken * lane.count / len(held), 1)
-        deal = lane.order.deal(reader, deal_options(lane, epoch))
+        deal = lane.order.deal(reader, lane.deal_options(epoch))
         pools, within = deal.pools(), 0.0
         if pool < len(pools) <= _MANY_POOLS and index < len(rounds := deal.rounds(pools[pool])):
             rows = sum(part.row_count(reader.blocks(part.file)[part.block] or 0) for part in rounds[index])
@@ -62,13 +70,13 @@ class Read(Stage):
         return epoch + min((pool + within) / len(pools), 1)
 
     def accepts(self, cursor: Cursor) -> bool:
-        return len(cursor) == 4 and all(map(is_count, cursor))
+        return len(cursor) in (4, 5) and all(map(is_count, cursor[:4])) and all(map(Remainder.is_sound, cursor[4:]))
 
     def describe(self) -> dict[str, Any]:
         return self.source.describe()
 
     def as_first_released(self) -> "Read":
-        return Read(self.source.as_first_released())
+        return replace(self, source=self.source.as_first_released())
 
 
 def sources_of(stage: Stage) -> dict[str, Source]:
@@ -76,6 +84,9 @@ def sources_of(stage: Stage) -> dict[str, Source]:
     return {path: leaf.source for path, leaf in stage.walk() if isinstance(leaf, Read)}
 
 
-def deal_options(lane: Lane, epoch: int) -> DealOptions:
-    key = derive(lane.key, "deal") if lane.window else None
-    return DealOptions(lane.index, lane.count, epoch, key, lane.share, lane.runtime.deals)
+def source_cursors(stage: Stage, lane: Lane, cursor: Cursor) -> Iterator[tuple[Read, Lane, Cursor]]:
+    """For each source inside a well-formed `cursor`: its stage, the lane as that sees it, and its own cursor."""
+    if isinstance(stage, Read):
+        yield stage, lane, cursor or [0, 0, 0, 0]
+    for name, inner in stage.input_cursors(cursor).items():
+        yield from source_cursors(stage.inputs()[name], stage.input_lane(lane, name), inner)

@@ -154,7 +154,7 @@ def _alone(lane: Lane, reader: Reader, part: Part, place: _Place, taken: int) ->
 def _origin(lane: Lane, part: Part, epoch: int) -> tuple[int, ...]:
     """What the origins of a part's rows share. Its KEY is the one from which theirs are drawn."""
     key = derive(lane.key, epoch, part.file, part.block)
-    return key, epoch, lane.runtime.numbers[lane.path], part.file, part.block, 0
+    return key, epoch, lane.runtime.numbers[lane.path], part.file, part.block, 0, 0
 
 
 def _times(rows: Chunk, amounts: NDArray[np.int64], ends: NDArray[np.int64]) -> np.ndarray:

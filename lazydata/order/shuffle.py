@@ -14,7 +14,7 @@ from lazydata.order.chunk import EPOCH, SOURCE, Chunk, Cursor, is_count
 from lazydata.order.gather import Gatherer
 from lazydata.order.lane import Lane
 from lazydata.order.read import sources_of
-from lazydata.order.stage import Stage, fits, subpath
+from lazydata.order.stage import Stage, Unfinished, fits, subpath
 from lazydata.rng import derive, permutation
 from lazydata.values.schemas import of_one_schema
 
@@ -38,26 +38,37 @@ class Shuffle(Stage):
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         start, window, taken = cursor or [None, 0, 0]
-        order, key = lane.order, derive(lane.key, "shuffle", lane.index)
         batcher = self.input.open(self.input_lane(lane), start)
-        paths = sources_of(self) if order.keeps_epochs_apart else ()
-        measure = partial(
-            Measure,
-            batcher,
-            most_bytes=self.max_bytes or max(order.window_bytes * lane.share, _LEAST_BYTES),
-            sizes=partial(lane.sizes, built=self.is_built),
-            sources=[lane.runtime.numbers[subpath(lane.path, path)] for path in paths],
-        )
-        coming = measure(order.window_size(window, self.size))
+        measure = self._measure(lane, batcher)
+        coming = measure(window)
         while count := coming.fill():
             with lane.timed("shuffle"):
-                slices = _permuted(lane, batcher, count, derive(key, window), window, taken)
+                slices = _permuted(lane, batcher, count, window, taken)
             window, taken, total = window + 1, 0, len(slices)
-            coming = measure(order.window_size(window, self.size))
+            coming = measure(window)
             while slices:
                 # The next window fills as this one drains, so there is no pause between them and no second copy.
                 coming.fill(1 - len(slices) / total)
                 yield slices.popleft()
+
+    def unfinished(self, lane: Lane, cursor: Cursor) -> Unfinished | None:
+        start, window, taken = cursor or [None, 0, 0]
+        if not taken:
+            return None
+        batcher = self.input.open(self.input_lane(lane), start)
+        if (count := self._measure(lane, batcher)(window).fill()) <= taken:
+            return None
+        members = np.concatenate([items.members for items in _permuted(lane, batcher, count, window, taken)])
+        return Unfinished(members, 1 - taken / count, batcher.cursor())
+
+    def _measure(self, lane: Lane, batcher: Batcher) -> Callable[[int], Measure]:
+        """For a window by its number."""
+        order = lane.order
+        paths = sources_of(self) if order.keeps_epochs_apart else ()
+        sources = [lane.runtime.numbers[subpath(lane.path, path)] for path in paths]
+        most_bytes = self.max_bytes or max(order.window_bytes * lane.share, _LEAST_BYTES)
+        sizes = partial(lane.sizes, built=self.is_built)
+        return lambda window: Measure(batcher, order.window_size(window, self.size), most_bytes, sizes, sources)
 
     def accepts(self, cursor: Cursor) -> bool:
         return len(cursor) == 3 and fits(self.input, cursor[0]) and all(map(is_count, cursor[1:]))
@@ -69,13 +80,13 @@ class Shuffle(Stage):
         return {"": self.input}
 
 
-def _permuted(lane: Lane, batcher: Batcher, count: int, key: int, window: int, taken: int) -> deque[Chunk]:
+def _permuted(lane: Lane, batcher: Batcher, count: int, window: int, taken: int) -> deque[Chunk]:
     before = batcher.cursor
     chunks = batcher.take_chunks(count)
     at = partial(_cursor, before, batcher.cursor, window, count)
     gather = Gatherer(of_one_schema([chunk.data for chunk in chunks]))
     origins = np.concatenate([chunk.origins for chunk in chunks])
-    order = permutation(key, count)
+    order = permutation(derive(derive(lane.key, "shuffle", lane.index), window), count)
     if lane.order.keeps_epochs_apart:
         _sort_epochs(order, origins[order, SOURCE], origins[order, EPOCH])
     slices: deque[Chunk] = deque()

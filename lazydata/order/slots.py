@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from lazydata.order.chunk import Chunk, Cursor, CursorAt
+from lazydata.order.history import History
 from lazydata.order.lane import Lane
 from lazydata.order.stage import Stage
 
@@ -87,14 +88,17 @@ class Position:
     """Batches added by `tail="repeat"`, by consumer."""
     owed: int | None = None
     """How many of those this consumer still has to add, once that has been counted."""
+    history: History | None = None
+    """None unless the run has been changed."""
 
     @classmethod
     def start(cls, lanes: int, order: int, epoch: int = 0) -> "Position":
         return cls([LanePosition.of(lane, 0, None) for lane in range(lanes)], order, epoch)
 
     def restarted(self, epoch: int) -> "Position":
-        """The start of `epoch`, with the same lanes and order version."""
-        return Position.start(len(self.places), self.order, epoch)
+        """The start of `epoch`, with the same lanes, order version and list of changes."""
+        start = Position.start(len(self.places), self.order, epoch)
+        return replace(start, history=self.history and History(self.history.changes))
 
     def of_consumer(self, consumer: Consumer) -> "Position":
         """An independent copy for `consumer`."""

@@ -3,11 +3,24 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from lazydata.order.batcher import Batcher
 from lazydata.order.chunk import Chunk, Cursor, is_count
 from lazydata.order.lane import Lane
+
+
+class Unfinished(NamedTuple):
+    """What a stage has taken from its input and not yet given out: the rest of a window, a group or a row."""
+
+    members: NDArray[np.uint64]
+    share: float
+    """Of all that it took for them."""
+    after: Cursor
+    """The input's cursor behind them."""
 
 
 class Stage(ABC):
@@ -46,6 +59,14 @@ class Stage(ABC):
     def as_first_released(self) -> "Stage":
         """The stage as the first release ran or described it, for a run that began then."""
         return self
+
+    def input_cursors(self, cursor: Cursor) -> dict[str, Cursor]:
+        """Those inside its own."""
+        return dict.fromkeys(self.inputs(), cursor and cursor[0])
+
+    def unfinished(self, lane: Lane, cursor: Cursor) -> Unfinished | None:
+        """What lies between `cursor` and the input's next item, if anything. It reads that again."""
+        return None
 
     def input_lane(self, lane: Lane, name: str = "") -> Lane:
         """What this stage asks of one of its inputs."""

@@ -13,11 +13,12 @@ from typing import Any
 
 from lazydata.errors import LazyDataError
 from lazydata.order.chunk import is_count
+from lazydata.order.history import History
 from lazydata.order.slots import ALONE, Consumer, LanePosition, Position
 from lazydata.order.stage import Stage, fits, subpath
 from lazydata.order.versions import ORDERS, is_known
 
-STATE_VERSION = 1
+STATE_VERSION, CHANGED_STATE_VERSION = 1, 2  # The first release would overlook a history, so it must not read that.
 STATE_FILE = "lazydata_state.json"  # Its name in a checkpoint folder.
 
 State = dict[str, Any]
@@ -30,16 +31,20 @@ def fingerprint_of(plan: Stage, **settings: Any) -> dict[str, Any]:
     found = dict(settings)
     chains: dict[str, list[str]] = {}
     for path, stage in plan.walk():
-        prefix = _prefix(path, stage, chains)
+        prefix = prefix_of(path, stage.name, chains)
         found |= {prefix + name: value for name, value in stage.describe().items()}
     return found | {f"{path} stages".lstrip(): " > ".join(chain) for path, chain in chains.items()}
 
 
-def _prefix(path: str, stage: Stage, chains: dict[str, list[str]]) -> str:
+def prefix_of(path: str, stage: str, chains: dict[str, list[str]]) -> str:
     """That of a stage's settings in a fingerprint. `chains` has the stages before it, and gains this one."""
     chain = chains.setdefault(path, [])
-    chain.append(stage.name)
-    return f"{path} {stage.name}{count if (count := chain.count(stage.name)) > 1 else ''}.".lstrip()
+    chain.append(stage)
+    return f"{path} {stage}{count if (count := chain.count(stage)) > 1 else ''}.".lstrip()
+
+
+def settings_under(prefix: str, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(prefix): value for name, value in fingerprint.items() if name.startswith(prefix)}
 
 
 def as_stored(plan: Stage, saved: Mapping[str, Any], order: int) -> Stage:
@@ -54,8 +59,7 @@ def as_stored(plan: Stage, saved: Mapping[str, Any], order: int) -> Stage:
     def fitted(stage: Stage, path: str) -> Stage:
         inputs = {name: fitted(own, subpath(path, name)) for name, own in stage.inputs().items()}
         stage = stage if all(map(operator.is_, inputs.values(), stage.inputs().values())) else stage.with_inputs(inputs)
-        prefix = _prefix(path, stage, chains)
-        stored = {name.removeprefix(prefix): value for name, value in saved.items() if name.startswith(prefix)}
+        stored = settings_under(prefix_of(path, stage.name, chains), saved)
         stage = stage.resumed(stored)
         if order != 1 or matches(stage, stored) or not matches(former := stage.as_first_released(), stored):
             return stage
@@ -70,7 +74,8 @@ def as_stored(plan: Stage, saved: Mapping[str, Any], order: int) -> Stage:
     return fitted(plan, "")
 
 
-def dump(position: Position, *, fingerprint: dict[str, Any], batch_size: int) -> State:
+def dump(position: Position, *, fingerprint: dict[str, Any], batch_size: int, sources: str = "") -> State:
+    """`sources` is JSON with the arguments of each source of a mix."""
     # One parse for all lanes, since a state may be asked for at every batch.
     lanes = ",".join(f"[{place.slot},{place.taken},{place.cursor_json()}]" for place in position.places)
     state = {
@@ -88,13 +93,15 @@ def dump(position: Position, *, fingerprint: dict[str, Any], batch_size: int) ->
         "owed": position.owed,
         "lanes": json.loads(f"[{lanes}]"),
     }
+    if sources and (position.order > 1 or position.history):  # Other states are just as the first release wrote them.
+        state["sources"] = json.loads(sources)
+    if position.history:
+        state |= {"version": CHANGED_STATE_VERSION, "history": json.loads(position.history.text)}
     return state | {"checksum": _checksum(state)}
 
 
-def restore(state: State, plan: Stage, *, fingerprint: dict[str, Any], batch_size: int) -> Position:
-    """The position in `state`, after checking that it belongs to this plan."""
-    check_shape(state)
-    check_fingerprint(state["recipe"], fingerprint)
+def restore(state: State, plan: Stage, batch_size: int) -> Position:
+    """The position in a sound `state` with the fingerprint of this plan."""
     if not all(fits(plan, cursor) for _, _, cursor in state["lanes"]):
         raise _damaged("a cursor does not match the stream")
     if len(state["lanes"]) % state["readers"] and state["batch_size"] != batch_size:
@@ -105,7 +112,8 @@ def restore(state: State, plan: Stage, *, fingerprint: dict[str, Any], batch_siz
     places = [LanePosition.of(*place) for place in state["lanes"]]
     progress = {name: state[name] for name in ("order", "epoch", "slot", "step", "ended", "owed")}
     consumer = Consumer(state["reader"], state["readers"])
-    return Position(places, consumer=consumer, repeats=dict(state["repeats"]), **progress)
+    history = History.from_json(state["history"]) if "history" in state else None
+    return Position(places, consumer=consumer, repeats=dict(state["repeats"]), history=history, **progress)
 
 
 def read_state(path: Path) -> State:
@@ -135,6 +143,8 @@ def merge_states(states: Iterable[State]) -> State:
                 raise LazyDataError(f"the states come from different runs: {name} is {first[name]} and {state[name]}")
         if len(state["lanes"]) != len(first["lanes"]):
             raise LazyDataError("the states come from different runs: their lane counts differ")
+        if state.get("history", {}).get("pasts") != first.get("history", {}).get("pasts"):
+            raise LazyDataError("the states come from different runs: they were changed at different steps")
     present = {state["reader"] for state in states}
     if len(present) < first["readers"]:
         missing = next(rank for rank in range(first["readers"]) if rank not in present)
@@ -176,14 +186,17 @@ def check_shape(state: State) -> None:
             "combine a list of states with ld.merge_states" if isinstance(state, list) else "pass loader.state_dict()"
         )
         raise LazyDataError(f"this is not the state of a lazydata loader; {hint}")
-    if state["version"] != STATE_VERSION or not is_known(state["order"]):
+    if state["version"] not in (STATE_VERSION, CHANGED_STATE_VERSION) or not is_known(state["order"]):
         raise LazyDataError(
             f"the state has version {state['version']!r} and order version {state['order']!r}, but this release reads "
-            f"{STATE_VERSION} and up to {max(ORDERS)}; upgrade lazydata"
+            f"up to {CHANGED_STATE_VERSION} and {max(ORDERS)}; upgrade lazydata"
         )
     lanes, repeats = state.get("lanes"), state.get("repeats")
     sound = {name: is_count(state.get(name)) for name in _COUNTS} | {
         "recipe": isinstance(state.get("recipe"), Mapping),
+        "history": isinstance(state.get("history"), dict)
+        if state["version"] == CHANGED_STATE_VERSION
+        else "history" not in state,
         "ended": isinstance(state.get("ended"), bool),
         "repeats": isinstance(repeats, Mapping) and all(map(is_count, repeats.values())),
         "owed": state.get("owed", -1) is None or is_count(state.get("owed")),
@@ -204,6 +217,7 @@ def _checksum(state: State) -> int:
     """Any number is a possible position, so only this tells an altered one."""
     position = [state[name] for name in (*_COUNTS, "ended", "owed", "lanes")]
     position += [state["order"]] * (state["order"] != 1)  # The first release left it out.
+    position += [json.dumps(state["history"], sort_keys=True)] if "history" in state else []
     return zlib.crc32(repr([position, sorted(state["repeats"].items())]).encode())
 
 
@@ -215,15 +229,15 @@ def _damaged(reason: str) -> LazyDataError:
     return LazyDataError(f"the state is damaged: {reason}; use an earlier checkpoint")
 
 
-def check_fingerprint(
-    saved: Mapping[str, Any], current: Mapping[str, Any], what: str = "the state", otherwise: str = "start without it"
-) -> None:
-    changes = [
-        f"{name} was {saved.get(name)!r:.200} and is now {current.get(name)!r:.200}"
+def check_fingerprint(saved: Mapping[str, Any], current: Mapping[str, Any], what: str = "the state") -> None:
+    if changes := differing(saved, current):
+        raise LazyDataError(f"{what} belongs to another stream: {'; '.join(changes[:6])}")
+
+
+def differing(saved: Mapping[str, Any], current: Mapping[str, Any], prefix: str = "") -> list[str]:
+    """A sentence for each setting that is not the same."""
+    return [
+        f"{prefix}{name} was {saved.get(name)!r:.200} and is now {current.get(name)!r:.200}"
         for name in {**saved, **current}
         if saved.get(name) != current.get(name)
     ]
-    if changes:
-        raise LazyDataError(
-            f"{what} belongs to another stream: {'; '.join(changes[:6])}. Restore those settings, or {otherwise}"
-        )

@@ -11,7 +11,6 @@ from lazydata.errors import LazyDataError
 from lazydata.order.chunk import EPOCH, KEY, Chunk, Cursor, CursorAt, is_count
 from lazydata.order.in_memory import HeldRows, hold, memory_for
 from lazydata.order.lane import Lane
-from lazydata.order.read import deal_options
 from lazydata.order.shuffle import Shuffle
 from lazydata.order.stage import Stage, fits
 from lazydata.rng import derive, draws
@@ -33,7 +32,7 @@ class Take(Stage):
     name = "take"
 
     def input_lane(self, lane: Lane, name: str = "") -> Lane:
-        whole = lane.asking(index=0, count=1, key=_KEY, epochs=1, window=0, share=1.0)
+        whole = lane.asking(index=0, count=1, key=_KEY, epochs=1, window=0, share=1.0, pasts={})
         # The columns that are read decide where a shuffle's windows end.
         is_shuffled = any(isinstance(stage, Shuffle) for _, stage in self.input.walk())
         return whole.asking(columns=None, required=()) if is_shuffled else whole
@@ -45,7 +44,7 @@ class Take(Stage):
         while lane.epochs is None or epoch < lane.epochs:
             lane.runtime.check()
             if held:
-                chunks = held.read(lane, deal_options(lane, epoch), passed)
+                chunks = held.read(lane, lane.deal_options(epoch), passed)
                 chunks = (replace(chunk, at=partial(_held_cursor, chunk.at)) for chunk in chunks)
             else:
                 chunks = self._share(lane, start, epoch, passed)

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from lazydata.errors import LazyDataError, RowError
 from lazydata.order.batcher import Measure
-from lazydata.order.chunk import KEY, Chunk, Cursor, CursorAt
+from lazydata.order.chunk import KEY, START, STOP, Chunk, Cursor, CursorAt
 from lazydata.order.lane import Lane, counts_under
 from lazydata.order.read import sources_of
-from lazydata.order.stage import Subdividing, subpath
+from lazydata.order.stage import Subdividing, Unfinished, subpath
 from lazydata.rng import draws
 
 
@@ -25,6 +25,8 @@ class Made(NamedTuple):
 
     data: pa.RecordBatch
     parents: NDArray[np.integer]
+    spans: NDArray[np.int64] | None = None
+    """The START and STOP of each item, if it is not all of its parent. Both are 0 where the parent is a guess."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,14 @@ class Transform(Subdividing):
                 barren_since = self._watch(lane, barren_since, items.epoch)
             taken = 0
 
+    def unfinished(self, lane: Lane, cursor: Cursor) -> Unfinished | None:
+        start, taken = cursor or [None, 0]
+        if not taken or (rows := next(self._rows(self.input_lane(lane), start), None)) is None:
+            return None
+        items = self._items(rows := rows if self.group else rows.slice(0, 1), lane)
+        left = items.slice(min(taken, len(items)), len(items))
+        return Unfinished(left.members, len(left) / (len(items) or 1), rows.at(len(rows)))
+
     def _rows(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         if self.group is None:
             return self.input.read(lane, cursor)
@@ -74,13 +84,15 @@ class Transform(Subdividing):
 
     def _items(self, rows: Chunk, lane: Lane) -> Chunk:
         with lane.runtime.blaming(rows, f".{self.name}"):
-            data, parents = self.apply(rows, lane)
+            data, parents, spans = self.apply(rows, lane)
         if lane.runtime.tracer and not self.is_built:
             lane.count_by_source(f"into.{id(self)}", rows.sources)
             lane.count_by_source(f"out_of.{id(self)}", rows.sources[parents])
         siblings = np.arange(len(parents)) - parents.searchsorted(parents)
         origins = rows.origins[parents]
         origins[:, KEY] = draws(~origins[:, KEY], siblings)  # Inverted, to stay clear of a task's draws from the key.
+        if spans is not None and lane.runtime.marks_places:
+            origins[:, START:] = spans * (origins[:, [STOP]] > 0)
         anchors = parents if self.group is None else np.zeros_like(parents)
         return Chunk(data, origins, partial(_cursor, rows.at, len(rows), anchors), rows.epoch)
 
@@ -91,7 +103,7 @@ class Transform(Subdividing):
         """
         if since is None or (not since[1] and epoch != since[0]):
             return epoch, since is not None
-        if epoch > since[0] + 2 * lane.count:
+        if epoch > max([since[0], *(past.until for past in lane.pasts.values())]) + 2 * lane.count:
             names = ", ".join(f"'{lane.runtime.label(subpath(lane.path, path))}'" for path in sources_of(self))
             dropped = counts_under("dropped.", +lane.counts)
             raise LazyDataError(

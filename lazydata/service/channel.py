@@ -14,7 +14,7 @@ import pydantic
 import tenacity
 from pyarrow import flight
 
-from lazydata.errors import Closed, LazyDataError
+from lazydata.errors import Closed, LazyDataError, RunChanged
 from lazydata.service.access import TOKEN_VARIABLE, checked_token
 from lazydata.service.wire import SAME_RELEASE, Message
 
@@ -83,7 +83,8 @@ class Channel:
                 self._attempt, verb, request.model_dump_json().encode() if request else b"", timeout
             )
             if "error" in (fields := json.loads(first.to_pybytes())):
-                raise LazyDataError(f"the server at {self._address} says: {fields['error']!r}")
+                kind = RunChanged if "changed" in fields else LazyDataError
+                raise kind(f"the server at {self._address} says: {fields['error']!r}")
             return reply.model_validate(fields, strict=False), rest
         except pydantic.ValidationError:
             raise LazyDataError(f"the answer of {self._address} is not understood; {SAME_RELEASE}") from None

@@ -1,5 +1,6 @@
 """The loader that `lazydata serve` feeds."""
 
+import logging
 import os
 import socket
 import time
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from lazydata.errors import Closed, LazyDataError, whole_number
+from lazydata.errors import Closed, LazyDataError, RunChanged, whole_number
 from lazydata.feed.device import checked_device
 from lazydata.feed.iterator import CLOSED
 from lazydata.feed.stats import Stats
@@ -92,7 +93,10 @@ class RemoteLoader(IterableDataset):
         """Record that every batch delivered so far has been trained on. Returns once the server has stored that."""
         if self._producer is not None:
             self._producer.client.acknowledge()
-            self._producer.client.report()
+            try:
+                self._producer.client.report()
+            except RunChanged:
+                self._leave_changed_run()
 
     def stats(self) -> dict[str, Any]:
         """As for a local loader, with `leases` granted and lost. Rows and drops count only if this peer reads."""
@@ -126,6 +130,9 @@ class RemoteLoader(IterableDataset):
             if self._options.automatic:
                 producer.client.acknowledge()
             batch = producer.take()
+        except RunChanged:
+            self._leave_changed_run()
+            return self._next(closes)
         except Exception:
             self._disconnect()
             raise
@@ -154,6 +161,11 @@ class RemoteLoader(IterableDataset):
         except BaseException:
             client.leave()
             raise
+
+    def _leave_changed_run(self) -> None:
+        """What was not acknowledged before the change comes again, as after a lost lease."""
+        logging.getLogger("lazydata").warning("lazydata: the server's recipe has changed; going on with the new one")
+        self._disconnect()
 
     def _disconnect(self) -> None:
         producer, self._producer = self._producer, None

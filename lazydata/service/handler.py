@@ -3,15 +3,18 @@
 import json
 import os
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lazydata.errors import BadData, LazyDataError
+from lazydata.errors import BadData, LazyDataError, RunChanged
 from lazydata.forms import forms_of
 from lazydata.job import Job
 from lazydata.order.chunk import Cursor
+from lazydata.order.history import History
+from lazydata.order.read import source_cursors
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import fits
 from lazydata.order.versions import NEWEST_ORDER
@@ -19,8 +22,8 @@ from lazydata.recipe import load, portable
 from lazydata.service import wire
 from lazydata.service.builders import Builders
 from lazydata.service.leases import REMEDY, Leases, check_lead
-from lazydata.service.ledger import ORDER_KEY, LaneRecord, Ledger, digest
-from lazydata.service.progress import source_cursors
+from lazydata.service.ledger import LaneRecord, Ledger, digest
+from lazydata.service.runs import taken_up
 from lazydata.sources.formats.damage import Damage
 
 _EXPECTED_PEERS = 16
@@ -37,6 +40,7 @@ class Settings:
     stall_seconds: float = 3600
     turn_items: int = 50_000
     turn_seconds: float = 600
+    allow: Sequence[str] = ()
 
 
 class CallHandler:
@@ -47,14 +51,15 @@ class CallHandler:
         plan = load(recipe)._plan
         order = ledger.order or settings.order or NEWEST_ORDER
         job = Job.checked(plan, 1, seed=settings.seed, epochs=settings.epochs, lanes=settings.lanes, order=order)
-        self._job = job = job.as_stored(ledger.fingerprint, order) if ledger.has_run else job
-        self._settings = settings
-        job.prepare()
         if not (settings.peers_read or ledger.has_run):
             _try_first_item(job)
+        job, position = taken_up(job, ledger, settings.allow)
+        job.prepare()
+        self._job, self._settings, self._run_id, self._history = job, settings, ledger.run_id, position.history
+        history = self._history and History(self._history.changes[-1:], self._history.pasts)
         self.hello = wire.Hello(
             protocol=wire.PROTOCOL,
-            run=ledger.adopt(job.fingerprint | {"lanes": settings.lanes, ORDER_KEY: order}),
+            run=f"{self._run_id}.{history.count}" if history else self._run_id,
             lease_seconds=settings.lease_seconds,
             turn_items=settings.turn_items,
             turn_seconds=settings.turn_seconds,
@@ -65,10 +70,11 @@ class CallHandler:
             forms=[(layout.to_json() if layout else None, task) for layout, task in forms_of(job.plan)],
             info=job.info(),
             recipe=handed_out,
-            fingerprint=handed_out and job.fingerprint | wire.order_entry(job.order),
+            fingerprint=handed_out and job.fingerprint | wire.later_entries(job.order, history),
             order=job.order,
+            history=json.loads(history.text) if handed_out and history else None,
         )
-        self._runtime = job.open(job.start(ALONE), active_lanes=min(settings.lanes, _EXPECTED_PEERS))
+        self._runtime = job.open(position, active_lanes=min(settings.lanes, _EXPECTED_PEERS))
         self._builders = Builders(job.plan, self._runtime)
         self._leases = Leases(
             ledger, settings.lanes, lease_seconds=settings.lease_seconds, stall_seconds=settings.stall_seconds
@@ -142,7 +148,7 @@ class CallHandler:
             "repeats": sum(record.repeats for record in records),
             "expired_leases": sum(record.expiries for record in records),
             "coverage": self._coverage(records),
-        }
+        } | ({"changes": self._history.changes} if self._history else {})
 
     def _coverage(self, records: list[LaneRecord]) -> dict[str, dict[str, float]]:
         covered: dict[str, list[float]] = {label: [] for label in self._job.labels.values()}
@@ -159,6 +165,8 @@ class CallHandler:
         return {name: {"epochs": sum(own) / len(own), "slowest_lane": min(own)} for name, own in covered.items()}
 
     def _holder(self, request: wire.Acquire | wire.Heartbeat | wire.Fetch) -> str:
+        if request.run != self.hello.run and request.run.partition(".")[0] == self._run_id:
+            raise RunChanged("the server's recipe has changed; connect again")
         if request.run != self.hello.run:
             raise LazyDataError("the server now runs with another ledger; connect again")
         return digest(request.peer)
@@ -182,7 +190,9 @@ class CallHandler:
             raise LazyDataError(f"the cursor for lane {record.lane} is further on than one report can take it")
         before, after = (source_cursors(plan, self._runtime.lane(record.lane), own) for own in (stored, report.cursor))
         for (*_, old), (*_, new) in zip(before, after, strict=True):
-            if new < old or (self._job.epochs is not None and new[0] >= self._job.epochs):
+            if new[4:] not in ([], old[4:]):
+                raise LazyDataError(f"the cursor for lane {record.lane} does not match the recipe")
+            if new[:4] < old[:4] or (self._job.epochs is not None and new[0] >= self._job.epochs):
                 raise LazyDataError(f"the cursor for lane {record.lane} goes backwards or past the last epoch")
         return report.cursor
 
@@ -199,9 +209,10 @@ def _try_first_item(job: Job) -> None:
 
     A damaged file is left to the lane that meets it.
     """
+    job.prepare()
     with suppress(Damage):
         job.is_empty(job.start(ALONE))
 
 
 def _largest(cursor: Cursor) -> int:
-    return max(map(_largest, cursor)) if isinstance(cursor, list) else cursor or 0
+    return max(map(_largest, cursor)) if isinstance(cursor, list) else cursor if isinstance(cursor, int) else 0

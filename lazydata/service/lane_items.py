@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 import pyarrow as pa
 
 from lazydata.errors import BadData, LazyDataError
 from lazydata.forms import Form, forms_of
 from lazydata.job import Job
+from lazydata.order.history import History
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import fits
 from lazydata.order.state import check_fingerprint
@@ -75,9 +77,11 @@ class BuiltItems:
         job = Job(plan, batch_size, hello.seed, hello.epochs, lanes=hello.lanes, order=hello.order)
         self._job = job = job.as_stored(hello.fingerprint or {}, job.order)
         job.prepare()
-        check_fingerprint(hello.fingerprint or {}, job.fingerprint | wire.order_entry(job.order), "the server's run")
+        history = History.from_json(hello.history) if hello.history else None
+        own = job.fingerprint | wire.later_entries(job.order, history)
+        check_fingerprint(hello.fingerprint or {}, own, "the server's run")
         self.forms = forms_of(plan)
-        self._runtime = job.open(job.start(ALONE), active_lanes=lanes)
+        self._runtime = job.open(replace(job.start(ALONE), history=history), active_lanes=lanes)
         self.counts, self.close = self._runtime.counts, self._runtime.close
 
     def of_lease(self, lease: Lease) -> Iterator[tuple[wire.Items, Mark]]:

@@ -5,15 +5,15 @@ import json
 import secrets
 import sqlite3
 import threading
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from lazydata.errors import LazyDataError
-from lazydata.order.state import check_fingerprint
 from lazydata.order.versions import is_known
 
-LEDGER_VERSION = 1
+LEDGER_VERSION, CHANGED_LEDGER_VERSION = 1, 2  # The first release would overlook a history, so it must not open that.
 ORDER_KEY = "order version"
 _APPLICATION_ID = 0x4C5A4454
 
@@ -60,7 +60,7 @@ class Ledger:
     """Every write is committed before it returns, and survives the death of the process."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._lock = path, threading.Lock()
+        self.path, self._lock = path, threading.RLock()
         try:
             self._db = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
         except sqlite3.Error as error:
@@ -69,7 +69,7 @@ class Ledger:
             self._db.executescript(_SCHEMA)
         if self._query("PRAGMA application_id") != [(_APPLICATION_ID,)]:
             raise LazyDataError(f"{path} is not a lazydata ledger; name another file with --ledger")
-        if (version := self._query("PRAGMA user_version")[0][0]) != LEDGER_VERSION:
+        if (version := self._query("PRAGMA user_version")[0][0]) not in (LEDGER_VERSION, CHANGED_LEDGER_VERSION):
             raise LazyDataError(f"the ledger {path} has version {version}; upgrade lazydata to open it")
         self._query("PRAGMA journal_mode = WAL")
         self._query("PRAGMA synchronous = NORMAL")
@@ -87,7 +87,7 @@ class Ledger:
         """The order version of the recorded run, if there is one."""
         for (fingerprint,) in self._query("SELECT recipe FROM run"):
             if not is_known(order := json.loads(fingerprint).get(ORDER_KEY)):
-                raise LazyDataError(f"the ledger {self._path} has order version {order!r}; upgrade lazydata to open it")
+                raise LazyDataError(f"the ledger {self.path} has order version {order!r}; upgrade lazydata to open it")
             return order
         return None
 
@@ -96,14 +96,30 @@ class Ledger:
         """That of the recorded run."""
         return json.loads(self._query("SELECT recipe FROM run")[0][0])
 
-    def adopt(self, fingerprint: dict[str, Any]) -> str:
-        """Record the run, or check that it is the recorded one. Returns its id."""
-        if not self.has_run:
-            self._query("INSERT INTO run VALUES (?, ?)", secrets.token_hex(8), json.dumps(fingerprint))
-        [(run,)] = self._query("SELECT id FROM run")
-        remedy = "delete it or pass --ledger to start anew"
-        check_fingerprint(self.fingerprint, fingerprint, f"the ledger {self._path}", remedy)
-        return run
+    @property
+    def run_id(self) -> str:
+        return self._query("SELECT id FROM run")[0][0]
+
+    @property
+    def notes(self) -> dict[str, str]:
+        """JSON of what a state has under "sources" and "history", where there is such."""
+        has_notes = self._query("SELECT 1 FROM sqlite_master WHERE name = 'notes'")
+        return dict(self._query("SELECT name, value FROM notes")) if has_notes else {}
+
+    def record(self, fingerprint: dict[str, Any], notes: dict[str, str], lanes: Sequence[LaneRecord] = ()) -> None:
+        """Begin a run, or bring it up to date, all at once or not at all."""
+        with self._lock, self._db:
+            self._query("BEGIN IMMEDIATE")
+            if not self.has_run:
+                self._query("INSERT INTO run VALUES (?, '')", secrets.token_hex(8))
+            self._query("UPDATE run SET recipe = ?", json.dumps(fingerprint))
+            for name, value in notes.items():
+                self._query("CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value TEXT NOT NULL)")
+                self._query("REPLACE INTO notes VALUES (?, ?)", name, value)
+            if "history" in notes:
+                self._query(f"PRAGMA user_version = {CHANGED_LEDGER_VERSION}")
+            for record in lanes:
+                self.save(record)
 
     def lanes(self, count: int) -> list[LaneRecord]:
         saved = {row[0]: LaneRecord(*row) for row in self._query("SELECT * FROM lanes")}
@@ -122,7 +138,7 @@ class Ledger:
 
     def revoke_tokens(self, name: str) -> None:
         if name not in self.token_names():
-            raise LazyDataError(f"the ledger {self._path} has no token for {name!r}; see lazydata token list")
+            raise LazyDataError(f"the ledger {self.path} has no token for {name!r}; see lazydata token list")
         self._query("UPDATE tokens SET revoked = 1 WHERE name = ?", name)
 
     def token_names(self) -> dict[str, bool]:
@@ -144,4 +160,4 @@ class Ledger:
             with self._lock:
                 return self._db.execute(statement, values).fetchall()
         except sqlite3.Error as error:
-            raise LazyDataError(f"cannot use the ledger {self._path}: {error}; check the file and its disk") from error
+            raise LazyDataError(f"cannot use the ledger {self.path}: {error}; check the file and its disk") from error

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pydantic
 from pyarrow import flight
 
-from lazydata.errors import Closed, LazyDataError
+from lazydata.errors import Closed, LazyDataError, RunChanged
 from lazydata.service import wire
 from lazydata.service.access import Authenticator, Refused, url_host
 from lazydata.service.handler import CallHandler, Settings
@@ -61,6 +61,8 @@ class _Server(flight.FlightServerBase):
             raise flight.FlightUnavailableError("the server is stopping") from None
         except pydantic.ValidationError as error:
             problem = f"the message is not valid: {error.errors()[0]['msg']}"
+        except RunChanged as error:
+            return [json.dumps({"error": str(error), "changed": True}).encode()]
         except LazyDataError as error:
             problem = str(error)
         except Exception:  # Flight would send the traceback to the peer.

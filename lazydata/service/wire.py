@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, RootModel
 
 from lazydata.order.chunk import Chunk
+from lazydata.order.history import History
 from lazydata.rng import Keys
 
 PROTOCOL = 1
@@ -47,16 +48,17 @@ class Hello(Message):
     recipe: dict[str, Any] | None
     fingerprint: dict[str, Any] | None
     order: int = 1
+    history: dict[str, Any] | None = None
 
 
-def order_entry(order: int) -> dict[str, int]:
-    """Goes into `Hello.fingerprint`, so that a peer of the first release, which ignores `order`, refuses the run."""
-    return {} if order == 1 else {"order version": order}
+def later_entries(order: int, history: History | None) -> dict[str, int]:
+    """For `Hello.fingerprint`, so that a peer of the first release, which ignores those fields, refuses the run."""
+    return ({} if order == 1 else {"order version": order}) | ({"changes": history.count} if history else {})
 
 
 class _FromPeer(Message):
     run: str = Field(max_length=64)
-    """Names the ledger, so that a peer notices when its address comes to serve another run."""
+    """Names the ledger and its latest change, so that a peer notices when its address comes to serve another run."""
     peer: str = Field(min_length=16, max_length=64)
     """A random secret of one loader. Only the loader that was granted a lease can use it."""
 

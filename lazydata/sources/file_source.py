@@ -1,5 +1,6 @@
 """A source made of files: which they are, and the format of each."""
 
+import copy
 import hashlib
 import json
 import logging
@@ -8,6 +9,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from lazydata.errors import LazyDataError
 from lazydata.sources.base.files import File, archive_remedy, shown
@@ -27,6 +31,7 @@ from lazydata.sources.transport.handle import Handle
 from lazydata.values.conditions import Conditions
 
 _FOOTERS_AHEAD = 16
+_ENDS = 128  # Among files of one size, new ones are looked for at this many places from each end.
 _PAST_THE_CARD = (
     "Name the files with a glob or an hf://datasets/ path and give the options or where= yourself, or pass the result "
     "of datasets.load_dataset(..., streaming=True) as the source"
@@ -115,6 +120,21 @@ class FileSource:
             "columns": self._columns.describe(),
             "options": options,
         }
+
+    def files_of(self, description: dict[str, Any]) -> NDArray[np.int64] | None:
+        """A description has no names, so the new files are found only as one run, or as the first and last ones."""
+        total, count = len(self.files), description.get("files")
+        if type(count) is not int or not 0 < count < total:
+            return None
+        ends = np.cumsum([0, *(file.size for file in self.files * 2)])
+        starts = np.flatnonzero(ends[count : count + total] - ends[:total] == description.get("bytes"))
+        candidates = (np.sort(np.arange(start, start + count) % total) for start in np.roll(starts, _ENDS)[: 2 * _ENDS])
+        return next((files for files in candidates if self.only(files).describe() == description), None)
+
+    def only(self, files: NDArray[np.int64]) -> "FileSource":
+        listed, other = self.files, copy.copy(self)
+        other._files = [listed[file] for file in files.tolist()]
+        return other
 
     def count(self) -> int | None:
         if (declared := declared_rows(self.files)) is not None:

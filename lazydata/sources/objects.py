@@ -56,6 +56,12 @@ class ObjectSource:
         digest = hashlib.sha256(ascii(sample.to_pylist()).encode()).hexdigest()[:16]
         return {"rows": rows, "digest": digest, "columns": self._columns.describe()}
 
+    def files_of(self, description: dict[str, Any]) -> None:
+        """It counts as one file."""
+
+    def only(self, files: object) -> "ObjectSource":
+        return self
+
     def count(self) -> int | None:
         return len(self._dataset) if self._indexed else None
 

@@ -56,6 +56,7 @@ class Causal(TokenizingTask):
         if packing not in ("cut", "best_fit"):
             raise LazyDataError(f"packing={packing!r} is not known; pass 'cut' or 'best_fit'")
         self._cut_length, self._pack_group = (self._length, None) if packing == "cut" else (None, PACK_GROUP)
+        self._later_options += ("max_length",) if self._cut_length else ()
         super().__init__(tokenizer)
         vocabulary = self._vocabulary
         self._end = self._default_end() if eos is None else vocabulary.id_of("eos", eos)

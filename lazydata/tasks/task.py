@@ -1,5 +1,6 @@
 """The protocol that turns rows into training instances."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping
@@ -37,6 +38,7 @@ class Task(ABC):
     _joins_documents = False  # Whether it would be a mistake to give it the lines of a text as rows.
     _reads_whole_rows = False  # Whether it gets all columns, with JSON values as they are.
     _at_most_one = False  # Whether a row gives one instance or none, whatever its key.
+    _later_options: tuple[str, ...] = ()  # The described options that have no bearing on what `build` returns.
 
     def __repr__(self) -> str:
         options = (f"{name}={value!r}" for name, value in self.describe().items() if name != "task")
@@ -65,6 +67,20 @@ class Task(ABC):
     def _resumed(self, stored: Mapping[str, Any]) -> "Task":
         """The task with what it chose by itself, such as the date, as in the `describe()` of a stored run."""
         return self
+
+    def _as_described(self, stored: Mapping[str, Any]) -> "Task":
+        """A task of this class with the options in a stored `describe()`, if its constructor takes them by name."""
+        arguments, current = self._arguments(), self.describe()
+        for name in inspect.signature(type(self)).parameters:
+            if name not in stored and name in current:
+                arguments.pop(name, None)
+            elif stored.get(name) != current.get(name):
+                arguments[name] = stored[name]
+        return type(self)(**arguments)._resumed(stored)
+
+    def _arguments(self) -> dict[str, Any]:
+        """Those of its constructor, as far as it keeps them under their names."""
+        return {name: vars(self)[name] for name in inspect.signature(type(self)).parameters if name in vars(self)}
 
     def describe(self) -> dict[str, Any]:
         """Flat JSON of whatever shapes the instances. A saved state is refused when this differs.

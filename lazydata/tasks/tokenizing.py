@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,13 @@ class TokenizingTask(Task):
     _name: ClassVar[str]
     _options: dict[str, Any]
     """Flat JSON of all that shapes the instances, besides the tokenizer."""
+    _given: dict[str, Any]
+    _later_options: tuple[str, ...] = ("mask", "whole_word", "views", "padding", "isolate")
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        task = super().__new__(cls)
+        task._given = {name: value for name, value in options.items() if name != "tokenizer"}
+        return task
 
     def __init__(self, tokenizer: Any) -> None:
         self._encoder = Encoder(tokenizer)
@@ -36,6 +43,9 @@ class TokenizingTask(Task):
 
     def describe(self) -> dict[str, Any]:
         return {"task": self._name, "tokenizer": self._encoder.tokenizer.fingerprint, **self._options}
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"tokenizer": self._encoder.tokenizer, **self._given}
 
     def info(self) -> dict[str, Any]:
         return {"tokenizer": self._encoder.path}

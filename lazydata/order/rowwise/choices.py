@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from lazydata.buffers import REFUSALS, utf8
 from lazydata.errors import RowError
 from lazydata.jit import kernel
-from lazydata.order.chunk import FILE, Chunk
+from lazydata.order.chunk import FILE, HALF_USED, Chunk
 from lazydata.order.lane import Lane
 from lazydata.order.transform import Made, Transform, kept, require_columns
 from lazydata.rng import derive, draw
@@ -38,7 +38,7 @@ class Where(Transform):
         verdicts = self.conditions.verdicts(
             lambda own: own.holds(pa.nulls(len(rows)) if own.column in missing else data[own.column])
         )
-        data, parents = kept(rows, verdicts, lane, "filtered_rows")
+        data, parents, _ = kept(rows, verdicts, lane, "filtered_rows")
         return Made(data.drop_columns([name for name in data.schema.names if name.startswith(HIDDEN)]), parents)
 
     def describe(self) -> dict[str, Any]:
@@ -61,7 +61,9 @@ class Lengths(Transform):
         if "input_ids" not in rows.data.schema.names:
             raise RowError(".filter_length counts input_ids, and this task makes none")
         lengths = pc.list_value_length(rows.data["input_ids"]).to_numpy()
-        return kept(rows, (self.least <= lengths) & (lengths <= (self.most or np.inf)), lane, "filtered_instances")
+        fits = (self.least <= lengths) & (lengths <= (self.most or np.inf))
+        # What is left of a half-used document was measured while it was whole.
+        return kept(rows, fits | (rows.origins[:, HALF_USED] > 0), lane, "filtered_instances")
 
     def describe(self) -> dict[str, Any]:
         return {"min_tokens": self.least, "max_tokens": self.most}

@@ -152,7 +152,8 @@ class Map(_UserCode):
         if len(data) < len(rows):
             lane.counts["dropped.mapped_away_rows"] += len(rows) - len(data)
         # Where the number of rows changes, their true parents are unknown: they are spread over the group.
-        return Made(data, np.arange(len(data)) * len(rows) // max(len(data), 1))
+        parents = np.arange(len(data)) * len(rows) // max(len(data), 1)
+        return Made(data, parents, None if len(data) == len(rows) else np.zeros((len(data), 2), np.int64))
 
 
 def _passed_through(columns: dict[str, Any], rows: pa.RecordBatch) -> dict[str, pa.Array]:

@@ -41,9 +41,10 @@ class SmallFile(BlockFile):
         return chain.from_iterable(map(self._stored.byte_ranges, self._blocks))
 
     def locate(self, block: int, row: int) -> str:
-        for block in self._blocks[:-1]:
-            if row < (rows := self._stored.blocks[block] or sum(map(len, self._stored.decode(block)))):
-                return self._stored.locate(block, row)
+        """`block` is above 0 in an epoch that began before the source had many files."""
+        for own in self._blocks[block:-1]:
+            if row < (rows := self._stored.blocks[own] or sum(map(len, self._stored.decode(own)))):
+                return self._stored.locate(own, row)
             row -= rows
         return self._stored.locate(self._blocks[-1], row)
 

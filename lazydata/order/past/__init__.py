@@ -1,0 +1,1 @@
+"""Reading on through the epochs that had begun when a run was changed."""
