@@ -182,10 +182,13 @@ def slot_items(
     lanes = [lane.asking(start_others=start_others) for lane in lanes]
     batchers = {lane.index: (lane, SlotBatcher(plan, lane, position, batch_size)) for lane in lanes}
     live = set(batchers)
-    for slot in position.slots(live):
-        lane, batcher = batchers[slot % len(position.places)]
-        if lane.index in unstarted:
-            unstarted.remove(lane.index)
-        if (items := batcher.batch(slot)) is None:
-            live.remove(lane.index)
-        yield slot, lane, batcher.room, items
+    try:
+        for slot in position.slots(live):
+            lane, batcher = batchers[slot % len(position.places)]
+            if lane.index in unstarted:
+                unstarted.remove(lane.index)
+            if (items := batcher.batch(slot)) is None:
+                live.remove(lane.index)
+            yield slot, lane, batcher.room, items
+    finally:
+        batchers.clear()  # They refer to themselves through `start_others`, which would keep their windows in memory.

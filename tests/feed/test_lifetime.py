@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 import lazydata as ld
 from corpus import ids, take, write_rows
 from launch import environment
+from lazydata.order.slots import SlotBatcher
 
 
 def test_dropped_loaders_leave_nothing_behind(tmp_path):
@@ -29,6 +30,18 @@ def test_dropped_loaders_leave_nothing_behind(tmp_path):
     assert later[0] <= threads
     assert later[1] <= files
     assert later[2] < memory + 100e6
+
+
+def test_closing_frees_the_windows_without_a_garbage_collection(tmp_path):
+    loader = ld.source(write_rows(tmp_path, [2000] * 8)).shuffle(1000).batches(4)
+    gc.collect()
+    gc.disable()
+    try:
+        with loader:
+            take(loader, 16)
+        assert not [own for own in gc.get_objects() if type(own) is SlotBatcher]
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("fault", [ValueError("bad row"), SystemExit(0), StopIteration()])
