@@ -33,7 +33,7 @@ def sourced(what: Any, *, columns: Any = None, where: Any = None, **options: Any
 def sourced_again(arguments: Any) -> Stage:
     """From those that a state holds."""
     if not isinstance(arguments, dict) or "what" not in arguments or arguments.keys() & set(_UNSTORED):
-        raise LazyDataError("the state does not say where it is")
+        raise LazyDataError("the state lacks its path, being in order 1 or unable to hold its options")
     return sourced(**arguments)
 
 

@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from lazydata.changing import stops
-from lazydata.changing.differences import has_rows_of
+from lazydata.changing.differences import Lineages
 from lazydata.changing.replay import Replay
+from lazydata.errors import LazyDataError
 from lazydata.job import Job
-from lazydata.lineage import input_name, lineages
+from lazydata.lineage import Lineage, input_name, lineages
 from lazydata.order.chunk import Cursor
 from lazydata.order.history import History, Stop
 from lazydata.order.lane import Lane
@@ -46,8 +47,7 @@ def carried(
         going_on: dict[str, Stop] = {}
         lanes_after = _lanes_by_path(new.plan, runtime.lane(0))
         for name, lineage in after.items():
-            stop = found.pop(name, None)
-            if stop and stop.steps == stops.steps_of(lineage) and has_rows_of(lineage.read.source, stop.data):
+            if stop := _taken(found, name, lineage, after, repeats=repeats):
                 stop, dropped = stops.with_task(stops.with_files(stop, lineage, lanes_after[lineage.path]), lineage)
                 going_on[lineage.path] = stop
                 counts["half_used_rows"] += dropped
@@ -63,6 +63,27 @@ def carried(
     slots = (position.slot + (lane - position.slot) % lanes for lane in range(lanes))
     places = [LanePosition.of(slot, 0, cursor) for slot, cursor in zip(slots, cursors, strict=True)]
     return replace(start, places=places, slot=position.slot, history=history)
+
+
+def _taken(found: dict[str, Stop], name: str, lineage: Lineage, after: Lineages, *, repeats: bool) -> Stop | None:
+    """Remove a source's stop from `found`. Where it has no name, or had none, its files tell which that is."""
+    if name in found and name:
+        if not stops.fits(found[name], lineage):
+            raise LazyDataError(
+                f"source {name!r} was read before, with other files, columns or steps, so it cannot go on where it "
+                "stopped; restore those, or give it a new name to read it from its first row"
+            )
+    else:
+        nameless = (was for was in found if "" in (was, name) and (was == name or was not in after))
+        if (was := next((was for was in nameless if stops.fits(found[was], lineage)), None)) is None:
+            return None
+        name = was
+    if found[name].rewound and not repeats:
+        raise LazyDataError(
+            f"source {name!r} could not be read again when it was removed, so its place is known only roughly; also "
+            "allow 'repeats', which gives the rows of its open windows again"
+        )
+    return found.pop(name)
 
 
 def _replays(job: Job, position: Position, removed: set[str], *, repeats: bool) -> tuple[list[Replay], dict[str, Lane]]:

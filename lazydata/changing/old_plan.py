@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lazydata.build import Build, Pack
-from lazydata.changing.differences import Lineages
+from lazydata.changing.differences import Lineages, has_rows_of
 from lazydata.changing.stored_plan import StandIn, StandInSource
 from lazydata.errors import LazyDataError
 from lazydata.lineage import Lineage, Step, lineages
@@ -83,7 +83,7 @@ def _removed(lineage: Lineage, arguments: Any) -> Lineage:
     description = lineage.read.describe()
     try:
         [found] = lineages(sourced_again(arguments)).values()
-        if found.read.describe() == description or found.read.source.files_of(description) is not None:
+        if has_rows_of(found.read.source, description):
             return found
         fault = "its files have changed"
     except (LazyDataError, TypeError) as error:

@@ -62,9 +62,10 @@ class Replay:
                 raise
             if len(removed) < len(paths) and not self._may_repeat:
                 raise LazyDataError(
-                    f"to tell which rows of the other sources were given, the change must read a little of {removed} "
-                    f"once more, and cannot: {error}. Keep it in the mix with a weight of 0 for this change, or also "
-                    "allow 'repeats', which gives the rows of each lane's open window again"
+                    "to tell which rows of the other sources were given, the change must read a little of "
+                    f"{' and '.join(map(repr, removed))} once more, and cannot: {error}. Keep it in the mix with a "
+                    "weight of 0 for this change, or also allow 'repeats', which gives the rows of each lane's open "
+                    "window again"
                 ) from error
             self.unread.update(paths)
             return None

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lazydata.changing.carrying import carried
-from lazydata.changing.differences import Difference, Lineages, differences, matched
+from lazydata.changing.differences import Difference, Lineages, differences, has_rows_of, matched
 from lazydata.changing.old_plan import OldPlan
 from lazydata.changing.stored_plan import stored_plan
 from lazydata.errors import LazyDataError
@@ -71,7 +71,7 @@ def resumed(
     position = restore(state, before.plan, state["batch_size"])
     entry = {"words": _words_of(found), "differences": _texts(found)}
     position = carried(before, position, job, lanes, names, entry, repeats="repeats" in words)
-    for message in _cautions(position, count, old, new, names):
+    for message in _cautions(position, count, new, names):
         warnings.warn(message, stacklevel=3)
     return job, position
 
@@ -125,7 +125,7 @@ def _texts(found: list[Difference]) -> list[str]:
     return [own.text for own in found[:_SHOWN]] + [f"and {len(found) - _SHOWN} more"] * (len(found) > _SHOWN)
 
 
-def _cautions(position: Position, lanes: int, old: Lineages, new: Lineages, names: dict[str, str]) -> Iterator[str]:
+def _cautions(position: Position, lanes: int, new: Lineages, names: dict[str, str]) -> Iterator[str]:
     assert position.history
     for name, count in position.history.changes[-1]["counts"].items():
         yield f"at this change {count:,} {LOSSES[name]}"
@@ -134,8 +134,8 @@ def _cautions(position: Position, lanes: int, old: Lineages, new: Lineages, name
             f"{len(position.places)} lanes are no multiple of the {lanes} before, so some will reach the next epoch "
             "long before the others have ended this one; choose a multiple"
         )
-    removed = {was: own.read.describe() for was, own in old.items() if was not in names}
     for now, lineage in new.items():
         if not lineage.is_idle and now not in names.values() and lineage.path not in position.history.pasts:
-            for was in (was for was, data in removed.items() if data == lineage.read.describe()):
-                yield f"source {now!r} has the files of {was!r} but not its name, so it starts from its first row"
+            for was, stop in position.history.paused.items():
+                if has_rows_of(lineage.read.source, stop.data):
+                    yield f"source {now!r} has the files of {was!r} but not its name, so it starts from its first row"

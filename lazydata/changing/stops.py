@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lazydata.build import Build
-from lazydata.changing.differences import row_steps
+from lazydata.changing.differences import has_rows_of, row_steps
 from lazydata.changing.replay import Replay
 from lazydata.lineage import Lineage
 from lazydata.order.deal.past import SEGMENT_POOLS, Files, Past, Segment, Split
@@ -25,13 +25,24 @@ def stopped(lineage: Lineage, lane: Lane, replays: Sequence[Replay]) -> Stop:
     cursors = [own.cursor() for own in remainders]
     past = past.since(min(cursor[0] for cursor in cursors))
     rewound = sum(lane.path in replay.unread for replay in replays)
-    return Stop(lineage.read.describe(), steps_of(lineage), _shape_of(lineage), cursors, past, rewound)
+    facts = lineage.read.describe(), _steps_of(lineage), _columns_of(lineage), _shape_of(lineage)
+    return Stop(*facts, cursors, past, rewound)
 
 
-def steps_of(lineage: Lineage) -> str:
-    """The columns that are needed decide the sizes of rows, by which they are dealt."""
-    columns = [list(stage.task.columns) for stage in lineage.named(Build.name) if isinstance(stage, Build)]
-    return f"{derive(row_steps(lineage), columns, bool(lineage.named('shuffle'))):x}"
+def fits(stop: Stop, lineage: Lineage) -> bool:
+    """Whether the source is read as it was, so that it can go on from there."""
+    is_read_alike = stop.steps == _steps_of(lineage) and stop.columns in (None, _columns_of(lineage))
+    return is_read_alike and has_rows_of(lineage.read.source, stop.data)
+
+
+def _steps_of(lineage: Lineage) -> str:
+    return f"{derive(row_steps(lineage), bool(lineage.named('shuffle'))):x}"
+
+
+def _columns_of(lineage: Lineage) -> list[list[str]] | None:
+    stages = lineage.named(Build.name)
+    columns = [list(stage.task.columns) for stage in stages if isinstance(stage, Build)]
+    return columns if len(columns) == len(stages) else None
 
 
 def _shape_of(lineage: Lineage) -> str:

@@ -65,7 +65,8 @@ class Loader(IterableDataset):
         """Go on from a merged state, or from this rank's own state on the same number of ranks.
 
         `allow` names the ways in which this loader may differ from the one that a merged state was saved with:
-        "weights", "sources", "task" and "lanes". "repeats" accepts some where a removed source cannot be read any more.
+        "weights", "sources", "task" and "lanes". If a removed source cannot be read any more, "repeats" lets the rows
+        of the open shuffle windows be given again.
         """
         if isinstance(state, dict) and set(state) == {_PACKED}:
             with suppress(TypeError, ValueError):  # What does not unpack is refused below.

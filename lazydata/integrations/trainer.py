@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -64,11 +65,22 @@ class TrainerMixin:
         self.train_loader = loader
         if self._checkpoint is not None and not self.args.ignore_data_skip:
             loader.load_state_dict(_read_state(Path(self._checkpoint)), self._allow)
-        if hasattr(loader, "__len__"):
-            return _Epochs(loader, finish, len(loader))
-        return (
-            _Endless(loader, finish) if self.args.max_steps > 0 else _Epochs(loader, finish, self._steps(loader._job))
-        )
+        if not hasattr(loader, "__len__") and self.args.max_steps > 0:
+            return _Endless(loader, finish)
+        steps = len(loader) if hasattr(loader, "__len__") else self._steps(loader._job)
+        if loader._passes.latest.position.history is None:
+            return _Epochs(loader, finish, steps)
+        if self.args.max_steps <= 0:
+            warnings.warn(
+                f"the run has changed, and an epoch now has {steps:,} steps. The data goes on where it was, but Trainer"
+                " counts num_train_epochs of these from step 0, so it may stop before or after the last epoch's end",
+                stacklevel=2,
+            )
+        if isinstance(self.train_dataset, Stream):  # Its counted steps no longer end where an epoch does.
+            state = loader.state_dict()
+            self.train_loader = loader = Loader(replace(loader._job, steps=None), loader._ranks)
+            loader.load_state_dict(state)
+        return _ChangedEpochs(iter(_Endless(loader, finish)), steps)
 
     def get_eval_dataloader(self: Any, eval_dataset: Any = None) -> Any:
         given = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -246,6 +258,20 @@ class _Epochs(_Batches):
 
     def set_epoch(self, epoch: int) -> None:
         self._loader.set_epoch(epoch)
+
+
+@dataclass(eq=False)
+class _ChangedEpochs:
+    """Trainer tells an epoch by its step, which a change of the length makes wrong. So the loader counts its own."""
+
+    _batches: Iterator[Any]
+    _steps: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return islice(self._batches, self._steps)
+
+    def __len__(self) -> int:
+        return self._steps
 
 
 def plan_of(given: Stream | Loader) -> Stage:

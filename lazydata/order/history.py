@@ -15,7 +15,9 @@ class Stop(NamedTuple):
     data: dict[str, Any]
     """Its description."""
     steps: str
-    """A digest of all else that its deal rests on."""
+    """A digest of all else that its deal rests on, but for:"""
+    columns: list[list[str]] | None
+    """Those that its task needs, which decide the sizes of rows. None if the task could not be made again."""
     shape: str
     """A digest of what decides how a row divides into instances."""
     cursors: list[Cursor]

@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 import torch
+import transformers
 import trl
 
 import lazydata as ld
@@ -10,6 +11,7 @@ from corpus import write_jsonl, write_rows
 from counted import Corpus, counting_tokenizer, tokens_in
 from jobs.with_lightning import fit
 from launch import run
+from lazydata.integrations.trainer import Trainer
 from lazydata.integrations.trl import SFTTrainer
 from toy import chat, chat_tokenizer, tiny_llama
 
@@ -65,6 +67,35 @@ def test_lightning_takes_the_option(tmp_path):
     after = fit(*later, {"lanes": 2, "allow": ["sources", "lanes"]}, tmp_path / "step=5.ckpt")["steps"]
     seen = Counter(id for step in before + after for id in step[2])
     assert len(seen) == seen.total() == 60 and 15 < sum(id >= 200 for id in seen) < 30
+
+
+@pytest.mark.parametrize("length, step", [(16, 40), (4, 60)])
+def test_a_trainer_that_counts_epochs_goes_on_where_the_data_was(tmp_path, length, step):
+    corpus, seen = Corpus(tmp_path), []
+    corpus.add("a", [[7] * 200])
+
+    class Model(torch.nn.Linear):
+        def forward(self, input_ids, labels):
+            seen.append({"input_ids": input_ids})
+            return {"loss": self.weight.sum()}
+
+    class Stop(transformers.TrainerCallback):
+        def on_step_end(self, arguments, state, control, **others):
+            control.should_save = control.should_training_stop = state.global_step == step
+
+    def train(length, resume=None, **options):
+        stream = ld.source(corpus.path("a")).build(ld.Causal(counting_tokenizer(), max_length=length)).shuffle(20)
+        settings = {"num_train_epochs": 3, "per_device_train_batch_size": 4, "use_cpu": True, "save_strategy": "no"}
+        arguments = transformers.TrainingArguments(tmp_path / "out", report_to=[], **settings)
+        Trainer(Model(1, 1), arguments, train_dataset=stream, **options).train(resume)
+
+    train(8, callbacks=[Stop()])
+    with pytest.warns(UserWarning, match="may stop before or after"):
+        train(length, True, allow=["task"])
+    assert len(seen) > step + 20
+    for count in range(1, len(seen)):  # No token comes again until all have come.
+        times = tokens_in(seen[:count])
+        assert max(times.values()) - min(times[token] for token in corpus.tokens("a")) <= 1
 
 
 def test_trl_takes_the_option(tmp_path):

@@ -236,6 +236,47 @@ def test_a_removed_source_is_read_by_the_arguments_in_the_state_which_hold_no_se
     assert sorted(rest + [id for id in ids(before) if id < 1000]) == list(range(600))
 
 
+@pytest.mark.parametrize("first, last", [("a", "ab"), ("ab", "a")])
+def test_a_source_without_a_name_returns_by_its_files(sources, first, last):
+    def loader(names):
+        return (sources["a"] if names == "a" else mix(sources, **dict.fromkeys(names, 1))).batches(8, epochs=1)
+
+    before, state = state_after(loader(first), 10)
+    _, state = state_after(changed(loader("b"), state), 3)
+    assert sorted(id for id in ids(before) + ids(changed(loader(last), state)) if id < 1000) == list(range(600))
+
+
+@pytest.mark.parametrize("fate", ["filtered", "shortened"])
+def test_a_paused_source_must_return_as_it_was(sources, tmp_path, fate):
+    _, state = state_after(mix(sources, a=1, b=1).batches(8), 10)
+    _, state = state_after(changed(mix(sources, a=0, b=1).batches(8), state), 3)
+    fewer = sorted((tmp_path / "a").iterdir())[1:]
+    sources["a"] = sources["a"].filter(lambda row: True) if fate == "filtered" else ld.source(fewer)
+    with pytest.raises(ld.LazyDataError, match="source 'a' was read before, with other files"):
+        changed(mix(sources, a=1, b=1).batches(8), state)
+
+
+def test_a_source_whose_task_was_gone_returns_only_with_repeats_and_not_to_its_start(tmp_path):
+    corpus, tokenizer = Corpus(tmp_path), counting_tokenizer()
+    tasks = {"a": ld.Causal(tokenizer, max_length=8), "b": ld.MLM(tokenizer, max_length=8)}
+    for name in tasks:
+        corpus.add(name, [[6] * 300])
+
+    def loader(names):
+        streams = {name: ld.source(corpus.path(name)).build(tasks[name]).shuffle(10) for name in names}
+        return ld.mix(streams).batches(4, lanes=1, epochs=1)
+
+    first = loader("ab")
+    before = list(islice(first, 46))
+    second = changed(loader("a"), stored(first.state_dict()))
+    between, state = list(islice(second, 3)), stored(second.state_dict())
+    with pytest.raises(ld.LazyDataError, match=r"source 'b' could not be read again.*'repeats'"):
+        changed(loader("ab"), state)
+    with pytest.warns(UserWarning, match="give rows of their open window again"):
+        seen = tokens_in([*before, *between, *changed(loader("ab"), state, [*ALL, "repeats"])])
+    assert seen.keys() == corpus.tokens("a", "b").keys() and seen.total() - len(seen) <= 10 * 6
+
+
 def test_a_renamed_source_starts_anew_with_a_warning(sources):
     _, state = state_after(mix(sources, a=1, b=1).batches(8), 3)
     with pytest.warns(UserWarning, match="'z' has the files of 'a'"):
