@@ -19,6 +19,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 SCATTER = 0x2545F4914F6CDD1D  # An odd multiplier for hashing; the high bits of a product are the well mixed ones.
+_SALTS = [0x5851F42D, 0x4C957F2D, 0x14057B7E, 0x7767814F, 0x2F72B421, 0x5A3E8C17, 0x6B43A9B5, 0x3C6EF372]
 
 
 def helper(function: _Function) -> _Function:
@@ -74,12 +75,14 @@ def load8(_: Any, pointer: Any, index: Any) -> Any:
     return _operation(types.int64, (pointer, index), build)
 
 
+def _spread(builder: Any, byte: Any, count: int) -> Any:
+    one = builder.insert_element(ir.VectorType(_I8, count)(None), builder.trunc(byte, _I8), _I32(0))
+    return builder.shuffle_vector(one, one, ir.VectorType(_I32, count)(None))
+
+
 def _compared(builder: Any, relation: str, address: Any, byte: Any) -> Any:
-    row = ir.VectorType(_I8, 64)
-    one = builder.insert_element(row(None), builder.trunc(byte, _I8), _I32(0))
-    wanted = builder.shuffle_vector(one, one, ir.VectorType(_I32, 64)(None))
-    loaded = builder.load(builder.bitcast(address, row.as_pointer()), align=1)
-    return builder.bitcast(builder.icmp_unsigned(relation, loaded, wanted), _I64)
+    loaded = builder.load(builder.bitcast(address, ir.VectorType(_I8, 64).as_pointer()), align=1)
+    return builder.bitcast(builder.icmp_unsigned(relation, loaded, _spread(builder, byte, 64)), _I64)
 
 
 @intrinsic
@@ -126,6 +129,37 @@ def differences(_: Any, left: Any, right: Any) -> Any:
         return builder.zext(builder.bitcast(builder.icmp_unsigned("!=", *values), _I32), _I64)
 
     return types.int64(_BLOCK, _BLOCK), generate
+
+
+@intrinsic
+def digest32(_: Any, block: Any, size: Any) -> Any:
+    """A sum of products of the first `size` bytes of a block, which any change to them is likely to change."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        halves, wholes = ir.VectorType(_I32, 8), ir.VectorType(_I64, 4)
+        is_inside = builder.icmp_signed("<", _V32(list(range(32))), _spread(builder, values[1], 32))
+        kept = builder.bitcast(builder.select(is_inside, values[0], _V32(None)), halves)
+        pairs = builder.bitcast(builder.add(kept, halves(_SALTS)), wholes)
+        low, high = builder.and_(pairs, wholes([0xFFFFFFFF] * 4)), builder.lshr(pairs, wholes([32] * 4))
+        return _reduced(builder, "add.v4i64", builder.mul(low, high))
+
+    return types.int64(_BLOCK, types.int64), generate
+
+
+@intrinsic
+def least16(_: Any, pointer: Any, index: Any) -> Any:
+    """The least of the 16 int32 from `pointer[index]` on."""
+
+    def build(builder: Any, address: Any) -> Any:
+        row = builder.load(builder.bitcast(address, ir.VectorType(_I32, 16).as_pointer()), align=4)
+        return builder.sext(_reduced(builder, "smin.v16i32", row), _I64)
+
+    return _operation(types.int64, (pointer, index), build)
+
+
+def _reduced(builder: Any, name: str, row: Any) -> Any:
+    kind = ir.FunctionType(row.type.element, [row.type])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.{name}"), [row])
 
 
 @intrinsic

@@ -1,4 +1,5 @@
 import os
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side, and idle threads of torch would spin.
+os.environ["LAZYDATA_TOKENIZER_CACHE"] = os.path.join(tempfile.gettempdir(), "lazydata-test-tokenizers")
 
 DATA = Path(os.environ.get("LAZYDATA_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 if (DATA / "nltk").is_dir():

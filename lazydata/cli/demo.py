@@ -8,11 +8,11 @@ from statistics import mean
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AlbertConfig, AlbertForPreTraining, PreTrainedTokenizerFast
 
 import lazydata as ld
 from lazydata.terminal import progress_bar
+from lazydata.text.backend import trained_wordpiece
 
 Batch = dict[str, torch.Tensor]
 
@@ -24,7 +24,8 @@ _BATCH_SIZE = 16
 
 def run(*, steps: int) -> None:
     documents = [json.loads(line)["text"] for line in _SAMPLE.read_text(encoding="utf-8").splitlines()]
-    tokenizer = _train_tokenizer(documents)
+    backend = trained_wordpiece(documents, 1000, list(_SPECIALS.values()))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **_SPECIALS)
     print(
         f"Trained a tokenizer of {len(tokenizer)} pieces on {len(documents)} model-written Bengali and English texts."
     )
@@ -52,18 +53,6 @@ def run(*, steps: int) -> None:
         losses += _train(model, optimizer, _checked(loader, uninterrupted), range(stop, steps))
     print(f"\nThe resume was exact: all {steps - stop} batches equal those of a loader that never stopped.")
     print(f"The loss went from {losses[0]:.2f} to {mean(losses[-max(1, steps // 10) :]):.2f}.")
-
-
-def _train_tokenizer(documents: list[str]) -> Any:
-    backend = Tokenizer(models.WordPiece(unk_token="[UNK]"))
-    backend.normalizer = normalizers.BertNormalizer(lowercase=False, strip_accents=False)
-    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    backend.decoder = decoders.WordPiece()
-    trainer = trainers.WordPieceTrainer(vocab_size=1000, special_tokens=list(_SPECIALS.values()), show_progress=False)
-    backend.train_from_iterator(documents, trainer)
-    ids = backend.get_vocab()
-    backend.post_processor = processors.BertProcessing(("[SEP]", ids["[SEP]"]), ("[CLS]", ids["[CLS]"]))
-    return PreTrainedTokenizerFast(tokenizer_object=backend, **_SPECIALS)
 
 
 def _show_pair(tokenizer: Any, batch: Batch) -> None:

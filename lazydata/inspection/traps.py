@@ -113,9 +113,9 @@ def _text_of(rows: pa.RecordBatch) -> str:
 
 def _stripped_marks(tokenizer: Tokenizer, text: str) -> str | None:
     """Says how many of the text's vowel signs the normalizer removes, if that is many."""
-    if tokenizer.backend is None or tokenizer.backend.normalizer is None:
+    if tokenizer.backend is None:
         return None
-    words = {word: tokenizer.backend.normalizer.normalize_str(word) for word in _INDIC_WORD.findall(text)}
+    words = {word: tokenizer.backend.normalize(word) for word in _INDIC_WORD.findall(text)}
     marks = _marks("".join(words))
     lost = marks - _marks("".join(words.values()))
     if lost.total() <= _STRIPPED_SHARE * marks.total():

@@ -102,9 +102,9 @@ class Causal(TokenizingTask):
         return without
 
     def _default_end(self) -> int:
-        end, ids = self._vocabulary.end_id(), self._vocabulary.ids_by_piece
-        turn_end = next((token for token in _ENDS_OF_TURN if ids.get(token) == end), None)
-        if turn_end and (text_end := next((token for token in _ENDS_OF_TEXT if token in ids), None)):
+        end, id_of = self._vocabulary.end_id(), self._encoder.tokenizer.id_of
+        turn_end = next((token for token in _ENDS_OF_TURN if id_of(token) == end), None)
+        if turn_end and (text_end := next((token for token in _ENDS_OF_TEXT if id_of(token) is not None), None)):
             warnings.warn(
                 f"documents will end with {turn_end}, which ends a chat turn in this tokenizer; for pretraining pass "
                 f"eos={text_end!r}, or eos={turn_end!r} to keep it",

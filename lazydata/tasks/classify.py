@@ -57,14 +57,14 @@ class Classify(TokenizingTask):
         self._template = self._vocabulary.single if pair is None else pair_template(self._vocabulary)
         max_length = whole_number("max_length", max_length, self._template.size + len(self._texts))
         if token_type_ids is None:
-            token_type_ids = takes_types(self._encoder.tokenizer.wrapper, pair_template(self._vocabulary))
+            token_type_ids = takes_types(self._encoder.tokenizer.settings, pair_template(self._vocabulary))
         self.layout = Layout(
             pad_id=self._vocabulary.filler_id,
             length=padded_length(padding, max_length),
             token_type_ids=switch("token_type_ids", token_type_ids),
         )
         self._options = {"labels": names, "text": text, "pair": pair, "label": label, "max_length": max_length}
-        self._options["cuts_start"] = getattr(self._encoder.tokenizer.wrapper, "truncation_side", None) == "left"
+        self._options["cuts_start"] = (self._encoder.tokenizer.settings or {}).get("truncation_side") == "left"
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         texts = [text_column(rows, name) for name in self._texts]

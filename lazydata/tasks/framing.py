@@ -21,8 +21,8 @@ def pair_template(vocabulary: Vocabulary) -> Template:
     return Template(((cls_id,), (sep_id,), (sep_id,)), ((0,), (0,), (1,)), (0, 1))
 
 
-def takes_types(wrapper: Any, template: Template) -> bool:
-    return any(template.text_types) if wrapper is None else "token_type_ids" in wrapper.model_input_names
+def takes_types(settings: dict[str, Any] | None, template: Template) -> bool:
+    return "token_type_ids" in settings["model_input_names"] if settings else any(template.text_types)
 
 
 def frame(

@@ -94,7 +94,7 @@ class QA(TokenizingTask):
             raise LazyDataError(self._no_room(self._max_question or 1))
 
         if token_type_ids is None:
-            token_type_ids = self._context_first or takes_types(self._encoder.tokenizer.wrapper, self._template)
+            token_type_ids = self._context_first or takes_types(self._encoder.tokenizer.settings, self._template)
         length = padded_length(padding, max_length)
         self.layout = Layout(
             pad_id=vocabulary.filler_id,

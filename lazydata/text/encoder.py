@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from lazydata.buffers import Offsets, utf8
 from lazydata.errors import LazyDataError, RowError
-from lazydata.text.fast.engine import Engine, Entangled
-from lazydata.text.fast.pipeline import Unsupported, read_pipeline
+from lazydata.text.fast.engine import Engine
+from lazydata.text.fast.pipeline import Unsupported
+from lazydata.text.fast.speller import Entangled
 from lazydata.text.tokenizer import Tokenizer, Tokens
 
 _SLICE_BYTES = 2 << 20  # Bounds the scratch memory of a call, and keeps its passes in the processor's cache.
@@ -68,7 +69,7 @@ class Encoder:
         # Threads that race here each build one and the last stays, which is safer across a fork than a lock.
         if self._route is None:
             try:
-                self._route = Engine(read_pipeline(self.tokenizer))
+                self._route = Engine(self.tokenizer)
             except Unsupported as reason:
                 self._route = str(reason)
         return self._route
@@ -137,8 +138,7 @@ def _through_tokenizer(
             row_ids, found[own] = _in_python(tokenizer.wrapper, raw.tobytes(), cuts)
         else:
             try:
-                # The batch methods would start a thread pool, which warns or hangs in a forked worker.
-                encoding = tokenizer.backend.encode(text, add_special_tokens=False)
+                encoding = tokenizer.backend.encode(text)
             except Exception as error:  # tokenizers raises nothing narrower.
                 raise RowError(f"the tokenizer refused a text ({error}); give it an unknown token", row) from error
             row_ids = encoding.ids

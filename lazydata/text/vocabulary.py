@@ -55,9 +55,9 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self.ids_by_piece, added = tokenizer.ids_by_piece(), tokenizer.added_tokens()
+        added = tokenizer.added_tokens()
         self._added = [token_id for token_id in added if not added[token_id].special]
-        self.size = max(self.ids_by_piece.values(), default=-1) + 1
+        self.size = tokenizer.size
         self.id_type = np.uint16 if self.size <= 1 << 16 else np.int32
 
         named = {role: self._find(role) for role in _SPELLINGS if role != "bos"}
@@ -72,7 +72,7 @@ class Vocabulary:
             self.bos_id = opening[0]
         self.adds_bos = opening == (self.bos_id,)
         """Whether the tokenizer itself begins a text with BOS."""
-        special = {*named.values(), *added.keys() - self._added, *getattr(tokenizer.wrapper, "all_special_ids", ())}
+        special = {*named.values(), *added.keys() - self._added, *(tokenizer.settings or {}).get("all_special_ids", ())}
         special.update(*self.single.ids, *self.pair.ids)
         self.special_ids = tuple(sorted(token_id for token_id in special if token_id is not None))
 
@@ -91,7 +91,8 @@ class Vocabulary:
 
     def id_of(self, option: str, token: object) -> int:
         """The id for an option that names a token or an id."""
-        found = self.ids_by_piece.get(token, token) if isinstance(token, str) else token
+        known = self._tokenizer.id_of(token) if isinstance(token, str) else None
+        found = token if known is None else known
         found = int(found) if isinstance(found, str) and found.isdecimal() else found  # As a recipe gives an id.
         if type(found) is not int or not 0 <= found < self.size:
             raise LazyDataError(f"{option}={token!r} is not in the tokenizer; pass one of its tokens, or its id")
@@ -100,33 +101,7 @@ class Vocabulary:
     @cached_property
     def traits(self) -> NDArray[np.uint8]:
         """The trait bits of each id."""
-        spellings = [""] * self.size
-        for spelling, token_id in self.ids_by_piece.items():
-            spellings[token_id] = spelling
-        tokens = pa.array(spellings, pa.string())
-        marker = max(("##", "▁", "Ġ", "</w>"), key=lambda marker: _matches(tokens, marker).sum())
-        model = getattr(self._tokenizer.backend, "model", None)
-        prefix = getattr(model, "continuing_subword_prefix", None)
-        if prefix or (marker == "##" and _matches(tokens, "^##[^#]").any()):
-            starts = ~pc.starts_with(tokens, prefix or marker).to_numpy(zero_copy_only=False)
-            texts = pc.if_else(starts, tokens, pc.utf8_slice_codeunits(tokens, len(prefix or marker)))
-        elif not _matches(tokens, "^[▁Ġ]|</w>$").any():
-            starts, texts = np.ones(self.size, bool), tokens
-        else:
-            if marker == "Ġ":
-                texts = pa.array([_decode(spelling.translate(_TO_BYTES)) for spelling in spellings], pa.string())
-            else:
-                texts = pc.replace_substring(tokens, marker, "\n" if marker == "</w>" else " ")
-                texts = pc.replace_substring(texts, "<0x0A>", "\n")
-            starts = _matches(texts, r"^\s")
-
-        traits = (
-            WORD_START * (starts | _matches(texts, f"^{_UNSPACED}"))
-            # A lone space is the first token of the word after it, but a line break is not.
-            + WORD_END * _matches(texts, rf"([\t\n\r]|{_UNSPACED}|\S )$")
-            + BLANK * _matches(texts, r"^\s+$")
-            + CLOSING * _matches(texts, "[" + _CLOSERS.replace("]", r"\]") + r"]\s*$")
-        ).astype(np.uint8)
+        traits = self._tokenizer.cached(_spelled_traits)["traits"]
         traits[self._added] = WORD_START | WORD_END
         special = list(self.special_ids)
         traits[special] = traits[special] & WORD_START | SPECIAL_TOKEN
@@ -151,22 +126,24 @@ class Vocabulary:
         return _look_up(ids, self.traits)
 
     def _find(self, role: str) -> int | None:
-        wrapper = self._tokenizer.wrapper
-        if wrapper is not None and role + "_token" in wrapper.special_tokens_map:
-            return self.ids_by_piece.get(wrapper.special_tokens_map[role + "_token"])
-        return next((self.ids_by_piece[own] for own in _SPELLINGS[role] if own in self.ids_by_piece), None)
+        id_of, named = self._tokenizer.id_of, (self._tokenizer.settings or {}).get("special_tokens_map", {})
+        if role + "_token" in named:
+            return id_of(named[role + "_token"])
+        return next((found for found in map(id_of, _SPELLINGS[role]) if found is not None), None)
 
     def _encode(self, text: str) -> list[int]:
         backend = self._tokenizer.backend
         if backend is None:
             return self._tokenizer.wrapper.encode(text, add_special_tokens=False)
-        return backend.encode(text, add_special_tokens=False).ids
+        return backend.encode(text).ids
 
     def _find_probe(self) -> str:
         """A text that gives tokens even where the tokenizer has no unknown token."""
-        letters = (token for token in self.ids_by_piece if token.isalnum())
-        probe = "a" if "a" in self.ids_by_piece else min(letters, key=lambda token: (len(token), token), default="a")
-        if not self.ids_by_piece or not self._encode(probe):
+        probe = "a"
+        if self._tokenizer.id_of(probe) is None:
+            letters = (token for token in self._tokenizer.ids_by_piece() if token.isalnum())
+            probe = min(letters, key=lambda token: (len(token), token), default=probe)
+        if not self.size or not self._encode(probe):
             raise LazyDataError(f"the tokenizer gives no tokens for {probe!r}; pass a trained tokenizer")
         return probe
 
@@ -176,7 +153,7 @@ class Vocabulary:
             framed = self._tokenizer.wrapper(*texts, return_token_type_ids=True, return_special_tokens_mask=True)
             ids, types, added = framed["input_ids"], framed["token_type_ids"], framed["special_tokens_mask"]
         else:
-            encoding = backend.encode(self._probe, self._probe if count == 2 else None)
+            encoding = backend.encode(self._probe, self._probe if count == 2 else None, framed=True)
             ids, types, added = encoding.ids, encoding.type_ids, encoding.special_tokens_mask
         places = [place for place in range(len(ids)) if not added[place]]
         length = len(places) // count
@@ -187,6 +164,36 @@ class Vocabulary:
             tuple(tuple(types[gap]) for gap in gaps),
             tuple(types[first] for first in firsts),
         )
+
+
+def _spelled_traits(tokenizer: Tokenizer) -> dict[str, NDArray[np.uint8]]:
+    spellings = [""] * tokenizer.size
+    for spelling, token_id in tokenizer.ids_by_piece().items():
+        spellings[token_id] = spelling
+    tokens = pa.array(spellings, pa.string())
+    marker = max(("##", "▁", "Ġ", "</w>"), key=lambda marker: _matches(tokens, marker).sum())
+    prefix = tokenizer.backend and tokenizer.backend.option("continuing_subword_prefix")
+    if prefix or (marker == "##" and _matches(tokens, "^##[^#]").any()):
+        starts = ~pc.starts_with(tokens, prefix or marker).to_numpy(zero_copy_only=False)
+        texts = pc.if_else(starts, tokens, pc.utf8_slice_codeunits(tokens, len(prefix or marker)))
+    elif not _matches(tokens, "^[▁Ġ]|</w>$").any():
+        starts, texts = np.ones(tokenizer.size, bool), tokens
+    else:
+        if marker == "Ġ":
+            texts = pa.array([_decode(spelling.translate(_TO_BYTES)) for spelling in spellings], pa.string())
+        else:
+            texts = pc.replace_substring(tokens, marker, "\n" if marker == "</w>" else " ")
+            texts = pc.replace_substring(texts, "<0x0A>", "\n")
+        starts = _matches(texts, r"^\s")
+
+    traits = (
+        WORD_START * (starts | _matches(texts, f"^{_UNSPACED}"))
+        # A lone space is the first token of the word after it, but a line break is not.
+        + WORD_END * _matches(texts, rf"([\t\n\r]|{_UNSPACED}|\S )$")
+        + BLANK * _matches(texts, r"^\s+$")
+        + CLOSING * _matches(texts, "[" + _CLOSERS.replace("]", r"\]") + r"]\s*$")
+    ).astype(np.uint8)
+    return {"traits": traits}
 
 
 def _matches(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:

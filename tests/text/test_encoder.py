@@ -16,6 +16,7 @@ from tokenizers import pre_tokenizers as pre
 import lazydata as ld
 from lazydata.errors import RowError
 from lazydata.text.fast import engine
+from lazydata.text.fast.speller import Speller
 
 CORPUS = [
     "The ferry left at 10:45, and we're told it'll be back by noon. It's a long wait, isn't it?",
@@ -143,7 +144,7 @@ def test_added_tokens_may_reach_across_spaces(token):
 
 @pytest.mark.parametrize("name", ["bert-cased", "bengali", "bytes"])
 def test_ordinary_words_never_reach_the_tokenizer(name, monkeypatch):
-    monkeypatch.setattr(engine.Engine, "_delegate", lambda _, __, word, ___: pytest.fail(word.decode()))
+    monkeypatch.setattr(Speller, "_ask", lambda _, word, flags: pytest.fail(word.decode()))
     texts = [*CORPUS[1:], "দু:খ ছ\u09c7\u09beট হ\u09df\u200c  না", "It's 10:45."]
     assert ld.Encoder(trained(name)).encode(texts).to_pylist() == own_ids(name, texts)
 

@@ -29,6 +29,11 @@ MODELS = {
     "google-t5/t5-small": "Unigram",
     "FacebookAI/roberta-base": "BPE",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "BPE",
+    "HuggingFaceTB/SmolLM3-3B": "BPE",
+    "answerdotai/ModernBERT-base": "BPE",
+    "EleutherAI/pythia-70m": "BPE",
+    "allenai/OLMo-2-0425-1B-Instruct": "BPE",
+    "ibm-granite/granite-4.0-350m": "BPE",
 }
 
 
@@ -60,6 +65,8 @@ def test_tokens_and_offsets_match_on_samples_and_awkward_strings(name, pretraine
     encoder = ld.Encoder(pretrained(name))
     assert encoder.path == f"fast ({MODELS[name]})"
     assert_same_as(pretrained(name).backend_tokenizer, encoder, samples(data))
+    added = [token.content for token in pretrained(name).added_tokens_decoder.values()]
+    assert_same_as(pretrained(name).backend_tokenizer, encoder, random_texts(500, seed=2, extra=added[-99:] * 9))
 
 
 @pytest.mark.skipif(not FULL, reason="set LAZYDATA_TEST_FULL=1 to compare whole corpora")

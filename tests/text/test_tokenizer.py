@@ -71,7 +71,7 @@ def test_pickling_keeps_every_digit_of_unigram_scores():
     rng = random.Random(0)
     pieces = [("<unk>", 0.0), *((f"p{index}", float(np.float32(-10 * rng.random()))) for index in range(500))]
     original = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, 0, False))
-    assert pickle.loads(pickle.dumps(Tokenizer(original))).backend.to_str() == original.to_str()
+    assert pickle.loads(pickle.dumps(Tokenizer(original))).serialized() == original.to_str()
 
 
 def test_a_python_tokenizer_gives_ids_and_marks_but_no_spans():

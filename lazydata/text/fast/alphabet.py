@@ -9,6 +9,19 @@ from functools import lru_cache
 import numpy as np
 
 from lazydata.machine import SCATTER
+from lazydata.text.backend import Backend, normalizer, pretoken_counter
+from lazydata.text.fast.known_patterns import (
+    BLANK,
+    BREAK,
+    CLASSES,
+    DIGIT,
+    HAN,
+    HAN_CLASS,
+    LETTER,
+    NUMERAL,
+    OTHER,
+    SYMBOL,
+)
 from lazydata.text.fast.pipeline import MARKER, Pipeline
 
 # A character's row holds these flags, with the number of its symbols above them, and then the symbols.
@@ -21,30 +34,42 @@ OPEN = 32
 COUNT_SHIFT = 8
 ROW = 4
 
-# A symbol is a normalized character and how it splits: `code << 3 | kind`. A pretoken ends where the kind changes.
-LETTER, DIGIT, SYMBOL, BLANK, ALONE, DROPPED, OPENER = range(1, 8)
+# A symbol is a normalized character and how it splits: `code << KIND_BITS | kind`. Byte-level patterns have kinds of
+# their own. Elsewhere a pretoken ends where the kind changes, and these come beside LETTER and SYMBOL.
+ALONE, DROPPED, OPENER = range(BREAK + 1, BREAK + 4)
+KIND_BITS = 6
+KIND = (1 << KIND_BITS) - 1
+_BLANK_KINDS = BLANK, BREAK, DROPPED, OPENER
 
 # A pair's entry is `key << 22 | verdict`. A verdict is one of these, or REPLACED or FUSED + a code.
 APART, TANGLED = 1, 2
-REPLACED = 1 << 20  # The right character becomes the letter with this code.
-FUSED = 2 << 20  # The two become the letter with this code, at the left one's offsets.
+REPLACED = 1 << 20  # The right character becomes the one with this code.
+FUSED = 2 << 20  # The two become the one with this code, at the left one's offsets.
 PAIR_SLOTS = 1 << 16
 
 _LONG_S = "\u017f"  # GPT-4's pattern ignores the case of 's, and this is an s to it.
+_ALPHABETS = range(0x3000)  # Most scripts and symbols.
 
 
 class Alphabet:
     """The tables of characters and pairs. Kernels may read them while other threads add to them."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+    def __init__(self, pipeline: Pipeline, backend: Backend) -> None:
+        self._pipeline, self._clinging = pipeline, frozenset(pipeline.clinging)
         # The same characters come up again in every pair.
-        self._steps = [(lru_cache(4096)(step.normalizer.normalize_str), *step[1:]) for step in pipeline.steps]
-        self._normalize_all = lru_cache(4096)(pipeline.backend.normalizer.normalize_str if pipeline.steps else str)
+        self._steps = [(lru_cache(4096)(normalizer(step.part)), *step[1:]) for step in pipeline.steps]
+        self._normalize_all = lru_cache(4096)(backend.normalize if pipeline.steps else str)
+        self._count_pretokens = pretoken_counter(pipeline.splitters)
+        classes = CLASSES | {HAN: HAN_CLASS} if pipeline.pattern else {}
+        self._removers = {
+            kind: normalizer({"type": "Replace", "pattern": {"Regex": own}, "content": ""})
+            for kind, own in classes.items()
+        }
+        self._pattern_kinds: dict[str, int] = {}
         self.characters = np.zeros((0x110000, ROW), np.int32)
         self.pairs = np.zeros(PAIR_SLOTS, np.int64)
-        self._blank_kind = DROPPED if pipeline.byte_level or pipeline.unsplit else self._split_kind(" ")
-        self._spaces_only_part = self._blank_kind == DROPPED and not (pipeline.metaspace or pipeline.byte_level)
+        self._blank_kind = DROPPED if pipeline.pattern or pipeline.unsplit else self._split_kind(" ")
+        self._spaces_only_part = self._blank_kind == DROPPED and not (pipeline.metaspace or pipeline.pattern)
         # A changed pair is kept only where one kind of step can be the cause, so that its offsets are known.
         contexts = [step.context for step in pipeline.steps]
         triggers = "".join(step.triggers for step in pipeline.steps)
@@ -55,6 +80,8 @@ class Alphabet:
     def learn(self, keys: list[int]) -> None:
         """Each key is a code, or `(left + 1) << 21 | right` for a pair of known characters."""
         if codes := [key for key in keys if not key >> 21]:
+            if self._pipeline.pattern:
+                self._classify("".join(map(chr, codes)))
             rows = np.array([[*self._row(chr(code)), 0, 0, 0][:ROW] for code in codes], np.int32)
             self.characters[codes, 1:] = rows[:, 1:]
             self.characters[codes, 0] = rows[:, 0]
@@ -62,11 +89,31 @@ class Alphabet:
             if key >> 21:
                 self._learn_pair(key)
 
+    def learn_common(self, text: str) -> None:
+        """The usual scripts, and the characters of `text` with the pairs of them that need a verdict."""
+        codes = np.frombuffer(text.encode("utf-32-le"), np.int32).astype(np.int64)
+        self.learn(np.union1d(codes, _ALPHABETS).tolist())
+        flags = self.characters[codes, 0]
+        is_asked = (flags[1:] & LEANS != 0) & (flags[:-1] >> COUNT_SHIFT != 0) & (codes[:-1] + 1 < 1 << 20)
+        self.learn(np.unique((codes[:-1] + 1 << 21 | codes[1:])[is_asked])[: PAIR_SLOTS // 4].tolist())
+
+    def learned(self) -> dict[str, np.ndarray]:
+        codes = np.flatnonzero(self.characters[:, 0])
+        return {"codes": codes, "rows": self.characters[codes], "pairs": self.pairs}
+
+    def recall(self, learned: dict[str, np.ndarray]) -> None:
+        self.characters[learned["codes"]], self.pairs[:] = learned["rows"], learned["pairs"]
+
+    def solid_ascii(self) -> int:
+        """A code from which all up to `~` are SOLID."""
+        self.learn([code for code in range(0x7F) if not self.characters[code, 0]])
+        return int(np.flatnonzero(self.characters[:0x7F, 0] & SOLID == 0)[-1]) + 1
+
     def separates(self, character: str) -> bool:
         """Whether a pretoken always ends before `character`, and nothing that follows looks back past it."""
         flags, *symbols = self._row(character)
-        kinds = [symbol & 7 for symbol in symbols]
-        return not flags & HARD and kinds in ([BLANK], [DROPPED], [OPENER])
+        kinds = [symbol & KIND for symbol in symbols]
+        return not flags & HARD and len(kinds) == 1 and kinds[0] in _BLANK_KINDS
 
     def is_solid(self, character: str) -> bool:
         return bool(self._row(character)[0] & SOLID)
@@ -76,17 +123,20 @@ class Alphabet:
         # The kernels' buffers have room for one symbol per byte.
         if flags & HARD or len(text) > min(ROW - 1, len(character.encode())):
             return [KNOWN | HARD]
-        if self._pipeline.most_digits and _LONG_S in text:
+        if _LONG_S in text and self._pipeline.pattern and self._pipeline.pattern.ignores_case:
             return [KNOWN | HARD]
         if len(text) == 3 and text[0] == text[2] == " " != text[1] and self._spaces_only_part:
             # BERT's way with Chinese. The result is no word's end, as it ends in a space.
             kind = self._kind(text[1])
-            return [KNOWN | flags | 1 << COUNT_SHIFT, ord(text[1]) << 3 | (DROPPED if kind == DROPPED else ALONE)]
+            return [
+                KNOWN | flags | 1 << COUNT_SHIFT,
+                ord(text[1]) << KIND_BITS | (DROPPED if kind == DROPPED else ALONE),
+            ]
         kinds = [self._kind(symbol) for symbol in text]
-        blank = not text or character.isspace() or text[-1].isspace() or kinds[-1] in (BLANK, DROPPED, OPENER)
-        if not blank and character not in self._pipeline.clinging:
+        blank = not text or character.isspace() or text[-1].isspace() or kinds[-1] in _BLANK_KINDS
+        if not blank and character not in self._clinging and text[-1] not in self._clinging:
             flags |= SOLID
-        symbols = [ord(symbol) << 3 | kind for symbol, kind in zip(text, kinds, strict=True)]
+        symbols = [ord(symbol) << KIND_BITS | kind for symbol, kind in zip(text, kinds, strict=True)]
         return [KNOWN | flags | len(text) << COUNT_SHIFT, *symbols]
 
     def _normalize(self, character: str) -> tuple[int, str]:
@@ -109,18 +159,26 @@ class Alphabet:
     def _kind(self, symbol: str) -> int:
         if self._pipeline.unsplit:
             return OPENER if symbol in (" ", MARKER) else BLANK if symbol == "\n" else LETTER
-        if self._pipeline.byte_level:
-            if self._pipeline.digits and len(self._pipeline.digits.pre_tokenize_str(symbol * 2)) == 2:
-                return ALONE
-            split = self._pipeline.splitter.pre_tokenize_str
-            peers = (("a", LETTER), ("1", DIGIT), ("!", SYMBOL))
-            return next((kind for peer, kind in peers if len(split(peer + symbol)) == 1), BLANK)
+        if self._pipeline.pattern:
+            if symbol not in self._pattern_kinds:
+                self._classify(symbol)
+            return self._pattern_kinds[symbol]
         kind = self._blank_kind if symbol == " " else self._split_kind(symbol)
         return OPENER if self._pipeline.metaspace and kind != DROPPED and symbol in (" ", MARKER) else kind
 
     def _split_kind(self, symbol: str) -> int:
-        pretokens = self._pipeline.splitter.pre_tokenize_str(f"a{symbol}{symbol}a")
-        return (LETTER, DROPPED, SYMBOL, ALONE)[len(pretokens) - 1]
+        return (LETTER, DROPPED, SYMBOL, ALONE)[self._count_pretokens(f"a{symbol}{symbol}a") - 1]
+
+    def _classify(self, symbols: str) -> None:
+        """Ask the tokenizer's regular expressions about many at once."""
+        pattern = self._pipeline.pattern
+        found = {kind: set(symbols).difference(remove(symbols)) for kind, remove in self._removers.items()}
+        kinds = dict.fromkeys(symbols, OTHER) | {own: kind for kind in reversed(CLASSES) for own in found[kind]}
+        if self._pipeline.splitters:  # Digits has Unicode tables of its own.
+            kinds |= {own: kinds[own] | NUMERAL for own in symbols if self._count_pretokens(own * 2) == 2}
+        elif pattern and pattern.most_numerals:
+            kinds |= {own: kinds[own] | HAN for own in found[HAN]} | dict.fromkeys(found[DIGIT], DIGIT | NUMERAL)
+        self._pattern_kinds.update(kinds)
 
     def _learn_pair(self, key: int) -> None:
         left, right = chr((key >> 21) - 1), chr(key & 0x1FFFFF)
@@ -130,7 +188,7 @@ class Alphabet:
             # A mark that is stripped in the end may first trade places, and so offsets, with one that stays.
             trades = not second and _mark_flags(first[-1]) & STACKS
             verdict = TANGLED if trades or self._meet_midway(left, right) else APART
-        elif len(first) == len(second) == 1 and both and ord(both[-1]) < REPLACED and self._kind(both[-1]) == LETTER:
+        elif len(first) == len(second) == 1 and both and self._stands_for_itself(ord(both[-1])):
             if both[:-1] == first and right in self._replaceable:
                 verdict = REPLACED + ord(both[-1])
             elif both == unicodedata.normalize("NFC", left + right) and len(both) == 1 and self._may_fuse:
@@ -138,6 +196,13 @@ class Alphabet:
         # Two slots per pair; an evicted pair is simply learned again.
         slot = key * SCATTER >> 40 & PAIR_SLOTS - 1
         self.pairs[slot ^ 1 if self.pairs[slot] else slot] = key << 22 | verdict
+
+    def _stands_for_itself(self, code: int) -> bool:
+        """Whether a pair's verdict can name this code, whose row then gives its kind."""
+        self.learn([code])
+        flags, symbol = self.characters[code, :2].tolist()
+        is_plain = flags >> COUNT_SHIFT == 1 and symbol >> KIND_BITS == code
+        return is_plain and code < REPLACED and symbol & KIND not in (*_BLANK_KINDS, ALONE)
 
     def _meet_midway(self, left: str, right: str) -> bool:
         """Whether a step before the last joins the two. A later one may part them again, but not their offsets."""

@@ -1,107 +1,96 @@
-"""A model's vocabulary as flat tables: tries of pieces, and a hash table of BPE merges."""
+"""A model's vocabulary and the added tokens as flat tables."""
 
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from lazydata.jit import kernel
-from lazydata.machine import SCATTER, Pointer, helper, table_of_zeros
-from lazydata.text.fast.pipeline import BYTE_PIECES, Pipeline
+from lazydata.text.backend import Part
+from lazydata.text.fast import added
+from lazydata.text.fast.bpe import Merges, bpe, merge_tables
+from lazydata.text.fast.pipeline import BYTE_PIECES, MARKER, Pipeline, Unsupported
 from lazydata.text.fast.trie import build_tries
+from lazydata.text.fast.work import DELEGATE, NO_TOKEN, new_work
 from lazydata.text.tokenizer import byte_symbols
 
-WORDPIECE, UNIGRAM, BYTE_BPE, CHARACTER_BPE = range(4)
-NO_MERGE = 1 << 62
+Tables = dict[str, Any]
+"""By the names of the fields of `Added`, `Pieces` and `Merges`."""
+_Group = tuple[list[str], list[int]]
 
 
-class Lexicon(NamedTuple):
-    model: int
-    trie: Pointer
-    pieces: int  # The roots of the tries: whole pieces,
-    continuations: int  # WordPiece's pieces for the rest of a word,
-    added: int  # and added tokens.
-    added_starts: Pointer  # Whether an added token may begin with a code, by its low bits.
-    scores: Pointer  # By id + 1, after a first one of minus infinity.
-    unknown: int  # -1 where only the tokenizer knows what to do with an unknown piece.
-    unknown_score: float
-    max_characters: int
-    byte_ids: Pointer
-    merges: Pointer  # Pairs of `left << 20 | right` and `rank << 20 | merged`.
-    merge_mask: int
-    byte_merges: Pointer  # The `rank << 20 | merged` of every two bytes.
-    ignores_merges: bool  # A piece that is in the vocabulary is taken whole.
+def build_lexicon(pipeline: Pipeline, model: Part) -> Tables:
+    tables, groups = _of_bpe(pipeline, model) if pipeline.model == "BPE" else _of_pieces(model)
+    openings, tokens = np.zeros(1 << 8, np.uint8), list[int]()
+    for name, kind in ("raw", added.RAW), ("normalized", added.NORMALIZED):
+        own = [token for token in pipeline.added if token["normalized"] == (kind == added.NORMALIZED)]
+        spellings = [token["content"].encode().decode("latin-1") for token in own]
+        groups[name] = spellings, list(range(len(tokens), len(tokens) + len(own)))
+        tokens += [token["id"] << added.TRAIT_BITS | _traits(token) for token in own]
+    groups["hidden"] = pipeline.hidden, [0] * len(pipeline.hidden)
+    for name, kind in ("raw", added.RAW), ("normalized", added.NORMALIZED), ("hidden", added.HIDDEN):
+        openings[[ord(spelling[0]) & 0xFF for spelling in groups[name][0]]] |= kind
+    trie, roots = build_tries(list(groups.values()))
+    tables |= {"trie": trie, "openings": openings, "tokens": np.array(tokens, np.int64)}
+    return tables | dict(zip(groups, roots, strict=True))
 
 
-def build_lexicon(pipeline: Pipeline) -> Lexicon:
-    model = pipeline.model
-    vocab = model["vocab"]
-    pieces: tuple[list[str], list[int]] = [], []
-    continuations: tuple[list[str], list[int]] = [], []
-    scores, byte_ids, merges = np.zeros(1), np.zeros(0, np.int64), np.zeros((0, 3), np.int64)
+def vocabulary_text(pipeline: Pipeline, model: Part) -> str:
+    pieces = [piece for piece, _ in model["vocab"]] if pipeline.model == "Unigram" else list(model["vocab"])
+    text = " ".join(pieces)
+    return _as_bytes(text).encode("latin-1", "ignore").decode(errors="ignore") if pipeline.pattern else text
+
+
+def _traits(token: Part) -> int:
+    return added.LSTRIP * token["lstrip"] | added.RSTRIP * token["rstrip"] | added.HARD * token["is_hard"]
+
+
+def _of_pieces(model: Part) -> tuple[Tables, dict[str, _Group]]:
+    vocab, scores = model["vocab"], np.zeros(1)
+    groups: dict[str, _Group] = {"continuations": ([], [])}
     if model["type"] == "Unigram":
-        kind, unknown = UNIGRAM, -1 if model["unk_id"] is None or model["byte_fallback"] else model["unk_id"]
+        unknown = -1 if model["unk_id"] is None or model["byte_fallback"] else model["unk_id"]
         scores = np.array([-np.inf, *(score for _, score in vocab)], np.float64)
-        pieces = [piece for piece, _ in vocab], list(range(len(vocab)))
-    elif model["type"] == "WordPiece":
-        kind, unknown, prefix = WORDPIECE, vocab.get(model["unk_token"], -1), model["continuing_subword_prefix"]
-        tails = [piece for piece in vocab if piece.startswith(prefix)]
-        pieces = list(vocab), list(vocab.values())
-        continuations = [piece[len(prefix) :] for piece in tails], [vocab[piece] for piece in tails]
+        groups["pieces"] = [piece for piece, _ in vocab], list(range(len(vocab)))
     else:
-        kind, unknown = BYTE_BPE if pipeline.byte_level else CHARACTER_BPE, -1
-        symbols = byte_symbols() if pipeline.byte_level else BYTE_PIECES
-        byte_ids = np.array([vocab.get(symbol, -1) for symbol in symbols], np.int64)
-        if not pipeline.byte_level:
-            characters = [piece for piece in vocab if len(piece) == 1]
-            pieces = characters, [vocab[piece] for piece in characters]
-        elif model["ignore_merges"]:
-            # A character that stands for no byte must not pass for one.
-            as_bytes = dict.fromkeys(range(256), 256) | {ord(symbol): byte for byte, symbol in enumerate(symbols)}
-            pieces = [piece.translate(as_bytes) for piece in vocab], list(vocab.values())
-        flat = [vocab[piece] for left, right in model["merges"] for piece in (left, right, left + right)]
-        merges = np.array(flat, np.int64).reshape(-1, 3)
-    trie, roots = build_tries([pieces, continuations, (pipeline.added, [0] * len(pipeline.added))])
-    merge_slots = 1 << (2 * len(merges)).bit_length()
-    merge_table = table_of_zeros(2 * merge_slots)
-    merge_table.fill(NO_MERGE)
-    byte_merges = np.empty(len(byte_ids) ** 2, np.int64)
-    _fill_merges(merge_table, merges, byte_ids, byte_merges)
-    added_starts = np.zeros(1 << 8, np.uint8)
-    added_starts[[ord(token[0]) & 0xFF for token in pipeline.added]] = 1
-    return Lexicon(
-        model=kind,
-        trie=trie,
-        pieces=roots[0],
-        continuations=roots[1],
-        added=roots[2],
-        added_starts=added_starts,
-        scores=scores,
-        unknown=unknown,
-        unknown_score=float(scores[1:].min(initial=np.inf)) - 10,
-        max_characters=min(model.get("max_input_chars_per_word", 0), 1 << 62),
-        byte_ids=byte_ids,
-        merges=merge_table,
-        merge_mask=merge_slots - 1,
-        byte_merges=byte_merges,
-        ignores_merges=bool(model.get("ignore_merges")),
-    )
+        unknown, prefix = vocab.get(model["unk_token"], -1), model["continuing_subword_prefix"]
+        tails = [piece for piece in vocab if piece.startswith(prefix)]
+        groups["pieces"] = list(vocab), list(vocab.values())
+        groups["continuations"] = [piece[len(prefix) :] for piece in tails], [vocab[piece] for piece in tails]
+    tables = {"scores": scores, "unknown": unknown, "unknown_score": float(scores[1:].min(initial=np.inf)) - 10}
+    return tables | {"max_characters": min(model.get("max_input_chars_per_word", 0), 1 << 62)}, groups
 
 
-@helper
-def merge_slot(merges: Pointer, mask: int, left: int, right: int) -> int:
-    key = left << 20 | right
-    slot = key * SCATTER >> 40 & mask
-    while merges[2 * slot] != key and merges[2 * slot] != NO_MERGE:
-        slot = slot + 1 & mask
-    return 2 * slot
+def _of_bpe(pipeline: Pipeline, model: Part) -> tuple[Tables, dict[str, _Group]]:
+    vocab = model["vocab"]
+    symbols = byte_symbols() if pipeline.pattern else BYTE_PIECES
+    symbol_ids = byte_ids = np.array([vocab.get(symbol, -1) for symbol in symbols], np.int32)
+    if not pipeline.pattern:
+        characters = {ord(piece): vocab[piece] for piece in vocab if len(piece) == 1} | {ord(" "): vocab[MARKER]}
+        symbol_ids = np.full(max(characters) + 1, -1, np.int32)
+        symbol_ids[list(characters)] = list(characters.values())
+    flat = [vocab[piece] for left, right in model["merges"] for piece in (left, right, left + right)]
+    if (tables := merge_tables(np.array(flat, np.int64).reshape(-1, 3), symbol_ids)) is None:
+        raise Unsupported("over two million merges")
+    merges = Merges(**tables, symbol_ids=symbol_ids, trie=np.zeros(1, np.int64), whole=0)
+    whole = _unreachable(merges, vocab) if model["ignore_merges"] else ([], [])
+    return tables | {"symbol_ids": symbol_ids, "byte_ids": byte_ids}, {"whole": whole}
 
 
-@kernel
-def _fill_merges(table: np.ndarray, merges: np.ndarray, byte_ids: np.ndarray, byte_merges: np.ndarray) -> None:
-    for rank in range(len(merges)):
-        slot = merge_slot(table, len(table) // 2 - 1, merges[rank, 0], merges[rank, 1])
-        table[slot] = merges[rank, 0] << 20 | merges[rank, 1]
-        table[slot + 1] = rank << 20 | merges[rank, 2]
-    for pair in range(len(byte_merges)):
-        slot = merge_slot(table, len(table) // 2 - 1, byte_ids[pair >> 8], byte_ids[pair & 0xFF])
-        byte_merges[pair] = table[slot + 1]
+def _as_bytes(text: str) -> str:
+    """A character that stands for no byte does not pass for one, but for the space."""
+    spelled = {ord(symbol): byte for byte, symbol in enumerate(byte_symbols())}
+    return text.translate(dict.fromkeys(range(256), 256) | spelled | {32: 32})
+
+
+def _unreachable(merges: Merges, vocab: dict[str, int]) -> _Group:
+    """The pieces that merging their own bytes does not give. Only for those does `ignore_merges` matter."""
+    pieces = [piece for piece in vocab if piece and " " not in piece]
+    text, ids = _as_bytes("".join(pieces)), np.array([vocab[piece] for piece in pieces], np.int64)
+    codes, sizes = np.frombuffer(text.encode("utf-32-le"), np.int32), np.array([*map(len, pieces)], np.int64)
+    stops, work = np.cumsum(sizes), new_work(len(codes), len(pieces))
+    work.codes[: len(codes)] = codes & 0xFF
+    stretches = [stops - sizes, stops, np.full_like(ids, NO_TOKEN), np.arange(len(ids))]
+    work.pretokens[: 4 * len(ids)] = np.column_stack(stretches).ravel()
+    bpe(merges, work, len(ids))
+    is_reached = (np.diff(work.ends, prepend=0) == 1) & (work.ids[work.ends - 1] == ids) & (work.lengths != DELEGATE)
+    found = {text[stops[at] - sizes[at] : stops[at]]: int(ids[at]) for at in np.flatnonzero(~is_reached)}
+    return list(found), list(found.values())

@@ -1,30 +1,17 @@
 """Reads a tokenizer's description and accepts only the pipelines whose behaviour the kernels can reproduce."""
 
-import json
 import re
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import tokenizers
-from tokenizers import pre_tokenizers
-
-from lazydata.text.tokenizer import Tokenizer
+from lazydata.text.backend import Backend, Part
+from lazydata.text.fast.known_patterns import Pattern, pattern_of
 
 MARKER = "\u2581"
 BYTE_PIECES = [f"<0x{byte:02X}>" for byte in range(256)]
 _MAX_VOCABULARY = (1 << 20) - 1
 _LOOKBEHIND = re.compile(r"\(\?<=\[[^\[\]]+\]\)([\w:;,!])")
-# GPT-4's split pattern as Llama 3 and Qwen 2 write it, and the most digits that each puts in a pretoken.
-_DIGIT_RUNS = {
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-    + digits
-    + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+": most
-    for digits, most in ((r"\p{N}{1,3}", 3), (r"\p{N}", 1))
-}
-_PREPEND_AND_REPLACE = [
-    {"type": "Prepend", "prepend": MARKER},
-    {"type": "Replace", "pattern": {"String": " "}, "content": MARKER},
-]
+_REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": MARKER}
 
 
 class Unsupported(Exception):
@@ -34,7 +21,7 @@ class Unsupported(Exception):
 class Step(NamedTuple):
     """One normalizer, and how a character's neighbours can change what it does."""
 
-    normalizer: Any
+    part: Part
     context: str  # "none", "marks", "graphemes", "spaces", a look "behind", a literal "pair" or a longer "string".
     triggers: str = ""  # The characters at which the last three can act.
     needle: str = ""  # It changes no text that lacks this.
@@ -42,41 +29,38 @@ class Step(NamedTuple):
 
 @dataclass
 class Pipeline:
-    """A supported tokenizer, in the terms of the kernels."""
+    """A supported tokenizer but for its vocabulary, in the terms of the kernels. Its fields fit in JSON."""
 
-    backend: tokenizers.Tokenizer
-    model: dict[str, Any]
+    model: str
     steps: list[Step] = field(default_factory=list)
-    added: list[str] = field(default_factory=list)  # Added tokens, as written and as normalized.
-    splitter: Any = None  # The pre-tokenizer without its Metaspace.
+    added: list[Part] = field(default_factory=list)  # The added tokens that can be found before normalizing.
+    hidden: list[str] = field(default_factory=list)  # A word that holds one of these afterwards is delegated.
+    splitters: list[Part] = field(default_factory=list)  # The pre-tokenizers, without Metaspace or a pattern.
     metaspace: bool = False
-    byte_level: bool = False
-    digits: Any = None  # The pre-tokenizer that isolates digits before ByteLevel.
-    most_digits: int = 0  # The most digits in a pretoken of GPT-4's pattern; 0 for GPT-2's.
+    pattern: Pattern | None = None  # Of byte-level BPE.
     unsplit: bool = False  # BPE gets a whole text, with markers for spaces.
     cuts_lines: bool = True  # False if a word may not start at a line break.
     clinging: str = ""  # Characters after which the text may not be cut.
-    prefix: str = "never"  # Where a pretoken gets a leading space or marker: "always", "first" or "never".
-    prefixes_spaces: bool = False  # The first pretoken gets one even if it has one.
+    prefix: str = "never"  # What gets a leading space or marker: "always" a stretch of text, the "first", or "never".
+    prefixes_spaces: bool = False  # It gets one even if it has one.
     trims: bool = False  # Offsets leave out a token's spaces...
     keeps_first_space: bool = False  # ...except for a single one at the start of the text.
+
+    def __post_init__(self) -> None:
+        self.steps, self.pattern = [Step(*own) for own in self.steps], self.pattern and Pattern(*self.pattern)
 
     def has(self, *contexts: str) -> bool:
         return any(step.context in contexts for step in self.steps)
 
 
-def read_pipeline(tokenizer: Tokenizer) -> Pipeline:
+def read_pipeline(description: Part, backend: Backend) -> Pipeline:
     """Raises `Unsupported` for anything that it does not know."""
-    serialized, backend = tokenizer.serialized(), tokenizer.backend
-    if serialized is None or backend is None:
-        raise Unsupported("written in Python")
-    # The live object's text, read by Python's parser, has the exact scores. The file may not.
-    description = json.loads(serialized)
-    pipeline = Pipeline(backend, description["model"])
+    model = description["model"]
+    pipeline = Pipeline(model["type"])
     normalizers = _parts(description["normalizer"], "normalizers")
     splitters = _parts(description["pre_tokenizer"], "pretokenizers")
-    if pipeline.model["type"] == "BPE" and not any(part["type"] == "ByteLevel" for part in splitters):
-        _read_unsplit(pipeline, normalizers, splitters, description["added_tokens"])
+    if pipeline.model == "BPE" and not any(part["type"] == "ByteLevel" for part in splitters):
+        _read_unsplit(pipeline, model, normalizers, splitters)
     else:
         pipeline.steps = [_step(part) for part in normalizers]
         if sum(step.context == "spaces" for step in pipeline.steps) > 1:
@@ -85,74 +69,84 @@ def read_pipeline(tokenizer: Tokenizer) -> Pipeline:
             _read_byte_level(pipeline, normalizers, splitters)
         else:
             _read_pre_tokenizer(pipeline, splitters)
-    _check_model(pipeline)
+    _check_model(pipeline, model)
     _read_post_processor(pipeline, _parts(description["post_processor"], "processors"))
     for token in description["added_tokens"]:
-        forms = [token["content"]]
-        if token["normalized"] and backend.normalizer is not None:
-            forms.append(backend.normalizer.normalize_str(token["content"]))
-            if pipeline.unsplit and not token["single_word"]:
-                # Leading markers lie inside a word. With `single_word`, the character before them would matter.
-                forms[1] = forms[1].lstrip(MARKER)
-        if token["rstrip"] or any(form.split() != [form] for form in forms) or MARKER in "".join(forms[1:]):
-            raise Unsupported("an added token that takes in whitespace")
-        pipeline.added += forms
-    if pipeline.model.get("unk_id") is not None:
+        _read_added(pipeline, token, backend, is_normalized=token["normalized"] and bool(normalizers))
+    if model.get("unk_id") is not None:
         # Unigram fuses a literal unknown piece with its like and looks the result up, so such words are delegated too.
-        unknown = pipeline.model["vocab"][pipeline.model["unk_id"]][0]
+        unknown = model["vocab"][model["unk_id"]][0]
         if not unknown or MARKER in unknown:
             raise Unsupported("an unknown token that starts a word")
-        pipeline.added.append(unknown)
+        pipeline.hidden.append(unknown)
     return pipeline
 
 
-def _parts(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+def _read_added(pipeline: Pipeline, token: Part, backend: Backend, *, is_normalized: bool) -> None:
+    """No cut may fall inside a token, or between it and whitespace that it strips or a prefix that it causes."""
+    text = backend.normalize(token["content"]) if is_normalized else token["content"]
+    clinging = "".join(re.findall(r"(.)(?=[ \n])", text)).replace(" ", "")
+    if token["rstrip"] or (pipeline.unsplit and pipeline.prefix == "always" and not is_normalized):
+        clinging += text[-1:]
+    if not text or (token["single_word"] and text[0].isspace()):
+        raise Unsupported("an added token that is empty, or a single word that starts with whitespace")
+    if is_normalized:
+        # Leading markers lie inside a word. With `single_word`, the character before them would matter.
+        hidden = text.lstrip(MARKER) if pipeline.unsplit and not token["single_word"] else text
+        is_plain = hidden.split() == [hidden] and MARKER not in hidden and not clinging
+        if not (is_plain or (pipeline.pattern and clinging.isascii())):
+            raise Unsupported("a normalized added token that takes in whitespace")
+        pipeline.hidden.append(hidden)
+    if pipeline.pattern or not is_normalized:
+        is_hard = token["single_word"] or (token["special"] and backend.splits_special)
+        is_hard |= any(own["content"] == text for own in pipeline.added) if text != token["content"] else False
+        pipeline.added.append(token | {"content": text, "is_hard": is_hard})
+    pipeline.clinging += clinging
+
+
+def _parts(part: Part | None, key: str) -> list[Part]:
     if part is None:
         return []
     return [leaf for child in part[key] for leaf in _parts(child, key)] if part["type"] == "Sequence" else [part]
 
 
-def _build(role: str, part: dict[str, Any]) -> Any:
-    holder = {"model": {"type": "BPE", "vocab": {}, "merges": []}, role: part}
-    return getattr(tokenizers.Tokenizer.from_str(json.dumps(holder)), role)
-
-
-def _step(part: dict[str, Any]) -> Step:
-    kind, normalizer = part["type"], _build("normalizer", part)
+def _step(part: Part) -> Step:
+    kind = part["type"]
     if kind in ("Lowercase", "StripAccents", "Nmt"):
-        return Step(normalizer, "none")
+        return Step(part, "none")
     if kind in ("NFC", "NFD", "NFKC", "NFKD"):
-        return Step(normalizer, "marks")
+        return Step(part, "marks")
     if kind == "BertNormalizer":
         decomposes = part["lowercase"] if part["strip_accents"] is None else part["strip_accents"]
-        return Step(normalizer, "marks" if decomposes else "none")
+        return Step(part, "marks" if decomposes else "none")
     if kind == "Precompiled":
-        return Step(normalizer, "graphemes")
+        return Step(part, "graphemes")
     if kind != "Replace":
         raise Unsupported(f"{kind} normalizer")
     literal, regex = part["pattern"].get("String", ""), part["pattern"].get("Regex", "")
     if len(literal) == 1:
-        return Step(normalizer, "none", needle=literal)
+        return Step(part, "none", needle=literal)
     if literal.split() == [literal]:
-        return Step(normalizer, *(("pair", literal[1]) if len(literal) == 2 else ("string", literal)), needle=literal)
+        return Step(part, *(("pair", literal[1]) if len(literal) == 2 else ("string", literal)), needle=literal)
     if regex == " {2,}" and part["content"] == " ":
-        return Step(normalizer, "spaces", needle="  ")
+        return Step(part, "spaces", needle="  ")
     if behind := _LOOKBEHIND.fullmatch(regex):
-        return Step(normalizer, "behind", behind[1], needle=behind[1])
+        return Step(part, "behind", behind[1], needle=behind[1])
     raise Unsupported("an unknown Replace pattern")
 
 
-def _read_unsplit(
-    pipeline: Pipeline, normalizers: list[dict[str, Any]], splitters: list[dict[str, Any]], added: list[dict[str, Any]]
-) -> None:
+def _read_unsplit(pipeline: Pipeline, model: Part, normalizers: list[Part], splitters: list[Part]) -> None:
     """BPE on whole texts. They may be cut only where no merge can join the two sides."""
-    if normalizers == _PREPEND_AND_REPLACE and not splitters:
-        scheme, pipeline.prefixes_spaces = "always", True
+    if normalizers == [{"type": "Prepend", "prepend": MARKER}, _REPLACE_SPACES] and not splitters:
+        pipeline.prefix, pipeline.prefixes_spaces = "always", True
     elif not normalizers and [(part.get("replacement"), part.get("split")) for part in splitters] == [(MARKER, False)]:
-        scheme = splitters[0]["prepend_scheme"]
-    else:
-        raise Unsupported("BPE that is neither byte-level nor laid out as Llama 2's")
-    model, bytes_ = pipeline.model, set(BYTE_PIECES)
+        pipeline.prefix = splitters[0]["prepend_scheme"]
+    # Gemma splits at spaces, of which none are left.
+    elif normalizers != [_REPLACE_SPACES] or any(
+        (part.get("pattern"), part.get("invert")) != ({"String": " "}, False) for part in splitters
+    ):
+        raise Unsupported("BPE that is neither byte-level nor laid out as Llama 2's or Gemma's")
+    bytes_, clinging = set(BYTE_PIECES), set()
     # Otherwise a character could vanish, or fuse with other unknown ones.
     if not model["byte_fallback"] or not all(piece in model["vocab"] for piece in (MARKER, *bytes_)):
         raise Unsupported("BPE without a fallback for every byte")
@@ -161,40 +155,32 @@ def _read_unsplit(
     for left, right in model["merges"]:
         if not left or not right or left in bytes_ or right in bytes_:
             raise Unsupported("a merge of fallback bytes or empty pieces")
-        if right[0] == MARKER and left[-1] != MARKER:
-            raise Unsupported("a merge across words")
-        pipeline.cuts_lines &= right[0] != "\n"
-    pipeline.unsplit, pipeline.prefix = True, "never" if scheme == "never" else "first"
-    if scheme == "always":
-        # What follows an added token is prefixed anew, so it stays in that token's word.
-        restarting = [token for token in added if not (token["normalized"] and normalizers)]
-        pipeline.clinging = "".join({token["content"][-1] for token in restarting})
+        if right[0] == MARKER:
+            clinging.add(left[-1])
+        pipeline.cuts_lines &= right[0] != "\n" or left[-1] in ("\n", MARKER)
+    pipeline.unsplit, pipeline.clinging = True, "".join(sorted(clinging))
 
 
-def _read_byte_level(pipeline: Pipeline, normalizers: list[dict[str, Any]], parts: list[dict[str, Any]]) -> None:
+def _read_byte_level(pipeline: Pipeline, normalizers: list[Part], parts: list[Part]) -> None:
     if normalizers not in ([], [{"type": "NFC"}]):
         raise Unsupported("a normalizer other than NFC before ByteLevel")
     *before, last = parts
     if before and last["add_prefix_space"]:
         raise Unsupported("a space before every pretoken")
-    if before == [{"type": "Digits", "individual_digits": True}] and last["use_regex"]:
-        pipeline.digits = _build("pre_tokenizer", before[0])
-    elif [part["type"] for part in before] == ["Split"] and not last["use_regex"]:
-        pipeline.most_digits = _DIGIT_RUNS.get(before[0]["pattern"].get("Regex"), 0)
-        # The pattern matches all of a text, so keeping only its matches is the same as isolating them.
-        keeps_matches = (before[0]["behavior"], before[0]["invert"]) in (("Isolated", False), ("Removed", True))
-        if not pipeline.most_digits or not keeps_matches:
-            raise Unsupported("an unknown Split pattern")
-    elif before or not last["use_regex"]:
+    if before in ([], [{"type": "Digits", "individual_digits": True}]) and last["use_regex"]:
+        pipeline.pattern, pipeline.splitters = Pattern(most_numerals=len(before)), before
+    elif {part["type"] for part in before} != {"Split"} or last["use_regex"]:
         raise Unsupported(f"pre-tokenizer: {' '.join(part['type'] for part in parts)}")
-    pipeline.byte_level, pipeline.prefix = True, "first" if last["add_prefix_space"] else "never"
-    # A line break that starts a word would get a space before it, and GPT-4's pattern joins one to punctuation.
-    pipeline.cuts_lines = not (last["add_prefix_space"] or pipeline.most_digits)
-    # Both patterns have the same classes of characters, so GPT-2's can sort them for either.
-    pipeline.splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    elif not (pattern := pattern_of(before)):
+        raise Unsupported("an unknown Split pattern")
+    else:
+        pipeline.pattern = pattern
+    pipeline.prefix = "always" if last["add_prefix_space"] else "never"
+    # A line break that starts a word would get a space before it, and later patterns join one to punctuation.
+    pipeline.cuts_lines = not (last["add_prefix_space"] or pipeline.pattern.by_lines)
 
 
-def _read_pre_tokenizer(pipeline: Pipeline, parts: list[dict[str, Any]]) -> None:
+def _read_pre_tokenizer(pipeline: Pipeline, parts: list[Part]) -> None:
     kinds = [part["type"] for part in parts]
     names = " ".join(kinds)
     known = r"((WhitespaceSplit )?Metaspace|WhitespaceSplit|BertPreTokenizer|Whitespace)( Digits| Punctuation)*"
@@ -208,15 +194,13 @@ def _read_pre_tokenizer(pipeline: Pipeline, parts: list[dict[str, Any]]) -> None
         raise Unsupported(f"pre-tokenizer: {names or 'none'}")
     if "Metaspace" in kinds:
         pipeline.metaspace, pipeline.prefix = True, parts[kinds.index("Metaspace")]["prepend_scheme"]
-    others = [_build("pre_tokenizer", part) for part in parts if part["type"] != "Metaspace"]
-    pipeline.splitter = pre_tokenizers.Sequence(others)
+    pipeline.splitters = [part for part in parts if part["type"] != "Metaspace"]
 
 
-def _check_model(pipeline: Pipeline) -> None:
-    model = pipeline.model
+def _check_model(pipeline: Pipeline, model: Part) -> None:
     kind = model["type"]
-    if kind not in (("BPE",) if pipeline.byte_level or pipeline.unsplit else ("WordPiece", "Unigram")):
-        raise Unsupported(f"{kind} model {'with' if pipeline.byte_level else 'without'} ByteLevel")
+    if kind not in (("BPE",) if pipeline.pattern or pipeline.unsplit else ("WordPiece", "Unigram")):
+        raise Unsupported(f"{kind} model {'with' if pipeline.pattern else 'without'} ByteLevel")
     if (len(model["vocab"]) if kind == "Unigram" else max(model["vocab"].values(), default=0)) >= _MAX_VOCABULARY:
         raise Unsupported("over a million ids")
     if kind == "BPE":
@@ -225,13 +209,13 @@ def _check_model(pipeline: Pipeline) -> None:
                 raise Unsupported(f"BPE with {option}")
 
 
-def _read_post_processor(pipeline: Pipeline, parts: list[dict[str, Any]]) -> None:
+def _read_post_processor(pipeline: Pipeline, parts: list[Part]) -> None:
     for part in parts:
         if part["type"] not in ("TemplateProcessing", "BertProcessing", "RobertaProcessing", "ByteLevel"):
             raise Unsupported(f"{part['type']} post-processor")
         if "single" in part and sum("Sequence" in entry for entry in part["single"]) != 1:
             raise Unsupported("a template that repeats the text")
         if part.get("trim_offsets"):
-            if pipeline.trims or not pipeline.byte_level:
+            if pipeline.trims or not pipeline.pattern:
                 raise Unsupported("unusual trimming of offsets")
             pipeline.trims, pipeline.keeps_first_space = True, part["add_prefix_space"]

@@ -19,32 +19,28 @@ from lazydata.machine import (
     acquire,
     choose,
     differences,
+    digest32,
     fetch_add,
     fold,
     helper,
-    load8,
     load32,
+    lowest_bit,
     pointers,
     prefetch,
     release,
     store32,
     table_of_zeros,
 )
-from lazydata.text.fast.lexicon import Lexicon
-from lazydata.text.fast.models import Work, warm_up
-from lazydata.text.fast.spell import Rules, place, spell
-from lazydata.text.fast.words import FIRST, PLACED
+from lazydata.text.fast.words import PLACED, word_at
+from lazydata.text.fast.work import DELEGATE, Work
 
 PADDING = 64  # Wide loads and stores run up to this many items past the end of the text, the arena, finds and ids.
 FULL = -1
 _HEADER = 2
 _PROBES = 8
 _BATCH = 64
-_MANY_WORDS = 2000
-_SLAB = 1024  # The most room that a thread reserves beyond the record at hand.
 _RECORD = (1 << 32) - 1
-_HEAD = 32  # So many bytes of a word are compared and copied at once.
-_SALTS = 0x5851F42D4C957F2D, 0x14057B7EF767814F
+_HEAD = 32  # So many bytes of a word are hashed, compared and copied at once.
 
 
 class Table(NamedTuple):
@@ -64,43 +60,32 @@ def new_table(size: int) -> Table:
 
 
 @helper
-def _word(words: Pointer, word: int) -> tuple[int, int]:
-    """A word's start and label."""
-    return words[word] >> 2, (words[word + 1] & ~3) - (words[word] & ~3) | words[word] & 3
-
-
-@helper
 def _hash_head(data: Pointer, start: int, label: int) -> int:
-    """A short word's hash, from four stretches of eight bytes that overlap as needed to stay inside it."""
-    size = label >> 2
-    keep, last = choose(size < 8, (1 << (8 * size & 63)) - 1, -1), max(size, 8) - 8
-    one, two = load8(data, start) & keep, load8(data, start + last) & keep
-    three, four = load8(data, start + min(last, 8)) & keep, load8(data, start + min(last, 16)) & keep
-    return fold(fold(one ^ _SALTS[0], two ^ _SALTS[1]) + three + label, four * 2 + SCATTER)
+    """Only that of a word of at most _HEAD bytes is of use."""
+    return fold(digest32(load32(data, start), label >> 2) + label, SCATTER)
 
 
 @helper
 def _hash(data: Pointer, start: int, label: int) -> int:
-    state, at, size = _hash_head(data, start, label), _HEAD - 8, label >> 2
-    while at < size - 8:
-        state = fold(state ^ load8(data, start + at), SCATTER)
-        at += 8
+    state, at, size = label, 0, label >> 2
+    while at < size:
+        state, at = fold(digest32(load32(data, start + at), min(size - at, _HEAD)) + state, SCATTER), at + _HEAD
     return state
 
 
 @helper
-def _differing(arena: Pointer, key: int, data: Pointer, start: int, size: int) -> int:
-    """Nonzero if the first `size` bytes, or the first _HEAD of them, are not the same."""
-    return differences(load32(arena, key), load32(data, start)) & (1 << min(size, _HEAD)) - 1
+def _shared(arena: Pointer, key: int, data: Pointer, start: int) -> int:
+    """How many bytes are the same, up to _HEAD."""
+    return lowest_bit(differences(load32(arena, key), load32(data, start)) | 1 << _HEAD)
 
 
 @helper
 def _holds(arena: Pointer, record: int, data: Pointer, start: int, label: int) -> bool:
-    difference, at, size = arena[record] ^ label, 0, label >> 2
-    while at < size and difference == 0:
-        difference = _differing(arena, record + _HEADER + (at >> 2), data, start + at, size - at)
+    is_same, at, size = arena[record] == label, 0, label >> 2
+    while at < size and is_same:
+        is_same = _shared(arena, record + _HEADER + (at >> 2), data, start + at) >= min(size - at, _HEAD)
         at += _HEAD
-    return difference == 0
+    return is_same
 
 
 @helper
@@ -129,70 +114,88 @@ def _size(label: int, count: int) -> int:
 
 
 @helper
-def _write(table: Table, record: int, work: Work, data: Pointer, word: tuple[int, int, int, int], digest: int) -> None:
-    """Write and publish the record of a word whose tokens are in `work`. It may spoil the eight items after it."""
-    arena, (start, label, count, length) = table.arena, word
+def _write(arena: Pointer, record: int, work: Work, data: Pointer, word: tuple[int, int, int, int, int]) -> None:
+    """Write the record of a word whose tokens are in `work`. It may spoil the eight items after it."""
+    start, label, first, count, length = word
     arena[record], arena[record + 1] = label, count
     for block in range(0, label >> 2, _HEAD):
         store32(arena, record + _HEADER + (block >> 2), load32(data, start + block))
     ids = _ids_of(record, label)
-    _copy_ids(arena, ids, work.ids, 0, count)
+    _copy_ids(arena, ids, work.ids, first, count)
     if label & PLACED:
         places = ids + count
         for token in range(count):
-            arena[places + 2 * token], arena[places + 2 * token + 1] = work.firsts[token], work.stops[token]
+            arena[places + 2 * token] = work.firsts[first + token]
+            arena[places + 2 * token + 1] = work.stops[first + token]
         arena[places + 2 * count] = length
-    slot = digest & table.mask
-    for _ in range(_PROBES - 1):
-        if table.slots[slot] == 0:
-            break
-        slot = slot + 1 & table.mask
-    release(table.slots, slot, digest & ~_RECORD | record)
 
 
 @kernel
-def add_word(table_: Table, work: Work, word: np.ndarray, label: int, count: int, length: int) -> int:
-    """Record the tokens that the tokenizer gave for the padded bytes `word`. Returns its find, or FULL."""
-    table, (data,), size = pointers(table_), pointers((word,)), _size(label, count) + 8
-    record = fetch_add(table.used, 0, size)
-    if record + size > table.capacity:
-        return FULL
-    _write(table, record, pointers(work), data, (0, label, count, length), _hash(data, 0, label))
-    return _find_of(table.arena, record, label)
+def record(
+    table_: Table, work_: Work, text: np.ndarray, words_: np.ndarray, new: np.ndarray, finds_: np.ndarray
+) -> tuple[int, int]:
+    """Add the words `new`, whose finds hold their hashes. Those that `work` lacks move to the front of `new`.
+
+    Returns how many those are (or FULL), and the number of tokens in the others.
+    """
+    table, work, (data, words, finds) = pointers(table_), pointers(work_), pointers((text, words_, finds_))
+    room, stop = 8, 0
+    for item in range(len(new)):
+        first, stop = stop, max(stop, work.ends[item] + 0)
+        room += choose(work.lengths[item] == DELEGATE, 0, _size(word_at(words, new[item])[1], stop - first))
+    free = fetch_add(table.used, 0, room)
+    if free + room > table.capacity:
+        return FULL, 0
+    left = tokens = stop = 0
+    for item in range(len(new)):
+        prefetch(table.slots, finds[new[min(item + 8, len(new) - 1)]] & table.mask)
+        word, first, stop = new[item], stop, max(stop, work.ends[item] + 0)
+        if work.lengths[item] == DELEGATE:
+            new[left], left = word, left + 1
+            continue
+        start, label = word_at(words, word)
+        _write(table.arena, free, work, data, (start, label, first, stop - first, work.lengths[item] + 0))
+        slot = finds[word] & table.mask
+        for _ in range(_PROBES - 1):
+            if table.slots[slot] == 0:
+                break
+            slot = slot + 1 & table.mask
+        release(table.slots, slot, finds[word] & ~_RECORD | free)
+        finds[word] = _find_of(table.arena, free, label)
+        free, tokens = free + _size(label, stop - first), tokens + stop - first
+    return left, tokens
 
 
 @kernel
 def look_up(
     table_: Table, text: np.ndarray, words_: np.ndarray, finds_: np.ndarray, todo_: np.ndarray
-) -> tuple[int, int, int]:
+) -> tuple[int, int]:
     """Set the find of each short word that is in its first slot, which most are, and list the others in `todo_`.
 
-    Returns how many those are, the number of tokens in the rest, and the length of the longest listed.
+    Returns how many those are, and the number of tokens in the rest.
     """
     table, (data, words, finds, todo) = pointers(table_), pointers((text, words_, finds_, todo_))
     slots, mask, arena = table.slots, table.mask, table.arena
-    left = tokens = longest = 0
+    left = tokens = 0
     for low in range(0, len(todo_), _BATCH):
         high = min(low + _BATCH, len(todo_))
         # Most of a lookup is waiting for memory, so a batch's slots and then its records are fetched together.
         for word in range(low, high):
-            start, label = _word(words, word)
+            start, label = word_at(words, word)
             slot = finds[word] = _hash_head(data, start, label) & mask
             prefetch(slots, slot)
         for word in range(low, high):
-            record = finds[word] = acquire(slots, finds[word]) & _RECORD
-            prefetch(arena, record)
-            prefetch(arena, record + _HEADER + 7)
+            found = finds[word] = acquire(slots, finds[word]) & _RECORD
+            prefetch(arena, found)
+            prefetch(arena, found + _HEADER + 7)
         for word in range(low, high):
-            start, label = _word(words, word)
-            record, size = finds[word], label >> 2
-            missed = _differing(arena, record + _HEADER, data, start, size) | arena[record] ^ label | (size > _HEAD)
-            find = finds[word] = _find_of(arena, record, label)
+            start, label = word_at(words, word)
+            found = finds[word]
+            missed = (_shared(arena, found + _HEADER, data, start) < label >> 2) | (arena[found] != label)
+            find = finds[word] = _find_of(arena, found, label)
             todo[left] = word
-            left, tokens = left + (missed != 0), tokens + choose(missed != 0, 0, find >> 32)
-    for item in range(left):
-        longest = max(longest, _word(words, todo[item])[1] >> 2)
-    return left, tokens, longest
+            left, tokens = left + missed, tokens + choose(missed, 0, find >> 32)
+    return left, tokens
 
 
 @helper
@@ -208,27 +211,20 @@ def _search(table: Table, data: Pointer, start: int, label: int, digest: int) ->
 
 
 @kernel
-def resolve(
-    shared: tuple[Rules, Lexicon, Table, Work],
-    text: np.ndarray,
-    wanted_: np.ndarray,
-    words_: np.ndarray,
-    todo_: np.ndarray,
-    finds_: np.ndarray,
-) -> tuple[int, int]:
-    """Set the find of each word in `todo_`, spelling out new words. Those left over move to the front of `todo_`.
+def search(
+    table_: Table, text: np.ndarray, words_: np.ndarray, finds_: np.ndarray, lists: tuple[np.ndarray, ...], most: int
+) -> tuple[int, int, int, int]:
+    """Set the finds of words in `todo`, until those that the table lacks have `most` bytes. These get their hashes.
 
-    Returns how many are left (or FULL), and the number of tokens in the others.
+    `lists` are `todo`, room for the new words, and zeros for a hash set, by which a new word's repeats stay in `todo`.
+    Returns where what is left of `todo` starts, the numbers of new words and of their bytes, and that of tokens found.
     """
-    rules, lexicon, table, work = pointers(shared[0]), pointers(shared[1]), pointers(shared[2]), pointers(shared[3])
-    data, wanted, words, todo, finds = pointers((text, wanted_, words_, todo_, finds_))
-    left = tokens = free = room = 0
-    if len(todo_) > _MANY_WORDS:
-        warm_up(lexicon)
-    for low in range(0, len(todo_), _BATCH):
-        high = min(low + _BATCH, len(todo_))
+    table, (data, words, finds), (todo, new, seen) = pointers(table_), pointers((text, words_, finds_)), pointers(lists)
+    high = waiting = count = size = tokens = 0
+    while high < len(lists[0]) and size < most:
+        low, high = high, min(high + _BATCH, len(lists[0]))
         for item in range(low, high):
-            start, label = _word(words, todo[item])
+            start, label = word_at(words, todo[item])
             digest = finds[todo[item]] = _hash(data, start, label)
             prefetch(table.slots, digest & table.mask)
         for item in range(low, high):
@@ -236,27 +232,19 @@ def resolve(
             prefetch(table.arena, choose((entry ^ finds[todo[item]]) & ~_RECORD == 0, entry & _RECORD, 0))
         for item in range(low, high):
             word = todo[item]
-            start, label = _word(words, word)
-            record = _search(table, data, start, label, finds[word])
-            if record == 0:
-                count, length = spell(rules, lexicon, work, wanted, data, start, label >> 2, label & FIRST != 0)
-                if count < 0:
-                    todo[left] = word
-                    left += 1
-                    continue
-                if label & PLACED:
-                    place(rules, work, count, label & FIRST != 0)
-                size = _size(label, count)
-                if size + 8 > room:
-                    room = size + 8 + min(_SLAB, 4 * (len(todo_) - item))
-                    free = fetch_add(table.used, 0, room)
-                    if free + room > table.capacity:
-                        return FULL, 0
-                record, free, room = free, free + size, room - size
-                _write(table, record, work, data, (start, label, count, length), finds[word])
-            finds[word] = _find_of(table.arena, record, label)
-            tokens += finds[word] >> 32
-    return left, tokens
+            (start, label), digest = word_at(words, word), finds[word]
+            found = _search(table, data, start, label, digest)
+            if found:
+                finds[word] = _find_of(table.arena, found, label)
+                tokens += finds[word] >> 32
+                continue
+            slot = digest >> 32 & len(lists[2]) - 1
+            is_new = seen[slot] != digest | 1
+            seen[slot], new[count], todo[waiting] = digest | 1, word, word
+            count, waiting, size = count + is_new, waiting + 1 - is_new, size + choose(is_new, label >> 2, 0)
+    for item in range(waiting):
+        todo[high - 1 - item] = todo[waiting - 1 - item]
+    return high - waiting, count, size, tokens
 
 
 @kernel

@@ -30,7 +30,7 @@ def child(trie: Pointer, base: int, code: int) -> tuple[int, int]:
 
 
 def build_tries(groups: Sequence[tuple[Sequence[str], Sequence[int]]]) -> tuple[NDArray[np.int64], list[int]]:
-    """The array that holds a trie for each group of pieces and their ids, and the base of each root."""
+    """The nodes of a trie for each group of pieces and their ids, and the base of each root, or 0 for no pieces."""
     pieces = [piece for own, _ in groups for piece in own]
     roots = np.repeat(np.arange(len(groups)), [len(own) for own, _ in groups])
     edges, ends = _edges(pieces, roots, len(groups))
@@ -44,9 +44,17 @@ def build_tries(groups: Sequence[tuple[Sequence[str], Sequence[int]]]) -> tuple[
     bases, taken = np.zeros(len(values), np.int64), np.zeros((2, _BASES + _MARGIN), np.bool_)
     if not _choose_bases(order, firsts, codes, bases, taken[0], taken[1], np.full(64, FIRST_NODE)):
         raise Unsupported("a very large vocabulary")
-    trie = np.zeros(bases.max() + _MARGIN, np.int64)
-    trie[bases[parents] + codes] = (bases << _BASE_SHIFT | values << _CODE_BITS)[len(groups) :] | codes + 1
-    return trie, bases[: len(groups)].tolist()
+    places = bases[parents] + codes - FIRST_NODE
+    nodes = np.zeros(places.max(initial=0) + 1, np.int64)
+    nodes[places] = (bases << _BASE_SHIFT | values << _CODE_BITS)[len(groups) :] | codes + 1
+    return nodes, bases[: len(groups)].tolist()
+
+
+def with_margins(nodes: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The array that `child` walks."""
+    trie = np.zeros(FIRST_NODE + len(nodes) + _MARGIN, np.int64)
+    trie[FIRST_NODE:-_MARGIN] = nodes
+    return trie
 
 
 def _edges(pieces: list[str], nodes: NDArray[np.int64], count: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -6,14 +6,14 @@ A word is `start << 2 | flags`, and ends where the next one starts.
 import numpy as np
 
 from lazydata.jit import kernel
-from lazydata.machine import Pointer, choose, count_bits, find64, helper, lowest_bit, pointers
+from lazydata.machine import SCATTER, Pointer, choose, count_bits, find64, helper, lowest_bit, pointers, reach64
 from lazydata.text.fast.alphabet import ROW, SOLID
-from lazydata.text.fast.spell import Rules, want
+from lazydata.text.fast.work import SPACE
 
 FIRST = 1  # The first word of its text.
 PLACED = 2  # Its tokens' offsets are needed.
-_AT_ONCE = 8
-_SPACE = 32
+WANTED_SLOTS = 1 << 13
+_AT_ONCE = 6
 
 
 def room_for_words(size: int, texts: int) -> np.ndarray:
@@ -21,19 +21,15 @@ def room_for_words(size: int, texts: int) -> np.ndarray:
 
 
 @helper
-def _list_gaps(data: Pointer, start: int, end: int, line_break: int, words: Pointer, count: int) -> int:
-    """Append where each stretch of spaces and line breaks begins, several at a time to spare a misprediction."""
-    for block in range(start, end, 64):
-        gaps = find64(data, block, _SPACE) | find64(data, block, line_break)
-        gaps &= ~(gaps << 1) & choose(end - block < 64, (1 << (end - block & 63)) - 1, -1)
-        stop = count + count_bits(gaps)
-        while count < stop:
-            for item in range(_AT_ONCE):
-                words[count + item] = block + lowest_bit(gaps)
-                gaps &= gaps - 1
-            count += _AT_ONCE
-        count = stop
-    return count
+def word_at(words: Pointer, word: int) -> tuple[int, int]:
+    """A word's start and its label, which is `bytes << 2 | flags`."""
+    return words[word] >> 2, (words[word + 1] & ~3) - (words[word] & ~3) | words[word] & 3
+
+
+@helper
+def want(wanted: Pointer, key: int) -> None:
+    """Ask for a character or pair to be learned. A request lost to a collision is made again in the next round."""
+    wanted[key * SCATTER >> 40 & WANTED_SLOTS - 1] = key + 1
 
 
 @helper
@@ -41,36 +37,48 @@ def _code_before(data: Pointer, at: int) -> int:
     """The character that ends at `at`. One of four bytes passes for a space, so no word ends with it."""
     last, second, third = data[at - 1] + 0, data[max(at - 2, 0)] + 0, data[max(at - 3, 0)] + 0
     pair = (second & 63) << 6 | last & 63
-    wide = choose(second >= 0xC0, pair & 0x7FF, choose(third >> 4 == 0xE, (third & 15) << 12 | pair, _SPACE))
+    wide = choose(second >= 0xC0, pair & 0x7FF, choose(third >> 4 == 0xE, (third & 15) << 12 | pair, SPACE))
     return choose(last < 0x80, last, wide)
 
 
 @kernel
 def cut(
-    rules: Rules, text: np.ndarray, offsets: np.ndarray, flags: int, out: tuple[np.ndarray, np.ndarray, np.ndarray]
+    rules: tuple[np.ndarray, int, int],
+    text: np.ndarray,
+    offsets: np.ndarray,
+    flags: int,
+    out: tuple[np.ndarray, np.ndarray, np.ndarray],
 ) -> tuple[int, int]:
     """Fill `out` with the words and an end, each text's first word, and the characters to learn.
 
-    Returns the number of words, and of the cuts that were left out since the character before them is not known yet.
+    `rules` are the alphabet's characters, a second byte to cut before besides the space, and a byte from which all
+    up to `~` are SOLID. Returns the number of words, and of the cuts left out after characters that are not known yet.
     """
-    data, characters, words, rows, wanted = pointers((text, rules.characters, out[0], out[1], out[2]))
+    data, (characters, line_break, solid), (words, rows, wanted) = pointers((text,))[0], pointers(rules), pointers(out)
     count = unknown = 0
     for row in range(len(offsets) - 1):
         start, end = offsets[row], offsets[row + 1]
-        rows[row] = count
-        if start == end:
-            continue
-        words[count] = start << 2 | flags | FIRST
-        count += 1
-        for gap in range(count, _list_gaps(data, start + 1, end, rules.line_break, words, count)):
-            at = words[gap]
-            code = _code_before(data, at)
-            traits = characters[code * ROW]
-            if traits == 0 and code >> 11 != 0x1B:  # Broken UTF-8 can spell a surrogate.
-                want(wanted, code)
-                unknown += 1
-            words[count] = at << 2 | flags
-            count += traits & SOLID != 0
+        rows[row], words[count] = count, start << 2 | flags | FIRST
+        count += start < end
+        for block in range(start + 1, end, 64):
+            gaps = find64(data, block, SPACE) | find64(data, block, line_break)
+            gaps &= ~(gaps << 1) & choose(end - block < 64, (1 << (end - block & 63)) - 1, -1)
+            doubtful = gaps & ~(reach64(data, block - 1, solid) & ~reach64(data, block - 1, 0x7F))
+            while doubtful:
+                code = _code_before(data, block + lowest_bit(doubtful))
+                traits = characters[code * ROW]
+                if not traits & SOLID:
+                    gaps ^= doubtful & -doubtful
+                    if traits == 0 and code >> 11 != 0x1B:  # Broken UTF-8 can spell a surrogate.
+                        want(wanted, code)
+                        unknown += 1
+                doubtful &= doubtful - 1
+            at, count, first = count, count + count_bits(gaps), block << 2 | flags
+            while at < count:  # Several at a time, to spare a misprediction.
+                for item in range(_AT_ONCE):
+                    words[at + item] = first + (lowest_bit(gaps) << 2)
+                    gaps &= gaps - 1
+                at += _AT_ONCE
     words[count], rows[len(offsets) - 1] = offsets[len(offsets) - 1] << 2, count
     return count, unknown
 

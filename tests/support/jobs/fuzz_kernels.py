@@ -13,9 +13,9 @@ import numba
 import numpy as np
 import pyarrow as pa
 import pytest
-from fuzz_tokenizers import SPECIALS, numbered, random_alphabet, random_text, random_tokenizer
+from fuzz_tokenizers import SPECIALS, add_random_tokens, numbered, random_alphabet, random_text, random_tokenizer
 from google.protobuf.unknown_fields import UnknownFieldSet
-from tokenizers import AddedToken, pre_tokenizers, processors
+from tokenizers import pre_tokenizers, processors
 
 import lazydata as ld
 from lazydata.buffers import utf8
@@ -25,7 +25,7 @@ from lazydata.sources.formats.tfrecord import framing, proto
 from lazydata.sources.formats.tfrecord.blocks import RecordChunk
 from lazydata.sources.formats.tfrecord.examples import Examples
 from lazydata.tasks.answers import AMBIGUOUS, FOUND, MISSING, REPAIRED, _place
-from lazydata.text.fast import engine
+from lazydata.text.fast import engine, speller
 from lazydata.text.punctuation import sentence_ends
 from test_encoder import assert_same_as, trained
 from test_encoder_bpe import BYTE_LEVEL, EDGES, UNSPLIT, assemble
@@ -35,10 +35,10 @@ BROKEN = [b"\x80", b"\xe0", b"\xe0\xa5", b"\xf0\x9f", b"\xff", b"\xc3", b"\xed\x
 
 def checks(rng):
     """The checks do fail: on a wide load past the text, a store past the scratch space, and an array."""
-    tokenizer, small = trained("bert-cased"), engine.new_work(0)
-    for name, value in ("PADDING", 0), ("new_work", lambda _: small):
+    tokenizer, small = trained("bert-cased"), speller.new_work(0, 1)
+    for module, name, value in (engine, "PADDING", 0), (speller, "new_work", lambda *_: small):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(IndexError, match="pointer out of bounds"):
-            patch.setattr(engine, name, value)
+            patch.setattr(module, name, value)
             ld.Encoder(tokenizer).encode(["a" * 80])
     with pytest.raises(IndexError):
         sentence_ends(utf8(pa.array(["One. Two. Three."]))[0], np.array([0, 1]))
@@ -57,7 +57,7 @@ def panics(tokenizer, texts):
 
 
 def random_bpe(rng, alphabet):
-    """A pipeline of Llama's or Qwen's kind, whose merges and whole pieces are stretches of likely text."""
+    """A pipeline of a published kind, whose merges and whole pieces are stretches of likely text."""
     name = rng.choice([*BYTE_LEVEL, *UNSPLIT])
     spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
     text = "".join(rng.choices(alphabet, k=300))
@@ -81,9 +81,8 @@ def random_bpe(rng, alphabet):
         tokenizer.post_processor = processors.ByteLevel(trim_offsets=True, add_prefix_space=rng.random() < 0.5)
     tokenizer.add_special_tokens(SPECIALS)
     tokenizer.encode_special_tokens = rng.random() < 0.2
-    if rng.random() < 0.5:
-        options = {option: rng.random() < 0.4 for option in ("lstrip", "single_word", "normalized")}
-        tokenizer.add_tokens([AddedToken(rng.choice(["sA", "A.", "'A", "▁A", "A▁", "b", "Aé"]), **options)])
+    if rng.random() < 0.7:
+        add_random_tokens(rng, tokenizer)
     return tokenizer
 
 
@@ -93,7 +92,7 @@ def encoder(rng):
 
 
 def bpe(rng):
-    alphabet = [*random_alphabet(rng), *rng.sample(EDGES, 5)]
+    alphabet = [*random_alphabet(rng), *rng.sample(EDGES, 8)]
     compare(rng, random_bpe(rng, alphabet), alphabet)
 
 

@@ -9,7 +9,8 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from lazydata import machine
 
-BYTES_TOUCHED = {"find64": 64, "reach64": 64, "load32": 32, "store32": 32, "prefetch": None}  # The rest touch eight.
+# The rest touch eight.
+BYTES_TOUCHED = {"find64": 64, "reach64": 64, "least16": 64, "load32": 32, "store32": 32, "prefetch": None}
 
 
 class Bounded(types.Type):

@@ -9,6 +9,27 @@ from test_encoder import BENGALI, TRAPS
 SPECIALS = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "</s>"]
 COMMON = "aab  .1'sA\n"
 RARE = [*TRAPS, *'#_éÉΣ中。।”"?!কা한\U0002b820\u09fd\u32ff', "[SEP]", "[SE\u200bP]", "</s>", "''", "``"]
+ADDED = [
+    "sA",
+    "A.",
+    "'A",
+    "▁A",
+    "A▁",
+    "b",
+    "中",
+    "Aé",
+    "  ",
+    "   ",
+    "\n",
+    "\n\n",
+    "b ",
+    "1 s",
+    ".\n",
+    " A",
+    "\xa0",
+    "s",
+    "Ġ",
+]
 NORMALIZERS = [
     *BENGALI,
     *(make() for make in (norm.NFC, norm.NFD, norm.NFKD, norm.StripAccents, norm.BertNormalizer)),
@@ -85,7 +106,12 @@ def random_tokenizer(rng, alphabet):
     tokenizer = (byte_level if rng.random() < 0.25 else by_character)(rng, alphabet)
     tokenizer.add_special_tokens(SPECIALS)
     tokenizer.encode_special_tokens = rng.random() < 0.2
-    if rng.random() < 0.4:
-        options = {name: rng.random() < 0.4 for name in ("lstrip", "single_word", "normalized")}
-        tokenizer.add_tokens([AddedToken(rng.choice(["sA", "A.", "'A", "▁A", "中", "Aé"]), **options)])
+    if rng.random() < 0.6:
+        add_random_tokens(rng, tokenizer)
     return tokenizer
+
+
+def add_random_tokens(rng, tokenizer):
+    chances = {"lstrip": 0.3, "rstrip": 0.3, "single_word": 0.15, "normalized": 0.4}
+    for content in rng.sample(ADDED, rng.randint(1, 4)):
+        tokenizer.add_tokens([AddedToken(content, **{name: rng.random() < own for name, own in chances.items()})])

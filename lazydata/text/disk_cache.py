@@ -1,0 +1,66 @@
+"""What takes long to work out about a tokenizer, kept on disk for later processes.
+
+An entry is a ZIP of plain arrays, whose checksums are checked. Its name digests all that it rests on, the code
+included, so none is ever out of date or needs a migration. The folder may be emptied at any time.
+"""
+
+import hashlib
+import json
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+
+from lazydata.jit import source_digest
+from lazydata.text.backend import VERSION
+
+Entry = dict[str, Any]
+"""Each value is an array or fits in JSON."""
+FOLDER_VARIABLE = "LAZYDATA_TOKENIZER_CACHE"
+_MOST_BYTES = 1 << 30
+_PLAIN = "json"
+
+
+def path_for(module: str, *key: object) -> Path | None:
+    """Of the entry that the code of `module` makes from `key`. None if the cache is turned off."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if not (folder := os.environ.get(FOLDER_VARIABLE, os.path.join(home, "lazydata", "tokenizers"))):
+        return None
+    named = repr((source_digest(module), VERSION, sys.version_info[:2], key))
+    return Path(folder, f"{hashlib.sha256(named.encode()).hexdigest()[:32]}.lazydata.npz")
+
+
+def read(path: Path | None) -> Entry | None:
+    if path is None:
+        return None
+    try:
+        with path.open("rb") as file, np.load(file) as arrays:
+            entry = dict(arrays)
+        return json.loads(entry.pop(_PLAIN).tobytes()) | entry
+    except Exception:  # zipfile and NumPy have many types for a damaged file, which is simply made again.
+        return None
+
+
+def write(path: Path | None, entry: Entry) -> None:
+    """Also removes the oldest entries, if all would be too large. A folder that cannot be written only costs time."""
+    if path is None:
+        return
+    arrays: Entry = {name: value for name, value in entry.items() if isinstance(value, np.ndarray)}
+    plain = json.dumps({name: value for name, value in entry.items() if name not in arrays})
+    arrays[_PLAIN] = np.frombuffer(plain.encode(), np.uint8)
+    draft = path.with_name(f"{uuid4().hex}.lazydata.npz")
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            np.savez(draft, **arrays)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        facts, total = {own: own.stat() for own in path.parent.glob("*.lazydata.npz")}, 0
+        for own in sorted(facts, key=lambda own: -facts[own].st_mtime):
+            if (total := total + facts[own].st_size) > _MOST_BYTES:
+                own.unlink()

@@ -1,0 +1,210 @@
+"""BPE on many pretokens at once. Each merges its pair of lowest rank, the leftmost among equals, until none is left.
+
+Alone, a pretoken would wait for memory at every merge. So a batch of them takes one merge each in a round, in loops
+that have no branches and that fetch what the next loop reads.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazydata.jit import kernel
+from lazydata.machine import SCATTER, Pointer, choose, fold, helper, least16, pointers, prefetch
+from lazydata.text.fast.trie import child
+from lazydata.text.fast.work import DELEGATE, NO_TOKEN, Work, put_token, stretch
+
+_RANK_BITS, _PLACE_BITS = 21, 10
+NO_RANK = (1 << _RANK_BITS) - 1
+_LONGEST = _PLACE = (1 << _PLACE_BITS) - 1  # Merging is quadratic here; the tokenizer has a heap for longer ones.
+_NO_OFFER = NO_RANK << _PLACE_BITS
+_NO_ID = (1 << 20) - 1
+_BATCH, _BLOCK = 64, 16
+_SLOTS = (_BATCH + 2) * _BLOCK + _LONGEST + 1
+
+
+class Merges(NamedTuple):
+    """A perfect hash table: the keys of a bucket share a multiplier, under which each has a slot to itself."""
+
+    multipliers: Pointer
+    entries: Pointer  # `(left << 20 | right) << _RANK_BITS | rank`, or -1.
+    merged: Pointer  # The id that each rank gives.
+    symbol_ids: Pointer  # By code, or -1.
+    first_ranks: Pointer  # Of every two codes below 256.
+    trie: Pointer
+    whole: int  # The root for the pieces that `ignore_merges` takes whole and merging would not reach, or 0.
+
+
+@helper
+def _hash(key: int) -> int:
+    return (key + 1) * SCATTER
+
+
+@helper
+def _bucket(key: int, mask: int) -> int:
+    return _hash(key) >> 43 & mask >> 2
+
+
+@helper
+def _slot(key: int, multiplier: int, mask: int) -> int:
+    return _hash(key) * multiplier >> 41 & mask
+
+
+@helper
+def _rank(entry: int, key: int) -> int:
+    return choose(entry >> _RANK_BITS == key, entry & NO_RANK, NO_RANK)
+
+
+def merge_tables(merges: NDArray[np.int64], symbol_ids: NDArray[np.int32]) -> dict[str, np.ndarray] | None:
+    """From the left, right and merged id of each rank. None if they are too many."""
+    keys, places = np.unique((merges[:, 0] << 20 | merges[:, 1])[::-1], return_index=True)  # The last namesake wins.
+    ranks, slots = len(merges) - 1 - places, 4 << (len(keys) // 3).bit_length()
+    buckets = (keys + 1) * SCATTER >> 43 & slots // 4 - 1
+    order = np.lexsort((buckets, -np.bincount(buckets)[buckets]))  # The largest go first, while there is room.
+    bounds = np.flatnonzero(np.diff(buckets[order], prepend=-1, append=-1))
+    multipliers, entries = np.ones(slots // 4, np.int32), np.full(slots, -1)
+    if len(merges) >= NO_RANK or not _fill((keys << _RANK_BITS | ranks)[order], bounds, multipliers, entries):
+        return None
+    low = symbol_ids[:256].astype(np.int64)
+    pairs = (low[:, None] << 20 | low).ravel()
+    found = entries[(pairs + 1) * SCATTER * multipliers[(pairs + 1) * SCATTER >> 43 & slots // 4 - 1] >> 41 & slots - 1]
+    first_ranks = np.where(found >> _RANK_BITS == pairs, found & NO_RANK, NO_RANK).astype(np.int32)
+    merged = merges[:, 2].astype(np.int32)
+    return {"multipliers": multipliers, "entries": entries, "merged": merged, "first_ranks": first_ranks}
+
+
+@kernel
+def _fill(items: np.ndarray, bounds: np.ndarray, multipliers: np.ndarray, entries: np.ndarray) -> bool:
+    mask = len(entries) - 1
+    for bucket in range(len(bounds) - 1):
+        start = at = bounds[bucket]
+        attempt, multiplier = 0, 1
+        while at < bounds[bucket + 1]:
+            slot = _slot(items[at] >> _RANK_BITS, multiplier, mask)
+            if entries[slot] < 0:
+                entries[slot], at = items[at], at + 1
+                continue
+            while at > start:
+                at -= 1
+                entries[_slot(items[at] >> _RANK_BITS, multiplier, mask)] = -1
+            attempt += 1
+            multiplier = fold(attempt, SCATTER) & 0x7FFFFFFF | 1
+            if attempt >> 24:
+                return False
+        multipliers[_bucket(items[start] >> _RANK_BITS, mask)] = multiplier
+    return True
+
+
+class _Batch(NamedTuple):
+    """A pretoken has whole blocks of slots, one for each symbol and at least one to spare. Merging unlinks slots."""
+
+    ids: Pointer
+    offers: Pointer  # `rank << _PLACE_BITS | place in its pretoken`, of the pair that starts at a slot.
+    nexts: Pointer
+    previous: Pointer
+    bases: Pointer
+    active: Pointer  # `base << 16 | end` of those that may merge again.
+    chosen: Pointer  # `rank << 16 | slot` of their next merges.
+    keys: Pointer  # Of the pairs that those have made,
+    places: Pointer  # which start at these slots
+    homes: Pointer  # and are found at these entries.
+
+
+def bpe(merges: Merges, work: Work, pretokens: int) -> None:
+    batch = _Batch(*np.empty((4, _SLOTS), np.int32), *np.empty((6, 2 * _BATCH), np.int64))
+    _bpe(merges, work, pretokens, batch)
+
+
+@helper
+def _whole(merges: Merges, codes: Pointer, at: int, stop: int) -> int:
+    node, found = merges.whole, 0
+    while node != 0 and at < stop:
+        node, found = child(merges.trie, node, codes[at] + 0)
+        at += 1
+    return found - 1 if at == stop else NO_TOKEN
+
+
+@helper
+def _lay_out(merges: Merges, mask: int, work: Work, batch: _Batch, low: int, high: int, end: int) -> int:
+    """Fill the slots of the pretokens `low:high`. Returns how many are active."""
+    ids, offers, count = batch.ids, batch.offers, 0
+    for slot in range(end):
+        ids[slot], offers[slot], batch.nexts[slot], batch.previous[slot] = _NO_ID, _NO_OFFER, slot + 1, slot - 1
+    for item in range(high - low):
+        start, stop, token, word = stretch(work.pretokens, low + item)
+        base = batch.bases[item]
+        if token == NO_TOKEN and merges.whole != 0:
+            token = _whole(merges, work.codes, start, stop)
+        if token == NO_TOKEN and stop - start <= _LONGEST:
+            code = work.codes[start] + 0
+            ids[base] = token = merges.symbol_ids[code] + 0
+            offers[base + stop - start - 1] = _NO_OFFER | stop - start - 1
+            for place in range(stop - start - 1):
+                left, code = code, work.codes[start + place + 1] + 0
+                ids[base + place + 1] = merges.symbol_ids[code]
+                token |= merges.symbol_ids[code]
+                if left | code < 256:
+                    rank = merges.first_ranks[left << 8 | code] + 0
+                else:
+                    key = ids[base + place] + 0 << 20 | ids[base + place + 1]
+                    rank = _rank(merges.entries[_slot(key, merges.multipliers[_bucket(key, mask)] + 0, mask)], key)
+                offers[base + place] = rank << _PLACE_BITS | place
+            batch.active[count] = base << 16 | base + stop - start
+            count += token >= 0
+        else:
+            ids[base], batch.nexts[base] = token, base + stop - start
+        if token < 0:
+            work.lengths[word] = DELEGATE
+    return count
+
+
+@helper
+def _merge_once(merges: Merges, mask: int, batch: _Batch, before: int) -> int:
+    """One round for the `before` active pretokens. Returns how many merged, and so are still active."""
+    ids, offers, nexts, previous, count = batch.ids, batch.offers, batch.nexts, batch.previous, 0
+    for item in range(before):
+        span = batch.active[item]
+        base = span >> 16
+        offer, block = least16(offers, base), base + _BLOCK
+        while block < span & 0xFFFF:
+            offer, block = min(offer, least16(offers, block)), block + _BLOCK
+        batch.active[count], batch.chosen[count] = span, offer >> _PLACE_BITS << 16 | base + (offer & _PLACE)
+        prefetch(merges.merged, choose(offer < _NO_OFFER, offer >> _PLACE_BITS, 0))
+        count += offer < _NO_OFFER
+    for item in range(count):
+        slot, merged = batch.chosen[item] & 0xFFFF, merges.merged[batch.chosen[item] >> 16] + 0
+        left, gone = previous[slot] + 0, nexts[slot] + 0
+        right = nexts[gone] + 0
+        ids[slot], nexts[slot], previous[right], offers[gone] = merged, right, slot, _NO_OFFER
+        batch.keys[2 * item], batch.places[2 * item] = ids[left] + 0 << 20 | merged, left
+        batch.keys[2 * item + 1], batch.places[2 * item + 1] = merged << 20 | ids[right], slot
+    for pair in range(2 * count):
+        key = batch.keys[pair]
+        home = batch.homes[pair] = _slot(key, merges.multipliers[_bucket(key, mask)] + 0, mask)
+        prefetch(merges.entries, home)
+    for pair in range(2 * count):
+        rank, slot = _rank(merges.entries[batch.homes[pair]], batch.keys[pair]), batch.places[pair]
+        offers[slot] = rank << _PLACE_BITS | offers[slot] & _PLACE
+    return count
+
+
+@kernel
+def _bpe(merges_: Merges, work_: Work, pretokens: int, batch_: _Batch) -> None:
+    merges, work, batch, mask = pointers(merges_), pointers(work_), pointers(batch_), len(merges_.entries) - 1
+    count = high = 0
+    while high < pretokens:
+        low, end = high, _BLOCK
+        while high < pretokens and end <= _BATCH * _BLOCK:
+            start, stop, _, _ = stretch(work.pretokens, high)
+            batch.bases[high - low], high = end, high + 1
+            end += min(stop - start, _LONGEST) + _BLOCK & -_BLOCK
+        active = _lay_out(merges, mask, work, batch, low, high, end)
+        while active:
+            active = _merge_once(merges, mask, batch, active)
+        for item in range(high - low):
+            at, stop, _, word = stretch(work.pretokens, low + item)
+            shift = batch.bases[item] - at
+            while at < stop:
+                following = batch.nexts[at + shift] - shift
+                at, count = following, put_token(work, count, batch.ids[at + shift] + 0, at, following)
+            work.ends[word] = count

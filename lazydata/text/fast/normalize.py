@@ -1,0 +1,193 @@
+"""The first pass over new words: find their added tokens, and turn the text between those into symbols by table."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lazydata.jit import kernel
+from lazydata.machine import SCATTER, Pointer, helper, pointers
+from lazydata.text.fast import alphabet as abc
+from lazydata.text.fast.added import HIDDEN, NORMALIZED, RAW, Added, find, is_blank, next_token
+from lazydata.text.fast.words import FIRST, want, word_at
+from lazydata.text.fast.work import DELEGATE, NO_CODE, NO_TOKEN, SPACE, Work, byte_of, decode, put, width_of
+
+PLAIN_SLOTS = 1 << 13
+_START = 0xD800  # Stands to the left of a segment. No text has this surrogate.
+_BYTE_LEVEL_SPACE = 0x120
+
+
+class Rules(NamedTuple):
+    """The alphabet's tables and the pipeline's switches."""
+
+    characters: Pointer
+    pairs: Pointer
+    plain: Pointer  # A cache of `(left << 21 | code) + 1`, for characters that just become their one symbol.
+    left_mask: int  # 0 where no character depends on its left neighbour, and else -1.
+    collapses: bool
+    byte_level: bool
+    delegates_first: bool
+    prefixes_first: bool
+    prefixes_again: bool
+    prefixes_spaces: bool
+
+
+@helper
+def _verdict(pairs: Pointer, wanted: Pointer, left: int, right: int) -> int:
+    key = left + 1 << 21 | right
+    if key >> 41:
+        return abc.TANGLED
+    slot = key * SCATTER >> 40 & abc.PAIR_SLOTS - 1
+    entry = pairs[slot]
+    if entry >> 22 != key:
+        entry = pairs[slot ^ 1]
+    if entry >> 22 == key:
+        return entry & 0x3FFFFF
+    want(wanted, key)
+    return abc.TANGLED
+
+
+@helper
+def _judge(rules: Rules, wanted: Pointer, left: int, code: int) -> int:
+    """The verdict on a character after `left`: DELEGATE if none can be had, and TANGLED also while it is not known."""
+    flags = abc.HARD if code == NO_CODE else rules.characters[code * abc.ROW] + 0
+    if flags & abc.HARD:
+        return DELEGATE
+    if flags == 0:
+        want(wanted, code)
+        return abc.TANGLED
+    if not flags & abc.LEANS or left == _START:
+        return abc.APART
+    if left == NO_CODE:
+        return DELEGATE
+    left_flags = rules.characters[left * abc.ROW]
+    if left_flags == 0:
+        return abc.TANGLED
+    if left_flags >> abc.COUNT_SHIFT == 0 or (flags & abc.STACKS and left_flags & abc.OPEN):
+        return DELEGATE
+    return _verdict(rules.pairs, wanted, left, code)
+
+
+@helper
+def _set(work: Work, at: int, symbol: int, source: int) -> int:
+    work.codes[at], work.kinds[at], work.sources[at] = symbol >> abc.KIND_BITS, symbol & abc.KIND, source
+    return at + 1
+
+
+@helper
+def _symbols(
+    rules: Rules, work: Work, wanted: Pointer, data: Pointer, at: int, stop: int, first: int, source: int
+) -> tuple[int, int]:
+    """Turn the bytes `at:stop` into symbols from `first` on. Returns their end, and the next source or DELEGATE."""
+    end, left, least = first, _START, 1  # Another thread's writes may show in any order, and a symbol is never 0.
+    while at < stop:
+        code, width = decode(data, at)
+        key, row = (left & rules.left_mask) << 21 | code, code * abc.ROW
+        slot = key * SCATTER >> 40 & PLAIN_SLOTS - 1
+        if rules.plain[slot] == key + 1:
+            symbol = rules.characters[row + 1] + 0
+            end, left, least = _set(work, end, symbol, source), code, min(least, symbol)
+            at, source = at + width, source + 1
+            continue
+        verdict = _judge(rules, wanted, left, code)
+        if verdict == DELEGATE:
+            return end, DELEGATE
+        if verdict == abc.APART:
+            count = rules.characters[row] >> abc.COUNT_SHIFT
+            for item in range(count):
+                symbol = rules.characters[row + 1 + item] + 0
+                if rules.collapses and end > first and symbol >> abc.KIND_BITS == SPACE == work.codes[end - 1]:
+                    end -= 1
+                end, least = _set(work, end, symbol, source), min(least, symbol)
+            if count == 1 and not (rules.collapses and work.codes[end - 1] == SPACE and left != _START):
+                rules.plain[slot] = key + 1
+            left = code
+        elif verdict == abc.TANGLED:
+            least, left = 0, code  # Go on, to ask for all that the word needs in one round.
+        else:
+            symbol = rules.characters[(verdict & abc.REPLACED - 1) * abc.ROW + 1] + 0
+            is_fused = verdict >= abc.FUSED
+            end = _set(work, end - is_fused, symbol, work.sources[end - 1] + 0 if is_fused else source)
+            least, left = min(least, symbol), NO_CODE  # No pair describes what it has become.
+        at, source = at + width, source + 1
+    return end, source if least and at == stop else DELEGATE
+
+
+@helper
+def _spread_bytes(work: Work, first: int, end: int) -> int:
+    """Replace each symbol by its bytes, working backwards so as to overwrite only what has been read."""
+    stop = first
+    for symbol in range(first, end):
+        stop += width_of(work.codes[symbol] + 0)
+    at = stop
+    while at > end:
+        end -= 1
+        code, kind, source = work.codes[end] + 0, work.kinds[end], work.sources[end]
+        width = width_of(code)
+        at -= width
+        for index in range(width):
+            work.codes[at + index] = byte_of(code, width, index)
+            work.kinds[at + index], work.sources[at + index] = kind, source
+    return stop
+
+
+@helper
+def _is_ascii(data: Pointer, at: int, stop: int) -> bool:
+    while at < stop and data[at] < 0x80:
+        at += 1
+    return at == stop
+
+
+@kernel
+def normalize(
+    rules_: Rules,
+    added_: Added,
+    work_: Work,
+    text: np.ndarray,
+    wanted_: np.ndarray,
+    words_: np.ndarray,
+    new: np.ndarray,
+) -> int:
+    """Fill in the symbols, segments and lengths of the words `new`. Returns the number of segments."""
+    rules, added, work = pointers(rules_), pointers(added_), pointers(work_)
+    data, wanted, words = pointers((text, wanted_, words_))
+    end = count = 0
+    for word in range(len(new)):
+        start, label = word_at(words, new[word])
+        at, stop, before = start, start + (label >> 2), (end, count)
+        length = DELEGATE if label & FIRST and rules.delegates_first else 0
+        raw = start, start, NO_TOKEN
+        while at < stop and length != DELEGATE:
+            if at >= raw[1]:
+                raw = next_token(added, added.raw, RAW, data, at, stop)
+            low, high, token = next_token(added, added.normalized, NORMALIZED, data, at, raw[0])
+            if token == NO_TOKEN:
+                low, high, token = raw
+            elif added.hidden and not _is_ascii(data, start, stop):  # NFC leaves only ASCII alone for sure.
+                token = DELEGATE
+            if at < low:
+                first, source = end + 1, length  # The place before is for a prefix.
+                end, length = _symbols(rules, work, wanted, data, at, low, first, source)
+                if length == DELEGATE or find(added, added.hidden, HIDDEN, work.codes, first, end)[2]:
+                    length = DELEGATE
+                    break
+                if rules.byte_level and length - source != low - at:
+                    end = _spread_bytes(work, first, end)
+                if rules.prefixes_again if at > start else rules.prefixes_first and label & FIRST != 0:
+                    is_spaced = work.codes[first] == SPACE or work.kinds[first] == abc.OPENER
+                    _set(work, first - 1, SPACE << abc.KIND_BITS | abc.BLANK, source)
+                    first -= rules.prefixes_spaces or not is_spaced
+                count = put(work.segments, count, first, end, NO_TOKEN, word)
+            if token == DELEGATE:
+                length = DELEGATE
+            elif token != NO_TOKEN:
+                first = end
+                while low < high:  # Only its spaces matter, for trimming its offsets.
+                    code, width = decode(data, low)
+                    symbol = SPACE << abc.KIND_BITS if is_blank(code) or code == _BYTE_LEVEL_SPACE else 0
+                    end, low, length = _set(work, end, symbol, length), low + width, length + 1
+                count = put(work.segments, count, first, end, token, word)
+            at = high
+        work.lengths[word] = length
+        if length == DELEGATE:
+            end, count = before
+    return count

@@ -1,0 +1,156 @@
+"""Tokenizes words that the table lacks: by the kernels that a pipeline needs, or else by the tokenizer itself."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazydata.buffers import Offsets
+from lazydata.machine import table_of_zeros
+from lazydata.text.fast.added import Added
+from lazydata.text.fast.alphabet import Alphabet
+from lazydata.text.fast.bpe import Merges, bpe
+from lazydata.text.fast.lexicon import Tables, build_lexicon, vocabulary_text
+from lazydata.text.fast.models import Pieces, unigram, wordpiece
+from lazydata.text.fast.normalize import PLAIN_SLOTS, Rules, normalize
+from lazydata.text.fast.patterns import split_by_pattern
+from lazydata.text.fast.pipeline import Pipeline, Unsupported, read_pipeline
+from lazydata.text.fast.places import place
+from lazydata.text.fast.pretokens import split_at_fallbacks, split_by_kind
+from lazydata.text.fast.trie import with_margins
+from lazydata.text.fast.words import FIRST
+from lazydata.text.fast.work import Work, new_work
+from lazydata.text.tokenizer import Tokenizer
+
+_ANCHOR = "a"  # Goes before a word that is sent to the tokenizer, lest it be taken for the start of a text.
+
+
+class Entangled(Exception):
+    """A word cannot be done alone: it is broken, or it changes the tokens or offsets of the words around it."""
+
+
+class Chunk(NamedTuple):
+    text: NDArray[np.uint8]  # Padded.
+    words: Offsets
+    wanted: Offsets
+
+
+def _tables(tokenizer: Tokenizer) -> Tables:
+    if tokenizer.backend is None or (serialized := tokenizer.serialized()) is None:
+        raise Unsupported("written in Python")
+    # The live object's text, read by Python's parser, has the exact scores. The file may not.
+    description = json.loads(serialized)
+    pipeline = read_pipeline(description, tokenizer.backend)
+    alphabet = Alphabet(pipeline, tokenizer.backend)
+    if not alphabet.separates(" ") or not alphabet.is_solid(_ANCHOR):
+        raise Unsupported("a normalizer, merge or added token that joins words")
+    if tokenizer.is_cached:
+        alphabet.learn_common(vocabulary_text(pipeline, description["model"]))
+    return {"pipeline": asdict(pipeline)} | alphabet.learned() | build_lexicon(pipeline, description["model"])
+
+
+class Speller:
+    _split: Callable[[Work, int], int]
+    _model: Callable[[Work, int], None]
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        tables = tokenizer.cached(_tables)
+        assert tokenizer.backend
+        self._backend = tokenizer.backend
+        self.pipeline = pipeline = Pipeline(**tables["pipeline"])
+        self.alphabet = Alphabet(pipeline, self._backend)
+        self.alphabet.recall(tables)
+        try:
+            self._anchor_ids = self._backend.encode(_ANCHOR).ids
+        except Exception as error:  # The bare Exception of a model that has no unknown token.
+            raise Unsupported("no unknown token") from error
+        is_bpe = pipeline.model == "BPE"
+        self._rules = Rules(
+            characters=self.alphabet.characters,
+            pairs=self.alphabet.pairs,
+            plain=np.zeros(PLAIN_SLOTS, np.int64),
+            left_mask=-any(step.context != "none" for step in pipeline.steps),
+            collapses=pipeline.has("spaces"),
+            byte_level=bool(pipeline.pattern),
+            delegates_first=not is_bpe and pipeline.prefix == "first",  # Metaspace goes by the normalizer's offsets.
+            prefixes_first=is_bpe and pipeline.prefix != "never",
+            prefixes_again=is_bpe and pipeline.prefix == "always",
+            prefixes_spaces=pipeline.prefixes_spaces,
+        )
+        # A byte of text becomes at most one symbol, a normalized one at most four bytes, and a segment has one more.
+        self._growth = 5 if pipeline.pattern and pipeline.steps else 2
+        tables["trie"] = with_margins(tables["trie"])
+        self._added = _picked(Added, tables)
+        if is_bpe:
+            entries, tables["entries"] = tables["entries"], table_of_zeros(len(tables["entries"]))
+            tables["entries"][:] = entries
+            self._model = partial(bpe, _picked(Merges, tables))
+        else:
+            self._model = partial(unigram if pipeline.model == "Unigram" else wordpiece, _picked(Pieces, tables))
+        if pipeline.pattern:
+            self._split = partial(split_by_pattern, pipeline.pattern)
+        elif is_bpe:
+            self._split = partial(split_at_fallbacks, (tables["symbol_ids"], tables["byte_ids"]))
+        else:
+            self._split = partial(split_by_kind, pipeline.prefix == "always")
+
+    def spell(self, chunk: Chunk, new: Offsets, size: int) -> Work:
+        """The tokens of the words `new`, which have at most `size` bytes, as far as the tables settle them."""
+        work = new_work(size * self._growth, len(new))
+        segments = normalize(self._rules, self._added, work, chunk.text, chunk.wanted, chunk.words, new)
+        self._model(work, self._split(work, segments))
+        place(work, chunk.words, new, self.pipeline.trims, self.pipeline.keeps_first_space)
+        return work
+
+    def learn(self, wanted: Offsets) -> bool:
+        """Whether the kernels had asked for anything."""
+        keys = (wanted[wanted != 0] - 1).tolist()
+        wanted.fill(0)
+        self.alphabet.learn(keys)
+        return bool(keys)
+
+    def delegate(self, chunk: Chunk, new: Offsets) -> Work:
+        """As `spell`, by asking the tokenizer about each word."""
+        edges = zip(chunk.words[new].tolist(), chunk.words[new + 1].tolist(), strict=True)
+        found = [self._ask(chunk.text[start >> 2 : end >> 2].tobytes(), start & 3) for start, end in edges]
+        tokens = np.array([token for own, _ in found for token in own], np.int32).reshape(-1, 3)
+        work = new_work(len(tokens), len(new))
+        work.ids[: len(tokens)], work.firsts[: len(tokens)], work.stops[: len(tokens)] = tokens.T
+        work.lengths[:], work.ends[:] = [length for _, length in found], np.cumsum([len(own) for own, _ in found])
+        return work
+
+    def _ask(self, raw: bytes, flags: int) -> tuple[list[tuple[int, int, int]], int]:
+        """The id, start and end of each token of a word, and its number of characters."""
+        first = flags & FIRST
+        lead, skip = ("", 0) if first else (_ANCHOR, len(self._anchor_ids))
+        try:
+            word = raw.decode()
+            encoding = self._backend.encode(lead + word)
+        except Exception as error:  # It comes up again with the whole text, where its row is known.
+            raise Entangled from error
+        ids, shift = encoding.ids, len(lead)
+        if ids[:skip] != self._anchor_ids[:skip]:
+            raise Entangled
+        # The first token of a text keeps its space, and a word with no tokens passes that on to the next.
+        if self.pipeline.keeps_first_space and not (ids if first else skip):
+            raise Entangled
+        if self.pipeline.has("graphemes") and self.alphabet.is_solid(word[-1]):
+            self._check_wake(lead + word, ids)
+        tokens = [(own, start - shift, end - shift) for own, (start, end) in zip(ids, encoding.offsets, strict=True)]
+        if not flags and len(tokens) > skip and tokens[skip][2] <= 0:  # A mark before the word would come after it.
+            raise Entangled
+        return tokens[skip:], len(word)
+
+    def _check_wake(self, text: str, ids: list[int]) -> None:
+        """Precompiled can swallow the end of a word, and a deletion at its start shifts every later offset."""
+        followed, alone = self._backend.encode(f"{text} {_ANCHOR}"), self._backend.encode(f"{_ANCHOR} {_ANCHOR}")
+        if followed.ids != ids + alone.ids[len(self._anchor_ids) :] or followed.offsets[-1][1] != len(text) + 2:
+            raise Entangled
+
+
+def _picked(kind: Any, tables: Tables) -> Any:
+    return kind(*(tables[name] for name in kind._fields))
