@@ -209,14 +209,18 @@ def prefetch(_: Any, pointer: Any, index: Any) -> Any:
 
 @intrinsic
 def acquire(_: Any, pointer: Any, index: Any) -> Any:
-    """Read an int64, and with it all that the thread which released it wrote before."""
-    return _operation(types.int64, (pointer, index), lambda builder, at: builder.load_atomic(at, "acquire", 8))
+    """Read a uint32, and with it all that the thread which released it wrote before."""
+
+    def build(builder: Any, address: Any) -> Any:
+        return builder.zext(builder.load_atomic(address, "acquire", 4), _I64)
+
+    return _operation(types.int64, (pointer, index), build)
 
 
 @intrinsic
 def release(_: Any, pointer: Any, index: Any, value: Any) -> Any:
     def build(builder: Any, address: Any, value: Any) -> Any:
-        builder.store_atomic(value, address, "release", 8)
+        builder.store_atomic(builder.trunc(value, _I32), address, "release", 4)
 
     return _operation(types.none, (pointer, index, value), build)
 

@@ -122,9 +122,9 @@ class Tokenizer:
     def is_cached(self) -> bool:
         return disk_cache.path_for(__name__) is not None and self._digest is not None
 
-    def cached(self, make: Callable[["Tokenizer"], disk_cache.Entry]) -> disk_cache.Entry:
-        """`make(self)`, from the disk if it is there. That function may look at nothing but the backend."""
-        path = disk_cache.path_for(make.__module__, make.__name__, self._digest) if self.is_cached else None
+    def cached(self, make: Callable[["Tokenizer"], disk_cache.Entry], *key: object) -> disk_cache.Entry:
+        """`make(self)`, from the disk if it is there. It may depend on nothing but the backend and `key`."""
+        path = disk_cache.path_for(make.__module__, make.__name__, self._digest, *key) if self.is_cached else None
         if (entry := disk_cache.read(path)) is None:
             entry = make(self)
             if path and self._digest == self._digest_of(self.serialized()):  # The user can change the live parts.

@@ -16,7 +16,7 @@ class Added(NamedTuple):
     trie: Pointer
     raw: int  # The roots of the three tries, or 0. The first two spell bytes,
     normalized: int
-    hidden: int  # and the last spells characters.
+    hidden: int  # and the last spells symbols.
     openings: Pointer  # In which of them a token may begin with a code, by its low bits.
     tokens: Pointer  # `id << TRAIT_BITS | traits`, by the numbers in the tries.
 

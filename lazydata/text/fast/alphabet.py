@@ -48,7 +48,8 @@ FUSED = 2 << 20  # The two become the one with this code, at the left one's offs
 PAIR_SLOTS = 1 << 16
 
 _LONG_S = "\u017f"  # GPT-4's pattern ignores the case of 's, and this is an s to it.
-_ALPHABETS = range(0x3000)  # Most scripts and symbols.
+_ALPHABETS = range(0x3100)  # Most scripts and symbols.
+_HAN = range(0x4E00, 0xA000)  # A byte-level vocabulary can spell these without holding any.
 
 
 class Alphabet:
@@ -92,7 +93,7 @@ class Alphabet:
     def learn_common(self, text: str) -> None:
         """The usual scripts, and the characters of `text` with the pairs of them that need a verdict."""
         codes = np.frombuffer(text.encode("utf-32-le"), np.int32).astype(np.int64)
-        self.learn(np.union1d(codes, _ALPHABETS).tolist())
+        self.learn(np.union1d(codes, [*_ALPHABETS, *(_HAN if self._pipeline.pattern else ())]).tolist())
         flags = self.characters[codes, 0]
         is_asked = (flags[1:] & LEANS != 0) & (flags[:-1] >> COUNT_SHIFT != 0) & (codes[:-1] + 1 < 1 << 20)
         self.learn(np.unique((codes[:-1] + 1 << 21 | codes[1:])[is_asked])[: PAIR_SLOTS // 4].tolist())
@@ -106,8 +107,13 @@ class Alphabet:
 
     def solid_ascii(self) -> int:
         """A code from which all up to `~` are SOLID."""
-        self.learn([code for code in range(0x7F) if not self.characters[code, 0]])
         return int(np.flatnonzero(self.characters[:0x7F, 0] & SOLID == 0)[-1]) + 1
+
+    def simple_ascii(self) -> np.ndarray:
+        """By byte, the symbol of each character that becomes one whatever stands before it; or 0."""
+        flags, symbols = self.characters[:0x80, :2].T
+        may_collapse = (symbols >> KIND_BITS == ord(" ")) & self._pipeline.has("spaces")
+        return np.pad(symbols * ((flags >> COUNT_SHIFT == 1) & (flags & LEANS == 0) & ~may_collapse), (0, 0x80))
 
     def separates(self, character: str) -> bool:
         """Whether a pretoken always ends before `character`, and nothing that follows looks back past it."""

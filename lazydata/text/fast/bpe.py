@@ -1,16 +1,17 @@
 """BPE on many pretokens at once. Each merges its pair of lowest rank, the leftmost among equals, until none is left.
 
 Alone, a pretoken would wait for memory at every merge. So a batch of them takes one merge each in a round, in loops
-that have no branches and that fetch what the next loop reads.
+without branches. No loop stores to a place that a slow load decides, since that can hold up all the loads after it.
 """
 
+import threading
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lazydata.jit import kernel
-from lazydata.machine import SCATTER, Pointer, choose, fold, helper, least16, pointers, prefetch
+from lazydata.machine import SCATTER, Pointer, choose, fold, helper, least16, lowest_bit, pointers, prefetch
 from lazydata.text.fast.trie import child
 from lazydata.text.fast.work import DELEGATE, NO_TOKEN, Work, put_token, stretch
 
@@ -20,6 +21,7 @@ _LONGEST = _PLACE = (1 << _PLACE_BITS) - 1  # Merging is quadratic here; the tok
 _NO_OFFER = NO_RANK << _PLACE_BITS
 _NO_ID = (1 << 20) - 1
 _BATCH, _BLOCK = 64, 16
+_RECENT, _RECENT_TOKENS, _MOST_PRETOKENS = 1 << 14, 8, 256
 _SLOTS = (_BATCH + 2) * _BLOCK + _LONGEST + 1
 
 
@@ -102,7 +104,6 @@ class _Batch(NamedTuple):
     offers: Pointer  # `rank << _PLACE_BITS | place in its pretoken`, of the pair that starts at a slot.
     nexts: Pointer
     previous: Pointer
-    bases: Pointer
     active: Pointer  # `base << 16 | end` of those that may merge again.
     chosen: Pointer  # `rank << 16 | slot` of their next merges.
     keys: Pointer  # Of the pairs that those have made,
@@ -110,9 +111,46 @@ class _Batch(NamedTuple):
     homes: Pointer  # and are found at these entries.
 
 
-def bpe(merges: Merges, work: Work, pretokens: int) -> None:
-    batch = _Batch(*np.empty((4, _SLOTS), np.int32), *np.empty((6, 2 * _BATCH), np.int64))
-    _bpe(merges, work, pretokens, batch)
+class _Recent(NamedTuple):
+    """Short pretokens that a thread has merged. Some patterns cut Indic words into syllables, which often recur."""
+
+    keys: Pointer  # Two for each: its codes, which are below 256, and their number.
+    tokens: Pointer  # `id << 4 | where it stops`.
+    asked: Pointer  # For each pretoken of a batch: its two keys, their entry, and its first slot or 0 if it is found.
+
+
+class Bpe(threading.local):
+    def __init__(self, merges: Merges) -> None:
+        self._merges = merges
+        self._batch = _Batch(*np.empty((4, _SLOTS), np.int32), *np.empty((5, 2 * _BATCH), np.int64))
+        keys, asked = np.zeros(2 * _RECENT, np.int64), np.empty(4 * _MOST_PRETOKENS, np.int64)
+        self._recent = _Recent(keys, np.empty(_RECENT * _RECENT_TOKENS, np.int32), asked)
+
+    def __call__(self, work: Work, pretokens: int) -> None:
+        _bpe(self._merges, work, pretokens, self._batch, self._recent)
+
+
+@helper
+def _ask(recent: _Recent, item: int, codes: Pointer, start: int, stop: int) -> bool:
+    """Whether a pretoken is among the recent ones. Its first key is 0 if it cannot be."""
+    low, high, together = stop - start, 0, 0
+    for at in range(start, stop if stop - start < _BLOCK else start):
+        low, high, together = low << 8 | codes[at], high << 8 | low >> 56 & 0xFF, together | codes[at]
+    entry = fold(low + high * SCATTER, SCATTER) & _RECENT - 1
+    can_be = stop - start < _BLOCK and together < 256
+    recent.asked[4 * item], recent.asked[4 * item + 1], recent.asked[4 * item + 2] = low * can_be, high, entry
+    return can_be and recent.keys[2 * entry] == low and recent.keys[2 * entry + 1] == high and low != 0
+
+
+@helper
+def _remember(recent: _Recent, item: int, batch: _Batch, size: int) -> None:
+    entry, base = recent.asked[4 * item + 2], recent.asked[4 * item + 3]
+    slot, count = base, 0
+    while slot < base + size and count < _RECENT_TOKENS:
+        recent.tokens[entry * _RECENT_TOKENS + count] = batch.ids[slot] << 4 | batch.nexts[slot] - base
+        slot, count = batch.nexts[slot] + 0, count + 1
+    recent.keys[2 * entry] = choose(slot < base + size, 0, recent.asked[4 * item])
+    recent.keys[2 * entry + 1] = recent.asked[4 * item + 1]
 
 
 @helper
@@ -125,14 +163,16 @@ def _whole(merges: Merges, codes: Pointer, at: int, stop: int) -> int:
 
 
 @helper
-def _lay_out(merges: Merges, mask: int, work: Work, batch: _Batch, low: int, high: int, end: int) -> int:
+def _lay_out(merges: Merges, mask: int, work: Work, batch: _Batch, asked: Pointer, low: int, high: int, end: int) -> int:
     """Fill the slots of the pretokens `low:high`. Returns how many are active."""
     ids, offers, count = batch.ids, batch.offers, 0
     for slot in range(end):
         ids[slot], offers[slot], batch.nexts[slot], batch.previous[slot] = _NO_ID, _NO_OFFER, slot + 1, slot - 1
     for item in range(high - low):
         start, stop, token, word = stretch(work.pretokens, low + item)
-        base = batch.bases[item]
+        base = asked[4 * item + 3]
+        if not base:
+            continue
         if token == NO_TOKEN and merges.whole != 0:
             token = _whole(merges, work.codes, start, stop)
         if token == NO_TOKEN and stop - start <= _LONGEST:
@@ -149,35 +189,40 @@ def _lay_out(merges: Merges, mask: int, work: Work, batch: _Batch, low: int, hig
                     key = ids[base + place] + 0 << 20 | ids[base + place + 1]
                     rank = _rank(merges.entries[_slot(key, merges.multipliers[_bucket(key, mask)] + 0, mask)], key)
                 offers[base + place] = rank << _PLACE_BITS | place
-            batch.active[count] = base << 16 | base + stop - start
-            count += token >= 0
+            batch.active[count], count = base << 16 | base + stop - start, count + 1
         else:
             ids[base], batch.nexts[base] = token, base + stop - start
         if token < 0:
-            work.lengths[word] = DELEGATE
+            work.lengths[word], asked[4 * item] = DELEGATE, 0
     return count
 
 
 @helper
 def _merge_once(merges: Merges, mask: int, batch: _Batch, before: int) -> int:
     """One round for the `before` active pretokens. Returns how many merged, and so are still active."""
-    ids, offers, nexts, previous, count = batch.ids, batch.offers, batch.nexts, batch.previous, 0
+    ids, offers, nexts, previous = batch.ids, batch.offers, batch.nexts, batch.previous
+    merging = count = 0
     for item in range(before):
-        span = batch.active[item]
-        base = span >> 16
+        base, end = batch.active[item] >> 16, batch.active[item] & 0xFFFF
         offer, block = least16(offers, base), base + _BLOCK
-        while block < span & 0xFFFF:
+        while block < end:
             offer, block = min(offer, least16(offers, block)), block + _BLOCK
-        batch.active[count], batch.chosen[count] = span, offer >> _PLACE_BITS << 16 | base + (offer & _PLACE)
-        prefetch(merges.merged, choose(offer < _NO_OFFER, offer >> _PLACE_BITS, 0))
-        count += offer < _NO_OFFER
+        batch.chosen[item] = offer >> _PLACE_BITS << 16 | base + (offer & _PLACE)
+        merging |= (offer < _NO_OFFER) + 0 << item
+    while merging:
+        item, merging = lowest_bit(merging), merging & merging - 1
+        batch.active[count], batch.chosen[count] = batch.active[item], batch.chosen[item]
+        count += 1
     for item in range(count):
         slot, merged = batch.chosen[item] & 0xFFFF, merges.merged[batch.chosen[item] >> 16] + 0
         left, gone = previous[slot] + 0, nexts[slot] + 0
         right = nexts[gone] + 0
-        ids[slot], nexts[slot], previous[right], offers[gone] = merged, right, slot, _NO_OFFER
         batch.keys[2 * item], batch.places[2 * item] = ids[left] + 0 << 20 | merged, left
         batch.keys[2 * item + 1], batch.places[2 * item + 1] = merged << 20 | ids[right], slot
+        batch.chosen[item] = gone << 16 | right
+    for item in range(count):
+        slot, gone, right = batch.places[2 * item + 1], batch.chosen[item] >> 16, batch.chosen[item] & 0xFFFF
+        ids[slot], nexts[slot], previous[right], offers[gone] = batch.keys[2 * item] & _NO_ID, right, slot, _NO_OFFER
     for pair in range(2 * count):
         key = batch.keys[pair]
         home = batch.homes[pair] = _slot(key, merges.multipliers[_bucket(key, mask)] + 0, mask)
@@ -189,22 +234,31 @@ def _merge_once(merges: Merges, mask: int, batch: _Batch, before: int) -> int:
 
 
 @kernel
-def _bpe(merges_: Merges, work_: Work, pretokens: int, batch_: _Batch) -> None:
-    merges, work, batch, mask = pointers(merges_), pointers(work_), pointers(batch_), len(merges_.entries) - 1
-    count = high = 0
+def _bpe(merges_: Merges, work_: Work, pretokens: int, batch_: _Batch, recent_: _Recent) -> None:
+    merges, work, batch, recent = pointers(merges_), pointers(work_), pointers(batch_), pointers(recent_)
+    mask, asked, count, high = len(merges_.entries) - 1, recent.asked, 0, 0
     while high < pretokens:
         low, end = high, _BLOCK
-        while high < pretokens and end <= _BATCH * _BLOCK:
-            start, stop, _, _ = stretch(work.pretokens, high)
-            batch.bases[high - low], high = end, high + 1
-            end += min(stop - start, _LONGEST) + _BLOCK & -_BLOCK
-        active = _lay_out(merges, mask, work, batch, low, high, end)
+        while high < min(pretokens, low + _MOST_PRETOKENS) and end <= _BATCH * _BLOCK:
+            item, high = high - low, high + 1
+            start, stop, token, _ = stretch(work.pretokens, low + item)
+            asked[4 * item] = asked[4 * item + 3] = 0
+            if token != NO_TOKEN or not _ask(recent, item, work.codes, start, stop):
+                asked[4 * item + 3], end = end, end + (min(stop - start, _LONGEST) + _BLOCK & -_BLOCK)
+        active = _lay_out(merges, mask, work, batch, asked, low, high, end)
         while active:
             active = _merge_once(merges, mask, batch, active)
         for item in range(high - low):
-            at, stop, _, word = stretch(work.pretokens, low + item)
-            shift = batch.bases[item] - at
+            start, stop, _, word = stretch(work.pretokens, low + item)
+            at, shift, place = start, asked[4 * item + 3] - start, asked[4 * item + 2] * _RECENT_TOKENS
             while at < stop:
-                following = batch.nexts[at + shift] - shift
-                at, count = following, put_token(work, count, batch.ids[at + shift] + 0, at, following)
+                if asked[4 * item + 3]:
+                    token, following = batch.ids[at + shift] + 0, batch.nexts[at + shift] - shift
+                else:
+                    token, following, place = recent.tokens[place] >> 4, start + (recent.tokens[place] & 15), place + 1
+                at, count = following, put_token(work, count, token, at, following)
             work.ends[word] = count
+        for item in range(high - low):
+            if asked[4 * item] and asked[4 * item + 3]:
+                start, stop, _, _ = stretch(work.pretokens, low + item)
+                _remember(recent, item, batch, stop - start)

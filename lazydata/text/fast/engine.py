@@ -1,16 +1,20 @@
 """Drives the passes over a chunk's words, and steps in when they meet a new character, a new word or a full table."""
 
+from contextlib import suppress
+
 import numpy as np
 from numpy.typing import NDArray
 
 from lazydata.buffers import Offsets
-from lazydata.text.fast.speller import Chunk, Speller
-from lazydata.text.fast.table import FULL, PADDING, Table, gather, look_up, new_table, record, search
-from lazydata.text.fast.words import PLACED, WANTED_SLOTS, cut, flag_marked, room_for_words
+from lazydata.text.fast.lexicon import vocabulary_text
+from lazydata.text.fast.speller import Chunk, Entangled, Speller
+from lazydata.text.fast.table import FULL, PADDING, Table, contents, gather, look_up, new_table, record, restore, search
+from lazydata.text.fast.words import PLACED, WANTED_SLOTS, Cutting, cut, flag_marked, room_for_words
 from lazydata.text.tokenizer import Tokenizer, Tokens
 
 TABLE_BYTES = 60 << 20
-_PORTION_BYTES = 1 << 15  # Of new words that are spelled together, in scratch space that stays in the cache.
+_PORTION_BYTES = 1 << 16  # Of new words that are spelled together, in scratch space that stays in the cache.
+_MOST_SEEDS = 60_000
 _SEEN_SLOTS = 1 << 14
 _LEARNING_ROUNDS = 12
 _MISSED_CUTS = 64  # A chunk is cut again if new characters stood in the way of more than one cut in this many.
@@ -19,13 +23,25 @@ _MISSED_CUTS = 64  # A chunk is cut again if new characters stood in the way of 
 class Engine:
     """The fast path for one pipeline. It takes no lock, so threads may share it and a fork may happen at any time."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, is_seeded: bool = True) -> None:
         self._speller = Speller(tokenizer)
         pipeline, alphabet = self._speller.pipeline, self._speller.alphabet
         self.model = pipeline.model
         line_break = ord("\n" if pipeline.cuts_lines and alphabet.separates("\n") else " ")
-        self._cutting = alphabet.characters, line_break, alphabet.solid_ascii()
+        self._cutting = Cutting(alphabet.characters, line_break, alphabet.solid_ascii(), pipeline.cuts_punctuation)
         self._table = new_table(TABLE_BYTES)
+        if is_seeded and pipeline.model == "BPE" and tokenizer.is_cached:
+            restore(self._table, tokenizer.cached(Engine._seeds, TABLE_BYTES))
+
+    @staticmethod
+    def _seeds(tokenizer: Tokenizer) -> dict[str, np.ndarray]:
+        """A table that holds the vocabulary's commonest words."""
+        engine = Engine(tokenizer, is_seeded=False)
+        lines = vocabulary_text(engine._speller.pipeline, tokenizer.ids_by_piece()).split("\n")
+        text = "".join([line for line in lines if line[:1] == " " and line[1:].isalpha()][:_MOST_SEEDS]).encode()
+        with suppress(Entangled):
+            engine.tokenize(np.frombuffer(text, np.uint8), np.array([0, len(text)]), np.empty(0, np.int64), False)
+        return contents(engine._table)
 
     def load_kernels(self) -> None:
         nothing, text = np.empty(0, np.int64), np.empty(0, np.uint8)

@@ -6,7 +6,7 @@ import numpy as np
 
 from lazydata.text.backend import Part
 from lazydata.text.fast import added
-from lazydata.text.fast.bpe import Merges, bpe, merge_tables
+from lazydata.text.fast.bpe import Bpe, Merges, merge_tables
 from lazydata.text.fast.pipeline import BYTE_PIECES, MARKER, Pipeline, Unsupported
 from lazydata.text.fast.trie import build_tries
 from lazydata.text.fast.work import DELEGATE, NO_TOKEN, new_work
@@ -22,10 +22,10 @@ def build_lexicon(pipeline: Pipeline, model: Part) -> Tables:
     openings, tokens = np.zeros(1 << 8, np.uint8), list[int]()
     for name, kind in ("raw", added.RAW), ("normalized", added.NORMALIZED):
         own = [token for token in pipeline.added if token["normalized"] == (kind == added.NORMALIZED)]
-        spellings = [token["content"].encode().decode("latin-1") for token in own]
+        spellings = [_in_bytes(token["content"]) for token in own]
         groups[name] = spellings, list(range(len(tokens), len(tokens) + len(own)))
         tokens += [token["id"] << added.TRAIT_BITS | _traits(token) for token in own]
-    groups["hidden"] = pipeline.hidden, [0] * len(pipeline.hidden)
+    groups["hidden"] = [_in_bytes(own) if pipeline.pattern else own for own in pipeline.hidden], [0] * len(pipeline.hidden)
     for name, kind in ("raw", added.RAW), ("normalized", added.NORMALIZED), ("hidden", added.HIDDEN):
         openings[[ord(spelling[0]) & 0xFF for spelling in groups[name][0]]] |= kind
     trie, roots = build_tries(list(groups.values()))
@@ -33,10 +33,16 @@ def build_lexicon(pipeline: Pipeline, model: Part) -> Tables:
     return tables | dict(zip(groups, roots, strict=True))
 
 
-def vocabulary_text(pipeline: Pipeline, model: Part) -> str:
-    pieces = [piece for piece, _ in model["vocab"]] if pipeline.model == "Unigram" else list(model["vocab"])
-    text = " ".join(pieces)
-    return _as_bytes(text).encode("latin-1", "ignore").decode(errors="ignore") if pipeline.pattern else text
+def vocabulary_text(pipeline: Pipeline, ids_by_piece: dict[str, int]) -> str:
+    """The text of each piece on a line, in the order of the ids."""
+    pieces = sorted(ids_by_piece, key=ids_by_piece.__getitem__)
+    if not pipeline.pattern:
+        return "\n".join(pieces).replace(MARKER, " ")
+    return _as_bytes("Ċ".join(pieces)).encode("latin-1", "ignore").decode(errors="ignore")
+
+
+def _in_bytes(text: str) -> str:
+    return text.encode().decode("latin-1")
 
 
 def _traits(token: Part) -> int:
@@ -76,21 +82,21 @@ def _of_bpe(pipeline: Pipeline, model: Part) -> tuple[Tables, dict[str, _Group]]
 
 
 def _as_bytes(text: str) -> str:
-    """A character that stands for no byte does not pass for one, but for the space."""
+    """A character that stands for no byte does not pass for one."""
     spelled = {ord(symbol): byte for byte, symbol in enumerate(byte_symbols())}
-    return text.translate(dict.fromkeys(range(256), 256) | spelled | {32: 32})
+    return text.translate(dict.fromkeys(range(256), 256) | spelled)
 
 
 def _unreachable(merges: Merges, vocab: dict[str, int]) -> _Group:
     """The pieces that merging their own bytes does not give. Only for those does `ignore_merges` matter."""
-    pieces = [piece for piece in vocab if piece and " " not in piece]
+    pieces = [piece for piece in vocab if piece]
     text, ids = _as_bytes("".join(pieces)), np.array([vocab[piece] for piece in pieces], np.int64)
     codes, sizes = np.frombuffer(text.encode("utf-32-le"), np.int32), np.array([*map(len, pieces)], np.int64)
     stops, work = np.cumsum(sizes), new_work(len(codes), len(pieces))
     work.codes[: len(codes)] = codes & 0xFF
     stretches = [stops - sizes, stops, np.full_like(ids, NO_TOKEN), np.arange(len(ids))]
     work.pretokens[: 4 * len(ids)] = np.column_stack(stretches).ravel()
-    bpe(merges, work, len(ids))
+    Bpe(merges)(work, len(ids))
     is_reached = (np.diff(work.ends, prepend=0) == 1) & (work.ids[work.ends - 1] == ids) & (work.lengths != DELEGATE)
     found = {text[stops[at] - sizes[at] : stops[at]]: int(ids[at]) for at in np.flatnonzero(~is_reached)}
     return list(found), list(found.values())

@@ -21,6 +21,7 @@ class Rules(NamedTuple):
 
     characters: Pointer
     pairs: Pointer
+    simple: Pointer  # By byte, the symbol of an ASCII character that needs no further thought; or 0.
     plain: Pointer  # A cache of `(left << 21 | code) + 1`, for characters that just become their one symbol.
     left_mask: int  # 0 where no character depends on its left neighbour, and else -1.
     collapses: bool
@@ -74,60 +75,55 @@ def _set(work: Work, at: int, symbol: int, source: int) -> int:
 
 
 @helper
+def _append(rules: Rules, work: Work, at: int, symbol: int, source: int) -> int:
+    """For byte-level BPE, a symbol for each byte of the character."""
+    code = symbol >> abc.KIND_BITS
+    if not rules.byte_level or code < 0x80:
+        return _set(work, at, symbol, source)
+    width = width_of(code)
+    for index in range(4):
+        _set(work, at + index, byte_of(code, width, index) << abc.KIND_BITS | symbol & abc.KIND, source)
+    return at + width
+
+
+@helper
 def _symbols(
     rules: Rules, work: Work, wanted: Pointer, data: Pointer, at: int, stop: int, first: int, source: int
 ) -> tuple[int, int]:
     """Turn the bytes `at:stop` into symbols from `first` on. Returns their end, and the next source or DELEGATE."""
     end, left, least = first, _START, 1  # Another thread's writes may show in any order, and a symbol is never 0.
-    while at < stop:
+    while True:
+        while at < stop and rules.simple[data[at]]:
+            left = data[at] + 0
+            end, at, source = _set(work, end, rules.simple[left] + 0, source), at + 1, source + 1
+        if at >= stop:
+            return end, source if least and at == stop else DELEGATE
         code, width = decode(data, at)
-        key, row = (left & rules.left_mask) << 21 | code, code * abc.ROW
+        key, row, origin, count = (left & rules.left_mask) << 21 | code, code * abc.ROW, source, 1
         slot = key * SCATTER >> 40 & PLAIN_SLOTS - 1
-        if rules.plain[slot] == key + 1:
-            symbol = rules.characters[row + 1] + 0
-            end, left, least = _set(work, end, symbol, source), code, min(least, symbol)
-            at, source = at + width, source + 1
-            continue
-        verdict = _judge(rules, wanted, left, code)
-        if verdict == DELEGATE:
-            return end, DELEGATE
-        if verdict == abc.APART:
-            count = rules.characters[row] >> abc.COUNT_SHIFT
-            for item in range(count):
-                symbol = rules.characters[row + 1 + item] + 0
-                if rules.collapses and end > first and symbol >> abc.KIND_BITS == SPACE == work.codes[end - 1]:
-                    end -= 1
-                end, least = _set(work, end, symbol, source), min(least, symbol)
-            if count == 1 and not (rules.collapses and work.codes[end - 1] == SPACE and left != _START):
-                rules.plain[slot] = key + 1
-            left = code
-        elif verdict == abc.TANGLED:
-            least, left = 0, code  # Go on, to ask for all that the word needs in one round.
-        else:
-            symbol = rules.characters[(verdict & abc.REPLACED - 1) * abc.ROW + 1] + 0
-            is_fused = verdict >= abc.FUSED
-            end = _set(work, end - is_fused, symbol, work.sources[end - 1] + 0 if is_fused else source)
-            least, left = min(least, symbol), NO_CODE  # No pair describes what it has become.
-        at, source = at + width, source + 1
-    return end, source if least and at == stop else DELEGATE
-
-
-@helper
-def _spread_bytes(work: Work, first: int, end: int) -> int:
-    """Replace each symbol by its bytes, working backwards so as to overwrite only what has been read."""
-    stop = first
-    for symbol in range(first, end):
-        stop += width_of(work.codes[symbol] + 0)
-    at = stop
-    while at > end:
-        end -= 1
-        code, kind, source = work.codes[end] + 0, work.kinds[end], work.sources[end]
-        width = width_of(code)
-        at -= width
-        for index in range(width):
-            work.codes[at + index] = byte_of(code, width, index)
-            work.kinds[at + index], work.sources[at + index] = kind, source
-    return stop
+        if rules.plain[slot] != key + 1:
+            verdict = _judge(rules, wanted, left, code)
+            if verdict == DELEGATE:
+                return end, DELEGATE
+            if verdict == abc.TANGLED:
+                least = count = 0  # Go on, to ask for all that the word needs in one round.
+            elif verdict == abc.APART:
+                count = rules.characters[row] >> abc.COUNT_SHIFT
+                if count == 1:
+                    rules.plain[slot] = key + 1
+            else:
+                row, code = (verdict & abc.REPLACED - 1) * abc.ROW, NO_CODE  # No pair describes what it has become.
+                if verdict >= abc.FUSED and least:
+                    origin = work.sources[end - 1] + 0
+                    while end > first and work.sources[end - 1] == origin:
+                        end -= 1
+        while count:
+            row, count = row + 1, count - 1
+            symbol = rules.characters[row] + 0
+            if rules.collapses and end > first and symbol >> abc.KIND_BITS == SPACE == work.codes[end - 1]:
+                end -= 1
+            end, least = _append(rules, work, end, symbol, origin), min(least, symbol)
+        at, source, left = at + width, source + 1, code
 
 
 @helper
@@ -170,8 +166,6 @@ def normalize(
                 if length == DELEGATE or find(added, added.hidden, HIDDEN, work.codes, first, end)[2]:
                     length = DELEGATE
                     break
-                if rules.byte_level and length - source != low - at:
-                    end = _spread_bytes(work, first, end)
                 if rules.prefixes_again if at > start else rules.prefixes_first and label & FIRST != 0:
                     is_spaced = work.codes[first] == SPACE or work.kinds[first] == abc.OPENER
                     _set(work, first - 1, SPACE << abc.KIND_BITS | abc.BLANK, source)

@@ -9,6 +9,7 @@ from lazydata.text.fast.known_patterns import Pattern, pattern_of
 
 MARKER = "\u2581"
 BYTE_PIECES = [f"<0x{byte:02X}>" for byte in range(256)]
+PUNCTUATED = re.compile("[a-z0-9][,.):;]")  # No known pattern puts these two into one pretoken.
 _MAX_VOCABULARY = (1 << 20) - 1
 _LOOKBEHIND = re.compile(r"\(\?<=\[[^\[\]]+\]\)([\w:;,!])")
 _REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": MARKER}
@@ -40,6 +41,7 @@ class Pipeline:
     pattern: Pattern | None = None  # Of byte-level BPE.
     unsplit: bool = False  # BPE gets a whole text, with markers for spaces.
     cuts_lines: bool = True  # False if a word may not start at a line break.
+    cuts_punctuation: bool = False  # Whether one may start inside PUNCTUATED.
     clinging: str = ""  # Characters after which the text may not be cut.
     prefix: str = "never"  # What gets a leading space or marker: "always" a stretch of text, the "first", or "never".
     prefixes_spaces: bool = False  # It gets one even if it has one.
@@ -102,6 +104,7 @@ def _read_added(pipeline: Pipeline, token: Part, backend: Backend, *, is_normali
         is_hard |= any(own["content"] == text for own in pipeline.added) if text != token["content"] else False
         pipeline.added.append(token | {"content": text, "is_hard": is_hard})
     pipeline.clinging += clinging
+    pipeline.cuts_punctuation &= not PUNCTUATED.search("a" * token["single_word"] + text)
 
 
 def _parts(part: Part | None, key: str) -> list[Part]:
@@ -176,6 +179,7 @@ def _read_byte_level(pipeline: Pipeline, normalizers: list[Part], parts: list[Pa
     else:
         pipeline.pattern = pattern
     pipeline.prefix = "always" if last["add_prefix_space"] else "never"
+    pipeline.cuts_punctuation = not last["add_prefix_space"]
     # A line break that starts a word would get a space before it, and later patterns join one to punctuation.
     pipeline.cuts_lines = not (last["add_prefix_space"] or pipeline.pattern.by_lines)
 

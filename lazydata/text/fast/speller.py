@@ -13,7 +13,7 @@ from lazydata.buffers import Offsets
 from lazydata.machine import table_of_zeros
 from lazydata.text.fast.added import Added
 from lazydata.text.fast.alphabet import Alphabet
-from lazydata.text.fast.bpe import Merges, bpe
+from lazydata.text.fast.bpe import Bpe, Merges
 from lazydata.text.fast.lexicon import Tables, build_lexicon, vocabulary_text
 from lazydata.text.fast.models import Pieces, unigram, wordpiece
 from lazydata.text.fast.normalize import PLAIN_SLOTS, Rules, normalize
@@ -48,8 +48,9 @@ def _tables(tokenizer: Tokenizer) -> Tables:
     alphabet = Alphabet(pipeline, tokenizer.backend)
     if not alphabet.separates(" ") or not alphabet.is_solid(_ANCHOR):
         raise Unsupported("a normalizer, merge or added token that joins words")
+    alphabet.learn(list(range(0x80)))
     if tokenizer.is_cached:
-        alphabet.learn_common(vocabulary_text(pipeline, description["model"]))
+        alphabet.learn_common(vocabulary_text(pipeline, tokenizer.ids_by_piece()))
     return {"pipeline": asdict(pipeline)} | alphabet.learned() | build_lexicon(pipeline, description["model"])
 
 
@@ -72,6 +73,7 @@ class Speller:
         self._rules = Rules(
             characters=self.alphabet.characters,
             pairs=self.alphabet.pairs,
+            simple=self.alphabet.simple_ascii(),
             plain=np.zeros(PLAIN_SLOTS, np.int64),
             left_mask=-any(step.context != "none" for step in pipeline.steps),
             collapses=pipeline.has("spaces"),
@@ -88,7 +90,7 @@ class Speller:
         if is_bpe:
             entries, tables["entries"] = tables["entries"], table_of_zeros(len(tables["entries"]))
             tables["entries"][:] = entries
-            self._model = partial(bpe, _picked(Merges, tables))
+            self._model = Bpe(_picked(Merges, tables))
         else:
             self._model = partial(unigram if pipeline.model == "Unigram" else wordpiece, _picked(Pieces, tables))
         if pipeline.pattern:

@@ -44,8 +44,9 @@ _HEAD = 32  # So many bytes of a word are hashed, compared and copied at once.
 
 
 class Table(NamedTuple):
-    slots: Pointer  # `hash & ~_RECORD | record`, or 0.
+    slots: Pointer  # A record's place, with bits of its hash above that; or 0.
     mask: int
+    places: int  # The bits of a slot that hold the place.
     arena: Pointer
     capacity: int
     used: Pointer
@@ -56,7 +57,19 @@ def new_table(size: int) -> Table:
     slots = 1 << (size // 64).bit_length()
     arena = np.empty(size // 4 + PADDING, np.int32)
     arena[:_HEADER] = 0  # An empty slot leads here, to a label that no word has.
-    return Table(table_of_zeros(slots), slots - 1, arena, size // 4, np.full(1, _HEADER, np.int64))
+    places, used = (1 << (size // 4).bit_length()) - 1, np.full(1, _HEADER, np.int64)
+    return Table(table_of_zeros(slots // 2).view(np.uint32), slots - 1, places, arena, size // 4, used)
+
+
+def contents(table: Table) -> dict[str, np.ndarray]:
+    taken = np.flatnonzero(table.slots).astype(np.uint32)
+    return {"taken": taken, "slots": table.slots[taken], "records": table.arena[: table.used[0]]}
+
+
+def restore(table: Table, contents: dict[str, np.ndarray]) -> None:
+    """Into an empty table of the same size."""
+    table.used[0] = len(contents["records"])
+    table.slots[contents["taken"]], table.arena[: table.used[0]] = contents["slots"], contents["records"]
 
 
 @helper
@@ -160,7 +173,7 @@ def record(
             if table.slots[slot] == 0:
                 break
             slot = slot + 1 & table.mask
-        release(table.slots, slot, finds[word] & ~_RECORD | free)
+        release(table.slots, slot, finds[word] >> 32 & ~table.places | free)
         finds[word] = _find_of(table.arena, free, label)
         free, tokens = free + _size(label, stop - first), tokens + stop - first
     return left, tokens
@@ -185,17 +198,26 @@ def look_up(
             slot = finds[word] = _hash_head(data, start, label) & mask
             prefetch(slots, slot)
         for word in range(low, high):
-            found = finds[word] = acquire(slots, finds[word]) & _RECORD
+            found = finds[word] = acquire(slots, finds[word]) & table.places
             prefetch(arena, found)
             prefetch(arena, found + _HEADER + 7)
+        misses = 0  # As bits: a store to a place that depends on a load would hold up the loads after it.
         for word in range(low, high):
             start, label = word_at(words, word)
             found = finds[word]
             missed = (_shared(arena, found + _HEADER, data, start) < label >> 2) | (arena[found] != label)
             find = finds[word] = _find_of(arena, found, label)
-            todo[left] = word
-            left, tokens = left + missed, tokens + choose(missed, 0, find >> 32)
+            misses, tokens = misses | (missed + 0) << (word & _BATCH - 1), tokens + (find >> 32)
+        while misses:
+            word, misses = low + lowest_bit(misses), misses & misses - 1
+            todo[left], left, tokens = word, left + 1, tokens - (finds[word] >> 32)
     return left, tokens
+
+
+@helper
+def _candidate(table: Table, entry: int, digest: int) -> int:
+    """A slot's record, if its hash may be `digest`; or 0."""
+    return choose((entry ^ digest >> 32) & _RECORD <= table.places, entry & table.places, 0)
 
 
 @helper
@@ -205,8 +227,9 @@ def _search(table: Table, data: Pointer, start: int, label: int, digest: int) ->
         entry = acquire(table.slots, digest + probe & table.mask)
         if entry == 0:
             break
-        if (entry ^ digest) & ~_RECORD == 0 and _holds(table.arena, entry & _RECORD, data, start, label):
-            return entry & _RECORD
+        found = _candidate(table, entry, digest)
+        if found and _holds(table.arena, found, data, start, label):
+            return found
     return 0
 
 
@@ -228,8 +251,9 @@ def search(
             digest = finds[todo[item]] = _hash(data, start, label)
             prefetch(table.slots, digest & table.mask)
         for item in range(low, high):
-            entry = table.slots[finds[todo[item]] & table.mask]
-            prefetch(table.arena, choose((entry ^ finds[todo[item]]) & ~_RECORD == 0, entry & _RECORD, 0))
+            digest = finds[todo[item]]
+            prefetch(table.arena, _candidate(table, acquire(table.slots, digest & table.mask), digest))
+            prefetch(seen, digest >> 32 & len(lists[2]) - 1)
         for item in range(low, high):
             word = todo[item]
             (start, label), digest = word_at(words, word), finds[word]
@@ -239,9 +263,10 @@ def search(
                 tokens += finds[word] >> 32
                 continue
             slot = digest >> 32 & len(lists[2]) - 1
-            is_new = seen[slot] != digest | 1
-            seen[slot], new[count], todo[waiting] = digest | 1, word, word
-            count, waiting, size = count + is_new, waiting + 1 - is_new, size + choose(is_new, label >> 2, 0)
+            if seen[slot] == digest | 1:
+                todo[waiting], waiting = word, waiting + 1
+            else:
+                seen[slot], new[count], count, size = digest | 1, word, count + 1, size + (label >> 2)
     for item in range(waiting):
         todo[high - 1 - item] = todo[waiting - 1 - item]
     return high - waiting, count, size, tokens

@@ -3,6 +3,8 @@
 A word is `start << 2 | flags`, and ends where the next one starts.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from lazydata.jit import kernel
@@ -16,8 +18,15 @@ WANTED_SLOTS = 1 << 13
 _AT_ONCE = 6
 
 
+class Cutting(NamedTuple):
+    characters: Pointer
+    line_break: int  # A second byte to cut before, besides the space.
+    solid: int  # All bytes from this one to `~` are SOLID.
+    at_punctuation: bool  # Whether to cut inside `pipeline.PUNCTUATED` too, which leaves a third fewer different words.
+
+
 def room_for_words(size: int, texts: int) -> np.ndarray:
-    return np.empty(size // 2 + texts + _AT_ONCE + 1, np.int64)
+    return np.empty(2 * size // 3 + 2 * texts + _AT_ONCE + 1, np.int64)
 
 
 @helper
@@ -41,9 +50,21 @@ def _code_before(data: Pointer, at: int) -> int:
     return choose(last < 0x80, last, wide)
 
 
+@helper
+def _between(data: Pointer, at: int, low: int, high: int) -> int:
+    return reach64(data, at, low) & ~reach64(data, at, high + 1)
+
+
+@helper
+def _punctuation_after_words(data: Pointer, at: int) -> int:
+    marks = find64(data, at, ord(",")) | find64(data, at, ord(".")) | find64(data, at, ord(")"))
+    marks |= _between(data, at, ord(":"), ord(";"))
+    return marks & (_between(data, at - 1, ord("a"), ord("z")) | _between(data, at - 1, ord("0"), ord("9")))
+
+
 @kernel
 def cut(
-    rules: tuple[np.ndarray, int, int],
+    rules_: Cutting,
     text: np.ndarray,
     offsets: np.ndarray,
     flags: int,
@@ -51,22 +72,24 @@ def cut(
 ) -> tuple[int, int]:
     """Fill `out` with the words and an end, each text's first word, and the characters to learn.
 
-    `rules` are the alphabet's characters, a second byte to cut before besides the space, and a byte from which all
-    up to `~` are SOLID. Returns the number of words, and of the cuts left out after characters that are not known yet.
+    Returns the number of words, and of the cuts that were left out since the character before them is not known yet.
     """
-    data, (characters, line_break, solid), (words, rows, wanted) = pointers((text,))[0], pointers(rules), pointers(out)
+    rules, (data,), (words, rows, wanted) = pointers(rules_), pointers((text,)), pointers(out)
     count = unknown = 0
     for row in range(len(offsets) - 1):
         start, end = offsets[row], offsets[row + 1]
         rows[row], words[count] = count, start << 2 | flags | FIRST
         count += start < end
         for block in range(start + 1, end, 64):
-            gaps = find64(data, block, SPACE) | find64(data, block, line_break)
-            gaps &= ~(gaps << 1) & choose(end - block < 64, (1 << (end - block & 63)) - 1, -1)
-            doubtful = gaps & ~(reach64(data, block - 1, solid) & ~reach64(data, block - 1, 0x7F))
+            gaps = find64(data, block, SPACE) | find64(data, block, rules.line_break)
+            gaps &= ~(gaps << 1)
+            if rules.at_punctuation:
+                gaps |= _punctuation_after_words(data, block)
+            gaps &= choose(end - block < 64, (1 << (end - block & 63)) - 1, -1)
+            doubtful = gaps & ~_between(data, block - 1, rules.solid, ord("~"))
             while doubtful:
                 code = _code_before(data, block + lowest_bit(doubtful))
-                traits = characters[code * ROW]
+                traits = rules.characters[code * ROW]
                 if not traits & SOLID:
                     gaps ^= doubtful & -doubtful
                     if traits == 0 and code >> 11 != 0x1B:  # Broken UTF-8 can spell a surrogate.

@@ -79,6 +79,6 @@ def width_of(code: int) -> int:
 
 @helper
 def byte_of(code: int, width: int, index: int) -> int:
-    """One of the `width` bytes of a character in UTF-8."""
-    bits = code >> 6 * (width - 1 - index)
+    """One of the `width` bytes of a character in UTF-8. A later index gives rubbish."""
+    bits = code >> (6 * (width - 1 - index) & 31)
     return 0x80 | bits & 63 if index else bits | (0xFF00 >> width & 0xFF if width > 1 else 0)

@@ -11,6 +11,7 @@ from lazydata import machine
 
 # The rest touch eight.
 BYTES_TOUCHED = {"find64": 64, "reach64": 64, "least16": 64, "load32": 32, "store32": 32, "prefetch": None}
+BYTES_TOUCHED |= {"acquire": 4, "release": 4}
 
 
 class Bounded(types.Type):

@@ -30,6 +30,7 @@ ADDED = [
     "s",
     "Ġ",
 ]
+ADDED += ["b.", ".s", "."]
 NORMALIZERS = [
     *BENGALI,
     *(make() for make in (norm.NFC, norm.NFD, norm.NFKD, norm.StripAccents, norm.BertNormalizer)),
