@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from lazydata.jit import kernel
 from lazydata.machine import SCATTER, Pointer, choose, fold, helper, least16, lowest_bit, pointers, prefetch
+from lazydata.text.fast.pipeline import Unsupported
 from lazydata.text.fast.trie import child
 from lazydata.text.fast.work import DELEGATE, NO_TOKEN, Work, put_token, stretch
 
@@ -57,22 +58,32 @@ def _rank(entry: int, key: int) -> int:
     return choose(entry >> _RANK_BITS == key, entry & NO_RANK, NO_RANK)
 
 
-def merge_tables(merges: NDArray[np.int64], symbol_ids: NDArray[np.int32]) -> dict[str, np.ndarray] | None:
-    """From the left, right and merged id of each rank. None if they are too many."""
+def merge_tables(merges: NDArray[np.int64], symbol_ids: NDArray[np.int32]) -> Merges:
+    """From the left, right and merged id of each rank."""
     keys, places = np.unique((merges[:, 0] << 20 | merges[:, 1])[::-1], return_index=True)  # The last namesake wins.
-    ranks, slots = len(merges) - 1 - places, 4 << (len(keys) // 3).bit_length()
+    ranks, slots = len(merges) - 1 - places, 4 << (len(keys) * 3 // 10).bit_length()
     buckets = (keys + 1) * SCATTER >> 43 & slots // 4 - 1
     order = np.lexsort((buckets, -np.bincount(buckets)[buckets]))  # The largest go first, while there is room.
     bounds = np.flatnonzero(np.diff(buckets[order], prepend=-1, append=-1))
     multipliers, entries = np.ones(slots // 4, np.int32), np.full(slots, -1)
     if len(merges) >= NO_RANK or not _fill((keys << _RANK_BITS | ranks)[order], bounds, multipliers, entries):
-        return None
+        raise Unsupported("over two million merges")
     low = symbol_ids[:256].astype(np.int64)
     pairs = (low[:, None] << 20 | low).ravel()
     found = entries[(pairs + 1) * SCATTER * multipliers[(pairs + 1) * SCATTER >> 43 & slots // 4 - 1] >> 41 & slots - 1]
     first_ranks = np.where(found >> _RANK_BITS == pairs, found & NO_RANK, NO_RANK).astype(np.int32)
-    merged = merges[:, 2].astype(np.int32)
-    return {"multipliers": multipliers, "entries": entries, "merged": merged, "first_ranks": first_ranks}
+    return Merges(
+        multipliers, entries, merges[:, 2].astype(np.int32), symbol_ids, first_ranks, np.zeros(1, np.int64), 0
+    )
+
+
+def restricted(merges: Merges, is_allowed: NDArray[np.bool_]) -> Merges:
+    """With only some ranks."""
+    is_allowed = np.pad(is_allowed, (0, NO_RANK + 1 - len(is_allowed)))
+    first_ranks = np.where(is_allowed[merges.first_ranks], merges.first_ranks, np.int32(NO_RANK))
+    return merges._replace(
+        entries=np.where(is_allowed[merges.entries & NO_RANK], merges.entries, -1), first_ranks=first_ranks
+    )
 
 
 @kernel
@@ -112,7 +123,7 @@ class _Batch(NamedTuple):
 
 
 class _Recent(NamedTuple):
-    """Short pretokens that a thread has merged. Some patterns cut Indic words into syllables, which often recur."""
+    """Short pretokens beyond ASCII that a thread has merged. Some patterns cut Indic words into syllables."""
 
     keys: Pointer  # Two for each: its codes, which are below 256, and their number.
     tokens: Pointer  # `id << 4 | where it stops`.
@@ -163,7 +174,9 @@ def _whole(merges: Merges, codes: Pointer, at: int, stop: int) -> int:
 
 
 @helper
-def _lay_out(merges: Merges, mask: int, work: Work, batch: _Batch, asked: Pointer, low: int, high: int, end: int) -> int:
+def _lay_out(
+    merges: Merges, mask: int, work: Work, batch: _Batch, asked: Pointer, low: int, high: int, end: int
+) -> int:
     """Fill the slots of the pretokens `low:high`. Returns how many are active."""
     ids, offers, count = batch.ids, batch.offers, 0
     for slot in range(end):
@@ -243,7 +256,7 @@ def _bpe(merges_: Merges, work_: Work, pretokens: int, batch_: _Batch, recent_: 
             item, high = high - low, high + 1
             start, stop, token, _ = stretch(work.pretokens, low + item)
             asked[4 * item] = asked[4 * item + 3] = 0
-            if token != NO_TOKEN or not _ask(recent, item, work.codes, start, stop):
+            if token != NO_TOKEN or work.codes[stop - 1] < 0x80 or not _ask(recent, item, work.codes, start, stop):
                 asked[4 * item + 3], end = end, end + (min(stop - start, _LONGEST) + _BLOCK & -_BLOCK)
         active = _lay_out(merges, mask, work, batch, asked, low, high, end)
         while active:

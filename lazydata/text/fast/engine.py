@@ -59,7 +59,8 @@ class Engine:
             count, missed = cut(self._cutting, text, offsets, PLACED if spans else 0, (words, rows, wanted))
             if missed * _MISSED_CUTS <= count or not self._speller.learn(wanted):
                 break
-        flag_marked(words, count, marks)
+        holders = np.full(len(marks) + 1, count)
+        flag_marked(words, count, marks, holders)
         chunk, finds = Chunk(text, words, wanted), np.empty(count + PADDING, np.int64)
         table, size = self._table, TABLE_BYTES
         while (total := self._find_words(table, chunk, count, finds)) == FULL:
@@ -71,10 +72,10 @@ class Engine:
             else:
                 table = self._table
             size *= 2
-        ids, found = np.empty(total + PADDING, np.int32), np.append(marks, len(text))
+        ids, found = np.empty(total + PADDING, np.int32), marks.copy()
         starts, ends = np.empty((2, total if spans else 0), np.int32)
-        gather(table.arena, text, words, finds, rows, found, (ids, starts, ends), spans)
-        return Tokens(ids[:total], rows, found[:-1], starts, ends)
+        gather(table.arena, text, words, finds, rows, (found, holders), (ids, starts, ends), spans)
+        return Tokens(ids[:total], rows, found, starts, ends)
 
     def _find_words(self, table: Table, chunk: Chunk, count: int, finds: Offsets) -> int:
         """Fill in every word's find. Returns the number of tokens, or FULL."""

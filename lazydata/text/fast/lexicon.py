@@ -1,19 +1,23 @@
 """A model's vocabulary and the added tokens as flat tables."""
 
+from itertools import groupby
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lazydata.text.backend import Part
 from lazydata.text.fast import added
-from lazydata.text.fast.bpe import Bpe, Merges, merge_tables
-from lazydata.text.fast.pipeline import BYTE_PIECES, MARKER, Pipeline, Unsupported
+from lazydata.text.fast.bpe import Bpe, Merges, merge_tables, restricted
+from lazydata.text.fast.pipeline import BYTE_PIECES, MARKER, Pipeline
 from lazydata.text.fast.trie import build_tries
 from lazydata.text.fast.work import DELEGATE, NO_TOKEN, new_work
 from lazydata.text.tokenizer import byte_symbols
 
 Tables = dict[str, Any]
 """By the names of the fields of `Added`, `Pieces` and `Merges`."""
+# A character that stands for no byte must not pass for one.
+_BYTES = dict.fromkeys(range(256), 256) | {ord(symbol): byte for byte, symbol in enumerate(byte_symbols())}
 _Group = tuple[list[str], list[int]]
 
 
@@ -25,7 +29,10 @@ def build_lexicon(pipeline: Pipeline, model: Part) -> Tables:
         spellings = [_in_bytes(token["content"]) for token in own]
         groups[name] = spellings, list(range(len(tokens), len(tokens) + len(own)))
         tokens += [token["id"] << added.TRAIT_BITS | _traits(token) for token in own]
-    groups["hidden"] = [_in_bytes(own) if pipeline.pattern else own for own in pipeline.hidden], [0] * len(pipeline.hidden)
+    groups["hidden"] = (
+        [_in_bytes(own) if pipeline.pattern else own for own in pipeline.hidden],
+        [0] * len(pipeline.hidden),
+    )
     for name, kind in ("raw", added.RAW), ("normalized", added.NORMALIZED), ("hidden", added.HIDDEN):
         openings[[ord(spelling[0]) & 0xFF for spelling in groups[name][0]]] |= kind
     trie, roots = build_tries(list(groups.values()))
@@ -73,30 +80,48 @@ def _of_bpe(pipeline: Pipeline, model: Part) -> tuple[Tables, dict[str, _Group]]
         characters = {ord(piece): vocab[piece] for piece in vocab if len(piece) == 1} | {ord(" "): vocab[MARKER]}
         symbol_ids = np.full(max(characters) + 1, -1, np.int32)
         symbol_ids[list(characters)] = list(characters.values())
-    flat = [vocab[piece] for left, right in model["merges"] for piece in (left, right, left + right)]
-    if (tables := merge_tables(np.array(flat, np.int64).reshape(-1, 3), symbol_ids)) is None:
-        raise Unsupported("over two million merges")
-    merges = Merges(**tables, symbol_ids=symbol_ids, trie=np.zeros(1, np.int64), whole=0)
-    whole = _unreachable(merges, vocab) if model["ignore_merges"] else ([], [])
-    return tables | {"symbol_ids": symbol_ids, "byte_ids": byte_ids}, {"whole": whole}
+    flat = [own for left, right in model["merges"] for own in (vocab[left], vocab[right], vocab[left + right])]
+    merges, texts = np.array(flat, np.int64).reshape(-1, 3), list(map(_as_bytes if pipeline.pattern else str, vocab))
+    if len(merges) > len(vocab):
+        merges = merges[
+            _can_happen(merges, [len(left) + len(right) for left, right in model["merges"]], symbol_ids, texts)
+        ]
+    tables, whole = merge_tables(merges, symbol_ids), {}
+    if model["ignore_merges"]:  # That matters only for the pieces that merging their own bytes does not give.
+        is_reached = _merged(tables, texts, 1)[:, 0] == list(vocab.values())
+        whole = {
+            text: id for text, id, known in zip(texts, vocab.values(), is_reached, strict=True) if text and not known
+        }
+    return tables._asdict() | {"byte_ids": byte_ids}, {"whole": (list(whole), list(whole.values()))}
+
+
+def _can_happen(
+    merges: NDArray[np.int64], sizes: list[int], symbol_ids: NDArray[np.int32], texts: list[str]
+) -> np.ndarray:
+    """Converted vocabularies list every way to split a piece, but BPE only ever forms it from one pair.
+
+    That is the pair which its own symbols become when only shorter pieces may be formed.
+    """
+    tables, lengths, pairs = merge_tables(merges, symbol_ids), np.array(sizes), []
+    for size, own in groupby(sorted(texts, key=len), len):
+        pairs.append(_merged(restricted(tables, lengths < size), list(own), 2))
+    return np.isin(merges[:, :2] @ [1 << 20, 1], np.concatenate(pairs) @ [1 << 20, 1])
+
+
+def _merged(merges: Merges, texts: list[str], count: int) -> NDArray[np.int64]:
+    """A row with the ids of each text, or with -1 if it does not come to `count` tokens."""
+    codes, sizes = np.frombuffer("".join(texts).encode("utf-32-le"), np.int32), np.array([*map(len, texts)], np.int64)
+    stops, work = np.cumsum(sizes), new_work(len(codes) + len(texts), len(texts))
+    is_foreign = codes >= len(merges.symbol_ids)
+    work.codes[: len(codes)] = np.where(is_foreign, 0, codes)
+    work.lengths[stops.searchsorted(np.flatnonzero(is_foreign), "right")] = DELEGATE
+    stretches = np.column_stack([stops - sizes, stops, np.full_like(stops, NO_TOKEN), np.arange(len(texts))])[sizes > 0]
+    work.pretokens[: stretches.size] = stretches.ravel()
+    Bpe(merges)(work, len(stretches))
+    ends = np.maximum.accumulate(work.ends)
+    fits = (np.diff(ends, prepend=0) == count) & (work.lengths != DELEGATE)
+    return np.where(fits[:, None], work.ids[ends[:, None] - np.arange(count, 0, -1)], np.int64(-1))
 
 
 def _as_bytes(text: str) -> str:
-    """A character that stands for no byte does not pass for one."""
-    spelled = {ord(symbol): byte for byte, symbol in enumerate(byte_symbols())}
-    return text.translate(dict.fromkeys(range(256), 256) | spelled)
-
-
-def _unreachable(merges: Merges, vocab: dict[str, int]) -> _Group:
-    """The pieces that merging their own bytes does not give. Only for those does `ignore_merges` matter."""
-    pieces = [piece for piece in vocab if piece]
-    text, ids = _as_bytes("".join(pieces)), np.array([vocab[piece] for piece in pieces], np.int64)
-    codes, sizes = np.frombuffer(text.encode("utf-32-le"), np.int32), np.array([*map(len, pieces)], np.int64)
-    stops, work = np.cumsum(sizes), new_work(len(codes), len(pieces))
-    work.codes[: len(codes)] = codes & 0xFF
-    stretches = [stops - sizes, stops, np.full_like(ids, NO_TOKEN), np.arange(len(ids))]
-    work.pretokens[: 4 * len(ids)] = np.column_stack(stretches).ravel()
-    Bpe(merges)(work, len(ids))
-    is_reached = (np.diff(work.ends, prepend=0) == 1) & (work.ids[work.ends - 1] == ids) & (work.lengths != DELEGATE)
-    found = {text[stops[at] - sizes[at] : stops[at]]: int(ids[at]) for at in np.flatnonzero(~is_reached)}
-    return list(found), list(found.values())
+    return text.translate(_BYTES)

@@ -208,6 +208,8 @@ def _check_model(pipeline: Pipeline, model: Part) -> None:
     if (len(model["vocab"]) if kind == "Unigram" else max(model["vocab"].values(), default=0)) >= _MAX_VOCABULARY:
         raise Unsupported("over a million ids")
     if kind == "BPE":
+        if len(set(model["vocab"].values())) < len(model["vocab"]):
+            raise Unsupported("pieces that share an id")
         for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
             if model.get(option):
                 raise Unsupported(f"BPE with {option}")

@@ -73,17 +73,22 @@ def restore(table: Table, contents: dict[str, np.ndarray]) -> None:
 
 
 @helper
-def _hash_head(data: Pointer, start: int, label: int) -> int:
-    """Only that of a word of at most _HEAD bytes is of use."""
-    return fold(digest32(load32(data, start), label >> 2) + label, SCATTER)
+def _hash(data: Pointer, start: int, size: int) -> int:
+    state, at = digest32(load32(data, start), min(size, _HEAD)), _HEAD
+    while at < size:
+        state, at = fold(state, SCATTER) + digest32(load32(data, start + at), min(size - at, _HEAD)), at + _HEAD
+    return state
 
 
 @helper
-def _hash(data: Pointer, start: int, label: int) -> int:
-    state, at, size = label, 0, label >> 2
-    while at < size:
-        state, at = fold(digest32(load32(data, start + at), min(size - at, _HEAD)) + state, SCATTER), at + _HEAD
-    return state
+def _home(table: Table, digest: int) -> int:
+    """A word's first slot. The middle bits of a product are the well mixed ones."""
+    return digest >> 24 & table.mask
+
+
+@helper
+def _tag(table: Table, digest: int) -> int:
+    return digest >> 22 & _RECORD & ~table.places
 
 
 @helper
@@ -161,19 +166,19 @@ def record(
         return FULL, 0
     left = tokens = stop = 0
     for item in range(len(new)):
-        prefetch(table.slots, finds[new[min(item + 8, len(new) - 1)]] & table.mask)
+        prefetch(table.slots, _home(table, finds[new[min(item + 8, len(new) - 1)]]))
         word, first, stop = new[item], stop, max(stop, work.ends[item] + 0)
         if work.lengths[item] == DELEGATE:
             new[left], left = word, left + 1
             continue
         start, label = word_at(words, word)
         _write(table.arena, free, work, data, (start, label, first, stop - first, work.lengths[item] + 0))
-        slot = finds[word] & table.mask
+        slot = _home(table, finds[word])
         for _ in range(_PROBES - 1):
             if table.slots[slot] == 0:
                 break
             slot = slot + 1 & table.mask
-        release(table.slots, slot, finds[word] >> 32 & ~table.places | free)
+        release(table.slots, slot, _tag(table, finds[word]) | free)
         finds[word] = _find_of(table.arena, free, label)
         free, tokens = free + _size(label, stop - first), tokens + stop - first
     return left, tokens
@@ -188,43 +193,40 @@ def look_up(
     Returns how many those are, and the number of tokens in the rest.
     """
     table, (data, words, finds, todo) = pointers(table_), pointers((text, words_, finds_, todo_))
-    slots, mask, arena = table.slots, table.mask, table.arena
-    left = tokens = 0
+    arena, left, tokens = table.arena, 0, 0
     for low in range(0, len(todo_), _BATCH):
-        high = min(low + _BATCH, len(todo_))
-        # Most of a lookup is waiting for memory, so a batch's slots and then its records are fetched together.
+        high, end = min(low + _BATCH, len(todo_)), words[low] >> 2
+        # A batch's slots and then its records are fetched together, so that no lookup waits for memory.
         for word in range(low, high):
-            start, label = word_at(words, word)
-            slot = finds[word] = _hash_head(data, start, label) & mask
-            prefetch(slots, slot)
+            start, end = end, words[word + 1] >> 2
+            slot = finds[word] = _home(table, digest32(load32(data, start), end - start))
+            prefetch(table.slots, slot)
         for word in range(low, high):
-            found = finds[word] = acquire(slots, finds[word]) & table.places
+            found = finds[word] = acquire(table.slots, finds[word]) & table.places
             prefetch(arena, found)
             prefetch(arena, found + _HEADER + 7)
-        misses = 0  # As bits: a store to a place that depends on a load would hold up the loads after it.
+        end = words[low] >> 2
         for word in range(low, high):
-            start, label = word_at(words, word)
-            found = finds[word]
-            missed = (_shared(arena, found + _HEADER, data, start) < label >> 2) | (arena[found] != label)
-            find = finds[word] = _find_of(arena, found, label)
-            misses, tokens = misses | (missed + 0) << (word & _BATCH - 1), tokens + (find >> 32)
-        while misses:
-            word, misses = low + lowest_bit(misses), misses & misses - 1
-            todo[left], left, tokens = word, left + 1, tokens - (finds[word] >> 32)
+            found, start, end = finds[word], end, words[word + 1] >> 2
+            label = 4 * (end - start) + (words[word] & 3)
+            if arena[found] == label and _shared(arena, found + _HEADER, data, start) >= end - start:
+                finds[word], tokens = _find_of(arena, found, label), tokens + arena[found + 1]
+            else:
+                todo[left], left = word, left + 1
     return left, tokens
 
 
 @helper
 def _candidate(table: Table, entry: int, digest: int) -> int:
     """A slot's record, if its hash may be `digest`; or 0."""
-    return choose((entry ^ digest >> 32) & _RECORD <= table.places, entry & table.places, 0)
+    return choose(entry & ~table.places == _tag(table, digest), entry & table.places, 0)
 
 
 @helper
 def _search(table: Table, data: Pointer, start: int, label: int, digest: int) -> int:
     """A word's record, or 0."""
     for probe in range(_PROBES):
-        entry = acquire(table.slots, digest + probe & table.mask)
+        entry = acquire(table.slots, _home(table, digest) + probe & table.mask)
         if entry == 0:
             break
         found = _candidate(table, entry, digest)
@@ -248,12 +250,12 @@ def search(
         low, high = high, min(high + _BATCH, len(lists[0]))
         for item in range(low, high):
             start, label = word_at(words, todo[item])
-            digest = finds[todo[item]] = _hash(data, start, label)
-            prefetch(table.slots, digest & table.mask)
+            digest = finds[todo[item]] = _hash(data, start, label >> 2)
+            prefetch(table.slots, _home(table, digest))
         for item in range(low, high):
             digest = finds[todo[item]]
-            prefetch(table.arena, _candidate(table, acquire(table.slots, digest & table.mask), digest))
-            prefetch(seen, digest >> 32 & len(lists[2]) - 1)
+            prefetch(table.arena, _candidate(table, acquire(table.slots, _home(table, digest)), digest))
+            prefetch(seen, digest >> 24 & len(lists[2]) - 1)
         for item in range(low, high):
             word = todo[item]
             (start, label), digest = word_at(words, word), finds[word]
@@ -262,11 +264,11 @@ def search(
                 finds[word] = _find_of(table.arena, found, label)
                 tokens += finds[word] >> 32
                 continue
-            slot = digest >> 32 & len(lists[2]) - 1
-            if seen[slot] == digest | 1:
+            slot = digest >> 24 & len(lists[2]) - 1
+            if seen[slot] == digest + label | 1:
                 todo[waiting], waiting = word, waiting + 1
             else:
-                seen[slot], new[count], count, size = digest | 1, word, count + 1, size + (label >> 2)
+                seen[slot], new[count], count, size = digest + label | 1, word, count + 1, size + (label >> 2)
     for item in range(waiting):
         todo[high - 1 - item] = todo[waiting - 1 - item]
     return high - waiting, count, size, tokens
@@ -279,24 +281,28 @@ def gather(
     words_: np.ndarray,
     finds_: np.ndarray,
     rows: np.ndarray,
-    marks_: np.ndarray,
+    marks_: tuple[np.ndarray, np.ndarray],
     out: tuple[np.ndarray, np.ndarray, np.ndarray],
     spans: bool,
 ) -> None:
-    """Fill `out` with ids, starts and ends. `rows` turns from words into tokens, and `marks_` from bytes into tokens.
+    """Fill `out` with ids, starts and ends. `rows` turns from words into tokens, and the marks from bytes into tokens.
 
-    The last of `marks_` must lie beyond the text.
+    `marks_` also has the word that holds each, and then a number beyond all words.
     """
-    arena, data, words, finds, marks = pointers((arena_, text, words_, finds_, marks_))
-    ids, starts, ends = pointers(out)
+    arena, data, words, finds = pointers((arena_, text, words_, finds_))
+    (marks, holders), (ids, starts, ends) = pointers(marks_), pointers(out)
     total = mark = word = 0
     for row in range(len(rows) - 1):
         rows[row], characters, stop = total, 0, rows[row + 1]
         while word < stop:
-            prefetch(arena, finds[word + 24] & _RECORD)
-            prefetch(arena, (finds[word + 24] & _RECORD) + 7)
-            count, source = finds[word] >> 32, finds[word] & _RECORD
-            _copy_ids(ids, total, arena, source, count)
+            until = word if spans else min(stop - 1, holders[mark])
+            while True:
+                prefetch(arena, finds[word + 24] & _RECORD)
+                count, source = finds[word] >> 32, finds[word] & _RECORD
+                _copy_ids(ids, total, arena, source, count)
+                if word == until:
+                    break
+                word, total = word + 1, total + count
             places = source + count
             if spans:
                 for token in range(count):
@@ -304,7 +310,7 @@ def gather(
                     ends[total + token] = characters + arena[places + 2 * token + 1]
                 characters += arena[places + 2 * count]
             at, character, token = words[word] >> 2, 0, 0
-            while marks[mark] < words[word + 1] >> 2:
+            while holders[mark] == word:
                 while at < marks[mark]:
                     at += 1
                     character += data[at] & 0xC0 != 0x80
@@ -314,5 +320,5 @@ def gather(
                 mark += 1
             word, total = word + 1, total + count
     rows[len(rows) - 1] = total
-    for rest in range(mark, len(marks_)):
+    for rest in range(mark, len(marks_[0])):
         marks[rest] = total

@@ -107,12 +107,14 @@ def cut(
 
 
 @kernel
-def flag_marked(words_: np.ndarray, count: int, marks: np.ndarray) -> None:
-    """Set PLACED on the words that hold a mark. One just before a later word stands before all its tokens."""
+def flag_marked(words_: np.ndarray, count: int, marks: np.ndarray, holders: np.ndarray) -> None:
+    """Set PLACED on the words that hold a mark, and list them. One just before a later word precedes all its tokens."""
     (words,), word = pointers((words_,)), 0
-    for mark in marks:
+    for index in range(len(marks)):
+        mark = marks[index]
         if mark >= words[count] >> 2:
             break
         while words[word + 1] >> 2 <= mark:
             word += 1
         words[word] |= choose(words[word] & ~PLACED == mark << 2, 0, PLACED)
+        holders[index] = word
