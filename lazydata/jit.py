@@ -14,6 +14,7 @@ import numba
 from filelock import FileLock
 from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.runtime import rtsys
 
 from lazydata.errors import LazyDataError
 
@@ -48,11 +49,13 @@ class _NotCached(Exception):
 
 def _compile_under_lock(compiled: Any, index: Path) -> None:
     """One process compiles a kernel, and the others wait to load it. Two writers could mix up its files."""
-    kept, compile_, load = compiled._cache, compiled.compile, compiled._cache.load_overload
+    kept, compile_, load = compiled._cache, compiled.compile, compiled._cache._load_overload
     is_writer = False  # Guarded by Numba's own lock.
 
-    def load_or_leave(*arguments: Any) -> Any:
-        if (found := load(*arguments)) is None and not is_writer:
+    def load_or_leave(signature: Any, context: Any) -> Any:
+        # Numba would first import all that it can compile, SciPy included. Cached code needs only its runtime.
+        rtsys.initialize(context)
+        if (found := load(signature, context)) is None and not is_writer:
             raise _NotCached
         return found
 
@@ -74,6 +77,7 @@ def _compile_under_lock(compiled: Any, index: Path) -> None:
                 is_writer = False
 
     kept.load_overload, compiled.compile = load_or_leave, compile_once
+    compiled._compilation_chain_init_hook = lambda: None  # It imports every package that extends Numba.
 
 
 @cache

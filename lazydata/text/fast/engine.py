@@ -7,13 +7,12 @@ from numpy.typing import NDArray
 
 from lazydata.buffers import Offsets
 from lazydata.text.fast.lexicon import vocabulary_text
-from lazydata.text.fast.speller import Chunk, Entangled, Speller
+from lazydata.text.fast.speller import PORTION_BYTES, Chunk, Entangled, Speller
 from lazydata.text.fast.table import FULL, PADDING, Table, contents, gather, look_up, new_table, record, restore, search
-from lazydata.text.fast.words import PLACED, WANTED_SLOTS, Cutting, cut, flag_marked, room_for_words
+from lazydata.text.fast.words import PLACED, TAIL_SLOTS, WANTED_SLOTS, Cutting, cut, flag_marked, room_for_words
 from lazydata.text.tokenizer import Tokenizer, Tokens
 
 TABLE_BYTES = 60 << 20
-_PORTION_BYTES = 1 << 16  # Of new words that are spelled together, in scratch space that stays in the cache.
 _MOST_SEEDS = 60_000
 _SEEN_SLOTS = 1 << 14
 _LEARNING_ROUNDS = 12
@@ -28,7 +27,8 @@ class Engine:
         pipeline, alphabet = self._speller.pipeline, self._speller.alphabet
         self.model = pipeline.model
         line_break = ord("\n" if pipeline.cuts_lines and alphabet.separates("\n") else " ")
-        self._cutting = Cutting(alphabet.characters, line_break, alphabet.solid_ascii(), pipeline.cuts_punctuation)
+        tails, solid = np.zeros(TAIL_SLOTS, np.int32), alphabet.solid_ascii()
+        self._cutting = Cutting(alphabet.characters, tails, line_break, solid, pipeline.cuts_punctuation)
         self._table = new_table(TABLE_BYTES)
         if is_seeded and pipeline.model == "BPE" and tokenizer.is_cached:
             restore(self._table, tokenizer.cached(Engine._seeds, TABLE_BYTES))
@@ -84,7 +84,7 @@ class Engine:
         todo, new = todo[:left], np.empty(left, np.int64)
         while len(todo):
             lists = todo, new, np.zeros(min(2 << len(todo).bit_length(), _SEEN_SLOTS), np.int64)
-            start, count, size, found = search(table, chunk.text, chunk.words, finds, lists, _PORTION_BYTES)
+            start, count, size, found = search(table, chunk.text, chunk.words, finds, lists, PORTION_BYTES)
             if (added := self._add(table, chunk, new[:count], size, finds) if count else 0) == FULL:
                 return FULL
             todo, total = todo[start:], total + found + added

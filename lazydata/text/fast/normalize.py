@@ -80,9 +80,13 @@ def _append(rules: Rules, work: Work, at: int, symbol: int, source: int) -> int:
     code = symbol >> abc.KIND_BITS
     if not rules.byte_level or code < 0x80:
         return _set(work, at, symbol, source)
-    width = width_of(code)
-    for index in range(4):
-        _set(work, at + index, byte_of(code, width, index) << abc.KIND_BITS | symbol & abc.KIND, source)
+    width, kind = width_of(code), symbol & abc.KIND
+    if width == 3:  # The same as below, unrolled for the commonest case.
+        for index in range(3):
+            _set(work, at + index, byte_of(code, 3, index) << abc.KIND_BITS | kind, source)
+        return at + 3
+    for index in range(width):
+        _set(work, at + index, byte_of(code, width, index) << abc.KIND_BITS | kind, source)
     return at + width
 
 
@@ -101,22 +105,26 @@ def _symbols(
         code, width = decode(data, at)
         key, row, origin, count = (left & rules.left_mask) << 21 | code, code * abc.ROW, source, 1
         slot = key * SCATTER >> 40 & PLAIN_SLOTS - 1
-        if rules.plain[slot] != key + 1:
-            verdict = _judge(rules, wanted, left, code)
-            if verdict == DELEGATE:
-                return end, DELEGATE
-            if verdict == abc.TANGLED:
-                least = count = 0  # Go on, to ask for all that the word needs in one round.
-            elif verdict == abc.APART:
-                count = rules.characters[row] >> abc.COUNT_SHIFT
-                if count == 1:
-                    rules.plain[slot] = key + 1
-            else:
-                row, code = (verdict & abc.REPLACED - 1) * abc.ROW, NO_CODE  # No pair describes what it has become.
-                if verdict >= abc.FUSED and least:
-                    origin = work.sources[end - 1] + 0
-                    while end > first and work.sources[end - 1] == origin:
-                        end -= 1
+        if rules.plain[slot] == key + 1:
+            symbol = rules.characters[row + 1] + 0
+            end, least = _append(rules, work, end, symbol, source), min(least, symbol)
+            at, source, left = at + width, source + 1, code
+            continue
+        verdict = _judge(rules, wanted, left, code)
+        if verdict == DELEGATE:
+            return end, DELEGATE
+        if verdict == abc.TANGLED:
+            least = count = 0  # Go on, to ask for all that the word needs in one round.
+        elif verdict == abc.APART:
+            count = rules.characters[row] >> abc.COUNT_SHIFT
+            if count == 1 and not (rules.collapses and rules.characters[row + 1] >> abc.KIND_BITS == SPACE):
+                rules.plain[slot] = key + 1
+        else:
+            row, code = (verdict & abc.REPLACED - 1) * abc.ROW, NO_CODE  # No pair describes what it has become.
+            if verdict >= abc.FUSED and least:
+                origin = work.sources[end - 1] + 0
+                while end > first and work.sources[end - 1] == origin:
+                    end -= 1
         while count:
             row, count = row + 1, count - 1
             symbol = rules.characters[row] + 0

@@ -9,7 +9,7 @@ from lazydata.text.fast.known_patterns import Pattern, pattern_of
 
 MARKER = "\u2581"
 BYTE_PIECES = [f"<0x{byte:02X}>" for byte in range(256)]
-PUNCTUATED = re.compile("[a-z0-9][,.):;]")  # No known pattern puts these two into one pretoken.
+PUNCTUATED = re.compile('[A-Za-z0-9][(-/:;"]')  # No known pattern puts these two into one pretoken.
 _MAX_VOCABULARY = (1 << 20) - 1
 _LOOKBEHIND = re.compile(r"\(\?<=\[[^\[\]]+\]\)([\w:;,!])")
 _REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": MARKER}

@@ -23,9 +23,10 @@ from lazydata.text.fast.places import place
 from lazydata.text.fast.pretokens import split_at_fallbacks, split_by_kind
 from lazydata.text.fast.trie import with_margins
 from lazydata.text.fast.words import FIRST
-from lazydata.text.fast.work import Work, new_work
+from lazydata.text.fast.work import Scratch, Work, new_work
 from lazydata.text.tokenizer import Tokenizer
 
+PORTION_BYTES = 1 << 16  # Of new words that are spelled together.
 _ANCHOR = "a"  # Goes before a word that is sent to the tokenizer, lest it be taken for the start of a text.
 
 
@@ -85,6 +86,7 @@ class Speller:
         )
         # A byte of text becomes at most one symbol, a normalized one at most four bytes, and a segment has one more.
         self._growth = 5 if pipeline.pattern and pipeline.steps else 2
+        self._scratch = Scratch(2 * PORTION_BYTES * self._growth)
         tables["trie"] = with_margins(tables["trie"])
         self._added = _picked(Added, tables)
         if is_bpe:
@@ -102,7 +104,7 @@ class Speller:
 
     def spell(self, chunk: Chunk, new: Offsets, size: int) -> Work:
         """The tokens of the words `new`, which have at most `size` bytes, as far as the tables settle them."""
-        work = new_work(size * self._growth, len(new))
+        work = self._scratch.work(size * self._growth, len(new))
         segments = normalize(self._rules, self._added, work, chunk.text, chunk.wanted, chunk.words, new)
         self._model(work, self._split(work, segments))
         place(work, chunk.words, new, self.pipeline.trims, self.pipeline.keeps_first_space)

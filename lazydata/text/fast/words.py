@@ -8,18 +8,20 @@ from typing import NamedTuple
 import numpy as np
 
 from lazydata.jit import kernel
-from lazydata.machine import SCATTER, Pointer, choose, count_bits, find64, helper, lowest_bit, pointers, reach64
-from lazydata.text.fast.alphabet import ROW, SOLID
+from lazydata.machine import SCATTER, Pointer, choose, count_bits, find64, helper, load8, lowest_bit, pointers, reach64
+from lazydata.text.fast.alphabet import KNOWN, ROW, SOLID
 from lazydata.text.fast.work import SPACE
 
 FIRST = 1  # The first word of its text.
 PLACED = 2  # Its tokens' offsets are needed.
 WANTED_SLOTS = 1 << 13
+TAIL_SLOTS = 1 << 12
 _AT_ONCE = 6
 
 
 class Cutting(NamedTuple):
     characters: Pointer
+    solid_tails: Pointer  # A cache of three bytes that end in a SOLID character.
     line_break: int  # A second byte to cut before, besides the space.
     solid: int  # All bytes from this one to `~` are SOLID.
     at_punctuation: bool  # Whether to cut inside `pipeline.PUNCTUATED` too, which leaves a third fewer different words.
@@ -57,9 +59,27 @@ def _between(data: Pointer, at: int, low: int, high: int) -> int:
 
 @helper
 def _punctuation_after_words(data: Pointer, at: int) -> int:
-    marks = find64(data, at, ord(",")) | find64(data, at, ord(".")) | find64(data, at, ord(")"))
-    marks |= _between(data, at, ord(":"), ord(";"))
-    return marks & (_between(data, at - 1, ord("a"), ord("z")) | _between(data, at - 1, ord("0"), ord("9")))
+    marks = _between(data, at, ord("("), ord("/")) | _between(data, at, ord(":"), ord(";")) | find64(data, at, ord('"'))
+    letters = _between(data, at - 1, ord("a"), ord("z")) | _between(data, at - 1, ord("A"), ord("Z"))
+    return marks & (letters | _between(data, at - 1, ord("0"), ord("9")))
+
+
+@helper
+def _traits_before(rules: Cutting, wanted: Pointer, data: Pointer, at: int) -> int:
+    """Of the character that ends at `at`, or 0 while it is not known."""
+    tail = load8(data, max(at - 3, 0)) & 0xFFFFFF | 1 << 24
+    slot = tail * SCATTER >> 40 & TAIL_SLOTS - 1
+    if rules.solid_tails[slot] == tail and at >= 3:
+        return SOLID
+    code = _code_before(data, at)
+    if code >> 11 == 0x1B:  # Broken UTF-8 can spell a surrogate.
+        return KNOWN
+    traits = rules.characters[code * ROW] + 0
+    if traits == 0:
+        want(wanted, code)
+    elif traits & SOLID and at >= 3:
+        rules.solid_tails[slot] = tail
+    return traits
 
 
 @kernel
@@ -88,13 +108,9 @@ def cut(
             gaps &= choose(end - block < 64, (1 << (end - block & 63)) - 1, -1)
             doubtful = gaps & ~_between(data, block - 1, rules.solid, ord("~"))
             while doubtful:
-                code = _code_before(data, block + lowest_bit(doubtful))
-                traits = rules.characters[code * ROW]
+                traits = _traits_before(rules, wanted, data, block + lowest_bit(doubtful))
                 if not traits & SOLID:
-                    gaps ^= doubtful & -doubtful
-                    if traits == 0 and code >> 11 != 0x1B:  # Broken UTF-8 can spell a surrogate.
-                        want(wanted, code)
-                        unknown += 1
+                    gaps, unknown = gaps ^ doubtful & -doubtful, unknown + (traits == 0)
                 doubtful &= doubtful - 1
             at, count, first = count, count + count_bits(gaps), block << 2 | flags
             while at < count:  # Several at a time, to spare a misprediction.

@@ -4,6 +4,7 @@ A word's characters become symbols, which form segments between its added tokens
 and the model turns those into tokens. Each pass does many words, which keeps its loops short and its tables cached.
 """
 
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,18 @@ def new_work(symbols: int, words: int) -> Work:
     codes, kinds, sources, ids, firsts, stops = np.empty((6, size), np.int32)
     segments, pretokens = np.empty((2, 4 * size), np.int32)
     return Work(codes, kinds, sources, segments, pretokens, ids, firsts, stops, *np.zeros((2, words), np.int32))
+
+
+class Scratch(threading.local):
+    """A thread's own `Work`, kept because fresh memory of this size is slow to get."""
+
+    def __init__(self, symbols: int) -> None:
+        self._symbols, self._kept = symbols, new_work(symbols, 0)[:-2]
+
+    def work(self, symbols: int, words: int) -> Work:
+        if symbols > self._symbols:
+            return new_work(symbols, words)
+        return Work(*self._kept, np.zeros(words, np.int32), np.zeros(words, np.int32))
 
 
 @helper
@@ -79,6 +92,6 @@ def width_of(code: int) -> int:
 
 @helper
 def byte_of(code: int, width: int, index: int) -> int:
-    """One of the `width` bytes of a character in UTF-8. A later index gives rubbish."""
-    bits = code >> (6 * (width - 1 - index) & 31)
+    """One of the `width` bytes of a character in UTF-8."""
+    bits = code >> 6 * (width - 1 - index)
     return 0x80 | bits & 63 if index else bits | (0xFF00 >> width & 0xFF if width > 1 else 0)

@@ -36,7 +36,7 @@ BROKEN = [b"\x80", b"\xe0", b"\xe0\xa5", b"\xf0\x9f", b"\xff", b"\xc3", b"\xed\x
 def checks(rng):
     """The checks do fail: on a wide load past the text, a store past the scratch space, and an array."""
     tokenizer, small = trained("bert-cased"), speller.new_work(0, 1)
-    for module, name, value in (engine, "PADDING", 0), (speller, "new_work", lambda *_: small):
+    for module, name, value in (engine, "PADDING", 0), (speller.Scratch, "work", lambda *_: small):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(IndexError, match="pointer out of bounds"):
             patch.setattr(module, name, value)
             ld.Encoder(tokenizer).encode(["a" * 80])
@@ -97,6 +97,7 @@ def bpe(rng):
 
 
 def compare(rng, tokenizer, alphabet):
+    speller.PORTION_BYTES, engine.PORTION_BYTES = 0, rng.choice([1, 1 << 16])  # No scratch space is larger than asked.
     engine.TABLE_BYTES = rng.choice([1 << 10, 1 << 16])
     ours = ld.Encoder(tokenizer)
     texts = [random_text(rng, alphabet) for _ in range(100)]
