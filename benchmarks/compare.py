@@ -14,7 +14,7 @@ from comparison import chart, tables, trials
 from comparison.results import Results
 from comparison.tables import SHUFFLING, START_UP
 from comparison.works import HEADLINE, Corpus, Work, stage, standard_works
-from contenders import CONTENDERS, ENVIRONMENT
+from contenders import CONTENDERS
 from harness import Figures, measure
 from lazydata.terminal import printable
 
@@ -92,22 +92,24 @@ class Invocation:
         left = {
             name: (CONTENDERS[name].slow and options.slow_repeats) or options.repeats
             for name in self._names
-            if work.task in CONTENDERS[name].tasks and (everything or not CONTENDERS[name].headline_only)
+            if work.task in CONTENDERS[name].tasks
+            and work.model in CONTENDERS[name].models
+            and (everything or not CONTENDERS[name].headline_only)
         }
         while left:
             left = {name: n - 1 for name, n in left.items() if self._measure(title, name, trials.epoch, work) and n > 1}
 
     def _measure(self, title: str, name: str, trial: Callable[..., Figures], subject: Any) -> bool:
-        imports = CONTENDERS[name].imports
-        temporary = mkdtemp(dir=self._scratch)  # No run inherits another's caches.
-        environment = {**ENVIRONMENT, "TMPDIR": temporary, "ZEPHON_CATALOG_DIR": temporary}
+        contender = CONTENDERS[name]
+        temporary = mkdtemp(dir=self._scratch)  # No run inherits another's files.
+        environment = {**contender.environment, "TMPDIR": temporary, "ZEPHON_CATALOG_DIR": temporary}
         if name == "lazydata-first-ever":
-            environment["NUMBA_CACHE_DIR"] = temporary
-        if missing := [module for module in imports if not find_spec(module.partition(".")[0])]:
-            figures: Figures = {"absent": f"skipped: {missing[0]} is not installed"}
+            environment |= dict.fromkeys(("NUMBA_CACHE_DIR", "LAZYDATA_TOKENIZER_CACHE"), temporary)
+        if lack := contender.lacks():
+            figures: Figures = {"absent": f"skipped: {lack}"}
         else:
             try:
-                figures = measure(trial, name, subject, imports=imports, environment=environment)
+                figures = measure(trial, name, subject, imports=contender.imports, environment=environment)
             except Exception as error:  # One contender's failure must not cost the others their runs.
                 say(str(error.__cause__ or ""))
                 figures, self.failed = {"absent": f"failed: {type(error).__name__}: {error}"}, True

@@ -18,7 +18,9 @@ COLUMNS = {
     "late_to_early": ("Ratio", ".2f"),
     "state_share": ("state_dict() share", ".1%"),
     "wait_share": ("Waiting at half rate", ".2%"),
+    "steady_wait_share": ("After each lane's first batch", ".2%"),
 }
+LANES = 8
 
 
 def files_in(corpora: Path) -> list[str]:
@@ -77,7 +79,7 @@ def resume(meter: Meter, make: Any, state: Any, *arguments: Any) -> Figures:
 
 def consume(meter: Meter, pause: float, *arguments: Any) -> Figures:
     """Times every call of `next` after the first, from outside the loader."""
-    batches, count, waited = iter(lazydata_loader(*arguments)), 0, 0.0
+    batches, waits, times = iter(lazydata_loader(*arguments)), [], []
     batch = next(batches)
     meter.restart()
     while batch is not None:
@@ -86,8 +88,10 @@ def consume(meter: Meter, pause: float, *arguments: Any) -> Figures:
             time.sleep(pause)
         asked = time.perf_counter()
         batch = next(batches, None)
-        count, waited = count + 1, waited + time.perf_counter() - asked
-    return {"batches": count, "wait_share": waited / meter.seconds}
+        times.append(time.perf_counter())
+        waits.append(times[-1] - asked)
+    steady = sum(waits[LANES:]) / (times[-1] - times[LANES - 1])
+    return {"batches": len(waits), "wait_share": sum(waits) / meter.seconds, "steady_wait_share": steady}
 
 
 def main() -> None:
@@ -110,7 +114,8 @@ def main() -> None:
             results[name] = {"lost": lost["lost"], "repeated": lost["repeated"], "state_share": saving["state_share"]}
             results[name] |= {"early_seconds": early, "late_seconds": late, "late_to_early": late / early}
         top = measure(consume, 0, *job)
-        results["lazydata"]["wait_share"] = measure(consume, 2 * top["seconds"] / top["batches"], *job)["wait_share"]
+        paced = measure(consume, 2 * top["seconds"] / top["batches"], *job)
+        results["lazydata"] |= {name: paced[name] for name in ("wait_share", "steady_wait_share")}
     report(results, COLUMNS, as_json=options.json)
 
 

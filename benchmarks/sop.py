@@ -8,7 +8,8 @@ LENGTH = 512
 BATCH_SIZE = 32
 SHUFFLE = 10_000
 
-LAZYDATA_IMPORTS = ("lazydata.recipe", "lazydata.feed.loader", "transformers.models.auto.tokenization_auto")
+PANDAS = "pandas"  # Arrow imports it at its first conversion, and no contender's imports are on the clock.
+LAZYDATA_IMPORTS = ("lazydata.recipe", "lazydata.feed.loader", "huggingface_hub.file_download", PANDAS)
 DATASETS_IMPORTS = ("datasets", "tokenizers", "torch")
 
 

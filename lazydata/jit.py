@@ -28,7 +28,7 @@ def kernel(function: _Function) -> _Function:
     """Compile `function` on its first call, or load it from the cache."""
     if numba.config.DISABLE_JIT:
         raise LazyDataError("lazydata's kernels cannot run as Python; unset NUMBA_DISABLE_JIT")
-    compile_ = partial(numba.njit, function, nogil=True, error_model="numpy")
+    compile_ = partial(numba.njit, function, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
     try:
         compiled = compile_(cache=True)
     except RuntimeError:  # Neither the package's folder nor the user's cache folder can be written to.

@@ -24,7 +24,7 @@ _SALTS = [0x5851F42D, 0x4C957F2D, 0x14057B7E, 0x7767814F, 0x2F72B421, 0x5A3E8C17
 
 def helper(function: _Function) -> _Function:
     """Compile `function` into the kernels that call it, without the cost of a Python entry point."""
-    return cast(_Function, register_jitable(forceinline=True)(function))
+    return cast(_Function, register_jitable(forceinline=True, no_cfunc_wrapper=True, error_model="numpy")(function))
 
 
 def table_of_zeros(size: int) -> NDArray[np.int64]:
@@ -75,14 +75,18 @@ def load8(_: Any, pointer: Any, index: Any) -> Any:
     return _operation(types.int64, (pointer, index), build)
 
 
-def _spread(builder: Any, byte: Any, count: int) -> Any:
-    one = builder.insert_element(ir.VectorType(_I8, count)(None), builder.trunc(byte, _I8), _I32(0))
-    return builder.shuffle_vector(one, one, ir.VectorType(_I32, count)(None))
+def _spread(builder: Any, byte: Any) -> Any:
+    one = builder.insert_element(_V32(None), builder.trunc(byte, _I8), _I32(0))
+    return builder.shuffle_vector(one, one, ir.VectorType(_I32, 32)(None))
 
 
 def _compared(builder: Any, relation: str, address: Any, byte: Any) -> Any:
-    loaded = builder.load(builder.bitcast(address, ir.VectorType(_I8, 64).as_pointer()), align=1)
-    return builder.bitcast(builder.icmp_unsigned(relation, loaded, _spread(builder, byte, 64)), _I64)
+    """In two halves, since LLVM makes slow code of 64 truth values unless a register holds them all."""
+    halves, wanted, bits = builder.bitcast(address, _V32.as_pointer()), _spread(builder, byte), []
+    for half in 0, 1:
+        found = builder.icmp_unsigned(relation, builder.load(builder.gep(halves, [_I64(half)]), align=1), wanted)
+        bits.append(builder.zext(builder.bitcast(found, _I32), _I64))
+    return builder.or_(bits[0], builder.shl(bits[1], _I64(32)))
 
 
 @intrinsic
@@ -137,7 +141,7 @@ def digest32(_: Any, block: Any, size: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         halves, wholes = ir.VectorType(_I32, 8), ir.VectorType(_I64, 4)
-        is_inside = builder.icmp_signed("<", _V32(list(range(32))), _spread(builder, values[1], 32))
+        is_inside = builder.icmp_signed("<", _V32(list(range(32))), _spread(builder, values[1]))
         kept = builder.bitcast(builder.select(is_inside, values[0], _V32(None)), halves)
         pairs = builder.bitcast(builder.add(kept, halves(_SALTS)), wholes)
         low, high = builder.and_(pairs, wholes([0xFFFFFFFF] * 4)), builder.lshr(pairs, wholes([32] * 4))
@@ -165,6 +169,16 @@ def _reduced(builder: Any, name: str, row: Any) -> Any:
 @intrinsic
 def lowest_bit(_: Any, bits: Any) -> Any:
     return types.int64(types.int64), lambda _, builder, __, values: builder.cttz(values[0], cgutils.false_bit)
+
+
+@intrinsic
+def settled(_: Any, bits: Any) -> Any:
+    """The same bits, hidden from LLVM, which makes very slow code of many `find64` in one expression."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.asm(ir.FunctionType(_I64, [_I64]), "", "=r,0", values, False)
+
+    return types.int64(types.int64), generate
 
 
 @intrinsic

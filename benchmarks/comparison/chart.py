@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from comparison.results import Results
-from comparison.tables import remarks, speed_rows
+from comparison.tables import remarks, size_of, speed_rows
 from contenders import CONTENDERS
 from harness import Figures
 
@@ -14,9 +14,16 @@ _TITLES = {
     "mlm-chinese": "Chinese masked LM, BERT (WordPiece)",
     "qa-squad": "SQuAD, DistilBERT (WordPiece)",
 }
-_COLOURS = {"lazydata": "#1565c0", "lazydata-warm": "#8ab8ea", "parquet": "#dddddd", "memmap": "#dddddd"}
+_COLOURS = {"lazydata": "#1565c0", "parquet": "#dddddd", "memmap": "#dddddd"}
 _PEER_COLOUR = "#8a8a8a"
-_LEFT_OUT = ("lazydata-2-threads", "lazydata-10x", "lazydata-small", "lazydata-small-10x", "lazydata-first-ever")
+_LEFT_OUT = (
+    "lazydata-warm",
+    "lazydata-2-threads",
+    "lazydata-10x",
+    "lazydata-small",
+    "lazydata-small-10x",
+    "lazydata-first-ever",
+)
 
 
 def draw(results: Results, path: Path) -> bool:
@@ -31,7 +38,7 @@ def draw(results: Results, path: Path) -> bool:
     if not panels:
         return False
     heights = [len(bars) for bars in panels.values()]
-    ratios = [row["ratio"] for bars in panels.values() for row in bars.values()]
+    ratios = [row[key] for bars in panels.values() for row in bars.values() for key in ("ratio", "whole_ratio")]
     figure = Figure(figsize=(9, 0.8 + 0.22 * sum(heights) + 0.4 * len(heights)), layout="constrained")
     axes = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for axis, (work, bars) in zip(axes, panels.items(), strict=True):
@@ -41,8 +48,11 @@ def draw(results: Results, path: Path) -> bool:
             [bars[name]["ratio"] for name in names],
             color=[_COLOURS.get(name, _PEER_COLOUR) for name in names],
         )
+        axis.plot([bars[name]["whole_ratio"] for name in names], range(len(names)), "k|", markersize=8)
         axis.bar_label(drawn, [_label(bars[name]) for name in names], padding=3, fontsize=8)
-        axis.set_title(_TITLES.get(work, work), loc="left", fontsize=10, fontweight="bold", parse_math=False)
+        axis.set_title(
+            _TITLES.get(work, work) + size_of(bars), loc="left", fontsize=10, fontweight="bold", parse_math=False
+        )
         axis.set_xscale("log")
         axis.set_xlim(min(ratios) / 2, max(ratios) * 12)
         axis.xaxis.set_major_formatter("{x:g}×")
@@ -51,11 +61,18 @@ def draw(results: Results, path: Path) -> bool:
         axis.grid(axis="x", color="#eeeeee")
         axis.set_axisbelow(True)
         axis.spines[:].set_visible(False)
-    axes[-1].set_xlabel("Tokens per CPU second, as a multiple of tuned datasets (log scale)", fontsize=9)
+    axes[-1].set_xlabel(
+        "Tokens per CPU second, as a multiple of tuned datasets (log scale).\nThe ticks and brackets include set-up.",
+        fontsize=9,
+    )
     figure.savefig(path, dpi=130)
     return True
 
 
 def _label(row: Figures) -> str:
-    ratio = f"{row['ratio']:,.0f}" if row["ratio"] >= 100 else f"{row['ratio']:.{1 if row['ratio'] >= 0.95 else 2}f}"
-    return ", ".join([f"{ratio}×  {row['tokens_per_cpu_second'] / 1e6:,.2f} M/s", *remarks(row)])
+    rate = f"{row['tokens_per_cpu_second'] / 1e6:,.2f} M/s"
+    return ", ".join([f"  {_times(row['ratio'])} ({_times(row['whole_ratio'])})  {rate}", *remarks(row)])
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:,.{0 if ratio >= 100 else 1 if ratio >= 0.95 else 2}f}×"

@@ -11,7 +11,7 @@ from typing import Any
 
 from harness import Figures
 
-_PACKAGES = ("lazydata", "datasets", "grain", "zephon", "tokie", "tokenizers", "numba", "pyarrow")
+_PACKAGES = ("lazydata", "datasets", "grain", "zephon", "tokie", "gigatoken", "tokenizers", "numba", "pyarrow")
 
 
 class Results:
@@ -52,7 +52,8 @@ class Results:
     def row(self, work: str, contender: str, baseline: str) -> Figures:
         """The latest figures that have a `ratio` to the baseline, else the latest, else why they are `absent`."""
         if pair := self.together(work, contender, baseline):
-            return {**pair[0], "ratio": pair[0]["tokens_per_cpu_second"] / pair[1]["tokens_per_cpu_second"]}
+            rates = {"ratio": "tokens_per_cpu_second", "whole_ratio": "whole_rate"}
+            return pair[0] | {name: pair[0][rate] / pair[1][rate] for name, rate in rates.items()}
         return self.latest(work, contender)
 
     def latest(self, work: str, contender: str) -> Figures:
@@ -72,6 +73,8 @@ def _medians(runs: list[Figures]) -> Figures:
     if "tokens" in figures:
         figures["tokens_per_cpu_second"] = figures["tokens"] / figures["cpu_seconds"]
         figures["tokens_per_second"] = figures["tokens"] / figures["seconds"]
+        figures["whole_rate"] = figures["tokens"] / (figures["cpu_seconds"] + figures["prepare_seconds"])
+        figures["prepared_rate"] = figures["tokens"] / (figures["cpu_seconds"] + figures.get("encoder_seconds", 0))
     return figures
 
 

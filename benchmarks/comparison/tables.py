@@ -15,6 +15,7 @@ SHUFFLING, START_UP = "shuffle", "start-up"
 _COLUMNS = {
     "tokens_per_cpu_second": ("Tokens per CPU s", ",.0f"),
     "ratio": ("Times `datasets`", ",.1f"),
+    "whole_ratio": ("With set-up", ",.1f"),
     "tokens_per_second": ("Tokens per wall s", ",.0f"),
     "prepare_seconds": ("Set-up s", ".2f"),
     "first_batch_seconds": ("First batch s", ".2f"),
@@ -24,15 +25,19 @@ _COLUMNS = {
     "invocation": ("Invocation", "d"),
 }
 _BOUNDS = {ge: "at least", gt: "over", le: "at most", lt: "under"}
-_RATE = "tokens_per_cpu_second"
+_RATE, _PREPARED = "tokens_per_cpu_second", "prepared_rate"
 # What is compared; the work; the figure; the contenders above and below the line; the bound.
 _TARGETS = (
-    ("sahajBERT (Unigram), times `datasets`", HEADLINE, _RATE, "lazydata", BASELINE, ge, 20),
-    ("mBERT (WordPiece), times `datasets`", "sop-mbert", _RATE, "lazydata", BASELINE, ge, 12),
+    ("sahajBERT with the encoder's preparation, times `datasets`", HEADLINE, _PREPARED, "lazydata", BASELINE, ge, 25),
+    ("mBERT with the encoder's preparation, times `datasets`", "sop-mbert", _PREPARED, "lazydata", BASELINE, ge, 14),
+    *(
+        (f"Set-up of {work}, times that of `datasets`", work, "prepare_seconds", "lazydata", BASELINE, le, 2)
+        for work in (HEADLINE, "sop-mbert", "causal-gpt2")
+    ),
     ("mBERT, times the tokie pipeline", "sop-mbert", _RATE, "lazydata", "tokie", gt, 1),
     ("English GPT-2, times `datasets`", "causal-gpt2", _RATE, "lazydata", BASELINE, ge, 12),
     ("Chinese BERT, times `datasets`", "mlm-chinese", _RATE, "lazydata", BASELINE, ge, 8),
-    ("Warm table, times the cost of Parquet decoding", HEADLINE, "cpu_seconds", "lazydata-warm", "parquet", le, 3),
+    ("Second pass, times the cost of Parquet decoding", HEADLINE, "cpu_seconds", "lazydata-warm", "parquet", le, 3),
     ("Two threads, times the speed of one", HEADLINE, "tokens_per_second", "lazydata-2-threads", "lazydata", ge, 1.7),
     ("Ten times the data, times the CPU time", HEADLINE, "cpu_seconds", "lazydata-10x", "lazydata", le, 11),
     ("Ten times the data, times the memory", HEADLINE, "peak_memory_mb", "lazydata-10x", "lazydata", le, 1.1),
@@ -57,7 +62,7 @@ def speed_rows(results: Results) -> dict[str, dict[str, Figures]]:
     }
     for work, own in rows.items():
         if pair := results.together(work, BASELINE, "lazydata"):
-            own[BASELINE] = {**pair[0], "ratio": 1.0}
+            own[BASELINE] = {**pair[0], "ratio": 1.0, "whole_ratio": 1.0}
     return rows
 
 
@@ -65,12 +70,19 @@ def markdown(results: Results) -> str:
     parts = [_table("Targets", ["", "Target", "Measured", "Met"], _targets(results))]
     for work, rows in speed_rows(results).items():
         header = ["", *(heading for heading, _ in _COLUMNS.values()), "Notes"]
-        parts.append(_table(_text(work), header, (_speed(name, figures) for name, figures in rows.items())))
+        parts.append(
+            _table(_text(work) + size_of(rows), header, (_speed(name, figures) for name, figures in rows.items()))
+        )
     if names := results.names("contender", work=SHUFFLING):
         header = ["", "Labels in a batch", "Perfect shuffle", "Quality", "Notes"]
         parts.append(_table("Shuffle quality", header, (_quality(n, results.latest(SHUFFLING, n)) for n in names)))
     parts.append(_table("Invocations", ["", "Date", "Machine", "Load at start", "Versions"], _invocations(results)))
     return "\n".join(parts)
+
+
+def size_of(rows: dict[str, Figures]) -> str:
+    """To follow the name of a work."""
+    return next((f", {own['megabytes']:.3g} MB of text" for own in rows.values() if "megabytes" in own), "")
 
 
 def remarks(figures: Figures) -> list[str]:

@@ -27,7 +27,7 @@ def epoch(meter: Meter, name: str, work: Work) -> Figures:
     contender = CONTENDERS[name]
     build = import_module(contender.module).Pipeline
     pipeline = build(work, **contender.options)
-    figures: Figures = {"prepare_seconds": meter.seconds, "instances": 0}
+    figures: Figures = {"prepare_seconds": meter.cpu_seconds, "instances": 0, "megabytes": work.megabytes}
     halfway = work.tokens // (work.length * work.batch_size * 2)
     state = following = None
     meter.restart()

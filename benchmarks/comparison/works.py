@@ -33,6 +33,8 @@ class Work:
     folder: Path = field(default_factory=Path)  # Holds tokenizer.json, ids.npy, bounds.npy and all the files in `flat`.
     tokens: int = 0
     rows: int = 0
+    megabytes: float = 0.0
+    model: str = ""
     end_id: int | None = None
 
     @property
@@ -92,10 +94,10 @@ def _staged(work: Work, megabytes: float | None) -> Work:
     backend, wrapper = encoder.tokenizer.backend, encoder.tokenizer.wrapper
     if backend is None or wrapper is None:
         raise ld.LazyDataError("the peers need a fast tokenizer with its configuration; pass a Hub name or a folder")
-    backend.save(str(work.folder / "tokenizer.json"))
+    (work.folder / "tokenizer.json").write_text(backend.to_json(), encoding="utf-8")
     folders = [_as_parquet(work, number, megabytes) for number in range(len(work.corpora))]
     corpora = tuple(Corpus(str(f), weight=c.weight) for f, c in zip(folders, work.corpora, strict=True))
-    work = replace(work, corpora=corpora, end_id=wrapper.eos_token_id)
+    work = replace(work, corpora=corpora, end_id=wrapper.eos_token_id, model=backend.kind)
     for number, file in enumerate(work.files):
         (work.folder / "flat" / f"{number:05}.parquet").symlink_to(file)
 
@@ -104,12 +106,12 @@ def _staged(work: Work, megabytes: float | None) -> Work:
     texts = pa.concat_arrays([t[name].cast(pa.large_string()).combine_chunks() for t in tables for name in columns])
     ids = encoder.encode(texts)
     for row in range(0, len(texts), _CHECK_EVERY):
-        if texts[row].is_valid and ids[row].as_py() != backend.encode(texts[row].as_py(), add_special_tokens=False).ids:
+        if texts[row].is_valid and ids[row].as_py() != backend.encode(texts[row].as_py()).ids:
             raise ld.LazyDataError(f"text {row} got other ids than its tokenizer gives; please report this")
-    np.save(work.folder / "ids.npy", ids.values.to_numpy().astype(np.min_scalar_type(backend.get_vocab_size())))
+    np.save(work.folder / "ids.npy", ids.values.to_numpy().astype(np.min_scalar_type(encoder.tokenizer.size)))
     np.save(work.folder / "bounds.npy", ids.offsets.to_numpy())
-    work = replace(work, tokens=len(ids.values), rows=sum(map(len, tables)))
-    with Pipeline(work).loader as loader:  # Fills the kernel cache, so that no measured run compiles.
+    work = replace(work, tokens=len(ids.values), rows=sum(map(len, tables)), megabytes=texts.nbytes / 1e6)
+    with Pipeline(work).loader as loader:  # Fills the caches of kernels and tokenizers.
         if next(iter(loader), None) is None:
             raise ld.LazyDataError("the corpus gives no batch; pass a larger one")
     return work

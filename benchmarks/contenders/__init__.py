@@ -5,16 +5,19 @@ A module's `Pipeline(work)` does the set-up. `batches()` yields the `input_ids` 
 that can shuffle has `shuffled_labels(folder, window, batch_size)`.
 """
 
+import os
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
-from sop import DATASETS_IMPORTS, LAZYDATA_IMPORTS
+from sop import DATASETS_IMPORTS, LAZYDATA_IMPORTS, PANDAS
 
 BASELINE = "datasets"
 COPIES = 10
+TOKENIZERS_1 = "TOKENIZERS_1_FOLDER"  # The variable that says where that version is installed.
 _TEXT_TASKS = ("sop", "mlm", "causal")
 _ARROW = ("numpy", "pyarrow.parquet")
-_CONVERTING = (*_ARROW, "pandas")  # Arrow imports pandas at its first conversion, which would be on the clock.
+_CONVERTING = (*_ARROW, PANDAS)
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,16 @@ class Contender:
     shuffles: bool = False
     headline_only: bool = False  # Unless it is asked for by name.
     on_request: bool = False
+    models: tuple[str, ...] = ("BPE", "WordPiece", "Unigram")
+    variables: tuple[str, ...] = ()  # It is skipped unless these are set. The others do not see them.
+
+    def lacks(self) -> str | None:
+        missing = [f"{name} is not installed" for name in self.imports if not find_spec(name.partition(".")[0])]
+        return next(iter(missing + [f"{name} is not set" for name in self.variables if not os.environ.get(name)]), None)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return ENVIRONMENT | ({} if TOKENIZERS_1 in self.variables else {TOKENIZERS_1: ""})
 
 
 def _lazydata(title: str, options: dict[str, Any], **traits: Any) -> Contender:
@@ -39,20 +52,27 @@ def _peer(title: str, module: str, *imports: str) -> Contender:
     return Contender(title, f"contenders.{module}", (*_CONVERTING, *imports), slow=True, resumes=True, shuffles=True)
 
 
+def _engine(title: str, engine: str, *imports: str, **traits: Any) -> Contender:
+    imports = (*_CONVERTING, "contenders.engines", *imports)
+    return Contender(title, "contenders.with_engine", imports, {"engine": engine}, _TEXT_TASKS, **traits)
+
+
 CONTENDERS = {
-    "lazydata": _lazydata("empty word table", {}, resumes=True, shuffles=True),
+    "lazydata": _lazydata("new text", {}, resumes=True, shuffles=True),
     "lazydata-2-threads": _lazydata("two threads", {"threads": 2}, headline_only=True),
-    "lazydata-warm": _lazydata("warm word table", {"warm": True}, headline_only=True),
+    "lazydata-warm": _lazydata("second pass", {"warm": True}, headline_only=True),
     "lazydata-10x": _lazydata("ten copies of the data", {"copies": COPIES}, headline_only=True, slow=True),
     "lazydata-small": _lazydata("windows of 500", {"window": 500}, headline_only=True, slow=True),
     "lazydata-small-10x": _lazydata(
         "windows of 500, ten copies", {"window": 500, "copies": COPIES}, headline_only=True, slow=True
     ),
-    "lazydata-first-ever": _lazydata("empty kernel cache", {}, on_request=True, slow=True),
+    "lazydata-first-ever": _lazydata("empty caches", {}, on_request=True, slow=True),
     BASELINE: _peer("datasets", "with_datasets", *DATASETS_IMPORTS),
     "grain": _peer("Grain", "with_grain", "tokenizers", "grain"),
     "zephon": _peer("Zephon", "with_zephon", "tokenizers", "zephon"),
-    "tokie": Contender("tokie", "contenders.with_tokie", (*_CONVERTING, "tokie"), tasks=_TEXT_TASKS),
+    "tokie": _engine("tokie", "Tokie", "tokie"),
+    "gigatoken": _engine("gigatoken", "Gigatoken", "gigatoken", "awkward", models=("BPE",)),
+    "tokenizers-1": _engine("tokenizers 1.0", "Tokenizers1", "tokenizers", variables=(TOKENIZERS_1,)),
     "original": Contender(
         "original sahajBERT logic",
         "contenders.original",

@@ -1,6 +1,7 @@
 """lazydata does the whole job: it mixes, builds the task's instances, shuffles, masks and makes tensors."""
 
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import mkdtemp
@@ -23,7 +24,11 @@ class Pipeline:
         sources = {str(n): ld.source(_copied(Path(c.location), copies)) for n, c in enumerate(work.corpora)}
         weights = {str(n): corpus.weight for n, corpus in enumerate(work.corpora)}
         rows = ld.mix(sources, weights=weights) if len(sources) > 1 else sources["0"]
-        stream = rows.build(_task(work)).shuffle(window)
+        task = _task(work)
+        started = time.process_time()
+        task._encoder.prepare()
+        self._encoder_seconds = time.process_time() - started
+        stream = rows.build(task).shuffle(window)
         if warm:
             with stream.batches(work.batch_size, epochs=1) as loader:
                 for _ in loader:
@@ -45,7 +50,7 @@ class Pipeline:
         tokens = self._work.tokens * self._copies
         if self._work.task == "sop":  # Sentences without a partner are dropped, and earn no credit.
             tokens = min(tokens, stats["tokens"] - _SPECIALS_OF_A_PAIR * stats["instances"])
-        return {"tokens": tokens, "stage_seconds": stats["stage_seconds"]}
+        return {"tokens": tokens, "stage_seconds": stats["stage_seconds"], "encoder_seconds": self._encoder_seconds}
 
 
 def _task(work: Work) -> Any:

@@ -73,6 +73,7 @@ def _tiny_albert(vocabulary: int) -> Any:
             num_hidden_layers=1,
             num_attention_heads=2,
             max_position_embeddings=_LENGTH,
+            hidden_act="gelu",
             initializer_range=0.1,
         )
     )

@@ -1,6 +1,7 @@
 """The `lazydata` command. Each command imports its work when it runs, so that `--help` is instant."""
 
 import json
+import subprocess
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -42,9 +43,11 @@ def _options(
 @app.command()
 def demo(steps: Annotated[int, typer.Option(min=2, help="Training steps.")] = 200) -> None:
     """Train a tiny ALBERT on a built-in sample, with a stop and an exact resume. Needs no network."""
-    from lazydata.cli.demo import run
+    # On a first run, another core compiles the kernels while this one imports torch.
+    with subprocess.Popen([sys.executable, "-P", "-m", "lazydata.cli.demo_kernels"], stderr=subprocess.DEVNULL):
+        from lazydata.cli.demo import run
 
-    run(steps=steps)
+        run(steps=steps)
 
 
 @app.command()

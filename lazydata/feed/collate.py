@@ -34,7 +34,8 @@ class Collator:
     def collate(self, items: pa.RecordBatch, keys: Keys, sources: NDArray[np.intp]) -> Batch:
         form = self._forms[sources[0]]
         values = _values(items, keys, form)
-        nbytes = items.nbytes + sum(value.nbytes for value in values.values() if isinstance(value, torch.Tensor))
+        sizes = [value.nbytes for value in values.values() if isinstance(value, torch.Tensor)]
+        nbytes = sum(sizes) + (items.nbytes if len(sizes) < len(values) else 0)
         return Batch(values, sources, form.tokens(items), self.transfer.send(values), nbytes)
 
 

@@ -43,10 +43,14 @@ class Stats:
 
     def add(self, batch: Batch, start: int, stop: int, *, repeated: bool = False) -> None:
         """Note delivered items. They are summed in bulk, since this runs on the training thread."""
-        self._unsummed.append((batch.sources[start:stop], batch.tokens[start:stop]))
-        if stop == len(batch.sources):
+        sources, tokens = batch.sources, batch.tokens
+        if stop == len(sources):
             self._counts["batches"] += 1
-            self._counts["repeated_batches"] += repeated
+            if repeated:
+                self._counts["repeated_batches"] += 1
+        self._unsummed.append(
+            (sources, tokens) if stop - start == len(sources) else (sources[start:stop], tokens[start:stop])
+        )
         if len(self._unsummed) >= 256:
             self._sum()
 

@@ -1,11 +1,12 @@
 """The few numbers that a loader shares with its copies in DataLoader workers."""
 
+import ctypes
 from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
 
-_EPOCH, _EPOCH_CALLS, _LOADS, _STARTED = range(4)
+_EPOCH, _EPOCH_CALLS, _LOADS, _ANY_STARTED, _STARTED = range(5)
 _MOST_WORKERS = 1024
 
 
@@ -41,13 +42,18 @@ class WorkerMemory:
     def post_start(self, worker: int) -> bool:
         """Returns whether a worker of this number had already started from the parent's position."""
         before = bool(self._cells[_STARTED + worker])
-        self._cells[_STARTED + worker] = 1
+        self._cells[_ANY_STARTED] = self._cells[_STARTED + worker] = 1
         return before
+
+    @property
+    def _any_started(self) -> ctypes.c_int64:
+        """Read without torch, whose indexing would be a large part of `state_dict()`."""
+        return ctypes.c_int64.from_address(self._cells.data_ptr() + 8 * _ANY_STARTED)
 
     @property
     def hold_position(self) -> bool:
         """Whether this is the parent, and workers have gone on from its position."""
-        return get_worker_info() is None and bool(self._cells.numpy()[_STARTED:].any())
+        return get_worker_info() is None and self._any_started.value != 0
 
     def forget_starts(self) -> None:
-        self._cells[_STARTED:] = 0
+        self._cells[_ANY_STARTED:] = 0

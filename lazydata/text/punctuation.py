@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from lazydata.buffers import Offsets
 from lazydata.jit import kernel
-from lazydata.machine import Pointer, find64, helper, lowest_bit, pointers, reach64
+from lazydata.machine import Pointer, find64, helper, lowest_bit, pointers, reach64, settled
 
 Bytes = NDArray[np.uint8]
 
@@ -88,11 +88,13 @@ def _abbreviates(data: Pointer, period: int, start: int) -> bool:
 @helper
 def _candidates(data: Pointer, at: int) -> int:
     """A bit for each of 64 bytes that may start a terminator or a line break."""
-    found = find64(data, at, 0x0A) | find64(data, at, 0x21) | find64(data, at, 0x2E) | find64(data, at, 0x3F)
-    found |= find64(data, at, 0xDB) | find64(data, at, 0xEF) | find64(data, at, 0xD8) & find64(data, at + 1, 0x9F)
+    found = settled(find64(data, at, 0x0A) | find64(data, at, 0x21) | find64(data, at, 0x2E) | find64(data, at, 0x3F))
+    found |= settled(
+        find64(data, at, 0xDB) | find64(data, at, 0xEF) | find64(data, at, 0xD8) & find64(data, at + 1, 0x9F)
+    )
     # U+0964 and U+0965 are the dandas. Their second byte is that of half the Devanagari letters too.
-    found |= find64(data, at, 0xE0) & find64(data, at + 1, 0xA5) & reach64(data, at + 2, 0xA4)
-    return found | find64(data, at, 0xE3) & find64(data, at + 1, 0x80)
+    found |= settled(find64(data, at, 0xE0) & find64(data, at + 1, 0xA5) & reach64(data, at + 2, 0xA4))
+    return found | settled(find64(data, at, 0xE3) & find64(data, at + 1, 0x80))
 
 
 @helper

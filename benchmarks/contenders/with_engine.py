@@ -1,28 +1,24 @@
-"""A plain loop from Parquet through tokie's flat batch call, with no framework around it."""
+"""A plain loop from Parquet through a rival tokenizer engine, with no framework around it."""
 
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 import numpy as np
-import tokie
 
 from comparison.works import Work
+from contenders import engines
 from contenders.common import collate, cut, record_batches
 from harness import Figures
 
 
 class Pipeline:
-    def __init__(self, work: Work) -> None:
-        self._work = work
-        self._tokenizer = tokie.Tokenizer.from_json(str(work.folder / "tokenizer.json"))
-        self._tokenizer.no_truncation()
+    def __init__(self, work: Work, engine: str) -> None:
+        self._work, self._engine = work, getattr(engines, engine)(work.folder / "tokenizer.json")
 
     def _documents(self) -> Iterator[list[Any]]:
         for rows in record_batches(self._work):
-            texts = rows["text"].fill_null("").to_pylist()
-            ids, lengths = self._tokenizer.encode_batch_flat(texts, add_special_tokens=False)
-            yield np.split(ids, np.cumsum(lengths[:-1], dtype=np.int64))
+            yield self._engine.documents(self._engine.encode(self._engine.given(rows["text"].fill_null(""))))
 
     def batches(self) -> Iterator[Any]:
         sequences = (sequence for documents in self._documents() for sequence in cut(self._work, documents))
