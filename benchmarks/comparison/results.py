@@ -73,7 +73,7 @@ def _medians(runs: list[Figures]) -> Figures:
     if "tokens" in figures:
         figures["tokens_per_cpu_second"] = figures["tokens"] / figures["cpu_seconds"]
         figures["tokens_per_second"] = figures["tokens"] / figures["seconds"]
-        figures["whole_rate"] = figures["tokens"] / (figures["cpu_seconds"] + figures["prepare_seconds"])
+        figures["whole_rate"] = figures["tokens"] / (figures["cpu_seconds"] + figures.get("prepare_seconds", 0))
         figures["prepared_rate"] = figures["tokens"] / (figures["cpu_seconds"] + figures.get("encoder_seconds", 0))
     return figures
 

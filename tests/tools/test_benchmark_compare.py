@@ -60,4 +60,4 @@ def test_ratios_never_cross_invocations(tmp_path):
     table = compare(tmp_path, "--redraw")
 
     assert "| English GPT-2, times `datasets` | at least 12 | 5.00 | no |" in table
-    assert "| mBERT (WordPiece), times `datasets` | at least 12 | not measured |" in table
+    assert "| mBERT with the encoder's preparation, times `datasets` | at least 14 | not measured |" in table

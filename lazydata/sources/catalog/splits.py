@@ -13,6 +13,7 @@ MAY_HAVE_SPLIT = re.compile(r"train|test|val|dev|-of-\d{5}", re.IGNORECASE)
 _HELD_OUT = re.compile(
     r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?|h[eo]ld.?out)(s?|set|data|[ab])(?![a-z])", re.IGNORECASE
 )
+_TRAINING_SHARD = re.compile(r"train-\d{5}-of-\d{5}\.(parquet|arrow|jsonl?)(\.gz|\.zst)?")
 _TRAINING = re.compile(r"train(ing)?", re.IGNORECASE)
 
 
@@ -96,6 +97,8 @@ def _usual_name(split: str) -> str:
 
 def _splits(names: Sequence[str], space: str) -> dict[str, list[str]]:
     """`datasets` knows few separators and only lower case, so `Test.csv` and `split=test/` are respelled for it."""
+    if names and all(map(_TRAINING_SHARD.fullmatch, names)):  # The commonest layout spares the import too.
+        return {"train": list(names)}
     spelled = defaultdict(list)
     for name in filter(MAY_HAVE_SPLIT.search, names):
         folder, base = posixpath.split(re.sub(r"[^\w/. -]", "-", name.lower()))
