@@ -29,10 +29,12 @@ SPECIALS = {f"{name}_token": f"[{name.upper()}]" for name in ("pad", "unk", "cls
 def tokenizer_of_each_kind() -> list[Any]:
     options = {"special_tokens": list(SPECIALS.values()), "show_progress": False}
     alphabet = pre_tokenizers.ByteLevel.alphabet()
+    fallbacks = options | {"special_tokens": [*SPECIALS.values(), *(f"<0x{byte:02X}>" for byte in range(256))]}
     kinds = [
         (models.WordPiece(unk_token="[UNK]"), pre_tokenizers.BertPreTokenizer(), trainers.WordPieceTrainer(**options)),
         (models.Unigram(), pre_tokenizers.Metaspace(), trainers.UnigramTrainer(unk_token="[UNK]", **options)),
         (models.BPE(), pre_tokenizers.ByteLevel(), trainers.BpeTrainer(initial_alphabet=alphabet, **options)),
+        (models.BPE(byte_fallback=True), pre_tokenizers.Metaspace(split=False), trainers.BpeTrainer(**fallbacks)),
     ]
     trained = []
     for model, splitter, trainer in kinds:
@@ -40,7 +42,7 @@ def tokenizer_of_each_kind() -> list[Any]:
         backend.pre_tokenizer = splitter
         if isinstance(model, models.WordPiece):
             backend.normalizer = normalizers.BertNormalizer()
-        backend.train_from_iterator([TEXT], trainer)
+        backend.train_from_iterator(TEXT.split(), trainer)  # So that no merge joins words.
         ids = backend.get_vocab()
         backend.post_processor = processors.BertProcessing(("[SEP]", ids["[SEP]"]), ("[CLS]", ids["[CLS]"]))
         trained.append(PreTrainedTokenizerFast(tokenizer_object=backend, **SPECIALS))

@@ -95,7 +95,7 @@ def random_texts(count, *, seed, extra=()):
 
 
 def assert_same_as(reference, encoder, texts):
-    """Checks ids, offsets, and a mark before every character but a text's first."""
+    """Checks ids, offsets, and a mark before every character but a text's first; then ids with no marks, and few."""
     encodings = [reference.encode(text, add_special_tokens=False) for text in texts]
     marks, expected, byte, token = [], [], 0, 0
     for text, encoding in zip(texts, encodings, strict=True):
@@ -114,6 +114,9 @@ def assert_same_as(reference, encoder, texts):
         assert tokens.ids[own].tolist() == encoding.ids, ascii(text)
         assert list(zip(tokens.starts[own], tokens.ends[own], strict=True)) == encoding.offsets, ascii(text)
     assert tokens.marks.tolist() == expected
+    assert encoder.encode(texts).to_pylist() == [encoding.ids for encoding in encodings]
+    some = encoder.tokenize(pa.array(texts), marks=np.array(marks[::7]))
+    assert some.marks.tolist() == expected[::7] and some.ids.tolist() == tokens.ids.tolist()
 
 
 def own_ids(name, texts):

@@ -130,7 +130,8 @@ def trained(name, texts, size):
     tokenizer.add_special_tokens([AddedToken("<s>", normalized=True), "</s>", AddedToken("[MASK]", lstrip=True)])
     tokenizer.add_special_tokens([AddedToken("<|end|>", lstrip=name == "inverted", rstrip=True)])
     if name in ("neox", "gemma"):
-        tokenizer.add_tokens([AddedToken(own, normalized=name == "neox") for own in ("  ", "   ", "\n\n")])
+        blanks = ("  ", "   ") if name == "neox" else ("▁▁", "\n", "\n\n")
+        tokenizer.add_tokens([AddedToken(own, normalized=name == "neox") for own in blanks])
     return tokenizer
 
 

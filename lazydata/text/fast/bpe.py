@@ -21,7 +21,7 @@ NO_RANK = (1 << _RANK_BITS) - 1
 _LONGEST = _PLACE = (1 << _PLACE_BITS) - 1  # Merging is quadratic here; the tokenizer has a heap for longer ones.
 _NO_OFFER = NO_RANK << _PLACE_BITS
 _NO_ID = (1 << 20) - 1
-_BATCH, _BLOCK = 64, 16
+_BATCH, _BLOCK, _AHEAD = 64, 16, 6
 _RECENT, _RECENT_TOKENS, _MOST_PRETOKENS = 1 << 14, 8, 256
 _SLOTS = (_BATCH + 2) * _BLOCK + _LONGEST + 1
 
@@ -142,15 +142,26 @@ class Bpe(threading.local):
 
 
 @helper
-def _ask(recent: _Recent, item: int, codes: Pointer, start: int, stop: int) -> bool:
-    """Whether a pretoken is among the recent ones. Its first key is 0 if it cannot be."""
-    low, high, together = stop - start, 0, 0
-    for at in range(start, stop if stop - start < _BLOCK else start):
-        low, high, together = low << 8 | codes[at], high << 8 | low >> 56 & 0xFF, together | codes[at]
+def _ask(recent: _Recent, item: int, work: Work, pretoken: int) -> None:
+    """Note a pretoken's keys and fetch their entry. The first key is 0 if it cannot be among the recent ones."""
+    start, stop, token, _ = stretch(work.pretokens, pretoken)
+    low = high = together = 0
+    if token == NO_TOKEN and work.codes[stop - 1] >= 0x80 and stop - start < _BLOCK:
+        low = stop - start
+        for at in range(start, stop):
+            code = work.codes[at] + 0
+            low, high, together = low << 8 | code, high << 8 | low >> 56 & 0xFF, together | code
     entry = fold(low + high * SCATTER, SCATTER) & _RECENT - 1
-    can_be = stop - start < _BLOCK and together < 256
-    recent.asked[4 * item], recent.asked[4 * item + 1], recent.asked[4 * item + 2] = low * can_be, high, entry
-    return can_be and recent.keys[2 * entry] == low and recent.keys[2 * entry + 1] == high and low != 0
+    recent.asked[4 * item], recent.asked[4 * item + 1] = choose(together < 256, low, 0), high
+    recent.asked[4 * item + 2] = entry
+    prefetch(recent.keys, 2 * entry)
+    prefetch(recent.tokens, entry * _RECENT_TOKENS)
+
+
+@helper
+def _is_recent(recent: _Recent, item: int) -> bool:
+    low, high, entry = recent.asked[4 * item], recent.asked[4 * item + 1], recent.asked[4 * item + 2]
+    return low != 0 and recent.keys[2 * entry] == low and recent.keys[2 * entry + 1] == high
 
 
 @helper
@@ -251,12 +262,15 @@ def _bpe(merges_: Merges, work_: Work, pretokens: int, batch_: _Batch, recent_: 
     merges, work, batch, recent = pointers(merges_), pointers(work_), pointers(batch_), pointers(recent_)
     mask, asked, count, high = len(merges_.entries) - 1, recent.asked, 0, 0
     while high < pretokens:
-        low, end = high, _BLOCK
-        while high < min(pretokens, low + _MOST_PRETOKENS) and end <= _BATCH * _BLOCK:
+        low, ahead, limit, end = high, high, min(pretokens, high + _MOST_PRETOKENS), _BLOCK
+        while high < limit and end <= _BATCH * _BLOCK:
+            while ahead < min(high + _AHEAD, limit):
+                _ask(recent, ahead - low, work, ahead)
+                ahead += 1
+            start, stop, _, _ = stretch(work.pretokens, high)
             item, high = high - low, high + 1
-            start, stop, token, _ = stretch(work.pretokens, low + item)
-            asked[4 * item] = asked[4 * item + 3] = 0
-            if token != NO_TOKEN or work.codes[stop - 1] < 0x80 or not _ask(recent, item, work.codes, start, stop):
+            asked[4 * item + 3] = 0
+            if not _is_recent(recent, item):
                 asked[4 * item + 3], end = end, end + (min(stop - start, _LONGEST) + _BLOCK & -_BLOCK)
         active = _lay_out(merges, mask, work, batch, asked, low, high, end)
         while active:

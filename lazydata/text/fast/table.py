@@ -254,7 +254,10 @@ def search(
             prefetch(table.slots, _home(table, digest))
         for item in range(low, high):
             digest = finds[todo[item]]
-            prefetch(table.arena, _candidate(table, acquire(table.slots, _home(table, digest)), digest))
+            found = _candidate(table, acquire(table.slots, _home(table, digest)), digest)
+            found |= _candidate(table, acquire(table.slots, _home(table, digest) + 1 & table.mask), digest)
+            prefetch(table.arena, found)
+            prefetch(table.arena, found + 15)
             prefetch(seen, digest >> 24 & len(lists[2]) - 1)
         for item in range(low, high):
             word = todo[item]
