@@ -98,10 +98,11 @@ def _read_added(pipeline: Pipeline, token: Part, backend: Backend, *, is_normali
         is_plain = hidden.split() == [hidden] and MARKER not in hidden and not clinging
         if not (is_plain or (pipeline.pattern and clinging.isascii())):
             raise Unsupported("a normalized added token that takes in whitespace")
+        if pipeline.pattern and hidden in pipeline.hidden:
+            raise Unsupported("added tokens that normalize to the same text")
         pipeline.hidden.append(hidden)
     if pipeline.pattern or not is_normalized:
         is_hard = token["single_word"] or (token["special"] and backend.splits_special)
-        is_hard |= any(own["content"] == text for own in pipeline.added) if text != token["content"] else False
         pipeline.added.append(token | {"content": text, "is_hard": is_hard})
     pipeline.clinging += clinging
     pipeline.cuts_punctuation &= not PUNCTUATED.search("a" * token["single_word"] + text)

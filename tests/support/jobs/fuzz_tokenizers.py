@@ -114,5 +114,7 @@ def random_tokenizer(rng, alphabet):
 
 def add_random_tokens(rng, tokenizer):
     chances = {"lstrip": 0.3, "rstrip": 0.3, "single_word": 0.15, "normalized": 0.4}
-    for content in rng.sample(ADDED, rng.randint(1, 4)):
+    normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
+    # Of two that normalize alike, each copy of a tokenizer picks one at random.
+    for content in {normalize(own): own for own in rng.sample(ADDED, rng.randint(1, 4))}.values():
         tokenizer.add_tokens([AddedToken(content, **{name: rng.random() < own for name, own in chances.items()})])
