@@ -101,10 +101,9 @@ class Invocation:
 
     def _measure(self, title: str, name: str, trial: Callable[..., Figures], subject: Any) -> bool:
         contender = CONTENDERS[name]
-        temporary = mkdtemp(dir=self._scratch)  # No run inherits another's files.
+        temporary = mkdtemp(dir=self._scratch)  # No run inherits another's temporary files.
         environment = {**contender.environment, "TMPDIR": temporary, "ZEPHON_CATALOG_DIR": temporary}
-        if name == "lazydata-first-ever":
-            environment |= dict.fromkeys(("NUMBA_CACHE_DIR", "LAZYDATA_TOKENIZER_CACHE"), temporary)
+        environment |= dict.fromkeys(contender.fresh, temporary)
         if lack := contender.lacks():
             figures: Figures = {"absent": f"skipped: {lack}"}
         else:

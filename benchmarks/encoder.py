@@ -5,10 +5,10 @@ import time
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
-from contenders import CONTENDERS
+from contenders import CONTENDERS, TOKENIZER_CACHE
 from harness import Figures, Meter, command_line, measure, report
 
 TOKENIZERS = {"GPT-2": "openai-community/gpt2", "Llama 3": "HuggingFaceTB/SmolLM3-3B"}
@@ -22,6 +22,7 @@ COLUMNS = {
     "late": ("Its last quarter", ".0f"),
     "second": ("Second pass", ".0f"),
     "prepare_seconds": ("Set-up s", ".2f"),
+    "first_use_seconds": ("At first use", ".1f"),
     "same_ids": ("Same ids", ""),
 }
 
@@ -48,6 +49,11 @@ def save(meter: Meter, name: str, file: Path) -> Figures:
 
     file.write_text(ld.Encoder(name).tokenizer.serialized(), encoding="utf-8")
     Lazydata(file)  # Fills the caches of kernels and tokenizers.
+    return {}
+
+
+def first_use(meter: Meter, file: Path) -> Figures:
+    Lazydata(file)
     return {}
 
 
@@ -107,6 +113,9 @@ def main() -> None:
         for language, tokenizer in WORKS:
             measure(save, TOKENIZERS[tokenizer], file := Path(scratch, "tokenizer.json"))
             found = compared(names, file, options.data / language, options.repeats)
+            empty = {TOKENIZER_CACHE: mkdtemp(dir=scratch)}
+            cold = measure(first_use, file, imports=CONTENDERS["lazydata"].imports, environment=empty)
+            found["lazydata"]["first_use_seconds"] = cold["cpu_seconds"]
             results |= {f"{language}, {tokenizer}: {name}": figures for name, figures in found.items()}
     report(results, COLUMNS, as_json=options.json)
 

@@ -1,4 +1,4 @@
-# Build from the repository's root. docs/service.md has the commands.
+# Build from the repository's root. docs/docker.md has the commands.
 FROM python:3.11-slim AS packages
 # The index URL that PyTorch's install page gives for Linux, pip and CPU. Pip's default index has the CUDA build.
 ARG TORCH_INDEX

@@ -38,7 +38,7 @@ def kernel(function: _Function) -> _Function:
     with suppress(AttributeError):  # This is private to Numba. Without it, only editable installs are at risk.
         index = compiled._cache._cache_file
         # Unlike the stamp, the version is compared before an old entry's types, which may be gone, are looked up.
-        index._version, index._source_stamp = f"{numba.__version__} {source_digest(function.__module__)}", None
+        index._version, index._source_stamp = f"{numba.__version__} {_source_digest(function.__module__)}", None
         _compile_under_lock(compiled, Path(index._index_path))
     return cast(_Function, compiled)
 
@@ -81,7 +81,7 @@ def _compile_under_lock(compiled: Any, index: Path) -> None:
 
 
 @cache
-def source_digest(module: str) -> str:
+def _source_digest(module: str) -> str:
     """Of a module and of all that it imports from this package, however indirectly."""
     sources, waiting = {}, [module]
     while waiting:

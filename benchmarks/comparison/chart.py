@@ -18,6 +18,7 @@ _COLOURS = {"lazydata": "#1565c0", "parquet": "#dddddd", "memmap": "#dddddd"}
 _PEER_COLOUR = "#8a8a8a"
 _LEFT_OUT = (
     "lazydata-warm",
+    "lazydata-new-tokenizer",
     "lazydata-2-threads",
     "lazydata-10x",
     "lazydata-small",
@@ -61,10 +62,8 @@ def draw(results: Results, path: Path) -> bool:
         axis.grid(axis="x", color="#eeeeee")
         axis.set_axisbelow(True)
         axis.spines[:].set_visible(False)
-    axes[-1].set_xlabel(
-        "Tokens per CPU second, as a multiple of tuned datasets (log scale).\nThe ticks and brackets include set-up.",
-        fontsize=9,
-    )
+    caption = "Tokens per CPU second, as a multiple of tuned datasets (log scale)."
+    axes[-1].set_xlabel(f"{caption}\nThe ticks and brackets include set-up, with lazydata's caches filled.", fontsize=9)
     figure.savefig(path, dpi=130)
     return True
 

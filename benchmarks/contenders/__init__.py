@@ -15,6 +15,7 @@ from sop import DATASETS_IMPORTS, LAZYDATA_IMPORTS, PANDAS
 BASELINE = "datasets"
 COPIES = 10
 TOKENIZERS_1 = "TOKENIZERS_1_FOLDER"  # The variable that says where that version is installed.
+TOKENIZER_CACHE = "LAZYDATA_TOKENIZER_CACHE"
 _TEXT_TASKS = ("sop", "mlm", "causal")
 _ARROW = ("numpy", "pyarrow.parquet")
 _CONVERTING = (*_ARROW, PANDAS)
@@ -33,6 +34,7 @@ class Contender:
     headline_only: bool = False  # Unless it is asked for by name.
     on_request: bool = False
     models: tuple[str, ...] = ("BPE", "WordPiece", "Unigram")
+    fresh: tuple[str, ...] = ()  # The variables of the caches that start out empty.
     variables: tuple[str, ...] = ()  # It is skipped unless these are set. The others do not see them.
 
     def lacks(self) -> str | None:
@@ -45,7 +47,8 @@ class Contender:
 
 
 def _lazydata(title: str, options: dict[str, Any], **traits: Any) -> Contender:
-    return Contender(f"lazydata, {title}", "contenders.with_lazydata", LAZYDATA_IMPORTS, options, **traits)
+    imports = (*LAZYDATA_IMPORTS, *(["transformers.models.auto.tokenization_auto"] if "fresh" in traits else []))
+    return Contender(f"lazydata, {title}", "contenders.with_lazydata", imports, options, **traits)
 
 
 def _peer(title: str, module: str, *imports: str) -> Contender:
@@ -66,7 +69,10 @@ CONTENDERS = {
     "lazydata-small-10x": _lazydata(
         "windows of 500, ten copies", {"window": 500, "copies": COPIES}, headline_only=True, slow=True
     ),
-    "lazydata-first-ever": _lazydata("empty caches", {}, on_request=True, slow=True),
+    "lazydata-new-tokenizer": _lazydata("first use of the tokenizer", {}, slow=True, fresh=(TOKENIZER_CACHE,)),
+    "lazydata-first-ever": _lazydata(
+        "first run of all", {}, on_request=True, slow=True, fresh=(TOKENIZER_CACHE, "NUMBA_CACHE_DIR")
+    ),
     BASELINE: _peer("datasets", "with_datasets", *DATASETS_IMPORTS),
     "grain": _peer("Grain", "with_grain", "tokenizers", "grain"),
     "zephon": _peer("Zephon", "with_zephon", "tokenizers", "zephon"),

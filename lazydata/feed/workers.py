@@ -14,7 +14,7 @@ class WorkerMemory:
     """Shared memory. The parent posts `set_epoch` and loads; each worker posts that it has taken over the position."""
 
     def __init__(self) -> None:
-        self._cells = torch.zeros(_STARTED + _MOST_WORKERS, dtype=torch.int64).share_memory_()
+        self._cells = torch.zeros(_STARTED + _MOST_WORKERS, dtype=torch.int64, device="cpu").share_memory_()
         self._epoch_calls = self._loads = 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from copy import deepcopy
 from typing import Any, Self
 
 import tokenizers
@@ -22,10 +24,12 @@ class Backend:
     """A private tokenizer that never pads or truncates. Its methods raise the library's bare `Exception`."""
 
     def __init__(self, original: Any, splits_special: bool | None = None, model: Any = None) -> None:
-        """It has its own settings around the live parts of `original`. A copy would shift Unigram scores."""
+        """It shares the model of `original`, since a copy would shift Unigram scores."""
         self._own = own = tokenizers.Tokenizer(model or original.model)
         for part in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
-            setattr(own, part, getattr(original, part))
+            setattr(own, part, live := getattr(original, part))
+            with suppress(Exception):  # One that is Python code cannot be copied.
+                setattr(own, part, deepcopy(live))
         self.splits_special: bool = original.encode_special_tokens if splits_special is None else splits_special
         own.encode_special_tokens = self.splits_special
         self._add(original.get_added_tokens_decoder())

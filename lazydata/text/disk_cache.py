@@ -15,7 +15,6 @@ from uuid import uuid4
 
 import numpy as np
 
-from lazydata.jit import source_digest
 from lazydata.text.backend import VERSION
 
 Entry = dict[str, Any]
@@ -23,15 +22,28 @@ Entry = dict[str, Any]
 FOLDER_VARIABLE = "LAZYDATA_TOKENIZER_CACHE"
 _MOST_BYTES = 1 << 30
 _PLAIN = "json"
+_HERE = Path(__file__).parent
+# Taken now, since an upgrade may replace the files while this process runs.
+_CODE = hashlib.sha256(b"".join(map(Path.read_bytes, sorted([*_HERE.rglob("*.py"), *_HERE.parent.glob("machine.py")]))))
 
 
-def path_for(module: str, *key: object) -> Path | None:
-    """Of the entry that the code of `module` makes from `key`. None if the cache is turned off."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    if not (folder := os.environ.get(FOLDER_VARIABLE, os.path.join(home, "lazydata", "tokenizers"))):
-        return None
-    named = repr((source_digest(module), VERSION, sys.version_info[:2], key))
-    return Path(folder, f"{hashlib.sha256(named.encode()).hexdigest()[:32]}.lazydata.npz")
+def _folder() -> Path | None:
+    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lazydata", "tokenizers")
+    return Path(os.path.expanduser(named)) if (named := os.environ.get(FOLDER_VARIABLE, usual)) else None
+
+
+def is_writable() -> bool:
+    with suppress(OSError):
+        if folder := _folder():
+            folder.mkdir(parents=True, exist_ok=True)
+            return os.access(folder, os.W_OK)
+    return False
+
+
+def path_for(*key: object) -> Path | None:
+    """None if the cache is turned off."""
+    named = repr((_CODE.hexdigest(), VERSION, sys.version_info[:2], key))
+    return (folder := _folder()) and folder / f"{hashlib.sha256(named.encode()).hexdigest()[:32]}.lazydata.npz"
 
 
 def read(path: Path | None) -> Entry | None:
@@ -47,14 +59,13 @@ def read(path: Path | None) -> Entry | None:
 
 def write(path: Path | None, entry: Entry) -> None:
     """Also removes the oldest entries, if all would be too large. A folder that cannot be written only costs time."""
-    if path is None:
+    if path is None or not is_writable():
         return
     arrays: Entry = {name: value for name, value in entry.items() if isinstance(value, np.ndarray)}
     plain = json.dumps({name: value for name, value in entry.items() if name not in arrays})
     arrays[_PLAIN] = np.frombuffer(plain.encode(), np.uint8)
     draft = path.with_name(f"{uuid4().hex}.lazydata.npz")
     with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
         try:
             np.savez(draft, **arrays)
             draft.replace(path)

@@ -41,7 +41,7 @@ class Encoder:
         return f"fast ({route.model})" if isinstance(route, Engine) else f"tokenizer ({route})"
 
     def prepare(self) -> None:
-        """Build the tables and load the kernels now, and not at the first text. The word table stays empty."""
+        """Build the tables and load the kernels now, and not at the first text."""
         _ = self.tokenizer.fingerprint
         if isinstance(route := self._find_route(), Engine):
             route.load_kernels()

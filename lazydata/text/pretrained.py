@@ -20,8 +20,8 @@ class Pretrained(NamedTuple):
     backend: Backend | None
     settings: Settings
     make_wrapper: Callable[[], Any]
-    """It pickles, unless `wrapper` is given."""
     wrapper: Any = None
+    """None if it was not needed."""
     serialized: str | None = None
 
 
@@ -45,7 +45,7 @@ def load(name: str) -> Pretrained:
     else:
         origin = revision = _commit(name)
     make_wrapper = partial(_wrapper, name, revision)
-    path = disk_cache.path_for(__name__, version("transformers"), name, origin) if origin else None
+    path = disk_cache.path_for(version("transformers"), name, origin) if origin else None
     if entry := disk_cache.read(path):
         text = entry["text"].tobytes().decode()
         backend = Backend.from_json(text, entry["splits_special"], entry["kind"])

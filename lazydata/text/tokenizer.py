@@ -18,7 +18,7 @@ from lazydata.errors import LazyDataError
 from lazydata.text import disk_cache, pretrained
 from lazydata.text.backend import Backend, is_backend
 
-_SMALL = 100_000  # A tokenizer with less JSON is quick to prepare, and leaves nothing on disk.
+_SMALL = 100_000  # A tokenizer with less JSON is quick to prepare, so its tables are not kept.
 
 
 class Tokens(NamedTuple):
@@ -92,7 +92,10 @@ class Tokenizer:
     @cached_property
     def wrapper(self) -> Any:
         # A copy from a pickle or from the disk cache imports transformers if and when it needs the wrapper.
-        wrapper = self._make_wrapper()
+        try:
+            wrapper = self._make_wrapper()
+        except OSError as error:
+            raise LazyDataError(f"cannot load the tokenizer {self._name!r} any more; put it back ({error})") from error
         if wrapper is not None and self.backend is not None:
             self.backend.lend_model(wrapper.backend_tokenizer)
         return wrapper
@@ -120,14 +123,15 @@ class Tokenizer:
 
     @property
     def is_cached(self) -> bool:
-        return disk_cache.path_for(__name__) is not None and self._digest is not None
+        """Whether what `cached` makes is kept, so that more work on it can pay."""
+        return self._digest is not None and disk_cache.is_writable()
 
     def cached(self, make: Callable[["Tokenizer"], disk_cache.Entry], *key: object) -> disk_cache.Entry:
         """`make(self)`, from the disk if it is there. It may depend on nothing but the backend and `key`."""
-        path = disk_cache.path_for(make.__module__, make.__name__, self._digest, *key) if self.is_cached else None
+        path = disk_cache.path_for(make.__qualname__, self._digest, *key) if self._digest else None
         if (entry := disk_cache.read(path)) is None:
             entry = make(self)
-            if path and self._digest == self._digest_of(self.serialized()):  # The user can change the live parts.
+            if self.is_cached and self._digest == self._digest_of(self.serialized()):  # The model can be changed.
                 disk_cache.write(path, entry)
         return entry
 

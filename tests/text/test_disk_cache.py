@@ -78,13 +78,18 @@ def test_tokenizers_that_differ_in_anything_share_no_entry():
     assert_exact(tokenizer)
 
 
-def test_a_part_that_is_changed_in_use_does_not_spoil_the_entry_of_the_original():
-    tokenizer = Tokenizer.from_str(trained("bert-uncased").to_str())
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_part_that_is_changed_later_changes_no_encoder(is_kept):
+    original = trained("bert-uncased")
+    if is_kept:
+        assert_exact(original)
+    tokenizer = Tokenizer.from_str(original.to_str())
     encoder = ld.Encoder(tokenizer)
     assert encoder.tokenizer.fingerprint
     tokenizer.normalizer[0].lowercase = False
-    encoder.prepare()
-    assert_exact(trained("bert-uncased"))
+    assert ids_of(tokenizer) != ids_of(original)
+    for own in encoder, pickle.loads(pickle.dumps(encoder)), ld.Encoder(original):
+        assert_same_as(original, own, TEXTS)
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped"])
@@ -104,6 +109,7 @@ def test_it_may_be_off_or_unwritable(where, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv(disk_cache.FOLDER_VARIABLE, where)
+    monkeypatch.setattr(speller.Alphabet, "learn_common", lambda *_: pytest.fail("work that cannot be kept"))
     assert_exact(trained("bytes"))
     assert [own.name for own in tmp_path.iterdir()] == ["file"]
 

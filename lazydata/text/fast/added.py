@@ -8,7 +8,7 @@ from lazydata.text.fast.work import DELEGATE, NO_TOKEN, decode
 
 # The tokenizer finds RAW tokens first, and NORMALIZED ones in what is left. HIDDEN ones show only after normalizing.
 RAW, NORMALIZED, HIDDEN = 1, 2, 4
-LSTRIP, RSTRIP, HARD = 1, 2, 4
+LSTRIP, RSTRIP, DELEGATED = 1, 2, 4
 TRAIT_BITS = 3
 
 
@@ -64,6 +64,6 @@ def next_token(added: Added, root: int, kind: int, data: Pointer, at: int, stop:
         if not is_blank(code) or high + width > stop:
             break
         if added.openings[data[high]] & kind:  # The tokenizer would let another token overlap this one.
-            traits |= HARD
+            traits |= DELEGATED
         high += width
-    return low, high, DELEGATE if traits & HARD else traits >> TRAIT_BITS
+    return low, high, DELEGATE if traits & DELEGATED else traits >> TRAIT_BITS

@@ -67,7 +67,7 @@ def merge_tables(merges: NDArray[np.int64], symbol_ids: NDArray[np.int32]) -> Me
     bounds = np.flatnonzero(np.diff(buckets[order], prepend=-1, append=-1))
     multipliers, entries = np.ones(slots // 4, np.int32), np.full(slots, -1)
     if len(merges) >= NO_RANK or not _fill((keys << _RANK_BITS | ranks)[order], bounds, multipliers, entries):
-        raise Unsupported("over two million merges")
+        raise Unsupported("too many merges")
     low = symbol_ids[:256].astype(np.int64)
     pairs = (low[:, None] << 20 | low).ravel()
     found = entries[(pairs + 1) * SCATTER * multipliers[(pairs + 1) * SCATTER >> 43 & slots // 4 - 1] >> 41 & slots - 1]

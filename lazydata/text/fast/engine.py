@@ -30,12 +30,14 @@ class Engine:
         tails, solid = np.zeros(TAIL_SLOTS, np.int32), alphabet.solid_ascii()
         self._cutting = Cutting(alphabet.characters, tails, line_break, solid, pipeline.cuts_punctuation)
         self._table = new_table(TABLE_BYTES)
-        if is_seeded and pipeline.model == "BPE" and tokenizer.is_cached:
-            restore(self._table, tokenizer.cached(Engine._seeds, TABLE_BYTES))
+        if is_seeded and pipeline.model == "BPE" and (seeds := tokenizer.cached(Engine._seeds, TABLE_BYTES)):
+            restore(self._table, seeds)
 
     @staticmethod
     def _seeds(tokenizer: Tokenizer) -> dict[str, np.ndarray]:
-        """A table that holds the vocabulary's commonest words."""
+        """A table that holds the vocabulary's commonest words, if it can be kept."""
+        if not tokenizer.is_cached:
+            return {}
         engine = Engine(tokenizer, is_seeded=False)
         lines = vocabulary_text(engine._speller.pipeline, tokenizer.ids_by_piece()).split("\n")
         text = "".join([line for line in lines if line[:1] == " " and line[1:].isalpha()][:_MOST_SEEDS]).encode()

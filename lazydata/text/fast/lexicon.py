@@ -53,7 +53,7 @@ def _in_bytes(text: str) -> str:
 
 
 def _traits(token: Part) -> int:
-    return added.LSTRIP * token["lstrip"] | added.RSTRIP * token["rstrip"] | added.HARD * token["is_hard"]
+    return added.LSTRIP * token["lstrip"] | added.RSTRIP * token["rstrip"] | added.DELEGATED * token["is_delegated"]
 
 
 def _of_pieces(model: Part) -> tuple[Tables, dict[str, _Group]]:

@@ -159,15 +159,16 @@ def normalize(
         start, label = word_at(words, new[word])
         at, stop, before = start, start + (label >> 2), (end, count)
         length = DELEGATE if label & FIRST and rules.delegates_first else 0
-        raw = start, start, NO_TOKEN
+        raw, is_unchanged = (start, start, NO_TOKEN), added.hidden == 0
         while at < stop and length != DELEGATE:
             if at >= raw[1]:
                 raw = next_token(added, added.raw, RAW, data, at, stop)
             low, high, token = next_token(added, added.normalized, NORMALIZED, data, at, raw[0])
             if token == NO_TOKEN:
                 low, high, token = raw
-            elif added.hidden and not _is_ascii(data, start, stop):  # NFC leaves only ASCII alone for sure.
-                token = DELEGATE
+            elif not is_unchanged:
+                is_unchanged = _is_ascii(data, start, stop)  # NFC leaves only that alone for sure.
+                token = token if is_unchanged else DELEGATE
             if at < low:
                 first, source = end + 1, length  # The place before is for a prefix.
                 end, length = _symbols(rules, work, wanted, data, at, low, first, source)

@@ -102,8 +102,8 @@ def _read_added(pipeline: Pipeline, token: Part, backend: Backend, *, is_normali
             raise Unsupported("added tokens that normalize to the same text")
         pipeline.hidden.append(hidden)
     if pipeline.pattern or not is_normalized:
-        is_hard = token["single_word"] or (token["special"] and backend.splits_special)
-        pipeline.added.append(token | {"content": text, "is_hard": is_hard})
+        is_delegated = token["single_word"] or (token["special"] and backend.splits_special)
+        pipeline.added.append(token | {"content": text, "is_delegated": is_delegated})
     pipeline.clinging += clinging
     pipeline.cuts_punctuation &= not PUNCTUATED.search("a" * token["single_word"] + text)
 

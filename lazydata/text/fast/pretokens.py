@@ -5,7 +5,7 @@ import numpy as np
 from lazydata.jit import kernel
 from lazydata.machine import pointers
 from lazydata.text.fast.alphabet import ALONE, DROPPED, LETTER, OPENER
-from lazydata.text.fast.work import MARKER, NO_TOKEN, Work, byte_of, put, stretch, width_of
+from lazydata.text.fast.work import MARKER_CODE, NO_TOKEN, Work, byte_of, put, stretch, width_of
 
 
 @kernel
@@ -26,7 +26,7 @@ def split_by_kind(prefixes_all: bool, work_: Work, segments: int) -> int:
                 kinds[at], work.sources[at] = OPENER, work.sources[at + 1]
             kind, stop, fresh = kinds[at] + 0, at + 1, False
             if kind == OPENER:
-                codes[at], kind = MARKER, LETTER
+                codes[at], kind = MARKER_CODE, LETTER
             while stop < end and kinds[stop] == kind and kind != ALONE:
                 stop += 1
             at, count = stop, put(work.pretokens, count, at, stop, NO_TOKEN, word)

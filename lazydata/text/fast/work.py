@@ -13,7 +13,7 @@ from lazydata.machine import Pointer, helper
 
 DELEGATE = -2  # The tables do not settle a word.
 NO_TOKEN = -1
-SPACE, MARKER, NO_CODE = 32, 0x2581, 0x110000
+SPACE, MARKER_CODE, NO_CODE = 32, 0x2581, 0x110000
 _SPARE = 32
 
 
