@@ -20,6 +20,7 @@ _SAMPLE = Path(__file__).with_name("sample.jsonl")
 _SPECIALS = {f"{name}_token": f"[{name.upper()}]" for name in ("pad", "unk", "cls", "sep", "mask")}
 _LENGTH = 64
 _BATCH_SIZE = 16
+_LANES = 1  # The usual eight would each build two texts at a time, which is slow.
 
 
 def run(*, steps: int) -> None:
@@ -31,7 +32,7 @@ def run(*, steps: int) -> None:
     )
 
     stream = ld.source(_SAMPLE).build(ld.SOP(tokenizer, max_length=_LENGTH)).shuffle(200)
-    with stream.batches(1) as loader:
+    with stream.batches(1, lanes=_LANES) as loader:
         _show_pair(tokenizer, next(iter(loader)))
 
     torch.manual_seed(0)
@@ -41,14 +42,14 @@ def run(*, steps: int) -> None:
     print(f"\nTraining an ALBERT of {model.num_parameters():,} parameters.")
 
     stop = steps // 2
-    with stream.batches(_BATCH_SIZE) as loader:
+    with stream.batches(_BATCH_SIZE, lanes=_LANES) as loader:
         batches = iter(loader)
         losses = _train(model, optimizer, batches, range(stop))
         checkpoint = json.dumps(loader.state_dict())
         uninterrupted = list(islice(batches, steps - stop))
     print(f"Stopped after step {stop}. A new loader resumes from {len(checkpoint):,} bytes of JSON.")
 
-    with stream.batches(_BATCH_SIZE) as loader:
+    with stream.batches(_BATCH_SIZE, lanes=_LANES) as loader:
         loader.load_state_dict(json.loads(checkpoint))
         losses += _train(model, optimizer, _checked(loader, uninterrupted), range(stop, steps))
     print(f"\nThe resume was exact: all {steps - stop} batches equal those of a loader that never stopped.")
