@@ -44,7 +44,7 @@ class Gigatoken:
     def given(self, texts: pa.Array) -> Any:
         import awkward
 
-        return awkward.drop_none(awkward.from_arrow(texts))
+        return awkward.drop_none(awkward.from_arrow(texts.cast(pa.large_string())))  # It needs 64-bit offsets.
 
     def encode(self, texts: Any) -> Any:
         return self._own.encode_batch(texts, parallel=False)
