@@ -81,12 +81,13 @@ def test_a_ledger_of_another_run_is_refused(tmp_path, change):
 
 
 def test_a_version_1_ledger_opens_and_other_files_do_not(tmp_path):
-    for name, script in ("old", VERSION_1), ("new", VERSION_1 + "PRAGMA user_version = 2"), ("db", "CREATE TABLE t(a)"):
+    for name, script in ("old", VERSION_1), ("new", VERSION_1 + "PRAGMA user_version = 3"), ("db", "CREATE TABLE t(a)"):
         with closing(sqlite3.connect(tmp_path / name)) as db:
             db.executescript(script)
     (tmp_path / "text").write_text("notes " * 100)
     with closing(Ledger(tmp_path / "old")) as ledger:
-        assert ledger.adopt({"seed": 0, "order version": ledger.order}) == "0123456789abcdef"
+        assert (ledger.run_id, ledger.order, ledger.notes) == ("0123456789abcdef", 1, {})
+        assert ledger.fingerprint == {"seed": 0, "order version": 1}
         assert ledger.lanes(2) == [
             LaneRecord(0),
             LaneRecord(1, 8, "[0, 0, 0, 8]", 12, 5, 2, False, 3, "h", "token ann", "ann", 4),

@@ -45,7 +45,8 @@ def test_a_users_corpus_is_measured_and_added_to_earlier_results(tmp_path):
 def test_ratios_never_cross_invocations(tmp_path):
     def invocation(*runs):
         runs = [
-            {"work": work, "contender": contender, "tokens": 1000, "cpu_seconds": seconds, "seconds": seconds}
+            {"work": work, "contender": contender, "tokens": 1000}
+            | dict.fromkeys(("cpu_seconds", "seconds", "prepare_seconds"), seconds)
             for work, contender, seconds in runs
         ]
         return {"date": "2025-01-01", "machine": "any", "load": 0, "versions": {}, "runs": runs}
@@ -60,4 +61,5 @@ def test_ratios_never_cross_invocations(tmp_path):
     table = compare(tmp_path, "--redraw")
 
     assert "| English GPT-2, times `datasets` | at least 12 | 5.00 | no |" in table
+    assert "| Set-up of causal-gpt2, times that of `datasets` | at most 2 | 0.20 | yes |" in table
     assert "| mBERT with the encoder's preparation, times `datasets` | at least 14 | not measured |" in table
