@@ -72,6 +72,7 @@ def run_tasks(folder: Path) -> None:
             ld.Seq2Seq(tokenizer),
             ld.Seq2Seq(tokenizer, pack=True),
             ld.Causal(tokenizer, max_length=64),
+            ld.Causal(tokenizer, max_length=64, packing="best_fit"),
         ):
             drain(rows.build(task).shuffle(8))
 
@@ -94,6 +95,11 @@ def run_tfrecord(folder: Path) -> None:
     drain(ld.source(folder / "rows.tfrecord"))
 
 
+def run_parquet(folder: Path) -> None:
+    pq.write_table(pa.table({"id": range(1024)}), folder / "groups.parquet", row_group_size=1)  # A large footer.
+    drain(ld.source(folder / "groups.parquet"))
+
+
 def run_text_formats(folder: Path) -> None:
     row = json.dumps({"text": TEXT, "lists": [[]] * 200})  # Enough brackets to have its nesting measured.
     contents = {
@@ -101,17 +107,17 @@ def run_text_formats(folder: Path) -> None:
         "rows.txt": f"{TEXT}\n" * 4,
         "rows.json": f"[\n{row},\n{row}\n]",
         "rows.jsonl": f"{row}\n" * 4,
+        "mixed.jsonl": (json.dumps({"mixed": [1, TEXT]}) + "\n") * 400,  # A column that is kept as JSON text.
     }
     for name, content in contents.items():
         (folder / name).write_text(content, encoding="utf-8")
-        drain(ld.source(folder / name))
+        drain(ld.source(folder / name).shuffle(8))
 
 
 def kernels() -> set[Dispatcher]:
     names = (module.name for module in pkgutil.walk_packages(ld.__path__, "lazydata."))
-    modules = (
-        import_module(name) for name in names if name.split(".")[1] in ("rng", "order", "sources", "tasks", "text")
-    )
+    with_kernels = "rng", "order", "sources", "tasks", "text", "values"
+    modules = (import_module(name) for name in names if name.split(".")[1] in with_kernels)
     return {value for module in modules for value in vars(module).values() if isinstance(value, Dispatcher)}
 
 
@@ -125,6 +131,7 @@ def main() -> None:
         run_tasks(Path(folder))
         run_service(Path(folder))
         run_tfrecord(Path(folder))
+        run_parquet(Path(folder))
         run_text_formats(Path(folder))
     found = kernels()
     if missing := sorted(f"{kernel.__module__}.{kernel.__name__}" for kernel in found if not is_cached(kernel)):
