@@ -24,7 +24,11 @@ def recipe(tmp_path):
 
 
 @pytest.mark.parametrize("order", [1, 2])
-def test_peers_go_on_through_a_change_and_get_every_row_once(recipe, order):
+def test_peers_go_on_through_a_change_and_get_every_row_once(tmp_path, order):
+    # A peer that has fetched all of its lane takes the next, so these lanes are longer than it fetches ahead.
+    write_rows(tmp_path / "a", [900, 1100])
+    write_rows(tmp_path / "b", [1000], first=2000)
+    recipe = tmp_path / "recipe.yaml"
     recipe.write_text(ONE % "")
     settings = {"epochs": 1, "order": order, "network": {"port": free_port()}}
     with in_process(recipe, lanes=2, **settings) as address:
@@ -56,7 +60,7 @@ def test_peers_go_on_through_a_change_and_get_every_row_once(recipe, order):
                 for batch in islice(peer, count):
                     seen += ids([batch])
                     peer.acknowledge()
-    assert sorted(seen) == list(range(600)) and set(unacknowledged) < set(seen)
+    assert sorted(seen) == list(range(3000)) and set(unacknowledged) < set(seen)
     with closing(sqlite3.connect(recipe.with_suffix(".ledger"))) as ledger:
         assert ledger.execute("PRAGMA user_version").fetchone() == (2,)
 
