@@ -116,8 +116,8 @@ def run_text_formats(folder: Path) -> None:
 
 def kernels() -> set[Dispatcher]:
     names = (module.name for module in pkgutil.walk_packages(ld.__path__, "lazydata."))
-    with_kernels = "rng", "order", "sources", "tasks", "text", "values"
-    modules = (import_module(name) for name in names if name.split(".")[1] in with_kernels)
+    # The integrations need packages that the image lacks.
+    modules = (import_module(name) for name in names if name.split(".")[1] != "integrations")
     return {value for module in modules for value in vars(module).values() if isinstance(value, Dispatcher)}
 
 
