@@ -18,17 +18,14 @@ TWO = "sources: {a: {path: %sa, weight: 1}, b: {path: %sb, weight: 2}}\nshuffle:
 
 @pytest.fixture
 def recipe(tmp_path):
-    write_rows(tmp_path / "a", [150, 250])
-    write_rows(tmp_path / "b", [200], first=400)
+    # A peer that has fetched all of its lane takes the next, so these lanes are longer than it fetches ahead.
+    write_rows(tmp_path / "a", [900, 1100])
+    write_rows(tmp_path / "b", [1000], first=2000)
     return tmp_path / "recipe.yaml"
 
 
 @pytest.mark.parametrize("order", [1, 2])
-def test_peers_go_on_through_a_change_and_get_every_row_once(tmp_path, order):
-    # A peer that has fetched all of its lane takes the next, so these lanes are longer than it fetches ahead.
-    write_rows(tmp_path / "a", [900, 1100])
-    write_rows(tmp_path / "b", [1000], first=2000)
-    recipe = tmp_path / "recipe.yaml"
+def test_peers_go_on_through_a_change_and_get_every_row_once(recipe, order):
     recipe.write_text(ONE % "")
     settings = {"epochs": 1, "order": order, "network": {"port": free_port()}}
     with in_process(recipe, lanes=2, **settings) as address:
@@ -89,4 +86,4 @@ def test_peers_that_read_for_themselves_get_the_history(recipe, tmp_path):
             recipe.write_text(text)
             with Served(recipe, "--mode=recipe", "--epochs=1", *flags, env=hub.environment()) as server:
                 seen.update(json.loads(hub.run(PEER, server.address, json.dumps(counts))))
-    assert seen == Counter(range(600))
+    assert seen == Counter(range(3000))
