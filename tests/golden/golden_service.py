@@ -22,10 +22,11 @@ COMMAND = [sys.executable, "-m", "lazydata"]
 
 
 @contextmanager
-def served(name, ledger):
+def served(name, ledger, flags=None):
     """Gives the server's address, and ends with a kill."""
     recipe = corpus() / "recipes" / f"{name}.yaml"
-    command = [*COMMAND, "serve", recipe, "--port=0", "--lease-seconds=600", f"--ledger={ledger}", *RUNS[name][0]]
+    command = [*COMMAND, "serve", recipe, "--port=0", "--lease-seconds=600", f"--ledger={ledger}"]
+    command += RUNS[name][0] if flags is None else flags
     environment = {key: value for key, value in os.environ.items() if key != "LAZYDATA_TOKEN"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
         try:

@@ -192,6 +192,13 @@ def _steady(value):
     return [_steady(own) for own in value] if isinstance(value, list) else value
 
 
+def write_ledger(ledger, name):
+    with closing(sqlite3.connect(ledger)) as database:
+        names = ("application_id", "user_version", "journal_mode")
+        pragmas = [f"PRAGMA {name} = {database.execute(f'PRAGMA {name}').fetchone()[0]};" for name in names]
+        (EXPECTED / f"ledger_{name}.sql").write_text("\n".join([*pragmas, *database.iterdump(), ""]), encoding="utf-8")
+
+
 def _served_run(name, ledger):
     def token(*words):
         command = [*COMMAND, "token", *words, f"--ledger={ledger}"]
@@ -205,10 +212,7 @@ def _served_run(name, ledger):
         held, other = peer.acquire(), peer.acquire()
         peer.report(held, peer.fetch(held, 0, 20), 72)
         peer.report(other, peer.fetch(other, 0, 9), 28, "release")
-    with closing(sqlite3.connect(ledger)) as database:
-        names = ("application_id", "user_version", "journal_mode")
-        pragmas = [f"PRAGMA {name} = {database.execute(f'PRAGMA {name}').fetchone()[0]};" for name in names]
-        (EXPECTED / f"ledger_{name}.sql").write_text("\n".join([*pragmas, *database.iterdump(), ""]), encoding="utf-8")
+    write_ledger(ledger, name)
 
     with served(name, ledger) as address:
         old, new = (Peer(address, run["token"], secret, run["calls"]) for secret in "ab")
@@ -263,22 +267,26 @@ def surface():
     }
 
 
-def _text(value, depth):
+def as_text(value, depth):
     """JSON that takes a line for each value `depth` levels down, and for each state."""
     if not depth or not value or not isinstance(value, dict | list) or "checksum" in value or "count" in value:
         return json.dumps(value)
     if isinstance(value, list):
-        return "[\n" + ",\n".join(_text(own, depth - 1) for own in value) + "\n]"
-    return "{\n" + ",\n".join(f"{json.dumps(name)}: {_text(own, depth - 1)}" for name, own in value.items()) + "\n}"
+        return "[\n" + ",\n".join(as_text(own, depth - 1) for own in value) + "\n]"
+    return "{\n" + ",\n".join(f"{json.dumps(name)}: {as_text(own, depth - 1)}" for name, own in value.items()) + "\n}"
+
+
+def require_release(commit):
+    if subprocess.run(["git", "diff", "--quiet", commit, "--", "."], cwd=Path(ld.__file__).parent).returncode:
+        sys.exit(f"{Path(ld.__file__).parent} is not commit {commit}; see the top of this script")
 
 
 def main():
-    if subprocess.run(["git", "diff", "--quiet", RELEASE, "--", "."], cwd=Path(ld.__file__).parent).returncode:
-        sys.exit(f"{Path(ld.__file__).parent} is not commit {RELEASE}; see the top of this script")
+    require_release(RELEASE)
     store_missing_inputs()
     for part, depth in (order, 3), (ranks, 5), (epochs, 3), (service, 3), (surface, 2):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            (EXPECTED / f"{part.__name__}.json").write_text(_text(part(), depth) + "\n", encoding="utf-8")
+            (EXPECTED / f"{part.__name__}.json").write_text(as_text(part(), depth) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":
