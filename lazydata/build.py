@@ -78,8 +78,8 @@ class Build(Transform):
     def resumed(self, stored: Mapping[str, Any]) -> "Build":
         return self if (task := self.task._resumed(stored)) is self.task else replace(self, task=task)
 
-    def as_first_released(self) -> "Build":
-        return replace(self, names_tokenizers=False)
+    def as_released(self, release: int) -> "Build":
+        return replace(self, names_tokenizers=release > 1)
 
     @cached_property
     def _tokenizers(self) -> dict[str, str]:

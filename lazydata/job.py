@@ -87,7 +87,7 @@ class Job:
         return dump(position, fingerprint=self.fingerprint, batch_size=self.batch_size, sources=self.source_arguments)
 
     def as_stored(self, fingerprint: Mapping[str, Any], order: int) -> "Job":
-        """The job for a stored run, which may have begun with the first release."""
+        """The job for a stored run, which may have begun with an earlier release."""
         plan = as_stored(self.plan, fingerprint, order)
         return self if plan is self.plan else replace(self, plan=plan)
 

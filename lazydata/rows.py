@@ -12,7 +12,7 @@ UNKNOWN_BYTES = 1 << 50  # The size of what cannot be measured without reading i
 
 
 class BlockSizes(NamedTuple):
-    """All that decides how files divide into blocks. It belongs to the order version; the defaults are order 1's."""
+    """All that decides how files divide into blocks and rows. It belongs to the order version."""
 
     stream_bytes: int = 4 << 20
     """Of a file of lines, a CSV file or an Arrow stream."""
@@ -27,6 +27,8 @@ class BlockSizes(NamedTuple):
     small_file_bytes: int = 0
     """Among `many_files` or more, a file under this size is one block, and is dealt without being opened."""
     many_files: int = 256
+    is_lenient: bool = False
+    """Whether doubtful files give the rows that orders 1 and 2 took from them, where later ones check or mend."""
 
 
 class Extents(NamedTuple):
@@ -117,8 +119,8 @@ class Source(Protocol):
     def splits_lines(self) -> bool:
         """Whether plain text gives a row for each line, only because no unit was named."""
 
-    def as_first_released(self) -> "Source":
-        """With the files and options that the first release chose for it."""
+    def as_released(self, release: int) -> "Source":
+        """The source with the files and options that an earlier release chose for it. See `Stage.as_released`."""
 
     def pin(self) -> None:
         """Resolve a Hub repo to a commit and its files now, so that worker processes need no API call."""

@@ -75,7 +75,7 @@ class OldPlan:
             except (TypeError, ValueError, LazyDataError):
                 return None
         remade = replace(build, task=self._tasks[key])
-        return next((own for own in (remade, remade.as_first_released()) if own.describe() == stored.settings), None)
+        return next((own for own in (remade, remade.as_released(1)) if own.describe() == stored.settings), None)
 
 
 def _removed(lineage: Lineage, arguments: Any) -> Lineage:

@@ -33,7 +33,7 @@ class StandInSource:
     def pin(self) -> None:
         pass
 
-    def as_first_released(self) -> "StandInSource":
+    def as_released(self, release: int) -> "StandInSource":
         return self
 
     def open(self, *arguments: object) -> NoReturn:

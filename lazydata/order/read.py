@@ -75,8 +75,8 @@ class Read(Stage):
     def describe(self) -> dict[str, Any]:
         return self.source.describe()
 
-    def as_first_released(self) -> "Read":
-        return replace(self, source=self.source.as_first_released())
+    def as_released(self, release: int) -> "Read":
+        return replace(self, source=self.source.as_released(release))
 
 
 def sources_of(stage: Stage) -> dict[str, Source]:

@@ -56,8 +56,11 @@ class Stage(ABC):
         """The stage with what it chose by itself as in the `describe()` of a stored run."""
         return self
 
-    def as_first_released(self) -> "Stage":
-        """The stage as the first release ran or described it, for a run that began then."""
+    def as_released(self, release: int) -> "Stage":
+        """The stage as an earlier release ran it. A release is numbered by its newest order version.
+
+        A stored run gets this form only if its `describe()` fits the run and that of today's form does not.
+        """
         return self
 
     def input_cursors(self, cursor: Cursor) -> dict[str, Cursor]:

@@ -16,7 +16,7 @@ from lazydata.order.chunk import is_count
 from lazydata.order.history import History
 from lazydata.order.slots import ALONE, Consumer, LanePosition, Position
 from lazydata.order.stage import Stage, fits, subpath
-from lazydata.order.versions import ORDERS, is_known
+from lazydata.order.versions import NEWEST_ORDER, ORDERS, is_known
 
 STATE_VERSION, CHANGED_STATE_VERSION = 1, 2  # The first release would overlook a history, so it must not read that.
 STATE_FILE = "lazydata_state.json"  # Its name in a checkpoint folder.
@@ -48,7 +48,7 @@ def settings_under(prefix: str, fingerprint: Mapping[str, Any]) -> dict[str, Any
 
 
 def as_stored(plan: Stage, saved: Mapping[str, Any], order: int) -> Stage:
-    """The plan for a run with the fingerprint `saved`. A stage is as the first release had it where only that fits."""
+    """The plan for a run with the fingerprint `saved`. A stage is as an earlier release had it if only that fits."""
     chains: dict[str, list[str]] = {}
 
     def matches(stage: Stage, stored: dict[str, Any]) -> bool:
@@ -61,7 +61,11 @@ def as_stored(plan: Stage, saved: Mapping[str, Any], order: int) -> Stage:
         stage = stage if all(map(operator.is_, inputs.values(), stage.inputs().values())) else stage.with_inputs(inputs)
         stored = settings_under(prefix_of(path, stage.name, chains), saved)
         stage = stage.resumed(stored)
-        if order != 1 or matches(stage, stored) or not matches(former := stage.as_first_released(), stored):
+        if order == NEWEST_ORDER or matches(stage, stored):
+            return stage
+        # A run may have begun under any release that knew its order.
+        formers = (stage.as_released(release) for release in reversed(range(order, NEWEST_ORDER)))
+        if (former := next((form for form in formers if matches(form, stored)), None)) is None:
             return stage
         if not stage.inputs():
             logging.getLogger("lazydata").warning(

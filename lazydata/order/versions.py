@@ -1,4 +1,4 @@
-"""All that differs between order versions. A released one never changes, and `tests/golden/` holds it to that."""
+"""What differs between order versions. A released one never changes, and `tests/golden/` holds it to that."""
 
 import math
 from collections.abc import Callable
@@ -28,6 +28,10 @@ class Order(NamedTuple):
     """Ends a group of rows for a user's function early."""
     adds_bos: bool
     """Whether `bos="auto"` can give a BOS."""
+    knows_more_scripts: bool
+    """Whether Bengali's other full stops end sentences, and words are found in every script without spaces."""
+    accounts_for_rows: bool
+    """Whether all of a fine-tuning row reaches the model, is counted as left out, or stops the run."""
 
 
 def _growing_window(window: int, n: int) -> int:
@@ -36,30 +40,38 @@ def _growing_window(window: int, n: int) -> int:
     return min(n, FIRST_WINDOW * 3**steps // 2**steps)
 
 
-ORDERS = {
-    1: Order(
-        deal=CountDeal,
-        mixes_blocks=False,
-        block_sizes=BlockSizes(),
-        shuffled_block_sizes=BlockSizes(),
-        window_size=_growing_window,
-        window_bytes=math.inf,
-        keeps_epochs_apart=False,
-        group_bytes=math.inf,
-        adds_bos=False,
-    ),
-    2: Order(
-        deal=SizeDeal,
-        mixes_blocks=True,
-        block_sizes=_SIZES,
-        shuffled_block_sizes=_SIZES._replace(stream_bytes=MB // 2, store_tokens=1 << 16, store_group_rows=16),
-        window_size=lambda window, n: n,
-        window_bytes=24 * MB,
-        keeps_epochs_apart=True,
-        group_bytes=8 * MB,
-        adds_bos=True,
-    ),
-}
+_ORDER_3 = Order(
+    deal=SizeDeal,
+    mixes_blocks=True,
+    block_sizes=_SIZES,
+    shuffled_block_sizes=_SIZES._replace(stream_bytes=MB // 2, store_tokens=1 << 16, store_group_rows=16),
+    window_size=lambda window, n: n,
+    window_bytes=24 * MB,
+    keeps_epochs_apart=True,
+    group_bytes=8 * MB,
+    adds_bos=True,
+    knows_more_scripts=True,
+    accounts_for_rows=True,
+)
+# Each earlier order is given by how it differs from the next.
+_ORDER_2 = _ORDER_3._replace(
+    block_sizes=_ORDER_3.block_sizes._replace(is_lenient=True),
+    shuffled_block_sizes=_ORDER_3.shuffled_block_sizes._replace(is_lenient=True),
+    knows_more_scripts=False,
+    accounts_for_rows=False,
+)
+_ORDER_1 = _ORDER_2._replace(
+    deal=CountDeal,
+    mixes_blocks=False,
+    block_sizes=BlockSizes(is_lenient=True),
+    shuffled_block_sizes=BlockSizes(is_lenient=True),
+    window_size=_growing_window,
+    window_bytes=math.inf,
+    keeps_epochs_apart=False,
+    group_bytes=math.inf,
+    adds_bos=False,
+)
+ORDERS = {1: _ORDER_1, 2: _ORDER_2, 3: _ORDER_3}
 NEWEST_ORDER = max(ORDERS)
 
 

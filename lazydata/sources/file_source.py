@@ -49,7 +49,7 @@ class Origin(Protocol):
 
     def resolve(self) -> Listing: ...
 
-    def as_first_released(self) -> "Origin": ...
+    def as_released(self, release: int) -> "Origin": ...
 
 
 @dataclass(eq=False, repr=False)
@@ -61,7 +61,8 @@ class FileSource:
     policy: Policy
     _where: Conditions | None = None
     """By stored names. Blocks that surely have no such row are left out."""
-    _is_first_release: bool = False
+    _release: int | None = None
+    """The earlier release whose way of reading a stored run goes on with."""
 
     def __post_init__(self) -> None:
         self._files: list[File] = []
@@ -81,7 +82,7 @@ class FileSource:
                 logging.getLogger("lazydata").warning(
                     "%s: %s= has no effect on files of the formats %s", self.name, option, sorted(formats)
                 )
-            if self._is_first_release:
+            if self._release == 1:
                 settings = {name: value for name, value in settings.items() if name == "field"}
             self._declared, self._unsupported = as_options(settings, self.name)
             self._files = files
@@ -101,8 +102,8 @@ class FileSource:
         """The user's take precedence over the card's."""
         return {**self._declared, **self._options}
 
-    def as_first_released(self) -> "FileSource":
-        return replace(self, _origin=self._origin.as_first_released(), _is_first_release=True)
+    def as_released(self, release: int) -> "FileSource":
+        return replace(self, _origin=self._origin.as_released(release), _release=release)
 
     def pin(self) -> None:
         if self._origin.has_revisions:
@@ -111,7 +112,7 @@ class FileSource:
     def describe(self) -> dict[str, Any]:
         identities = [(file.name, file.size, self._format_of(file)) for file in self.files]
         options = self._unsupported | self._all_options
-        if options.get("unit") == "line" and not self._is_first_release:
+        if options.get("unit") == "line" and self._release != 1:
             del options["unit"]  # Naming the default silences a warning, and changes no row.
         return {
             "files": len(identities),

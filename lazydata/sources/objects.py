@@ -44,7 +44,7 @@ class ObjectSource:
     def pin(self) -> None:
         """There is nothing to resolve."""
 
-    def as_first_released(self) -> "ObjectSource":
+    def as_released(self, release: int) -> "ObjectSource":
         return self
 
     def describe(self) -> dict[str, Any]:

@@ -192,7 +192,7 @@ def test_a_state_of_the_first_release_goes_on_with_the_files_that_it_had(
 ):
     folder = folder_of(tmp_path, files)
     with monkeypatch.context() as first_release:
-        released = ld.source(folder)._plan.source.as_first_released()
+        released = ld.source(folder)._plan.source.as_released(1)
         first_release.setattr("lazydata.sourcing.make_source", lambda *_, **__: released)
         old = ld.source(folder).batches(1, order=1)
     assert isinstance(released, FileSource) and take(old, 1) == [{"text": expected[:1]}]

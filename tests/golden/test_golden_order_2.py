@@ -38,7 +38,7 @@ def test_many_small_files(tmp_path, window, pinned):
     for file in range(600):
         (tmp_path / f"{file:03}.txt").write_bytes(b"".join(b"%d %d\n" % (file, row) for row in range(file % 5)))
     rows = ld.source(tmp_path)
-    loader = (rows.shuffle(window) if window else rows).batches(8, lanes=2)
+    loader = (rows.shuffle(window) if window else rows).batches(8, lanes=2, order=2)
     texts = [batch["text"] for batch in islice(loader, 100)]
     assert [zlib.crc32(json.dumps(texts).encode()), state_of(loader)["checksum"]] == pinned
 

@@ -271,7 +271,7 @@ def test_a_state_goes_on_in_its_own_order(tmp_path):
         second.load_state_dict(stored(first.state_dict()))
         assert take(first, 50) == take(second, 50)
         assert second.state_dict()["order"] == order
-    assert stream.batches(4).state_dict()["order"] == 2
+    assert stream.batches(4).state_dict()["order"] == 3
     with pytest.raises(ld.LazyDataError, match=r"order=3 is not known; pass one of \[1, 2\]"):
         stream.batches(4, order=3)
 

@@ -59,7 +59,7 @@ class HubSplit:
             raise LazyDataError(f"the split {self.split!r} of {self.name} has no files; choose another split")
         return Listing(files, settings)
 
-    def as_first_released(self) -> "HubSplit":
+    def as_released(self, release: int) -> "HubSplit":
         return self
 
     def commit(self) -> str:

@@ -40,7 +40,8 @@ class Locations:
     config: str | None = None
     card_folder: str | None = field(default=None, repr=False)
     """The folder in which the locations were chosen, whose card still says how to read them."""
-    is_first_release: bool = False
+    release: int | None = None
+    """The earlier release whose choice of files a stored run goes on with."""
 
     @property
     def has_revisions(self) -> bool:
@@ -70,8 +71,8 @@ class Locations:
         # A backslash sorts after the digits and a slash before them, and the order must be the same on every system.
         return Listing(sorted(each, key=lambda file: file.location.replace(os.sep, "/")), listings[0].settings)
 
-    def as_first_released(self) -> "Locations":
-        return replace(self, is_first_release=True)
+    def as_released(self, release: int) -> "Locations":
+        return replace(self, release=release)
 
     def _expand(self, location: str) -> Listing:
         kind, found = _list(location, self.policy, self.token, self.revision)
@@ -86,7 +87,7 @@ class Locations:
             return Listing(shards, {})
         if in_folder and (saved := saved_shards(location, found, self.split)) is not None:
             return Listing(saved, {})
-        if self.is_first_release:
+        if self.release == 1:
             names = first_release.chosen_files(found, location, self.format, self.split, in_folder=in_folder)
             return Listing([found[name] for name in names], {})
         names = data_files.candidates(found, self.format, location, in_folder=in_folder)
