@@ -45,7 +45,7 @@ def run(meter: Meter, file: Path, tokenizer: str) -> Figures:
     import lazydata as ld
     from lazydata.tasks.seq2seq import Seq2Seq
 
-    rows = ld.source(file).map(prompted, batched=True) if file.suffix == ".json" else ld.source(file)
+    rows = ld.source(file).map(prompted, batched="arrow") if file.suffix == ".json" else ld.source(file)
 
     def batches(pack: bool) -> Any:
         task = Seq2Seq(tokenizer, max_input=MAX_INPUT, max_target=MAX_TARGET, pack=pack)

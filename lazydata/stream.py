@@ -1,22 +1,24 @@
 """The chain of verbs that describes a plan. Only those that look at the data open or read anything."""
 
-import warnings
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import islice
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from lazydata.build import built, shuffled, tasks_of, within_lengths
 from lazydata.errors import LazyDataError, whole_number
 from lazydata.feed.items import count_items, plain_items
 from lazydata.job import Job
+from lazydata.lineage import lineages
 from lazydata.mixing import Weights, mixed, tempered
 from lazydata.order.mix import Turns
 from lazydata.order.read import Read, sources_of
 from lazydata.order.rowwise.choices import Holdout, Lengths, Where
-from lazydata.order.rowwise.functions import Filter, Map
+from lazydata.order.rowwise.functions import Batched, Filter, Map
 from lazydata.order.rowwise.renaming import Rename
+from lazydata.order.shuffle import USUAL_WINDOW
 from lazydata.order.stage import Stage
 from lazydata.order.take import Take
 from lazydata.order.versions import NEWEST_ORDER
@@ -29,7 +31,6 @@ from lazydata.tasks.task import Task
 if TYPE_CHECKING:
     from lazydata.feed.loader import Loader
 
-_USUAL_SEEDS = {1, 7, 13, 42, 43, 99, 111, 123, 666, 777, 1111, 1234, 1337, 3407, 12345, *range(2020, 2031)}
 _ROWS_FOR_NAMES = 100
 
 
@@ -79,18 +80,18 @@ class Stream:
         """Leave columns out."""
         return Stream(Rename(self._rows("remove_columns"), dict.fromkeys(Columns.parse(names).stored or ())))
 
-    def filter(self, fn: Callable[[Any], Any], *, batched: bool | Literal["dict"] = False) -> "Stream":
+    def filter(self, fn: Callable[[Any], Any], *, batched: Batched = False) -> "Stream":
         """Keep the rows for which `fn` is true. `fn` must be pure: it runs on several threads, and again on resume.
 
-        It gets a dict. With `batched=True` it gets an Arrow batch, and with `batched="dict"` a dict of lists, and
+        It gets a dict. With `batched=True` it gets a dict of lists, and with `batched="arrow"` an Arrow batch, and
         returns one boolean per row.
         """
         return Stream(Filter(self._rows("filter"), _function("filter", fn, batched), batched))
 
-    def map(self, fn: Callable[[Any], Any], *, batched: bool | Literal["dict"] = False) -> "Stream":
+    def map(self, fn: Callable[[Any], Any], *, batched: Batched = False) -> "Stream":
         """Update each row with the dict that the pure function `fn` returns for it.
 
-        With `batched=True`, `fn` gets an Arrow batch, and with `batched="dict"` a dict of lists. It returns a dict of
+        With `batched=True`, `fn` gets a dict of lists, and with `batched="arrow"` an Arrow batch. It returns a dict of
         columns, which updates the batch, or an Arrow batch of any length, which replaces it.
         """
         return Stream(Map(self._rows("map"), _function("map", fn, batched), batched))
@@ -98,20 +99,16 @@ class Stream:
     def holdout(self, fraction: float, *, key: str, seed: int | None = None) -> tuple["Stream", "Stream"]:
         """Split into `(train, held_out)` by a hash of the column `key`. No loader's seed or release changes the split.
 
-        Each `seed` gives a split that is independent of the others, and of the one without.
+        Each `seed` gives a split that is independent of the others, and of the one without. So is a further split of
+        either side.
         """
         if not isinstance(fraction, Real) or not 0 < float(fraction) < 1:
             raise LazyDataError(f"fraction={fraction!r} is not usable; pass the share to hold out, between 0 and 1")
         if not isinstance(key, str):
             raise LazyDataError(f"key={key!r} is not usable; pass the name of one column")
         rows, seed = self._rows("holdout"), None if seed is None else whole_number("seed", seed, -(2**63))
-        if _is_split_by(rows, key, seed):
-            warnings.warn(
-                f"these rows were split by the same hash of {key!r} already, so this split will not have its fraction, "
-                f"and one side may be empty; pass seed={(seed or 0) + 1}",
-                stacklevel=2,
-            )
-        train, held_out = (Stream(Holdout(rows, float(fraction), key, side, seed)) for side in (False, True))
+        depth = _splits_by(rows, key, seed)
+        train, held_out = (Stream(Holdout(rows, float(fraction), key, side, seed, depth)) for side in (False, True))
         return train, held_out
 
     def build(self, task: Task, *, keep: Sequence[str] = ()) -> "Stream":
@@ -133,18 +130,14 @@ class Stream:
         most = None if max_tokens is None else whole_number("max_tokens", max_tokens, max(least, 1))
         return Stream(within_lengths(self._plan, least, most))
 
-    def shuffle(self, n: int, *, max_bytes: int | None = None) -> "Stream":
+    def shuffle(self, n: int = USUAL_WINDOW, *, max_bytes: int | None = None) -> "Stream":
         """Mix the rows of the sources upstream, and then permute windows of `n` items in each lane.
 
-        A window ends sooner if its items reach `max_bytes`, by default 24 MB.
+        A window ends sooner if its items reach `max_bytes`, by default 24 MB. An `n` that is no round number, such
+        as 42, is taken for a seed, and the windows have at least the default size.
         """
         max_bytes = None if max_bytes is None else whole_number("max_bytes", max_bytes)
-        if (n := whole_number("n", n)) in _USUAL_SEEDS:
-            warnings.warn(
-                f".shuffle({n}) is a window of {n} items, not a seed; write .shuffle(10_000) and .batches(seed={n})",
-                stacklevel=2,
-            )
-        return Stream(shuffled(self._plan, n, max_bytes))
+        return Stream(shuffled(self._plan, whole_number("n", n), max_bytes))
 
     def batches(
         self,
@@ -180,7 +173,7 @@ class Stream:
             threads: Background threads. They change the speed and nothing else.
             device: Where the tensors should arrive.
             drop_last: With `epochs`, leave out each lane's last batch if it is short, and count its items as dropped.
-            order: The order version of a new run; 1 is that of the first release. A loaded state brings its own.
+            order: The order version of a new run; by default the newest. A loaded state brings its own.
         """
         from lazydata.feed.device import checked_device
         from lazydata.feed.loader import Loader
@@ -260,9 +253,9 @@ def weights_by_size(
 ) -> dict[str, float]:
     """Weights for `mix`, in proportion to `size ** (1 / temperature)`.
 
-    A size is a number, or a stream whose sources' rows are counted now from their metadata. With T0's `cap` (500,000
-    there), a larger size counts as `cap // templates`, where `datasets` maps each stream to the dataset that it is a
-    template of.
+    A size is a number, or a stream whose rows are counted now: from metadata, or by reading if a filter leaves some
+    out. With T0's `cap` (500,000 there), a larger size counts as `cap // templates`, where `datasets` maps each stream
+    to the dataset that it is a template of.
     """
     if not isinstance(sizes, Mapping):
         raise LazyDataError("ld.weights_by_size needs a dict of named streams or sizes, such as {'wiki': wiki}")
@@ -270,37 +263,36 @@ def weights_by_size(
     return tempered(counted, temperature, cap, datasets or {})
 
 
-def _is_split_by(rows: Stage, key: str, seed: int | None) -> bool:
+def _splits_by(rows: Stage, key: str, seed: int | None) -> int:
+    """The most times that any of `rows` has been split by this column and seed already."""
     if isinstance(rows, Holdout) and (rows.key, rows.seed) == (key, seed):
-        return True
+        return rows.depth + 1
     if isinstance(rows, Rename):
         key = next((old for old, new in rows.names.items() if new == key), key)
-    return any(_is_split_by(own, key, seed) for own in rows.inputs().values())
+    return max((_splits_by(stage, key, seed) for stage in rows.inputs().values()), default=0)
 
 
-def _row_count(name: str, stream: Stream) -> int:
-    stages = [stage for _, stage in stream._plan.walk()]
-    if any(isinstance(stage, Where | Take) for stage in stages):
-        return stream.count()
-    if any(
-        isinstance(stage, Filter | Holdout | Lengths) or (isinstance(stage, Map) and stage.batched) for stage in stages
-    ):
-        warnings.warn(
-            f"the size of '{name}' is that of its sources, before any filter, holdout or batched map; for what is left "
-            "of them, give its .count() in place of the stream",
-            stacklevel=3,
-        )
-    counts = [source.count() for source in sources_of(stream._plan).values()]
-    if None in counts:
-        raise LazyDataError(
-            f"the rows of '{name}' cannot be counted without reading them; give its size as a number, such as .count()"
-        )
-    return sum(filter(None, counts))
+def _row_count(name: str, stream: Stream) -> float:
+    """A holdout is taken to give its fraction exactly, which spares reading the source."""
+    for _, stage in stream._plan.walk():
+        if isinstance(stage, Where | Take | Filter | Lengths) or (isinstance(stage, Map) and stage.batched):
+            return stream.count()
+    total = 0.0
+    for lineage in lineages(stream._plan).values():
+        if lineage.is_idle:
+            continue
+        if (rows := lineage.read.source.count()) is None:
+            raise LazyDataError(
+                f"the rows of '{name}' cannot be counted without reading them; give its size as a number, such as "
+                ".count()"
+            )
+        total += rows * math.prod(step.stage.share for step in lineage.steps if isinstance(step.stage, Holdout))
+    return total
 
 
 def _function(verb: str, fn: Callable[[Any], Any], batched: object) -> Callable[[Any], Any]:
     if not callable(fn):
         raise LazyDataError(f".{verb} needs a function, not {fn!r:.80}")
-    if isinstance(batched, str) and batched != "dict":
-        raise LazyDataError(f"batched={batched!r} is not known; pass True for Arrow batches, or 'dict' for lists")
+    if isinstance(batched, str) and batched not in ("dict", "arrow"):
+        raise LazyDataError(f"batched={batched!r} is not known; pass True for a dict of lists, or 'arrow' for Arrow")
     return fn

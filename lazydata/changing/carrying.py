@@ -62,7 +62,7 @@ def carried(
     history = History([*history.changes, change][-_LISTED_CHANGES:], pasts, found)
     slots = (position.slot + (lane - position.slot) % lanes for lane in range(lanes))
     places = [LanePosition.of(slot, 0, cursor) for slot, cursor in zip(slots, cursors, strict=True)]
-    return replace(start, places=places, slot=position.slot, history=history)
+    return replace(start, places=places, slot=position.slot, pass_slot=position.pass_slot, history=history)
 
 
 def _taken(found: dict[str, Stop], name: str, lineage: Lineage, after: Lineages, *, repeats: bool) -> Stop | None:

@@ -152,7 +152,7 @@ def make_lazy_wikioscar_dataset(
         "oscar": source("HuggingFaceFW/fineweb-2", "ben_Beng") if oscar is None else _stream(oscar),
     }
     if orig:
-        corpora = {name: rows.map(partial(_provenance, name), batched=True) for name, rows in corpora.items()}
+        corpora = {name: rows.map(partial(_provenance, name), batched="arrow") for name, rows in corpora.items()}
     task = SOP(tokenizer, max_length=_LENGTH, mask=0, sentences=sentences)
     return (
         mix(corpora, weights=dict(zip(corpora, probs, strict=True)))

@@ -1,7 +1,8 @@
 """The iterator of a local loader: it hands out batches and moves the position as it does."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from torch.utils.data import get_worker_info
@@ -13,7 +14,7 @@ from lazydata.feed.slot_producer import SlotBatch, SlotProducer
 from lazydata.feed.stats import Stats
 from lazydata.feed.tail import batches_owed
 from lazydata.job import Job
-from lazydata.order.slots import ALONE, Position
+from lazydata.order.slots import ALONE, Consumer, Position
 
 CLOSED = "the loader was closed; call iter() on it to go on"
 
@@ -25,20 +26,51 @@ class Pass:
     position: Position
     phase: Literal["loaded", "running", "spent"] = "running"
     """A loaded one waits for the next `iter()` to go on with it. A spent one was iterated to its end."""
+    is_epoch_named: bool = False
+    """Whether `set_epoch` has named the epoch of the next pass."""
+    start: Position | None = field(init=False)
+    """Where to begin again if it is abandoned, unless that is the start of its epoch."""
+
+    def __post_init__(self) -> None:
+        self.move_to(self.position)
+
+    def move_to(self, position: Position) -> None:
+        self.position, self.is_epoch_named = position, False
+        self.start = position.of_consumer(position.consumer) if position.pass_slot else None
+
+    def is_complete(self, job: Job, rank: Consumer) -> bool:
+        """Whether it is known to have given all its batches."""
+        if job.steps is not None:
+            return self.position.has_taken(job.steps, rank.total)
+        return self.phase == "spent" or (self.position.ended and not _repeats(job, rank))
+
+
+def _repeats(job: Job, rank: Consumer) -> bool:
+    return job.tail == "repeat" and job.epochs is not None and rank.total > 1
 
 
 class BatchIterator:
     """Threads start when a batch is asked for, and end when this is dropped. After `stop` or an error they restart."""
 
-    def __init__(self, job: Job, ranks: Ranks, stats: Stats, current: Pass, *, flat: bool) -> None:
+    def __init__(
+        self,
+        job: Job,
+        ranks: Ranks,
+        stats: Stats,
+        current: Pass,
+        *,
+        flat: bool,
+        on_complete: Callable[[], None] | None = None,
+    ) -> None:
         self.job, self._ranks, self._stats, self._flat = job, ranks, stats, flat
         self.current = current
         self.is_closed = False
         self._rank = ranks.consumer
-        self._repeats = job.tail == "repeat" and job.epochs is not None and self._rank.total > 1
+        self._repeats = _repeats(job, self._rank)
         self._producer: SlotProducer | None = None
         self._repeater: SlotProducer | None = None
         self._unfinished: tuple[SlotBatch, int] | None = None  # A batch, and the next of its samples.
+        self._on_complete = on_complete
 
     def __iter__(self) -> Self:
         return self
@@ -49,6 +81,7 @@ class BatchIterator:
         made, start = self._unfinished or (self._take(), 0)
         if made is None:
             self.current.phase = "spent"
+            self._report_completion()
             raise StopIteration
         self.current.phase, size = "running", len(made.batch.sources)
         if not self._flat:
@@ -92,11 +125,7 @@ class BatchIterator:
         return made
 
     def _take_own(self, position: Position) -> SlotBatch | None:
-        steps, world = self.job.steps, self._rank.total
-        # After a resume on more ranks the slot may not be a multiple of their number. All still get equally many.
-        if steps is not None and position.consumer.first_slot(position.slot) >= steps * world + position.slot % world:
-            return None
-        if position.ended:
+        if position.ended or (self.job.steps is not None and position.has_taken(self.job.steps, self._rank.total)):
             return None
         producer = self._producer = self._producer or SlotProducer(self.job, position, self._stats)
         made = producer.take()
@@ -132,6 +161,11 @@ class BatchIterator:
     def _deliver(self, made: SlotBatch, start: int, stop: int) -> None:
         self._stats.add(made.batch, start, stop, repeated=self.current.position.ended)
         self._move(made, start, stop)
+        self._report_completion()
+
+    def _report_completion(self) -> None:
+        if self._on_complete is not None and self.current.is_complete(self.job, self._rank):
+            self._on_complete()
 
     def _move(self, made: SlotBatch, start: int, stop: int) -> None:
         position, size = self.current.position, len(made.batch.sources)

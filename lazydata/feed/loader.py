@@ -23,7 +23,11 @@ _PACKED = "lazydata"  # The only key of the state that `torch.distributed.checkp
 
 
 class Loader(IterableDataset):
-    """Made by `.batches` and `.samples`. On a second `iter()`, an endless loader goes on and a finite one restarts."""
+    """Made by `.batches` and `.samples`.
+
+    On a second `iter()`, an endless loader goes on. So does a shuffled one whose pass was completed, to its next epoch
+    or its next `steps` batches. Any other begins its pass again.
+    """
 
     def __new__(cls, job: Job | None = None, *rest: Any) -> "Loader":
         # Trainer and others test for `__len__` itself, so only a loader that has a length may define it.
@@ -85,7 +89,8 @@ class Loader(IterableDataset):
     def set_epoch(self, epoch: int) -> None:
         """Start over in the order, and with the masks, of `epoch`.
 
-        Naming the current epoch changes nothing, and neither does naming an earlier one just after a restore.
+        Naming the current epoch keeps the next pass in it, and does not disturb one that is under way. Naming an
+        earlier one just after a restore changes nothing.
         """
         self._passes.enter_epoch(whole_number("epoch", epoch, 0))
         if get_worker_info() is None:

@@ -3,6 +3,8 @@
 import os
 import warnings
 import weakref
+from dataclasses import replace
+from functools import partial
 
 from torch.utils.data import get_worker_info
 
@@ -13,10 +15,14 @@ from lazydata.feed.stats import Stats
 from lazydata.feed.workers import WorkerMemory
 from lazydata.job import Job
 from lazydata.order.slots import ALONE, Position, repeated_work
+from lazydata.order.versions import ORDERS
 
 
 class Passes:
-    """The next pass goes on from a loaded position or from where an endless stream stood. Otherwise it starts over."""
+    """The next pass goes on from a loaded position, or from where an endless stream stood.
+
+    After a completed pass, a shuffled loader goes on to its next epoch, or its next `steps`. Otherwise it starts over.
+    """
 
     def __init__(self, job: Job, ranks: Ranks, latest: Pass | None = None, workers: WorkerMemory | None = None) -> None:
         self.job, self.ranks, self._latest = job, ranks, latest
@@ -40,21 +46,24 @@ class Passes:
         return self._latest.position if self._latest else self.job.start(self.ranks.consumer)
 
     def begin(self, *, flat: bool) -> BatchIterator:
-        if (worker := get_worker_info()) is not None:
-            self._join(worker.id)
-        position = self.latest.position
+        worker = get_worker_info()
+        is_restored = self.is_loaded and self._has_joined
+        position = self._start_in_parent() if worker is None else self._start_in_worker(worker.id)
         if self.is_loaded or self.job.endless:
             self._stop_iterator()
-        else:
-            position = self._restarted(position.epoch)
         if worker is None:
-            self.workers.forget_starts()
+            self.workers.forget_passes()
         elif position.consumer == self.ranks.consumer:
             position = position.of_worker(worker.id, worker.num_workers)
         if message := repeated_work(len(position.places), position.consumer.total):
             warnings.warn(message, stacklevel=3)
+        if worker is not None:
+            # StatefulDataLoader drops a restored pass unread if it had ended, which only that can tell.
+            self.workers.post_progress(position.epoch, is_complete=is_restored)
         self._latest = Pass(position.of_consumer(position.consumer))
-        self._iterators.add(iterator := BatchIterator(self.job, self.ranks, self.stats, self._latest, flat=flat))
+        on_complete = worker and partial(self.workers.post_progress, position.epoch, is_complete=True)
+        iterator = BatchIterator(self.job, self.ranks, self.stats, self._latest, flat=flat, on_complete=on_complete)
+        self._iterators.add(iterator)
         return iterator
 
     def load(self, position: Position, job: Job) -> None:
@@ -78,7 +87,8 @@ class Passes:
 
     def skip(self, batches: int) -> None:
         if self.latest.phase == "spent":
-            self._latest = Pass(self._restarted(self.latest.position.epoch))
+            start = self._next_start()
+            self._latest = Pass(start.of_consumer(start.consumer))
         if iterator := self._iterator():
             iterator.skip(batches)
             return
@@ -92,7 +102,9 @@ class Passes:
         if epoch > current or (epoch < current and not self.is_loaded):
             self._move_to(self._restarted(epoch))
             if get_worker_info() is None:
-                self.workers.forget_starts()
+                self.workers.forget_passes()
+        else:
+            self.latest.is_epoch_named = True
 
     def close(self) -> None:
         self._enter_process()
@@ -123,7 +135,8 @@ class Passes:
 
     def _move_to(self, position: Position) -> None:
         self._stop_iterator()
-        self.latest.position, self.latest.phase = position, "running"
+        self.latest.move_to(position)
+        self.latest.phase = "running"
 
     def _mark_loaded(self) -> None:
         self.latest.phase = "loaded"
@@ -132,19 +145,50 @@ class Passes:
         else:
             self._has_joined = True
 
-    def _join(self, worker: int) -> None:
-        """Catch up, in a DataLoader worker, with what the parent has done since it made this copy."""
+    @property
+    def _moves_on(self) -> bool:
+        """Whether a completed pass is followed by other batches."""
+        return ORDERS[self.latest.position.order].moves_on and self.job.is_reordered
+
+    def _next_start(self, *, may_move_on: bool = True) -> Position:
+        """Where the next pass begins, as far as this process knows."""
+        latest, position = self.latest, self.latest.position
+        if self.is_loaded or self.job.endless:
+            return position
+        if latest.is_epoch_named or not self._moves_on:
+            return self._restarted(position.epoch)
+        if not (may_move_on and latest.is_complete(self.job, self.ranks.consumer)):
+            return latest.start or self._restarted(position.epoch)
+        if self.job.steps is None:
+            return self._restarted(position.epoch + 1)
+        return replace(position, pass_slot=position.slot)
+
+    def _in_epoch(self, start: Position, epoch: int | None) -> Position:
+        """`start`, unless the passes of DataLoader workers have moved the loader on to another epoch."""
+        return start if epoch is None or epoch == start.epoch or not self._moves_on else self._restarted(epoch)
+
+    def _start_in_parent(self) -> Position:
+        return self._in_epoch(self._next_start(), self.workers.next_epoch(is_endless=self.job.endless))
+
+    def _start_in_worker(self, worker: int) -> Position:
+        """Catch up with what the parent has done since it made this copy, and with the passes of earlier workers."""
         if self.job.device is not None:
             raise LazyDataError("device= does not work in DataLoader workers; use num_workers=0, or pin_memory=True")
-        latest, was_used = self.latest, self.workers.post_start(worker)
         if (epoch := self.workers.new_epoch()) is not None:
             self.enter_epoch(epoch)
-        elif was_used and not self._has_joined:
-            latest.phase = "running"
-            if self.job.endless and worker == 0:
-                warnings.warn(
-                    "new DataLoader workers cannot know where the last ones stopped, so the same batches come again; "
-                    "keep one iterator, call set_epoch, or use num_workers=0",
-                    stacklevel=4,
-                )
-        self._has_joined = True
+        is_new, self._has_joined = not self._has_joined, True
+        # A worker that has completed its share cannot tell by itself whether the others have.
+        start = self._next_start(may_move_on=is_new)
+        shared = self.workers.join_pass(start.epoch, is_endless=self.job.endless)
+        if shared.is_first or (not is_new and (self.is_loaded or self.job.endless)):
+            return start
+        if epoch is None and self.is_loaded:  # Earlier workers have used the parent's loaded state.
+            self.latest.phase = "running"
+            start = self._next_start()
+        if self.job.endless and not self._moves_on and epoch is None and worker == 0:
+            warnings.warn(
+                "new DataLoader workers cannot know where the last ones stopped, so the same batches come again; "
+                "keep one iterator, call set_epoch, or use num_workers=0",
+                stacklevel=4,
+            )
+        return self._in_epoch(start, shared.epoch)

@@ -1,29 +1,67 @@
 """The few numbers that a loader shares with its copies in DataLoader workers."""
 
 import ctypes
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
-_EPOCH, _EPOCH_CALLS, _LOADS, _ANY_STARTED, _STARTED = range(5)
+from lazydata.rng import derive
+
+# Two cells hold the epochs of the workers' even and odd passes. From `_MARKS` on, each worker has one cell.
+_EPOCH, _EPOCH_CALLS, _LOADS, _ANY_STARTED, _PASSES_AT_SET_EPOCH, _PASS_EPOCHS = range(6)
+_MARKS = _PASS_EPOCHS + 2
 _MOST_WORKERS = 1024
 
 
+class _Mark(NamedTuple):
+    """What a worker says of its latest pass. It fills one cell, so that no other worker reads half of it."""
+
+    number: int
+    """Passes count from 1, since the parent last moved or took over the position."""
+    team: int
+    """The same for the workers that a DataLoader started together."""
+    is_complete: bool = False
+
+    @classmethod
+    def unpacked(cls, cell: int) -> "_Mark":
+        return cls(cell >> 32, (cell & 0xFFFFFFFF) >> 1, bool(cell & 1))
+
+    def packed(self) -> int:
+        return self.number << 32 | self.team << 1 | self.is_complete
+
+
+class WorkerPass(NamedTuple):
+    """A pass that all workers of a DataLoader agree on."""
+
+    is_first: bool
+    """Whether no workers have gone on from the parent's position before."""
+    epoch: int
+    """The epoch in which it should be, if the loader moves on from pass to pass."""
+
+
 class WorkerMemory:
-    """Shared memory. The parent posts `set_epoch` and loads; each worker posts that it has taken over the position."""
+    """Shared memory. The parent posts `set_epoch` and loads; each worker posts the passes that it begins and ends."""
 
     def __init__(self) -> None:
-        self._cells = torch.zeros(_STARTED + _MOST_WORKERS, dtype=torch.int64, device="cpu").share_memory_()
+        self._shared = torch.zeros(_MARKS + _MOST_WORKERS, dtype=torch.int64, device="cpu").share_memory_()
         self._epoch_calls = self._loads = 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._cells.share_memory_()  # A plain pickle made a private copy. One sent to a worker is shared already.
+        self._shared.share_memory_()  # A plain pickle made a private copy. One sent to a worker is shared already.
+
+    @property
+    def _cells(self) -> NDArray[np.int64]:
+        return self._shared.numpy()
 
     def post_epoch(self, epoch: int) -> None:
         self._epoch_calls += 1
-        self._cells[_EPOCH], self._cells[_EPOCH_CALLS] = epoch, self._epoch_calls
+        cells = self._cells
+        cells[_EPOCH], cells[_EPOCH_CALLS] = epoch, self._epoch_calls
+        cells[_PASSES_AT_SET_EPOCH] = _Mark.unpacked(int(cells[_MARKS:].max())).number
 
     def new_epoch(self) -> int | None:
         """The epoch that the parent has set since this copy was made or last asked."""
@@ -33,27 +71,57 @@ class WorkerMemory:
     def post_load(self) -> None:
         self._loads += 1
         self._cells[_LOADS] = self._loads
-        self.forget_starts()
+        self.forget_passes()
 
     @property
     def missed_load(self) -> bool:
         return self._loads != int(self._cells[_LOADS])
 
-    def post_start(self, worker: int) -> bool:
-        """Returns whether a worker of this number had already started from the parent's position."""
-        before = bool(self._cells[_STARTED + worker])
-        self._cells[_ANY_STARTED] = self._cells[_STARTED + worker] = 1
-        return before
+    def join_pass(self, first_epoch: int, *, is_endless: bool) -> WorkerPass:
+        """Begin a pass in this worker: the one that another of its team has begun, or else the next.
+
+        Workers that come at the same moment read the same marks, and so come to the same result without a lock.
+        """
+        worker, cells = get_worker_info(), self._cells
+        team, marks = derive(worker.seed - worker.id, worker.num_workers) >> 33, self._marks()
+        latest = max(marks)
+        if latest.team == team and latest.number > marks[worker.id].number:
+            number, epoch = latest.number, int(cells[_PASS_EPOCHS + latest.number % 2])
+        else:
+            number, later = latest.number + 1, self._epoch_after(marks, is_endless=is_endless)
+            cells[_PASS_EPOCHS + number % 2] = epoch = first_epoch if later is None else later
+        cells[_MARKS + worker.id], cells[_ANY_STARTED] = _Mark(number, team).packed(), 1
+        return WorkerPass(number == 1, epoch)
+
+    def post_progress(self, epoch: int, *, is_complete: bool) -> None:
+        """Say in which epoch this worker's pass is, and whether it has given all its batches."""
+        place, cells = _MARKS + get_worker_info().id, self._cells
+        mark = _Mark.unpacked(int(cells[place]))
+        cells[_PASS_EPOCHS + mark.number % 2] = epoch
+        cells[place] = mark._replace(is_complete=is_complete).packed()
+
+    def next_epoch(self, *, is_endless: bool) -> int | None:
+        """The epoch after the workers' last pass. None if there was none, or `set_epoch` has named one since."""
+        return self._epoch_after(self._marks(), is_endless=is_endless) if self._any_started.value else None
+
+    def _epoch_after(self, marks: list[_Mark], *, is_endless: bool) -> int | None:
+        if (number := max(marks).number) == self._cells[_PASSES_AT_SET_EPOCH]:
+            return None
+        moves_on = is_endless or all(mark.is_complete for mark in marks if mark.number == number)
+        return int(self._cells[_PASS_EPOCHS + number % 2]) + moves_on
+
+    def _marks(self) -> list[_Mark]:
+        return [_Mark.unpacked(cell) for cell in self._cells[_MARKS:].tolist()]
 
     @property
     def _any_started(self) -> ctypes.c_int64:
         """Read without torch, whose indexing would be a large part of `state_dict()`."""
-        return ctypes.c_int64.from_address(self._cells.data_ptr() + 8 * _ANY_STARTED)
+        return ctypes.c_int64.from_address(self._shared.data_ptr() + 8 * _ANY_STARTED)
 
     @property
     def hold_position(self) -> bool:
         """Whether this is the parent, and workers have gone on from its position."""
         return get_worker_info() is None and self._any_started.value != 0
 
-    def forget_starts(self) -> None:
+    def forget_passes(self) -> None:
         self._cells[_ANY_STARTED:] = 0

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from lazydata.tasks.causal import Causal
 from lazydata.tasks.chat.chat import Chat
 from lazydata.tasks.classify import Classify
 from lazydata.tasks.isolation import BATCH_KEYS
@@ -57,7 +58,8 @@ def decode_instance(
     row = {name: column[index].numpy() for name, column in values.items() if name not in (*kept, *BATCH_KEYS, "task")}
     seen = row[IDS][:length]
     facts = [f"{length} tokens", f"{len(row[IDS]) - length} of padding"]
-    roles = _roles(task, seen, _segments(row, "encoder")[:length])
+    segments = _documents(seen, task._end) if isinstance(task, Causal) else _segments(row, "encoder")
+    roles = _roles(task, seen, segments)
     ids = seen
     if task.layout.masking:
         labels = row["labels"][:length]
@@ -104,6 +106,11 @@ def _decode_pair(
 
 def _kept_facts(values: dict[str, Any], index: int, kept: list[str]) -> list[str]:
     return [f"{name} {_cell(values[name], index)!r:.60}" for name in kept]
+
+
+def _documents(ids: np.ndarray, end_id: int) -> np.ndarray:
+    """The number of the document that each token belongs to."""
+    return np.append(0, np.cumsum(ids[:-1] == end_id))
 
 
 def _segments(row: dict[str, np.ndarray], stack: str) -> np.ndarray:

@@ -1,13 +1,15 @@
-"""What an epoch is for a trainer that counts in them."""
+"""What an epoch is for a trainer: how long, and in what order."""
 
-import warnings
-
-from lazydata.build import Pack, tasks_of
+from lazydata.build import Pack, shuffled, tasks_of, unshuffled
 from lazydata.errors import LazyDataError
 from lazydata.feed.items import count_items
+from lazydata.order.mix import Mix
 from lazydata.order.read import sources_of
-from lazydata.order.shuffle import Shuffle
+from lazydata.order.shuffle import USUAL_WINDOW, Shuffle
 from lazydata.order.stage import Stage
+from lazydata.order.state import State, check_shape
+from lazydata.order.take import Take
+from lazydata.order.versions import NEWEST_ORDER, ORDERS, is_known
 
 
 def has_equal_epochs(plan: Stage) -> bool:
@@ -23,9 +25,22 @@ def epoch_steps(plan: Stage, items_per_step: int) -> int:
     return -(-items // items_per_step)
 
 
-def warn_if_unshuffled(plan: Stage) -> None:
-    if not any(isinstance(stage, Shuffle) for _, stage in plan.walk()):
-        warnings.warn(
-            "a trainer does not shuffle a stream, and this one comes in the order of its files; add .shuffle(10_000)",
-            stacklevel=1,
-        )
+def for_training(plan: Stage, state: State | None, order: int = NEWEST_ORDER) -> Stage:
+    """Trainers shuffle a dataset, so a new run shuffles what the user has not. A stored run goes on as it began."""
+    if state is not None:
+        check_shape(state)
+        order, chains = state["order"], (chain for name, chain in state["recipe"].items() if name.endswith("stages"))
+        if not any(Shuffle.name in str(chain) for chain in chains):
+            return plan
+    return _fully_shuffled(plan) if is_known(order) and ORDERS[order].shuffles_for_trainers else plan
+
+
+def _fully_shuffled(plan: Stage) -> Stage:
+    """The plan with a shuffle above each part whose sources have none."""
+    if isinstance(plan, Shuffle):
+        return plan
+    # A window above a schedule would bring later weights forward.
+    has_schedule = any(isinstance(stage, Mix) and len(stage.schedule) > 1 for _, stage in plan.walk())
+    if unshuffled(plan) == plan and (isinstance(plan, Take) or not has_schedule):
+        return shuffled(plan, USUAL_WINDOW)
+    return plan.with_inputs({name: _fully_shuffled(stage) for name, stage in plan.inputs().items()})

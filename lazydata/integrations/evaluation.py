@@ -1,15 +1,18 @@
 """The batches with which the ranks of a Trainer evaluate each example once."""
 
-import warnings
+import copy
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.utils.data import default_convert
 from transformers.trainer_pt_utils import nested_truncate
 
+from lazydata.build import Build
+from lazydata.errors import LazyDataError
 from lazydata.feed.loader import Loader
+from lazydata.order.stage import Stage
 from lazydata.tasks.isolation import BATCH_KEYS, POSITIONS, batch_values
 
 _LOST_ROWS = ("null_rows", "blank_rows", "long_rows", "unlabelled_rows", "damaged_rows")
@@ -51,10 +54,24 @@ class EvaluationBatches:
                     yield self._finish(taken)
             dropped = self._loader.stats()["dropped"]
             if self.is_for_rows and (lost := {name: dropped[name] for name in _LOST_ROWS if dropped.get(name)}):
-                warnings.warn(f"rows were left out ({lost}), so the results do not line up with the rest", stacklevel=1)
+                raise LazyDataError(
+                    f"rows were left out ({lost}), so the results would not line up with the rows; fill those in with "
+                    ".map, or take them out with .filter and match the results to the rows that are left"
+                )
         finally:
             trainer.gather_function = gather
             self._loader.close()
+
+
+def with_label_in_each(plan: Stage) -> Stage:
+    """The plan with a masked token in every instance. A rank may get one alone, and its loss would else be NaN."""
+    if not isinstance(plan, Build):
+        return plan.with_inputs({name: with_label_in_each(stage) for name, stage in plan.inputs().items()})
+    if (masking := plan.task.layout.masking) is None:
+        return plan
+    task = copy.copy(plan.task)
+    task.layout = replace(task.layout, masking=replace(masking, at_least_one=True))
+    return replace(plan, task=task)
 
 
 def _taken(values: Any, rows: list[int]) -> Any:

@@ -11,10 +11,11 @@ from lazydata.build import unshuffled
 from lazydata.changing.resuming import allowed_words
 from lazydata.errors import LazyDataError
 from lazydata.feed.loader import Loader
-from lazydata.integrations.epochs import epoch_steps, warn_if_unshuffled
+from lazydata.integrations.epochs import epoch_steps, for_training
 from lazydata.order.read import sources_of
 from lazydata.order.stage import Stage
 from lazydata.order.state import State, check_shape, merge_states
+from lazydata.order.versions import NEWEST_ORDER
 from lazydata.stream import Stream
 
 if find_spec("lightning") is None:
@@ -28,8 +29,8 @@ __all__ = ["DataModule"]
 class DataModule(lightning.LightningDataModule):
     """Pass it to `trainer.fit`. `options` are those of `.batches` for `train`, such as `seed`.
 
-    With the trainer's `max_epochs`, an epoch gives every row once, in a new order, or for a mix as many items.
-    Otherwise the stream is endless. Pass `steps=` for epochs of a fixed length.
+    `train` is shuffled. With the trainer's `max_epochs`, an epoch gives every row once, in a new order, or for a
+    mix as many items. Otherwise the stream is endless. Pass `steps=` for epochs of a fixed length.
     `val`, `test` and `predict` are read once across all ranks, unshuffled.
     `allow` names the ways in which `train` may differ from that of a checkpoint, as for `load_state_dict`.
     """
@@ -64,10 +65,10 @@ class DataModule(lightning.LightningDataModule):
         if self._train is None:
             raise LazyDataError("this DataModule has no stream to train on; pass one as its first argument")
         if self._batches is None:
-            warn_if_unshuffled(self._train._plan)
+            train = Stream(for_training(self._train._plan, self._loaded, self._options.get("order", NEWEST_ORDER)))
             has_length = self._options.keys() & {"epochs", "steps"}
-            options = self._options if has_length else self._options | self._epoch(self._train._plan)
-            self.train_loader = self._train.batches(self.batch_size, tail="repeat", **self._ranks(), **options)
+            options = self._options if has_length else self._options | self._epoch(train._plan)
+            self.train_loader = train.batches(self.batch_size, tail="repeat", **self._ranks(), **options)
             if self._loaded:
                 self.train_loader.load_state_dict(self._loaded, self._allow)
             self._batches = (_SizedBatches if "steps" in options else _Batches)(self.train_loader, self._trainer)

@@ -17,12 +17,12 @@ from lazydata.changing.resuming import allowed_words
 from lazydata.errors import LazyDataError
 from lazydata.feed.loader import Loader
 from lazydata.feed.ranks import Ranks
-from lazydata.integrations.epochs import epoch_steps, has_equal_epochs, warn_if_unshuffled
-from lazydata.integrations.evaluation import EvaluationBatches
+from lazydata.integrations.epochs import epoch_steps, for_training, has_equal_epochs
+from lazydata.integrations.evaluation import EvaluationBatches, with_label_in_each
 from lazydata.job import Job
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import Stage
-from lazydata.order.state import STATE_FILE, read_state
+from lazydata.order.state import STATE_FILE, State, read_state
 from lazydata.stream import Stream
 from lazydata.tasks.isolation import BATCH_KEYS
 
@@ -36,8 +36,9 @@ if find_spec("accelerate") is None:
 class TrainerMixin:
     """Goes before any Trainer class: `class MyTrainer(TrainerMixin, transformers.Seq2SeqTrainer)`.
 
-    `train_dataset` may be a stream, which gets the batch size and seed of the training arguments; a `.batches` loader,
-    whose batches go straight to the model; or a `.samples` loader, whose batches go through `data_collator`.
+    `train_dataset` may be a stream, which is shuffled and gets the batch size and seed of the training arguments; a
+    `.batches` loader, whose batches go straight to the model; or a `.samples` loader, whose batches go through
+    `data_collator`.
     So may the data of `evaluate` and `predict`: there a stream is read once, and a loader must be finite.
     `predict` leaves out any shuffle. Any other dataset is handled as usual.
 
@@ -61,10 +62,12 @@ class TrainerMixin:
             raise LazyDataError(
                 'this transformers can only resume by replaying; run pip install -U "lazydata[trainer]"'
             )
-        finish, loader = self._finisher(self.train_dataset), self._rank_loader()
+        resumes = self._checkpoint is not None and not self.args.ignore_data_skip
+        stored = _read_state(Path(self._checkpoint)) if resumes else None
+        finish, loader = self._finisher(self.train_dataset), self._rank_loader(stored)
         self.train_loader = loader
-        if self._checkpoint is not None and not self.args.ignore_data_skip:
-            loader.load_state_dict(_read_state(Path(self._checkpoint)), self._allow)
+        if stored is not None:
+            loader.load_state_dict(stored, self._allow)
         if not hasattr(loader, "__len__") and self.args.max_steps > 0:
             return _Endless(loader, finish)
         steps = len(loader) if hasattr(loader, "__len__") else self._steps(loader._job)
@@ -134,16 +137,15 @@ class TrainerMixin:
     def _data_seed(self: Any) -> int:
         return self.args.seed if self.args.data_seed is None else self.args.data_seed
 
-    def _rank_loader(self: Any) -> Loader:
+    def _rank_loader(self: Any, stored: State | None) -> Loader:
         given, size, ranks = self.train_dataset, self._train_batch_size, self._data_ranks()
         total = ranks.consumer.total
         if isinstance(given, Stream):
-            warn_if_unshuffled(given._plan)
-            job = Job.checked(given._plan, size, seed=self._data_seed())
+            job = Job.checked(for_training(given._plan, stored), size, seed=self._data_seed())
             if self.args.max_steps > 0:
                 return Loader(job, ranks)
             # With a lane for each rank, an epoch has one short batch on each and no more.
-            job = replace(job, lanes=None if self._checkpoint and not self.args.ignore_data_skip else total)
+            job = replace(job, lanes=total if stored is None else None)
             if has_equal_epochs(job.plan):
                 return Loader(replace(job, epochs=1, tail="repeat"), ranks)
             return Loader(replace(job, steps=self._steps(job)), ranks)
@@ -185,6 +187,7 @@ class TrainerMixin:
         if in_order and job.steps and job.is_shuffled:
             raise LazyDataError("results for some steps of a shuffle would match no rows; predict on the stream itself")
         job = replace(job, plan=unshuffled(job.plan), lanes=1) if in_order else job
+        job = replace(job, plan=with_label_in_each(job.plan)) if ranks > 1 else job
         return EvaluationBatches(Loader(job, Ranks(0, 1)), self._finisher(given), self, is_for_rows=in_order)
 
     def _finisher(self: Any, given: Stream | Loader) -> Callable[[dict[str, Any]], Any]:

@@ -38,10 +38,10 @@ _REFUSED = {
     "formatting_func": "format the rows with .map",
     "precompute_ref_log_probs": "they cannot be stored with a stream",
 }
-_IGNORED = {
+# The same, for settings that ask for something when they are false too.
+_OTHERWISE = {
     "max_length": "give the task max_length=",
     "truncation_mode": "the task keeps the start of a long row, or with long_rows='drop' leaves the row out",
-    "pad_to_multiple_of": "give the task padding='max_length'",
     "completion_only_loss": "give the task loss='all'",
 }
 
@@ -85,10 +85,10 @@ class _OnStreams(TrainerMixin):
         for name, value in settings.items():
             if value is None or all(_does_already(task, name, value) for task in tasks):
                 continue
-            if value and name in _REFUSED:
-                raise LazyDataError(f"{name} has no effect on a stream, so leave it out ({_REFUSED[name]})")
-            if name in _IGNORED:
-                warnings.warn(f"{name}={value!r} has no effect on a stream; {_IGNORED[name]}", stacklevel=3)
+            if remedy := (value and _REFUSED.get(name)) or _OTHERWISE.get(name):
+                raise LazyDataError(f"{name} has no effect on a stream, so leave it out ({remedy})")
+            if name == "pad_to_multiple_of":  # It changes the speed, and not what the model learns.
+                warnings.warn(f"{name} has no effect on a stream; give the task padding='max_length'", stacklevel=3)
 
     def _prepare_dataset(self: Any, dataset: Any, *arguments: Any) -> Any:
         if isinstance(dataset, Stream | Loader):
@@ -108,7 +108,7 @@ class _OnStreams(TrainerMixin):
 def _changed(settings: Any) -> dict[str, Any]:
     """Those that differ from their defaults."""
     values = {} if settings is None else vars(settings)
-    names = values.keys() & {*_REFUSED, *_IGNORED}
+    names = values.keys() & {*_REFUSED, *_OTHERWISE, "pad_to_multiple_of"}
     return {name: values[name] for name in names if values[name] != getattr(type(settings), name, None)}
 
 

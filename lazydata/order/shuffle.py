@@ -18,6 +18,7 @@ from lazydata.order.stage import Stage, Unfinished, fits, subpath
 from lazydata.rng import derive, permutation
 from lazydata.values.schemas import of_one_schema
 
+USUAL_WINDOW = 10_000
 _COPIES = 4  # A window is copied in this many pieces, each of which is freed once it has been given out.
 _SLICE_BYTES = 1 << 20
 _LEAST_BYTES = 4 << 20  # For a window in one of many branches of a mix. Part of order 2.
@@ -34,7 +35,7 @@ class Shuffle(Stage):
     name = "shuffle"
 
     def input_lane(self, lane: Lane, name: str = "") -> Lane:
-        return lane.asking(window=max(lane.window, self.size), key=derive(lane.key, "shuffled"))
+        return lane.asking(window=max(lane.window, self._window(lane)), key=derive(self._key(lane), "shuffled"))
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         start, window, taken = cursor or [None, 0, 0]
@@ -43,7 +44,7 @@ class Shuffle(Stage):
         coming = measure(window)
         while count := coming.fill():
             with lane.timed("shuffle"):
-                slices = _permuted(lane, batcher, count, window, taken)
+                slices = _permuted(lane, self._key(lane), batcher, count, window, taken)
             window, taken, total = window + 1, 0, len(slices)
             coming = measure(window)
             while slices:
@@ -58,8 +59,20 @@ class Shuffle(Stage):
         batcher = self.input.open(self.input_lane(lane), start)
         if (count := self._measure(lane, batcher)(window).fill()) <= taken:
             return None
-        members = np.concatenate([items.members for items in _permuted(lane, batcher, count, window, taken)])
+        members = np.concatenate(
+            [items.members for items in _permuted(lane, self._key(lane), batcher, count, window, taken)]
+        )
         return Unfinished(members, 1 - taken / count, batcher.cursor())
+
+    def _has_seed(self, lane: Lane) -> bool:
+        """Whether `size` is meant as `datasets` would take it. People choose round numbers for windows."""
+        return lane.order.takes_seeds and self.max_bytes is None and self.size % 10 != 0 and self.size % 16 != 0
+
+    def _window(self, lane: Lane) -> int:
+        return max(self.size, USUAL_WINDOW) if self._has_seed(lane) else self.size
+
+    def _key(self, lane: Lane) -> int:
+        return derive(lane.key, self.size) if self._has_seed(lane) else lane.key
 
     def _measure(self, lane: Lane, batcher: Batcher) -> Callable[[int], Measure]:
         """For a window by its number."""
@@ -67,8 +80,8 @@ class Shuffle(Stage):
         paths = sources_of(self) if order.keeps_epochs_apart else ()
         sources = [lane.runtime.numbers[subpath(lane.path, path)] for path in paths]
         most_bytes = self.max_bytes or max(order.window_bytes * lane.share, _LEAST_BYTES)
-        sizes = partial(lane.sizes, built=self.is_built)
-        return lambda window: Measure(batcher, order.window_size(window, self.size), most_bytes, sizes, sources)
+        size, sizes = self._window(lane), partial(lane.sizes, built=self.is_built)
+        return lambda window: Measure(batcher, order.window_size(window, size), most_bytes, sizes, sources)
 
     def accepts(self, cursor: Cursor) -> bool:
         return len(cursor) == 3 and fits(self.input, cursor[0]) and all(map(is_count, cursor[1:]))
@@ -80,13 +93,13 @@ class Shuffle(Stage):
         return {"": self.input}
 
 
-def _permuted(lane: Lane, batcher: Batcher, count: int, window: int, taken: int) -> deque[Chunk]:
+def _permuted(lane: Lane, key: int, batcher: Batcher, count: int, window: int, taken: int) -> deque[Chunk]:
     before = batcher.cursor
     chunks = batcher.take_chunks(count)
     at = partial(_cursor, before, batcher.cursor, window, count)
     gather = Gatherer(of_one_schema([chunk.data for chunk in chunks]))
     origins = np.concatenate([chunk.origins for chunk in chunks])
-    order = permutation(derive(derive(lane.key, "shuffle", lane.index), window), count)
+    order = permutation(derive(derive(key, "shuffle", lane.index), window), count)
     if lane.order.keeps_epochs_apart:
         _sort_epochs(order, origins[order, SOURCE], origins[order, EPOCH])
     slices: deque[Chunk] = deque()

@@ -90,6 +90,8 @@ class Position:
     """How many of those this consumer still has to add, once that has been counted."""
     history: History | None = None
     """None unless the run has been changed."""
+    pass_slot: int = 0
+    """The slot at which the present pass of `steps` batches began."""
 
     @classmethod
     def start(cls, lanes: int, order: int, epoch: int = 0) -> "Position":
@@ -111,6 +113,12 @@ class Position:
         consumer = Consumer((self.consumer.first_slot(self.slot) + worker * self.consumer.total) % consumers, consumers)
         owed = None if self.owed is None else len(range(worker, self.owed, workers))
         return replace(self.of_consumer(consumer), step=self.step, owed=owed)
+
+    def has_taken(self, steps: int, ranks: int) -> bool:
+        """Whether the consumer has had its share of the present pass, in which each rank gets `steps` batches."""
+        # After a resume on more ranks, the slots so far may not be a multiple of their number. All still get as many.
+        odd_slots = (self.slot - self.pass_slot) % ranks
+        return self.consumer.first_slot(self.slot) >= self.pass_slot + steps * ranks + odd_slots
 
     def slots(self, lanes: set[int]) -> Iterator[int]:
         """The consumer's coming slots in `lanes`. The caller removes lanes from the set as they run dry."""

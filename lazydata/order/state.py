@@ -97,6 +97,8 @@ def dump(position: Position, *, fingerprint: dict[str, Any], batch_size: int, so
         "owed": position.owed,
         "lanes": json.loads(f"[{lanes}]"),
     }
+    if position.pass_slot:
+        state["pass_slot"] = position.pass_slot
     if sources and (position.order > 1 or position.history):  # Other states are just as the first release wrote them.
         state["sources"] = json.loads(sources)
     if position.history:
@@ -115,6 +117,7 @@ def restore(state: State, plan: Stage, batch_size: int) -> Position:
         )
     places = [LanePosition.of(*place) for place in state["lanes"]]
     progress = {name: state[name] for name in ("order", "epoch", "slot", "step", "ended", "owed")}
+    progress["pass_slot"] = state.get("pass_slot", 0)
     consumer = Consumer(state["reader"], state["readers"])
     history = History.from_json(state["history"]) if "history" in state else None
     return Position(places, consumer=consumer, repeats=dict(state["repeats"]), history=history, **progress)
@@ -142,9 +145,9 @@ def merge_states(states: Iterable[State]) -> State:
     first = states[0]
     for state in states[1:]:
         check_fingerprint(state["recipe"], first["recipe"])
-        for name in ("order", "epoch", "batch_size", "readers"):
-            if state[name] != first[name]:
-                raise LazyDataError(f"the states come from different runs: {name} is {first[name]} and {state[name]}")
+        for name in ("order", "epoch", "batch_size", "readers", "pass_slot"):
+            if (value := state.get(name, 0)) != first.get(name, 0):
+                raise LazyDataError(f"the states come from different runs: {name} is {first.get(name, 0)} and {value}")
         if len(state["lanes"]) != len(first["lanes"]):
             raise LazyDataError("the states come from different runs: their lane counts differ")
         if state.get("history", {}).get("pasts") != first.get("history", {}).get("pasts"):
@@ -201,6 +204,7 @@ def check_shape(state: State) -> None:
         "history": isinstance(state.get("history"), dict)
         if state["version"] == CHANGED_STATE_VERSION
         else "history" not in state,
+        "pass_slot": is_count(state.get("pass_slot", 0)),
         "ended": isinstance(state.get("ended"), bool),
         "repeats": isinstance(repeats, Mapping) and all(map(is_count, repeats.values())),
         "owed": state.get("owed", -1) is None or is_count(state.get("owed")),
@@ -221,6 +225,7 @@ def _checksum(state: State) -> int:
     """Any number is a possible position, so only this tells an altered one."""
     position = [state[name] for name in (*_COUNTS, "ended", "owed", "lanes")]
     position += [state["order"]] * (state["order"] != 1)  # The first release left it out.
+    position += [state["pass_slot"]] if "pass_slot" in state else []
     position += [json.dumps(state["history"], sort_keys=True)] if "history" in state else []
     return zlib.crc32(repr([position, sorted(state["repeats"].items())]).encode())
 

@@ -32,6 +32,14 @@ class Order(NamedTuple):
     """Whether Bengali's other full stops end sentences, and words are found in every script without spaces."""
     accounts_for_rows: bool
     """Whether all of a fine-tuning row reaches the model, is counted as left out, or stops the run."""
+    refuses_doubts: bool
+    """Whether a run stops where it cannot tell what ends a document, or which column a new name is meant for."""
+    takes_seeds: bool
+    """Whether `.shuffle(42)` takes its number for a seed."""
+    moves_on: bool
+    """Whether a completed pass over a shuffled loader is followed by other batches."""
+    shuffles_for_trainers: bool
+    """Whether a stream with no shuffle gets one when a trainer is given it."""
 
 
 def _growing_window(window: int, n: int) -> int:
@@ -52,6 +60,10 @@ _ORDER_3 = Order(
     adds_bos=True,
     knows_more_scripts=True,
     accounts_for_rows=True,
+    refuses_doubts=True,
+    takes_seeds=True,
+    moves_on=True,
+    shuffles_for_trainers=True,
 )
 # Each earlier order is given by how it differs from the next.
 _ORDER_2 = _ORDER_3._replace(
@@ -59,6 +71,10 @@ _ORDER_2 = _ORDER_3._replace(
     shuffled_block_sizes=_ORDER_3.shuffled_block_sizes._replace(is_lenient=True),
     knows_more_scripts=False,
     accounts_for_rows=False,
+    refuses_doubts=False,
+    takes_seeds=False,
+    moves_on=False,
+    shuffles_for_trainers=False,
 )
 _ORDER_1 = _ORDER_2._replace(
     deal=CountDeal,

@@ -1,8 +1,8 @@
 """Next-token prediction on packed documents."""
 
 import copy
-import warnings
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -13,25 +13,24 @@ from lazydata.buffers import Offsets, list_array
 from lazydata.errors import LazyDataError, switch, whole_number
 from lazydata.order.versions import Order
 from lazydata.rng import Keys
+from lazydata.tasks.document_end import end_of_text
 from lazydata.tasks.layout import IDS, Layout
 from lazydata.tasks.packing import PACK_GROUP, packed_sequences
 from lazydata.tasks.token_columns import count_rows, ids_of
 from lazydata.tasks.tokenizing import TokenizingTask, column_name
 
-_ENDS_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eot|>", "<end_of_turn>", "<|end|>", "<|return|>")
-_ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>")
-
 
 class Causal(TokenizingTask):
     """Documents, each ended by one EOS, in sequences of `max_length` with no token lost or repeated.
 
-    Batches have `input_ids`, `position_ids` and `labels`. Positions restart with each document and each sequence.
-    Labels equal the ids, since transformers shifts them, and are -100 on padding.
+    Batches have `input_ids`, `position_ids` and `labels`. Positions run on through a sequence, as attention does,
+    unless `isolate` restarts both at each document. Labels equal the ids, since transformers shifts them, and are -100
+    on padding.
 
     Args:
         text: The column, which holds strings or lists of ids.
         bos: Whether each document begins with BOS. "auto" gives it one if the tokenizer itself would.
-        eos: The token, or id, that ends a document. By default it is the tokenizer's EOS.
+        eos: The token, or id, that ends a document. By default it is the tokenizer's end-of-text token.
         isolate: Whether `model(**batch)` keeps documents from attending to each other. This adds keys to a batch.
         packing: "cut" lays documents end to end and cuts anywhere. "best_fit" cuts only those that are too long, and
             pads what is left of each sequence.
@@ -59,7 +58,9 @@ class Causal(TokenizingTask):
         self._later_options += ("max_length",) if self._cut_length else ()
         super().__init__(tokenizer)
         vocabulary = self._vocabulary
-        self._end = self._default_end() if eos is None else vocabulary.id_of("eos", eos)
+        end = vocabulary.end_id() if eos is None else vocabulary.id_of("eos", eos)
+        text_end = end_of_text(self._encoder.tokenizer, end) if eos is None else end
+        self._end, self._ends_turns = (end, True) if text_end is None else (text_end, False)
         self._start = vocabulary.bos_id if (vocabulary.adds_bos if bos == "auto" else switch("bos", bos)) else None
         if bos is True and self._start is None:
             raise LazyDataError("the tokenizer has no BOS token; add one to it, or leave bos= out")
@@ -69,6 +70,7 @@ class Causal(TokenizingTask):
             attention_mask=False,
             labels=True,
             isolate=switch("isolate", isolate),
+            running_positions=not isolate,
         )
         later = {"bos": (bos, "auto"), "eos": (eos, None), "isolate": (isolate, False), "packing": (packing, "cut")}
         self._options = {"max_length": self._length, "text": text}
@@ -94,23 +96,26 @@ class Causal(TokenizingTask):
     def _pack(self, instances: pa.RecordBatch) -> tuple[pa.RecordBatch, Offsets, Offsets]:
         return packed_sequences(instances, self._length)
 
+    def _resumed(self, stored: Mapping[str, Any]) -> "Causal":
+        """A stored run may have ended its documents with the tokenizer's EOS, whatever that was."""
+        if "eos" in self._options or stored.get("eos") == self._end or stored.get("eos") != self._vocabulary.end_id():
+            return self
+        with_eos = copy.copy(self)
+        with_eos._end = stored["eos"]
+        return with_eos
+
     def _in_order(self, order: Order) -> "Causal":
+        if self._ends_turns and order.refuses_doubts:
+            eos = self._encoder.tokenizer.decode([self._end])
+            raise LazyDataError(
+                f"this tokenizer's EOS, {eos!r}, ends a chat turn, and no end-of-text token is known for it; "
+                f"give ld.Causal the token that ends a document as eos=, which may be eos={eos!r}"
+            )
         if order.adds_bos or self._start is None or "bos" in self._options:
             return self
         without = copy.copy(self)
         without._start = None
         return without
-
-    def _default_end(self) -> int:
-        end, id_of = self._vocabulary.end_id(), self._encoder.tokenizer.id_of
-        turn_end = next((token for token in _ENDS_OF_TURN if id_of(token) == end), None)
-        if turn_end and (text_end := next((token for token in _ENDS_OF_TEXT if id_of(token) is not None), None)):
-            warnings.warn(
-                f"documents will end with {turn_end}, which ends a chat turn in this tokenizer; for pretraining pass "
-                f"eos={text_end!r}, or eos={turn_end!r} to keep it",
-                stacklevel=3,
-            )
-        return end
 
 
 def _with_token(

@@ -15,7 +15,7 @@ from lazydata.machine import Pointer, helper, pointers
 from lazydata.rng import Keys, draws
 from lazydata.tasks.isolation import POSITIONS, isolate
 from lazydata.tasks.masking import FLAGS, IGNORED, TEMPLATE, TYPE_SHIFT, Masking, mask_instance
-from lazydata.text.vocabulary import WORD_START
+from lazydata.text.vocabulary import SPECIAL_TOKEN, WORD_START
 
 IDS = "input_ids"
 PAIR_LENGTHS = ("prompt_length", "chosen_length")
@@ -41,7 +41,7 @@ class Layout:
     With `labels`, those are the ids themselves. With `views`, a batch of B instances has that many rows for each:
     rows `i`, `i + B` and so on, masked independently. With `isolate`, for instances that have `position_ids` and
     labels, transformers keeps apart the documents that those mark. With `paired`, `input_ids` holds two sequences end
-    to end, which become rows `i` and `i + B`.
+    to end, which become rows `i` and `i + B`. With `running_positions`, `position_ids` count from 0 through each row.
 
     Other list columns follow their entry in `others`. By default they are padded with 0 (`labels` with -100), and
     as far as `input_ids` if each is as long as its instance's `input_ids`. Integers and booleans become int64.
@@ -59,6 +59,7 @@ class Layout:
     others: tuple[Padding, ...] = ()
     isolate: bool = False
     paired: bool = False
+    running_positions: bool = False
 
     def __post_init__(self) -> None:
         whole_number("pad_id", self.pad_id, -(2**63))
@@ -71,7 +72,10 @@ class Layout:
         return 2 if self.paired else self.views
 
     def collate(self, instances: pa.RecordBatch, keys: Keys) -> dict[str, Any]:
-        """One array per key, a row per instance and view. An instance's masks depend on itself and its key alone."""
+        """One array per key, a row per instance and view.
+
+        An instance's masks depend on itself and its key alone, unless the whole batch would be left with no label.
+        """
         if self.paired:
             return self._collate_pairs(instances, keys)
         if self.views > 1:
@@ -84,6 +88,9 @@ class Layout:
         if IDS in columns:
             ids, id_offsets = _lists(IDS, columns.pop(IDS))
             batch = self._collate_ids(ids, id_offsets, columns.pop(FLAGS, None), keys)
+            if self.running_positions:
+                columns.pop(POSITIONS, None)
+                batch[POSITIONS] = np.tile(np.arange(batch[IDS].shape[1]), (len(keys), 1))
         for name, column in columns.items():
             if not _is_list(column):
                 batch[name] = _widen(column.to_numpy(zero_copy_only=False))
@@ -114,8 +121,9 @@ class Layout:
         replace(self, isolate=False, paired=False).collate(pa.record_batch({IDS: ids}), np.zeros(1, np.uint64))
 
     def to_json(self) -> dict[str, Any]:
-        """A dict for `json.dumps`. A peer of the first release can read it unless it isolates or pairs."""
-        return {name: value for name, value in asdict(self).items() if name not in ("isolate", "paired") or value}
+        """A dict for `json.dumps`. A peer of the first release can read it unless it has one of the later switches."""
+        later = "isolate", "paired", "running_positions"
+        return {name: value for name, value in asdict(self).items() if name not in later or value}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Layout":
@@ -149,17 +157,32 @@ class Layout:
             flags = np.full(len(ids), WORD_START, np.uint8)
         else:
             flags, flag_offsets = _lists(FLAGS, flag_lists)
+            flags = flags.astype(np.uint8, copy=False)
             if flag_offsets.tobytes() != offsets.tobytes():
                 raise LazyDataError(f"{FLAGS} and {IDS} differ in length; make the task give one flag for each id")
         if len(keys) != count:
             raise LazyDataError(f"{len(keys)} keys came with {count} instances; pass one key for each")
         width = _width(IDS, offsets, self.length)
-        wanted, settings = self._kernel_settings
+        batch, has_label = self._filled(ids, flags, offsets, keys, width)
+        if has_label or self.masking is None:
+            return batch
+        # A model's loss on a batch with no label is NaN.
+        insistent = replace(self, masking=replace(self.masking, at_least_one=True))
+        if (flags & SPECIAL_TOKEN).all():  # The text is nothing but unknown tokens, say.
+            flags = np.where(flags & TEMPLATE, flags, flags & ~np.uint8(SPECIAL_TOKEN) | WORD_START)
+        return insistent._filled(ids, flags, offsets, keys, width)[0]
+
+    def _filled(
+        self, ids: np.ndarray, flags: np.ndarray, offsets: Offsets, keys: Keys, width: int
+    ) -> tuple[dict[str, np.ndarray], bool]:
+        """The arrays that are derived from `input_ids`, and whether any token was masked."""
+        count, (wanted, settings) = len(keys), self._kernel_settings
         outputs = [np.empty((count * is_wanted, width), np.int64) for is_wanted in wanted.values()]
         ids = _frozen(ids, np.uint16 if ids.dtype == np.uint16 else np.int32)
         scratch = np.empty(width + 1, np.int64)
-        _fill(ids, _frozen(flags, np.uint8), offsets, _frozen(keys, np.uint64), scratch, *settings, *outputs)
-        return {name: output for name, output in zip(wanted, outputs, strict=True) if wanted[name]}
+        flags, keys = _frozen(flags, np.uint8), _frozen(keys, np.uint64)
+        has_label = _fill(ids, flags, offsets, keys, scratch, *settings, *outputs)
+        return {name: output for name, output in zip(wanted, outputs, strict=True) if wanted[name]}, has_label
 
     @cached_property
     def _kernel_settings(self) -> tuple[dict[str, bool], tuple[Any, ...]]:
@@ -255,9 +278,12 @@ def _fill(
     attention_mask: NDArray[np.int64],
     special_tokens_mask: NDArray[np.int64],
     labels: NDArray[np.int64],
-) -> None:
-    """Write each instance's row of every output that has rows. The loops are separate so that each vectorizes."""
-    width = input_ids.shape[1]
+) -> bool:
+    """Write each instance's row of every output that has rows, and return whether any token was masked.
+
+    The loops are separate so that each vectorizes.
+    """
+    width, has_label = input_ids.shape[1], False
     for row in range(len(keys)):
         start, length = offsets[row], offsets[row + 1] - offsets[row]
         own_ids, own_flags, specials, starts = pointers((ids[start:], flags[start:], special_ids, scratch))
@@ -286,9 +312,9 @@ def _fill(
                 for position in range(length):
                     own_labels[position] = out[position]
             else:
-                mask_instance(
-                    (out, own_labels, own_flags, specials, starts), length, keys[row], settings, len(special_ids)
-                )
+                arrays = out, own_labels, own_flags, specials, starts
+                has_label |= mask_instance(arrays, length, keys[row], settings, len(special_ids))
+    return has_label
 
 
 @helper

@@ -70,10 +70,14 @@ def mask_instance(
     key: np.uint64,
     settings: tuple[float, bool, int, int, bool],
     special_count: int,
-) -> None:
-    """Mask an instance in place and label it. `arrays` are its ids, labels and flags, the special ids, and scratch."""
+) -> bool:
+    """Mask an instance in place and label it, and return whether it got a label.
+
+    `arrays` are its ids, labels and flags, the special ids, and scratch.
+    """
     ids, labels, flags, special_ids, starts = arrays
-    rate, whole_word, mask_id, vocabulary_size, owes_label = settings
+    rate, whole_word, mask_id, vocabulary_size, at_least_one = settings
+    has_label = False
     forced = 0 if whole_word else WORD_START
     words = min(length, 1)
     starts[0] = 0
@@ -85,7 +89,7 @@ def mask_instance(
     # would favour short words, and plain rounding would bias short instances.
     quota = min(words, int(rate * words + below(draw(key, 0), 1 << 30) / (1 << 30)))
     for turn in range(words):
-        if turn >= quota and not owes_label:
+        if turn >= quota and (has_label or not at_least_one):
             break
         pick = turn + below(draw(key, 1 + 3 * turn), words - turn)
         position = starts[pick]
@@ -93,7 +97,7 @@ def mask_instance(
         while True:
             if not flags[position] & SPECIAL_TOKEN:
                 labels[position] = ids[position]
-                owes_label = False
+                has_label = True
                 fate = below(draw(key, 2 + 3 * position), 10)
                 ids[position] = choose(fate < 8, mask_id, ids[position])
                 if fate == 8:
@@ -104,3 +108,4 @@ def mask_instance(
             position += 1
             if position == length or (flags[position] | forced) & WORD_START:
                 break
+    return has_label

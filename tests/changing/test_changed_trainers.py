@@ -109,7 +109,7 @@ def test_trl_takes_the_option(tmp_path):
 
     def train(length, steps, resume=None, **options):
         settings = {"use_cpu": True, "bf16": False, "report_to": [], "per_device_train_batch_size": 2}
-        loader = rows.build(ld.Chat(tokenizer, max_length=length)).shuffle(12).batches(2, lanes=1)
+        loader = rows.build(ld.Chat(tokenizer, max_length=length)).shuffle(10).batches(2, lanes=1)
         config = trl.SFTConfig(tmp_path, max_steps=steps, **settings)
         Recording(tiny_llama(tokenizer), config, None, loader, processing_class=tokenizer, **options).train(resume)
 

@@ -41,7 +41,7 @@ def share_of_a(batches):
     return sum(id < 1000 for id in ids(batches)) / len(ids(batches))
 
 
-@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("order", [1, 2, 3])
 @pytest.mark.parametrize("window", [None, 64])
 def test_new_weights_hold_at_once_with_no_burst(sources, order, window):
     def loader(**weights):
@@ -60,7 +60,7 @@ def test_a_schedule_counts_from_the_start_of_the_run_through_any_changes(sources
     def loader(lanes, **weights):
         return (
             mix(sources, {600: {"a": 0} | dict.fromkeys(list(weights)[1:], 1)}, **weights)
-            .shuffle(window)
+            .shuffle(window, max_bytes=10**6)
             .batches(10, lanes=lanes)
         )
 
@@ -75,7 +75,7 @@ def test_a_schedule_counts_from_the_start_of_the_run_through_any_changes(sources
 
 def test_a_refusal_names_each_difference_and_its_word(sources, tmp_path):
     def loader(stream, length=8, **options):
-        return stream.build(ld.Causal(counting_tokenizer(), max_length=length)).shuffle(9).batches(2, **options)
+        return stream.build(ld.Causal(counting_tokenizer(), max_length=length)).shuffle(10).batches(2, **options)
 
     _, state = state_after(loader(mix(sources, a=1, b=1), lanes=2), 1)
     other = sources | {"a": sources["a"].holdout(0.5, key="id")[0]}
@@ -99,7 +99,7 @@ def test_a_refusal_names_each_difference_and_its_word(sources, tmp_path):
         "lanes was 2 and is now 1": loader(mix(sources, a=1, b=1), lanes=1),
         "stages of source 'a' had none and now have holdout": loader(mix(other, a=1, b=1)),
         "a data.digest was": loader(ld.mix({"a": sources["c"], "b": sources["b"]})),
-        "build.task was 'causal'": mix(sources, a=1, b=1).build(ld.MLM(counting_tokenizer())).shuffle(9).batches(2),
+        "build.task was 'causal'": mix(sources, a=1, b=1).build(ld.MLM(counting_tokenizer())).shuffle(10).batches(2),
         "was shuffled": mix(sources, a=1, b=1).build(ld.Causal(counting_tokenizer(), max_length=8)).batches(2),
     }
     for message, new in never.items():
@@ -328,7 +328,7 @@ def test_sentence_pairs_of_a_half_used_row_go_on_as_they_would_have(tmp_path):
 
 
 def test_rows_behind_a_map_that_changes_their_number_are_dropped_and_counted(sources):
-    stream = sources["a"].map(lambda rows: rows.slice(0, len(rows) // 2), batched=True)
+    stream = sources["a"].map(lambda rows: rows.slice(0, len(rows) // 2), batched="arrow")
     before, state = state_after(stream.batches(8, epochs=1), 3)
     with pytest.warns(UserWarning, match="104 rows are lost"):
         loader = changed(stream.batches(8, epochs=1, lanes=2), state)

@@ -2,7 +2,6 @@
 
 import datetime
 import random
-import warnings
 from collections import Counter
 
 import datasets
@@ -14,7 +13,7 @@ import pytest
 from typer.testing import CliRunner
 
 import lazydata as ld
-from corpus import assert_resumes_everywhere, ids, stored, take, write_rows
+from corpus import assert_resumes_everywhere, ids, stored, take, write_jsonl, write_rows
 from lazydata.cli.main import app
 from lazydata.order import take as take_stage
 from lazydata.sources.formats.parquet import ParquetFile
@@ -81,6 +80,8 @@ def test_renaming_and_removing_keep_the_other_columns(rows, documents):
     assert renamed.head(9) == documents.build(ld.MLM(toy_tokenizer(), mask=0), keep=["id"]).head(9)
     with pytest.warns(UserWarning, match=r"no column \['label'\]"):
         rows.remove_columns("label").head()
+    with pytest.raises(ld.LazyDataError, match=r"no column \['cleaned'\].*would pass for it"):
+        rows.rename_columns({"cleaned": "text"}).head()
     with pytest.raises(ld.LazyDataError, match="the same name"):
         rows.rename_columns({"text": "id"}).head()
     with pytest.raises(ld.LazyDataError, match="'body' is needed"):
@@ -158,41 +159,73 @@ def upper(batch):
     return batch
 
 
-def test_batched_functions_from_datasets_work(rows, recwarn):
-    warnings.simplefilter("always")
-    for batched in "dict", True:
-        for wrap in list, np.array, pa.array:
-            kept = rows.filter(lambda b, wrap=wrap: wrap([t != "row 299" for t in b["text"]]), batched=batched)
-            assert list(kept) == ROWS[:-1]
-        assert rows.map(upper, batched=batched).head(1) == [{"id": 0, "text": "ROW 0"}]
-        assert ["batched='dict'" in str(warning.message) for warning in recwarn] == [True] * 4 * (batched is True)
-    recwarn.clear()
-    assert list(rows.filter(lambda batch: pc.less(batch["id"], 5), batched=True)) == ROWS[:5]
-    assert list(rows.filter(lambda batch: [n < 5 for n in batch["id"].to_pylist()], batched=True)) == ROWS[:5]
-    assert list(rows.filter(lambda batch: [True] * len(batch), batched=True)) == ROWS
-    assert rows.map(lambda batch: {"n": [7] * len(batch)}, batched=True).head(1) == [ROWS[0] | {"n": 7}]
-    assert not recwarn
+@pytest.mark.parametrize("batched", [True, "dict"])
+def test_a_batched_function_gets_lists_as_in_datasets(rows, batched):
+    for wrap in list, np.array, pa.array:
+        kept = rows.filter(lambda b, wrap=wrap: wrap([t != "row 299" for t in b["text"]]), batched=batched)
+        assert list(kept) == ROWS[:-1]
+    assert rows.map(upper, batched=batched).head(1) == [{"id": 0, "text": "ROW 0"}]
+    calls = []
+    assert list(rows.map(lambda batch: calls.append(batch) or {}, batched=batched)) == ROWS
+    assert {type(batch) for batch in calls} == {dict}
+    assert [id for batch in calls for id in batch["id"]] == list(range(300))
+
+
+@pytest.mark.parametrize(
+    ("verb", "function", "expected"),
+    [
+        ("filter", lambda batch: [n < 5 for n in batch["id"].to_pylist()], ROWS[:5]),
+        ("filter", lambda batch: [True] * len(batch), ROWS),
+        ("map", lambda batch: {"n": [7] * len(batch)}, [row | {"n": 7} for row in ROWS]),
+    ],
+)
+def test_a_function_for_arrow_batches_is_told_how_to_get_them(rows, verb, function, expected):
+    assert list(getattr(rows, verb)(function, batched="arrow")) == expected
+    with pytest.raises(ld.LazyDataError, match="batched='arrow'"):
+        list(getattr(rows, verb)(function, batched=True))
 
 
 def test_a_holdout_is_halved_with_a_seed(rows):
     held_out = rows.holdout(0.5, key="id")[1]
-    with pytest.warns(UserWarning, match="pass seed=1"):
-        held_out.rename_columns({"id": "n"}).holdout(0.5, key="n")
     halves = [[set(ids_of(side)) for side in held_out.holdout(0.5, key="id", seed=seed)] for seed in (0, 1)]
     assert all(a | b == set(ids_of(held_out)) and 50 < len(a) < 100 for a, b in halves) and halves[0] != halves[1]
 
 
-def test_a_seed_in_place_of_a_window_gives_a_warning(rows):
-    with pytest.warns(UserWarning, match=r"seed=42"):
-        rows.shuffle(42)
+@pytest.mark.parametrize("seed", [None, 3])
+@pytest.mark.parametrize("side", [0, 1])
+def test_each_further_holdout_takes_its_share(tmp_path, seed, side):
+    rows = ld.source(write_rows(tmp_path / "many", [8000], group=1000))
+    for key in "id", "n", "m":
+        whole = {row["text"] for row in rows}
+        sides = rows.holdout(0.4, key=key, seed=seed)
+        train, held_out = ({row["text"] for row in stream} for stream in sides)
+        assert train | held_out == whole and not train & held_out
+        assert len(held_out) / len(whole) == pytest.approx(0.4, abs=0.04)
+        rows = sides[side].rename_columns({key: "n" if key == "id" else "m"}).shuffle(10)
+
+
+@pytest.mark.parametrize("seed", [1, 7, 42, 1234, 2024])
+def test_a_seed_in_place_of_a_window_mixes_well_and_in_its_own_way(tmp_path, seed):
+    books = [{"id": id, "text": [10] * 4000} for id in range(16)]
+    task = ld.Causal(toy_tokenizer(), max_length=8)
+    sequences = ld.source(write_jsonl(tmp_path / "books.jsonl", books)).build(task, keep=["id"])
+
+    def first_batches(n):
+        return [batch["id"] for batch in take(sequences.shuffle(n).batches(32, lanes=1), 20)]
+
+    assert np.mean([len(set(ids)) for ids in first_batches(seed)]) > 13  # A full shuffle gives 14.
+    assert np.mean([len(set(ids)) for ids in first_batches(40)]) < 2
+    assert first_batches(seed) != first_batches(seed + 1)
 
 
 def test_sizes_and_shares_are_of_the_rows_that_are_left(tmp_path, rows):
     few = rows.filter(lambda row: row["id"] < 30)
-    short = rows.build(ld.MLM(toy_tokenizer())).filter_length(max_tokens=4)
-    for fewer in few, short, rows.map(lambda batch: batch[:1], batched=True):
-        with pytest.warns(UserWarning, match=r"\.count\(\)"):
-            ld.weights_by_size({"a": fewer, "b": rows})
+    tenth = rows.map(lambda batch: batch.filter(pc.less(batch["id"], 30)), batched="arrow")
+    for fewer in few, tenth, rows.holdout(0.1, key="id")[1], rows.holdout(0.9, key="id")[0]:
+        assert ld.weights_by_size({"a": fewer, "b": rows}) == pytest.approx({"a": 1 / 11, "b": 10 / 11})
+    short = rows.build(ld.MLM(toy_tokenizer())).filter_length(max_tokens=6)
+    assert 0 < short.count() < 300
+    assert ld.weights_by_size({"a": short, "b": rows}) == ld.weights_by_size({"a": short.count(), "b": 300})
     chosen = ld.source(tmp_path / "rows", where=[["id", "<", 100]])
     assert ld.weights_by_size({"a": chosen, "b": rows}) == {"a": 0.25, "b": 0.75}
     mixed = ld.mix({"a": few, "b": rows})

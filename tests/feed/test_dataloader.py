@@ -109,12 +109,15 @@ def test_set_epoch_reaches_workers(rows, persistent):
 @pytest.mark.parametrize("persistent", [False, True])
 def test_a_loaded_state_applies_once_in_workers(rows, persistent):
     first, loader = rows.batches(5, steps=20), rows.batches(5, steps=20)
-    unbroken = take(first)
+    unbroken = take(rows.batches(5, steps=20))
     take(first, 7)
     loader.load_state_dict(first.state_dict())
     batches = DataLoader(loader, None, num_workers=2, persistent_workers=persistent)
     assert take(batches) == unbroken[7:]
-    assert take(batches) == unbroken
+    first.set_epoch(1)
+    assert take(batches) == take(first)
+    first.set_epoch(0)
+    take(first, 7)
     with pytest.raises(ld.LazyDataError, match="StatefulDataLoader"):
         loader.state_dict()
     loader.load_state_dict(first.state_dict())

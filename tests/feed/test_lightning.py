@@ -49,6 +49,14 @@ def test_epochs_of_a_mix_keep_its_weights(tmp_path):
         fit(mixed, tmp_path / "endless", {"max_steps": 1}, {})
 
 
+@pytest.mark.parametrize("order", [2, 3])
+def test_a_new_run_shuffles_a_stream_and_any_run_resumes(tmp_path, order):
+    arguments = ld.source(write_rows(tmp_path / "rows", [11])), tmp_path / "out", {"max_epochs": 2}
+    steps = fit(*arguments, {"lanes": 1, "order": order})["steps"]
+    assert [ids == sorted(ids) for ids in epochs_of(steps)] == [order == 2] * 2
+    assert fit(*arguments, {"lanes": 1}, tmp_path / "out" / "step=2.ckpt")["steps"] == steps[2:]
+
+
 def test_two_ranks(tmp_path):
     run("with_lightning.py", write_rows(tmp_path / "rows", [19]), tmp_path, ranks=2)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))

@@ -16,7 +16,7 @@ from toy import toy_tokenizer
 
 @pytest.fixture
 def stream(tmp_path):
-    return ld.source(write_rows(tmp_path / "rows", [12])).shuffle(5)
+    return ld.source(write_rows(tmp_path / "rows", [12])).shuffle(5, max_bytes=10**6)
 
 
 def train(out, dataset, kind=Trainer, resume=None, **options):
@@ -82,8 +82,9 @@ def test_an_endless_evaluation_is_refused(tmp_path, stream):
 def test_two_ranks_predict_every_row_once(tmp_path):
     run("predict.py", write_rows(tmp_path / "rows", [19]), tmp_path, ranks=2)
     for rank in range(2):
-        plain, shuffled, loss = json.loads((tmp_path / f"{rank}.json").read_text())
+        plain, shuffled, loss, has_label = json.loads((tmp_path / f"{rank}.json").read_text())
         assert plain == shuffled == list(range(19)) and loss == pytest.approx(9)
+        assert has_label == [True] * 4
 
 
 @pytest.mark.parametrize(("kind", "expected"), [("sp", [0, 1, 2, 3]), ("tp", [0, 0, 1, 1]), ("cp", [0, 0, 1, 1])])
@@ -126,9 +127,32 @@ def test_a_collator_is_used_on_rows_and_refused_for_built_batches(tmp_path, stre
         train(tmp_path, stream.build(ld.MLM(toy_tokenizer())), partial(Trainer, data_collator=padding))
 
 
-def test_what_a_user_of_datasets_would_not_expect_is_warned_of(tmp_path, stream):
-    with pytest.warns(UserWarning, match=r"add \.shuffle"):
-        train(tmp_path, ld.source(tmp_path / "rows"), max_steps=1)
+@pytest.mark.parametrize("options", [{}, {"max_steps": -1, "num_train_epochs": 2}])
+def test_a_stream_is_shuffled_and_resumes_and_a_loader_keeps_its_order(tmp_path, stream, options):
+    rows = ld.source(tmp_path / "rows")
+    seen = train(tmp_path, rows, **options)
+    assert seen == train(tmp_path / "shuffled", rows.shuffle(10_000), **options) and seen[:12] != list(range(12))
+    assert train(tmp_path / "again", rows, resume=str(tmp_path / "checkpoint-2"), **options) == seen[8:]
+    assert train(tmp_path / "loader", rows.batches(4, steps=3), **options)[:12] == list(range(12))
+
+
+@pytest.mark.parametrize("order", [1, 2, 3])
+def test_a_run_that_began_in_file_order_goes_on_in_it(tmp_path, stream, order):
+    rows = ld.source(tmp_path / "rows")
+    unbroken = train(tmp_path, rows.batches(4, seed=42, order=order))
+    assert train(tmp_path / "again", rows, resume=str(tmp_path / "checkpoint-2")) == unbroken[8:]
+
+
+def test_every_source_of_a_mix_is_shuffled_and_a_schedule_holds(tmp_path, stream):
+    more = ld.source(write_rows(tmp_path / "more", [400], first=100))
+    for first in stream, ld.source(tmp_path / "rows"):
+        mixed = ld.mix({"a": first, "b": more}, weights={"a": 1, "b": 0}, schedule={32: {"a": 0, "b": 1}})
+        seen = train(tmp_path, mixed, max_steps=16, save_strategy="no")
+        assert max(seen[:32]) < 100 <= min(seen[32:])
+        assert all(max(seen[start : start + 4]) - min(seen[start : start + 4]) > 9 for start in range(32, 64, 4))
+
+
+def test_predictions_that_would_not_line_up_with_the_rows_are_refused(tmp_path, stream):
     rows = ld.source(tmp_path / "rows").map(lambda row: {"text": None if row["id"] == 3 else "ka"})
-    with pytest.warns(UserWarning, match="'null_rows': 1.* do not line up"):
+    with pytest.raises(ld.LazyDataError, match=r"'null_rows': 1.* would not line up"):
         evaluator(tmp_path).predict(rows.build(ld.Classify(toy_tokenizer(), labels=["a"], label=None), keep=["id"]))

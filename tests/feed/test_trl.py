@@ -48,7 +48,7 @@ def test_the_loss_is_that_of_trl_on_its_own_dataset(tmp_path, pretrained):
     assert loss(SFTTrainer, stream) == pytest.approx(theirs, rel=1e-6)
 
 
-def test_what_would_be_ignored_is_refused_or_warned_of(tmp_path, path, recwarn):
+def test_what_would_be_ignored_is_refused_or_warned_of(tmp_path, path):
     tokenizer, rows = chat_tokenizer(), ld.source(path)
     chats, model = rows.build(ld.Chat(tokenizer)), tiny_llama(tokenizer)
     with pytest.raises(ld.LazyDataError, match="pack=True"):
@@ -56,11 +56,12 @@ def test_what_would_be_ignored_is_refused_or_warned_of(tmp_path, path, recwarn):
     for other in rows, rows.build(ld.Classify(tokenizer, labels=["a"])):
         with pytest.raises(ld.LazyDataError, match=r"ld\.Chat"):
             SFTTrainer(model, train_dataset=other)
-    for name, value in {"max_length": 99, "completion_only_loss": False, "assistant_only_loss": True}.items():
-        recwarn.clear()
-        settings = trl.SFTConfig(tmp_path, **{name: value}, **SETTINGS)
+    for name, value in {"max_length": 99, "completion_only_loss": False}.items():
+        with pytest.raises(ld.LazyDataError, match=f"{name} has no effect"):
+            SFTTrainer(model, trl.SFTConfig(tmp_path, **{name: value}, **SETTINGS), train_dataset=chats)
+    settings = trl.SFTConfig(tmp_path, assistant_only_loss=True, max_length=2048, pad_to_multiple_of=8, **SETTINGS)
+    with pytest.warns(UserWarning, match="pad_to_multiple_of has no effect"):
         SFTTrainer(model, settings, train_dataset=chats, processing_class=tokenizer)
-        assert any(name in str(warning.message) for warning in recwarn) == (name != "assistant_only_loss")
     with pytest.raises(ld.LazyDataError, match=r"ld\.Preference"):
         DPOTrainer(model, train_dataset=chats)
 

@@ -6,7 +6,7 @@ import tarfile
 from functools import cache
 
 import lazydata as ld
-from golden_cases import CASES, case, rows, shards, tokenizer
+from golden_cases import CASES, case, digest, rows, shards, tokenizer
 from golden_corpus import Dice, corpus, documents, json_lines
 
 _TEMPLATE = (
@@ -71,6 +71,11 @@ def add_files():
         (corpus() / name).write_bytes(data)
 
 
+def digest_of_tokens(batches):
+    """The positions of a batch that does not isolate are left out: they have been corrected in every order."""
+    return digest(batch if "use_cache" in batch else batch | {"position_ids": None} for batch in batches)
+
+
 def instruct_tokenizer():
     from transformers import PreTrainedTokenizerFast
 
@@ -120,7 +125,7 @@ UNCHANGED = CASES | {
     "causal-instruct": _two_lanes(lambda: _built("wiki.jsonl", "Causal", max_length=64)),
     "causal-lines": _two_lanes(lambda: _built("play.txt", "Causal", "bpe", max_length=32)),
     "sop-other-stops": _two_lanes(lambda: _built("stops.jsonl", "SOP", "wordpiece", max_length=64)),
-    "mlm-thai": _two_lanes(lambda: _built("thai.jsonl", "MLM", "bpe", max_length=96)),
+    "mlm-thai": _two_lanes(lambda: _built("thai.jsonl", "MLM", "bpe", max_length=96, mask=0.5)),
     "window-like-a-seed": _two_lanes(lambda: _built("wiki.jsonl", "MLM", "wordpiece", window=42, max_length=32)),
     "window-in-bytes": _two_lanes(lambda: rows("wiki.jsonl").shuffle(1000, max_bytes=9000)),
     "holdout-twice-train": _two_lanes(lambda: _split_twice(0)),

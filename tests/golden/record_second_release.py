@@ -13,9 +13,9 @@ from itertools import islice
 from pathlib import Path
 
 import lazydata as ld
-from golden_cases import EXPECTED, digest, legs
+from golden_cases import EXPECTED, legs, state_of
 from golden_corpus import corpus
-from golden_second_cases import CHANGED, UNCHANGED, add_files
+from golden_second_cases import CHANGED, UNCHANGED, add_files, digest_of_tokens
 from golden_service import served
 from record_golden import as_text, require_release, write_ledger
 
@@ -24,8 +24,10 @@ RELEASE = "0e6905b"
 
 def stop_and_sequel(loader, before=5):
     """The state after some batches, and the digest of those that follow it."""
-    first, second = legs(loader, [before, 25])
-    return {"state": first["state"], "count": 25, "digest": second["digest"]}
+    with loader:
+        batches = iter(loader)
+        list(islice(batches, before))
+        return {"state": state_of(loader), "count": 25, "digest": digest_of_tokens(islice(batches, 25))}
 
 
 def changed_run(before, after, allow):
@@ -37,9 +39,8 @@ def changed_run(before, after, allow):
         loader.load_state_dict(stop["state"], allow=allow)
         return loader
 
-    [sequel] = legs(changed(), [25])
     return {
-        "before": {"state": stop["state"], "count": 25, "digest": sequel["digest"]},
+        "before": stop_and_sequel(changed(), before=0) | {"state": stop["state"]},
         "after": stop_and_sequel(changed(), before=2),
     }
 
@@ -48,13 +49,13 @@ def changed_ledger(ledger):
     """A peer takes 3 batches before the change and 3 after it. Returns the digest of the 60 that come next."""
     for name, flags in ("before-change", ["--lanes=1"]), ("changed", ["--lanes=1", "--allow=sources"]):
         with served(name, ledger, flags) as address, ld.connect(address, 8) as peer:
-            digest(islice(peer, 3))
+            list(islice(peer, 3))
             peer.acknowledge()
     with closing(sqlite3.connect(ledger)) as database:
         assert database.execute("PRAGMA user_version").fetchone() == (2,)
     write_ledger(ledger, "changed")
     with served("changed", ledger, ["--lanes=1"]) as address, ld.connect(address, 8) as peer:
-        return {"count": 60, "digest": digest(islice(peer, 60))}
+        return {"count": 60, "digest": digest_of_tokens(islice(peer, 60))}
 
 
 def main():

@@ -7,8 +7,8 @@ from itertools import islice
 import pytest
 
 import lazydata as ld
-from golden_cases import EXPECTED, digest, expected, state_of
-from golden_second_cases import CHANGED, UNCHANGED, add_files
+from golden_cases import EXPECTED, expected, state_of
+from golden_second_cases import CHANGED, UNCHANGED, add_files, digest_of_tokens
 from golden_service import served
 
 pytestmark = [pytest.mark.xdist_group("golden-2"), pytest.mark.filterwarnings("ignore:at this change")]
@@ -27,7 +27,7 @@ def assert_goes_on(make, stop, allow=()):
         batches = list(islice(first, 3))
         second.load_state_dict(state_of(first))
         batches += islice(second, stop["count"] - 3)
-    assert digest(batches) == stop["digest"]
+    assert digest_of_tokens(batches) == stop["digest"]
 
 
 def test_every_case_has_a_record():
@@ -56,4 +56,4 @@ def test_the_ledger_of_a_changed_run_goes_on(tmp_path):
     with closing(sqlite3.connect(ledger := tmp_path / "run.ledger")) as database:
         database.executescript((EXPECTED / "ledger_changed.sql").read_text(encoding="utf-8"))
     with served("changed", ledger, ["--lanes=1"]) as address, ld.connect(address, 8) as peer:
-        assert digest(islice(peer, RECORD["ledger"]["count"])) == RECORD["ledger"]["digest"]
+        assert digest_of_tokens(islice(peer, RECORD["ledger"]["count"])) == RECORD["ledger"]["digest"]

@@ -18,7 +18,11 @@ ODD = [None, True, -1, 0, 1, 7, 2**31, 2**48 - 1, 2**63, 1.5, "", "1", [], [0], 
 @pytest.fixture(scope="module")
 def stream(tmp_path_factory):
     folder, task = tmp_path_factory.mktemp("states"), ld.Causal(toy_tokenizer(), max_length=32)
-    first = ld.source(write_rows(folder / "a", [9, 9], documents=True)).shuffle(4).filter(lambda row: row["id"] != 3)
+    first = (
+        ld.source(write_rows(folder / "a", [9, 9], documents=True))
+        .shuffle(4, max_bytes=10**6)
+        .filter(lambda row: row["id"] != 3)
+    )
     second = ld.source(write_rows(folder / "b", [12], format="jsonl", documents=True))
     return ld.mix({"a": first.build(task), "b": second.build(task)}, by="tokens").shuffle(10)
 

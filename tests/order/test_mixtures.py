@@ -60,7 +60,7 @@ def streams(folder):
 def test_every_task_resumes_and_is_the_same_on_any_ranks(folder, name):
     stream = streams(folder)[name]
     assert_resumes_everywhere(lambda: stream.batches(11, epochs=1), every=3)
-    stream = stream.shuffle(25)
+    stream = stream.shuffle(10)
     unbroken = take(stream.batches(3, lanes=4), 34)
     ranks = [stream.batches(3, lanes=4, rank=rank, world_size=2) for rank in range(2)]
     assert [take(loader, 11) for loader in ranks] == [unbroken[0:22:2], unbroken[1:22:2]]
@@ -146,7 +146,7 @@ def test_the_task_in_the_manual(folder):
         bytes(row[: sum(mask)]).decode() for row, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
     ]
     assert texts == toy_documents(30, 1000)
-    assert_resumes_everywhere(lambda: stream.shuffle(5).batches(4, epochs=1, lanes=2))
+    assert_resumes_everywhere(lambda: stream.shuffle(10).batches(4, epochs=1, lanes=2))
 
 
 def test_the_example_trains_one_encoder_on_two_tasks(folder):

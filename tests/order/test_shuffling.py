@@ -34,7 +34,7 @@ def streamed(monkeypatch):
     """No source fits in memory, and files of lines have many blocks."""
     monkeypatch.setattr(in_memory, "MEMORY_BYTES", 0)
     monkeypatch.setattr(in_memory, "_LEAST_BYTES", 0)
-    monkeypatch.setitem(ORDERS, 2, ORDERS[2]._replace(shuffled_block_sizes=BlockSizes(stream_bytes=700)))
+    monkeypatch.setitem(ORDERS, 3, ORDERS[3]._replace(shuffled_block_sizes=BlockSizes(stream_bytes=700)))
 
 
 @pytest.fixture(params=["held", "streamed"])
@@ -68,13 +68,13 @@ def column(loader, name, count):
 def test_a_sorted_file_that_fits_is_permuted_fully_whatever_the_window(tmp_path):
     labels = np.arange(10_000) // 130
     (tmp_path / "a.csv").write_text("label\n" + "\n".join(map(str, labels)))
-    stream = ld.source(tmp_path).shuffle(2)
+    stream = ld.source(tmp_path).shuffle(2, max_bytes=10**6)
     assert quality(column(stream.batches(32), "label", 300), labels) > 0.98
     assert quality(column(stream.batches(32, order=1), "label", 300), labels) < 0.1
 
 
 def test_every_row_is_as_likely_in_every_place(tmp_path):
-    stream = ld.source(write_rows(tmp_path, [6])).shuffle(1)
+    stream = ld.source(write_rows(tmp_path, [6])).shuffle(1, max_bytes=10**6)
     places = Counter(
         pair for seed in range(240) for pair in enumerate(ids(stream.batches(1, lanes=2, epochs=1, seed=seed)))
     )
@@ -203,7 +203,7 @@ def test_any_shape_is_read_once_and_resumes_anywhere(tmp_path, monkeypatch, requ
 
 
 def test_a_lane_gets_every_row_once_in_as_many_epochs_as_there_are_lanes(tmp_path, either):
-    stream = ld.source(write_rows(tmp_path, [30, 5, 1, 60], format="jsonl")).shuffle(4)
+    stream = ld.source(write_rows(tmp_path, [30, 5, 1, 60], format="jsonl")).shuffle(4, max_bytes=10**6)
     assert sorted(ids(stream.batches(3, epochs=3, rank=1, world_size=3, lanes=3, tail="uneven"))) == list(range(96))
 
 
@@ -231,7 +231,9 @@ def test_a_window_and_a_group_of_large_rows_end_early(tmp_path):
 
     assert rows_read(ld.source(tmp_path).shuffle(1000)) < 250
     assert rows_read(ld.source(tmp_path).shuffle(1000, max_bytes=1 << 20)) < 120
-    assert rows_read(ld.source(tmp_path).filter(lambda b: groups.append(len(b)) or [True] * len(b), batched=True)) < 150
+    assert (
+        rows_read(ld.source(tmp_path).filter(lambda b: groups.append(len(b)) or [True] * len(b), batched="arrow")) < 150
+    )
     assert set(groups) == {28}  # The first to reach 8 MB.
 
 
@@ -259,21 +261,21 @@ def test_an_iterable_gives_the_warning_once_it_outgrows_the_window():
 def test_a_source_that_is_larger_than_its_files_say_is_not_held(tmp_path, monkeypatch):
     monkeypatch.setattr(in_memory, "MEMORY_BYTES", 0)
     pq.write_table(pa.table({"id": range(1000), "text": ["x" * 20_000] * 1000}), tmp_path / "a.parquet")
-    found = ids(ld.source(tmp_path).shuffle(1).batches(10, lanes=1, epochs=1))
+    found = ids(ld.source(tmp_path).shuffle(1, max_bytes=10**6).batches(10, lanes=1, epochs=1))
     assert found == list(range(1000))  # One block, and a window of one.
 
 
 def test_a_state_goes_on_in_its_own_order(tmp_path):
     stream = ld.source(write_rows(tmp_path, [50] * 3)).shuffle(20)
-    for order, other in (1, 2), (2, 1):
+    for order, other in (1, 2), (2, 1), (3, 1):
         first, second = stream.batches(4, order=order), stream.batches(4, order=other)
         assert take(first, 5) != take(second, 5)
         second.load_state_dict(stored(first.state_dict()))
         assert take(first, 50) == take(second, 50)
         assert second.state_dict()["order"] == order
     assert stream.batches(4).state_dict()["order"] == 3
-    with pytest.raises(ld.LazyDataError, match=r"order=3 is not known; pass one of \[1, 2\]"):
-        stream.batches(4, order=3)
+    with pytest.raises(ld.LazyDataError, match=r"order=4 is not known; pass one of \[1, 2, 3\]"):
+        stream.batches(4, order=4)
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -91,8 +91,8 @@ def test_senseless_weights_are_refused(rows, weights):
 
 def test_filter_and_map_per_row_and_batched_agree(rows):
     per_row = rows.filter(lambda row: row["id"] % 3 == 0).map(lambda row: {"text": row["text"].upper(), "n": 1})
-    batched = rows.filter(lambda batch: batch["id"].to_numpy() % 3 == 0, batched=True).map(
-        lambda batch: {"text": pc.utf8_upper(batch["text"]), "n": [1] * len(batch)}, batched=True
+    batched = rows.filter(lambda batch: batch["id"].to_numpy() % 3 == 0, batched="arrow").map(
+        lambda batch: {"text": pc.utf8_upper(batch["text"]), "n": [1] * len(batch)}, batched="arrow"
     )
     kept = list(range(0, 200, 3))
     for stream in per_row, batched:
@@ -103,7 +103,7 @@ def test_filter_and_map_per_row_and_batched_agree(rows):
 
 
 def test_a_batched_map_may_change_the_number_of_rows(rows):
-    doubled = rows.map(lambda batch: pa.concat_batches([batch, batch]), batched=True)
+    doubled = rows.map(lambda batch: pa.concat_batches([batch, batch]), batched="arrow")
     assert Counter(ids(doubled.batches(7, epochs=2))) == dict.fromkeys(range(200), 4)
     assert_resumes_everywhere(lambda: doubled.batches(70, epochs=2))
 
@@ -112,7 +112,7 @@ def test_holdout_splits_by_key_alone(tmp_path):
     train, held = ld.source(write_rows(tmp_path / "a", [2000])).holdout(0.1, key="id")
     held_ids = ids(held.batches(50, epochs=1))
     assert 160 < len(held_ids) < 240
-    assert sorted(held_ids + ids(train.shuffle(9).batches(50, epochs=1, seed=4))) == list(range(2000))
+    assert sorted(held_ids + ids(train.shuffle(10).batches(50, epochs=1, seed=4))) == list(range(2000))
     _, again = ld.source(write_rows(tmp_path / "b", [500] * 4, format="jsonl")).holdout(0.1, key="id")
     assert ids(again.batches(50, epochs=1)) == held_ids
 

@@ -128,7 +128,7 @@ def test_set_epoch_after_a_restore_keeps_the_position(rows):
 def test_two_rows_on_64_lanes(tmp_path):
     stream = ld.source(write_rows(tmp_path, [2]))
     assert sorted(ids(stream.batches(4, epochs=1, lanes=64))) == [0, 1]
-    assert Counter(ids(take(stream.shuffle(4).batches(4, lanes=64), 64))) == {0: 128, 1: 128}
+    assert Counter(ids(take(stream.shuffle(4, max_bytes=10**6).batches(4, lanes=64), 64))) == {0: 128, 1: 128}
 
 
 @pytest.mark.parametrize("window", [None, 10])
@@ -203,7 +203,7 @@ def test_moved_files_are_no_change_but_other_files_are(corpus, tmp_path):
 
 
 def test_a_damaged_state_is_refused(rows):
-    loader = rows.shuffle(9).batches(4)
+    loader = rows.shuffle(9, max_bytes=10**6).batches(4)
     take(loader, 9)
     state = loader.state_dict()
     damaged = [None, [state], {}, state | {"version": 99}, state | {"lanes": [[0, 0, [[1], 2, 3]]]}]

@@ -188,7 +188,7 @@ def test_a_file_replaced_by_one_of_its_size_gives_no_wrong_row(hub, tmp_path, re
             replaced.wait(20)
 
     hub.hook = hold_back
-    stream = ld.source(hub.add_file(path) if remote else path).map(replace_once, batched=True)
+    stream = ld.source(hub.add_file(path) if remote else path).map(replace_once, batched="arrow")
     with pytest.raises(ld.LazyDataError, match="changed while"):
         seen.extend(text for batch in stream.batches(10, epochs=1) for text in batch["text"])
     assert seen == texts[: len(seen)]

@@ -202,7 +202,7 @@ def test_a_cache_in_a_store_is_read_after_pickling(tmp_path):
 
 
 def test_a_stream_gives_each_row_once_and_resumes(tmp_path):
-    stream = ld.source(tmp_path / "task").shuffle(4)
+    stream = ld.source(tmp_path / "task").shuffle(4, max_bytes=10**6)
     write_numbers(tmp_path / "task", count=12, shards=14)
     assert sorted(ids(take(stream.batches(3, epochs=1, lanes=2)))) == list(range(12))
     assert_resumes_everywhere(lambda: stream.batches(3, epochs=1, lanes=2))

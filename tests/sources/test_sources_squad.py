@@ -77,7 +77,7 @@ def test_published_files(data, name):
 
 def test_columns_have_the_hubs_order_and_types(tmp_path):
     seen = []
-    rows = ld.source(write(tmp_path, document())).map(lambda batch: seen.append(batch.schema) or batch, batched=True)
+    rows = ld.source(write(tmp_path, document())).map(lambda batch: seen.append(batch.schema) or batch, batched="arrow")
     list(rows.batches(100, epochs=1))
     assert seen[0].names == ["id", "title", "context", "question", "answers"]
     assert seen[0].field("answers").type == ANSWERS

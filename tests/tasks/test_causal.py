@@ -1,5 +1,4 @@
 import random
-import warnings
 from collections import Counter
 from itertools import pairwise
 
@@ -12,10 +11,10 @@ from tokenizers import processors
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import lazydata as ld
-from corpus import assert_resumes_everywhere, stored, take, write_rows
+from corpus import assert_resumes_everywhere, stored, take, write_jsonl, write_rows
 from lazydata.export import export_instances
 from lazydata.integrations.trainer import Trainer
-from toy import toy_documents, toy_tokenizer
+from toy import chat_tokenizer, toy_documents, toy_tokenizer
 
 EOS = 5
 
@@ -35,21 +34,19 @@ def test_sequences_are_the_documents_end_to_end(tmp_path, length):
     tokenizer, texts = toy_tokenizer("bpe"), [*toy_documents(30), None, "", "ends itself</s>"]
     pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet", row_group_size=2)
     loader = ld.source(tmp_path).build(ld.Causal(tokenizer, max_length=length)).batches(7, epochs=1)
-    batches, ids, positions = take(loader), [], []
+    batches, ids = take(loader), []
     for text in filter(None, texts):
-        for index, id in enumerate([*tokenizer.encode(text.removesuffix("</s>"), add_special_tokens=False), EOS]):
-            positions.append(positions[-1] + 1 if index and len(ids) % length else 0)
-            ids.append(id)
+        ids += [*tokenizer.encode(text.removesuffix("</s>"), add_special_tokens=False), EOS]
     assert batches[0].keys() == {"input_ids", "position_ids", "labels"}
     assert real(batches, "input_ids") == real(batches, "labels") == ids
-    assert real(batches, "position_ids") == positions
+    assert all(row == list(range(length)) for batch in batches for row in batch["position_ids"])
     assert sum(len(batch["labels"]) for batch in batches) == -(-len(ids) // length)
     assert loader.stats()["dropped"] == {"null_rows": 1, "blank_rows": 1}
 
 
 def test_no_token_is_lost_across_lanes(tmp_path):
     stream = ld.source(write_rows(tmp_path, [50], documents=True)).build(ld.Causal(toy_tokenizer(), max_length=64))
-    assert Counter(real(take(stream.shuffle(9).batches(4, epochs=1)), "labels")) == Counter(
+    assert Counter(real(take(stream.shuffle(10).batches(4, epochs=1)), "labels")) == Counter(
         real(take(stream.batches(4, epochs=1)), "labels")
     )
 
@@ -205,16 +202,46 @@ def test_a_state_of_order_1_goes_on_without_bos(tmp_path):
     assert take(resumed, 40) == take(old, 40)
 
 
-def test_the_end_token_can_be_chosen_and_that_of_a_chat_turn_is_pointed_out(tmp_path):
+def text_of(tmp_path, tokenizer, order=3, **options):
+    """What `Causal` makes of one short document."""
+    stream = ld.source(write_jsonl(tmp_path / "a.jsonl", [{"text": "ba"}])).build(ld.Causal(tokenizer, **options))
+    return tokenizer.decode(real(take(stream.batches(1, epochs=1, order=order)), "input_ids"))
+
+
+@pytest.mark.parametrize("turn_end", ["<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|END_OF_TURN_TOKEN|>", "<|over|>"])
+def test_a_document_does_not_end_as_a_chat_turn_does(tmp_path, turn_end):
     tokenizer = toy_tokenizer("bpe")
-    tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})
-    (tmp_path / "a.txt").write_text("ba")
-    with pytest.warns(UserWarning, match="ends a chat turn.*eos='</s>'"):
-        ld.Causal(tokenizer)
-    for eos in "</s>", EOS:
-        with warnings.catch_warnings(action="error", category=UserWarning):
-            stream = ld.source(tmp_path).build(ld.Causal(tokenizer, eos=eos))
-        assert tokenizer.decode(real(take(stream.batches(1, epochs=1)), "input_ids")) == "ba</s>"
+    tokenizer.add_special_tokens({"eos_token": turn_end})
+    if turn_end == "<|over|>":  # Its name tells nothing, so it ends a turn only once a template says so.
+        assert text_of(tmp_path, tokenizer) == "ba<|over|>"
+        tokenizer.chat_template = "{% for message in messages %}{{ message.content + eos_token }}{% endfor %}"
+    assert text_of(tmp_path, tokenizer) == "ba</s>"
+    for eos in turn_end, tokenizer.eos_token_id:
+        assert text_of(tmp_path, tokenizer, eos=eos) == f"ba{turn_end}"
+
+
+def test_a_real_instruct_tokenizer_ends_documents_as_its_base_model_does(tmp_path, pretrained):
+    assert text_of(tmp_path, pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")) == "ba<|endoftext|>"
+
+
+def test_with_no_end_of_text_token_a_new_run_asks_for_one(tmp_path):
+    with pytest.raises(ld.LazyDataError, match=r"'<\|done\|>', ends a chat turn.*eos="):
+        text_of(tmp_path, chat_tokenizer())
+    assert text_of(tmp_path, chat_tokenizer(), eos="</s>") == "[CLS]ba</s>"
+    assert text_of(tmp_path, chat_tokenizer(), order=2) == "[CLS]ba<|done|>"
+
+
+@pytest.mark.parametrize("packing", ["cut", "best_fit"])
+def test_a_batch_means_the_same_with_and_without_a_cache(tmp_path, packing):
+    """Trainer turns the cache off, and transformers then isolates documents wherever positions restart."""
+    tokenizer, rows = toy_tokenizer(), ld.source(write_rows(tmp_path, [6], documents=True))
+    model = tiny_model("llama", "sdpa", tokenizer)
+    batch = next(iter(rows.build(ld.Causal(tokenizer, max_length=512, packing=packing)).batches(8, epochs=1)))
+    assert (batch["input_ids"][:, :-9] == EOS).any()
+    with torch.no_grad():
+        plain = model(batch["input_ids"]).logits
+        for use_cache in True, False:
+            assert torch.allclose(model(**batch, use_cache=use_cache).logits, plain, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -231,7 +258,8 @@ def test_best_fit_cuts_only_what_is_too_long_and_wastes_no_more_than_the_textboo
     pq.write_table(pa.table({"text": documents}), tmp_path / "a.parquet")
     stream = ld.source(tmp_path).build(ld.Causal(toy_tokenizer(), max_length=100, packing="best_fit"))
     batches = take(stream.batches(7, epochs=1))
-    ids, starts = real(batches, "input_ids"), [n for n, at in enumerate(real(batches, "position_ids")) if not at]
+    ids, positions = real(batches, "input_ids"), real(batches, "position_ids")
+    starts = [n for n, at in enumerate(positions) if not at or ids[n - 1] == EOS]
     pieces = [[*own, EOS][start : start + 100] for own in documents for start in range(0, len(own) + 1, 100)]
     assert sorted(ids[start:stop] for start, stop in pairwise([*starts, len(ids)])) == sorted(pieces)
     rooms = []

@@ -5,11 +5,14 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+import lazydata as ld
+from corpus import write_jsonl
 from lazydata.errors import LazyDataError
 from lazydata.rng import draws
 from lazydata.tasks.layout import Layout, Padding
 from lazydata.tasks.masking import Masking
 from lazydata.text.vocabulary import SPECIAL_TOKEN, WORD_START
+from toy import toy_tokenizer
 
 MASKING = Masking(rate=0.15, whole_word=True, mask_id=4, vocabulary_size=40, special_ids=(0, 2, 4, 17, 39))
 
@@ -104,3 +107,21 @@ def test_a_layout_survives_json():
 def test_malformed_instances_are_refused(columns, message):
     with pytest.raises(LazyDataError, match=message):
         Layout(length=2).collate(pa.record_batch(columns), np.zeros(1, np.uint64))
+
+
+@pytest.mark.parametrize("task", [ld.MLM, ld.SOP])
+@pytest.mark.parametrize("order", [1, 3])
+def test_every_masked_batch_has_a_label(tmp_path, task, order):
+    texts = ["Ba. Ko.", "Ma de. Ri.", "😀 😀. 😀"] + ["😀"] * (task is ld.MLM)
+    rows = ld.source(write_jsonl(tmp_path / "rows.jsonl", [{"text": text} for text in texts] * 50))
+    tokenizer = toy_tokenizer()
+    for size in 1, 2:
+        for batch in rows.build(task(tokenizer, max_length=16)).batches(size, steps=300, order=order):
+            labels = batch["labels"][batch["labels"] != -100].tolist()
+            assert labels and not {tokenizer.cls_token_id, tokenizer.sep_token_id, tokenizer.pad_token_id} & {*labels}
+
+
+def test_short_texts_are_still_masked_at_the_rate(tmp_path):
+    rows = ld.source(write_jsonl(tmp_path / "rows.jsonl", [{"text": "ba ko"}] * 9600))
+    labels = [batch["labels"] for batch in rows.build(ld.MLM(toy_tokenizer(), max_length=4)).batches(32, epochs=1)]
+    assert sum(int((rows != -100).sum()) for rows in labels) / (2 * 9600) == pytest.approx(0.15, abs=0.01)

@@ -124,7 +124,7 @@ def test_packing_keeps_every_example_whole(tmp_path):
 
 def test_packed_streams_resume_and_split_over_ranks(tmp_path, monkeypatch):
     monkeypatch.setattr(seq2seq, "PACK_GROUP", 16)
-    stream = packed(rows_of(tmp_path, **random_pairs(70))).shuffle(8)
+    stream = packed(rows_of(tmp_path, **random_pairs(70))).shuffle(10)
     assert_resumes_everywhere(lambda: stream.batches(3, lanes=2), 12)
     ranks = [take(stream.batches(3, lanes=2, rank=rank, world_size=2), 6) for rank in range(2)]
     assert [batch for step in zip(*ranks, strict=True) for batch in step] == take(stream.batches(3, lanes=2), 12)

@@ -1,6 +1,6 @@
 """The stages that choose items without a user's code: by a hash, by conditions and by length."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -77,6 +77,8 @@ class Holdout(Transform):
     key: str
     held_out: bool
     seed: int | None = None
+    depth: int = 0
+    """The number of earlier splits by this key and seed. With their hash, one side of this split would be empty."""
 
     name = "holdout"
 
@@ -90,16 +92,30 @@ class Holdout(Transform):
             raise RowError(f"the holdout key '{self.key}' is null; use another column", values_of(keys).index(None))
         if keys.type == JSON and all(type(key) in (int, str) for key in values_of(keys)):
             keys = pa.array(map(str, values_of(keys)), pa.large_string())
-        salt = 0 if self.seed is None else derive(self.seed) >> 1 | 1
         try:
-            held_out = _unit_hashes(*utf8(typed(keys)), salt) < self.fraction
+            held_out = _unit_hashes(*utf8(typed(keys)), self._salt) < self.fraction
         except REFUSALS as error:
             raise RowError(f"the holdout key '{self.key}' holds {keys.type}; use text or a number") from error
         return kept(rows, held_out == self.held_out, lane, "other_split_rows")
 
     def describe(self) -> dict[str, Any]:
         seed = {} if self.seed is None else {"seed": self.seed}
-        return {"fraction": self.fraction, "key": self.key, "held_out": self.held_out} | seed
+        depth = {"depth": self.depth} if self.depth else {}
+        return {"fraction": self.fraction, "key": self.key, "held_out": self.held_out} | seed | depth
+
+    def as_released(self, release: int) -> "Holdout":
+        return replace(self, depth=0)
+
+    @property
+    def share(self) -> float:
+        """The fraction of the rows that this side gets."""
+        return self.fraction if self.held_out else 1 - self.fraction
+
+    @property
+    def _salt(self) -> int:
+        if self.depth:
+            return derive(self.seed, self.depth) >> 1 | 1
+        return 0 if self.seed is None else derive(self.seed) >> 1 | 1
 
 
 @kernel

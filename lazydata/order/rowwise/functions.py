@@ -1,6 +1,5 @@
 """The stages that run a user's function on rows: filter and map."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,22 +23,13 @@ from lazydata.values.json_text import (
     values_of,
 )
 
-
-class _Lists(dict[str, list[Any]]):
-    """Stands in for an Arrow batch, whose length is that of its columns."""
-
-    def __init__(self, rows: pa.RecordBatch) -> None:
-        super().__init__(lists_of(rows))
-        self._rows = len(rows)
-
-    def __len__(self) -> int:
-        return self._rows
+Batched = bool | Literal["dict", "arrow"]
 
 
 @dataclass(frozen=True)
 class _UserCode(Transform):
     function: Callable[[Any], Any]
-    batched: bool | Literal["dict"]
+    batched: Batched
 
     @property
     def group(self) -> int:
@@ -50,67 +40,18 @@ class _UserCode(Transform):
             return self.function(argument)
         except (Exception, SystemExit) as error:
             where = " in the batch that starts here" if self.batched else ""
-            raise RowError(f"the function given to .{self.name} raised {error!r}{where}", index) from error
+            raise RowError(f"the function given to .{self.name} raised {error!r}{where}{self.hint}", index) from error
 
     def call_per_row(self, rows: Chunk) -> list[Any]:
         return [self.call(row, index) for index, row in enumerate(dicts_of(rows.data))]
 
-    def call_batched(self, rows: Chunk, lane: Lane) -> Any:
-        """Code from `datasets` expects lists, and goes wrong in silence on Arrow's scalars, which equal no string.
+    def call_batched(self, rows: Chunk) -> Any:
+        return self.call(typed_rows(rows.data) if self.batched == "arrow" else lists_of(rows.data), 0)
 
-        So a function is also tried on lists, until it shows which of the two it needs.
-        """
-        seen = lane.runtime.computed.load((id(self), "argument"), Counter[str])
-        if self.batched == "dict":
-            return self.call(lists_of(rows.data), 0)
-        if seen["needs lists"]:
-            return self.call(_Lists(rows.data), 0)
-        failure = result = None
-        try:
-            result = self.call(typed_rows(rows.data), 0)
-        except RowError as error:
-            failure = error
-        if failure is None and (seen["needs Arrow"] or not self.is_doubtful(result, is_first=not seen["tried"])):
-            return result
-        seen["tried"] += 1
-        try:
-            of_lists = self.call(_Lists(rows.data), 0)
-        except RowError as error:
-            if failure is None:
-                seen["needs Arrow"] += 1
-                return result
-            if repr(error.__cause__) == repr(failure.__cause__):
-                raise failure from failure.__cause__
-            raise RowError(f"{failure}. On a dict of lists it raised {error.__cause__!r}") from failure.__cause__
-        if failure is None and _values(of_lists) == _values(result):
-            return result
-        seen["needs lists"] += 1
-        lane.runtime.warn(
-            f"lists for {id(self)}",
-            f"the function given to .{self.name} goes wrong on the Arrow batch that batched=True stands for, so it "
-            "gets a dict of lists, as in datasets; pass batched='dict' to say so",
-        )
-        return of_lists
-
-    def is_doubtful(self, result: Any, *, is_first: bool) -> bool:
-        """Whether Python code may have gone through the values one by one."""
-        columns = result.values() if isinstance(result, Mapping) else [result]
-        return is_first or not all(map(_is_varied_arrow, columns))
-
-
-def _is_varied_arrow(values: Any) -> bool:
-    if isinstance(values, pa.BooleanArray):
-        return bool(values.true_count and values.false_count)
-    return isinstance(values, pa.Array | pa.ChunkedArray | pa.RecordBatch | pa.Table)
-
-
-def _values(result: Any) -> str | None:
-    if isinstance(result, pa.RecordBatch | pa.Table):
-        result = result.to_pydict()
-    with suppress(RowError):
-        columns = result if isinstance(result, Mapping) else {"": result}
-        return repr({name: values_of(_column(name, values)) for name, values in columns.items()})
-    return None
+    @property
+    def hint(self) -> str:
+        """The end of a message about a function that may have expected an Arrow batch."""
+        return ". It gets a dict of lists; for an Arrow batch pass batched='arrow'" if self.batched is True else ""
 
 
 @dataclass(frozen=True)
@@ -120,9 +61,11 @@ class Filter(_UserCode):
     def apply(self, rows: Chunk, lane: Lane) -> Made:
         if not self.batched:
             return kept(rows, np.array([bool(verdict) for verdict in self.call_per_row(rows)]), lane, "filtered_rows")
-        verdicts = _column("the filter's result", self.call_batched(rows, lane))
+        verdicts = _column("the filter's result", self.call_batched(rows))
         if len(verdicts) != len(rows) or verdicts.type != pa.bool_():
-            raise RowError(f"a batched filter must return {len(rows)} booleans, not {len(verdicts)} of {verdicts.type}")
+            raise RowError(
+                f"a batched filter must return {len(rows)} booleans, not {len(verdicts)} of {verdicts.type}{self.hint}"
+            )
         return kept(rows, verdicts.fill_null(False).to_numpy(zero_copy_only=False), lane, "filtered_rows")
 
 
@@ -134,7 +77,7 @@ class Map(_UserCode):
         return ()
 
     def apply(self, rows: Chunk, lane: Lane) -> Made:
-        result = self.call_batched(rows, lane) if self.batched else _as_columns(self.call_per_row(rows), rows.data)
+        result = self.call_batched(rows) if self.batched else _as_columns(self.call_per_row(rows), rows.data)
         if isinstance(result, pa.RecordBatch | pa.Table):
             columns = dict(zip(result.schema.names, result.columns, strict=True))
             columns |= _passed_through(columns, rows.data)
@@ -147,7 +90,10 @@ class Map(_UserCode):
         columns = {name: _column(f"column '{name}'", values) for name, values in columns.items()}
         lengths = {name: len(values) for name, values in columns.items()}
         if len(set(lengths.values())) != 1:
-            raise RowError(f"the map left columns of lengths {lengths}; return an Arrow batch to replace all of them")
+            raise RowError(
+                f"the map left columns of lengths {lengths}; return every column, or an Arrow batch that replaces "
+                f"them{self.hint}"
+            )
         data = pa.RecordBatch.from_pydict(columns)
         if len(data) < len(rows):
             lane.counts["dropped.mapped_away_rows"] += len(rows) - len(data)

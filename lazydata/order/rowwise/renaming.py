@@ -31,7 +31,10 @@ class Rename(Transform):
     def apply(self, rows: Chunk, lane: Lane) -> Made:
         present = rows.data.schema.names
         if lane.columns is None and (absent := [name for name in self.names if name not in present]):
-            lane.runtime.warn(f"columns {absent}", f"there is no column {absent} to rename or remove, only {present}")
+            message = f"there is no column {absent} to rename or remove, only {present}"
+            if lane.order.refuses_doubts and any(self.names[name] in present for name in absent):
+                raise RowError(f"{message}, so another column would pass for it; check the spelling")
+            lane.runtime.warn(f"columns {absent}", message)
         new = {name: own for name in present if (own := self.names.get(name, name)) is not None}
         if len(set(new.values())) < len(new):
             raise RowError(f"renaming {self.names} gives two of {present} the same name; remove one of them first")

@@ -17,7 +17,7 @@ from lazydata.integrations.trainer import Trainer
 from recorder import Recorder
 
 folder, out = sys.argv[1:]
-stream, rank, found = ld.source(folder, columns=["id"]).shuffle(8), int(os.environ["RANK"]), {}
+stream, rank, found = ld.source(folder, columns=["id"]).shuffle(10), int(os.environ["RANK"]), {}
 
 
 def attempt(name, action):

@@ -38,7 +38,7 @@ class Model(lightning.LightningModule):
 
 def fit(folder, out, limits, options, resume=None):
     """Unless it resumes, it saves after each step and each epoch."""
-    rows = folder if isinstance(folder, ld.Stream) else ld.source(folder)
+    rows = folder if isinstance(folder, ld.Stream) else ld.source(folder).shuffle(10)
     model, ranks = Model(), int(os.environ.get("WORLD_SIZE", 1))
     savers = [
         ModelCheckpoint(out, "{step}", save_top_k=-1, every_n_train_steps=1),
@@ -47,7 +47,7 @@ def fit(folder, out, limits, options, resume=None):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
     saving = {"enable_checkpointing": False} if resume else {"callbacks": savers}
     trainer = lightning.Trainer(accelerator="cpu", devices=ranks, **quiet, **saving, **limits)
-    trainer.fit(model, datamodule=DataModule(rows.shuffle(10), 3, val=rows.shuffle(5), **options), ckpt_path=resume)
+    trainer.fit(model, datamodule=DataModule(rows, 3, val=rows, **options), ckpt_path=resume)
     return {"steps": model.steps, "evaluated": model.evaluated, "mean": float(trainer.callback_metrics.get("mean", -1))}
 
 
