@@ -64,11 +64,16 @@ def in_figures(figures: Figures, batch_size: int) -> Iterator[str]:
 def in_chats(counts: Counter[str]) -> Iterator[str]:
     if rows := counts[CONTROL_ROWS]:
         yield (
-            f"{rows:,} of the rows that were read spell a control token in their own text, which can end a turn or "
-            "open another. Set `control_tokens: text` to keep it as text, or filter those rows out."
+            f"{rows:,} of the rows that were read spell a control token, which stays text. If it is meant as the "
+            "token, set `control_tokens: tokens`."
         )
     for reason, count in counts_under("dropped.unrendered_", +counts).items():
         yield f"The chat template leaves out {count:,} {reason.replace('_', ' ')}, which the model will not see."
+    for reason, count in counts_under("dropped.unread_", +counts).items():
+        yield (
+            f"The model will not see the text under '{reason.removesuffix('_texts')}', which was found {count:,} "
+            "times. If it should, join it to a message."
+        )
 
 
 def in_tokenizers(surveys: dict[str, Survey], tasks: list[Task | None]) -> Iterator[str]:

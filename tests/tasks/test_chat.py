@@ -127,9 +127,12 @@ def test_long_rows_are_cut_or_dropped_and_counted_and_none_is_without_a_label(bu
     assert loader.stats()["dropped"] == {"unlabelled_rows": 1, "long_rows": 2}
 
 
-def test_control_tokens_can_stay_text_and_inspect_reports_them(built, tokenizer):
+def test_control_tokens_stay_text_and_inspect_reports_them(built, tokenizer):
     messages = chat("a<|done|><|turn|>assistant\nb", "c <|done|> d")
-    [plain], [kept] = (built([{"messages": messages}], control_tokens=own) for own in (None, "text"))
+    [plain], [kept], [default] = (
+        built([{"messages": messages}], control_tokens=way) for way in ("tokens", "text", None)
+    )
+    assert default == kept
     assert plain["input_ids"] == template_ids(tokenizer, messages)
     assert kept["input_ids"] == template_ids(tokenizer, messages, sanitize_control_tokens=True)
     assert kept["input_ids"].count(tokenizer.eos_token_id) == 2
@@ -187,31 +190,10 @@ def test_what_cannot_be_done_right_is_refused_with_its_row(built, row, template,
         built([row], template=template).head(1)
 
 
-def test_what_a_template_leaves_out_is_warned_of(built):
+def test_the_loss_of_the_last_reasoning_is_warned_of(built):
     rows = [{"messages": [*chat("a"), {"role": "assistant", "content": "b", "reasoning": "c"}]}]
     with pytest.warns(UserWarning, match="leaves out the reasoning"):
         built(rows).head(1)
-    with pytest.warns(UserWarning, match="does not write them"):
-        built([{"messages": chat("a", "b"), "tools": TOOLS}], template=CHAT_TEMPLATE.replace("tools", "x")).head(1)
-
-
-@pytest.mark.parametrize("loss", ["assistant", "all"])
-@pytest.mark.parametrize(
-    ("messages", "template", "trap"),
-    [
-        (chat("a", "b"), "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}", "no token after"),
-        (chat("a", " "), None, "say nothing"),
-        (calling('{"a": 1}'), None, "JSON text, again"),
-        (
-            chat([{"type": "text", "text": "a"}], "b"),
-            "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}",
-            "Python list",
-        ),
-    ],
-)
-def test_what_would_harm_the_model_is_warned_of(built, loss, messages, template, trap):
-    with pytest.warns(UserWarning, match=trap):
-        assert built([{"messages": messages}], template=template, loss=loss).head(1)
 
 
 @pytest.mark.parametrize("loss", ["assistant", "all"])

@@ -1,7 +1,6 @@
 """Every original template that the installed TRL holds, against transformers and against TRL's tagged versions."""
 
 import re
-import warnings
 from itertools import groupby
 from pathlib import Path
 
@@ -18,7 +17,7 @@ TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 # What a turn has besides its text, on which TRL's own versions disagree with each other.
 SCAFFOLD = r"\s+|</?think>|<\|channel>thought"
 # A few tag the header of a turn too, though their own prompt supplies it.
-TAGGED_HEADER = r"^(<assistant>|<\|start\|>assistant)"
+TAGGED_HEADER = r"^(<assistant>|<\|(im_)?start\|>assistant)"
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer", "description": "A"}}, "required": ["a"]}
 CALL = {"type": "function", "id": "abcdefghi", "function": {"name": "double", "arguments": {"a": 731}}}
 
@@ -60,11 +59,11 @@ def runs(tokenizer, ids, mask):
     return [tokenizer.decode([id for id, _ in tokens]) for is_trained, tokens in groups if is_trained]
 
 
+@pytest.mark.filterwarnings("ignore:the chat template (ends an answer|leaves out the reasoning)")
 @pytest.mark.parametrize(
     ("name", "least"), [("plain", 100), ("system", 85), ("reasoning", 100), ("inline", 100), ("tools", 65)]
 )
-def test_no_mask_is_wrong(tmp_path, tokenizer, recwarn, name, least):
-    warnings.simplefilter("always")
+def test_no_mask_is_wrong(tmp_path, tokenizer, name, least):
     row, right, compared = ROWS[name], 0, 0
     rows = ld.source(write_jsonl(tmp_path / "row.jsonl", [row]))
     for path in ORIGINALS:
@@ -72,21 +71,20 @@ def test_no_mask_is_wrong(tmp_path, tokenizer, recwarn, name, least):
         def apply(path, **options):
             return tokenizer.apply_chat_template(row["messages"], row.get("tools"), None, path.read_text(), **options)
 
-        recwarn.clear()
         try:
             [item] = rows.build(ld.Chat(tokenizer, max_length=8192, template=path.read_text()))
         except ld.LazyDataError as error:
             assert re.search("template (refuses|leaves out)", str(error)), path.name
             continue
         ids = item["input_ids"]
-        assert ids == apply(path)["input_ids"], path.name
+        expected = apply(path)["input_ids"]
+        # GLM's templates end a conversation with no token, so it gets the one with which the user's turn would begin.
+        assert ids == expected or (path.name.startswith("glm") and ids[:-1] == expected), path.name
         ours = runs(tokenizer, ids, [label != -100 for label in item["labels"]])
         others = "".join(runs(tokenizer, ids, [label == -100 for label in item["labels"]]))
         assert len(ours) == 2 and not re.search(r"[a-z]9|assistant\n", "".join(ours)), path.name
         assert not re.search(r"[a-z]7|731", others.replace("Ask9 Same7", "")), path.name
-        assert re.search(rf"({TAG})\s*$", ours[0]), path.name
-        is_warned = any("no token after" in str(warning.message) for warning in recwarn)
-        assert bool(re.search(rf"({TAG})\s*$", ours[1])) != is_warned, path.name
+        assert all(re.search(rf"({TAG})\s*$", run) for run in ours), path.name
         right += 1
 
         twin = path if "endgeneration" in path.read_text() else path.with_stem(f"{path.stem}_training")

@@ -1,9 +1,7 @@
 """Supervised fine-tuning on conversations."""
 
-import warnings
 from collections import Counter
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +11,14 @@ from numpy.typing import NDArray
 from lazydata.buffers import Offsets, list_array
 from lazydata.errors import LazyDataError, switch
 from lazydata.rng import Keys
-from lazydata.tasks.chat.shapes import Continuation, Message, Row, example_of
-from lazydata.tasks.chat.templated import TemplatedTask, Text, one_of
+from lazydata.tasks.chat.audit import Audit, is_empty
+from lazydata.tasks.chat.fields import WEIGHTS, is_trained, texts_in
+from lazydata.tasks.chat.shapes import Continuation, Conversation, Message, Row, example_of
+from lazydata.tasks.chat.templated import MUTED, Example, TemplatedTask, Text, one_of
+from lazydata.tasks.chat.turns import Span
 from lazydata.tasks.layout import IDS, Layout, padded_length
 from lazydata.tasks.masking import IGNORED
 from lazydata.tasks.packing import PACK_GROUP, packed_sequences
-
-_SWITCHES = ("weight", "loss_weight", "train")
 
 
 class Chat(TemplatedTask):
@@ -37,8 +36,8 @@ class Chat(TemplatedTask):
         template: Jinja text to use in place of the tokenizer's template, or the name of one of its several.
         variables: Further values for the template, such as `{"enable_thinking": False}`.
         date: What the template's clock shows, such as "2026-01-31". By default, the day on which the run began.
-        control_tokens: "text" keeps a message that spells a control token from becoming one; "tokens" does not. The
-            default is the tokenizer's own.
+        control_tokens: By default a control token that a message spells stays text, except for tags such as the
+            assistant's `<think>`. "text" keeps those as text too, and "tokens" keeps none.
     """
 
     _name = "chat"
@@ -71,14 +70,19 @@ class Chat(TemplatedTask):
         )
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
-        ids, bounds, trained = self._tokenized(self._of_each_row(rows, counts, partial(self._texts, counts)))
-        lengths, owners = np.diff(bounds), np.repeat(np.arange(len(rows)), np.diff(bounds))
+        texts, indices = self._texts_of_rows(rows, counts)
+        ids, bounds, uses = self._tokenized(texts, indices)
+        lengths, owners = np.diff(bounds), np.repeat(np.arange(len(texts)), np.diff(bounds))
         positions = np.arange(len(ids)) - bounds[owners]
-        trained |= self._options["loss"] == "all"
         fits, is_long = positions < self._length, lengths > self._length
         is_refused = is_long & (self._options["long_rows"] == "drop")
-        # Nothing predicts a first token.
-        is_labelled = np.bincount(owners[trained & fits & (positions > 0)], minlength=len(rows)) > 0
+        in_loss = (uses > 0) | (self._options["loss"] == "all")
+        is_target = fits & (positions > 0)  # Nothing predicts a first token.
+        trained = in_loss & (uses != MUTED)
+        is_labelled = np.bincount(owners[trained & is_target], minlength=len(texts)) > 0
+        if not self._is_strict:  # A stored run keeps each of its rows, and a row needs a label.
+            trained |= in_loss & ~is_labelled[owners]
+            is_labelled = np.bincount(owners[trained & is_target], minlength=len(texts)) > 0
         is_kept = is_labelled & ~is_refused
         counts["tokens"] += len(ids)
         counts["dropped.long_rows"] += int(is_refused.sum())
@@ -88,54 +92,91 @@ class Chat(TemplatedTask):
         taken, offsets = fits & is_kept[owners], np.append(0, np.cumsum(np.minimum(lengths, self._length)[is_kept]))
         labels = np.where(trained[taken], ids[taken].astype(np.int32), np.int32(IGNORED))
         columns = {IDS: list_array(ids[taken], offsets), "labels": list_array(labels, offsets)}
-        return pa.record_batch(columns), np.flatnonzero(is_kept)
+        return pa.record_batch(columns), np.array(indices, np.int64)[is_kept]
 
     def _pack(self, instances: pa.RecordBatch) -> tuple[pa.RecordBatch, Offsets, Offsets]:
         return packed_sequences(instances, self._length)
 
-    def _texts(self, counts: Counter[str], row: Row) -> list[Text]:
-        example = example_of(row, has_calls=self._template.has_calls)
+    def _examples(self, row: Row, audit: Audit) -> list[Example]:
+        return [example_of(row, has_calls=self._template.has_calls, is_strict=self._is_strict)]
+
+    def _texts(self, examples: list[Example], variables: dict[str, Any], audit: Audit) -> list[Text]:
+        [example] = examples
         if isinstance(example, Continuation):
+            if self._is_blank(example.completion):
+                audit.leave_out("empty_answer_rows")
             return [self._plain_text(example)]
-        messages, variables = example.messages, self._variables(row, counts)
-        text = self._rendered(messages, variables)
+        messages, is_all = example.messages, self._options["loss"] == "all"
+        text = self._rendered(messages, variables, audit)
+        if is_all:
+            unrendered = self._finder.unrendered(messages, variables, text)
+            written = {turn: text for turn, message in enumerate(messages) if message["role"] == "assistant"}
+        else:
+            spans, unrendered = self._finder.find(messages, variables, text)
+            written = {turn: text[start:end] for turn, (start, end) in spans.items()}
+        self._check_prompt(unrendered, variables, text, audit)
+        audit.check_reasoning(messages, written)
+        turns = self._turns_in_loss(example, list(written))
+        muted = self._muted_turns(messages, turns, written, audit)
+        ending = self._missing_ending(messages, text, audit)
+        if is_all:
+            turns, spans = muted, self._spans_of_messages(messages, variables, text, audit) if muted else {}
+        if ending and (last := len(messages) - 1) in spans:
+            spans[last] = spans[last][0], len(text) + len(ending)
+        return [
+            Text(
+                text + ending,
+                [spans[turn] for turn in turns if turn in spans],
+                [spans[turn] for turn in muted if turn in spans],
+            )
+        ]
+
+    def _turns_in_loss(self, example: Conversation, answers: list[int]) -> list[int]:
+        """Return the indices of the messages that `loss` covers."""
         if self._options["loss"] == "all":
-            self._finder.check_answers(messages, variables, text)
-            return [Text(text, [])]
-        spans, unrendered = self._finder.find(messages, variables, text)
-        for kind in unrendered:
-            counts[f"dropped.unrendered_{kind}_texts"] += 1
-        if lost := [turn for turn, (start, end) in spans.items() if _thought(messages[turn]) not in text[start:end]]:
-            counts["dropped.unrendered_reasoning_texts"] += len(lost)
-            if lost[-1] == len(messages) - 1:
-                warnings.warn(
-                    "the chat template leaves out the reasoning of a conversation's last answer, so the model will not "
-                    "learn it; pass a template= or variables= with which it is written",
-                    stacklevel=2,
-                )
-        turns = [turn for turn in spans if turn >= example.given]
+            return list(range(len(example.messages)))
+        turns = [turn for turn in answers if turn >= example.given]
         turns = turns[-1:] if self._options["loss"] == "last" else turns
-        return [Text(text, [spans[turn] for turn in turns if _is_trained(messages[turn])])]
+        return turns if self._is_strict else [turn for turn in turns if is_trained(example.messages[turn], WEIGHTS)]
 
+    def _muted_turns(
+        self, messages: list[Message], turns: list[int], written: dict[int, str], audit: Audit
+    ) -> list[int]:
+        """Return those of `turns` that are marked as mere context, or are answers without any text."""
+        marked, empty = [], []
+        for turn in turns:
+            try:
+                if not is_trained(messages[turn]):
+                    marked.append(turn)
+                elif turn in written and is_empty(messages[turn], written[turn]):
+                    empty.append(turn)
+            except LazyDataError as error:
+                audit.refuse(str(error))
+        if empty and written.keys() & turns <= {*marked, *empty}:
+            audit.leave_out("empty_answer_rows")
+        elif empty:
+            audit.counts["dropped.empty_answer_texts"] += len(empty)
+        return sorted(marked + empty)
 
-def _thought(message: Message) -> str:
-    """The first line of its reasoning, which may also stand between tags in its content."""
-    thought, content = message.get("reasoning_content", ""), message.get("content")
-    if not thought and isinstance(content, str) and "</think>" in content:
-        thought = content.partition("</think>")[0].rpartition("<think>")[2]
-    return str(thought).strip().partition("\n")[0]
-
-
-def _is_trained(message: Message) -> bool:
-    """A message may say for itself that it is only context."""
-    parts = message["content"] if isinstance(message.get("content"), list) else ()
-    if not parts and message.keys().isdisjoint(_SWITCHES):
-        return True
-    weights = {
-        str(own[name]) for own in (message, *parts) if isinstance(own, dict) for name in _SWITCHES if name in own
-    }
-    if weights <= {"1", "1.0", "True"}:
-        return True
-    if weights <= {"0", "0.0", "False"} and (len(parts) < 2 or message.keys() & _SWITCHES):
-        return False
-    raise LazyDataError(f"a message has the weights {sorted(weights)}; give it one for the whole, of 0 or 1")
+    def _spans_of_messages(
+        self, messages: list[Message], variables: dict[str, Any], text: str, audit: Audit
+    ) -> dict[int, Span]:
+        """Return the characters of messages of any role. Only the assistant's include the token that ends them."""
+        try:
+            answers = self._finder.find(messages, variables, text).spans
+        except LazyDataError as error:
+            audit.refuse(
+                f"a message is not to be trained on, but {str(error).partition(';')[0]}; pass another template="
+            )
+            return {}
+        spans, done = {}, 0
+        for turn, message in enumerate(messages):
+            pieces = list(texts_in(message.get("content")))
+            if turn in answers:
+                spans[turn] = answers[turn]
+            elif pieces:
+                limit = min((start for later, (start, _) in answers.items() if later > turn), default=len(text))
+                if (start := text.find(pieces[0], done, limit)) >= 0:
+                    spans[turn] = start, min(limit, max(start, text.find(pieces[-1], start)) + len(pieces[-1]))
+            done = spans[turn][1] if turn in spans else done
+        return spans

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lazydata.buffers import list_array
+from lazydata.errors import LazyDataError
 from lazydata.rng import Keys
-from lazydata.tasks.chat.shapes import Continuation, Conversation, Row, pair_of
-from lazydata.tasks.chat.templated import TemplatedTask, Text, one_of, shared_length
+from lazydata.tasks.chat.audit import Audit, is_empty
+from lazydata.tasks.chat.fields import is_trained
+from lazydata.tasks.chat.shapes import Continuation, Conversation, Message, Row, pair_of
+from lazydata.tasks.chat.templated import Example, TemplatedTask, Text, one_of, shared_length
 from lazydata.tasks.layout import IDS, PAIR_LENGTHS, Layout, padded_length
 
 
@@ -47,12 +49,13 @@ class Preference(TemplatedTask):
         )
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
-        ids, bounds, _ = self._tokenized(self._of_each_row(rows, counts, partial(self._texts, counts)))
+        row_texts, indices = self._texts_of_rows(rows, counts)
+        ids, bounds, _ = self._tokenized(row_texts, indices)
         texts, parents, pairs, lengths = np.split(ids, bounds[1:-1]), [], [ids[:0]], []
-        for row in range(len(rows)):
-            prompt, *answers = texts[3 * row : 3 * row + 3]
-            given = min(shared_length(prompt, own) for own in answers)
-            beyond = sum(max(len(own) - self._length, 0) for own in answers)
+        for number, row in enumerate(indices):
+            prompt, *answers = texts[3 * number : 3 * number + 3]
+            given = min(shared_length(prompt, answer) for answer in answers)
+            beyond = sum(max(len(answer) - self._length, 0) for answer in answers)
             counts["tokens"] += sum(map(len, answers))
             if beyond and self._options["long_rows"] == "drop":
                 counts["dropped.long_rows"] += 1
@@ -60,7 +63,7 @@ class Preference(TemplatedTask):
                 counts["dropped.unlabelled_rows"] += 1
             else:
                 counts.update({"dropped.end_of_long_rows": bool(beyond), "dropped.long_row_tokens": beyond})
-                pairs += (cut := [own[: self._length] for own in answers])
+                pairs += (cut := [answer[: self._length] for answer in answers])
                 lengths.append([given, *map(len, cut)])
                 parents.append(row)
         prompts, chosen, rejected = np.array(lengths, np.int32).reshape(-1, 3).T.copy()
@@ -68,15 +71,42 @@ class Preference(TemplatedTask):
         columns = {IDS: joined, **dict(zip(PAIR_LENGTHS, (prompts, chosen), strict=True))}
         return pa.record_batch(columns), np.array(parents, np.int64)
 
-    def _texts(self, counts: Counter[str], row: Row) -> list[Text]:
-        """The prompt, and the prompt with each answer."""
-        pair = pair_of(row, has_calls=self._template.has_calls)
-        if isinstance(first := pair[0], Continuation):
-            plain = (self._plain_text(own) for own in pair if isinstance(own, Continuation))
-            return [Text(first.prompt, [], is_plain=True), *plain]
-        variables = self._variables(row, counts)
-        texts = [self._template.render(first.messages[: first.given], variables, prompts=True)]
-        for messages in (own.messages for own in pair if isinstance(own, Conversation)):
-            texts.append(self._rendered(messages, variables))
-            self._finder.check_answers(messages, variables, texts[-1])
+    def _examples(self, row: Row, audit: Audit) -> list[Example]:
+        row.pop("label", None)  # The names of the two columns say which answer is wanted.
+        if isinstance(chosen := row.get("chosen"), str) and "rejected" in row and self._is_blank(chosen):
+            audit.leave_out("empty_answer_rows")
+        return pair_of(row, has_calls=self._template.has_calls, is_strict=self._is_strict)
+
+    def _texts(self, examples: list[Example], variables: dict[str, Any], audit: Audit) -> list[Text]:
+        """Return the prompt, and the prompt with each answer."""
+        if isinstance(chosen := examples[0], Continuation):
+            plain = (self._plain_text(example) for example in examples if isinstance(example, Continuation))
+            return [Text(chosen.prompt, [], is_plain=True), *plain]
+        texts = [self._template.render(chosen.messages[: chosen.given], variables, prompts=True)]
+        for messages, given in (example for example in examples if isinstance(example, Conversation)):
+            text = self._rendered(messages, variables, audit)
+            unrendered = self._finder.unrendered(messages, variables, text)
+            answers = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
+            completion = [messages[turn] for turn in answers if turn >= given]
+            if messages is chosen.messages:  # The prompt is counted once.
+                self._check_prompt(unrendered, variables, text, audit)
+                if all(is_empty(answer, text) for answer in completion):
+                    audit.leave_out("empty_answer_rows")
+                self._check_unmarked(completion, audit)
+            else:
+                audit.check_roles([role for role in unrendered if role not in ("system", "developer")])
+                answers = [turn for turn in answers if turn >= given]
+            audit.check_reasoning(messages, dict.fromkeys(answers, text))
+            texts.append(text + self._missing_ending(messages, text, audit))
         return [Text(text, []) for text in texts]
+
+    def _check_unmarked(self, chosen: list[Message], audit: Audit) -> None:
+        """Refuse a mark against a chosen answer. On a rejected one it only says so again."""
+        try:
+            if not all(map(is_trained, chosen)):
+                raise LazyDataError(
+                    "a message of 'chosen' is marked as not to be trained on, but a pair's answers count as a whole; "
+                    "move it to the prompt, or remove the mark, with .map"
+                )
+        except LazyDataError as error:
+            audit.refuse(str(error))

@@ -1,13 +1,19 @@
-"""From the usual shapes of chat and preference rows to messages. Whatever a row has of its own is left as it is."""
+"""From the usual shapes of chat and preference rows to messages. Whatever a row has of its own is left as it is.
 
+Each function takes the columns that it uses out of the row, so those that remain are known not to reach the model.
+"""
+
+import ast
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError
+from lazydata.tasks.chat.fields import ROW_MARKS, kind_of, texts_in
 from lazydata.values.json_text import JSON, values_of
 
 Message = dict[str, Any]
@@ -20,6 +26,13 @@ COLUMNS = (
 REASONING = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "environment")
+_LISTS = ("messages", "conversations", "conversation")
+_ASKING_ROLES = ("system", "developer", "user")
+_MESSAGE_AS_TEXT = re.compile(
+    rf"""\s*(\[\s*)?\{{(?=.*["'](role|from)["']\s*:\s*["']({"|".join((*_KNOWN_ROLES, *_ROLES))})["'])"""
+    r"""(?=.*["'](content|value|tool_calls)["']\s*:)""",
+    re.DOTALL,
+)
 _RENAME = "rename its columns with ld.source(..., columns={'its name': 'ours'}), or convert it with .map"
 
 
@@ -36,12 +49,19 @@ class Continuation(NamedTuple):
     completion: str
 
 
-def rows_of(batch: pa.RecordBatch) -> Iterator[Row]:
-    """With the columns that any shape has, and no nulls."""
-    names = [name for name in batch.schema.names if name in COLUMNS]
-    columns = [_values(batch[name]) for name in names]
+def rows_of(batch: pa.RecordBatch, kept: Collection[str]) -> Iterator[Row]:
+    """Yield each row without nulls, metadata, and those `kept` columns that no shape has."""
+    names = [
+        field.name for field in batch.schema if field.name in COLUMNS or (field.name not in kept and _may_matter(field))
+    ]
+    columns = [_values(batch.column(batch.schema.names.index(name))) for name in names]
     for index in range(len(batch)):
-        yield {name: own[index] for name, own in zip(names, columns, strict=True) if own[index] is not None}
+        yield {name: values[index] for name, values in zip(names, columns, strict=True) if values[index] is not None}
+
+
+def _may_matter(column: pa.Field) -> bool:
+    kind, holds_text = kind_of(column.name), re.search("string|json", str(column.type)) is not None
+    return column.name in ROW_MARKS or kind == "media" or (holds_text and kind != "metadata")
 
 
 def _values(column: pa.Array) -> list[Any]:
@@ -63,85 +83,177 @@ def _as_written(value: Any, kind: pa.DataType) -> Any:
     return [_as_written(own, kind.value_type) for own in value] if isinstance(value, list) else value
 
 
+def mend_columns(row: Row) -> None:
+    """Parse the messages that are stored as text, and give columns with another well-known name ours."""
+    for name in ("prompt", "completion", "chosen", "rejected", *_LISTS):
+        if isinstance(text := row.get(name), str) and _MESSAGE_AS_TEXT.match(text):
+            row[name] = _messages_in_text(text, name)
+    for name in ("system_prompt", "system_message"):
+        if name in row and not row.get("system") and ("instruction" in row or not isinstance(row.get("prompt"), str)):
+            row["system"] = row.pop(name)
+    if "functions" in row and not parsed_json(row.get("tools") or None, "tools"):
+        row["tools"] = [
+            {"type": "function", "function": tool} if isinstance(tool, dict) and "name" in tool else tool
+            for tool in _take_parsed(row, "functions", list)
+        ]
+
+
+def _messages_in_text(text: str, name: str) -> Any:
+    """Return the messages in JSON text, or in Python's, as pandas writes it. Text that only begins so stays text."""
+    core = text.strip()
+    try:
+        value, end = json.JSONDecoder().raw_decode(core)
+    except (ValueError, RecursionError):
+        try:
+            value, end = ast.literal_eval(core), len(core)
+        except (ValueError, TypeError, SyntaxError, RecursionError):
+            raise LazyDataError(f"{name!r} holds messages as text that is not JSON: {text!r:.80}; correct it") from None
+    if end < len(core):
+        return text
+    values = value if isinstance(value, list) else [value]
+    return values if all(isinstance(one, dict) and one.keys() & {"role", "from"} for one in values) else text
+
+
 def variables_of(row: Row) -> dict[str, Any]:
     """What a template gets besides the messages. An empty list of tools would make some announce tools."""
-    variables = _parsed(row, "chat_template_kwargs", dict)
-    if tools := _parsed(row, "tools", list):
+    variables = _take_parsed(row, "chat_template_kwargs", dict)
+    if tools := _take_parsed(row, "tools", list):
         if not all(isinstance(tool, dict) for tool in tools):
             raise LazyDataError(f"'tools' holds {tools!r:.80}; give it a list of JSON schemas")
         variables = variables | {"tools": tools}
     return variables
 
 
-def example_of(row: Row, *, has_calls: bool) -> Conversation | Continuation:
-    """`has_calls` says whether the template can write tool calls."""
-    if (messages := _listed(row, has_calls)) is not None:
-        return Conversation(messages)
+def example_of(row: Row, *, has_calls: bool, is_strict: bool) -> Conversation | Continuation:
+    """`has_calls` says whether the template can write tool calls. `is_strict` is false in orders 1 and 2."""
+    if (messages := _take_messages(row, has_calls)) is not None:
+        return Conversation(_take_system(row, messages) + messages if "system" in row else messages)
     if "prompt" in row and "completion" in row:
-        return _joined(row, row["prompt"], "completion", has_calls)
+        return _with_each_answer(row, row.pop("prompt"), ["completion"], has_calls, is_strict)[0]
     if "instruction" in row and "output" in row:
-        return _joined(row, _alpaca_prompt(row), "output", has_calls)._replace(given=0)  # type: ignore[call-arg]
+        [example] = _with_each_answer(row, _take_alpaca_prompt(row, "instruction"), ["output"], has_calls, is_strict)
+        return example._replace(given=0)  # type: ignore[call-arg]
     raise LazyDataError(
         "the row has none of the shapes of a chat: messages, conversations, prompt and completion, or instruction and "
-        f"output. Of those columns it has values in {list(row)}; {_RENAME}"
+        f"output. It has values in {list(row)}; {_RENAME}"
     )
 
 
-def pair_of(row: Row, *, has_calls: bool) -> list[Conversation | Continuation]:
-    """The chosen and the rejected example, which have the same prompt."""
+def pair_of(row: Row, *, has_calls: bool, is_strict: bool) -> list[Conversation | Continuation]:
+    """Return the chosen and the rejected example, which have the same prompt."""
     if "chosen" not in row or "rejected" not in row:
         raise LazyDataError(f"the row needs values in 'chosen' and 'rejected', and has them in {list(row)}; {_RENAME}")
-    chosen, rejected = row["chosen"], row["rejected"]
-    if "instruction" not in row and (name := next((own for own in ("question", "input") if row.get(own)), None)):
-        row = {key: value for key, value in row.items() if key != name} | {"instruction": row[name]}
-    if isinstance(chosen, str) and isinstance(rejected, str):
-        shared = commonprefix([chosen, rejected]).removesuffix(" ")  # noqa: RUF071 - By characters, as wanted.
-        if shared and not row.keys() & {"prompt", "instruction", "messages", "conversations", "conversation"}:
-            return [Continuation(shared, text[len(shared) :]) for text in (chosen, rejected)]
-    elif isinstance(chosen, list) and isinstance(rejected, list):
-        first, second = (_messages(row[name], name, has_calls) for name in ("chosen", "rejected"))
-        # Whole conversations may have a prompt beside them that only repeats their start.
-        is_whole = first[0]["role"] != "assistant" and first[0] == second[0]
-        if is_whole:
-            if isinstance(prompt := row.get("prompt"), list) and prompt != chosen[: len(prompt)]:
-                raise LazyDataError("'chosen' is a whole conversation that does not begin with 'prompt'; remove one")
-            same = [one == other for one, other in zip(first[:-1], second[:-1], strict=False)]
-            shared_count = [*same, False].index(False)
-            system = _system(row, first)
-            return [Conversation(system + own, len(system) + shared_count) for own in (first, second)]
-    prompt = row["prompt"] if "prompt" in row else _alpaca_prompt(row) if "instruction" in row else None
-    if prompt is None:
-        if (prompt := _listed(row, has_calls)) is None:
-            raise LazyDataError(f"'chosen' and 'rejected' begin differently, and the row has no 'prompt'; {_RENAME}")
-        if prompt[-1]["role"] == "assistant":
-            raise LazyDataError("the messages before 'chosen' end with an answer already; take it off with .map")
-    return [_joined(row, prompt, name, has_calls) for name in ("chosen", "rejected")]
+    names = ["chosen", "rejected"]
+    asked = (
+        "instruction" if "instruction" in row else next((name for name in ("question", "input") if row.get(name)), None)
+    )
+    if all(isinstance(row[name], str) for name in names):
+        shared = commonprefix([row[name] for name in names]).removesuffix(" ")  # noqa: RUF071 - By characters.
+        if shared and not asked and not row.keys() & {"prompt", *_LISTS}:
+            return [Continuation(shared, row.pop(name)[len(shared) :]) for name in names]
+        if is_strict and isinstance(prompt := row.get("prompt"), str) and shared.startswith(prompt.rstrip()):
+            start = commonprefix([prompt, shared])  # noqa: RUF071 - Whole texts, with a prompt that repeats their start.
+            row |= {"prompt": start} | {name: row[name][len(start) :] for name in names}
+    elif whole := (_take_whole_pair if is_strict else _take_whole_pair_of_order_2)(row, has_calls):
+        return list(whole)
+    if "prompt" in row or asked:
+        prompt = row.pop("prompt") if "prompt" in row else _take_alpaca_prompt(row, str(asked))
+    elif (prompt := _take_messages(row, has_calls)) is None:
+        raise LazyDataError(f"'chosen' and 'rejected' begin differently, and the row has no 'prompt'; {_RENAME}")
+    elif prompt[-1]["role"] == "assistant":
+        raise LazyDataError("the messages before 'chosen' end with an answer already; take it off with .map")
+    return _with_each_answer(row, prompt, names, has_calls, is_strict)
 
 
-def _listed(row: Row, has_calls: bool) -> list[Message] | None:
-    for name in "messages", "conversations", "conversation":
+def _take_whole_pair(row: Row, has_calls: bool) -> list[Conversation] | None:
+    """Return the pair if either side holds its question too. A prompt beside them only repeats their start."""
+    first, second = sides = [_answer_messages(row[name], name, has_calls) for name in ("chosen", "rejected")]
+    wholes = [side for side in sides if side[0]["role"] in _ASKING_ROLES]
+    if not wholes:
+        return None
+    if len(wholes) == 1:
+        first, second = (side if side is wholes[0] else wholes[0][:-1] + side for side in sides)
+    given = _shared_count(first[:-1], second[:-1])
+    if any(side[given]["role"] in _ASKING_ROLES for side in (first, second)):
+        raise LazyDataError(
+            "'chosen' and 'rejected' do not answer the same question; correct the row, or filter it out"
+        )
+    if isinstance(row.get("prompt"), list):
+        prompt = _messages(row.pop("prompt"), "prompt", has_calls)
+        if _shared_count(prompt, first) < len(prompt):
+            raise LazyDataError("'chosen' is a whole conversation that does not begin with 'prompt'; remove one")
+    del row["chosen"], row["rejected"]
+    prompt = _take_system(row, first) + first[:given]
+    return [Conversation(prompt + side[given:], len(prompt)) for side in (first, second)]
+
+
+def _take_whole_pair_of_order_2(row: Row, has_calls: bool) -> list[Conversation] | None:
+    """Do as `_take_whole_pair` for orders 1 and 2, in which messages had to be equal in every field."""
+    if not (isinstance(row["chosen"], list) and isinstance(row["rejected"], list)):
+        return None
+    first, second = (_messages(row[name], name, has_calls) for name in ("chosen", "rejected"))
+    if first[0]["role"] == "assistant" or first[0] != second[0]:
+        return None
+    if isinstance(prompt := row.get("prompt"), list) and prompt != row["chosen"][: len(prompt)]:
+        raise LazyDataError("'chosen' is a whole conversation that does not begin with 'prompt'; remove one")
+    del row["chosen"], row["rejected"]
+    system, given = _take_system(row, first), [*map(dict.__eq__, first[:-1], second[:-1]), False].index(False)
+    return [Conversation(system + side, len(system) + given) for side in (first, second)]
+
+
+def _gist(message: Message) -> list[str]:
+    """Return what a message says, without its ids and other metadata."""
+    said = [message.get(key) for key in ("reasoning_content", "function_call")]
+    calls = message.get("tool_calls") or []
+    calls = [call.get("function", call) if isinstance(call, dict) else call for call in calls]
+    return [message["role"], *texts_in([message.get("content", message), said]), repr(calls)]
+
+
+def _shared_count(first: list[Message], second: list[Message]) -> int:
+    """Count the messages with which both lists begin."""
+    return [
+        *(one == other or _gist(one) == _gist(other) for one, other in zip(first, second, strict=False)),
+        False,
+    ].index(False)
+
+
+def _take_messages(row: Row, has_calls: bool) -> list[Message] | None:
+    for name in _LISTS:
         if name in row:
-            messages = _messages(_parsed(row, name, list), name, has_calls)
-            return _system(row, messages) + messages if "system" in row else messages
+            return _messages(_take_parsed(row, name, list), name, has_calls)
     return None
 
 
-def _joined(row: Row, prompt: Any, name: str, has_calls: bool) -> Conversation | Continuation:
-    answer = row[name]
-    if isinstance(prompt, str) and isinstance(answer, str):
-        if row.get("system"):
-            raise LazyDataError("plain text has no place for 'system'; name the prompt's column 'instruction'")
-        return Continuation(prompt, answer)
-    prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+def _with_each_answer(
+    row: Row, prompt: Any, names: list[str], has_calls: bool, is_strict: bool
+) -> list[Conversation | Continuation]:
+    """Return an example of `prompt` with the answer in each of the columns `names`."""
+    answers = {name: row.pop(name) for name in names}
+    if isinstance(prompt, str) and all(isinstance(answer, str) for answer in answers.values()):
+        return [Continuation(prompt, answer) for answer in answers.values()]
+    before = _messages(
+        [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, "prompt", has_calls
+    )
+    system, examples = _take_system(row, before), []
+    for name, answer in answers.items():
+        after = _answer_messages(answer, name, has_calls)
+        if is_strict and after[0]["role"] in _ASKING_ROLES:  # A whole conversation, whose start the prompt repeats.
+            starts = range(min(2, len(after) - len(before)))
+            if (
+                start := next((at for at in starts if _shared_count(before, after[at:]) == len(before)), None)
+            ) is not None:
+                before, after = after[: start + len(before)], after[start + len(before) :]
+        examples.append(Conversation(system + before + after, len(system) + len(before)))
+    return list(examples)
+
+
+def _answer_messages(answer: Any, name: str, has_calls: bool) -> list[Message]:
     answer = {"role": "assistant", "content": answer} if isinstance(answer, str) else answer
-    before = _messages(prompt, "prompt", has_calls)
-    before = _system(row, before) + before
-    after = _messages([answer] if isinstance(answer, dict) else answer, name, has_calls)
-    return Conversation(before + after, len(before))
+    return _messages([answer] if isinstance(answer, dict) else answer, name, has_calls)
 
 
-def _alpaca_prompt(row: Row) -> list[Message]:
-    history, parts = _parsed(row, "history", list), [row["instruction"], row.get("input", "")]
+def _take_alpaca_prompt(row: Row, name: str) -> list[Message]:
+    history, parts = _take_parsed(row, "history", list), [row.pop(name), row.pop("input", "")]
     if not all(isinstance(part, str) for part in parts):
         raise LazyDataError(f"'instruction' and 'input' hold {parts!r:.80}; give them text")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
@@ -150,9 +262,9 @@ def _alpaca_prompt(row: Row) -> list[Message]:
     return [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(texts)]
 
 
-def _system(row: Row, messages: list[Message]) -> list[Message]:
+def _take_system(row: Row, messages: list[Message]) -> list[Message]:
     is_new = row.get("system") and messages[0]["role"] != "system"
-    return [{"role": "system", "content": row["system"]}] if is_new else []
+    return [{"role": "system", "content": row.pop("system")}] if is_new else []
 
 
 def _messages(values: Any, name: str, has_calls: bool) -> list[Message]:
@@ -184,22 +296,23 @@ def _message(value: Any, has_calls: bool) -> Message:
 
 def _calls(text: Any) -> Message:
     """ShareGPT keeps a turn's calls as JSON text."""
-    calls = _loads(text, "function_call")
+    calls = parsed_json(text, "function_call")
     calls = calls if isinstance(calls, list) else [calls]
     if not all(isinstance(call, dict) and isinstance(call.get("name"), str) for call in calls):
         raise LazyDataError(f"a function_call holds {text!r:.80}; give it a JSON object with a name and arguments")
     return {"content": "", "tool_calls": [{"type": "function", "function": call} for call in calls]}
 
 
-def _parsed(row: Row, name: str, kind: type) -> Any:
+def _take_parsed(row: Row, name: str, kind: type) -> Any:
     """A list or object, which may be stored as JSON text."""
-    value = _loads(row.get(name) or None, name) or kind()
+    value = parsed_json(row.pop(name, None) or None, name) or kind()
     if not isinstance(value, kind):
         raise LazyDataError(f"{name!r} holds {value!r:.80}; give it a {kind.__name__}, or that as JSON text")
     return value
 
 
-def _loads(value: Any, name: str) -> Any:
+def parsed_json(value: Any, name: str) -> Any:
+    """Return the value of the field `name`, parsed if it is text."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:

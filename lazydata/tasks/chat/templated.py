@@ -4,12 +4,12 @@ import copy
 import json
 import re
 import warnings
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from datetime import date as Date
 from datetime import datetime
-from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -17,22 +17,31 @@ from numpy.typing import ArrayLike, NDArray
 
 from lazydata.buffers import Offsets, utf8
 from lazydata.errors import LazyDataError, RowError, whole_number
-from lazydata.tasks.chat.shapes import Continuation, Message, Row, rows_of, variables_of
+from lazydata.order.versions import Order
+from lazydata.tasks.chat.audit import Audit, LeftOut
+from lazydata.tasks.chat.controls import GUARD, ControlTokens
+from lazydata.tasks.chat.forms import Forms
+from lazydata.tasks.chat.shapes import Continuation, Conversation, Message, Row, mend_columns, rows_of, variables_of
 from lazydata.tasks.chat.template import ChatTemplate
-from lazydata.tasks.chat.turns import TurnFinder
+from lazydata.tasks.chat.turns import Span, TurnFinder
 from lazydata.tasks.tokenizing import TokenizingTask
+from lazydata.text.encoder import Encoder
 
-T = TypeVar("T")
 CONTROL_ROWS = "control_token_rows"
-"""The count of rows whose own text became a control token."""
-_TAGS = re.compile(r"<[^<>\s]{1,60}>|\[/?[A-Z_]{1,30}\]")
-_AS_TEXT = "\U000f0000"  # What transformers puts before a control token that is to stay text.
+"""The count of rows in which a control token that the row spells was kept as text."""
+IN_SPAN, MUTED = 1, 2
+"""What `_tokenized` says of a token that overlaps a span, and of one whose span is muted."""
+_CHOSEN = "control_tokens chosen"
+
+Example = Conversation | Continuation
 
 
 class Text(NamedTuple):
     text: str
-    spans: list[tuple[int, int]]
-    """The characters to train on, in order."""
+    spans: list[Span]
+    """The characters of each turn that the loss is concerned with, in order."""
+    muted: Sequence[Span] = ()
+    """Those of the spans that are not to be trained on."""
     is_plain: bool = False
     """Whether no template made it, so that it begins as the tokenizer begins any text."""
 
@@ -40,6 +49,8 @@ class Text(NamedTuple):
 class TemplatedTask(TokenizingTask):
     columns = ()
     _reads_whole_rows = _at_most_one = True
+    _is_strict = True  # See `Order.accounts_for_rows`.
+    _kept: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -54,154 +65,227 @@ class TemplatedTask(TokenizingTask):
         if not isinstance(template, str | None):
             raise LazyDataError(f"template={template!r:.80} is not usable; pass Jinja text")
         super().__init__(tokenizer)
-        own = self._encoder.tokenizer
-        if control_tokens is None:
-            control_tokens = "text" if getattr(own.wrapper, "sanitize_control_tokens", False) else "tokens"
-        if one_of("control_tokens", control_tokens, "tokens", "text") == "text" and not hasattr(
-            own.wrapper, "_get_control_tokens"
-        ):
-            raise LazyDataError("control_tokens='text' needs a tokenizer of transformers 5.27 or later; upgrade it")
-        self._template = ChatTemplate(own, self._vocabulary, template, _plain_json(variables), _moment(date))
-        self._finder = TurnFinder(self._template)
+        tokenizer = self._encoder.tokenizer
+        self._chooses_control_tokens = control_tokens is not None
+        if control_tokens is None:  # What orders 1 and 2 do by default, and what states therefore hold.
+            control_tokens = "text" if getattr(tokenizer.wrapper, "sanitize_control_tokens", False) else "tokens"
+        one_of("control_tokens", control_tokens, "tokens", "text")
+        self._use(ChatTemplate(tokenizer, self._vocabulary, template, _plain_json(variables), _moment(date)))
         self._has_own_date = date is not None
         self._options = {"max_length": self._length, "control_tokens": control_tokens}
 
+    def _use(self, template: ChatTemplate) -> None:
+        self._template, self._finder, self._forms = template, TurnFinder(template), Forms(template)
+        self._controls = ControlTokens(self._encoder, self._vocabulary, template)
+
+    def __repr__(self) -> str:
+        text = super().__repr__()
+        return text if self._chooses_control_tokens else re.sub(r", control_tokens='\w+'", "", text)
+
     def describe(self) -> dict[str, Any]:
         clock = {"date": self._template.now.isoformat()} if self._template.reads_clock else {}
-        return super().describe() | {"chat template": self._template.digest} | clock
+        choice = {_CHOSEN: True} if self._chooses_control_tokens else {}
+        return super().describe() | {"chat template": self._template.digest} | clock | choice
 
     def prepare(self) -> None:
         self._encoder.prepare()
         _ = self._template.compiled
-        self._tokenized([[Text("", [])]])
+        self._tokenized([[Text("", [])]], [0])
         self.layout.prepare(self._vocabulary.id_type)
 
     def _resumed(self, stored: Mapping[str, Any]) -> Self:
-        if self._has_own_date or not self._template.reads_clock or not isinstance(stored.get("date"), str):
-            return self
-        other = copy.copy(self)
-        other._template = copy.copy(self._template)
-        other._template.now = _moment(stored["date"])
-        other._finder = TurnFinder(other._template)
-        return other
+        """Keep the run's date, and its way with control tokens, which earlier releases stored as if it were chosen."""
+        task = self
+        is_same_way = stored.get("control_tokens") == self._options["control_tokens"]
+        if is_same_way and (_CHOSEN in stored) != self._chooses_control_tokens:
+            task = copy.copy(task)
+            task._chooses_control_tokens = _CHOSEN in stored
+        if not self._has_own_date and self._template.reads_clock and isinstance(stored.get("date"), str):
+            task, template = copy.copy(task), copy.copy(self._template)
+            template.now = _moment(stored["date"])
+            task._use(template)
+        return task
 
-    def _of_each_row(self, rows: pa.RecordBatch, counts: Counter[str], work: Callable[[Row], T]) -> list[T]:
-        results = []
-        for index, row in enumerate(rows_of(rows)):
+    def _in_order(self, order: Order) -> Self:
+        task = copy.copy(self)
+        task._is_strict = order.accounts_for_rows
+        return task
+
+    def _keeping(self, columns: tuple[str, ...]) -> Self:
+        task = copy.copy(self)
+        task._kept = columns
+        return task
+
+    @abstractmethod
+    def _examples(self, row: Row, audit: Audit) -> list[Example]:
+        """Return the examples in a row, and take the columns that hold them out of it."""
+
+    @abstractmethod
+    def _texts(self, examples: list[Example], variables: dict[str, Any], audit: Audit) -> list[Text]:
+        """Return the texts to tokenize for a row's examples, equally many for each row, or raise `LeftOut`."""
+
+    def _texts_of_rows(self, rows: pa.RecordBatch, counts: Counter[str]) -> tuple[list[list[Text]], list[int]]:
+        """Return the texts of each row that is not left out, and the indices of those rows."""
+        texts, indices, audit = [], [], Audit(counts, self._kept, self._is_strict)
+        for index, row in enumerate(rows_of(rows, self._kept)):
             try:
-                if self._options["control_tokens"] == "text":
-                    row = self._sanitized(row)
-                elif not self._control_tokens.isdisjoint(_TAGS.findall(str(row))):
-                    counts[CONTROL_ROWS] += 1
-                results.append(work(row))
+                texts.append(self._texts_of_row(row, audit))
+                indices.append(index)
+            except LeftOut as reason:
+                counts[f"dropped.{reason}"] += 1
             except LazyDataError as error:
                 raise RowError(str(error), index) from None
-        return results
+        if not all(row[0].is_plain for row in texts):
+            self._warn_of_other_stop()
+        return texts, indices
 
-    def _variables(self, row: Row, counts: Counter[str]) -> dict[str, Any]:
-        variables = variables_of(row)
-        if "tools" in variables and "tools" not in self._template.texts[1]:
-            counts["dropped.unrendered_tool_lists"] += 1
-            warnings.warn(
-                "rows have tools, but the chat template does not write them, so the model will not see what it may "
-                "call; use a template that does",
-                stacklevel=2,
-            )
-        return variables
+    def _texts_of_row(self, row: Row, audit: Audit) -> list[Text]:
+        if self._is_strict and (len(row) > 1 or type(row.get("messages")) is not list):
+            mend_columns(row)
+        examples, variables = self._examples(row, audit), {}
+        is_plain = isinstance(examples[0], Continuation)
+        if self._is_strict and not is_plain:
+            examples = [self._forms.fitted(example) for example in examples if isinstance(example, Conversation)]
+        if row:
+            variables = {} if is_plain else variables_of(row)
+            audit.check_marks(row)
+            audit.check_columns(row, examples, variables.get("tools"))
+        return self._texts(*self._with_guards(examples, variables, audit), audit)
 
-    def _rendered(self, messages: list[Message], variables: dict[str, Any]) -> str:
+    def _with_guards(
+        self, examples: list[Example], variables: dict[str, Any], audit: Audit
+    ) -> tuple[list[Example], dict[str, Any]]:
+        """Return a row's examples and variables, in which the control tokens that are to stay text are guarded."""
+        given, way = (examples, variables), self._options["control_tokens"]
+        if (self._chooses_control_tokens and way == "tokens") or not self._spells_control_token(*given):
+            return given
+        guards_all = way == "text" and (self._chooses_control_tokens or not self._is_strict)
+        guarded = [self._guarded(example, guards_all) for example in examples], self._controls.guarded(variables)
+        if guarded != given and not (self._is_strict or guards_all):
+            audit.refuse("it spells a control token, which can end a turn or open another")
+            return given
+        audit.counts[CONTROL_ROWS] += guarded != given
+        return guarded
+
+    def _spells_control_token(self, examples: list[Example], variables: dict[str, Any]) -> bool:
+        controls = self._controls
+        for example in examples:
+            if controls.are_in(example) if isinstance(example, Continuation) else controls.are_in_messages(example[0]):
+                return True
+        return bool(variables) and controls.are_in(variables)
+
+    def _guarded(self, example: Example, guards_all: bool) -> Example:
+        controls = self._controls
+        if isinstance(example, Conversation):
+            guard = controls.guarded if guards_all else controls.guarded_message
+            return Conversation(list(map(guard, example.messages)), example.given)
+        return Continuation(*map(controls.guarded, example)) if guards_all else controls.guarded_continuation(example)
+
+    def _rendered(self, messages: list[Message], variables: dict[str, Any], audit: Audit) -> str:
         text = self._template.render(messages, variables)
-        for message in messages:
-            if trap := _trap_in(message, text):
-                warnings.warn(trap, stacklevel=1)
+        audit.check_fields(messages, text)
         return text
 
+    def _check_prompt(self, unrendered: list[str], variables: dict[str, Any], text: str, audit: Audit) -> None:
+        """Account for all that the answers may depend on."""
+        audit.check_roles(unrendered)
+        if variables:
+            audit.check_variables(variables, text, self._template.texts[1])
+
+    def _missing_ending(self, messages: list[Message], text: str, audit: Audit) -> str:
+        """Return the token that teaches the model to stop, if the template writes none after the last answer."""
+        if self._finder.last_ending != "" or messages[-1]["role"] != "assistant":
+            return ""
+        if not self._is_strict:
+            audit.refuse("the chat template puts no token after a conversation's last answer")
+            return ""
+        ending = self._token_before("tool" if messages[-1].get("tool_calls") else "user")
+        return "" if text.rstrip().endswith(ending) else ending
+
+    def _token_before(self, role: str) -> str:
+        """Return the token that follows an answer when a message of this role comes next, or else EOS."""
+        tag = self._finder.tag_before(role)
+        return self._end_token() if tag is None or self._encoder.tokenizer.id_of(tag) is None else tag
+
+    def _warn_of_other_stop(self) -> None:
+        """Name the token that ends an answer, if `generate` would not stop there by the tokenizer's EOS."""
+        ending = self._finder.last_ending
+        ending = self._token_before("user") if ending == "" and self._is_strict else ending
+        if ending and self._vocabulary.eos_id is not None and (eos := self._end_token()) not in ending:
+            stop = ending.split()[0]
+            warnings.warn(
+                f"the chat template ends an answer with {stop} and not with the tokenizer's EOS, {eos}, so generation "
+                f"must stop at {stop}; see that its id is in the model's generation_config.eos_token_id",
+                stacklevel=1,
+            )
+
+    def _end_token(self) -> str:
+        return self._encoder.tokenizer.decode([self._vocabulary.end_id()])
+
     def _plain_text(self, example: Continuation) -> Text:
-        text = "".join(example)
-        end = self._encoder.tokenizer.decode([self._vocabulary.end_id()])
+        text, end = "".join(example), self._end_token()
         text += "" if text.endswith(end) else end
         return Text(text, [(len(example.prompt), len(text))], is_plain=True)
 
-    @cached_property
-    def _control_tokens(self) -> frozenset[str]:
-        return frozenset(token.content for token in self._encoder.tokenizer.added_tokens().values() if token.special)
+    def _is_blank(self, answer: str) -> bool:
+        return not answer.removesuffix(self._end_token()).strip()
 
-    @cached_property
-    def _control_pattern(self) -> re.Pattern[str]:
-        tokens = self._encoder.tokenizer.wrapper._get_control_tokens("".join(self._template.texts))
-        return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+    def _tokenized(self, rows: list[list[Text]], indices: list[int]) -> tuple[np.ndarray, Offsets, NDArray[np.int8]]:
+        """Return the ids of all texts, their bounds, and 0, `IN_SPAN` or `MUTED` for each token.
 
-    def _sanitized(self, row: Row) -> Row:
-        from transformers.utils.chat_template_utils import mark_control_tokens
-
-        return dict(mark_control_tokens(row, self._control_pattern))
-
-    def _tokenized(self, rows: list[list[Text]]) -> tuple[np.ndarray, Offsets, NDArray[np.bool_]]:
-        """The ids of all texts, their bounds, and whether each token overlaps a span. Rows have equally many texts."""
+        Rows have equally many texts, and `indices` has the place of each row in its batch.
+        """
         texts = [text for row in rows for text in row]
+        encoder = self._controls.encoder if self._is_strict else self._encoder
+        if not texts:
+            return np.zeros(0, self._vocabulary.id_type), np.zeros(1, np.int64), np.zeros(0, np.int8)
         try:
-            strings = pa.array([own.text for own in texts], pa.large_string())
+            strings = pa.array([text.text for text in texts], pa.large_string())
         except UnicodeError:
-            index = next(n for n, own in enumerate(texts) if re.search("[\ud800-\udfff]", own.text))
-            raise RowError("the row holds half of a surrogate pair; correct it", index // len(rows[0])) from None
+            number = next(n for n, text in enumerate(texts) if re.search("[\ud800-\udfff]", text.text))
+            raise RowError(
+                "the row holds half of a surrogate pair; correct it", indices[number // len(rows[0])]
+            ) from None
         offsets = utf8(strings)[1]
-        spans = [(number, *span) for number, own in enumerate(texts) for span in _in_bytes(own)]
-        owners, starts, ends = np.array(spans, np.int64).reshape(-1, 3).T
+        spans = [(number, *span) for number, text in enumerate(texts) for span in _in_bytes(text)]
+        owners, starts, ends, is_muted = np.array(spans, np.int64).reshape(-1, 4).T
         starts, ends, limits = starts + offsets[owners], ends + offsets[owners], offsets[owners + 1]
         # Several tokens may spell a span's last character, and one may reach beyond it.
         marks = np.column_stack([starts, ends - 1, np.minimum(ends, limits - 1)])
         try:
-            tokens = self._encoder.tokenize(strings, marks=marks.ravel())
+            tokens = encoder.tokenize(strings, marks=marks.ravel())
         except RowError as error:
-            error.index //= len(rows[0])
+            error.index = indices[error.index // len(rows[0])]
             raise
         firsts, lasts, nexts = tokens.marks.reshape(-1, 3).T
-        bounds, limits, is_last = tokens.bounds, tokens.bounds[owners + 1], ends == limits
+        ids, bounds, limits, is_last = tokens.ids, tokens.bounds, tokens.bounds[owners + 1], ends == limits
         stops = np.where(is_last, limits, np.minimum(np.maximum(lasts + 1, nexts), limits))
-        size = len(tokens.ids) + 1
-        trained = np.cumsum(np.bincount(firsts, minlength=size) - np.bincount(stops, minlength=size))[:-1] > 0
-        is_text, ids = self._options["control_tokens"] == "text", tokens.ids
+        size = len(ids) + 1
+        depths = np.cumsum(np.bincount(firsts, minlength=size) - np.bincount(stops, minlength=size))
+        uses = (depths[:-1] > 0).astype(np.int8)
+        for span in np.flatnonzero(is_muted):
+            uses[firsts[span] : stops[span]] = MUTED
         opening = self._vocabulary.single.ids[0]
-        if any((own.is_plain and opening) or (is_text and _AS_TEXT in own.text) for own in texts):
-            parts = list(zip(np.split(ids, bounds[1:-1]), np.split(trained, bounds[1:-1]), strict=True))
-            for number, own in enumerate(texts):
-                if is_text and _AS_TEXT in own.text:
-                    parts[number] = self._with_control_text(own)
-                if own.is_plain and tuple(parts[number][0][: len(opening)]) != opening:
+        if any((text.is_plain and opening) or GUARD in text.text for text in texts):
+            parts = list(zip(np.split(ids, bounds[1:-1]), np.split(uses, bounds[1:-1]), strict=True))
+            for number, text in enumerate(texts):
+                if GUARD in text.text:
+                    parts[number] = self._tokenized_with_guards(text, encoder)
+                if text.is_plain and tuple(parts[number][0][: len(opening)]) != opening:
                     parts[number] = np.insert(parts[number][0], 0, opening), np.pad(parts[number][1], (len(opening), 0))
-            ids, trained = map(np.concatenate, zip(*parts, strict=True))
+            ids, uses = map(np.concatenate, zip(*parts, strict=True))
             bounds = np.cumsum([0, *(len(part[0]) for part in parts)])
-        return ids.astype(self._vocabulary.id_type), bounds, trained
+        return ids.astype(self._vocabulary.id_type), bounds, uses
 
-    def _with_control_text(self, own: Text) -> tuple[np.ndarray, NDArray[np.bool_]]:
-        """transformers gives no offsets for such text, so each edge of a span is found by encoding up to it."""
-        from transformers.utils.chat_template_utils import encode_marked_chat
-
-        wrapper = self._encoder.tokenizer.wrapper
-        ids = encode_marked_chat(wrapper, own.text)
-        trained = np.zeros(len(ids), bool)
-        for span in own.spans:
-            start, end = (encode_marked_chat(wrapper, own.text[:edge]) for edge in span)
-            trained[shared_length(ids, start) : min(len(end), shared_length(ids, end) + 1)] = True
-        return np.array(ids, np.int32), trained
-
-
-def _trap_in(message: Message, text: str) -> str | None:
-    """What a template writes without complaint, though no model should learn it."""
-    content = message.get("content")
-    if isinstance(content, list) and content and str(content) in text:
-        return "the chat template prints a content of parts as a Python list; join the parts into text with .map"
-    if message["role"] != "assistant":
-        return None
-    calls = message.get("tool_calls") or message.get("function_call")
-    if not calls and not (content.strip() if isinstance(content, str) else content):
-        return "rows have an assistant's message without text, which teaches the model to say nothing; filter them out"
-    for call in calls if isinstance(calls, list) else ():
-        own = call.get("function", call) if isinstance(call, dict) else None
-        arguments = own.get("arguments") if isinstance(own, dict) else None
-        if isinstance(arguments, str) and '"' in arguments and json.dumps(arguments, ensure_ascii=False) in text:
-            return "the chat template encodes a tool call's arguments, which are JSON text, again; parse them with .map"
-    return None
+    def _tokenized_with_guards(self, text: Text, encoder: Encoder) -> tuple[np.ndarray, NDArray[np.int8]]:
+        """Such a text is encoded in pieces, so each edge of a span is found by encoding up to it."""
+        ids = self._controls.encode(text.text, encoder)
+        uses = np.zeros(len(ids), np.int8)
+        for span in text.spans:
+            start, end = (self._controls.encode(text.text[:edge], encoder) for edge in span)
+            stop = min(len(end), shared_length(ids, end) + 1)
+            uses[shared_length(ids, start) : stop] = MUTED if span in text.muted else IN_SPAN
+        return np.array(ids, np.int32), uses
 
 
 def shared_length(first: ArrayLike, second: ArrayLike) -> int:
@@ -216,16 +300,16 @@ def one_of(name: str, value: Any, *known: str) -> str:
     return str(value)
 
 
-def _in_bytes(own: Text) -> list[tuple[int, int]]:
-    """The spans that are not empty."""
-    spans = [(start, end) for start, end in own.spans if start < end]
-    if own.text.isascii():
+def _in_bytes(text: Text) -> list[tuple[int, int, bool]]:
+    """Return the bytes of each span that is not empty, and whether it is muted."""
+    spans = [(start, end, (start, end) in text.muted) for start, end in text.spans if start < end]
+    if text.text.isascii():
         return spans
     found, done, size = [], 0, 0
-    for start, end in spans:
-        first = size + len(own.text[done:start].encode())
-        done, size = end, first + len(own.text[start:end].encode())
-        found.append((first, size))
+    for start, end, is_muted in spans:
+        first = size + len(text.text[done:start].encode())
+        done, size = end, first + len(text.text[start:end].encode())
+        found.append((first, size, is_muted))
     return found
 
 

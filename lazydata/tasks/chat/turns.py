@@ -8,7 +8,6 @@ Without its markers the text must equal the real one.
 
 import json
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate
@@ -67,13 +66,13 @@ class TurnFinder:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._of_shape = lru_cache(_SHAPES_KEPT)(self._outline_of_shape)
+        self.tag_before = lru_cache(self._find_tag_before)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TurnFinder, (self._template,)
 
     def find(self, messages: list[Message], variables: dict[str, Any], text: str) -> Turns:
         """`text` is what the template makes of the two."""
-        self._warn_of_no_ending()
         # Most templates only copy the texts, so conversations that differ in nothing else share an outline.
         fillings: list[str] = []
         shape, texts = _marked(messages, partial(_replaced, fillings))
@@ -84,21 +83,29 @@ class TurnFinder:
             return turns
         raise LazyDataError(f"the template changes this row's text so that its turns cannot be told apart{_UNPROVED}")
 
-    def check_answers(self, messages: list[Message], variables: dict[str, Any], text: str) -> None:
-        """Where no turns are wanted, the template must still write what the model should learn."""
-        self._warn_of_no_ending()
-        answers = (own for own in messages if own["role"] == "assistant")
-        if not all(len(own) == 2 and str(own.get("content")).strip() in text for own in answers):
-            marked, texts = _marked(messages, _inserted)
-            _unwritten(marked, texts, _Marked(self._template.render(marked, variables)))
+    def unrendered(self, messages: list[Message], variables: dict[str, Any], text: str) -> list[str]:
+        """Return `Turns.unrendered` where no spans are wanted. The template must still write every answer."""
+        if all(len(message) == 2 and str(message.get("content")).strip() in text for message in messages):
+            return []
+        marked, texts = _marked(messages, _inserted)
+        return _unwritten_roles(marked, texts, _Marked(self._template.render(marked, variables)))
 
-    def _warn_of_no_ending(self) -> None:
-        if self._has_no_ending:
-            warnings.warn(
-                "the chat template puts no token after a conversation's last answer, so only earlier turns teach the "
-                "model to stop; pass a template= that adds one",
-                stacklevel=1,
-            )
+    @cached_property
+    def last_ending(self) -> str | None:
+        """What the template writes after a conversation's last answer. None if it needs a row's variables to tell."""
+        try:
+            return self._ending.strip()
+        except LazyDataError:
+            return None
+
+    def _find_tag_before(self, role: str) -> str | None:
+        """Return the tag that follows an answer when a message of this role comes next."""
+        try:
+            probe = _Marked(self._template.render([*_PROBE[:2], _PROBE[2] | {"role": role}], {}))
+        except LazyDataError:
+            return None
+        tag = _TAG.match(probe.text[probe.ends.get(1, 0) :].lstrip())
+        return tag[0] if tag else None
 
     def _outline_of_shape(self, shape: str, texts: tuple[_Text, ...]) -> _Outline | None:
         messages, variables = json.loads(shape)
@@ -112,7 +119,7 @@ class TurnFinder:
         whole = _Marked(render(messages))
         if any(marker >= len(texts) for marker in whole.ends):
             raise LazyDataError(f"the row holds text that is used to find its turns, such as QZXJ0JXZQ{_UNPROVED}")
-        missing = _unwritten(messages, texts, whole)
+        roles = _unwritten_roles(messages, texts, whole)
         places, done = {}, 0
         for turn in (index for index, message in enumerate(messages) if message["role"] == "assistant"):
             start, end = self._span(render, messages, texts, whole, turn)
@@ -120,7 +127,6 @@ class TurnFinder:
             if start < done or inside != {marker for marker in whole.ends if texts[marker].message == turn}:
                 raise LazyDataError(f"the template mixes message {turn + 1} with the text of others{_UNPROVED}")
             places[turn], done = (whole.place(start), whole.place(end)), end
-        roles = [role for own in missing if (role := messages[own.message]["role"]) != "assistant"]
         parts = _MARKER.split(whole.text)
         return _Outline(parts[::2], list(map(int, parts[1::2])), places, roles)
 
@@ -176,13 +182,6 @@ class TurnFinder:
         return _Marked(self._template.render(_PROBE[:2], {})).after_last_of(self._probe)[0]
 
     @cached_property
-    def _has_no_ending(self) -> bool:
-        try:
-            return not self._ending.strip()
-        except LazyDataError:  # It may need more than the probe has, such as a row's variables.
-            return False
-
-    @cached_property
     def _unprompted_header(self) -> str:
         """What comes before every answer, in a template that cannot prompt for one."""
         try:
@@ -205,22 +204,22 @@ class TurnFinder:
     @cached_property
     def _closing(self) -> str | None:
         """What first follows an answer when the conversation goes on. None if the template has no end for a turn."""
-        if self._has_no_ending:
+        if self.last_ending == "":
             return None
         following = _ATOM.match(self._probe.text[self._probe.ends.get(1, 0) :].lstrip())
         return following[0] if following else ""
 
 
-def _unwritten(messages: list[Message], texts: list[_Text], whole: "_Marked") -> list[_Text]:
-    """The texts that the template leaves out, which must not be answers."""
-    missing = [own for marker, own in enumerate(texts) if marker not in whole.ends]
-    for own in missing:
-        if messages[own.message]["role"] == "assistant" and not own.may_vanish:
+def _unwritten_roles(messages: list[Message], texts: list[_Text], whole: "_Marked") -> list[str]:
+    """Return the role of each text that the template leaves out, and refuse to lose an answer."""
+    missing = [text for marker, text in enumerate(texts) if marker not in whole.ends]
+    for text in missing:
+        if messages[text.message]["role"] == "assistant" and not text.may_vanish:
             raise LazyDataError(
-                f"the template leaves out the {own.kind} of message {own.message + 1}, which the model should "
+                f"the template leaves out the {text.kind} of message {text.message + 1}, which the model should "
                 "learn; use a template that writes it, or change the row's shape with .map"
             )
-    return missing
+    return [role for text in missing if (role := messages[text.message]["role"]) != "assistant"]
 
 
 class _Marked:

@@ -1,0 +1,98 @@
+"""What the columns of a row and the fields of a message mean, apart from those that make up the conversation."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+from lazydata.errors import LazyDataError
+
+_METADATA = re.compile(
+    r"(.*_)?(u?u?ids?|index|key|hash|sources?|origin|urls?|scores?|ratings?|category|categories|class|labels?|tags?"
+    r"|topics?|domain|subject|task|type|lang|language|license|licence|author|model|name|date|time|split|subset|dataset"
+    r"|file|path)|(meta|metadata|info)(_.*)?|.*_(meta|metadata|info)"
+)
+_MEDIA = re.compile(r"(image|audio|video)s?(_urls?|_paths?)?")
+_ASKS = re.compile(
+    r"((user|human|system|input|task)_)?(prompt|instruction|question|query|queries|input|context|passage|paragraph"
+    r"|document|article|problem|option|choice|history|system|message|conversation|text|tool|function|tool_call"
+    r"|function_call)s?(_(text|message))?"
+)
+_MAY_BE_AN_ID = re.compile(r"context|passage|paragraph|document|article|problem|conversation|message|tool|function")
+_PROSE = re.compile(r"(\S+\s+){3}\S|[^\x00-\u0dff]{8}")  # Four words, or as much of a script that has no spaces.
+_WORDS = re.compile(r"\w+(?: \w+)*")
+_STRUCTURE = frozenset({"role", "from", "type", "id", "tool_call_id", "tool_use_id", "signature", "cache_control"})
+
+WEIGHTS = frozenset({"weight", "loss_weight", "train"})
+"""The marks that must be 0 or 1. Orders 1 and 2 chose their rows by these alone."""
+SWITCHES = WEIGHTS | {"loss", "loss_mask", "step_loss_mask", "loss_scale", "training", "trainable", "train_on_turn"}
+MARKS = SWITCHES | {"label", "masked", "mask", "train_detail"}
+ROW_MARKS = SWITCHES | {"weights", "sample_weight", "label", "kto_tag", "desirable", "is_desirable"}
+YES, NO = ("1", "1.0", "true"), ("0", "0.0", "false")
+
+
+@lru_cache(1024)
+def kind_of(name: str) -> str:
+    """Return "media", "question" for what an answer may depend on, "metadata", or "unknown"."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\s.-]+", "_", name).lower()
+    kinds = {"media": _MEDIA, "question": _ASKS, "metadata": _METADATA}
+    return next((kind for kind, pattern in kinds.items() if pattern.fullmatch(words)), "unknown")
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Yield the texts in a JSON value that are not blank, without its roles, types and ids."""
+    if isinstance(value, str):
+        if core := value.strip():
+            yield core
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            if key not in _STRUCTURE:
+                yield from texts_in(inner)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from texts_in(inner)
+
+
+def notable_texts(name: str, value: Any) -> list[str]:
+    """Return the texts of a column or field that the model may have been meant to see."""
+    if (kind := kind_of(name)) == "unknown":
+        return [text for text in texts_in(value) if _PROSE.search(text, 0, 500)]
+    is_id = isinstance(value, str) and _MAY_BE_AN_ID.fullmatch(name) and re.fullmatch(r"[!-~]+", value)
+    return list(texts_in(value)) if kind == "question" and not is_id else []
+
+
+def is_written(text: str, rendered: str) -> bool:
+    """Tell whether a template wrote `text`, perhaps as JSON or with its lines set in another way."""
+    if text in rendered or json.dumps(text)[1:-1] in rendered:
+        return True
+    phrases = _WORDS.findall(text)
+    return bool(phrases) and all(phrase in rendered for phrase in phrases)
+
+
+def is_trained(message: Mapping[str, Any], names: frozenset[str] = MARKS) -> bool:
+    """Tell whether the marks with these `names`, on a message and on its parts, let it be trained on."""
+    content = message.get("content")
+    if not isinstance(content, list) and names.isdisjoint(message):
+        return True
+    whole = _verdicts(message, names)
+    parts = [_verdicts(part, names) for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    if False not in (verdicts := whole.union(*parts)):
+        return True
+    if True not in verdicts and (whole or all(parts)):
+        return False
+    raise LazyDataError("a message's weights differ from each other; give it one for the whole, of 0 or 1")
+
+
+def _verdicts(fields: Mapping[str, Any], names: frozenset[str]) -> set[bool]:
+    verdicts = set()
+    for name in names.intersection(fields):
+        value = fields[name]
+        is_binary = (word := str(value).lower()) in YES + NO
+        if (name == "mask" and is_binary) or (name == "train_detail" and value):
+            raise LazyDataError(f"it is not clear what a message's {name!r} marks; give it a 'weight' of 0 or 1")
+        if not is_binary and (name in WEIGHTS or name == "loss_scale"):
+            raise LazyDataError(f"a message has {name}={word:.20}; give its weights as 0 or 1")
+        if is_binary and (name != "label" or isinstance(value, bool)):
+            verdicts.add((word in YES) != (name == "masked"))
+    return verdicts
