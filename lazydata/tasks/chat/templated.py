@@ -67,12 +67,14 @@ class TemplatedTask(TokenizingTask):
         super().__init__(tokenizer)
         tokenizer = self._encoder.tokenizer
         self._chooses_control_tokens = control_tokens is not None
-        if control_tokens is None:  # What orders 1 and 2 do by default, and what states therefore hold.
-            control_tokens = "text" if getattr(tokenizer.wrapper, "sanitize_control_tokens", False) else "tokens"
-        one_of("control_tokens", control_tokens, "tokens", "text")
+        # What orders 1 and 2 do by default. States hold this word for the default in every order.
+        self._default_way = "text" if getattr(tokenizer.wrapper, "sanitize_control_tokens", False) else "tokens"
+        way = (
+            self._default_way if control_tokens is None else one_of("control_tokens", control_tokens, "tokens", "text")
+        )
         self._use(ChatTemplate(tokenizer, self._vocabulary, template, _plain_json(variables), _moment(date)))
         self._has_own_date = date is not None
-        self._options = {"max_length": self._length, "control_tokens": control_tokens}
+        self._options = {"max_length": self._length, "control_tokens": way}
 
     def _use(self, template: ChatTemplate) -> None:
         self._template, self._finder, self._forms = template, TurnFinder(template), Forms(template)
@@ -84,7 +86,8 @@ class TemplatedTask(TokenizingTask):
 
     def describe(self) -> dict[str, Any]:
         clock = {"date": self._template.now.isoformat()} if self._template.reads_clock else {}
-        choice = {_CHOSEN: True} if self._chooses_control_tokens else {}
+        looks_like_default = self._chooses_control_tokens and self._options["control_tokens"] == self._default_way
+        choice = {_CHOSEN: True} if looks_like_default else {}
         return super().describe() | {"chat template": self._template.digest} | clock | choice
 
     def prepare(self) -> None:
@@ -94,9 +97,9 @@ class TemplatedTask(TokenizingTask):
         self.layout.prepare(self._vocabulary.id_type)
 
     def _resumed(self, stored: Mapping[str, Any]) -> Self:
-        """Keep the run's date, and its way with control tokens, which earlier releases stored as if it were chosen."""
+        """Keep the run's date, and whether it chose `control_tokens`, which earlier releases did not store."""
         task = self
-        is_same_way = stored.get("control_tokens") == self._options["control_tokens"]
+        is_same_way = stored.get("control_tokens") == self._options["control_tokens"] == self._default_way
         if is_same_way and (_CHOSEN in stored) != self._chooses_control_tokens:
             task = copy.copy(task)
             task._chooses_control_tokens = _CHOSEN in stored
