@@ -259,6 +259,11 @@ def test_every_form_of_a_pair_has_its_question_once(read, row):
     )
 
 
+def test_another_answer_beside_a_pair_is_counted(read):
+    row = {"messages": chat("q", "c"), "prompt": chat("q"), "chosen": "a", "rejected": "b"}
+    assert read(row, task=ld.Preference)[1] == {"unread_messages_texts": 1}
+
+
 def test_a_prompt_that_the_answers_repeat_stands_once(read):
     assert read({"prompt": EXCHANGE[:1], "completion": EXCHANGE}) == read({"messages": EXCHANGE})
     texts, _ = read({"prompt": QUESTION, "chosen": f"{QUESTION} a", "rejected": f"{QUESTION} b"}, task=ld.Preference)

@@ -74,6 +74,9 @@ class Audit(NamedTuple):
             if name in ("text", "prompt") and question and question in texts[0]:  # The same row, in some template.
                 self.counts[f"dropped.unread_{name}_texts"] += answers[0] not in texts[0]
                 continue
+            if (before := _before_last_answer(unread[name])) and all(map(is_repeated, texts_in(before))):
+                self.counts[f"dropped.unread_{name}_texts"] += 1  # It only has another answer to the same question.
+                continue
             cause = (
                 f"the column {name!r} would not reach the model, as a row of this shape has no place for it. Join it "
                 "to the prompt with .map, or rename columns with ld.source(..., columns={'its name': 'ours'}). If the "
@@ -175,6 +178,13 @@ def is_empty(answer: Message, rendered: str) -> bool:
     if any(_content_texts(content)) or answer.get("tool_calls") or answer.get("function_call"):
         return False
     return not ((thought := thought_of(answer)) and thought in rendered)
+
+
+def _before_last_answer(value: Any) -> list[Any]:
+    """Return all but the last of a list of messages that ends with an answer. Any other value gives none."""
+    last = value[-1] if isinstance(value, list) and value else None
+    is_answer = isinstance(last, dict) and last.get("role", last.get("from")) in ("assistant", "gpt")
+    return value[:-1] if is_answer else []
 
 
 def _content_texts(content: Any) -> list[str]:

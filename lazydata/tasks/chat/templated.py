@@ -69,9 +69,8 @@ class TemplatedTask(TokenizingTask):
         self._chooses_control_tokens = control_tokens is not None
         # What orders 1 and 2 do by default. States hold this word for the default in every order.
         self._default_way = "text" if getattr(tokenizer.wrapper, "sanitize_control_tokens", False) else "tokens"
-        way = (
-            self._default_way if control_tokens is None else one_of("control_tokens", control_tokens, "tokens", "text")
-        )
+        way = self._default_way if control_tokens is None else control_tokens
+        one_of("control_tokens", way, "tokens", "text")
         self._use(ChatTemplate(tokenizer, self._vocabulary, template, _plain_json(variables), _moment(date)))
         self._has_own_date = date is not None
         self._options = {"max_length": self._length, "control_tokens": way}
