@@ -53,7 +53,8 @@ class Build(Transform):
         lane.count_by_source("built_rows", rows.sources)
         name, data = type(self.task).__name__, rows.data if self.task._reads_whole_rows else typed_rows(rows.data)
         try:
-            instances, parents = self.task._in_order(lane.order).build(data, rows.keys, lane.counts)
+            task = self.task._in_order(lane.order)._keeping(self.keep)
+            instances, parents = task.build(data, rows.keys, lane.counts)
         except RowError:
             raise
         except LazyDataError as error:

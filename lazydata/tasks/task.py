@@ -64,6 +64,10 @@ class Task(ABC):
         """The task as it builds in an order version."""
         return self
 
+    def _keeping(self, columns: tuple[str, ...]) -> "Task":
+        """Return the task as it builds when the user has named these columns in `keep=`."""
+        return self
+
     def _resumed(self, stored: Mapping[str, Any]) -> "Task":
         """The task with what it chose by itself, such as the date, as in the `describe()` of a stored run."""
         return self

@@ -228,9 +228,13 @@ def test_metadata_and_repeated_text_pass_and_other_prose_is_counted(read, tmp_pa
     assert any("text under 'remark'" in warning for warning in report.warnings)
 
 
-def test_kept_columns_neither_stop_the_run_nor_leave_rows_out(tokenizer):
-    row = {"prompt": "q", "completion": " a", "input": STORY, "context": STORY, "label": False}
-    assert built_directly(ld.Chat(tokenizer)._keeping(("input", "context", "label")), [row])[1] == [0]
+def test_kept_columns_neither_stop_the_run_nor_leave_rows_out(tmp_path, tokenizer):
+    row = {"messages": EXCHANGE, "input": STORY, "context": STORY, "label": False, "tools": [TOOL]}
+    task = ld.Chat(tokenizer, template=CHAT_TEMPLATE.replace("tools", "others"))
+    stream = ld.source(write_jsonl(tmp_path / "rows.jsonl", [row])).build(task, keep=list(row)[1:])
+    loader = stream.batches(1, epochs=1)
+    assert take(loader)[0]["context"] == [STORY]
+    assert loader.stats()["dropped"] == {"unrendered_tool_lists": 1}
 
 
 def test_columns_with_other_well_known_names_are_used(read):
