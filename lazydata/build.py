@@ -13,13 +13,16 @@ from lazydata.errors import LazyDataError, RowError
 from lazydata.order.chunk import KEPT, MEMBERS, Chunk, members_column
 from lazydata.order.cut import Cut
 from lazydata.order.lane import Lane
-from lazydata.order.mix import Turns
+from lazydata.order.mix import Mix, Turns
 from lazydata.order.past.spans import unused
-from lazydata.order.rowwise.choices import Lengths
+from lazydata.order.read import Read
+from lazydata.order.rowwise.choices import Lengths, Where
+from lazydata.order.rowwise.renaming import Rename
 from lazydata.order.shuffle import Shuffle
 from lazydata.order.stage import Stage
 from lazydata.order.take import Take
 from lazydata.order.transform import Made, Transform, require_columns
+from lazydata.sources.file_source import FileSource
 from lazydata.tasks.task import Task
 from lazydata.tasks.tokenizing import TokenizingTask
 from lazydata.text.encoder import Encoder
@@ -44,9 +47,6 @@ class Build(Transform):
 
     def requires(self, columns: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(self.task.columns)
-
-    def input_lane(self, lane: Lane, name: str = "") -> Lane:
-        return super().input_lane(lane).asking(wants_documents=self.task._joins_documents)
 
     def apply(self, rows: Chunk, lane: Lane) -> Made:
         require_columns(rows, (*self.task.columns, *self.keep))
@@ -127,10 +127,22 @@ class Pack(Transform):
 
 
 def built(rows: Stage, task: Task, keep: tuple[str, ...]) -> Stage:
-    instances = Build(rows, task, keep)
+    instances = Build(_with_running_text(rows) if task._joins_documents else rows, task, keep)
     if task._cut_length:
         return Cut(instances, task._cut_length)
     return Pack(instances, task) if task._pack_group else instances
+
+
+def _with_running_text(rows: Stage, row_step: str | None = None) -> Stage:
+    """Have the sources of `rows` give their plain text as it runs, unless a `row_step` above them looks at its rows."""
+    if isinstance(rows, Read):
+        source = rows.source
+        return replace(rows, source=source.for_documents(row_step)) if isinstance(source, FileSource) else rows
+    if not isinstance(rows, Mix | Rename | Shuffle):
+        row_step = "where=" if isinstance(rows, Where) else f".{rows.name}"
+    if isinstance(rows, Mix):
+        rows = replace(rows, idle={name: _with_running_text(idle, row_step) for name, idle in rows.idle.items()})
+    return rows.with_inputs({name: _with_running_text(below, row_step) for name, below in rows.inputs().items()})
 
 
 def within_lengths(plan: Stage, least: int, most: int | None) -> Stage:

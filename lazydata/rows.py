@@ -1,6 +1,6 @@
 """The contract between sources, which know formats and stores, and the order, which knows lanes and cursors."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 Pattern = NDArray[np.bool_] | None
 UNKNOWN_BYTES = 1 << 50  # The size of what cannot be measured without reading it.
+SEAM = "\ufdd0\ufdef"
+"""Stands at each end of a piece of running text where its file goes on. Unicode reserves these for internal use."""
 
 
 class BlockSizes(NamedTuple):
@@ -115,9 +117,8 @@ class Source(Protocol):
     def may_skip(self) -> bool:
         """Whether damage is left out, so that there may be fewer rows than `count` says."""
 
-    @property
-    def splits_lines(self) -> bool:
-        """Whether plain text gives a row for each line, only because no unit was named."""
+    def resumed(self, stored: Mapping[str, Any]) -> "Source":
+        """The source with what it chose by itself as in the `describe()` of a stored run."""
 
     def as_released(self, release: int) -> "Source":
         """The source with the files and options that an earlier release chose for it. See `Stage.as_released`."""

@@ -25,13 +25,16 @@ class StandInSource:
     description: dict[str, Any]
     fault: str = "it is no longer there"
 
-    may_skip = splits_lines = False
+    may_skip = False
 
     def describe(self) -> dict[str, Any]:
         return self.description
 
     def pin(self) -> None:
         pass
+
+    def resumed(self, stored: object) -> "StandInSource":
+        return self
 
     def as_released(self, release: int) -> "StandInSource":
         return self

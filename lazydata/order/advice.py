@@ -21,14 +21,6 @@ def warn_of_poor_mixing(lane: Lane) -> None:
     )
 
 
-def warn_of_lines(lane: Lane) -> None:
-    lane.runtime.warn(
-        f"lines of {lane.path}",
-        f"source '{lane.runtime.label(lane.path)}' is plain text, so each line becomes a document and the model never "
-        "sees a line break. Give the source unit='file', unit='paragraph' or separator=, or else unit='line'.",
-    )
-
-
 def check_fetching(lane: Lane, reader: Reader, parts: Iterable[Part], *, is_held: bool = False) -> None:
     """Warn if several processes each fetch the whole of files that they share."""
     if lane.runtime.consumers == 1 or not reader.is_remote:

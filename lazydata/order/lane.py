@@ -145,8 +145,6 @@ class Lane:
     """What the sources under `path` may take of the memory for mixing."""
     start_others: Callable[[], None] = lambda: None
     """Has the lanes of the same thread begin, while blocks that they share with this one are still in memory."""
-    wants_documents: bool = False
-    """Whether a task downstream takes each row for a whole document."""
     pasts: Mapping[str, Past] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
 

@@ -1,11 +1,12 @@
 """The stage that reads a lane's share of a source, epoch after epoch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 from lazydata.errors import LazyDataError
-from lazydata.order.advice import warn_of_lines
 from lazydata.order.chunk import Chunk, Cursor, is_count
 from lazydata.order.deal.past import Past
 from lazydata.order.in_memory import dealt_rows, held_rows
@@ -34,8 +35,6 @@ class Read(Stage):
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         reader = lane.runtime.reader(lane.path, lane.columns)
-        if lane.wants_documents and lane.runtime.computed.load(self, lambda: self.source.splits_lines):
-            warn_of_lines(lane)
         (epoch, *place), past = place_of(cursor), lane.pasts.get(lane.path, Past())
         last_found = max(epoch if cursor else -1, past.until - 1)
         while lane.epochs is None or epoch < lane.epochs:
@@ -75,8 +74,19 @@ class Read(Stage):
     def describe(self) -> dict[str, Any]:
         return self.source.describe()
 
+    def resumed(self, stored: Mapping[str, Any]) -> "Read":
+        return self if (source := self.source.resumed(stored)) is self.source else replace(self, source=source)
+
     def as_released(self, release: int) -> "Read":
         return replace(self, source=self.source.as_released(release))
+
+    def form_with_rows_of(self, stored: dict[str, Any], releases: Iterable[int]) -> "Read | None":
+        """Return today's form, or else that of one of `releases`, if it has the stored rows and perhaps more."""
+        for form in chain([self.resumed(stored)], map(self.as_released, releases)):
+            with suppress(LazyDataError):
+                if form.describe() == stored or form.source.files_of(stored) is not None:
+                    return form
+        return None
 
 
 def sources_of(stage: Stage) -> dict[str, Source]:

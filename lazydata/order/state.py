@@ -8,12 +8,15 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lazydata.errors import LazyDataError
 from lazydata.order.chunk import is_count
 from lazydata.order.history import History
+from lazydata.order.mix import Mix
+from lazydata.order.read import Read, sources_of
 from lazydata.order.slots import ALONE, Consumer, LanePosition, Position
 from lazydata.order.stage import Stage, fits, subpath
 from lazydata.order.versions import NEWEST_ORDER, ORDERS, is_known
@@ -49,33 +52,57 @@ def settings_under(prefix: str, fingerprint: Mapping[str, Any]) -> dict[str, Any
 
 def as_stored(plan: Stage, saved: Mapping[str, Any], order: int) -> Stage:
     """The plan for a run with the fingerprint `saved`. A stage is as an earlier release had it if only that fits."""
+    releases = range(NEWEST_ORDER - 1, order - 1, -1)  # A run may have begun under any release that knew its order.
     chains: dict[str, list[str]] = {}
+    stored_paths = (name.removesuffix("stages").rstrip() for name in saved if f" {name}".endswith(" stages"))
+    stored_sources = {path: found for path in stored_paths if (found := settings_under(_source_prefix(path), saved))}
+    vacated_paths = sorted(stored_sources.keys() - sources_of(plan).keys())
+    moved_from: dict[str, str] = {}  # The stored path of each source that has moved into a mix, or out of one.
 
-    def matches(stage: Stage, stored: dict[str, Any]) -> bool:
-        with suppress(LazyDataError):
-            return stage.describe() == stored
-        return False
+    def fitted_source(read: Read, path: str) -> Read:
+        for stored_path in [path] if path in stored_sources else vacated_paths:
+            # Sources that both have a name are the same only if it is, whatever group of tasks they are in.
+            if path and stored_path and path.rpartition("/")[2] != stored_path.rpartition("/")[2]:
+                continue
+            stored = stored_sources[stored_path]
+            form = read.form_with_rows_of(stored, ())
+            if form is None and (form := read.form_with_rows_of(stored, releases)):
+                logging.getLogger("lazydata").warning(
+                    "source %r goes on with the files and rows that its run began with. A new run would have others, "
+                    "without held-out files and archive headers, and with the line breaks of plain text",
+                    path or form.source.name,
+                )
+            if form:
+                moved_from[path] = stored_path
+                return form
+        return read
 
     def fitted(stage: Stage, path: str) -> Stage:
-        inputs = {name: fitted(own, subpath(path, name)) for name, own in stage.inputs().items()}
+        if isinstance(stage, Read):
+            return fitted_source(stage, path)
+        inputs = {name: fitted(source, subpath(path, name)) for name, source in stage.inputs().items()}
         stage = stage if all(map(operator.is_, inputs.values(), stage.inputs().values())) else stage.with_inputs(inputs)
-        stored = settings_under(prefix_of(path, stage.name, chains), saved)
+        if isinstance(stage, Mix) and stage.idle:
+            stage = replace(stage, idle={name: fitted(idle, subpath(path, name)) for name, idle in stage.idle.items()})
+        prefix = prefix_of(path, stage.name, chains)
+        moved_prefix = f"{moved_from.get(path, path)} {prefix.removeprefix(path).lstrip()}".lstrip()
+        stored = settings_under(prefix, saved) or settings_under(moved_prefix, saved)
         stage = stage.resumed(stored)
-        if order == NEWEST_ORDER or matches(stage, stored):
+        if not releases or _is_described_by(stage, stored):
             return stage
-        # A run may have begun under any release that knew its order.
-        formers = (stage.as_released(release) for release in reversed(range(order, NEWEST_ORDER)))
-        if (former := next((form for form in formers if matches(form, stored)), None)) is None:
-            return stage
-        if not stage.inputs():
-            logging.getLogger("lazydata").warning(
-                "source %r goes on with the files and options that its run began with. A new run would have others, "
-                "so check that no held-out file is among them",
-                path or former.source.name,  # type: ignore[attr-defined]
-            )
-        return former
+        return next((form for form in map(stage.as_released, releases) if _is_described_by(form, stored)), stage)
 
     return fitted(plan, "")
+
+
+def _source_prefix(path: str) -> str:
+    return prefix_of(path, Read.name, {})
+
+
+def _is_described_by(stage: Stage, stored: dict[str, Any]) -> bool:
+    with suppress(LazyDataError):
+        return stage.describe() == stored
+    return False
 
 
 def dump(position: Position, *, fingerprint: dict[str, Any], batch_size: int, sources: str = "") -> State:

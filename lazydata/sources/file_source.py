@@ -3,35 +3,37 @@
 import copy
 import hashlib
 import json
-import logging
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lazydata.errors import LazyDataError
-from lazydata.sources.base.files import File, archive_remedy, shown
-from lazydata.sources.base.names import format_of
+from lazydata.sources.base.files import File, shown, zip_remedy
+from lazydata.sources.base.names import format_of, is_tar
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.base.session import Session
 from lazydata.sources.catalog.cards import as_options
-from lazydata.sources.catalog.listing import Listing
+from lazydata.sources.catalog.listing import Listing, data_members
 from lazydata.sources.catalog.seqio import Shard, declared_rows
 from lazydata.sources.file_reader import FileReader
-from lazydata.sources.formats.block_file import BlockFile
+from lazydata.sources.formats.archive import ArchiveFile
+from lazydata.sources.formats.block_file import COMPRESSION_RATIO, BlockFile
 from lazydata.sources.formats.columns import Columns
 from lazydata.sources.formats.damage import refuse_stand_in
-from lazydata.sources.formats.registry import FORMATS, check_options
+from lazydata.sources.formats.registry import FORMATS, check_options, open_running_text
+from lazydata.sources.formats.running_text import PIECE_SIZES, piece_size_for
 from lazydata.sources.formats.tfrecord.seqio_features import SeqioFile
 from lazydata.sources.transport.handle import Handle
 from lazydata.values.conditions import Conditions
 
 _FOOTERS_AHEAD = 16
 _ENDS = 128  # Among files of one size, new ones are looked for at this many places from each end.
+_TAR = "tar"  # Stands in place of a format, which each member has for itself.
 _PAST_THE_CARD = (
     "Name the files with a glob or an hf://datasets/ path and give the options or where= yourself, or pass the result "
     "of datasets.load_dataset(..., streaming=True) as the source"
@@ -43,6 +45,9 @@ class Origin(Protocol):
 
     @property
     def name(self) -> str: ...
+
+    @property
+    def split(self) -> str: ...
 
     @property
     def has_revisions(self) -> bool: ...
@@ -63,11 +68,18 @@ class FileSource:
     """By stored names. Blocks that surely have no such row are left out."""
     _release: int | None = None
     """The earlier release whose way of reading a stored run goes on with."""
+    _is_for_documents: bool = False
+    """Whether a task takes each row for a document, so that the lines of plain text must not be rows."""
+    _row_step: str | None = None
+    """A step that looks at the rows before that task, such as `.filter`."""
+    _piece_bytes: int | None = None
+    """The size of a piece of running text, where a stored run has settled it."""
 
     def __post_init__(self) -> None:
         self._files: list[File] = []
         self._declared: dict[str, Any] = {}
         self._unsupported: dict[str, Any] = {}
+        self._doubt: str | None = None
 
     @property
     def name(self) -> str:
@@ -76,12 +88,9 @@ class FileSource:
     @property
     def files(self) -> list[File]:
         if not self._files:
-            files, settings = self._origin.resolve()
+            files, settings, doubt = self._origin.resolve()
             formats = set(map(self._format_of, files))
-            for option in self._options.keys() - {option for name in formats for option in FORMATS[name].options}:
-                logging.getLogger("lazydata").warning(
-                    "%s: %s= has no effect on files of the formats %s", self.name, option, sorted(formats)
-                )
+            self._doubt = doubt or self._option_without_effect(formats)
             if self._release == 1:
                 settings = {name: value for name, value in settings.items() if name == "field"}
             self._declared, self._unsupported = as_options(settings, self.name)
@@ -93,14 +102,25 @@ class FileSource:
         return self.policy.on_error == "skip"
 
     @property
-    def splits_lines(self) -> bool:
-        is_text = any(self._format_of(file) == "text" for file in self.files)
-        return is_text and not {"unit", "separator"} & self._all_options.keys()
-
-    @property
     def _all_options(self) -> dict[str, Any]:
         """The user's take precedence over the card's."""
         return {**self._declared, **self._options}
+
+    def for_documents(self, row_step: str | None) -> "FileSource":
+        """Return the source for a task that joins documents. Unless a unit is named, plain text then comes as it runs.
+
+        Such pieces are no rows to choose among or to change, so with a `row_step` plain text is refused instead.
+        """
+        other = copy.copy(self)
+        other._is_for_documents, other._row_step = True, row_step
+        return other
+
+    def resumed(self, stored: Mapping[str, Any]) -> "FileSource":
+        if (piece_bytes := stored.get("running_text")) not in PIECE_SIZES:
+            return self
+        other = self.for_documents(self._row_step)
+        other._piece_bytes = piece_bytes
+        return other
 
     def as_released(self, release: int) -> "FileSource":
         return replace(self, _origin=self._origin.as_released(release), _release=release)
@@ -113,14 +133,21 @@ class FileSource:
         identities = [(file.name, file.size, self._format_of(file)) for file in self.files]
         options = self._unsupported | self._all_options
         if options.get("unit") == "line" and self._release != 1:
-            del options["unit"]  # Naming the default silences a warning, and changes no row.
-        return {
+            del options["unit"]  # Running text has a key of its own.
+        formats = {format for *_, format in identities}
+        description = {
             "files": len(identities),
             "bytes": sum(file.size for file in self.files),
             "digest": hashlib.sha256(json.dumps(identities).encode()).hexdigest()[:16],
             "columns": self._columns.describe(),
             "options": options,
         }
+        if _TAR in formats:
+            description["members"] = {"format": self._format, "split": self._origin.split}
+        may_be_text = "text" in formats or (_TAR in formats and self._format in (None, "text"))
+        if may_be_text and self._lacks_unit and not self._row_step:
+            description["running_text"] = self._piece_size()
+        return description
 
     def files_of(self, description: dict[str, Any]) -> NDArray[np.int64] | None:
         """A description has no names, so the new files are found only as one run, or as the first and last ones."""
@@ -134,7 +161,7 @@ class FileSource:
 
     def only(self, files: NDArray[np.int64]) -> "FileSource":
         listed, other = self.files, copy.copy(self)
-        other._files = [listed[file] for file in files.tolist()]
+        other._files, other._piece_bytes = [listed[file] for file in files.tolist()], self._piece_size()
         return other
 
     def count(self) -> int | None:
@@ -155,6 +182,10 @@ class FileSource:
     def open(self, session: Session, columns: Sequence[str] | None) -> FileReader:
         if not self._files:
             session.call(lambda: self.files)
+        if self._doubt and not (self._release or session.block_sizes.is_lenient):
+            raise LazyDataError(self._doubt)
+        if self._row_step and (text := next((file for file in self.files if self._format_of(file) == "text"), None)):
+            self._require_unit(text, session)
         declared = dict(self._declared)
         try:
             listed = Columns.parse(declared.pop("columns", None))
@@ -174,17 +205,56 @@ class FileSource:
         # Parquet surely fails on a page or a pointer, and has no other use for the head of the file.
         if name != "parquet":
             refuse_stand_in(handle)
+        if name == _TAR:
+            choose = partial(data_members, handle.file, self._format, self._origin.split)
+            return ArchiveFile(handle, choose, lambda member: self.open_file(member, columns))
         if isinstance(handle.file, Shard):
             return SeqioFile(handle, columns.stored, handle.file.split.features)
         options = {option: value for option, value in self._all_options.items() if option in FORMATS[name].options}
         if name == "parquet":
             options["where"] = self._where
+        if name == "text" and self._row_step:
+            self._require_unit(handle.file, handle.session)
+        elif name == "text" and self._lacks_unit:
+            return open_running_text(handle, columns.stored, piece_bytes=self._piece_size(), **options)
         return FORMATS[name].open(handle, columns.stored, **options)
 
+    @property
+    def _lacks_unit(self) -> bool:
+        """Whether plain text would have a document on each line only because nothing says what else a row is."""
+        return self._is_for_documents and not self._release and not {"unit", "separator"} & self._all_options.keys()
+
+    def _require_unit(self, text: File, session: Session) -> None:
+        if self._lacks_unit and not session.block_sizes.is_lenient:
+            raise LazyDataError(
+                f"{shown(text.location)} is plain text, and {self._row_step} sees its rows before the task makes a "
+                "document of each. Say what a row is: give the source unit='file', unit='paragraph' or separator=, "
+                "or unit='line' to train without line breaks"
+            )
+
+    def _piece_size(self) -> int:
+        if self._piece_bytes is None:
+            plain_sizes = (file.size * (COMPRESSION_RATIO if file.compression else 1) for file in self.files)
+            self._piece_bytes = piece_size_for(sum(plain_sizes))
+        return self._piece_bytes
+
+    def _option_without_effect(self, formats: set[str]) -> str | None:
+        """Return the refusal of an option that shows that the user takes the files for another format."""
+        # Files of any format can be said to have an encoding, and JSON Lines or CSV to have a row on each line.
+        given = {option for option, value in self._options.items() if option != "encoding" and value != "line"}
+        if _TAR in formats or not (unused := given - {option for name in formats for option in FORMATS[name].options}):
+            return None
+        return (
+            f"{min(unused)}= does not apply to {self.name}, whose files have the formats {sorted(formats)}; leave it "
+            "out, or pass format= if their names mislead"
+        )
+
     def _format_of(self, file: File) -> str:
+        if is_tar(file.name) and not self._release:
+            return _TAR
         format = self._format or format_of(file.name)
-        if format is None and re.search(r"(?i)\.(zip|tgz|tar(\.\w+)?)$", file.name):
-            raise LazyDataError(f"the name of {shown(file.location)} tells no format; {archive_remedy(file)}")
+        if format is None and file.compression == "zip":
+            raise LazyDataError(f"the name of {shown(file.location)} tells no format; {zip_remedy(file)}")
         if format is None:
             raise LazyDataError(
                 f"the name of {shown(file.location)} tells no format that lazydata reads; "

@@ -13,21 +13,20 @@ import pyarrow as pa
 from lazydata.errors import LazyDataError
 from lazydata.rows import Source
 from lazydata.sources.base.files import is_http, is_url, shown
-from lazydata.sources.base.names import COMPRESSIONS, format_of
+from lazydata.sources.base.names import COMPRESSIONS, format_of, is_tar
 from lazydata.sources.base.policy import POLICY_OPTIONS, Policy
 from lazydata.sources.base.session import Session
 from lazydata.sources.catalog.choice import FileChoice
 from lazydata.sources.catalog.hub import HubSplit
 from lazydata.sources.catalog.hub_repo import HubRepo
 from lazydata.sources.catalog.listing import Locations, is_hub_path
-from lazydata.sources.catalog.splits import DEFAULT_SPLIT
+from lazydata.sources.catalog.splits import ALL, DEFAULT_SPLIT
 from lazydata.sources.file_source import FileSource
 from lazydata.sources.formats.columns import ColumnChoice, Columns
 from lazydata.sources.formats.registry import check_options, format_named
 from lazydata.values.conditions import Conditions
 
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_OTHER_FILE_ENDINGS = (*COMPRESSIONS, ".tar", ".tgz")
 
 
 def make_source(
@@ -82,7 +81,7 @@ def make_source(
     if not any(is_hub_path(location, policy) for location in locations):
         subject = f"{shown(locations[0])}, which is not a Hub dataset (those are named 'owner/name')"
         _refuse({"revision": revision, "token": token}, subject)
-    card_folder = None
+    card_folder, split_of_matches = None, None
     if choice != FileChoice():
         card_folder = locations[0].rstrip("/")
         is_file = is_http(locations[0]) or (format_of(locations[0]) and not os.path.isdir(locations[0]))
@@ -90,8 +89,9 @@ def make_source(
             raise LazyDataError("data_files= and data_dir= choose inside one repo or folder; name that as the source")
         folder = "/".join(filter(None, [card_folder, choice.folder]))
         locations = tuple(f"{folder}/{pattern}" for pattern in choice.patterns or ()) or (folder,)
-        split = DEFAULT_SPLIT if choice.patterns else split
-    listed = Locations(locations, split, format, policy, token, revision, config, card_folder)
+        if choice.patterns:
+            split, split_of_matches = DEFAULT_SPLIT, split if split == "train" else ALL
+    listed = Locations(locations, split, format, policy, token, revision, config, card_folder, split_of_matches)
     return FileSource(listed, chosen, format, format_options, policy, where)
 
 
@@ -109,7 +109,7 @@ def is_hub_repo(what: object) -> bool:
     return (
         isinstance(what, str)
         and _REPO_ID.fullmatch(what) is not None
-        and not (format_of(what) or what.lower().endswith(_OTHER_FILE_ENDINGS) or os.path.lexists(what))
+        and not (format_of(what) or is_tar(what) or what.lower().endswith(tuple(COMPRESSIONS)) or os.path.lexists(what))
     )
 
 

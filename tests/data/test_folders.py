@@ -82,25 +82,98 @@ def test_every_file_is_read_or_named(tmp_path, caplog, train, others):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "options", "plain", "suspect"),
+    ("train", "held_out", "split"),
     [
-        ("", {}, ["night train.txt", "river.txt"], ["dev and the kite.txt", "the test of time.txt"]),
-        ("", {}, ["a.jsonl", "latest.jsonl"], ["testset.jsonl", "heldout.jsonl"]),
-        ("", {"split": "train"}, ["training_data/a.jsonl"], ["training_data/test.jsonl"]),
-        ("*.jsonl", {}, ["train.jsonl"], ["dev.jsonl"]),
-        ("*.jsonl", {"split": "train"}, ["a.jsonl"], ["test.jsonl"]),
+        (["trainset.jsonl"], "testset.jsonl", "test"),
+        (["TrainData.jsonl"], "DevSet.jsonl", "validation"),
+        (["a.jsonl", "latest.jsonl", "hin_Deva.jsonl"], "valset.jsonl", "validation"),
+        (["a.jsonl"], "heldout.jsonl", "test"),
+        (["a.jsonl"], "hold_out/a.jsonl", "test"),
+        (["a.jsonl"], "eval.jsonl", "test"),
+        (["a.jsonl"], "test1.jsonl", "test"),
+        (["a.txt"], "eng.testa.txt", "validation"),
+        (["training_data/a.jsonl"], "training_data/test.jsonl", "test"),
     ],
 )
-def test_a_file_that_sounds_held_out_is_named_if_it_is_read(tmp_path, caplog, pattern, options, plain, suspect):
-    assert texts(folder_of(tmp_path, plain + suspect) / pattern, **options) == sorted(plain + suspect)
-    assert f"sound held out: {sorted(suspect)}" in caplog.text
+def test_a_held_out_file_is_not_trained_on(tmp_path, train, held_out, split):
+    folder, train = folder_of(tmp_path, [*train, held_out]), sorted(train)
+    assert texts(folder) == train
+    with pytest.raises(ld.LazyDataError, match=r"sound held out.*split='train'.*split='all'"):
+        texts(folder / "**/*")
+    for what, options in (folder, {}), (folder / "**/*", {}), (folder, {"data_files": "**/*"}):
+        assert texts(what, split="train", **options) == train
+        assert texts(what, split="all", **options) == sorted([*train, held_out])
+    assert texts(folder, split=split) == texts(folder / "**/*", split=split) == [held_out]
+    assert texts([folder / name for name in (*train, held_out)]) == sorted([*train, held_out])
+
+
+@pytest.mark.parametrize("names", [["train/a.jsonl", "train/squad_dev.jsonl"], ["a.jsonl", "myTest.jsonl"]])
+def test_a_file_that_may_be_held_out_stops_the_run(tmp_path, names):
+    with pytest.raises(ld.LazyDataError, match=r"sound held out.*split='all'"):
+        texts(folder_of(tmp_path, names))
+    assert texts(tmp_path, split="all") == names
+
+
+def test_titles_are_no_splits(tmp_path, caplog):
+    titles = ["dev and the kite.txt", "night train.txt", "river.txt", "the holdout.txt", "the test of time.txt"]
+    assert texts(folder_of(tmp_path, titles)) == texts(tmp_path / "*.txt") == titles and not caplog.text
+
+
+def test_a_hub_repo_is_split_by_names_unless_its_card_names_the_files(tmp_path):
+    script = """
+        import json, lazydata as ld
+        def texts(what, **options):
+            try:
+                return [row["text"] for row in ld.source(what, **options)]
+            except ld.LazyDataError as error:
+                return "refused" if "sound held out" in str(error) else str(error)
+        found = [texts("org/bare"), texts("org/bare", split="test"), texts("org/bare", split="all"), texts("org/card")]
+        for given in {}, {"split": "train"}, {"split": "all"}:
+            found.append(texts("org/bare", data_files="*.jsonl", **given))
+        print(json.dumps(found))
+    """
+    test, train = both = ["testset.jsonl", "trainset.jsonl"]
+    with StandinHub() as hub:
+        hub.add_repo("org/bare", folder_of(tmp_path / "bare", both))
+        hub.add_repo(
+            "org/card", folder_of(tmp_path / "card", {"README.md": card("data_files: '*.jsonl'")} | dict.fromkeys(both))
+        )
+        assert json.loads(hub.run(script)) == [[train], [test], both, both, "refused", [train], both]
+
+
+def test_a_small_file_does_not_hide_the_data_beside_it(tmp_path):
+    folder = folder_of(tmp_path, {"info.json": '{"text": "a"}', "b.txt": "a story that is longer"})
+    with pytest.raises(ld.LazyDataError, match=r"several formats.*'info.json' and 'b.txt'.*format="):
+        texts(folder)
+    assert texts(folder, format="text") == ["a story that is longer"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "options"), [("", {}), ("*.jsonl", {}), ("*.jsonl", {"split": "test", "unit": "file"})]
+)
+def test_a_state_of_the_second_release_keeps_its_files_also_in_a_mix(tmp_path, monkeypatch, pattern, options):
+    rows = {name: "".join(f'{{"text": "{name}{row}"}}\n' for row in range(3)) for name in ("testset", "trainset")}
+    what = folder_of(tmp_path / "a", {f"{name}.jsonl": lines for name, lines in rows.items()}) / pattern
+    with monkeypatch.context() as second_release:
+        released = ld.source(what, **options)._plan.source.as_released(2)
+        second_release.setattr("lazydata.sourcing.make_source", lambda *_, **__: released)
+        old = ld.source(what).batches(1, order=2, epochs=1)
+    assert take(old, 1) == [{"text": ["testset0"]}]
+    rest = ["testset1", "testset2", "trainset0", "trainset1", "trainset2"]
+    mix = ld.mix({"a": ld.source(what, **options), "b": ld.source(folder_of(tmp_path / "b", ["b.jsonl"]))})
+    for stream, added in (ld.source(what, **options), []), (mix, ["b.jsonl"]):
+        loader = stream.batches(1, epochs=1)
+        loader.load_state_dict(stored(old.state_dict()), allow=["sources"])
+        assert sorted(batch["text"][0] for batch in loader) == added + rest
 
 
 def test_a_card_holds_for_the_files_that_it_names_and_for_those_chosen_beside_it(tmp_path, caplog):
     readme = card("data_files: [a.jsonl, b.txt]", "sample_by: document")
     folder = folder_of(tmp_path, {"README.md": readme, "a.jsonl": None, "b.txt": "b\nb", "c.txt": "c\nc"})
     assert texts(folder) == ["a.jsonl", "b\nb"] and texts(folder, data_files="c.txt") == ["c\nc"] and not caplog.text
-    assert texts(folder / "a.jsonl", separator="--") and "separator= has no effect" in caplog.text
+    assert texts(folder / "a.jsonl", encoding="utf-8", unit="line") == ["a.jsonl"]
+    with pytest.raises(ld.LazyDataError, match=r"delimiter= does not apply.*format="):
+        texts(folder / "c.txt", delimiter="\t")
 
 
 def test_a_split_that_is_asked_for_must_be_there(tmp_path, caplog):
@@ -108,7 +181,9 @@ def test_a_split_that_is_asked_for_must_be_there(tmp_path, caplog):
     assert texts(folder, split="dev") == ["valid.jsonl"] and not caplog.text
     with pytest.raises(ld.LazyDataError, match=r"no split 'train'.*\['test', 'validation'\]"):
         texts(folder, split="train")
-    assert texts(folder / "test.jsonl", split="validation") and "read whole" in caplog.text
+    assert texts(folder / "valid.jsonl", split="validation") == ["valid.jsonl"]
+    with pytest.raises(ld.LazyDataError, match=r"test.jsonl is not named for it.*\.holdout"):
+        texts(folder / "test.jsonl", split="validation")
     for split in "train[:10%]", "train+test":
         with pytest.raises(ld.LazyDataError, match=r"\.take\(n\)"):
             ld.source(folder / "test.jsonl", split=split)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from lazydata.errors import LazyDataError
-from lazydata.sources.base.names import COMPRESSIONS
+from lazydata.sources.base.names import COMPRESSIONS, TAR_COMPRESSIONS
 from lazydata.sources.base.session import Session
 
 Range = tuple[int, int]
@@ -54,7 +54,8 @@ class File:
 
     @property
     def compression(self) -> str | None:
-        return COMPRESSIONS.get(self.name[self.name.rfind(".", 1) :].lower())
+        ending = self.name[self.name.rfind(".", 1) :].lower()
+        return COMPRESSIONS.get(ending) or TAR_COMPRESSIONS.get(ending)
 
     def check_unchanged(self) -> None:
         """Refuse a local file that was replaced or written to since it was listed. Remote reads check themselves."""
@@ -81,6 +82,5 @@ def store_errors(location: str) -> Iterator[None]:
         ) from error
 
 
-def archive_remedy(file: File) -> str:
-    kind = "zip" if file.compression == "zip" else "tar"
-    return f"unpack the archive, or choose among its files as in '{kind}://**/*.csv::{shown(file.location)}'"
+def zip_remedy(file: File) -> str:
+    return f"unpack the archive, or choose among its files as in 'zip://**/*.csv::{shown(file.location)}'"

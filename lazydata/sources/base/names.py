@@ -7,6 +7,8 @@ from functools import lru_cache
 # Arrow's gzip codec reads zlib streams too.
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zlib": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 COMPRESSIONS |= {".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
+TAR_COMPRESSIONS = {".tgz": "gzip", ".tbz": "bz2", ".tbz2": "bz2", ".txz": "xz", ".tzst": "zstd"}
+_TAR_ENDINGS = (".tar", *TAR_COMPRESSIONS, *(f".tar{ending}" for ending in COMPRESSIONS))
 IDS_ENDING = "_ids.npy"  # That of a token store.
 PROSE_ENDINGS = (".md", ".markdown", ".rst")
 _EXTENSIONS = {
@@ -20,6 +22,10 @@ _EXTENSIONS = {
 }
 _FORMATS = {extension: name for name, known in _EXTENSIONS.items() for extension in known}
 _SHARD_SUFFIX = re.compile(r"-\d+(-of-\d+)?$")  # As in train.tfrecord-00000-of-00002.
+
+
+def is_tar(file_name: str) -> bool:
+    return file_name.lower().endswith(_TAR_ENDINGS)
 
 
 def format_of(file_name: str) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from lazydata.errors import LazyDataError
+from lazydata.sources.catalog.splits import ALL
 
 
 class FileChoice(NamedTuple):
@@ -18,7 +19,7 @@ class FileChoice(NamedTuple):
         folder = None if data_dir is None else _inside("data_dir", data_dir).rstrip("/")
         if data_files is None:
             return cls(None, folder)
-        splits = data_files if isinstance(data_files, Mapping) else {"train": data_files}
+        splits = data_files if isinstance(data_files, Mapping) else {ALL if split == ALL else "train": data_files}
         if split not in splits:
             raise LazyDataError(
                 f"data_files has no split {split!r}, only {list(splits)}; pass split= with one of those, or name the "

@@ -3,11 +3,11 @@
 import logging
 import posixpath
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from lazydata.errors import LazyDataError
 from lazydata.sources.base.files import shown
-from lazydata.sources.base.names import PROSE_ENDINGS, format_of
+from lazydata.sources.base.names import PROSE_ENDINGS, format_of, is_tar
 from lazydata.sources.formats.registry import FORMATS
 from lazydata.sources.formats.token_store import without_indexes
 
@@ -35,23 +35,40 @@ def among_matches(names: Sequence[str], format: str | None, pattern: str) -> lis
     return data
 
 
-def in_folder(names: Sequence[str], format: str | None, folder: str) -> list[str]:
+def in_folder(names: Sequence[str], format: str | None, folder: str, *, is_former: bool = False) -> list[str]:
     """Without `format`, lesser kinds count only where there is nothing else: they are notes, statistics or archives."""
     names = _without_notes([name for name in names if not re.search("(^|/)_", name)])
     prose, names = list(filter(_is_prose, names)), [name for name in names if not _is_prose(name)]
     data = [name for name in names if (own := format_of(name)) and format in (None, own)]
     data = [name for name in data if not name.lower().endswith(".zip")] or data
+    archives = list(filter(is_tar, names))
     if format:
         data = (data or names) + prose * (format == "text")
     else:
         for lesser in {"text"}, {"csv", "tsv"}:
             data = [name for name in data if format_of(name) not in lesser] or data
-    if not (data := data or prose * (format is None)):
+    if not (data := data or (archives if not is_former else []) or prose * (format is None)):
         raise LazyDataError(
-            f"the folder {shown(folder)} has no data files; check the path, or if their extension is unusual "
-            f"pass format= with one of {list(FORMATS)}. An archive must be unpacked, or named by itself"
+            f"{shown(folder)} has no data files; check the path, or if their extension is unusual "
+            f"pass format= with one of {list(FORMATS)}. A zip archive must be unpacked, or named by itself"
         )
     return data
+
+
+def doubt_about(data: Collection[str], sizes: Mapping[str, int], folder: str) -> str | None:
+    """Return the refusal of a folder in which files of a lesser format are too large to be mere notes on `data`."""
+    lesser = [name for name in sizes.keys() - set(data) if _may_be_data(name)]
+    if sum(map(sizes.__getitem__, lesser)) <= sum(map(sizes.__getitem__, data)):
+        return None
+    return (
+        f"{shown(folder)} has data files of several formats, such as {min(data)!r} and "
+        f"{max(sorted(lesser), key=sizes.__getitem__)!r}; choose with format=, or name the files with a glob"
+    )
+
+
+def _may_be_data(name: str) -> bool:
+    is_note = _is_prose(name) or _NOTES.fullmatch(posixpath.basename(name)) or re.search("(^|/)_", name)
+    return format_of(name) is not None and not is_note and not name.lower().endswith(".zip")
 
 
 def warn_of(place: str, what: str, names: Collection[str], remedy: str) -> None:

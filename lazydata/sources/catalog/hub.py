@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from lazydata.errors import LazyDataError
+from lazydata.sources.catalog import splits
 from lazydata.sources.catalog.cards import no_such_config, reader_settings
 from lazydata.sources.catalog.choice import FileChoice
 from lazydata.sources.catalog.hub_repo import API_SECONDS, PREFIX, HubRepo, NoRevision
-from lazydata.sources.catalog.listing import Listing, Locations
+from lazydata.sources.catalog.listing import Listing, Locations, warn_of_other_splits
 from lazydata.sources.catalog.splits import no_such_split
 
 _CONVERSION = "refs/convert/parquet"
@@ -31,6 +32,7 @@ class _Resolution(NamedTuple):
     """By the paths in the repo."""
     elsewhere: list[str]
     settings: dict[str, Any]
+    doubt: str | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class HubSplit:
     config: str | None
     split: str
     choice: FileChoice
+    release: int | None = None
+    """The earlier release whose choice of files a stored run goes on with."""
 
     has_revisions = True
 
@@ -47,7 +51,7 @@ class HubSplit:
         return f"{self.repo.name}:{self.config}" if self.config else self.repo.name
 
     def resolve(self) -> Listing:
-        repo, sizes, elsewhere, settings = self._resolution()
+        repo, sizes, elsewhere, settings, doubt = self._resolution()
         if not all(url.startswith(("hf://", "https://")) for url in elsewhere):
             raise LazyDataError(
                 f"the card of {repo.name} names files outside the Hub; pass them yourself if you trust it"
@@ -57,10 +61,10 @@ class HubSplit:
             files += Locations(tuple(elsewhere), "train", None, repo.policy).resolve().files
         if not files:
             raise LazyDataError(f"the split {self.split!r} of {self.name} has no files; choose another split")
-        return Listing(files, settings)
+        return Listing(files, settings, doubt)
 
     def as_released(self, release: int) -> "HubSplit":
-        return self
+        return replace(self, release=release)
 
     def commit(self) -> str:
         return self._resolution().repo.commit
@@ -70,7 +74,7 @@ class HubSplit:
         repo, patterns = self.repo, self.choice.patterns
         if repo.revision == _CONVERSION and self.choice == FileChoice():
             return self._converted(repo)
-        found = repo.answer(["config", self.config, self.choice, patterns and self.split], self._ask_datasets)
+        found = repo.answer(["config", self.config, self.choice, patterns and self._asked_split], self._ask_datasets)
         if "needs_script" in found and repo.revision in (None, "main") and self.choice == FileChoice():
             return self._converted(replace(repo, revision=_CONVERSION))
         if "needs_script" in found:
@@ -82,11 +86,46 @@ class HubSplit:
             if repo.revision and "README.md" not in (paths := repo.find("")) and any(map(_CONVERTED.fullmatch, paths)):
                 return self._converted(repo)
             raise no_such_config(repo.name, self.config, found["configs"])
-        if self.split not in found["splits"]:
-            raise no_such_split(self.name, self.split, found["splits"])
-        sizes = found["splits"][self.split]
-        inside = {path: size for path, size in sizes.items() if size is not None}
-        return _Resolution(repo, inside, sorted(sizes.keys() - inside.keys()), found["settings"])
+        sizes = {path: size for split in found["splits"].values() for path, size in split.items()}
+        chosen, doubt = self._paths_of_split({name: list(split) for name, split in found["splits"].items()})
+        inside = {path: sizes[path] for path in chosen if sizes[path] is not None}
+        return _Resolution(repo, inside, sorted({*chosen} - inside.keys()), found["settings"], doubt)
+
+    @property
+    def _asked_split(self) -> str:
+        """The name under which `datasets` gets `data_files`."""
+        return "train" if self.split == splits.ALL else self.split
+
+    def _paths_of_split(self, found: dict[str, list[str]]) -> tuple[list[str], str | None]:
+        """Return the files of the split, given those that `datasets` found for each, and any doubt about them.
+
+        Where no card names the files, `datasets` takes every name that it does not know for training data.
+        """
+        split, paths = self.split, found.get(self.split)
+        every_path = sorted({path for listed in found.values() for path in listed})
+        if paths is None and split == splits.ALL:
+            return every_path, None
+        if paths is not None and (self.release or split != "train" or not splits.held_out_among(paths)):
+            return paths, None
+        if paths is not None and self.choice.patterns:
+            if not any(map(glob.has_magic, self.choice.patterns)):
+                return paths, None
+            paths = splits.among_matches(paths, split, self.name)
+            return paths, splits.doubt_about(paths, split, self.name, of_glob=True)
+        if paths is None and (split == "train" or self._card_names_files()):
+            raise no_such_split(self.name, split, found)
+        if paths is not None and self._card_names_files():
+            return paths, None
+        names = splits.below_common_folder(every_path) if self.choice.folder else {path: path for path in every_path}
+        chosen = [names[name] for name in splits.by_name(list(names), split, self.name)[0]]
+        warn_of_other_splits(self.name, {*(paths or ())} - {*chosen})
+        return chosen, splits.doubt_about(chosen, split, self.name)
+
+    def _card_names_files(self) -> bool:
+        repo = self.repo
+        root = Locations((), self.split, None, repo.policy, repo.token, repo.commit, self.config)
+        config = None if self.choice.folder else root.card_in(PREFIX + repo.name)
+        return bool(config and config.patterns)
 
     def _ask_datasets(self) -> dict[str, Any]:
         """The size of each file of each split, or None for a URL outside the repo. Or else what is in the way."""
@@ -100,7 +139,8 @@ class HubSplit:
                     repo.name,
                     self.config,
                     data_dir=folder,
-                    data_files=patterns and {self.split: [own for each in patterns for own in self._narrowed(each)]},
+                    data_files=patterns
+                    and {self._asked_split: [own for each in patterns for own in self._narrowed(each)]},
                     revision=repo.commit,
                     token=repo.token,
                     storage_options={"hf": dict(_LISTING_OPTIONS)},
@@ -125,11 +165,11 @@ class HubSplit:
         }
         # `datasets` has just listed these folders, so the answers are usually cached.
         sizes = {f"hf://{entry['name']}": entry["size"] for own in sorted(folders) for entry in filesystem.ls(own)}
-        splits = {
+        listed = {
             str(split): {url.removeprefix(prefix): sizes[url] if url.startswith(prefix) else None for url in urls}
             for split, urls in config.data_files.items()
         }
-        return {"splits": splits, "settings": reader_settings(vars(config))}
+        return {"splits": listed, "settings": reader_settings(vars(config))}
 
     def _has_file(self, name: str) -> bool:
         with contextlib.suppress(FileNotFoundError):

@@ -1,16 +1,17 @@
 """Turns paths, globs, folders and URLs into a sorted list of files."""
 
 import glob
-import logging
 import os
 import posixpath
 import stat
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 from lazydata.errors import LazyDataError
 from lazydata.sources.base.files import File, is_http, is_url, shown, store_errors
-from lazydata.sources.base.names import format_of
+from lazydata.sources.base.names import format_of, is_tar
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.catalog import cards, data_files, first_release, splits
 from lazydata.sources.catalog.hub_repo import PREFIX, list_path
@@ -24,6 +25,8 @@ class Listing(NamedTuple):
     files: list[File]
     settings: dict[str, Any]
     """How their card says to read them, in the terms of `datasets`."""
+    doubt: str | None = None
+    """Why it is unclear whether these files were meant. A new run stops with this, and a stored one goes on."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Locations:
     config: str | None = None
     card_folder: str | None = field(default=None, repr=False)
     """The folder in which the locations were chosen, whose card still says how to read them."""
+    split_of_matches: str | None = None
+    """Takes the place of `split` for the globs of `data_files`."""
     release: int | None = None
     """The earlier release whose choice of files a stored run goes on with."""
 
@@ -54,8 +59,8 @@ class Locations:
 
     def resolve(self) -> Listing:
         if self.card_folder:
-            files, settings = replace(self, card_folder=None, config=None).resolve()
-            return Listing(files, self._settings_of_card(self.card_folder) | settings)
+            listing, config = replace(self, card_folder=None, config=None).resolve(), self.card_in(self.card_folder)
+            return listing._replace(settings=(config.settings if config else {}) | listing.settings)
         listings = []
         for location in self.locations:
             if not is_http(location):
@@ -69,7 +74,8 @@ class Locations:
             raise LazyDataError(f"the cards of {self.name} differ in how to read their files; make each a source")
         each = {file for own in listings for file in own.files}
         # A backslash sorts after the digits and a slash before them, and the order must be the same on every system.
-        return Listing(sorted(each, key=lambda file: file.location.replace(os.sep, "/")), listings[0].settings)
+        files = sorted(each, key=lambda file: file.location.replace(os.sep, "/"))
+        return Listing(files, listings[0].settings, next(filter(None, (part.doubt for part in listings)), None))
 
     def as_released(self, release: int) -> "Locations":
         return replace(self, release=release)
@@ -95,62 +101,102 @@ class Locations:
             return self._of_folder(location, found, names)
         data = data_files.among_matches(names, self.format, location)
         data_files.warn_of(location, f"{_LEFT_OUT} that look like notes", {*names} - {*data}, "List any that are data")
-        if self.split == "train" and (splits.is_named(self.split) or splits.named_for("train", data)):
-            root = posixpath.dirname(posixpath.commonprefix(data))
-            _warn_of_held_out(location, [name.removeprefix(root).lstrip("/") for name in data])
-        return self._as_they_are([found[name] for name in data])
+        split, subject = self.split_of_matches or self.split, shown(location)
+        chosen = data if self.release else splits.among_matches(data, split, subject)
+        listing = self._as_they_are([found[name] for name in chosen])
+        return listing._replace(doubt=listing.doubt or splits.doubt_about(chosen, split, subject, of_glob=True))
 
     def _as_they_are(self, files: list[File]) -> Listing:
         if self.config:
             raise LazyDataError(f"config= does not apply to {self.name}, which is no Hub dataset or folder with a card")
-        ends = ["/".join(file.location.replace(os.sep, "/").split("/")[-2:]) for file in files]
-        if self.split != "train" and len(splits.named_for(self.split, ends)) < len(ends):
-            logging.getLogger("lazydata").warning(
-                "%s: split=%r chooses among the files of a folder, and these are read whole. Name their folder, or "
-                "split the rows with .holdout",
-                *(self.name, self.split),
-            )
-        return Listing(files, {})
+        # The members of an archive may be named for the split.
+        paths = (
+            [] if self.split in ("train", splits.ALL) else [_path_of(file) for file in files if not is_tar(file.name)]
+        )
+        if (stray := next((path for path in paths if not splits.is_named_for(self.split, path)), None)) is None:
+            return Listing(files, {})
+        doubt = (
+            f"split={self.split!r} chooses files by their names, and {stray} is not named for it. Leave split= out to "
+            "read all its rows, or hold some of them out with .holdout"
+        )
+        return Listing(files, {}, doubt)
 
     def _of_folder(self, folder: str, found: dict[str, File], names: list[str]) -> Listing:
         if (config := cards.config_of(found, self.config, folder)) is None and self.config:
             raise LazyDataError(f"{shown(folder)} has no card with configs, so none is {self.config!r}; leave it out")
         patterns, inside, settings = config or (None, "", {})
         prefix = posixpath.normpath(inside) + "/" if inside.strip("./") else ""
-        names = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+        sizes = {name.removeprefix(prefix): found[name].size for name in names if name.startswith(prefix)}
         if patterns:
-            names = splits.of_card(names, patterns, self.split, shown(folder))
-        chosen = data = data_files.in_folder(names, self.format, folder)
-        if patterns:  # A file that the card names by itself is data, whatever stands beside it.
-            named = {posixpath.normpath(pattern) for pattern in patterns[self.split]}
-            chosen = data = list({*data, *(name for name in named & {*names} if format_of(name) and not self.format)})
-        elif not self.format and not splits.plainly_named(self.split, data):
-            plain = [format_of(name) for name in splits.plainly_named(self.split, names)]
-            data = data_files.in_folder(names, next(filter(None, plain)), folder) if any(plain) else data
-        what, remedy = f"{_LEFT_OUT} of unknown or other format, and notes", "If they are data, name them with a glob"
-        data_files.warn_of(folder, what, {*names} - {*data}, remedy)
-        if not patterns:
-            chosen, unnamed = splits.by_name(data, self.split, shown(folder))
-            if not splits.is_named(self.split) or (self.split == "train" and unnamed):
-                remedy = "Pass split= to choose, or a glob to read them all"
-                data_files.warn_of(folder, f"{_LEFT_OUT} that are not named for training", {*data} - {*chosen}, remedy)
-            if self.split == "train":
-                _warn_of_held_out(folder, chosen)
-        return Listing([found[prefix + name] for name in chosen], settings)
+            chosen, doubt = self._of_card(folder, list(sizes), patterns), None
+        else:
+            chosen, doubt = _by_names(sizes, self.format, self.split, folder, is_former=bool(self.release))
+        return Listing([found[prefix + name] for name in chosen], settings, doubt)
 
-    def _settings_of_card(self, folder: str) -> dict[str, Any]:
+    def _of_card(self, folder: str, names: list[str], patterns: dict[str, list[str]]) -> list[str]:
+        if self.split == splits.ALL:
+            patterns = {splits.ALL: list(chain.from_iterable(patterns.values()))} | patterns
+        names = splits.of_card(names, patterns, self.split, shown(folder))
+        data = data_files.in_folder(names, self.format, folder, is_former=bool(self.release))
+        # A file that the card names by itself is data, whatever stands beside it.
+        named = {posixpath.normpath(pattern) for pattern in patterns[self.split]}
+        data = list({*data, *(name for name in named & {*names} if format_of(name) and not self.format)})
+        _warn_of_other_formats(folder, {*names} - {*data})
+        return data
+
+    def card_in(self, folder: str) -> cards.Config | None:
+        """Return the wanted config from the card of a folder, without listing the folder."""
         with store_errors(folder):
             listed = {
                 card: _list(f"{folder}/{card}", self.policy, self.token, self.revision) for card in cards.CARD_FILES
             }
         found = {card: file for card, (_, files) in listed.items() for file in files.values()}
-        config = cards.config_of(found, self.config, folder, needs_one=False)
-        return config.settings if config else {}
+        return cards.config_of(found, self.config, folder, needs_one=False)
 
 
-def _warn_of_held_out(place: str, names: list[str]) -> None:
-    what, remedy = "also reading files whose names sound held out", "If they are, name the others with a glob or a list"
-    data_files.warn_of(place, what, splits.held_out_among(names), remedy)
+def data_members(archive: File, format: str | None, split: str, sizes: Mapping[str, int]) -> list[str]:
+    """Return the paths of the members of an archive that are data of `split`, as in a folder without a card."""
+    paths = splits.below_common_folder(data_files.candidates(sizes, "text", archive.location, in_folder=True))
+    if split not in ("train", splits.ALL) and not splits.has_split(split, list(paths)):
+        folder = posixpath.dirname(posixpath.commonprefix(list(paths.values())))
+        if any(splits.is_named_for(split, path) for path in (_path_of(archive), folder)):
+            split = splits.DEFAULT_SPLIT
+    chosen, doubt = _by_names({name: sizes[path] for name, path in paths.items()}, format, split, archive.location)
+    if doubt:
+        raise LazyDataError(doubt)
+    return [paths[name] for name in chosen]
+
+
+def _by_names(
+    sizes: Mapping[str, int], format: str | None, split: str, folder: str, *, is_former: bool = False
+) -> tuple[list[str], str | None]:
+    """Return the files of a split in a folder whose card names none, and any doubt about that choice."""
+    names, doubt = list(sizes), None
+    data = data_files.in_folder(names, format, folder, is_former=is_former)
+    if not format and not splits.plainly_named(split, data):
+        if plain_format := next(filter(None, map(format_of, splits.plainly_named(split, names))), None):
+            data = data_files.in_folder(names, plain_format, folder)
+        elif not splits.named_for("train", data):
+            doubt = data_files.doubt_about(data, sizes, folder)
+    _warn_of_other_formats(folder, {*names} - {*data})
+    chosen, unnamed = splits.by_name(data, split, shown(folder), is_former=is_former)
+    if not splits.is_named(split) or (split == "train" and unnamed):
+        warn_of_other_splits(folder, {*data} - {*chosen})
+    return chosen, doubt or splits.doubt_about(chosen, split, shown(folder))
+
+
+def warn_of_other_splits(place: str, names: set[str]) -> None:
+    remedy = f"Pass split= to choose, or split={splits.ALL!r} to read them all"
+    data_files.warn_of(place, f"{_LEFT_OUT} that are not named for training", names, remedy)
+
+
+def _warn_of_other_formats(folder: str, names: set[str]) -> None:
+    what, remedy = f"{_LEFT_OUT} of unknown or other format, and notes", "If they are data, name them with a glob"
+    data_files.warn_of(folder, what, names, remedy)
+
+
+def _path_of(file: File) -> str:
+    return shown(file.location).replace(os.sep, "/")
 
 
 def files_in(folder: str) -> dict[str, File]:

@@ -4,15 +4,28 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
 
 from lazydata.errors import LazyDataError
 from lazydata.sources.base.names import format_of
 
 # No name without one of these has a split, and importing `datasets` to be told so would take a second or two.
-MAY_HAVE_SPLIT = re.compile(r"train|test|val|dev|-of-\d{5}", re.IGNORECASE)
-_HELD_OUT = re.compile(
-    r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?|h[eo]ld.?out)(s?|set|data|[ab])(?![a-z])", re.IGNORECASE
-)
+MAY_HAVE_SPLIT = re.compile(r"train|test|val|dev|h[eo]ld.?out|-of-\d{5}", re.IGNORECASE)
+_HELD_OUT_WORD = r"test(ing|[ab])?|devtest|val(id(ation|ate)?)?|dev|eval(uation)?|h[eo]ld[-_ ]?out"
+_ATTACHED = r"(set|data(set)?|split|file)s?"
+_HELD_OUT = re.compile(rf"(?<![a-z])({_HELD_OUT_WORD})(s|{_ATTACHED})?(?![a-z])", re.IGNORECASE)
+_PLAINLY_HELD_OUT = re.compile(rf"(?i)(^|/)({_HELD_OUT_WORD})([-_ ]?{_ATTACHED})?([-_]?\d[^/]*)?(\.[^/]*)?$")
+# Names that `datasets` does not know, and its word for each. CoNLL calls its validation set testa.
+_SPELLINGS = [
+    (re.compile(rf"(?<![a-z])(?:{unknown})(?![a-z])"), known)
+    for unknown, known in (
+        (rf"(train(?:ing)?|{_HELD_OUT_WORD}){_ATTACHED}", r"\1"),
+        ("testa|validate", "validation"),
+        ("testb|devtest|h[eo]ld[-_ ]?out", "test"),
+    )
+]
+_CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _TRAINING_SHARD = re.compile(r"train-\d{5}-of-\d{5}\.(parquet|arrow|jsonl?)(\.gz|\.zst)?")
 _TRAINING = re.compile(r"train(ing)?", re.IGNORECASE)
 
@@ -22,6 +35,8 @@ class _Unnamed(str):
 
 
 DEFAULT_SPLIT = _Unnamed("train")
+ALL = "all"
+"""As a split, it stands for every file, unless some are named for it."""
 
 
 def is_named(split: str) -> bool:
@@ -44,35 +59,93 @@ def of_card(names: Sequence[str], patterns: Mapping[str, list[str]], split: str,
     return matching(names, patterns[split])
 
 
-def by_name(names: Sequence[str], split: str, subject: str) -> tuple[list[str], list[str]]:
-    """The files of `split`, and those that are named for no split at all."""
-    splits = _splits(names, " ")
-    claimed = {name for own in splits.values() for name in own}
+def among_matches(paths: Sequence[str], split: str, subject: str) -> list[str]:
+    """Return the matches of a glob that belong to a split which the user named. None is left out otherwise."""
+    if not is_named(split) or split == ALL or (split == "train" and not held_out_among(paths)):
+        return list(paths)
+    names = below_common_folder(paths)
+    with suppress(LazyDataError):
+        return [names[name] for name in by_name(list(names), split, subject)[0]]
+    return list(paths)
+
+
+def by_name(names: Sequence[str], split: str, subject: str, *, is_former: bool = False) -> tuple[list[str], list[str]]:
+    """The files of `split`, and those that are named for no split at all.
+
+    With `is_former` they are the files that the second release chose, which knew only the names that `datasets` does.
+    """
+    if split == ALL and not (is_former or named_for(ALL, [name for name in names if " " not in name])):
+        return list(names), []
+    splits = _splits(names, " ", is_former)
+    claimed = {name for files in splits.values() for name in files}
     others = [name for name in names if name not in claimed]
     if split != "train":
-        if not (own := splits.get(split.lower()) or named_for(split, names) or splits.get(_usual_name(split))):
+        if not (files := splits.get(split.lower()) or named_for(split, names) or splits.get(_usual_name(split))):
             raise no_such_split(subject, split, splits or ["train"])
-        return own, others
-    if not is_named(split) and (_are_titles(names) if splits and others else len(splits) == 1):
+        return files, others
+    is_one_other_split = len(splits) == 1 and "train" not in splits
+    if not is_named(split) and (_are_titles(names, is_former) if splits and others else is_one_other_split):
         return list(names), []
-    if own := splits.get("train", others):
-        return own, others
-    raise no_such_split(subject, split, splits)
+    if not (files := splits.get("train", others)):
+        raise no_such_split(subject, split, splits)
+    # `datasets` goes by the folders alone if they are named for splits.
+    return files if is_former else [name for name in files if not _PLAINLY_HELD_OUT.search(name)] or files, others
 
 
-def _are_titles(names: Sequence[str]) -> bool:
+def _are_titles(names: Sequence[str], is_former: bool = False) -> bool:
     """Whether they are texts whose split words only stand between spaces, and no two differ in that word alone."""
-    if {*map(format_of, names)} != {"text"} or _splits(names, "x"):
+    if {*map(format_of, names)} != {"text"} or _splits(names, "x", is_former):
         return False
     return {_HELD_OUT.sub("*", name) for name in filter(_HELD_OUT.search, names)}.isdisjoint(
         _TRAINING.sub("*", name) for name in names
     )
 
 
-def held_out_among(names: Sequence[str]) -> list[str]:
-    """Those whose names sound held out, if there are others too."""
-    found = list(filter(_HELD_OUT.search, names))
-    return found if len(found) < len(names) else []
+def held_out_among(paths: Sequence[str]) -> list[str]:
+    """Return the paths that sound held out below their common folder, if others do not and they are no titles."""
+    names = below_common_folder(paths)
+    found = [name for name in filter(MAY_HAVE_SPLIT.search, names) if _HELD_OUT.search(_CAMEL_HUMP.sub("-", name))]
+    if not 0 < len(found) < len(names) or (all(" " in name for name in found) and _are_titles(list(names))):
+        return []
+    return [names[name] for name in found]
+
+
+def doubt_about(paths: Sequence[str], split: str, subject: str, *, of_glob: bool = False) -> str | None:
+    """Return the refusal of files that were chosen for training, if some may be held out."""
+    if split != "train" or not (held_out := held_out_among(paths)):
+        return None
+    remedy = "pass split='train'" if of_glob and not is_named(split) else "name the others with a list or a glob"
+    return (
+        f"{subject} has files whose names sound held out, such as {sorted(held_out)[:3]}, beside others. To leave "
+        f"those out, {remedy}; to read every file, pass split={ALL!r}"
+    )
+
+
+def below_common_folder(paths: Sequence[str]) -> dict[str, str]:
+    """Return each path by the part of it that lies below the folder which all of them share."""
+    start = posixpath.commonprefix(list(paths)).rfind("/") + 1
+    return {path[start:]: path for path in paths}
+
+
+def is_named_for(split: str, path: str) -> bool:
+    """Whether a file has a word for `split` in its name, or in the short name of its folder, as in `test_data/`."""
+    folder, name = ["", *path.split("/")][-2:]
+    is_short = len(re.findall("[a-z]+", folder.lower().replace(split.lower(), "split"))) <= 2
+    return has_split(split, [name]) or (is_short and has_split(split, [folder]))
+
+
+def has_split(split: str, names: Sequence[str]) -> bool:
+    """Whether any of the names has the word `split`, or another word for that split."""
+    if named_for(split, names):
+        return True
+    splits = _splits_of_shapes(frozenset(re.sub(r"\d", "0", name) for name in names))
+    return bool(splits) and _usual_name(split) in splits
+
+
+@lru_cache(64)
+def _splits_of_shapes(shapes: frozenset[str]) -> frozenset[str]:
+    """Return the splits among names whose digits are all 0, so that thousands of shards take one look."""
+    return frozenset(_splits(sorted(shapes), " ", False))
 
 
 def plainly_named(split: str, names: Sequence[str]) -> list[str]:
@@ -95,14 +168,17 @@ def _usual_name(split: str) -> str:
     return next((str(usual) for usual, words in SPLIT_KEYWORDS.items() if split.lower() in words), split)
 
 
-def _splits(names: Sequence[str], space: str) -> dict[str, list[str]]:
+def _splits(names: Sequence[str], space: str, is_former: bool) -> dict[str, list[str]]:
     """`datasets` knows few separators and only lower case, so `Test.csv` and `split=test/` are respelled for it."""
     if names and all(map(_TRAINING_SHARD.fullmatch, names)):  # The commonest layout spares the import too.
         return {"train": list(names)}
     spelled = defaultdict(list)
     for name in filter(MAY_HAVE_SPLIT.search, names):
         folder, base = posixpath.split(re.sub(r"[^\w/. -]", "-", name.lower()))
-        spelled[posixpath.join(folder, base.replace(" ", space)) + "." * ("." not in base)].append(name)
+        plain = posixpath.join(folder, base.replace(" ", space)) + "." * ("." not in base)
+        for unknown, known in () if is_former else _SPELLINGS:
+            plain = unknown.sub(known, plain)
+        spelled[plain].append(name)
     if not spelled:
         return {}
     from datasets.data_files import DEFAULT_PATTERNS_ALL, _get_data_files_patterns

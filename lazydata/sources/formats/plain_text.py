@@ -32,7 +32,7 @@ class TextFile(ByteBlockFile):
         require(columns, ["text"])
         self._unit, self._separator = (
             unit if separator is None else "text",
-            _with_line_feeds((separator or "").encode()),
+            with_line_feeds((separator or "").encode()),
         )
         # Such a file is one block, and small ranges of bytes would only mean more requests for it.
         self._is_whole = self._unit == "file" or b"\n" in self._separator
@@ -46,7 +46,7 @@ class TextFile(ByteBlockFile):
     def decode_alike(self, contents: list[bytes]) -> Together | None:
         if self._separator:
             return None
-        texts = list(map(_with_line_feeds, contents))
+        texts = list(map(with_line_feeds, contents))
         edges = [_spans(np.frombuffer(text, np.uint8), _MAX_GAP[self._unit])[0] for text in texts]
         counts, starts = [len(own) // 2 for own in edges], np.cumsum([0, *map(len, texts[:-1])])
         if not any(counts):
@@ -151,7 +151,7 @@ class TextFile(ByteBlockFile):
 
     def _chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool) -> Iterator[bytes]:
         for chunk in self._lines.chunks(block, chunk_bytes, read_ahead=read_ahead):
-            yield _with_line_feeds(chunk)
+            yield with_line_feeds(chunk)
 
 
 def _between(edges: np.ndarray, text: bytes) -> pa.Array:
@@ -159,7 +159,7 @@ def _between(edges: np.ndarray, text: bytes) -> pa.Array:
     return pa.Array.from_buffers(pa.large_string(), len(edges) - 1, buffers).take(np.arange(0, len(edges), 2))
 
 
-def _with_line_feeds(text: bytes) -> bytes:
+def with_line_feeds(text: bytes) -> bytes:
     return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text
 
 

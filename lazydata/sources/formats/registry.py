@@ -22,8 +22,10 @@ from lazydata.sources.formats.json.items import open_json
 from lazydata.sources.formats.json.squad import SquadFile
 from lazydata.sources.formats.parquet import ParquetFile
 from lazydata.sources.formats.plain_text import UNITS, TextFile
+from lazydata.sources.formats.running_text import RunningTextFile
 from lazydata.sources.formats.tfrecord.file import TFRecordFile
 from lazydata.sources.formats.token_store import TokenStoreFile
+from lazydata.sources.transport import tar
 from lazydata.sources.transport.handle import Handle
 
 
@@ -40,9 +42,15 @@ def _encoded(open_file: Callable[..., BlockFile]) -> Callable[..., BlockFile]:
         if codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig"):
             handle.encoding = encoding
         with handle.inflate() as stream:
-            # Much of UTF-16 passes for UTF-8, so skipping the rest as damage would deliver nonsense.
-            if re.fullmatch(rb"\xff\xfe|\xfe\xff|[^\0]\0", stream.read(2)):
-                raise LazyDataError(f"{shown(handle.file.location)} begins like UTF-16; pass encoding='utf-16'")
+            head = stream.read(2 if handle.session.block_sizes.is_lenient else tar.HEAD_BYTES)
+        if tar.begins_like_tar(head):
+            raise LazyDataError(
+                f"{shown(handle.file.location)} is a tar archive, and its name does not say so; unpack it, or give it "
+                "a name that ends in .tar, .tar.gz or the like"
+            )
+        # Much of UTF-16 passes for UTF-8, so skipping the rest as damage would deliver nonsense.
+        if re.match(rb"\xff\xfe|\xfe\xff|[^\0]\0", head):
+            raise LazyDataError(f"{shown(handle.file.location)} begins like UTF-16; pass encoding='utf-16'")
         return open_file(handle, columns, **options)
 
     return build
@@ -61,6 +69,7 @@ FORMATS = {
     "tfrecord": Format(TFRecordFile),
     "tokens": Format(TokenStoreFile),
 }
+open_running_text = _encoded(RunningTextFile)
 
 
 def format_named(name: object) -> str:

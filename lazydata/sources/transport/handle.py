@@ -15,7 +15,7 @@ from typing import IO
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError
-from lazydata.sources.base.files import File, Range, archive_remedy, is_url, shown, store_errors
+from lazydata.sources.base.files import File, Range, is_url, shown, store_errors, zip_remedy
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.base.session import KB, MB, Session
 from lazydata.sources.transport.download import Downloader
@@ -68,7 +68,7 @@ class Handle:
     def _only_member(self, archive: zipfile.ZipFile) -> IO[bytes]:
         members = [each for each in archive.infolist() if not re.search(r"/$|(^|/)(\.|__MACOSX)", each.filename)]
         if len(members) != 1:
-            raise LazyDataError(f"{shown(self.file.location)} holds {len(members)} files; {archive_remedy(self.file)}")
+            raise LazyDataError(f"{shown(self.file.location)} holds {len(members)} files; {zip_remedy(self.file)}")
         try:
             return archive.open(members[0])
         except RuntimeError as error:  # A password, or a method that Python lacks.
