@@ -5,13 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from lazydata.build import Build, Pack
-from lazydata.changing.differences import Lineages, has_rows_of
+from lazydata.changing.differences import Lineages
 from lazydata.changing.stored_plan import StandIn, StandInSource
 from lazydata.errors import LazyDataError
 from lazydata.lineage import Lineage, Step, lineages
 from lazydata.order.cut import Cut
 from lazydata.order.read import Read
 from lazydata.order.stage import Stage
+from lazydata.order.versions import NEWEST_ORDER
 from lazydata.sourcing import sourced_again
 from lazydata.tasks.task import Task
 
@@ -83,8 +84,8 @@ def _removed(lineage: Lineage, arguments: Any) -> Lineage:
     description = lineage.read.describe()
     try:
         [found] = lineages(sourced_again(arguments)).values()
-        if has_rows_of(found.read.source, description):
-            return found
+        if read := found.read.form_with_rows_of(description, range(NEWEST_ORDER - 1, 0, -1)):
+            return Lineage([found.steps[0]._replace(stage=read), *found.steps[1:]])
         fault = "its files have changed"
     except (LazyDataError, TypeError) as error:
         fault = str(error)

@@ -24,7 +24,7 @@ _DESCRIBED_ROWS, _MEASURED_ROWS = 8, 64
 
 
 class ObjectSource:
-    may_skip = splits_lines = False
+    may_skip = False
 
     def __init__(self, dataset: Any, split: str, columns: Columns) -> None:
         if isinstance(dataset, dict):
@@ -43,6 +43,9 @@ class ObjectSource:
 
     def pin(self) -> None:
         """There is nothing to resolve."""
+
+    def resumed(self, stored: object) -> "ObjectSource":
+        return self
 
     def as_released(self, release: int) -> "ObjectSource":
         return self

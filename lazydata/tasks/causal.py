@@ -15,6 +15,7 @@ from lazydata.order.versions import Order
 from lazydata.rng import Keys
 from lazydata.tasks.layout import IDS, Layout
 from lazydata.tasks.packing import PACK_GROUP, packed_sequences
+from lazydata.tasks.seams import without_seams
 from lazydata.tasks.token_columns import count_rows, ids_of
 from lazydata.tasks.tokenizing import TokenizingTask, column_name
 
@@ -78,12 +79,14 @@ class Causal(TokenizingTask):
         return super().describe() | {"eos": self._end}
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
+        rows, begins, ends = without_seams(rows, self.columns[0])
         ids, bounds = ids_of(rows, self.columns[0], self._encoder, self._vocabulary.size)
         filled = count_rows(rows, self.columns[0], bounds, counts)
         ids, bounds = ids.astype(self._vocabulary.id_type), np.append(0, bounds[filled + 1])
-        ids, bounds = _with_token(ids, bounds, self._end, bounds[1:], ids[bounds[1:] - 1])
+        ids, bounds = _with_token(ids, bounds, self._end, bounds[1:], ends[filled] & (ids[bounds[1:] - 1] != self._end))
         if self._start is not None:
-            ids, bounds = _with_token(ids, bounds, self._start, bounds[:-1], ids[bounds[:-1]])
+            lacking = begins[filled] & (ids[bounds[:-1]] != self._start)
+            ids, bounds = _with_token(ids, bounds, self._start, bounds[:-1], lacking)
         if self._pack_group:
             pieces = -(-np.diff(bounds) // self._length)
             within = np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
@@ -114,8 +117,7 @@ class Causal(TokenizingTask):
 
 
 def _with_token(
-    ids: np.ndarray, bounds: Offsets, token: int, places: Offsets, present: np.ndarray
+    ids: np.ndarray, bounds: Offsets, token: int, places: Offsets, lacking: np.ndarray
 ) -> tuple[np.ndarray, Offsets]:
-    """Insert `token` at each document's place, unless it is the one `present` there."""
-    lacking = present != token
+    """Insert `token` at the place of each document that is `lacking` it."""
     return np.insert(ids, places[lacking], token), bounds + np.append(0, np.cumsum(lacking))

@@ -188,19 +188,6 @@ def test_separators_split_as_python_does_wherever_blocks_end(tmp_path, separator
         assert [text for batch in batches for text in batch["text"].to_pylist()] == expected, text
 
 
-def test_lines_as_documents_give_a_warning_until_a_unit_is_named(tmp_path, recwarn):
-    (path := tmp_path / "play.txt").write_text("KA:\nke ki\n\nKO:\nka\n")
-    task = ld.Causal(toy_tokenizer(), max_length=8)
-    with pytest.warns(UserWarning, match="unit='file'"):
-        take(loader := ld.source(path).build(task).batches(1), 1)
-    assert any("unit='file'" in warning for warning in ld.inspect(ld.source(path).build(task)).warnings)
-    recwarn.clear()
-    ld.source(path, unit="line").build(task).batches(1).load_state_dict(loader.state_dict())
-    for options in {"unit": "line"}, {"unit": "file"}, {"separator": ":"}:
-        assert ld.source(path, **options).build(task).head()
-    assert not recwarn
-
-
 def nested_value(rng, depth=0):
     plain = [None, True, -1.5e-7, 3, 2**70, "", 'a":,{[\\', "é\n", "বাংলা", "😀"]
     if depth and (depth > 3 or rng.random() < 0.5):
