@@ -84,7 +84,7 @@ def _removed(lineage: Lineage, arguments: Any) -> Lineage:
     description = lineage.read.describe()
     try:
         [found] = lineages(sourced_again(arguments)).values()
-        if read := found.read.form_with_rows_of(description, range(NEWEST_ORDER - 1, 0, -1)):
+        if read := found.read.resumed(description).form_with_rows_of(description, range(NEWEST_ORDER - 1, 0, -1)):
             return Lineage([found.steps[0]._replace(stage=read), *found.steps[1:]])
         fault = "its files have changed"
     except (LazyDataError, TypeError) as error:

@@ -81,12 +81,15 @@ class Read(Stage):
         return replace(self, source=self.source.as_released(release))
 
     def form_with_rows_of(self, stored: dict[str, Any], releases: Iterable[int]) -> "Read | None":
-        """Return today's form, or else that of one of `releases`, if it has the stored rows and perhaps more."""
-        for form in chain([self.resumed(stored)], map(self.as_released, releases)):
+        """Return this form or that of one of `releases`: the first with the stored rows, or else with more files."""
+        grown = None
+        for form in chain([self], map(self.as_released, releases)):
             with suppress(LazyDataError):
-                if form.describe() == stored or form.source.files_of(stored) is not None:
+                if form.describe() == stored:
                     return form
-        return None
+                if grown is None and form.source.files_of(stored) is not None:
+                    grown = form
+        return grown
 
 
 def sources_of(stage: Stage) -> dict[str, Source]:

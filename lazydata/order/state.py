@@ -64,17 +64,17 @@ def as_stored(plan: Stage, saved: Mapping[str, Any], order: int) -> Stage:
             # Sources that both have a name are the same only if it is, whatever group of tasks they are in.
             if path and stored_path and path.rpartition("/")[2] != stored_path.rpartition("/")[2]:
                 continue
-            stored = stored_sources[stored_path]
-            form = read.form_with_rows_of(stored, ())
-            if form is None and (form := read.form_with_rows_of(stored, releases)):
+            today = read.resumed(stored := stored_sources[stored_path])
+            if (form := today.form_with_rows_of(stored, releases)) is None:
+                continue
+            if form is not today:
                 logging.getLogger("lazydata").warning(
                     "source %r goes on with the files and rows that its run began with. A new run would have others, "
-                    "without held-out files and archive headers, and with the line breaks of plain text",
+                    "or be refused, so check for held-out files, archive headers and text without line breaks",
                     path or form.source.name,
                 )
-            if form:
-                moved_from[path] = stored_path
-                return form
+            moved_from[path] = stored_path
+            return form
         return read
 
     def fitted(stage: Stage, path: str) -> Stage:

@@ -90,7 +90,7 @@ class FileSource:
         if not self._files:
             files, settings, doubt = self._origin.resolve()
             formats = set(map(self._format_of, files))
-            self._doubt = doubt or self._option_without_effect(formats)
+            self._doubt = None if self._release else doubt or self._option_without_effect(formats)
             if self._release == 1:
                 settings = {name: value for name, value in settings.items() if name == "field"}
             self._declared, self._unsupported = as_options(settings, self.name)
@@ -145,8 +145,10 @@ class FileSource:
         if _TAR in formats:
             description["members"] = {"format": self._format, "split": self._origin.split}
         may_be_text = "text" in formats or (_TAR in formats and self._format in (None, "text"))
-        if may_be_text and self._lacks_unit and not self._row_step:
-            description["running_text"] = self._piece_size()
+        if may_be_text and self._lacks_unit:
+            description["running_text"] = "refused" if self._row_step else self._piece_size()
+        if self._doubt:  # A stored run does not fit this, and so gets the form that its release did not refuse.
+            description["is_refused"] = True
         return description
 
     def files_of(self, description: dict[str, Any]) -> NDArray[np.int64] | None:
@@ -182,10 +184,10 @@ class FileSource:
     def open(self, session: Session, columns: Sequence[str] | None) -> FileReader:
         if not self._files:
             session.call(lambda: self.files)
-        if self._doubt and not (self._release or session.block_sizes.is_lenient):
+        if self._doubt:
             raise LazyDataError(self._doubt)
         if self._row_step and (text := next((file for file in self.files if self._format_of(file) == "text"), None)):
-            self._require_unit(text, session)
+            self._require_unit(text)
         declared = dict(self._declared)
         try:
             listed = Columns.parse(declared.pop("columns", None))
@@ -214,7 +216,7 @@ class FileSource:
         if name == "parquet":
             options["where"] = self._where
         if name == "text" and self._row_step:
-            self._require_unit(handle.file, handle.session)
+            self._require_unit(handle.file)
         elif name == "text" and self._lacks_unit:
             return open_running_text(handle, columns.stored, piece_bytes=self._piece_size(), **options)
         return FORMATS[name].open(handle, columns.stored, **options)
@@ -224,8 +226,8 @@ class FileSource:
         """Whether plain text would have a document on each line only because nothing says what else a row is."""
         return self._is_for_documents and not self._release and not {"unit", "separator"} & self._all_options.keys()
 
-    def _require_unit(self, text: File, session: Session) -> None:
-        if self._lacks_unit and not session.block_sizes.is_lenient:
+    def _require_unit(self, text: File) -> None:
+        if self._lacks_unit:
             raise LazyDataError(
                 f"{shown(text.location)} is plain text, and {self._row_step} sees its rows before the task makes a "
                 "document of each. Say what a row is: give the source unit='file', unit='paragraph' or separator=, "
@@ -240,8 +242,8 @@ class FileSource:
 
     def _option_without_effect(self, formats: set[str]) -> str | None:
         """Return the refusal of an option that shows that the user takes the files for another format."""
-        # Files of any format can be said to have an encoding, and JSON Lines or CSV to have a row on each line.
-        given = {option for option, value in self._options.items() if option != "encoding" and value != "line"}
+        # A format without these two has no other encoding or unit that could have been meant.
+        given = self._options.keys() - {"encoding", "unit"}
         if _TAR in formats or not (unused := given - {option for name in formats for option in FORMATS[name].options}):
             return None
         return (

@@ -141,6 +141,13 @@ def test_a_hub_repo_is_split_by_names_unless_its_card_names_the_files(tmp_path):
         assert json.loads(hub.run(script)) == [[train], [test], both, both, "refused", [train], both]
 
 
+def test_a_state_of_the_second_release_does_not_gain_the_files_that_are_now_chosen(tmp_path):
+    folder = folder_of(tmp_path, ["train.jsonl", "trainset.jsonl"])
+    state = ld.source(folder / "train.jsonl").batches(1, order=2, epochs=1).state_dict()
+    (loader := ld.source(folder).batches(1, epochs=1)).load_state_dict(state)
+    assert list(loader) == [{"text": ["train.jsonl"]}] and len(texts(folder)) == 2
+
+
 def test_a_small_file_does_not_hide_the_data_beside_it(tmp_path):
     folder = folder_of(tmp_path, {"info.json": '{"text": "a"}', "b.txt": "a story that is longer"})
     with pytest.raises(ld.LazyDataError, match=r"several formats.*'info.json' and 'b.txt'.*format="):
@@ -171,7 +178,7 @@ def test_a_card_holds_for_the_files_that_it_names_and_for_those_chosen_beside_it
     readme = card("data_files: [a.jsonl, b.txt]", "sample_by: document")
     folder = folder_of(tmp_path, {"README.md": readme, "a.jsonl": None, "b.txt": "b\nb", "c.txt": "c\nc"})
     assert texts(folder) == ["a.jsonl", "b\nb"] and texts(folder, data_files="c.txt") == ["c\nc"] and not caplog.text
-    assert texts(folder / "a.jsonl", encoding="utf-8", unit="line") == ["a.jsonl"]
+    assert texts(folder / "a.jsonl", unit="line") == ["a.jsonl"]
     with pytest.raises(ld.LazyDataError, match=r"delimiter= does not apply.*format="):
         texts(folder / "c.txt", delimiter="\t")
 

@@ -41,13 +41,13 @@ def in_folder(names: Sequence[str], format: str | None, folder: str, *, is_forme
     prose, names = list(filter(_is_prose, names)), [name for name in names if not _is_prose(name)]
     data = [name for name in names if (own := format_of(name)) and format in (None, own)]
     data = [name for name in data if not name.lower().endswith(".zip")] or data
-    archives = list(filter(is_tar, names))
+    archives = [] if is_former else list(filter(is_tar, names))
     if format:
         data = (data or names) + prose * (format == "text")
     else:
         for lesser in {"text"}, {"csv", "tsv"}:
             data = [name for name in data if format_of(name) not in lesser] or data
-    if not (data := data or (archives if not is_former else []) or prose * (format is None)):
+    if not (data := data or archives or prose * (format is None)):
         raise LazyDataError(
             f"{shown(folder)} has no data files; check the path, or if their extension is unusual "
             f"pass format= with one of {list(FORMATS)}. A zip archive must be unpacked, or named by itself"

@@ -97,16 +97,11 @@ def read_metadata(file: File) -> bytes:
         return bytes(stored.read(file.size))
 
 
-class _RemoteFile(io.RawIOBase):
-    def __init__(self, downloader: Downloader, ranges: Iterable[Range]) -> None:
-        self._downloader = downloader
-        self._size = downloader.file.size
-        self._divided = [Wanted(turn, downloader, each) for turn, each in enumerate(downloader.divide(ranges))]
-        self._ahead = ReadAhead(lambda: downloader.session.stream_ahead_bytes)
-        downloader.session.streams.add(self)
-        self._taken: set[int] = set()
-        self._position = 0
-        self._start, self._data = 0, b""
+class PositionedReader(io.RawIOBase):
+    """A file of known size whose subclass reads from `_position`, and moves it on."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._position = size, 0
 
     def readable(self) -> bool:
         return True
@@ -117,6 +112,17 @@ class _RemoteFile(io.RawIOBase):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
+
+
+class _RemoteFile(PositionedReader):
+    def __init__(self, downloader: Downloader, ranges: Iterable[Range]) -> None:
+        super().__init__(downloader.file.size)
+        self._downloader = downloader
+        self._divided = [Wanted(turn, downloader, each) for turn, each in enumerate(downloader.divide(ranges))]
+        self._ahead = ReadAhead(lambda: downloader.session.stream_ahead_bytes)
+        downloader.session.streams.add(self)
+        self._taken: set[int] = set()
+        self._start, self._data = 0, b""
 
     def read(self, size: int = -1) -> bytes:
         stop = self._size if size < 0 else min(self._position + size, self._size)

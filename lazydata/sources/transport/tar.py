@@ -1,7 +1,6 @@
 """The members of a tar archive as handles, read in one pass from its start."""
 
 import io
-import os
 import posixpath
 import tarfile
 import tempfile
@@ -13,7 +12,7 @@ import pyarrow as pa
 
 from lazydata.sources.base.files import File, Range, shown
 from lazydata.sources.base.session import MB
-from lazydata.sources.transport.handle import Handle
+from lazydata.sources.transport.handle import Handle, PositionedReader
 
 _MEMORY_BYTES = 4 * MB  # A larger member is copied to a temporary file.
 _MAGIC_PLACE = slice(257, 263)
@@ -100,21 +99,12 @@ class _Member(Handle):
         return pa.PythonFile(_View(self._copy, self.file.size), mode="r")
 
 
-class _View(io.RawIOBase):
+class _View(PositionedReader):
     """Reads a shared file at a position of its own, and leaves the file open when it is closed."""
 
     def __init__(self, shared: IO[bytes], size: int) -> None:
-        self._shared, self._size, self._position = shared, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
+        super().__init__(size)
+        self._shared = shared
 
     def read(self, size: int = -1) -> bytes:
         self._shared.seek(self._position)
