@@ -15,7 +15,7 @@ from typing import IO
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError
-from lazydata.sources.base.files import File, Range, archive_remedy, is_url, shown, store_errors
+from lazydata.sources.base.files import File, Range, is_url, shown, store_errors, zip_remedy
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.base.session import KB, MB, Session
 from lazydata.sources.transport.download import Downloader
@@ -68,7 +68,7 @@ class Handle:
     def _only_member(self, archive: zipfile.ZipFile) -> IO[bytes]:
         members = [each for each in archive.infolist() if not re.search(r"/$|(^|/)(\.|__MACOSX)", each.filename)]
         if len(members) != 1:
-            raise LazyDataError(f"{shown(self.file.location)} holds {len(members)} files; {archive_remedy(self.file)}")
+            raise LazyDataError(f"{shown(self.file.location)} holds {len(members)} files; {zip_remedy(self.file)}")
         try:
             return archive.open(members[0])
         except RuntimeError as error:  # A password, or a method that Python lacks.
@@ -97,16 +97,11 @@ def read_metadata(file: File) -> bytes:
         return bytes(stored.read(file.size))
 
 
-class _RemoteFile(io.RawIOBase):
-    def __init__(self, downloader: Downloader, ranges: Iterable[Range]) -> None:
-        self._downloader = downloader
-        self._size = downloader.file.size
-        self._divided = [Wanted(turn, downloader, each) for turn, each in enumerate(downloader.divide(ranges))]
-        self._ahead = ReadAhead(lambda: downloader.session.stream_ahead_bytes)
-        downloader.session.streams.add(self)
-        self._taken: set[int] = set()
-        self._position = 0
-        self._start, self._data = 0, b""
+class PositionedReader(io.RawIOBase):
+    """A file of known size whose subclass reads from `_position`, and moves it on."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._position = size, 0
 
     def readable(self) -> bool:
         return True
@@ -117,6 +112,17 @@ class _RemoteFile(io.RawIOBase):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
+
+
+class _RemoteFile(PositionedReader):
+    def __init__(self, downloader: Downloader, ranges: Iterable[Range]) -> None:
+        super().__init__(downloader.file.size)
+        self._downloader = downloader
+        self._divided = [Wanted(turn, downloader, each) for turn, each in enumerate(downloader.divide(ranges))]
+        self._ahead = ReadAhead(lambda: downloader.session.stream_ahead_bytes)
+        downloader.session.streams.add(self)
+        self._taken: set[int] = set()
+        self._start, self._data = 0, b""
 
     def read(self, size: int = -1) -> bytes:
         stop = self._size if size < 0 else min(self._position + size, self._size)
