@@ -188,7 +188,7 @@ class FileReader:
     def _open(self, file: int) -> BlockFile:
         handle = self._handle(file)
         try:
-            with self.naming(file), budget(set()):
+            with self.naming(file), budget({}):
                 opened = self._open_file(handle, self.columns)
                 return SmallFile(handle, opened) if self.is_small(file) else opened
         except Damage:
@@ -208,8 +208,8 @@ class FileReader:
 
     def _decode(self, file: int, block: int) -> Iterator[pa.RecordBatch]:
         handle, opened = self._handle(file), self._opened(file)
-        places: set[str] = set()
-        row = 0
+        places: dict[str, int] = {}
+        row = given = 0
 
         def bad_row(index: int, cause: str) -> None:
             damaged(handle, self._place(file, block, row + index), cause)
@@ -219,16 +219,18 @@ class FileReader:
 
         def decoded() -> Iterator[pa.RecordBatch]:
             nonlocal row
-            for stored, own in opened.stored_blocks(block):
+            for stored, stored_block in opened.stored_blocks(block):
+                first_row = row
                 try:
                     with self.naming(file, reached):
-                        for batch in stored.decode(own):
+                        for batch in stored.decode(stored_block):
                             handle.file.check_unchanged()
                             delivered = self.columns.deliver(batch, bad_row)
                             row += len(batch)
                             yield delivered
                 except Damage as damage:
-                    skip(handle, damage, "blocks")
+                    declared = stored.blocks[stored_block]
+                    skip(handle, damage, "blocks", rows=declared and max(0, declared - (row - first_row)))
 
         batches = decoded()
         while True:
@@ -239,12 +241,16 @@ class FileReader:
                 break
             if places:
                 self._shortened.add((file, block))
+            given += len(batch)
             yield batch
         if isinstance(handle.file, Shard):
-            self._tally_shard(file, block, row, len(opened.blocks))
+            self._tally_shard(file, block, given + sum(places.values()), len(opened.blocks))
 
     def _tally_shard(self, file: int, block: int, rows: int, block_count: int) -> None:
-        """A shard cut between two records is well formed. Only the total of its whole split can tell."""
+        """A shard cut between two records is well formed. Only the total of its whole split can tell.
+
+        `rows` includes those of the block that were skipped and counted.
+        """
         with self._lock:
             blocks = self._shard_rows.setdefault(file, {})
             if block in blocks:
@@ -254,11 +260,16 @@ class FileReader:
             if self._shards_read < len(self._files):
                 return
         found = sum(sum(blocks.values()) for blocks in self._shard_rows.values())
-        if found < (declared := declared_rows(self._files) or 0):
-            _log.warning(
-                "source %s gave %d records, but its stats file declares %d; a shard may be cut short, so copy it again",
-                *(self._name, found, declared),
-            )
+        if found >= (declared := declared_rows(self._files) or 0):
+            return
+        damage = Damage(
+            f"source {self._name} has {found} records, but its stats file declares {declared}; a shard may be cut "
+            "short, so copy it again, or pass on_error='skip' to go on without them"
+        )
+        if self._session.block_sizes.is_lenient and not self._skips:
+            _log.warning("%s", damage)
+        else:
+            skip(self._handle(file), damage, "rows", rows=declared - found)
 
     @contextmanager
     def naming(self, file: int, where: Callable[[], str] | None = None) -> Iterator[None]:

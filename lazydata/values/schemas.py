@@ -9,6 +9,22 @@ from lazydata.buffers import REFUSALS
 from lazydata.errors import LazyDataError
 from lazydata.values.json_text import JSON, NOT_CONVERTIBLE, json_column
 
+TEXT_COLUMNS = {
+    *("text", "question", "context", "instruction", "input", "output"),
+    *("prompt", "completion", "chosen", "rejected"),
+}
+CONTENT_COLUMNS = {
+    *TEXT_COLUMNS,
+    "messages",
+    "conversations",
+    "conversation",
+    "answers",
+    "label",
+    "labels",
+    "input_ids",
+}
+"""The columns that tasks read by default. Any other may be metadata, whose values need not be of one kind."""
+
 
 def of_one_schema(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
     if all(batch.schema == batches[0].schema for batch in batches):
@@ -34,7 +50,11 @@ def _common_type(name: str, types: list[pa.DataType]) -> pa.DataType:
     try:
         return pa.unify_schemas([pa.schema({name: kind}) for kind in types], promote_options="permissive").types[0]
     except REFUSALS as error:
-        if JSON in types or all(pa.types.is_list(kind) or kind == pa.null() for kind in types):
+        if (
+            name not in CONTENT_COLUMNS
+            or JSON in types
+            or all(pa.types.is_list(kind) or kind == pa.null() for kind in types)
+        ):
             return JSON
         raise _disagreement(error) from error
 

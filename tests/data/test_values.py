@@ -85,7 +85,7 @@ def test_a_first_row_that_is_no_object_is_the_one_blamed(tmp_path, name, text):
         list(ld.source(tmp_path / name))
 
 
-def test_other_tables_of_pandas_are_read_or_named(tmp_path):
+def test_other_tables_of_pandas_are_read(tmp_path):
     frame, path = pd.DataFrame({"text": ["a", "b"], "label": [1, 0]}, index=[0.5, 1.5]), tmp_path / "a.json"
     frame.to_json(path)
     assert list(ld.source(path)) == frame.to_dict("records")
@@ -93,8 +93,7 @@ def test_other_tables_of_pandas_are_read_or_named(tmp_path):
     assert list(ld.source(path)) == [{"text": "a"}, {"text": "b"}]
     for text in frame.set_axis(["x", "y"]).to_json(), json.dumps(frame.to_dict("list")):
         path.write_text(text)
-        with pytest.warns(UserWarning, match="orient='records'"):
-            assert list(ld.source(path)) == [json.loads(text)]
+        assert list(ld.source(path)) == frame.to_dict("records")
 
 
 @pytest.mark.parametrize("odd", [2024, ["a"], {"a": 1}, True])
@@ -149,21 +148,6 @@ def test_other_spellings_of_squad(tmp_path):
     first, *others = (list(ld.source(jsonl(tmp_path / "a.json", [each])).build(task)) for each in spellings)
     assert len(first) == 1 and first[0]["start_positions"] > 0 and others == [first] * len(others)
     assert list(ld.source(jsonl(tmp_path / "a.jsonl", [paragraph] * 2)).build(task)) == first * 2
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "warns"),
-    [
-        ("a.tsv", 'text\tn\n"We left\t1\nIt rained\t0\nand came back"\t2\nThe end\t0\n', True),
-        ("a.csv", 'text,n\r\n"We left,1\r\nand came back",2', True),
-        ("a.csv", 'text,n\n"Yes, we left\nand came back",2\n', False),
-        ("a.tsv", 'text\tn\n"We left\nand came back"\t2\n', False),
-    ],
-)
-def test_stray_quotes_that_join_rows_give_a_warning(tmp_path, caplog, name, text, warns):
-    (tmp_path / name).write_bytes(text.encode())
-    assert list(ld.source(tmp_path / name))
-    assert ("line 2" in caplog.text and "quoted=False" in caplog.text) == warns
 
 
 def test_a_table_without_a_header_is_offered_one(tmp_path):
@@ -249,7 +233,7 @@ def test_nested_values_and_their_sizes_are_pythons_however_they_are_spelled(tmp_
 def test_a_bad_nested_value_is_named_by_its_line(tmp_path, value):
     (tmp_path / "a.jsonl").write_bytes(b'{"meta": {"a": 1}}\n' * 9000 + b'{"meta": ' + value + b"}\n")
     with pytest.raises(ld.LazyDataError, match="line 9001"):
-        list(ld.source(tmp_path / "a.jsonl"))
+        list(ld.source(tmp_path / "a.jsonl", columns=["meta"]))
 
 
 def test_a_changed_line_is_kept_as_text_only_if_python_reads_the_same():

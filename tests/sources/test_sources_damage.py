@@ -56,8 +56,8 @@ def skipping(path, *, max_errors=100, **loader_options):
         return [int(number) for batch in loader for number in batch["id"]], loader.stats()["dropped"]
 
 
-def read(path, batch_bytes=1 << 20, **options):
-    with closing(Session()) as session:
+def read(path, batch_bytes=1 << 20, sizes=BlockSizes(), **options):
+    with closing(Session(block_sizes=sizes)) as session:
         session.batch_bytes = batch_bytes
         reader = make_source(path, **options).open(session, None)
         blocks = [(file, block) for file in range(reader.file_count) for block in range(len(reader.blocks(file)))]
@@ -146,7 +146,7 @@ def test_a_failed_parquet_checksum_costs_the_rest_of_its_row_group(tmp_path, lan
     with pytest.raises(LazyDataError, match=r"a\.parquet, row 2000 or later.*checksum"):
         read(path)
     ids, dropped = skipping(path, lanes=lanes)
-    assert (sorted(ids), dropped) == ([*range(2000), *range(3000, 4000)], {"damaged_blocks": 1})
+    assert (sorted(ids), dropped) == ([*range(2000), *range(3000, 4000)], {"damaged_blocks": 1, "damaged_rows": 1000})
 
 
 @pytest.mark.parametrize("lanes", [1, 3])
@@ -214,10 +214,40 @@ def test_a_failed_fetch_is_never_skipped(tmp_path, monkeypatch, name):
     fsspec.filesystem("memory").rm(url)
 
 
-def test_a_seqio_shard_cut_between_records_is_noticed(tmp_path, caplog):
+def test_a_seqio_shard_cut_between_records_is_refused_or_counted(tmp_path):
     write_numbers(tmp_path, count=6, shards=2)
-    assert len(read(tmp_path)[0]) == 6 and "declares" not in caplog.text
+    assert len(read(tmp_path)[0]) == 6
     shard = tmp_path / "train.tfrecord-00001-of-00002"
     put(shard, shard.read_bytes()[: shard.stat().st_size // 3])
-    read(tmp_path)
-    assert "gave 4 records, but its stats file declares 6" in caplog.text
+    with pytest.raises(LazyDataError, match="has 4 records, but its stats file declares 6"):
+        read(tmp_path)
+    assert len(read(tmp_path, sizes=BlockSizes(is_lenient=True))[0]) == 4
+    assert read(tmp_path, on_error="skip")[1] == {"damaged_rows": 2}
+    put(shard, shard.read_bytes()[:-1] + b"?")  # A record that is skipped is not counted again as missing.
+    assert read(tmp_path, on_error="skip")[1] == {"damaged_rows": 3}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("strays", [[10], [10, 60]])
+def test_json_items_that_a_quote_runs_together_are_each_counted(tmp_path, indent, strays):
+    rows = [{"id": number, "text": "5 inch@" if number in strays else "a"} for number in range(100)]
+    path = put(tmp_path / "a.json", json.dumps(rows, indent=indent).replace("@", '"').encode())
+    given, damage = read(path, on_error="skip")
+    assert given[:10] == rows[:10] and damage == {"damaged_rows": 100 - len(given)}
+
+
+def test_json_lines_that_run_together_are_each_counted(tmp_path):
+    path = put(tmp_path / "a.jsonl", b'{"id": 0}\n{"id": 1, "text": "cu{"id": 2}\n{"id": 3}\n')
+    assert read(path, on_error="skip") == ([{"id": 0}, {"id": 3}], {"damaged_rows": 2})
+
+
+def test_what_follows_a_json_array_is_not_counted_as_one_row(tmp_path):
+    path = put(tmp_path / "a.json", b'[{"id": 0}] [{"id": 1}, {"id": 2}]')
+    assert read(path, on_error="skip") == ([{"id": 0}], {"damaged_blocks": 1})
+
+
+def test_bad_rows_of_a_csv_file_whose_lines_end_with_cr_are_each_counted(tmp_path):
+    path = put(tmp_path / "a.csv", b"id,text\r0,a\r1,b,c\r2,d\r3,e,f\r4,g\r")
+    assert read(path, on_error="skip")[1] == {"damaged_rows": 2}
+    with pytest.raises(LazyDataError, match="line 3: "):
+        read(path)

@@ -21,7 +21,7 @@ from lazydata.sources.base.session import KB
 from lazydata.sources.transport.handle import Handle
 
 _log = logging.getLogger("lazydata")
-_places: ContextVar[set[str]] = ContextVar("places")
+_places: ContextVar[dict[str, int]] = ContextVar("places")
 _LOST = {"rows": "this row", "blocks": "the rest of this block", "files": "this file"}
 _NO_MEMORY = re.compile(
     r"(?i)(not enough|insufficient|out of|allocate|too much) memory|allocation.?(error|failed)|bad_alloc|MEM_ERROR"
@@ -42,24 +42,31 @@ class Damage(BadData):
         return cls(f"{shown(handle.file.location)}{f', {place}' if place else ''}: {cause}")
 
 
-def damaged(handle: Handle, place: str, cause: str) -> None:
-    """Report one bad row. If this returns, leave the row out and go on.
+def damaged(handle: Handle, place: str, cause: str, *, rows: int = 1) -> None:
+    """Report one bad row, or several `rows` that have run together. If this returns, leave them out and go on.
 
     `place` must be the same each time the row is met, and differ between the rows of a file.
     """
-    skip(handle, Damage.at(handle, place, cause), "rows")
+    skip(handle, Damage.at(handle, place, cause), "rows", rows=rows)
 
 
-def skip(handle: Handle, damage: Damage, lost: str) -> None:
-    """Raise `damage`, or else count it once as `damaged_<lost>` and charge it to the current `budget`."""
+def skip(handle: Handle, damage: Damage, lost: str, *, rows: int | None = None) -> None:
+    """Raise `damage`, or else count it once as `damaged_<lost>` and charge it to the current `budget`.
+
+    `rows` is the number of rows that are lost, where that is known. They count as `damaged_rows`.
+    """
     if handle.policy.on_error != "skip":
         raise damage
-    places = _places.get(set())
-    places.add(str(damage))
+    rows = int(lost == "rows") if rows is None else rows
+    places = _places.get({})
+    places[str(damage)] = rows
     if len(places) > handle.policy.max_errors:
         raise over_budget(handle, damage, "places in one block")
-    if handle.session.note_damage(hash((handle.file.location, str(damage))), lost):
-        _log.warning("skipping %s: %s", _LOST[lost], damage)
+    place = hash((handle.file.location, str(damage)))
+    if handle.session.note_damage(place, lost):
+        for row in range(lost == "rows", rows):
+            handle.session.note_damage(hash((place, row)), "rows")
+        _log.warning("skipping %s: %s", f"{rows} rows" if rows > 1 else _LOST[lost], damage)
 
 
 def over_budget(handle: Handle, damage: Damage, counted: str) -> LazyDataError:
@@ -70,11 +77,11 @@ def over_budget(handle: Handle, damage: Damage, counted: str) -> LazyDataError:
 
 
 @contextmanager
-def budget(places: set[str]) -> Iterator[None]:
-    """Charge what this thread skips to `places`.
+def budget(places: dict[str, int]) -> Iterator[None]:
+    """Charge what this thread skips to `places`, which gets the number of rows that are known to be lost at each.
 
-    Each pass over a block has its own set. A block is always decoded from its start, so the budget runs out at the
-    same place in every process, whatever else that process has read.
+    Each pass over a block has its own. A block is always decoded from its start, so the budget runs out at the same
+    place in every process, whatever else that process has read.
     """
     token = _places.set(places)
     try:

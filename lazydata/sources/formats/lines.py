@@ -23,6 +23,7 @@ NOT_UTF8 = "not valid UTF-8; pass the file's encoding, such as encoding='cp1252'
 class Lines(ByteBlocks):
     nbytes = 0
     """The memory that it holds."""
+    _line_break = b"\n"
 
     def __init__(self, handle: Handle, block_bytes: int | None = None) -> None:
         super().__init__(handle, block_bytes or handle.session.block_sizes.stream_bytes)
@@ -62,7 +63,7 @@ class Lines(ByteBlocks):
                 stream.seek(position)
             while position < stop and (data := stream.read(min(MB, stop - position))):
                 self._handle.session.check()
-                position, count = position + len(data), count + data.count(b"\n")
+                position, count = position + len(data), count + data.count(self._line_break)
                 if self._handle.seekable:
                     self._breaks[position] = count
         return count

@@ -10,14 +10,15 @@ from typing import NamedTuple
 from lazydata.errors import LazyDataError
 from lazydata.sources.base.files import shown
 from lazydata.sources.base.session import KB
-from lazydata.sources.formats.csv.scan import BLANK, Dialect, split_rows
+from lazydata.sources.formats.csv.scan import BLANK, Dialect, Rows, cells_of, split_rows
 from lazydata.sources.formats.lines import NOT_UTF8
 from lazydata.sources.transport.handle import Handle
 
 _log = logging.getLogger("lazydata")
 
+UNQUOTED = "if quotes are ordinary characters in this file, pass quoted=False"
 _DELIMITERS = ",;\t|"
-_HEAD_BYTES, _HEAD_ROWS = 256 * KB, 50
+_HEAD_BYTES, _HEAD_ROWS, _MOST_NAME_LINES = 256 * KB, 50, 10
 _DECLARED_DELIMITER = re.compile(rb'"?sep=([,;\t|])"?[,;\t|]*(\r\n?|\n)', re.IGNORECASE)  # Excel's convention.
 _LINE = re.compile(rb"[^\r\n]*(\r\n?|\n|\Z)")
 _NAME = re.compile(r"([^\W\d][\w .-]{0,39})?")
@@ -29,6 +30,8 @@ class Header(NamedTuple):
     """One for each field; empty for the unused columns that a spreadsheet leaves at the right."""
     end: int
     """The position of the first byte of data."""
+    line_break: bytes
+    """LF, or CR for a file whose lines end with that alone."""
 
 
 class _Row(NamedTuple):
@@ -58,13 +61,15 @@ def find_header(
     dialects = [Dialect(each, quoted) for each in dict.fromkeys(delimiter or usual + _DELIMITERS)]
     tables = {dialect: _rows(head, start, dialect) for dialect in dialects}
     file = shown(handle.file.location)
+    is_lenient = handle.session.block_sizes.is_lenient
+    line_break = b"\r" if head.count(b"\r") > 2 * head.count(b"\n") and not is_lenient else b"\n"
     if not tables[dialects[0]] and len(head) == _HEAD_BYTES and names is None:
         raise LazyDataError(f"{file} has no header in its first {_HEAD_BYTES // KB} KB; name its columns with header=")
     dialects.sort(key=lambda dialect: -_fit(tables[dialect]))
     if names is not None:
-        return Header(dialects[0] if len(names) > 1 else next(iter(tables)), list(names), start)
+        return Header(dialects[0] if len(names) > 1 else next(iter(tables)), list(names), start, line_break)
     if not any(tables.values()):
-        return Header(dialects[0], list(wanted), len(head))
+        return Header(dialects[0], list(wanted), len(head), line_break)
     searched = 1 if skip_lines is not None else _HEAD_ROWS
     holding = (
         (dialect, index)
@@ -81,19 +86,28 @@ def find_header(
         raise LazyDataError(f"{file}: the header is {NOT_UTF8}")
     if index:
         _log.warning("%s: leaving out %d rows above the header; skip_lines= overrides this", file, index)
-    return Header(dialect, _names(rows[index:]), rows[index].end)
+    if not is_lenient:
+        _check_header(rows, index, dialect, file)
+    column_names = _names(rows[index:])
+    if wanted and not is_lenient:
+        column_names = _without_overflow(column_names, rows[index:], wanted)
+    return Header(dialect, column_names, rows[index].end, line_break)
+
+
+def head_rows(handle: Handle, header: Header) -> Rows:
+    """Return the whole rows that follow the header in the head of the file."""
+    with handle.inflate() as stream:
+        head = stream.read(_HEAD_BYTES)
+    return split_rows(head[header.end :], header.dialect, final=len(head) < _HEAD_BYTES)
 
 
 def _rows(head: bytes, start: int, dialect: Dialect) -> list[_Row]:
     """The first rows that are not blank."""
-    data, offsets, widths = split_rows(head[start:], dialect, final=len(head) < _HEAD_BYTES)
-    delimiter = re.escape(dialect.delimiter)
-    in_quotes = '"((?:[^"]++|"")*+)"?' if dialect.quoted else "()"
-    field = re.compile(f"{delimiter}(?:{in_quotes})?([^{delimiter}]*)")
+    found = split_rows(head[start:], dialect, final=len(head) < _HEAD_BYTES)
+    offsets = found.offsets
     rows: list[_Row] = []
-    for index in (widths != BLANK).nonzero()[0][:_HEAD_ROWS]:
-        text = data[offsets[index] : offsets[index + 1]].decode(errors="surrogateescape").rstrip("\r\n")
-        cells = [inside.replace('""', '"') + after for inside, after in field.findall(dialect.delimiter + text)]
+    for index in (found.widths != BLANK).nonzero()[0][:_HEAD_ROWS]:
+        cells = cells_of(found.text(index), dialect)
         gap = head[rows[-1].end - 1 : start + offsets[index]] if rows else b""
         rows.append(_Row(cells, start + int(offsets[index + 1]), len(gap.replace(b"\r\n", b"\n")) > 1))
     return rows
@@ -136,6 +150,37 @@ def _title_rows(rows: list[_Row], file: str) -> int:
         f"{file} begins with {rows[0].cells!r:.80} but goes on with rows of {width} fields, so its header is unclear; "
         "pass skip_lines= with the number of lines above the header, or delimiter=, or format='text' for plain lines"
     )
+
+
+def _check_header(rows: list[_Row], index: int, dialect: Dialect, file: str) -> None:
+    """Refuse a header, row `index` of `rows`, that may hold data or stand below some."""
+    names = rows[index].cells
+    if dialect.quoted and any(
+        (breaks := name.count("\n") or name.count("\r")) > _MOST_NAME_LINES
+        or (breaks and name.count(dialect.delimiter) >= breaks * max(1, len(names) - 1))
+        for name in names
+    ):
+        raise LazyDataError(f"{file}: a quote in the header takes in the rows below it; correct it, or {UNQUOTED}")
+    # R writes such files: the first field of each row is its name, for which the header has no field.
+    if index and not rows[index].after_gap and len(rows[index - 1].cells) == len(names) - 1 > 1:
+        raise LazyDataError(
+            f"{file} begins with {rows[index - 1].cells!r:.80} but goes on with rows of {len(names)} fields, so its "
+            "header is unclear; pass skip_lines= with the number of lines above the header, and if the header lacks a "
+            "name, skip it too and name all the columns with header="
+        )
+
+
+def _without_overflow(names: list[str], rows: list[_Row], wanted: Sequence[str]) -> list[str]:
+    """Mark as unused the nameless columns at the right that few rows fill and the stream does not read.
+
+    Text in those is what an unquoted delimiter pushed out of its own column.
+    """
+    kept = len(names)
+    while kept and not rows[0].cells[kept - 1].strip() and names[kept - 1] not in wanted:
+        if 2 * sum(any(row.cells[kept - 1 : kept]) for row in rows) >= len(rows):
+            break
+        kept -= 1
+    return names[:kept] + [""] * (len(names) - kept)
 
 
 def _names(rows: list[_Row]) -> list[str]:

@@ -1,5 +1,6 @@
 """Finds the rows of delimited text, which a line break inside quotes does not end."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -32,17 +33,23 @@ class Rows(NamedTuple):
     offsets: np.ndarray
     widths: np.ndarray
     """The number of fields in each row, or one of the codes below."""
+    breaks: np.ndarray
+    """The number of CRs and LFs inside each row's quotes."""
+
+    def text(self, row: int) -> bytes:
+        return self.data[self.offsets[row] : self.offsets[row + 1]]
 
 
-BLANK, STRAY_QUOTE, OPEN_QUOTE, OVERSIZED = 0, -1, -2, -3
+BLANK, STRAY_QUOTE, OPEN_QUOTE, OVERSIZED, JOINED = 0, -1, -2, -3, -4
 
 
 class RowBlocks(Lines):
     """A block holds the rows that begin in its range of bytes."""
 
-    def __init__(self, handle: Handle, dialect: Dialect, first: int) -> None:
-        """Rows begin at byte `first`, after the header."""
+    def __init__(self, handle: Handle, dialect: Dialect, first: int, line_break: bytes) -> None:
+        """Rows begin at byte `first`, after the header. Messages number the lines that `line_break` ends."""
         super().__init__(handle)
+        self._line_break = line_break
         self._dialect = dialect
         self._first = first
         self._states = {0: ROW_START}
@@ -70,10 +77,10 @@ class RowBlocks(Lines):
                     continue
                 rows = split_rows(rest + data, self._dialect, final=not data)
                 count = int(np.searchsorted(rows.offsets[:-1], stop - position))
-                yield position, Rows(rows.data, rows.offsets[: count + 1], rows.widths[:count])
+                yield position, Rows(rows.data, rows.offsets[: count + 1], rows.widths[:count], rows.breaks[:count])
                 position, rest = position + int(rows.offsets[-1]), rows.data[rows.offsets[-1] :]
                 if len(rest) > MAX_DOCUMENT_BYTES and position < stop:
-                    yield position, Rows(b"", np.zeros(2, np.int64), np.array([OVERSIZED]))
+                    yield position, Rows(b"", np.zeros(2, np.int64), np.array([OVERSIZED]), np.zeros(1, np.int64))
                 if not data or len(rest) > MAX_DOCUMENT_BYTES:
                     return
 
@@ -121,7 +128,28 @@ class RowBlocks(Lines):
 
 def split_rows(data: bytes, dialect: Dialect, *, final: bool) -> Rows:
     """The whole rows of `data`, which begins a row. With `final`, its end also ends a row."""
-    return Rows(data, *_split(np.frombuffer(data, np.uint8), *dialect.codes, final))
+    return Rows(data, *_split(np.frombuffer(data, np.uint8), *dialect.codes, final, True))
+
+
+def split_by_line(rows: Rows, chosen: np.ndarray, dialect: Dialect) -> Rows:
+    """Return `rows` with each line of the `chosen` ones as a row of its own, whatever quotes it leaves open."""
+    parts, previous = [], 0
+    for row in chosen.tolist():
+        offsets, widths, breaks = _split(np.frombuffer(rows.text(row), np.uint8), *dialect.codes, True, False)
+        parts.append((rows.offsets[previous:row], rows.widths[previous:row], rows.breaks[previous:row]))
+        parts.append((rows.offsets[row] + offsets[:-1], widths, breaks))
+        previous = row + 1
+    parts.append((rows.offsets[previous:], rows.widths[previous:], rows.breaks[previous:]))
+    return Rows(rows.data, *map(np.concatenate, zip(*parts, strict=True)))
+
+
+def cells_of(row: bytes, dialect: Dialect) -> list[str]:
+    """Return the cells of one row. This is slow, and meant for the first rows of a file."""
+    delimiter = re.escape(dialect.delimiter)
+    in_quotes = '"((?:[^"]++|"")*+)"?' if dialect.quoted else "()"
+    text = dialect.delimiter + row.decode(errors="surrogateescape").rstrip("\r\n")
+    fields = re.findall(f"{delimiter}(?:{in_quotes})?([^{delimiter}]*)", text)
+    return [inside.replace('""', '"') + after for inside, after in fields]
 
 
 @kernel
@@ -156,19 +184,25 @@ def _finish_row(data: np.ndarray, state: int, delimiter: int, quote: int) -> tup
 
 
 @kernel
-def _split(data: np.ndarray, delimiter: int, quote: int, final: bool) -> tuple[np.ndarray, np.ndarray]:
+def _split(
+    data: np.ndarray, delimiter: int, quote: int, final: bool, quotes_span_lines: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     most = 1
     for byte in data:
         most += (byte == 10) | (byte == 13)
-    offsets, widths = np.zeros(most + 1, np.int64), np.zeros(most, np.int64)
+    offsets, widths, breaks = np.zeros(most + 1, np.int64), np.zeros(most, np.int64), np.zeros(most, np.int64)
     count, index, state, width, filled, stray = 0, 0, ROW_START, 1, False, False
     while index < len(data):
         byte, before = data[index], state
         state = _next_state(state, byte, delimiter, quote)
         index += 1
+        is_cut = False
         if state == QUOTED:
             filled = True
-            while index < len(data) and data[index] != quote:
+            if byte in (10, 13):
+                is_cut = not quotes_span_lines
+                breaks[count] += quotes_span_lines
+            while not is_cut and index < len(data) and data[index] > 13 and data[index] != quote:
                 index += 1
         elif state == PLAIN:
             stray |= before == AFTER_QUOTE
@@ -177,9 +211,9 @@ def _split(data: np.ndarray, delimiter: int, quote: int, final: bool) -> tuple[n
                 index += 1
         elif state == FIELD_START:
             width += 1
-        if state == ROW_START or (final and index == len(data)):
+        if state == ROW_START or is_cut or (final and index == len(data)):
             widths[count] = OPEN_QUOTE if state == QUOTED else STRAY_QUOTE if stray else width if filled else BLANK
             count += 1
             offsets[count] = index
-            width, filled, stray = 1, False, False
-    return offsets[: count + 1], widths[:count]
+            state, width, filled, stray = ROW_START, 1, False, False
+    return offsets[: count + 1], widths[:count], breaks[:count]

@@ -3,19 +3,21 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from lazydata.sources.formats.limits import MAX_NESTING, TOO_DEEP, is_too_deep
 from lazydata.values.json_text import JSON, exact_column, json_column
+from lazydata.values.schemas import CONTENT_COLUMNS
 
 ANY = "any value"
 _KINDS = {str: "text", int: "numbers", float: "numbers", bool: "true or false", list: "lists", dict: "objects"}
 _SURROGATE, _ESCAPED_BYTE = re.compile("[\ud800-\udfff]"), re.compile("[\udc80-\udcff]")
 _NOT_UTF8 = "the line is not valid UTF-8; pass the file's encoding=, or remove the line"
 _EXACT_FLOATS = 2**53
+_FIRST_KEY = re.compile(rb'\s*\{\s*("[^"]+")\s*:')
 
 
 def parse_by_line(
@@ -23,18 +25,27 @@ def parse_by_line(
     schema: pa.Schema,
     kinds: Mapping[str, str],
     columns: Sequence[str] | None,
-    bad_line: Callable[[int, str], None],
-) -> pa.Table:
-    """`bad_line` gets each faulty line of the chunk in order, and if it returns they are left out.
+    *,
+    is_lenient: bool,
+) -> tuple[pa.Table, dict[int, str]]:
+    """Return the rows of a chunk's sound lines, and what is wrong with each other line, by its number.
 
-    A column holds values of one kind: that in `kinds`, or else that of most rows here.
+    A column holds values of one kind: that in `kinds`, or else that of most rows here. Where no `columns` are
+    named, one that may be metadata can hold any.
     """
-    rows, faults = load_lines(chunk)
+    rows, faults = load_lines(chunk, is_lenient=is_lenient)
     keys = dict.fromkeys([*schema.names, *(key for row in rows.values() for key in row)])
     names = [name for name in keys if columns is None or name in columns]
-    for name in names:
-        _find_misfits(rows, name, kinds.get(name), faults)
     types = dict(zip(schema.names, schema.types, strict=True)) | {name: JSON for name in kinds if kinds[name] == ANY}
+    for name in names:
+        if _SURROGATE.search(name):
+            faults |= {number: _NOT_UTF8 for number, row in rows.items() if name in row}
+        if not (misfits := _misfits(rows, name, kinds.get(name))):
+            continue
+        if columns is None and name not in CONTENT_COLUMNS and not is_lenient:
+            types[name] = JSON
+        else:
+            faults = misfits | faults
     names = [name for name in names if not _SURROGATE.search(name)]
     try:
         table = _table([row for number, row in rows.items() if number not in faults], names, types)
@@ -45,28 +56,26 @@ def parse_by_line(
                     half = f"column {name!r} holds {ascii(row[name])[:80]}, with half of a surrogate pair; correct it"
                     faults.setdefault(number, _NOT_UTF8 if _ESCAPED_BYTE.search(text) else half)
         table = _table([row for number, row in rows.items() if number not in faults], names, types)
-    for number in sorted(faults):
-        bad_line(number, faults[number])
-    return table
+    return table, faults
 
 
 def kind_of(value: Any) -> str:
     return _KINDS[type(value)]
 
 
-def _find_misfits(rows: dict[int, dict[str, Any]], name: str, kind: str | None, faults: dict[int, str]) -> None:
-    if _SURROGATE.search(name):
-        faults |= {number: _NOT_UTF8 for number, row in rows.items() if name in row}
+def _misfits(rows: dict[int, dict[str, Any]], name: str, kind: str | None) -> dict[int, str]:
+    """Return the fault of each line whose value in column `name` is of another kind than the column's."""
     found = {number: _KINDS[type(value)] for number, row in rows.items() if (value := row.get(name)) is not None}
     counts = Counter(found.values())
-    kind = kind or max(counts, key=lambda own: (counts[own], own == "text"), default=ANY)
-    if kind != ANY and counts[kind] < len(found):
-        for number in (number for number, own in found.items() if own != kind):
-            faults.setdefault(
-                number,
-                f"column {name!r} holds {ascii(rows[number][name])[:80]} where other rows have {kind}; correct the "
-                f"line, pass json_columns={[name]} to take its values as they are, or leave it out with columns=",
-            )
+    kind = kind or max(counts, key=lambda candidate: (counts[candidate], candidate == "text"), default=ANY)
+    if kind == ANY or counts[kind] == len(found):
+        return {}
+    return {
+        number: f"column {name!r} holds {ascii(rows[number][name])[:80]} where other rows have {kind}; correct the "
+        f"line, pass json_columns={[name]} to take its values as they are, or leave it out with columns="
+        for number, found_kind in found.items()
+        if found_kind != kind
+    }
 
 
 def _table(rows: Collection[dict[str, Any]], names: list[str], types: dict[str, pa.DataType]) -> pa.Table:
@@ -91,14 +100,28 @@ def filled_lines(chunk: bytes) -> list[tuple[int, bytes]]:
     return [(number, line) for number, line in enumerate(chunk.split(b"\n")) if line.strip()]
 
 
-def load_lines(chunk: bytes) -> tuple[dict[int, dict[str, Any]], dict[int, str]]:
+def rows_within(line: bytes) -> int:
+    """Return the number of rows in a faulty line. Those that have run together each begin with the same key."""
+    first = _FIRST_KEY.match(line)
+    return len(re.findall(rb"\{\s*" + re.escape(first[1]) + rb"\s*:", line)) if first else 1
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, dict) and ("role" in value or "from" in value)
+
+
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(is_message, value))
+
+
+def load_lines(chunk: bytes, *, is_lenient: bool) -> tuple[dict[int, dict[str, Any]], dict[int, str]]:
     """The objects of a chunk, and what is wrong with its other lines, both by line number."""
-    loaded = {number: _load(line) for number, line in filled_lines(chunk)}
+    loaded = {number: _load(line, is_lenient) for number, line in filled_lines(chunk)}
     rows = {number: row for number, row in loaded.items() if isinstance(row, dict)}
     return rows, {number: fault for number, fault in loaded.items() if isinstance(fault, str)}
 
 
-def _load(line: bytes) -> dict[str, Any] | str:
+def _load(line: bytes, is_lenient: bool) -> dict[str, Any] | str:
     if line.count(b"{") + line.count(b"[") > MAX_NESTING and is_too_deep(line):
         return TOO_DEEP
     # As with Arrow's parser, stray bytes matter only in a column that is needed.
@@ -111,5 +134,7 @@ def _load(line: bytes) -> dict[str, Any] | str:
         cause = f"{error.msg}: character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
         return f"the line is not valid JSON ({cause}); correct or remove it. JSON Lines has one object to a line"
     if not isinstance(row, dict):
+        if is_conversation(row) and not is_lenient:
+            return {"messages": row}
         return 'the line is not a JSON object; write one object to a line, such as {"text": "..."}'
     return row

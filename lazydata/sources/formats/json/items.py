@@ -12,10 +12,11 @@ from lazydata.rows import Together
 from lazydata.sources.base.files import Range, shown
 from lazydata.sources.base.session import KB
 from lazydata.sources.formats.columns import MissingColumn
-from lazydata.sources.formats.damage import damaged
+from lazydata.sources.formats.damage import Damage, damaged, skip
+from lazydata.sources.formats.json.by_line import rows_within
 from lazydata.sources.formats.json.jsonl import JsonLinesFile
 from lazydata.sources.formats.json.squad import SquadFile, is_squad
-from lazydata.sources.formats.json.tables import may_be_table, table_lines
+from lazydata.sources.formats.json.tables import is_named_by_line, may_be_table, table_lines, table_under
 from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES, TOO_LARGE
 from lazydata.sources.formats.lines import Lines
 from lazydata.sources.transport.handle import Handle
@@ -23,6 +24,11 @@ from lazydata.sources.transport.handle import Handle
 _HEAD_BYTES = 64 * KB
 # Neither a line of JSON Lines that is a list, nor hidden by a stray first item.
 _ARRAY = re.compile(rb'\s*\[(?!.*\]\s*\n\s*\{)\s*(?:(?:[\w.+-]+\s*,\s*)*\{|\]|"(?!.*\]\s*\n\[))')
+_MESSAGES = rb'\[\s*\{(?:[^"{}]++|"(?:[^"\\]++|\\.)*+"|\{[^{}]*+\})*?"(?:role|from)"\s*:'
+_CONVERSATION, _CONVERSATIONS = re.compile(rb"\s*" + _MESSAGES), re.compile(rb"\s*\[\s*" + _MESSAGES)
+_LIST_ON_EACH_LINE = re.compile(rb"\s*\[.*\]\s*\n\s*\[")
+_LIST = re.compile(rb"\s*\[")
+_ONE_LINE = re.compile(rb"\s*\[.*\s*\Z")
 _ONLY_TEXTS = re.compile(rb'\s*"(?:[^"\\\n]++|\\.)*+"\s*(?:\n\s*"|\Z)')
 _TEXT_LINE = re.compile(rb'^[ \t\r]*(".*)', re.MULTILINE)
 _QUESTIONS = re.compile(rb'"(?:qas|paragraphs)"\s*:\s*\[')
@@ -41,17 +47,13 @@ def open_json(
         head = stream.read(_HEAD_BYTES).removeprefix(codecs.BOM_UTF8)
     if field is None and is_squad(head):
         return SquadFile(handle, columns)
-    lines: Lines | None = None
-    if field is not None:
-        lines = JsonItems(handle, 2, field)
-    elif _ARRAY.match(head):
-        lines = JsonItems(handle, 1)
-    elif _ONLY_TEXTS.match(head):
-        lines = TextLines(handle)
-    elif (lines := table_lines(handle, head)) is None and _INDENTED.match(head):
-        lines = JsonItems(handle, 0)
+    lines = _lines_of(handle, head, columns, json_columns) if field is None else JsonItems(handle, 2, field)
     try:
         return (_ObjectsFile if field is None else JsonLinesFile)(handle, columns, lines, json_columns)
+    except _NoList:
+        if field is None or (lines := table_under(handle, field)) is None:
+            raise
+        return JsonLinesFile(handle, columns, lines, json_columns)
     except MissingColumn as error:
         if field is None and "question" in (columns or ()) and _QUESTIONS.search(head):
             return SquadFile(handle, columns)
@@ -60,10 +62,34 @@ def open_json(
         raise MissingColumn(f"{error}. If its rows are in a list, pass field={key[1].decode()!r}") from None
 
 
+def _lines_of(handle: Handle, head: bytes, columns: Sequence[str] | None, json_columns: Sequence[str]) -> Lines | None:
+    """Return what gives the file's rows one to a line, or None if it is written that way."""
+    if not handle.session.block_sizes.is_lenient:
+        if _CONVERSATIONS.match(head):
+            return JsonItems(handle, 1)
+        # A single list of messages is a table of them, unless the file's name says that a line is a row.
+        is_by_line = _LIST_ON_EACH_LINE.match(head) or (is_named_by_line(handle) and _ONE_LINE.match(head))
+        if is_by_line and _CONVERSATION.match(head):
+            return None
+    if _ARRAY.match(head):
+        return JsonItems(handle, 1)
+    if _ONLY_TEXTS.match(head):
+        return TextLines(handle)
+    lines = table_lines(handle, head, columns, json_columns)
+    return JsonItems(handle, 0) if lines is None and _INDENTED.match(head) else lines
+
+
+class _NoList(LazyDataError):
+    """The key that `field=` names is missing, or holds no list."""
+
+
 class _ObjectsFile(JsonLinesFile):
     def decode_alike(self, contents: list[bytes]) -> Together | None:
         """Files of JSON Lines, or of one indented object each."""
-        if any(is_squad(content) or may_be_table(content, len(content)) for content in contents):
+        # Whether a list is one row or many depends on the rest of its file.
+        if any(
+            is_squad(content) or may_be_table(content, len(content)) or _LIST.match(content) for content in contents
+        ):
             return None
         return self.decode_lines([own.replace(b"\n", b"\r") if _INDENTED.match(own) else own for own in contents])
 
@@ -124,14 +150,16 @@ class JsonItems(Lines):
                         held.clear()
                         damaged(self._handle, self.locate(0, items), TOO_LARGE)
         if state[_PHASE] == _BEFORE:
-            raise LazyDataError(
-                f"{shown(self._handle.file.location)} has no list under the top-level key {self._field!r}; check field="
+            raise _NoList(
+                f"{shown(self._handle.file.location)} has no list under the top-level key {self._field!r}, nor "
+                "columns of equal length; check field="
             )
         if state[_PHASE] == _TRAILING:
-            damaged(self._handle, self.locate(0, items), "text follows the end of the JSON; put all rows in one list")
+            cause = "text follows the end of the JSON; put all rows in one list"
+            skip(self._handle, Damage.at(self._handle, self.locate(0, items), cause), "blocks")
         elif state[_DEPTH] or state[_IN_STRING]:
             cause = "the JSON ends before a bracket or quote is closed; correct it, or replace it if it is cut short"
-            damaged(self._handle, self.locate(0, items), cause)
+            damaged(self._handle, self.locate(0, items), cause, rows=rows_within(b"".join(held)))
         else:
             yield b"".join(held)
 

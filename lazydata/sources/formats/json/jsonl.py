@@ -14,7 +14,7 @@ from lazydata.sources.base.session import KB, MB
 from lazydata.sources.formats.block_file import HEAD_BYTES, ByteBlockFile, locate_among
 from lazydata.sources.formats.columns import has_only_utf8, require
 from lazydata.sources.formats.damage import damaged
-from lazydata.sources.formats.json.by_line import ANY, filled_lines, kind_of, load_lines, parse_by_line
+from lazydata.sources.formats.json.by_line import ANY, filled_lines, kind_of, load_lines, parse_by_line, rows_within
 from lazydata.sources.formats.json.members import OPENINGS, text_columns
 from lazydata.sources.formats.limits import is_too_deep
 from lazydata.sources.formats.lines import Lines, line_count
@@ -34,7 +34,7 @@ class JsonLinesFile(ByteBlockFile):
     def __init__(
         self, handle: Handle, columns: Sequence[str] | None, lines: Lines | None, json_columns: Sequence[str]
     ) -> None:
-        self._columns = columns
+        self._columns, self._is_lenient = columns, handle.session.block_sizes.is_lenient
         self._lines = lines or Lines(handle)
         super().__init__(handle, self._lines)
         self.nbytes += self._lines.nbytes
@@ -66,7 +66,7 @@ class JsonLinesFile(ByteBlockFile):
         )
         faults: dict[int, str] = {}
         if (table := self._parse_quickly(chunk)) is None:
-            table = parse_by_line(chunk, self._schema, self._kinds, self._columns, faults.__setitem__)
+            table, faults = self._parse_by_line(chunk)
         table = _with_columns(table, self._columns)
         # A file may lack a column altogether.
         if faults or not 0 < len(table) == sum(counts) or any(column.null_count for column in table.columns):
@@ -90,9 +90,8 @@ class JsonLinesFile(ByteBlockFile):
         seen = 0
         for block in self._lines.head_blocks:
             for first, chunk in self._chunks(block, 4 * _SAMPLE_BYTES, read_ahead=False):
-                rows, faults = load_lines(chunk)
-                for number, cause in faults.items():
-                    self._bad_line(block, first, number, cause)
+                rows, faults = load_lines(chunk, is_lenient=self._is_lenient)
+                self._report(block, first, chunk, faults)
                 for row in rows.values():
                     keys.update(row)
                 seen += len(chunk)
@@ -105,9 +104,12 @@ class JsonLinesFile(ByteBlockFile):
             if not chunk or chunk.isspace():
                 continue
             if (table := self._parse_quickly(chunk)) is None:
-                bad_line = partial(self._bad_line, block, first)
-                table = parse_by_line(chunk, self._schema, self._kinds, self._columns, bad_line)
+                table, faults = self._parse_by_line(chunk)
+                self._report(block, first, chunk, faults)
             yield from filter(len, _with_columns(table, self._columns).to_batches())
+
+    def _parse_by_line(self, chunk: bytes) -> tuple[pa.Table, dict[int, str]]:
+        return parse_by_line(chunk, self._schema, self._kinds, self._columns, is_lenient=self._is_lenient)
 
     def _parse_quickly(self, chunk: bytes) -> pa.Table | None:
         """None where Arrow's parser would change a value, or refuses, as it does an unused column of mixed types."""
@@ -137,11 +139,15 @@ class JsonLinesFile(ByteBlockFile):
             return None
         return pa.table({name: columns[name] if name in columns else table[name] for name in self._schema.names})
 
-    def _bad_line(self, block: int, first_line: int, number: int, cause: str) -> None:
-        if self._faults_at_opening is None:
-            damaged(self._handle, self._lines.locate(block, first_line + number), cause)
-        elif not self._faults_at_opening:
-            self._faults_at_opening.append((self._lines.locate(block, first_line + number), cause))
+    def _report(self, block: int, first_line: int, chunk: bytes, faults: dict[int, str]) -> None:
+        """Raise, skip or put off the `faults` of a chunk's lines, in the order of the lines."""
+        lines = chunk.split(b"\n") if faults else []
+        for number, cause in sorted(faults.items()):
+            if self._faults_at_opening is None:
+                place = self._lines.locate(block, first_line + number)
+                damaged(self._handle, place, cause, rows=rows_within(lines[number]))
+            elif not self._faults_at_opening:
+                self._faults_at_opening.append((self._lines.locate(block, first_line + number), cause))
 
 
 def _is_unchanged(column: pa.ChunkedArray) -> bool:
