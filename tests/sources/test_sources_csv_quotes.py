@@ -119,7 +119,7 @@ def test_a_real_field_of_several_lines_among_plain_rows_is_read(tmp_path, delimi
     rows[55]["text"] = field
     rows = [{name: row[name] for name in columns} for row in rows]
     path = saved(tmp_path, "a.csv" if delimiter == "," else "a.tsv", as_csv(rows, delimiter=delimiter))
-    if columns == ("text",) and delimiter == "\t" and field.count("\n") >= 20:
+    if columns == ("text",) and delimiter == "\t" and field.startswith("Roses"):
         # Nothing tells these lines from rows, so the user has to.
         with pytest.raises(LazyDataError, match="quoted=True"):
             read(path)

@@ -241,6 +241,12 @@ def test_json_lines_that_run_together_are_each_counted(tmp_path):
     assert read(path, on_error="skip") == ([{"id": 0}, {"id": 3}], {"damaged_rows": 2})
 
 
+@pytest.mark.parametrize("line", [b'{"id": 1, "by": {"id": 2}, "text": 7}', b'{"id": 1, "by": {"id": 2}, "text": "cu'])
+def test_a_bad_line_counts_once_though_its_first_key_recurs(tmp_path, line):
+    path = put(tmp_path / "a.jsonl", b'{"id": 0, "text": "a"}\n' * 2 + line)
+    assert read(path, on_error="skip")[1] == {"damaged_rows": 1}
+
+
 def test_what_follows_a_json_array_is_not_counted_as_one_row(tmp_path):
     path = put(tmp_path / "a.json", b'[{"id": 0}] [{"id": 1}, {"id": 2}]')
     assert read(path, on_error="skip") == ([{"id": 0}], {"damaged_blocks": 1})

@@ -50,7 +50,7 @@ class RowLikeness:
 
     def _raised_proof(self, head: Rows, sound: NDArray[np.int64]) -> _Proof:
         """Return the proof for this file. It is higher if the head uses quotes as they are meant."""
-        unsuspected = np.setdiff1d(sound, self.joined_rows(head))
+        unsuspected = np.setdiff1d(sound, self.joined_rows(head), assume_unique=True)
         real_breaks = np.count_nonzero(head.breaks[unsuspected])
         if self._width == 1:
             # Every line without a delimiter is like a row, so only their number says anything.
@@ -73,13 +73,16 @@ class RowLikeness:
 
     def joined_rows(self, rows: Rows) -> NDArray[np.int64]:
         """Return the indices of the rows that are really several, whether or not they are well formed."""
-        proof, spanning = self._proof, np.flatnonzero(rows.breaks)
-        data, starts, stops = np.frombuffer(rows.data, np.uint8), rows.offsets[spanning], rows.offsets[spanning + 1]
-        are_joined = partial(_are_joined, data, starts, stops, rows.breaks[spanning], self._delimiter)
-        lines = np.where(rows.widths[spanning] == self._width, proof.lines, proof.malformed_lines)
+        proof, data = self._proof, np.frombuffer(rows.data, np.uint8)
+        suspects = np.flatnonzero(rows.breaks > 0)
+        lines = np.where(rows.widths[suspects] == self._width, proof.lines, proof.malformed_lines)
+        is_long_enough = rows.breaks[suspects] + 1 >= lines
+        suspects, lines = suspects[is_long_enough], lines[is_long_enough]
+        starts, stops = rows.offsets[suspects], rows.offsets[suspects + 1]
+        are_joined = partial(_are_joined, data, starts, stops, rows.breaks[suspects], self._delimiter)
         by_shapes = are_joined(self._shapes, lines, proof.share)
         by_loose_shapes = are_joined(self._loose_shapes, np.maximum(lines, proof.loose_lines), _NEARLY_ALL)
-        return spanning[by_shapes | by_loose_shapes]
+        return suspects[by_shapes | by_loose_shapes]
 
     def rows_within(self, text: bytes) -> int:
         """Return the number of rows that are lost with a malformed row."""
@@ -201,9 +204,9 @@ def _are_joined(
     """Return whether each of the rows between `starts` and `stops` has enough lines that are like rows."""
     is_joined = np.zeros(len(starts), np.bool_)
     for row in range(len(starts)):
-        text = data[starts[row] : stops[row]]
         if breaks[row] + 1 < fewest_lines[row]:
             continue
+        text = data[starts[row] : stops[row]]
         has_like_ends = _has_ends_like_rows(text, delimiter, shapes)
         if has_like_ends or breaks[row] >= _VERY_MANY_LINES:
             lines, like_rows = _count_lines(text, delimiter, shapes)

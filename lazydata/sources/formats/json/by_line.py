@@ -17,7 +17,7 @@ _KINDS = {str: "text", int: "numbers", float: "numbers", bool: "true or false", 
 _SURROGATE, _ESCAPED_BYTE = re.compile("[\ud800-\udfff]"), re.compile("[\udc80-\udcff]")
 _NOT_UTF8 = "the line is not valid UTF-8; pass the file's encoding=, or remove the line"
 _EXACT_FLOATS = 2**53
-_FIRST_KEY = re.compile(rb'\s*\{\s*("[^"]+")\s*:')
+_ROW_START = re.compile(rb'\s*(\[?\s*\{\s*"[^"]+"\s*:)')
 
 
 def parse_by_line(
@@ -101,9 +101,15 @@ def filled_lines(chunk: bytes) -> list[tuple[int, bytes]]:
 
 
 def rows_within(line: bytes) -> int:
-    """Return the number of rows in a faulty line. Those that have run together each begin with the same key."""
-    first = _FIRST_KEY.match(line)
-    return len(re.findall(rb"\{\s*" + re.escape(first[1]) + rb"\s*:", line)) if first else 1
+    """Return the number of rows in a faulty line. Rows that have run together each begin as the first does."""
+    if not (start := _ROW_START.match(line)) or line.count(start[1]) == 1:
+        return 1
+    try:
+        json.loads(line.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        nested = re.findall(rb'"\s*:\s*\[?\s*' + re.escape(start[1]), line)
+        return max(1, line.count(start[1]) - len(nested))
+    return 1
 
 
 def is_message(value: Any) -> bool:

@@ -24,7 +24,8 @@ from lazydata.sources.transport.handle import Handle
 _HEAD_BYTES = 64 * KB
 # Neither a line of JSON Lines that is a list, nor hidden by a stray first item.
 _ARRAY = re.compile(rb'\s*\[(?!.*\]\s*\n\s*\{)\s*(?:(?:[\w.+-]+\s*,\s*)*\{|\]|"(?!.*\]\s*\n\[))')
-_MESSAGES = rb'\[\s*\{(?:[^"{}]++|"(?:[^"\\]++|\\.)*+"|\{[^{}]*+\})*?"(?:role|from)"\s*:'
+_FLAT = rb'[^"{}]++|"(?:[^"\\]++|\\.)*+"'  # A string, or any JSON between strings and braces.
+_MESSAGES = rb'\[\s*\{(?:%s|\{(?:%s)*+\})*?"(?:role|from)"\s*:' % (_FLAT, _FLAT)
 _CONVERSATION, _CONVERSATIONS = re.compile(rb"\s*" + _MESSAGES), re.compile(rb"\s*\[\s*" + _MESSAGES)
 _LIST_ON_EACH_LINE = re.compile(rb"\s*\[.*\]\s*\n\s*\[")
 _LIST = re.compile(rb"\s*\[")
