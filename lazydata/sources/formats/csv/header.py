@@ -84,10 +84,10 @@ def find_header(
         dialect = next(iter(tables))
     if re.search("[\0\udc80-\udcff]", "".join(rows[index].cells)):
         raise LazyDataError(f"{file}: the header is {NOT_UTF8}")
-    if index:
-        _log.warning("%s: leaving out %d rows above the header; skip_lines= overrides this", file, index)
     if not is_lenient:
         _check_header(rows, index, dialect, file)
+    if index:
+        _log.warning("%s: leaving out %d rows above the header; skip_lines= overrides this", file, index)
     column_names = _names(rows[index:])
     if wanted and not is_lenient:
         column_names = _without_overflow(column_names, rows[index:], wanted)

@@ -208,7 +208,8 @@ def _are_joined(
             continue
         text = data[starts[row] : stops[row]]
         has_like_ends = _has_ends_like_rows(text, delimiter, shapes)
-        if has_like_ends or breaks[row] >= _VERY_MANY_LINES:
+        # Very many lines make up for odd ends, unless it takes as many to suspect the file's quotes at all.
+        if has_like_ends or breaks[row] >= _VERY_MANY_LINES > fewest_lines[row]:
             lines, like_rows = _count_lines(text, delimiter, shapes)
             is_long_enough = lines >= max(fewest_lines[row], 0 if has_like_ends else _VERY_MANY_LINES)
             is_joined[row] = is_long_enough and like_rows >= least_share * lines
