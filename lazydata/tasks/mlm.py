@@ -1,5 +1,6 @@
 """Masked language modelling on single texts, the pretraining task of RoBERTa and of ELECTRA's generator."""
 
+import copy
 from collections import Counter
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from lazydata.buffers import Offsets
 from lazydata.errors import LazyDataError, whole_number
 from lazydata.jit import kernel
+from lazydata.order.versions import Order
 from lazydata.rng import Keys
 from lazydata.tasks.framing import frame
 from lazydata.tasks.task import text_column
@@ -57,11 +59,18 @@ class MLM(TokenizingTask):
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         ids, bounds, continuing = self._tokenize(rows)
         count_rows(rows, self.columns[0], bounds, counts)
-        traits = self._vocabulary.token_traits(ids)
+        traits = self._vocabulary.word_traits(ids, bounds)
         traits[continuing] &= ~np.uint8(WORD_START)
         spans = cut_at_words(traits, bounds, self._room)
         columns = frame(self._template, ids, traits, spans, self._vocabulary.id_type)
         return pa.record_batch(columns), np.searchsorted(bounds, spans[:, 0], "right") - 1
+
+    def _in_order(self, order: Order) -> "MLM":
+        if order.knows_more_scripts:
+            return self
+        earlier = copy.copy(self)
+        earlier._vocabulary = self._vocabulary.of_earlier_orders
+        return earlier
 
     def _tokenize(self, rows: pa.RecordBatch) -> tuple[NDArray[np.int32], Offsets, NDArray[np.int64]]:
         """The ids, the rows' bounds, and the places that continue a word although their tokens do not say so."""

@@ -1,5 +1,6 @@
 """Sentence-order prediction with masking, the pretraining task of ALBERT."""
 
+import copy
 from collections import Counter
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from lazydata.buffers import utf8
 from lazydata.errors import whole_number
+from lazydata.order.versions import Order
 from lazydata.rng import Keys
 from lazydata.tasks import pairs
 from lazydata.tasks.framing import frame, pair_template
@@ -42,7 +44,7 @@ class SOP(TokenizingTask):
         padding: str = "max_length",
     ) -> None:
         self.columns = (column_name("text", text),)
-        self._sentence_ends = splitter(sentences)
+        self._sentences, self._sentence_ends = sentences, splitter(sentences)
         super().__init__(tokenizer)
         self._template = pair_template(self._vocabulary)
         max_length = whole_number("max_length", max_length, self._template.size + 2)
@@ -55,7 +57,7 @@ class SOP(TokenizingTask):
         texts = text_column(rows, self.columns[0])
         keys = np.array(keys, np.uint64)
         tokens, vocabulary = self._tokenize(texts, keys), self._vocabulary
-        traits = vocabulary.token_traits(tokens.ids)
+        traits = vocabulary.word_traits(tokens.ids, tokens.bounds)
         plan, lost = pairs.plan_pairs(
             tokens.ids, traits, tokens.bounds, tokens.marks, keys, self._room, vocabulary.split_closers
         )
@@ -71,6 +73,14 @@ class SOP(TokenizingTask):
         columns = frame(self._template, tokens.ids, traits, plan[:, pairs.FIRST_START :], vocabulary.id_type)
         columns["sentence_order_label"] = pa.array(plan[:, pairs.SWAPPED].astype(np.int8))
         return pa.record_batch(columns), plan[:, pairs.ROW].copy()
+
+    def _in_order(self, order: Order) -> "SOP":
+        if order.knows_more_scripts:
+            return self
+        earlier = copy.copy(self)
+        earlier._vocabulary = self._vocabulary.of_earlier_orders
+        earlier._sentence_ends = splitter(self._sentences, stand_ins=False)
+        return earlier
 
     def _tokenize(self, texts: pa.Array, keys: Keys) -> Tokens:
         if not self._vocabulary.keeps_spacing:

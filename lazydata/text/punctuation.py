@@ -6,15 +6,18 @@ from numpy.typing import NDArray
 from lazydata.buffers import Offsets
 from lazydata.jit import kernel
 from lazydata.machine import Pointer, find64, helper, lowest_bit, pointers, reach64, settled
+from lazydata.text.bars import BAR, READING_SIZE, stands_for_danda
 
 Bytes = NDArray[np.uint8]
 
 # Classes of characters. The three kinds of terminator come last, in rising order of certainty.
-OTHER, LOWER, UPPER, DIGIT, SPACE, NEWLINE, OPENER, CLOSER, COMMA, PERIOD, MARK, STOP = range(12)
+OTHER, LOWER, UPPER, DIGIT, FRACTION, FOUR, SPACE, NEWLINE, OPENER, CLOSER, COMMA, PERIOD, MARK, STOP = range(14)
 _MEMBERS = {
     LOWER: "abcdefghijklmnopqrstuvwxyz",
     UPPER: "ABCDEFGHIJKLMNOPQRSTUVWXYZ",
     DIGIT: "0123456789০১২৩৪৫৬৭৮৯०१२३४५६७८९",
+    FRACTION: "৲৳৴৵৶৸৹",
+    FOUR: "৷",  # Four sixteenths in old sums of money, but far more often typed for a danda.
     SPACE: "".join(filter(str.isspace, map(chr, range(0x3001)))),
     NEWLINE: "\n",
     OPENER: "‘“„«‹",
@@ -89,12 +92,17 @@ def _abbreviates(data: Pointer, period: int, start: int) -> bool:
 def _candidates(data: Pointer, at: int) -> int:
     """A bit for each of 64 bytes that may start a terminator or a line break."""
     found = settled(find64(data, at, 0x0A) | find64(data, at, 0x21) | find64(data, at, 0x2E) | find64(data, at, 0x3F))
-    found |= settled(
-        find64(data, at, 0xDB) | find64(data, at, 0xEF) | find64(data, at, 0xD8) & find64(data, at + 1, 0x9F)
-    )
-    # U+0964 and U+0965 are the dandas. Their second byte is that of half the Devanagari letters too.
-    found |= settled(find64(data, at, 0xE0) & find64(data, at + 1, 0xA5) & reach64(data, at + 2, 0xA4))
-    return found | settled(find64(data, at, 0xE3) & find64(data, at + 1, 0x80))
+    found |= settled(find64(data, at, BAR))
+    leads, indic = settled(reach64(data, at, 0xD8)), settled(find64(data, at, 0xE0))
+    if indic:
+        # U+0964 and U+0965 are the dandas. Their second byte is that of half the Devanagari letters too.
+        dandas = settled(find64(data, at + 1, 0xA5) & reach64(data, at + 2, 0xA4))
+        found |= indic & (dandas | settled(find64(data, at + 1, 0xA7) & find64(data, at + 2, 0xB7)))
+    if leads & ~(indic | settled(find64(data, at, 0xE2))):  # Quotes and dashes, which begin with E2, end nothing.
+        found |= settled(find64(data, at, 0xDB) | find64(data, at, 0xEF))
+        found |= settled(find64(data, at, 0xD8) & find64(data, at + 1, 0x9F))
+        found |= settled(find64(data, at, 0xE3) & find64(data, at + 1, 0x80))
+    return found
 
 
 @helper
@@ -104,9 +112,25 @@ def _is_plain_danda(data: Pointer, at: int) -> bool:
 
 
 @helper
-def _judge(data: Pointer, at: int, start: int, stop: int) -> tuple[int, int]:
-    """The sentence end that the character at `at` makes in the text `start:stop` (or 0), and where to scan on."""
+def _is_numeral(data: Pointer, at: int, start: int, stop: int) -> bool:
+    """Whether the `৷` at `at` is part of a sum such as ১৷৵০ or ৷৷০."""
+    following, end, after = FOUR, at, at + 3
+    while following == FOUR and end < at + 9:
+        end = after
+        following, after = _character(data, end, stop)
+    is_zero = following == DIGIT and after == end + 3 and data[end + 2] == 0xA6
+    return is_zero or following == FRACTION or (at > start and _class_before(data, at, start)[0] == FRACTION)
+
+
+@helper
+def _judge(data: Pointer, at: int, start: int, stop: int, stand_ins: bool, is_bar: bool) -> tuple[int, int]:
+    """The sentence end that the character at `at` makes in the text `start:stop` (or 0), and where to scan on.
+
+    `is_bar` says that the character is a bar which stands for a danda.
+    """
     kind, end = _character(data, at, stop)
+    if is_bar or (kind == FOUR and stand_ins and not _is_numeral(data, at, start, stop)):
+        kind = STOP
     if kind == NEWLINE:
         end = at
         while end > start:
@@ -117,6 +141,8 @@ def _judge(data: Pointer, at: int, start: int, stop: int) -> tuple[int, int]:
     elif kind >= PERIOD:
         while True:
             following, after = _character(data, end, stop)
+            if (following == FOUR and stand_ins) or (is_bar and end < stop and data[end] == BAR):
+                following = STOP
             if following < PERIOD and following != CLOSER:
                 break
             kind, end = max(kind, following), after
@@ -155,8 +181,11 @@ def _judge(data: Pointer, at: int, start: int, stop: int) -> tuple[int, int]:
 
 
 @kernel
-def _scan(text: Bytes, offsets: Offsets, tail: Bytes, ends: Offsets) -> int:
-    """Fill `ends` and return how many there are, even if they do not all fit. `tail` is room for the last bytes."""
+def _scan(text: Bytes, offsets: Offsets, stand_ins: bool, tail: Bytes, ends: Offsets) -> int:
+    """Fill `ends` and return how many there are, even if they do not all fit. `tail` is room for the last bytes.
+
+    A bar is entered as its position, negated. Judging it here would slow the loop for all text.
+    """
     data, rest = pointers((text, tail))
     count = row = resume = 0
     for block in range(0, len(text), 64):
@@ -175,8 +204,10 @@ def _scan(text: Bytes, offsets: Offsets, tail: Bytes, ends: Offsets) -> int:
                 start, stop = offsets[row], offsets[row + 1]
                 if at + 4 < stop and _is_plain_danda(data, at):
                     end, resume = at + 3, at + 4
+                elif data[at] == BAR:
+                    end = -at * stand_ins
                 else:
-                    end, resume = _judge(data, at, start, stop)
+                    end, resume = _judge(data, at, start, stop, stand_ins, False)
                 if end:
                     if count < len(ends):
                         ends[count] = end
@@ -184,11 +215,35 @@ def _scan(text: Bytes, offsets: Offsets, tail: Bytes, ends: Offsets) -> int:
     return count
 
 
-def sentence_ends(data: Bytes, offsets: Offsets) -> Offsets:
-    """Ascending positions in `data` where a sentence ends and more of the same text follows."""
+@kernel
+def _judge_bars(text: Bytes, offsets: Offsets, entries: Offsets, bars_read: Offsets) -> int:
+    """Replace each bar in what `_scan` found by its sentence end, or remove it. Return how many ends there are."""
+    data, ends, reading = pointers((text, entries, bars_read))
+    count = row = latest = 0
+    for entry in range(len(entries)):
+        end = ends[entry]
+        if end < 0:
+            at, end = -end, 0
+            while at >= offsets[row + 1]:
+                row += 1
+            start, stop = offsets[row], offsets[row + 1]
+            if stands_for_danda(data, at, start, stop, reading):
+                end = _judge(data, at, start, stop, True, True)[0]
+                count -= end > latest > start and at - latest in (0, 1)  # In "a? | b" the bar is no sentence.
+        if end > latest:
+            ends[count] = latest = end
+            count += 1
+    return count
+
+
+def sentence_ends(data: Bytes, offsets: Offsets, stand_ins: bool = True) -> Offsets:
+    """Ascending positions in `data` where a sentence ends and more of the same text follows.
+
+    With `stand_ins`, `৷` and `|` end a sentence where they are typed for a danda. Orders 1 and 2 go without.
+    """
     count = len(data) // 32
     while True:
         ends = np.empty(count, np.int64)
-        count = _scan(data, offsets, np.empty(66, np.uint8), ends)
+        count = _scan(data, offsets, stand_ins, np.empty(66, np.uint8), ends)
         if count <= len(ends):
-            return ends[:count]
+            return ends[: _judge_bars(data, offsets, ends[:count], np.zeros(READING_SIZE, np.int64))]

@@ -15,16 +15,17 @@ Sentences = Callable[[str], Iterable[str]]
 Splitter = Callable[[pa.Array], Offsets]
 
 
-def splitter(sentences: str | Sentences) -> Splitter:
+def splitter(sentences: str | Sentences, *, stand_ins: bool = True) -> Splitter:
     """The splitter for `"auto"`, `"bnlp"` or a function from a text to its sentences. It pickles and is thread-safe.
 
     The splitter returns ascending positions in `buffers.utf8(texts)[0]`. Each is just after a sentence's terminator
-    and closing quotes, before any whitespace, and has more of the same text on both sides.
+    and closing quotes, before any whitespace, and has more of the same text on both sides. See `sentence_ends`
+    for `stand_ins`, which only `"auto"` heeds.
     """
     if callable(sentences):
         return partial(_located_ends, sentences)
     if sentences == "auto":
-        return _auto_ends
+        return partial(_auto_ends, stand_ins)
     if sentences == "bnlp":
         return partial(_located_ends, _bnlp_verbatim)
     raise LazyDataError(
@@ -67,8 +68,8 @@ def _bnlp_verbatim(text: str) -> list[str]:
     return sentences
 
 
-def _auto_ends(texts: pa.Array) -> Offsets:
-    return sentence_ends(*utf8(texts))
+def _auto_ends(stand_ins: bool, texts: pa.Array) -> Offsets:
+    return sentence_ends(*utf8(texts), stand_ins)
 
 
 def _located_ends(sentences: Sentences, texts: pa.Array) -> Offsets:

@@ -1,6 +1,7 @@
 """What tasks need to know of a tokenizer besides its ids: special tokens, templates and where words start."""
 
 import codecs
+import re
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,9 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from lazydata.buffers import Offsets
 from lazydata.errors import LazyDataError
 from lazydata.jit import kernel
 from lazydata.text.tokenizer import Tokenizer, byte_symbols
+from lazydata.text.unspaced import SIGN, SPACED, Heads, character_kinds, first_character, heads_of, may_be_unspaced
 
 # The bits of `Vocabulary.traits`.
 WORD_START = 1
@@ -19,6 +22,7 @@ SPECIAL_TOKEN = 2
 WORD_END = 4  # Whatever follows starts a word.
 BLANK = 8  # Nothing but whitespace.
 CLOSING = 16  # Ends with a sentence terminator, a closing quote or a closing bracket.
+MAYBE_UNSPACED = 32  # A character of a script without spaces may begin in it.
 
 _SPELLINGS = {
     "pad": ("[PAD]", "<pad>", "<|pad|>", "<|padding|>"),
@@ -30,6 +34,9 @@ _SPELLINGS = {
     "unk": ("[UNK]", "<unk>"),
 }
 _CLOSERS = ".!?…।॥؟۔。｡！？\"')]’”»）」』"
+_DANDA_STAND_INS = "৷|"
+_LONGEST_UNSPACED_WORD = 4  # After this many tokens, such a word ends even before a vowel sign or inside a letter.
+_FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\x{3001}-\x{303F}\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF1F}]"
 _TO_BYTES = {ord(symbol): byte for byte, symbol in enumerate(byte_symbols())}
 
@@ -51,10 +58,14 @@ class Template(NamedTuple):
 
 
 class Vocabulary:
-    """Facts about a tokenizer's ids. A special token that it lacks has the id None."""
+    """Facts about a tokenizer's ids. A special token that it lacks has the id None.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    Without `knows_more_scripts`, words and sentences end where orders 1 and 2 had them end.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, *, knows_more_scripts: bool = True) -> None:
+        self._tokenizer, self._knows_more_scripts = tokenizer, knows_more_scripts
+        self._closers = _CLOSERS + _DANDA_STAND_INS * knows_more_scripts
         added = tokenizer.added_tokens()
         self._added = [token_id for token_id in added if not added[token_id].special]
         self.size = tokenizer.size
@@ -99,9 +110,17 @@ class Vocabulary:
         return found
 
     @cached_property
+    def of_earlier_orders(self) -> "Vocabulary":
+        return Vocabulary(self._tokenizer, knows_more_scripts=False)
+
+    @cached_property
+    def _spelled(self) -> dict[str, NDArray[np.uint8]]:
+        return self._tokenizer.cached(_spelled_traits)
+
+    @cached_property
     def traits(self) -> NDArray[np.uint8]:
         """The trait bits of each id."""
-        traits = self._tokenizer.cached(_spelled_traits)["traits"]
+        traits = self._spelled["traits"] | self._spelled["later_traits"] * np.uint8(self._knows_more_scripts)
         traits[self._added] = WORD_START | WORD_END
         special = list(self.special_ids)
         traits[special] = traits[special] & WORD_START | SPECIAL_TOKEN
@@ -110,7 +129,7 @@ class Vocabulary:
     @cached_property
     def split_closers(self) -> NDArray[np.int32]:
         """The closing marks that byte-level tokens spell in parts: a row of three ids each, -1 before a short one."""
-        spellings = [self._encode(self._probe + closer)[len(self._encode(self._probe)) :] for closer in _CLOSERS]
+        spellings = [self._encode(self._probe + closer)[len(self._encode(self._probe)) :] for closer in self._closers]
         split = [
             ids for ids in spellings if len(ids) in (2, 3) and not self.traits[ids[-1]] & (CLOSING | SPECIAL_TOKEN)
         ]
@@ -124,6 +143,12 @@ class Vocabulary:
     def token_traits(self, ids: NDArray[np.int32]) -> NDArray[np.uint8]:
         """The traits of a stretch of tokens, with `WORD_START` also on each that follows a `WORD_END`."""
         return _look_up(ids, self.traits)
+
+    def word_traits(self, ids: NDArray[np.int32], bounds: Offsets) -> NDArray[np.uint8]:
+        """The `token_traits` of the texts `ids[bounds[i]:bounds[i + 1]]`, with words in scripts without spaces too."""
+        traits = self.token_traits(ids)
+        _start_unspaced_words(ids, np.array(bounds, np.int64), traits, self._spelled["heads"], character_kinds())
+        return traits
 
     def _find(self, role: str) -> int | None:
         id_of, named = self._tokenizer.id_of, (self._tokenizer.settings or {}).get("special_tokens_map", {})
@@ -172,6 +197,7 @@ def _spelled_traits(tokenizer: Tokenizer) -> dict[str, NDArray[np.uint8]]:
         spellings[token_id] = spelling
     tokens = pa.array(spellings, pa.string())
     marker = max(("##", "▁", "Ġ", "</w>"), key=lambda marker: _matches(tokens, marker).sum())
+    token_bytes = None
     prefix = tokenizer.backend and tokenizer.backend.option("continuing_subword_prefix")
     if prefix or (marker == "##" and _matches(tokens, "^##[^#]").any()):
         starts = ~pc.starts_with(tokens, prefix or marker).to_numpy(zero_copy_only=False)
@@ -180,7 +206,8 @@ def _spelled_traits(tokenizer: Tokenizer) -> dict[str, NDArray[np.uint8]]:
         starts, texts = np.ones(tokenizer.size, bool), tokens
     else:
         if marker == "Ġ":
-            texts = pa.array([_decode(spelling.translate(_TO_BYTES)) for spelling in spellings], pa.string())
+            token_bytes = [spelling.translate(_TO_BYTES).encode("latin-1", "replace") for spelling in spellings]
+            texts = pa.array(map(_decode, token_bytes), pa.string())
         else:
             texts = pc.replace_substring(tokens, marker, "\n" if marker == "</w>" else " ")
             texts = pc.replace_substring(texts, "<0x0A>", "\n")
@@ -193,16 +220,22 @@ def _spelled_traits(tokenizer: Tokenizer) -> dict[str, NDArray[np.uint8]]:
         + BLANK * _matches(texts, r"^\s+$")
         + CLOSING * _matches(texts, "[" + _CLOSERS.replace("]", r"\]") + r"]\s*$")
     ).astype(np.uint8)
-    return {"traits": traits}
+    heads = heads_of(token_bytes or list(map(_bytes_of, texts.to_pylist())))
+    stand_ins = _matches(texts, rf"[{_DANDA_STAND_INS}]\s*$|^<0x7C>$")
+    later_traits = MAYBE_UNSPACED * may_be_unspaced(heads) + CLOSING * stand_ins
+    return {"traits": traits, "later_traits": later_traits.astype(np.uint8), "heads": heads}
+
+
+def _bytes_of(text: str) -> bytes:
+    return bytes.fromhex(byte[1]) if (byte := _FALLBACK_BYTE.fullmatch(text)) else text.encode()
 
 
 def _matches(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:
     return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
 
 
-def _decode(latin: str) -> str:
+def _decode(raw: bytes) -> str:
     """The text of a byte-level token. A character cut off at its end is completed, so that its script shows."""
-    raw = latin.encode("latin-1", "replace")
     text, used = codecs.utf_8_decode(raw, "replace", False)
     if used == len(raw):
         return text
@@ -218,3 +251,24 @@ def _look_up(ids: NDArray[np.int32], table: NDArray[np.uint8]) -> NDArray[np.uin
         traits[position] = own | (previous & WORD_END != 0)
         previous = own
     return traits
+
+
+@kernel
+def _start_unspaced_words(
+    ids: NDArray[np.int32], bounds: Offsets, traits: NDArray[np.uint8], heads: Heads, kinds: NDArray[np.uint8]
+) -> None:
+    """Give `WORD_START` to each token that begins a letter of a script without spaces, for want of a dictionary."""
+    for row in range(len(bounds) - 1):
+        text_ids, text_traits = ids[bounds[row] : bounds[row + 1]], traits[bounds[row] : bounds[row + 1]]
+        for position in range(1, len(text_ids)):
+            if text_traits[np.uint64(position)] & (MAYBE_UNSPACED | WORD_START) != MAYBE_UNSPACED:
+                continue
+            code = first_character(text_ids, position, heads)
+            if code >= len(kinds) or kinds[code] == SPACED or text_traits[position - 1] & BLANK:
+                continue
+            length = 1
+            while length < min(position, _LONGEST_UNSPACED_WORD) and not text_traits[position - length] & WORD_START:
+                length += 1
+            begins_letter = kinds[code] != SIGN and heads[text_ids[position], 0] >= 0xC0
+            if begins_letter or length == _LONGEST_UNSPACED_WORD:
+                text_traits[position] |= WORD_START

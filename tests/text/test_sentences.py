@@ -23,7 +23,7 @@ def marked(text, sentences="auto"):
 
 def noise(count, seed):
     rng = random.Random(seed)
-    parts = [*'।॥.?!。！؟۔"”)\n\n    \u00a0\u3000,aB১ক中😀', "Mr", "Word", "\r\n"]
+    parts = [*'৷।॥.?!。！؟۔"”)\n\n    \u00a0\u3000,aB১ক中😀', "Mr", "Word", "\r\n"]
     return ["".join(rng.choices(parts, k=rng.randrange(40))) for _ in range(count)]
 
 
@@ -116,3 +116,56 @@ def test_auto_is_at_least_as_good_as_bnlp_on_bengali(data):
     scores = json.loads(subprocess.check_output([sys.executable, script, "--data", data, "--json"]))["results"]
     assert scores["Bengali, auto"]["f1"] >= scores["Bengali, bnlp"]["f1"] > 0.9
     assert all(scores[f"{language}, auto"]["f1"] > 0.85 for language in ("Hindi", "English", "Chinese"))
+
+
+def pieces_of(text, **options):
+    data = text.encode()
+    cuts = [0, *splitter("auto", **options)(pa.array([text])), len(data)]
+    return [data[start:stop].decode() for start, stop in pairwise(cuts)]
+
+
+@pytest.mark.parametrize("mark", ["৷", "|", " ৷", " |", "৷৷", "||"])
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["আমি কাল যাব।", " তুমি যাবে?", " সে যাবে না।"],
+        ["সে বলল, “এখন চলো।”", " আমরা সবাই গেলাম।", "তারপর বৃষ্টি এল।"],
+        ["তার জন্ম সাল ১৯৭১।", " সে ১০।১২ দিন ছিল।", " \nপরের লাইন এখানে।", " BBC তা জানায়।"],
+        ["मैं कल जाऊँगा।", " तुम भी चलो।"],
+    ],
+)
+def test_a_stand_in_for_the_danda_ends_a_sentence(sentences, mark):
+    expected = [sentence.replace("০।১", "০/১").replace("।", mark) for sentence in sentences]
+    assert pieces_of("".join(expected)) == expected
+    assert pieces_of("".join(expected), stand_ins=False) != expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "| নাম কী তার | বাড়ি কোথায় তার |\n|---|---|\n| রহিম মিয়া নাম | ঢাকা শহরে থাকে |",
+        "তার নাম কী| তার বাড়ি কোথায়?\n--- | ---\nতার নাম রহিম| সে ঢাকায় থাকে.",
+        "{| শ্রেণি\n! নাম কী || বয়স কত\n|-\n| রহিম মিয়া || বিশ বছর\n|}",
+        "নাম | বয়স | শহর\nরহিম মিয়া | বিশ বছর | ঢাকা শহর",
+        "নাম|বয়স|শহর|\nরহিম|২০|ঢাকা|",
+        "নাম| বয়স| শহর",
+        "প্রথম প্রশ্নের উত্তর | সে কাল ঢাকায় যাবে।",
+        "আজকের সব খবর এখানে পড়ুন | দৈনিক নদী",
+        "সে [[ঢাকা জেলা|ঢাকায়]] থাকে আর {{তথ্য| নাম}} লেখে.",
+        'grep "আমার নাম" নথি| wc -l',
+        "$ echo আমার নাম| ./গোনো",
+        "এই ছাঁচ (আম|জাম) আর `ক | খ` দুটি ফল খুঁজে দেয়.",
+        "```\nফল = আম গাছ| জাম গাছ|\n```",
+        "Home| About us| Contact us today| More to read.",
+        "দাম ১৷০ আর ২৷৷০ আর ৷৵০ আর ৩৷৪ আর ৸৷ টাকা",
+    ],
+)
+def test_tables_code_and_sums_end_no_sentence(text):
+    assert pieces_of(text) == pieces_of(text, stand_ins=False)
+
+
+def test_prose_goes_on_after_a_table_or_code_and_in_the_next_text():
+    prose = "আমি কাল যাব| তুমি যাবে না|"
+    for markup in "ক | খ\n--- | ---\nগ | ঘ\n\n", "```\nক | খ\n```\n":
+        assert pieces_of(markup + prose)[-1] == " তুমি যাবে না|"
+    assert len(splitter("auto")(pa.array(["```ফল| আম|", prose]))) == 1

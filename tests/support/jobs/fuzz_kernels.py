@@ -114,7 +114,7 @@ def compare(rng, tokenizer, alphabet):
 
 def sentences(rng):
     """A text's ends are inside it and do not depend on its neighbours or on its place in the buffer."""
-    pieces = [piece.encode() for piece in [*' .!?\n।。؟“”")aA1১ক,\xa0\u3000😀', "Mr", ". ", "। ক"]]
+    pieces = [piece.encode() for piece in [*' .!?\n|৷।。؟“”")aA1১ক,\xa0\u3000😀', "Mr", ". ", "। ক", "ক| "]]
     pieces = rng.sample(pieces + BROKEN, 8)
     texts = [b"".join(rng.choices(pieces, k=rng.randrange(30))) for _ in range(40)]
     texts[0] = b"x" * rng.randrange(200)
