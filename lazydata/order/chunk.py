@@ -17,9 +17,10 @@ CursorAt = Callable[[int], Cursor]
 
 # The columns of `Chunk.origins`. KEY seeds all random choices about an item; the next five say where its row is from.
 # HALF_USED is 0, unless part of the row was given before a change: then it is the row's entry in `Runtime.half_used`.
-KEY, EPOCH, SOURCE, FILE, BLOCK, ROW, HALF_USED = range(7)
+# FACTS stands for what the row's file says about its columns; see `values/column_facts.py`.
+KEY, EPOCH, SOURCE, FILE, BLOCK, ROW, HALF_USED, FACTS = range(8)
 # A runtime that `marks_places` adds the row's place in its lane's deal, and the span of the row that the item holds.
-DEALT_POOL, DEALT_ROUND, DEALT_INDEX, START, STOP = range(7, 12)
+DEALT_POOL, DEALT_ROUND, DEALT_INDEX, START, STOP = range(8, 13)
 END = 1 << 62  # The STOP of a span that reaches the end of its row.
 # In a traced runtime, a column with the origins, end to end, of all the rows that an item was packed from.
 MEMBERS = "members:"

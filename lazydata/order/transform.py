@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 
 from lazydata.errors import LazyDataError, RowError
 from lazydata.order.batcher import Measure
-from lazydata.order.chunk import KEY, START, STOP, Chunk, Cursor, CursorAt
+from lazydata.order.chunk import FACTS, KEY, START, STOP, Chunk, Cursor, CursorAt
 from lazydata.order.lane import Lane, counts_under
 from lazydata.order.read import sources_of
 from lazydata.order.stage import Subdividing, Unfinished, subpath
 from lazydata.rng import draws
+from lazydata.values.column_facts import FactNumbers
 
 
 class Made(NamedTuple):
@@ -48,6 +49,10 @@ class Transform(Subdividing):
     def requires(self, columns: tuple[str, ...]) -> tuple[str, ...]:
         """The columns that every input row must have, if every output row must have `columns`."""
         return columns
+
+    def facts_after(self, rows: Chunk, items: pa.RecordBatch, parents: NDArray[np.integer]) -> FactNumbers:
+        """Return the facts of each item's columns. A stage that renames or rewrites columns must say what is left."""
+        return rows.origins[parents, FACTS]
 
     def input_lane(self, lane: Lane, name: str = "") -> Lane:
         return lane.asking(columns=self.needs(lane.columns), required=self.requires(lane.required))
@@ -91,6 +96,8 @@ class Transform(Subdividing):
         siblings = np.arange(len(parents)) - parents.searchsorted(parents)
         origins = rows.origins[parents]
         origins[:, KEY] = draws(~origins[:, KEY], siblings)  # Inverted, to stay clear of a task's draws from the key.
+        if origins[:, FACTS].any():
+            origins[:, FACTS] = self.facts_after(rows, data, parents)
         if spans is not None and lane.runtime.marks_places:
             origins[:, START:] = spans * (origins[:, [STOP]] > 0)
         anchors = parents if self.group is None else np.zeros_like(parents)

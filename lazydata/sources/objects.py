@@ -17,6 +17,7 @@ from lazydata.rows import UNKNOWN_BYTES, Extents, Pattern, Reader
 from lazydata.sources.base.session import MB, THREAD_NAME, Session
 from lazydata.sources.base.shared_block import SharedBlock
 from lazydata.sources.formats.columns import Columns, MissingColumn, require
+from lazydata.values.column_facts import ClassNames, number_of, stamped
 from lazydata.values.sizes import item_bytes
 
 _ITERABLE_BATCH_ROWS = 64
@@ -82,6 +83,14 @@ class _ObjectReader:
         self._session = session
         self._block_rows = session.block_sizes.dataset_rows
         self._columns = columns
+        is_transformed = isinstance(dataset, datasets.Dataset) and dataset.format["type"] == "custom"
+        self._facts = number_of(
+            {
+                column: ClassNames(tuple(feature.names), is_doubtful=is_transformed)
+                for column, feature in (dataset.features or {}).items()
+                if isinstance(feature, datasets.ClassLabel)
+            }
+        )
 
     def follow(self, coming: Iterator[Sequence[tuple[int, int]]]) -> Callable[[int], None]:
         return lambda turn: None
@@ -113,7 +122,8 @@ class _ObjectReader:
             self._require(list(rows) if isinstance(rows, dict) else rows.column_names)
             if isinstance(rows, dict):
                 rows = pa.table({name: _array(name, rows[name]) for name in self._columns.stored or rows})
-            return pa.concat_batches([self._columns.deliver(batch) for batch in rows.combine_chunks().to_batches()])
+            batches = rows.combine_chunks().to_batches()
+            return pa.concat_batches([self._columns.deliver(stamped(batch, self._facts)) for batch in batches])
         except RowError as error:
             raise LazyDataError(f"{self.locate(0, 0, positions[error.index])}: {error}") from None
 

@@ -11,6 +11,7 @@ from lazydata.sources.base.session import KB, MB
 from lazydata.sources.formats.block_file import BlockFile
 from lazydata.sources.formats.columns import require
 from lazydata.sources.transport.handle import Handle
+from lazydata.values.column_facts import class_names_in, number_of, stamped
 
 _FILE_MAGIC = b"ARROW1\0\0"
 _CONTINUATION = b"\xff" * 4
@@ -37,11 +38,12 @@ class ArrowFile(BlockFile):
                 if handle.seekable and "dictionary<" not in str(self._schema.types):
                     self._index(stream)
         require(columns, self._schema.names)
+        self._facts = number_of(class_names_in(self._schema.metadata))
         self.nbytes = 4 * KB + 200 * len(self.blocks)
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         for batch in self._stored_batches(block):
-            batch = batch if self._columns is None else batch.select(self._columns)
+            batch = stamped(batch if self._columns is None else batch.select(self._columns), self._facts)
             # Arrow takes a file's offsets on trust.
             batch.validate(full=True)
             rows = max(1, len(batch) * self._handle.batch_bytes // max(batch.nbytes, 1))

@@ -14,8 +14,9 @@ from lazydata.sources.formats.block_file import BlockFile
 from lazydata.sources.formats.columns import require
 from lazydata.sources.formats.damage import Damage
 from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES, MAX_NESTING, TOO_DEEP, TOO_LARGE
-from lazydata.sources.formats.parquet_footer import Footer
+from lazydata.sources.formats.parquet_footer import Footer, facts_of
 from lazydata.sources.transport.handle import Handle
+from lazydata.values.column_facts import stamped
 from lazydata.values.conditions import Conditions
 from lazydata.values.sizes import ITEM_BYTES
 
@@ -43,6 +44,9 @@ class ParquetFile(BlockFile):
         self.nbytes = footer.nbytes
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
+        return (stamped(batch, self._footer.facts) for batch in self._batches(block))
+
+    def _batches(self, block: int) -> Iterator[pa.RecordBatch]:
         if not self.blocks[block]:
             return
         (metadata, group), chunks = self._footer.of_group(block), self._chunks(block)
@@ -81,12 +85,15 @@ class ParquetFile(BlockFile):
             # Few bytes can hold a great many rows, or one long value many times.
             if decoder.column_paths != self._footer.paths or decoder.metadata.num_rows * len(content) > _SMALL_BYTES:
                 return None
+            if facts_of(decoder.metadata) != self._footer.facts:
+                return None
             tables.append(decoder.read_all(self._leaves, use_threads=False))
             if (size := size + tables[-1].get_total_buffer_size()) > _SMALL_BYTES:
                 return None
         if not any(map(len, tables)):
             return None
-        return Together(pa.concat_tables(tables).combine_chunks(POOL).to_batches()[0], list(map(len, tables)))
+        rows = pa.concat_tables(tables).combine_chunks(POOL).to_batches()[0]
+        return Together(stamped(rows, self._footer.facts), list(map(len, tables)))
 
     def extents(self) -> Extents:
         rows, sizes = np.array(self.blocks, np.int64), self._footer.sizes * self._footer.is_wanted

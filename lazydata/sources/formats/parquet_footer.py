@@ -16,6 +16,7 @@ from lazydata.errors import LazyDataError
 from lazydata.jit import kernel
 from lazydata.sources.base.session import KB
 from lazydata.sources.transport.handle import Handle
+from lazydata.values.column_facts import class_names_in, number_of
 from lazydata.values.conditions import Condition, Conditions, Verdicts
 from lazydata.values.json_text import NOT_CONVERTIBLE
 
@@ -33,6 +34,7 @@ class Footer:
             parsed = pq.ParquetFile(pa.BufferReader(stored), pre_buffer=False)
             self.names: list[str] = parsed.schema_arrow.names
             self.paths: list[list[str]] = parsed.reader.column_paths
+            self.facts = facts_of(parsed.metadata)
             groups = list(map(parsed.metadata.row_group, range(parsed.metadata.num_row_groups)))
             self.rows: list[int] = [group.num_rows for group in groups]
             self.sizes = np.array([group.total_byte_size for group in groups], np.int64)
@@ -60,6 +62,10 @@ class Footer:
         size, head = _without_statistics(written, kept, self._bounds)
         self._stored, self._head, self._whole = kept[:size].tobytes(), kept[:head].tobytes(), None
         self.nbytes = 4 * KB + size + 64 * len(self.rows)
+
+
+def facts_of(metadata: pq.FileMetaData) -> int:
+    return number_of(class_names_in(metadata.metadata))
 
 
 def _may_hold(parsed: pq.ParquetFile, groups: list[pq.RowGroupMetaData], condition: Condition) -> Verdicts:

@@ -1,5 +1,6 @@
 """Token stores: all ids, flat, in `<name>_ids.npy`, and each row's length as `lens` in `<name>_idx.npz`."""
 
+import json
 import operator
 import os
 import struct
@@ -25,6 +26,7 @@ from lazydata.sources.formats.block_file import BlockFile
 from lazydata.sources.formats.columns import require
 from lazydata.sources.formats.damage import Damage
 from lazydata.sources.transport.handle import Handle
+from lazydata.values.column_facts import StoreTokenizer, number_of, stamped
 from lazydata.values.sizes import ITEM_BYTES, NUMBER_BYTES
 
 INDEX_ENDING = "_idx.npz"
@@ -74,6 +76,7 @@ class TokenStore:
                 )
             self.tokenizer_size: int | None = _scalar(archive, "tokenizer_size", "iu")
             self.tokenizer_fingerprint: str | None = _scalar(archive, "tokenizer_fingerprint", "U")
+            self._writer = _writer_of(archive, self.tokenizer_fingerprint, self.tokenizer_size)
             self._lens = _lengths(archive, index)
         with _reading(self.path), open(self.path, "rb") as file:
             self._ids = _Mapped.following(file, self.path, "its array")
@@ -138,6 +141,7 @@ class TokenStoreFile(BlockFile):
         self._starts: list[int] = [*firsts.tolist(), len(store)]
         self.blocks = np.diff(self._starts).tolist()
         self._tokens = np.diff(starts[np.append(firsts // group_rows, -1)])
+        self._facts = number_of({COLUMN: store._writer} if store._writer else {})
         self.nbytes = store.nbytes + 80 * len(self.blocks)
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
@@ -147,7 +151,8 @@ class TokenStoreFile(BlockFile):
         firsts = np.flatnonzero(np.diff(bytes_before // self._handle.batch_bytes, prepend=-1))
         for start, stop in pairwise([*firsts, len(bounds) - 1]):
             ids = self._store.ids(bounds[start], bounds[stop])
-            yield pa.record_batch({COLUMN: list_array(ids, bounds[start : stop + 1] - bounds[start])})
+            rows = pa.record_batch({COLUMN: list_array(ids, bounds[start : stop + 1] - bounds[start])})
+            yield stamped(rows, self._facts)
 
     def extents(self) -> Extents:
         plain = NUMBER_BYTES * self._tokens + ITEM_BYTES * np.array(self.blocks, np.int64)
@@ -213,6 +218,25 @@ def _lengths(archive: zipfile.ZipFile, path: str) -> _Mapped | np.ndarray:
         file.seek(member.header_offset)
         file.seek(sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))), os.SEEK_CUR)
         return _Mapped.following(file, path, "'lens'")
+
+
+def writer_arrays(writer: StoreTokenizer) -> dict[str, Any]:
+    """Return what an index holds about the tokenizer that wrote the store."""
+    return {
+        "tokenizer_size": writer.size,
+        "tokenizer_fingerprint": writer.fingerprint,
+        "tokenizer_base": writer.base_digest,
+        "tokenizer_last_tokens": json.dumps(writer.last_tokens),
+    }
+
+
+def _writer_of(archive: zipfile.ZipFile, fingerprint: str | None, size: int | None) -> StoreTokenizer | None:
+    if fingerprint is None or size is None:
+        return None
+    last_tokens = json.loads(_scalar(archive, "tokenizer_last_tokens", "U") or "[]")
+    if not isinstance(last_tokens, list) or not all(isinstance(token, str) for token in last_tokens):
+        raise ValueError("'tokenizer_last_tokens' is not a list of tokens")
+    return StoreTokenizer(fingerprint, size, _scalar(archive, "tokenizer_base", "U"), tuple(last_tokens))
 
 
 def _scalar(archive: zipfile.ZipFile, name: str, kinds: str) -> Any:
