@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError, RowError
-from lazydata.order.chunk import KEPT, MEMBERS, Chunk, members_column
+from lazydata.order.chunk import FACTS, KEPT, MEMBERS, Chunk, members_column
 from lazydata.order.cut import Cut
 from lazydata.order.lane import Lane
 from lazydata.order.mix import Turns
@@ -52,6 +52,8 @@ class Build(Transform):
         require_columns(rows, (*self.task.columns, *self.keep))
         lane.count_by_source("built_rows", rows.sources)
         name, data = type(self.task).__name__, rows.data if self.task._reads_whole_rows else typed_rows(rows.data)
+        if rows.origins[:, FACTS].any():
+            data = self.task._with_facts(data, rows.origins[:, FACTS], lane.order)
         try:
             instances, parents = self.task._in_order(lane.order).build(data, rows.keys, lane.counts)
         except RowError:

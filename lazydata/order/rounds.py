@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazydata.order.advice import check_fetching, warn_of_poor_mixing
-from lazydata.order.chunk import KEY, ROW, Chunk, Cursor, stacked
+from lazydata.order.chunk import FACTS, KEY, ROW, Chunk, Cursor, stacked
 from lazydata.order.deal.parts import WHOLE, Deal, Part, Round
 from lazydata.order.lane import Lane
 from lazydata.rng import derive, draws
 from lazydata.rows import UNKNOWN_BYTES, Reader, Together
+from lazydata.values.column_facts import stamp_of, stamped
 from lazydata.values.sizes import ITEM_BYTES
 
 FILES_AHEAD = 12
@@ -104,7 +105,8 @@ def _of_small_files(lane: Lane, found: Together, parts: Round, place: _Place, ta
     origins, firsts = np.repeat(np.array(each, np.uint64), counts, 0), np.repeat(np.cumsum(counts) - counts, counts)
     origins[:, ROW] = np.arange(len(data)) - firsts
     origins[:, KEY] = draws(origins[:, KEY], origins[:, ROW])
-    rows = Chunk(data, origins, partial(cursor_in, place, 0), epoch)
+    origins[:, FACTS] = stamp_of(data)
+    rows = Chunk(stamped(data, 0), origins, partial(cursor_in, place, 0), epoch)
     if lane.window:
         amounts = lane.sizes(data)
         ends = np.cumsum(amounts)
@@ -147,14 +149,15 @@ def _alone(lane: Lane, reader: Reader, part: Part, place: _Place, taken: int) ->
         origins = np.tile(origin, (len(data), 1))
         origins[:, ROW] = rows(taken, len(data))
         origins[:, KEY] = draws(origin.item(KEY), origins[:, ROW])
-        yield Chunk(data, origins, partial(cursor_in, place, taken), epoch)
+        origins[:, FACTS] = stamp_of(data)
+        yield Chunk(stamped(data, 0), origins, partial(cursor_in, place, taken), epoch)
         taken += len(data)
 
 
 def _origin(lane: Lane, part: Part, epoch: int) -> tuple[int, ...]:
     """What the origins of a part's rows share. Its KEY is the one from which theirs are drawn."""
     key = derive(lane.key, epoch, part.file, part.block)
-    return key, epoch, lane.runtime.numbers[lane.path], part.file, part.block, 0, 0
+    return key, epoch, lane.runtime.numbers[lane.path], part.file, part.block, 0, 0, 0
 
 
 def _times(rows: Chunk, amounts: NDArray[np.int64], ends: NDArray[np.int64]) -> np.ndarray:

@@ -15,6 +15,7 @@ from lazydata.errors import LazyDataError
 from lazydata.order.versions import Order
 from lazydata.rng import Keys
 from lazydata.tasks.layout import Layout
+from lazydata.values.column_facts import FactNumbers
 
 
 class Task(ABC):
@@ -63,6 +64,10 @@ class Task(ABC):
     def _in_order(self, order: Order) -> "Task":
         """The task as it builds in an order version."""
         return self
+
+    def _with_facts(self, rows: pa.RecordBatch, facts: FactNumbers, order: Order) -> pa.RecordBatch:
+        """Return the rows for `build`, given what each one's file says about its columns, or refuse them."""
+        return rows
 
     def _resumed(self, stored: Mapping[str, Any]) -> "Task":
         """The task with what it chose by itself, such as the date, as in the `describe()` of a stored run."""

@@ -8,11 +8,14 @@ from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from lazydata.errors import RowError
-from lazydata.order.chunk import Chunk
+from lazydata.order.chunk import FACTS, Chunk
 from lazydata.order.lane import Lane
+from lazydata.order.rowwise.mapped_facts import facts_after_map
 from lazydata.order.transform import Made, Transform, kept
+from lazydata.values.column_facts import FactNumbers
 from lazydata.values.json_text import (
     JSON,
     NOT_CONVERTIBLE,
@@ -154,6 +157,9 @@ class Map(_UserCode):
         # Where the number of rows changes, their true parents are unknown: they are spread over the group.
         parents = np.arange(len(data)) * len(rows) // max(len(data), 1)
         return Made(data, parents, None if len(data) == len(rows) else np.zeros((len(data), 2), np.int64))
+
+    def facts_after(self, rows: Chunk, items: pa.RecordBatch, parents: NDArray[np.integer]) -> FactNumbers:
+        return facts_after_map(rows.data, items, parents, rows.origins[:, FACTS])
 
 
 def _passed_through(columns: dict[str, Any], rows: pa.RecordBatch) -> dict[str, pa.Array]:

@@ -4,11 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
 from lazydata.errors import LazyDataError, RowError
-from lazydata.order.chunk import Chunk
+from lazydata.order.chunk import FACTS, Chunk
 from lazydata.order.lane import Lane
 from lazydata.order.transform import Made, Transform
+from lazydata.values.column_facts import FactNumbers, renamed
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,11 @@ class Rename(Transform):
         if len(set(new.values())) < len(new):
             raise RowError(f"renaming {self.names} gives two of {present} the same name; remove one of them first")
         return Made(rows.data.select(list(new)).rename_columns(list(new.values())), np.arange(len(rows)))
+
+    def facts_after(self, rows: Chunk, items: pa.RecordBatch, parents: NDArray[np.integer]) -> FactNumbers:
+        former = {new: name for name in rows.data.schema.names if (new := self.names.get(name, name)) is not None}
+        numbers, kinds = np.unique(rows.origins[:, FACTS], return_inverse=True)
+        return np.array([renamed(number, former) for number in numbers.tolist()], np.uint64)[kinds]
 
     def describe(self) -> dict[str, Any]:
         return {"names": dict(self.names)}

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from lazydata.errors import LazyDataError, RowError
 from lazydata.sources.base.utf8 import is_utf8
 from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES, TOO_LARGE
+from lazydata.values.column_facts import renamed, stamp_of, stamped
 
 ColumnChoice = str | Sequence[str] | Mapping[str, str] | None
 _TEXT_NAMES = ("text", "content", "body", "document", "article", "raw_content", "sentence")
@@ -24,6 +25,16 @@ def require(wanted: Iterable[str] | None, present: Sequence[str]) -> None:
     for name in wanted or ():
         if name not in present:
             raise MissingColumn(f"has no column {name!r}; its columns are {list(present)}. {_remedy(name, present)}")
+
+
+def spelled_as(wanted: Iterable[str], names: Sequence[str]) -> list[str]:
+    """Return a header's `names`, with a wanted one that it lacks in place of the only one that differs just in case."""
+    spelled, wanted = list(names), set(wanted)
+    for name in sorted(wanted - set(names)):
+        alike = [place for place, other in enumerate(names) if other.casefold() == name.casefold()]
+        if len(alike) == 1 and spelled[alike[0]] not in wanted:
+            spelled[alike[0]] = name
+    return spelled
 
 
 def _remedy(name: str, present: Sequence[str]) -> str:
@@ -100,7 +111,8 @@ class Columns:
         )
         for row in sorted(faults):
             bad_row(row, faults[row])
-        batch = pa.RecordBatch.from_arrays(arrays, [delivered for _, delivered in pairs])
+        facts = renamed(stamp_of(batch), {delivered: stored for stored, delivered in pairs})
+        batch = stamped(pa.RecordBatch.from_arrays(arrays, [delivered for _, delivered in pairs]), facts)
         return batch.filter(pa.array([row not in faults for row in range(len(batch))])) if faults else batch
 
 

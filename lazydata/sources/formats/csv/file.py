@@ -14,7 +14,7 @@ from lazydata.rows import Together
 from lazydata.sources.base.files import shown
 from lazydata.sources.base.session import KB
 from lazydata.sources.formats.block_file import ByteBlockFile, locate_among
-from lazydata.sources.formats.columns import MissingColumn, require
+from lazydata.sources.formats.columns import MissingColumn, require, spelled_as
 from lazydata.sources.formats.csv.header import find_header
 from lazydata.sources.formats.csv.scan import BLANK, OPEN_QUOTE, OVERSIZED, STRAY_QUOTE, RowBlocks, Rows, split_rows
 from lazydata.sources.formats.damage import damaged
@@ -48,6 +48,7 @@ class DelimitedFile(ByteBlockFile):
             names=header,
             skip_lines=skip_lines,
         )
+        self._names = spelled_as(columns or (), self._names)
         present = list(filter(None, self._names))
         try:
             require(columns, present)
