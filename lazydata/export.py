@@ -21,20 +21,23 @@ from lazydata.buffers import list_array, ragged
 from lazydata.build import tasks_of
 from lazydata.errors import LazyDataError
 from lazydata.feed.items import one_epoch
+from lazydata.order.chunk import FACTS, Chunk
 from lazydata.order.lane import counts_under
 from lazydata.rng import Keys
 from lazydata.sources.base.files import is_url, shown
 from lazydata.sources.base.names import COMPRESSIONS, IDS_ENDING, format_of
 from lazydata.sources.base.session import MB
 from lazydata.sources.formats.tfrecord.writer import write_tfrecord
-from lazydata.sources.formats.token_store import COLUMN, VERSION, TokenStore, index_of
+from lazydata.sources.formats.token_store import COLUMN, VERSION, TokenStore, index_of, writer_arrays
 from lazydata.stream import Stream
 from lazydata.tasks.isolation import BATCH_KEYS
+from lazydata.tasks.stored_ids import record_of
 from lazydata.tasks.task import Task, text_column
 from lazydata.tasks.token_columns import count_rows
 from lazydata.text.chinese import SUFFIX_CHARACTERS, Words, word_finder
 from lazydata.text.encoder import Encoder
 from lazydata.text.vocabulary import Vocabulary
+from lazydata.values.column_facts import ClassNames, class_names_metadata, rows_by_facts
 from lazydata.values.json_text import dicts_of
 from lazydata.values.schemas import common_schema, conformed
 
@@ -146,10 +149,12 @@ def export_rows(rows: Stream, out: str | os.PathLike[str], *, progress: Progress
     if (format := format_of(os.fspath(out))) not in ("parquet", "jsonl"):
         raise LazyDataError(f"{shown(os.fspath(out))} tells no format; name a file such as rows.parquet or rows.jsonl")
     done = Exported(_target(out, format))
+    classes = _ClassesSeen()
 
     def batches() -> Generator[pa.RecordBatch, None, None]:
         with one_epoch(rows._plan) as (runtime, chunks):
             for chunk in chunks:
+                classes.add(chunk)
                 yield chunk.data
                 done.rows += len(chunk)
                 if progress:
@@ -159,11 +164,36 @@ def export_rows(rows: Stream, out: str | os.PathLike[str], *, progress: Progress
             raise LazyDataError(f"there is nothing to export (dropped: {done.dropped}); check any filter")
 
     with _publishing(done.path) as (partial,), closing(batches()) as made:
-        if format == "parquet":
-            _write_parquet(partial, made, _ROW_GROUP_BYTES // 8)  # Small row groups shuffle well.
+        if format == "parquet":  # Small row groups shuffle well.
+            _write_parquet(partial, made, _ROW_GROUP_BYTES // 8, lambda: classes.metadata(done.rows))
         else:
             _write_json_lines(partial, made)
     return done
+
+
+class _ClassesSeen:
+    """The class names of the exported rows. A file can hold one list of them for each column."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, ClassNames] = {}
+        self._rows: Counter[str] = Counter()
+
+    def add(self, rows: Chunk) -> None:
+        for facts, indices in rows_by_facts(rows.origins[:, FACTS]):
+            for column, fact in facts.items():
+                if not isinstance(fact, ClassNames) or fact.is_doubtful or column not in rows.data.schema.names:
+                    continue
+                if (first := self._names.setdefault(column, fact)) != fact:
+                    raise LazyDataError(
+                        f"the numbers in column {column!r} stand for {list(first.names)!r:.200} in some rows and for "
+                        f"{list(fact.names)!r:.200} in others; map them to their names, or export each source by itself"
+                    )
+                self._rows[column] += len(indices)
+
+    def metadata(self, rows: int) -> dict[bytes, bytes]:
+        """Return a file's metadata, with the names that hold for all of its `rows`."""
+        classes = {column: names for column, names in self._names.items() if self._rows[column] == rows}
+        return class_names_metadata(classes) if classes else {}
 
 
 class _StoredIds(Task):
@@ -175,7 +205,7 @@ class _StoredIds(Task):
         self._encoder = Encoder(tokenizer)
         tokenizer = self._encoder.tokenizer
         size = Vocabulary(tokenizer).size
-        self.origin: dict[str, Any] = {"tokenizer_size": size, "tokenizer_fingerprint": tokenizer.fingerprint}
+        self.origin = writer_arrays(record_of(tokenizer))
         self._continuing = np.arange(size, dtype=np.int32)  # What stands for each id inside a word.
         if words is not None:
             ids = tokenizer.ids_by_piece()
@@ -273,8 +303,13 @@ def _write_json_lines(path: Path, batches: Iterable[pa.RecordBatch]) -> None:
             file.write("".join(f"{encode(row)}\n" for row in dicts_of(batch)).encode())
 
 
-def _write_parquet(path: Path, batches: Iterable[pa.RecordBatch], group_bytes: int) -> None:
-    """A file has one schema. If a later row needs a wider one, what was written is written again with that."""
+def _write_parquet(
+    path: Path, batches: Iterable[pa.RecordBatch], group_bytes: int, metadata: Callable[[], dict[bytes, bytes]] = dict
+) -> None:
+    """A file has one schema. If a later row needs a wider one, what was written is written again with that.
+
+    `metadata` is called once `batches` have ended.
+    """
     with ExitStack() as stack:
         writer = None
         for group in filter(None, _row_groups(batches, group_bytes)):
@@ -292,6 +327,8 @@ def _write_parquet(path: Path, batches: Iterable[pa.RecordBatch], group_bytes: i
                             _write_group(writer, file.read_row_group(number).to_batches())
                     before.unlink()
             _write_group(writer, group)
+        if writer:
+            writer.add_key_value_metadata(metadata())
 
 
 def _write_group(writer: pq.ParquetWriter, batches: list[pa.RecordBatch]) -> None:

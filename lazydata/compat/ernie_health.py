@@ -22,6 +22,7 @@ from lazydata.tasks.framing import frame
 from lazydata.tasks.layout import IDS, Layout
 from lazydata.tasks.masking import IGNORED, masking_for
 from lazydata.tasks.mlm import cut_at_words, single_template
+from lazydata.tasks.stored_ids import in_terms_of
 from lazydata.tasks.token_columns import resolve_suffixes
 from lazydata.text.tokenizer import Tokenizer
 from lazydata.text.vocabulary import SPECIAL_TOKEN, WORD_START, Vocabulary
@@ -46,11 +47,7 @@ class MedicalCorpus(Dataset):
         self._tokenizer = Tokenizer(tokenizer)
         self._vocabulary = Vocabulary(self._tokenizer)
         for store in self._stores:
-            if store.tokenizer_size not in (None, self._vocabulary.size):
-                raise LazyDataError(
-                    f"{store.path!r} was written with a tokenizer of {store.tokenizer_size} tokens, and this one has "
-                    f"{self._vocabulary.size}; use the tokenizer that made it"
-                )
+            self._checked(store, np.empty(0, np.int32))
         self._starts = [0, *accumulate(map(len, self._stores))]
 
     def __len__(self) -> int:
@@ -62,14 +59,17 @@ class MedicalCorpus(Dataset):
         index %= len(self)
         file = bisect_right(self._starts, index) - 1
         store, row = self._stores[file], index - self._starts[file]
-        stored = store[row]
+        stored = self._checked(store, store[row])
         bounds = np.array([0, len(stored)], np.int64)
         ids, suffixes = resolve_suffixes(
             stored, bounds, self._tokenizer, self._vocabulary.size, f"row {row} of {store.path!r}"
         )
-        is_suffix = self._vocabulary.token_traits(ids) & WORD_START == 0
+        is_suffix = self._vocabulary.word_traits(ids, bounds) & WORD_START == 0
         is_suffix[suffixes] = True
         return ids.tolist(), is_suffix.astype(np.int64)
+
+    def _checked(self, store: TokenStore, ids: np.ndarray) -> np.ndarray:
+        return in_terms_of(self._tokenizer, store._writer, ids, repr(store.path), 0) if store._writer else ids
 
 
 class _NoStore(LazyDataError, ValueError):

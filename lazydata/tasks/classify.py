@@ -1,5 +1,6 @@
 """Classification of a text, or of a pair of texts."""
 
+import copy
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -9,12 +10,15 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lazydata.buffers import Offsets
-from lazydata.errors import LazyDataError, RowError, switch, whole_number
+from lazydata.errors import RowError, switch, whole_number
+from lazydata.order.versions import Order
 from lazydata.rng import Keys
 from lazydata.tasks.framing import frame, pair_template, takes_types
+from lazydata.tasks.labels import Classes, name_of
 from lazydata.tasks.layout import Layout, padded_length
 from lazydata.tasks.task import text_column
 from lazydata.tasks.tokenizing import TokenizingTask, column_name
+from lazydata.values.column_facts import ClassNames, FactNumbers, rows_by_facts
 
 
 class Classify(TokenizingTask):
@@ -23,8 +27,8 @@ class Classify(TokenizingTask):
     Batches have `input_ids`, `attention_mask`, `token_type_ids` if the tokenizer gives them to its model, and `labels`.
 
     Args:
-        labels: The classes. A row's label becomes its place in this list. Where no class is a number, a row may also
-            hold that place.
+        labels: The classes. A row's label becomes its place in this list. A number that the row's file has a name for,
+            as `datasets` writes them, stands for that name. Where no class is a number, any other is that place.
         text, pair, label: The columns. With `label=None`, as for predicting, batches have no `labels`.
         padding: "longest" or "max_length".
     """
@@ -44,13 +48,7 @@ class Classify(TokenizingTask):
         padding: str = "longest",
         token_type_ids: bool | None = None,
     ) -> None:
-        is_list = isinstance(labels, Sequence | np.ndarray) and not isinstance(labels, str)
-        names = [_name_of(own) for own in labels] if is_list else []
-        if not names or len(set(names)) < len(names):
-            raise LazyDataError(f"labels={labels!r:.80} is not usable; pass a list that has each class once")
-        are_words = not any(name.lstrip("-").isdecimal() for name in names)
-        places = {str(place): place for place in range(len(names)) if are_words}
-        self._places = places | {name: place for place, name in enumerate(names)}
+        self._classes = Classes(labels)
         self._texts = (column_name("text", text), *(() if pair is None else [column_name("pair", pair)]))
         self.columns = (*self._texts, *(() if label is None else [column_name("label", label)]))
         super().__init__(tokenizer)
@@ -63,7 +61,13 @@ class Classify(TokenizingTask):
             length=padded_length(padding, max_length),
             token_type_ids=switch("token_type_ids", token_type_ids),
         )
-        self._options = {"labels": names, "text": text, "pair": pair, "label": label, "max_length": max_length}
+        self._options = {
+            "labels": self._classes.names,
+            "text": text,
+            "pair": pair,
+            "label": label,
+            "max_length": max_length,
+        }
         self._options["cuts_start"] = (self._encoder.tokenizer.settings or {}).get("truncation_side") == "left"
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
@@ -88,19 +92,38 @@ class Classify(TokenizingTask):
             columns["labels"] = pa.array([self._place(values[row], row) for row in parents.tolist()], pa.int64())
         return pa.record_batch(columns), parents
 
+    def _in_order(self, order: Order) -> "Classify":
+        if order.accounts_for_rows:
+            return self
+        earlier = copy.copy(self)
+        earlier._classes = self._classes.of_earlier_orders()
+        return earlier
+
+    def _with_facts(self, rows: pa.RecordBatch, facts: FactNumbers, order: Order) -> pa.RecordBatch:
+        """Put the name of its class in place of each label that is a number with a name in its file."""
+        label, classes = self._options["label"], self._in_order(order)._classes
+        named = [
+            (stored, indices.tolist())
+            for by_column, indices in rows_by_facts(facts)
+            if isinstance(stored := by_column.get(label), ClassNames)
+        ]
+        if not named:
+            return rows
+        values = rows[label].to_pylist()
+        for stored, indices in named:
+            for row in indices:
+                values[row] = classes.name_for(values[row], stored, row)
+        spelled = pa.array([None if value is None else name_of(value) for value in values], pa.large_string())
+        return rows.set_column(rows.schema.get_field_index(label), label, spelled)
+
     def _place(self, value: Any, row: int) -> int:
-        if value is None or (place := self._places.get(_name_of(value))) is None:
+        if value is None or (place := self._classes.place_of(value)) is None:
             raise RowError(
                 f"the label {value!r:.80} is not one of {self._options['labels']!r:.300}; add it to labels=, or "
                 "filter the row out",
                 row,
             )
         return place
-
-
-def _name_of(label: Any) -> str:
-    """The same whether a file holds it as text or as a number."""
-    return str(int(label) if isinstance(label, float) and label.is_integer() else label)
 
 
 def _longest_first(lengths: Offsets, room: int) -> Offsets:

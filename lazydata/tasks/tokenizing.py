@@ -8,11 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError
+from lazydata.order.versions import Order
 from lazydata.tasks.layout import Layout, padded_length
 from lazydata.tasks.masking import masking_for
+from lazydata.tasks.stored_ids import column_in_terms_of
 from lazydata.tasks.task import Task
 from lazydata.text.encoder import Encoder
 from lazydata.text.vocabulary import Vocabulary
+from lazydata.values.column_facts import FactNumbers, StoreTokenizer, rows_by_facts
 
 
 class TokenizingTask(Task):
@@ -56,6 +59,16 @@ class TokenizingTask(Task):
         rows = pa.record_batch(dict.fromkeys(self.columns, pa.nulls(1)))
         self.build(rows, np.zeros(1, np.uint64), Counter())
         self.layout.prepare(self._vocabulary.id_type)
+
+    def _with_facts(self, rows: pa.RecordBatch, facts: FactNumbers, order: Order) -> pa.RecordBatch:
+        if order.block_sizes.is_lenient:  # A stored run goes on with whatever store it had.
+            return rows
+        for by_column, indices in rows_by_facts(facts):
+            for name in dict.fromkeys(self.columns):
+                if isinstance(writer := by_column.get(name), StoreTokenizer):
+                    ids = column_in_terms_of(self._encoder.tokenizer, writer, rows[name], indices, name)
+                    rows = rows.set_column(rows.schema.get_field_index(name), name, ids)
+        return rows
 
     def _set_masking(self, max_length: int, mask: float, whole_word: bool, padding: str, **fields: Any) -> None:
         """Set the layout, with further `fields`, and the options that all masked tasks have."""

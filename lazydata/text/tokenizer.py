@@ -162,18 +162,39 @@ class Tokenizer:
         return self.cached(Tokenizer._find_facts)
 
     def _find_facts(self) -> disk_cache.Entry:
-        vocabulary, added = self.ids_by_piece(), self.added_tokens()
-        pieces = sorted(sorted(vocabulary), key=vocabulary.__getitem__)
-        samples = [*_SAMPLES, *(f"a {added[number].content} b{added[number].content}c" for number in sorted(added)[:8])]
-        framed = [*map(self._sample_ids, samples), self._sample_ids("a", "a")]
-        if self.backend is not None and self.backend.option("dropout"):
-            framed = []  # Its ids are random.
-        fingerprint = hashlib.sha256(json.dumps([pieces, framed]).encode()).hexdigest()[:16]
-        return {"fingerprint": fingerprint, "size": max(vocabulary.values(), default=-1) + 1}
+        size = max(self.ids_by_piece().values(), default=-1) + 1
+        return {"fingerprint": self.fingerprint_below(size), "size": size}
 
-    def _sample_ids(self, text: str, pair: str | None = None) -> list[int] | None:
+    def fingerprint_below(self, size: int) -> str:
+        """The `fingerprint` that the tokenizer had before any tokens were added to its first `size`."""
+        added = [token.content for number, token in sorted(self.added_tokens().items()) if number < size]
+        samples = [*_SAMPLES, *(f"a {content} b{content}c" for content in added[:8])]
+        return self._digest_below(size, (*((text, None) for text in samples), ("a", "a")), framed=True)
+
+    def base_digest(self, size: int) -> str:
+        """A digest of the first `size` tokens and of how words become those, whichever way the tokenizer was loaded."""
+        return self._digest_below(size, tuple((" ".join(text.split()), None) for text in _SAMPLES), framed=False)
+
+    @cached_property
+    def _digests_below(self) -> dict[tuple[int, bool], str]:
+        return {}
+
+    def _digest_below(self, size: int, samples: tuple[tuple[str, str | None], ...], *, framed: bool) -> str:
+        if (size, framed) not in self._digests_below:
+            vocabulary = self.ids_by_piece()
+            pieces = sorted(
+                sorted(piece for piece in vocabulary if vocabulary[piece] < size), key=vocabulary.__getitem__
+            )
+            is_random = self.backend is not None and self.backend.option("dropout")
+            ids = [] if is_random else [self._sample_ids(text, pair, framed) for text, pair in samples]
+            self._digests_below[size, framed] = hashlib.sha256(json.dumps([pieces, ids]).encode()).hexdigest()[:16]
+        return self._digests_below[size, framed]
+
+    def _sample_ids(self, text: str, pair: str | None, framed: bool) -> list[int] | None:
         try:
-            return self.backend.encode(text, pair, framed=True).ids if self.backend else self.wrapper.encode(text, pair)
+            if self.backend is None:
+                return self.wrapper.encode(text, pair, add_special_tokens=framed)
+            return self.backend.encode(text, pair, framed=framed).ids
         except Exception:  # The bare Exception of a model that has no unknown token.
             return None
 
@@ -198,7 +219,7 @@ class Tokenizer:
             self.backend = pretrained.backend_of(self.wrapper)
 
 
-# These belong to the format of a state.
+# These belong to the formats of a state and of a token store.
 _SAMPLES = (
     "The River's 2 ferries  didn't leave at 10:45, they'll WAIT!\n\nUnbelievably (ok?) 1234567 a_b|c",
     " Café nai\u0308ve ﬁn Ａ① Straße\tİz “quoted” ``so'' … 😀",

@@ -54,3 +54,28 @@ def test_banking77(data, pretrained, name):
     task = ld.Classify(tokenizer, labels=labels, label="category")
     [batch] = take(ld.source(path).build(task).batches(len(texts), epochs=1))
     assert batch == {**tokenizer(list(texts), padding=True), "labels": list(map(labels.index, categories))}
+
+
+@pytest.mark.parametrize(
+    ("values", "labels", "expected"),
+    [
+        ([1, 2], ["0.5", "1.0", "1.5", "2.0"], [1, 3]),
+        (["1.50", "01", ".5"], [0.5, 1, 1.5], [2, 1, 0]),
+        ([" Yes", "NO ", "not_sure"], ["no", "yes", "Not sure"], [1, 0, 2]),
+        (["a", "A"], ["A", "a"], [1, 0]),
+        ([True, False], ["true", "false"], [0, 1]),
+    ],
+)
+def test_a_label_may_be_spelled_in_another_way(tmp_path, values, labels, expected):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": "ka", "label": value} for value in values])
+    assert labels_of(path, labels) == expected
+
+
+def test_a_number_is_no_index_among_fractions(tmp_path):
+    with pytest.raises(ld.LazyDataError, match="the label 1 is not one of"):
+        labels_of(write_jsonl(tmp_path / "a.jsonl", [{"text": "ka", "label": 1}]), ["0.5", "1.5"])
+
+
+def test_a_csv_file_may_have_capitals_and_spaces(tmp_path):
+    (tmp_path / "a.csv").write_text("Text, Label\nka ke, yes\nki ko, no\n")
+    assert labels_of(tmp_path / "a.csv", ["no", "yes"]) == [1, 0]
