@@ -152,7 +152,6 @@ def _from_start(
     figures = figures_of(surveys, sample, epoch, built_together=built_together, step=step, steps=steps)
     warnings = chain(
         traps.in_tokenizers(surveys, tasks),
-        *map(traps.in_stores, sources_of(job.plan).values(), tasks),
         traps.in_figures(figures, job.batch_size),
         traps.in_chats((epoch or sample).counts),
         found,

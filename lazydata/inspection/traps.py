@@ -11,10 +11,6 @@ from lazydata.inspection.report import Figures
 from lazydata.job import Job
 from lazydata.order.lane import counts_under
 from lazydata.order.slots import repeated_work
-from lazydata.rows import Source
-from lazydata.sources.base.names import IDS_ENDING
-from lazydata.sources.file_source import FileSource
-from lazydata.sources.formats.token_store import TokenStore
 from lazydata.sources.survey import Survey
 from lazydata.tasks.chat.templated import CONTROL_ROWS
 from lazydata.tasks.task import Task
@@ -79,17 +75,6 @@ def in_tokenizers(surveys: dict[str, Survey], tasks: list[Task | None]) -> Itera
             yield f"The slow path is in use, at the tokenizer's own speed: {task._encoder.path}."
         if loss := _stripped_marks(task._encoder.tokenizer, text):
             yield f"In '{name}', {loss}. Use a tokenizer that keeps them, such as a cased one or strip_accents=False."
-
-
-def in_stores(source: Source, task: Task | None) -> Iterator[str]:
-    if (
-        isinstance(source, FileSource)
-        and isinstance(task, TokenizingTask)
-        and source.files[0].name.endswith(IDS_ENDING)
-    ):
-        written_with = TokenStore(source.files[0].location).tokenizer_fingerprint
-        if written_with not in (None, task._encoder.tokenizer.fingerprint):
-            yield f"The token store {source.name} was written with another tokenizer. Use that one, or export it again."
 
 
 def in_lanes(surveys: dict[str, Survey], job: Job, lanes: int, consumers: int) -> Iterator[str]:

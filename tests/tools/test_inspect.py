@@ -16,7 +16,6 @@ from typer.testing import CliRunner
 
 import lazydata as ld
 from lazydata.cli.main import app
-from lazydata.export import export_tokens
 from lazydata.sources.source import make_source
 from lazydata.sources.survey import survey
 from test_cli import lazydata
@@ -214,15 +213,6 @@ def test_a_sound_recipe_has_no_warnings_and_each_trap_has_its_own(tmp_path):
 def test_unknown_tokens_are_charged_to_their_own_source_in_packed_sequences(tmp_path):
     recipe = write(tmp_path, "name: causal, max_length: 64", a=["ka ke ki"] * 50, b=["ka Река"] * 50)
     assert [source["unknown_share"] for source in inspected(recipe)["figures"]["sources"]] == [0, pytest.approx(1 / 3)]
-
-
-def test_a_store_of_another_tokenizer_is_a_trap(tmp_path):
-    recipe = write(tmp_path, "name: causal, max_length: 64, text: input_ids", toy_tokenizer("bpe"), a=toy_documents(50))
-    text = recipe.read_text()
-    for kind, warnings in ("bpe", 0), ("unigram", 1):
-        export_tokens(ld.source(tmp_path / "a.jsonl"), toy_tokenizer(kind), tmp_path / kind)
-        recipe.write_text(text.replace("a.jsonl", kind))
-        assert sum("another tokenizer" in warning for warning in inspected(recipe)["warnings"]) == warnings
 
 
 @pytest.mark.parametrize(
