@@ -20,7 +20,8 @@ _WINDOW_KEYS = ("offset_starts", "offset_ends", "max_context", "class_index")
 
 @dataclass
 class _Question:
-    golds: list[str]
+    golds: list[str] | None
+    """None if the batches have no answers, as for a test set."""
     null_score: float = math.inf
     texts: dict[str, float] = field(default_factory=dict)
 
@@ -83,8 +84,8 @@ class QAScorer:
             ):
                 if text := batch[context][row][begins[row, first] : stops[row, last]].strip():
                     texts.setdefault(text, score)
-            golds = _texts(batch[answers][row]) if answers in batch else None
-            self._absorb(str(ids[row]), _Question(list(golds or ()), float(nulls[row]), texts))
+            golds = list(_texts(batch[answers][row]) or ()) if answers in batch else None
+            self._absorb(str(ids[row]), _Question(golds, float(nulls[row]), texts))
 
     def gather(self, group: Any = None) -> "QAScorer":
         """Take in what all ranks (of `group`) have recorded. Each must call it; on one process it does nothing."""
@@ -104,8 +105,11 @@ class QAScorer:
         return ranked
 
     def predictions(self, *, null_threshold: float | None = None) -> dict[str, str]:
-        """The best answer to each question. It is "" if the null score beats it by more than `null_threshold`."""
-        answers = {}
+        """The best answer to each question. It is "" if the null score beats it by more than `null_threshold`.
+
+        The default threshold is 0 if any question is known to have no answer. Otherwise every question is answered.
+        """
+        answers, null_threshold = {}, self._threshold(null_threshold)
         for id, question in self._questions.items():
             text, score = next(iter(question.texts.items()), ("", -math.inf))
             abstains = null_threshold is not None and question.null_score - score > null_threshold
@@ -115,15 +119,23 @@ class QAScorer:
     def scores(self, *, null_threshold: float | None = None) -> dict[str, float]:
         """The official `exact_match` and `f1`, in percent, and the `total` of questions.
 
-        The rules are those of v2.0, with a default threshold of 0, if a threshold is given or any question has no
-        answer. Otherwise they are those of v1.1.
+        They are those of `predictions` with the same threshold. The rules are those of v2.0 if a threshold is given or
+        any question has no answer, and otherwise those of v1.1.
         """
         if not self._questions:
             raise LazyDataError("there is nothing to score; call add for each batch first")
-        golds = {id: question.golds for id, question in self._questions.items()}
-        if null_threshold is None and not all(golds.values()):
-            null_threshold = 0.0
+        golds = {id: question.golds for id, question in self._questions.items() if question.golds is not None}
+        if len(golds) < len(self._questions):
+            raise LazyDataError(
+                f"the batches have no {self._columns[2]!r} to score against; give the scorer the task's answers=, "
+                "or call predictions()"
+            )
+        null_threshold = self._threshold(null_threshold)
         return squad_scores(self.predictions(null_threshold=null_threshold), golds, v2=null_threshold is not None)
+
+    def _threshold(self, given: float | None) -> float | None:
+        has_unanswerable = any(question.golds == [] for question in self._questions.values())
+        return 0.0 if given is None and has_unanswerable else given
 
     def _absorb(self, id: str, part: _Question) -> None:
         question = self._questions.setdefault(id, _Question(part.golds))

@@ -33,6 +33,7 @@ def test_an_oracle_scores_100_and_the_threshold_decides_on_no_answer(tmp_path):
     scores = scorer.scores()
     assert (scores["exact_match"], scores["f1"], scores["total"], scores["no_answer_total"]) == (100, 100, 24, 8)
     assert all(scorer.predictions(null_threshold=50).values())
+    assert list(scorer.predictions().values()).count("") == 8
     assert scorer.scores(null_threshold=-50)["has_answer_f1"] == 0
     best = scorer.n_best()["q1"]
     assert best[0]["text"] == scorer.predictions()["q1"]
@@ -56,6 +57,8 @@ def test_spans_must_be_ordered_short_in_context_and_start_at_max_context():
     def best(**options):
         scorer = ld.QAScorer(**options)
         scorer.add(batch, [[9.0, 5, 4, 0, 0]], [[9.0, 6, 0, 2, 3]])
+        with pytest.raises(ld.LazyDataError, match="no 'answers' to score against"):
+            scorer.scores()
         return scorer.predictions()["q"]
 
     assert (best(), best(max_answer=2), best(max_context=False), best(n_best=1)) == ("b c d", "b c", "a", "")
