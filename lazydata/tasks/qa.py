@@ -1,5 +1,6 @@
 """Extractive question answering: a question beside each window of its context."""
 
+import copy
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from lazydata.buffers import Offsets, list_array
 from lazydata.errors import LazyDataError, RowError, whole_number
+from lazydata.order.versions import Order
 from lazydata.rng import Keys
 from lazydata.tasks.answers import AMBIGUOUS, MISSING, REPAIRED, TOKENLESS, first_answers, locate_answers
 from lazydata.tasks.framing import frame, pair_template, takes_types
@@ -42,6 +44,7 @@ class QA(TokenizingTask):
     inclusive `start_positions` and `end_positions` of the first answer. Both point at the class token in a window
     that lacks the whole answer. Windows start `step` tokens apart (128 by default) or else share `overlap` tokens.
     An answer that is not at its `answer_start` is repaired if the context has it once; otherwise the row is dropped.
+    An answer that those windows only split gets one of its own, and its row is dropped if it is too long for that.
 
     `order="xlnet"` puts the context first and the class token last. `features` adds `paragraph_mask`, `class_index`
     and `is_impossible`. With `evaluation` no row is dropped, and `offset_starts`, `offset_ends`, `max_context`,
@@ -49,6 +52,7 @@ class QA(TokenizingTask):
     """
 
     _name = "qa"
+    _holds_answers = True  # Orders 1 and 2 let windows split an answer.
 
     def __init__(
         self,
@@ -124,16 +128,20 @@ class QA(TokenizingTask):
         asked, lengths = np.diff(questions.bounds), np.diff(contexts.bounds)[context_of]
         counts["tokens"] += len(questions.ids) + int(lengths.sum())
 
-        kept = np.arange(len(rows))
+        kept, held = np.arange(len(rows)), None
         if not self._evaluation:
             answers = first_answers(rows, self.columns[2])
             outcomes, firsts, lasts = locate_answers(*answers, texts, context_of, contexts, traits)
             kept = _labelled_rows(asked, lengths, outcomes, counts)
+            held = np.stack([firsts, lasts]) if self._holds_answers else None
         sizes = np.minimum(asked, self._max_question) if self._max_question else asked
+        if held is not None and len(long := kept[(lasts - firsts >= self._room - sizes)[kept] & (firsts[kept] >= 0)]):
+            counts["dropped.long_answer_rows"] += len(long)
+            kept = np.setdiff1d(kept, long)
         if cut := int((asked - sizes)[kept].sum()):
             counts["dropped.long_question_tokens"] += cut
 
-        windows = self._plan(kept, sizes, lengths, contexts.bounds[context_of])
+        windows = self._plan(kept, sizes, lengths, contexts.bounds[context_of], held)
         question_firsts = len(contexts.ids) + questions.bounds[windows.rows]
         question = [question_firsts, question_firsts + sizes[windows.rows]]
         window = [windows.firsts, windows.firsts + windows.stops - windows.starts]
@@ -146,6 +154,13 @@ class QA(TokenizingTask):
             columns["class_index"] = pa.array(windows.class_indices, pa.int32())
         return pa.record_batch(columns), windows.rows
 
+    def _in_order(self, order: Order) -> "QA":
+        if order.accounts_for_rows:
+            return self
+        earlier = copy.copy(self)
+        earlier._holds_answers = False
+        return earlier
+
     def _tokenize_contexts(self, column: pa.Array) -> tuple[pa.Array, Offsets, Tokens]:
         """The distinct contexts, which of them each row has, and their tokens."""
         distinct = column.fill_null("").dictionary_encode()
@@ -156,13 +171,20 @@ class QA(TokenizingTask):
             error.index = int(np.argmax(context_of == error.index))
             raise
 
-    def _plan(self, kept: Offsets, question_sizes: Offsets, lengths: Offsets, context_firsts: Offsets) -> _Windows:
+    def _plan(
+        self, kept: Offsets, question_sizes: Offsets, lengths: Offsets, context_firsts: Offsets, held: Offsets | None
+    ) -> _Windows:
+        """`held` has the first and the last token of each row's answer, if some window must hold all of it."""
         capacities = self._room - question_sizes[kept]
         steps = np.full(len(kept), self._step) if self._overlap is None else capacities - self._overlap
         stuck = kept[(lengths[kept] > capacities) & (np.minimum(steps, capacities) < 1)]
         if len(stuck):
             raise RowError(self._no_room(question_sizes[stuck[0]]), int(stuck[0]))
         owners, starts, stops = plan_windows(lengths[kept], capacities, steps)
+        if held is not None:
+            owners, starts, stops = _with_answer_windows(
+                (owners, starts, stops), held[:, kept], lengths[kept], capacities
+            )
         rows = kept[owners]
 
         before, between, after = self._template.ids
@@ -226,6 +248,26 @@ def _labelled_rows(asked: Offsets, lengths: Offsets, outcomes: Offsets, counts: 
     if repaired := int((outcomes[kept] == REPAIRED).sum()):
         counts["repaired.answers"] += repaired
     return np.flatnonzero(kept)
+
+
+def _with_answer_windows(
+    planned: tuple[Offsets, Offsets, Offsets], answers: Offsets, lengths: Offsets, capacities: Offsets
+) -> tuple[Offsets, Offsets, Offsets]:
+    """Add a window around each answer that `planned` only splits, since its row would pass for unanswerable.
+
+    `planned` has each window's row, start and stop, and `answers` each row's first and last token, or -1.
+    """
+    (owners, starts, stops), (firsts, lasts) = planned, answers
+    is_split = firsts >= 0
+    is_split[owners[(firsts[owners] >= starts) & (lasts[owners] < stops)]] = False
+    split = np.flatnonzero(is_split)
+    added = np.clip((firsts + lasts + 1 - capacities) // 2, 0, lengths - capacities)[split]
+    places = owners.searchsorted(split, "right")
+    return (
+        np.insert(owners, places, split),
+        np.insert(starts, places, added),
+        np.insert(stops, places, added + capacities[split]),
+    )
 
 
 def _template(vocabulary: Vocabulary, order: str) -> Template:

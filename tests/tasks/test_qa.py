@@ -11,6 +11,7 @@ import pytest
 
 import lazydata as ld
 from corpus import assert_resumes_everywhere, take
+from lazydata.order.versions import ORDERS
 from lazydata.tasks.qa import QA
 from lazydata.tasks.windows import max_context_windows, window_spans
 from toy import KINDS, toy_documents, toy_tokenizer
@@ -154,7 +155,7 @@ def test_real_answers_are_covered_in_every_script(data, pretrained, name, file):
 
 
 @pytest.mark.parametrize("question", ["ko?", "ko " * 500], ids=["short", "very long"])
-def test_every_token_is_in_a_window_and_a_split_answer_points_at_cls(question):
+def test_every_token_is_in_a_window_and_a_split_answer_gets_its_own(question):
     tokenizer, size = toy_tokenizer(), min(len(question.split("?")[0].split()) + 1, 64)
     capacity = 128 - 3 - size
     words = ["ba"] * 157
@@ -166,8 +167,11 @@ def test_every_token_is_in_a_window_and_a_split_answer_points_at_cls(question):
         ids[size + 2 : length - 1]
         for ids, length in zip(batch["input_ids"], batch["attention_mask"].sum(1), strict=True)
     ]
-    assert np.concatenate(seen).tolist() == tokenizer.convert_tokens_to_ids(words)
-    assert not batch["start_positions"].any() and not batch["end_positions"].any()
+    assert np.concatenate(seen[:-1]).tolist() == tokenizer.convert_tokens_to_ids(words)
+    assert not batch["start_positions"][:-1].any() and not batch["end_positions"][:-1].any()
+    answer = batch["input_ids"][-1][batch["start_positions"][-1] : batch["end_positions"][-1] + 1]
+    assert tokenizer.decode(answer) == "di lu"
+    assert len(built(QA(tokenizer, max_length=128)._in_order(ORDERS[2]), rows)[0]["input_ids"]) == len(seen) - 1
     assert counts["dropped.long_question_tokens"] == (0 if size == 2 else 436)
 
     batch, _, _ = built(QA(tokenizer, max_length=128, overlap=8), rows)
@@ -339,3 +343,11 @@ def test_a_batch_gives_a_loss(tmp_path, family):
     task = QA(tokenizer.backend_tokenizer, **SMALL)
     [batch] = source(tmp_path, toy_rows(2)).build(task).batches(4, steps=1)
     assert "token_type_ids" in batch and 0 < model(**batch).loss.item() < 10
+
+
+def test_an_answer_may_fill_a_window_and_a_longer_one_is_dropped():
+    context = " ".join(["ka"] * 8 + ["ke"] * 13 + ["ka"] * 8)
+    rows = [row(context, " ".join(["ke"] * size), question="ki") for size in (12, 13)]
+    batch, _, counts = built(QA(toy_tokenizer(), max_length=16, overlap=0, max_question=1), rows)
+    assert (batch["start_positions"].tolist(), batch["end_positions"].tolist()) == ([0, 0, 0, 3], [0, 0, 0, 14])
+    assert counts["dropped.long_answer_rows"] == 1

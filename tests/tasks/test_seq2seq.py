@@ -6,9 +6,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from tokenizers import processors
 
 import lazydata as ld
-from corpus import assert_resumes_everywhere, take
+from corpus import assert_resumes_everywhere, take, write_jsonl
 from lazydata.integrations.t5 import accept_packed
 from lazydata.tasks import seq2seq
 from lazydata.tasks.packing import plan_rows
@@ -193,3 +194,30 @@ def test_trainer_takes_packed_batches_once_it_keeps_their_keys(tmp_path):
     assert train(remove_unused_columns=False, gradient_checkpointing=True) == pytest.approx(expected, rel=1e-4)
     with pytest.raises(ld.LazyDataError, match="remove_unused_columns"):
         train()
+
+
+@pytest.mark.parametrize("frame", ["[CLS] $A </s>", "$A </s> [CLS]"])
+def test_each_side_gets_the_tokenizers_own_frame_once(tmp_path, frame):
+    tokenizer = toy_tokenizer()
+    specials = [("[CLS]", 2), ("</s>", 5)]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(frame, special_tokens=specials)
+    texts = ["ka ke", "", "ka ke ki ko ku la le"]
+    expected = tokenizer(texts, truncation=True, max_length=6)["input_ids"]
+    rows = [{"inputs": text, "targets": tokenizer.encode(text)} for text in texts]
+    task = ld.Seq2Seq(tokenizer, max_input=6, max_target=6, padding="longest")
+    batches = take(ld.source(write_jsonl(tmp_path / "a.jsonl", rows)).build(task).batches(1, epochs=1, lanes=1))
+    assert [batch["input_ids"][0] for batch in batches] == [batch["labels"][0] for batch in batches] == expected
+
+
+def test_a_target_is_marked_with_its_own_language(tmp_path):
+    from transformers import NllbTokenizer
+
+    pieces = {piece: number for number, piece in enumerate(["<s>", "<pad>", "</s>", "<unk>", "▁", "a", "b"])}
+    rows = ld.source(write_jsonl(tmp_path / "a.jsonl", [{"inputs": "a", "targets": "b"}]))
+    tokenizer = NllbTokenizer(vocab=pieces, merges=[], src_lang="eng_Latn", tgt_lang="ben_Beng")
+    [batch] = take(rows.build(ld.Seq2Seq(tokenizer, padding="longest")).batches(1, epochs=1))
+    assert batch == dict(tokenizer(["a"], text_target=["b"]))
+    assert batch["input_ids"][0][0] != batch["labels"][0][0]
+    tokenizer.tgt_lang = None
+    with pytest.raises(ld.LazyDataError, match="tgt_lang="):
+        list(rows.build(ld.Seq2Seq(tokenizer)))
