@@ -58,10 +58,12 @@ def heads_of(spellings: Sequence[bytes]) -> Heads:
 
 
 def may_be_unspaced(heads: Heads) -> NDArray[np.bool_]:
-    """Return, for each token, whether the first character that begins in it can be U+0E00 or a later one."""
+    """Return, for each token, whether the first character that begins in it may be of a script without spaces."""
     tokens, first = np.arange(len(heads)), np.argmax(heads[:, :4] & 0xC0 != 0x80, axis=1)
     lead, second = heads[tokens, first], heads[tokens, first + 1]
-    return (lead > 0xE0) | ((lead == 0xE0) & ((second == 0) | (second >= 0xB8)))
+    # Of those that begin with E0, Thai is the first. Of those with E2, such as quotes and dashes, the Han radicals are.
+    is_low = (lead == 0xE0) | (lead == 0xE2)
+    return (lead >= 0xE0) & (~is_low | (second == 0) | (second >= 0xB8))
 
 
 @kernel

@@ -260,7 +260,10 @@ def _start_unspaced_words(
     """Give `WORD_START` to each token that begins a letter of a script without spaces, for want of a dictionary."""
     for row in range(len(bounds) - 1):
         text_ids, text_traits = ids[bounds[row] : bounds[row + 1]], traits[bounds[row] : bounds[row + 1]]
-        for position in range(1, len(text_ids)):
+        all_traits = np.uint8(0)
+        for position in range(len(text_traits)):  # This loop is vectorized, and most texts need no other.
+            all_traits |= text_traits[position]
+        for position in range(1, len(text_ids) if all_traits & MAYBE_UNSPACED else 0):
             if text_traits[np.uint64(position)] & (MAYBE_UNSPACED | WORD_START) != MAYBE_UNSPACED:
                 continue
             code = first_character(text_ids, position, heads)

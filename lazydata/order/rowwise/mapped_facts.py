@@ -29,6 +29,8 @@ def facts_after_map(
                     is_kept[name] = np.full(len(rows), _has_same_ids(old, new))
                     held[name] = fact
                     continue
+                if name != column and not pa.types.is_integer(new.type):
+                    continue
                 is_same = np.array([a == b for a, b in zip(values_of(old), values_of(new), strict=True)])
                 if len(after) != len(before):  # The parents are guesses, so nothing shows what became of a number.
                     if name == column:
