@@ -14,7 +14,7 @@ from lazydata.rows import Together
 from lazydata.sources.base.files import shown
 from lazydata.sources.base.session import KB
 from lazydata.sources.formats.block_file import ByteBlockFile, locate_among
-from lazydata.sources.formats.columns import MissingColumn, require
+from lazydata.sources.formats.columns import MissingColumn, require, spelled_as
 from lazydata.sources.formats.csv.header import UNQUOTED, find_header, head_rows
 from lazydata.sources.formats.csv.scan import (
     BLANK,
@@ -57,7 +57,7 @@ class DelimitedFile(ByteBlockFile):
             names=header,
             skip_lines=skip_lines,
         )
-        self._dialect, self._names = self._header.dialect, self._header.names
+        self._dialect, self._names = self._header.dialect, spelled_as(columns or (), self._header.names)
         present = list(filter(None, self._names))
         try:
             require(columns, present)
