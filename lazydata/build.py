@@ -160,6 +160,13 @@ def tasks_of(plan: Stage) -> list[Task]:
     return list({id(stage.task): stage.task for _, stage in plan.walk() if isinstance(stage, Build)}.values())
 
 
+def is_reordered(plan: Stage) -> bool:
+    """Whether a shuffle gives each epoch another order. One that only chooses the items of `.take` does not."""
+    if isinstance(plan, Shuffle | Take):
+        return isinstance(plan, Shuffle)
+    return any(map(is_reordered, plan.inputs().values()))
+
+
 def unshuffled(plan: Stage) -> Stage:
     """A shuffle stays if it decides which items are taken."""
     if isinstance(plan, Shuffle):

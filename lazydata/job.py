@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lazydata.build import shuffled, tasks_of, unshuffled
+from lazydata.build import shuffled, tasks_of
 from lazydata.errors import LazyDataError, switch, whole_number
 from lazydata.lineage import lineages
 from lazydata.order.gather import Gatherer
@@ -72,11 +72,6 @@ class Job:
     @property
     def is_shuffled(self) -> bool:
         return any(isinstance(stage, Shuffle) for _, stage in self.plan.walk())
-
-    @property
-    def is_reordered(self) -> bool:
-        """Whether each epoch has another order. A shuffle that only chooses the items of `.take` gives it none."""
-        return unshuffled(self.plan) != self.plan
 
     @cached_property
     def fingerprint(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from functools import partial
 
 from torch.utils.data import get_worker_info
 
+from lazydata.build import is_reordered
 from lazydata.errors import LazyDataError
 from lazydata.feed.iterator import BatchIterator, Pass
 from lazydata.feed.ranks import Ranks
@@ -148,7 +149,7 @@ class Passes:
     @property
     def _moves_on(self) -> bool:
         """Whether a completed pass is followed by other batches."""
-        return ORDERS[self.latest.position.order].moves_on and self.job.is_reordered
+        return ORDERS[self.latest.position.order].moves_on and is_reordered(self.job.plan)
 
     def _next_start(self, *, may_move_on: bool = True) -> Position:
         """Where the next pass begins, as far as this process knows."""

@@ -33,7 +33,7 @@ from lazydata.order.take import Take
 from lazydata.order.versions import NEWEST_ORDER
 from lazydata.recipe import load
 from lazydata.reprs import expression
-from lazydata.sources.base.names import format_of
+from lazydata.sources.base.names import format_of, is_tar
 from lazydata.sources.catalog.splits import DEFAULT_SPLIT
 from lazydata.sources.survey import Survey, survey
 from lazydata.stream import Stream, source
@@ -107,7 +107,7 @@ def inspect(
 
 def stream_at(place: str, *, config: str | None, split: str | None, held_out: bool) -> Stream:
     """That of a recipe, which is any file without the name of a data format, or else the rows of the data there."""
-    is_data = format_of(place) or place.lower().endswith((".zip", ".tar", ".gz"))
+    is_data = format_of(place) or is_tar(place) or place.lower().endswith((".zip", ".gz"))
     if not is_data and (
         place.lower().endswith((".yaml", ".yml")) or (os.path.exists(place) and not os.path.isdir(place))
     ):

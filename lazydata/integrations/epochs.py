@@ -1,6 +1,6 @@
 """What an epoch is for a trainer: how long, and in what order."""
 
-from lazydata.build import Pack, shuffled, tasks_of, unshuffled
+from lazydata.build import Pack, is_reordered, shuffled, tasks_of
 from lazydata.errors import LazyDataError
 from lazydata.feed.items import count_items
 from lazydata.order.mix import Mix
@@ -41,6 +41,6 @@ def _fully_shuffled(plan: Stage) -> Stage:
         return plan
     # A window above a schedule would bring later weights forward.
     has_schedule = any(isinstance(stage, Mix) and len(stage.schedule) > 1 for _, stage in plan.walk())
-    if unshuffled(plan) == plan and (isinstance(plan, Take) or not has_schedule):
+    if not is_reordered(plan) and (isinstance(plan, Take) or not has_schedule):
         return shuffled(plan, USUAL_WINDOW)
     return plan.with_inputs({name: _fully_shuffled(stage) for name, stage in plan.inputs().items()})

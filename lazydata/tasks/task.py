@@ -36,7 +36,7 @@ class Task(ABC):
     # Ways for built-in tasks to join the instances of several rows.
     _cut_length: int | None = None  # Lay `input_ids` end to end and cut them at this length.
     _pack_group: int | None = None  # Hand them to `_pack`, this many at a time.
-    _joins_documents = False  # Whether it would be a mistake to give it the lines of a text as rows.
+    _joins_documents = False  # Whether it gets plain text as it runs, and must remove each `SEAM`.
     _reads_whole_rows = False  # Whether it gets all columns, with JSON values as they are.
     _at_most_one = False  # Whether a row gives one instance or none, whatever its key.
     _later_options: tuple[str, ...] = ()  # The described options that have no bearing on what `build` returns.

@@ -130,8 +130,9 @@ def test_json_values_stay_what_they_were(tmp_path):
     path = write(tmp_path / "a.jsonl", rows)
     for columns in ["text"], ["meta", "text"]:
         assert read(path, columns=columns) == [{name: row[name] for name in columns} for row in rows]
+    assert read(path) == rows
     with pytest.raises(LazyDataError, match=r"line 1: column 'junk'.*columns="):
-        read(path)
+        read(path, columns=["junk"])
     rows = [{"text": row["text"], "meta": row["meta"]} for row in rows]
     assert read(write(tmp_path / "b.jsonl", rows)) == rows
 

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -81,12 +81,12 @@ class Session:
         with self._changed:
             self.counts[name] += amount
 
-    def note_damage(self, place: int, lost: str) -> bool:
-        """Count a damaged place, unless it was met before. Returns whether it is new."""
+    def note_damage(self, place: int, counts: Mapping[str, int]) -> bool:
+        """Add the `counts` of what a damaged place has lost, unless it was met before. Returns whether it is new."""
         with self._changed:
             if is_new := place not in self._damaged_places:
                 self._damaged_places.add(place)
-                self.damage[f"damaged_{lost}"] += 1
+                self.damage.update({f"damaged_{lost}": count for lost, count in counts.items() if count})
             return is_new
 
     @property

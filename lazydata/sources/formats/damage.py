@@ -62,10 +62,7 @@ def skip(handle: Handle, damage: Damage, lost: str, *, rows: int | None = None) 
     places[str(damage)] = rows
     if len(places) > handle.policy.max_errors:
         raise over_budget(handle, damage, "places in one block")
-    place = hash((handle.file.location, str(damage)))
-    if handle.session.note_damage(place, lost):
-        for row in range(lost == "rows", rows):
-            handle.session.note_damage(hash((place, row)), "rows")
+    if handle.session.note_damage(hash((handle.file.location, str(damage))), {lost: 1} | {"rows": rows}):
         _log.warning("skipping %s: %s", f"{rows} rows" if rows > 1 else _LOST[lost], damage)
 
 
