@@ -31,7 +31,7 @@ class Order(NamedTuple):
     knows_more_scripts: bool
     """Whether Bengali's other full stops end sentences, and words are found in every script without spaces."""
     accounts_for_rows: bool
-    """Whether all of a row for fine-tuning, QA or seq2seq reaches the model, is counted as left out, or stops the run."""
+    """Whether all of a row with an answer or a label reaches the model, is counted as left out, or stops the run."""
     refuses_doubts: bool
     """Whether a run stops where it cannot tell what ends a document, or which column a new name is meant for."""
     takes_seeds: bool

@@ -172,6 +172,12 @@ class _IterableReader(_ObjectReader):
 
     def __init__(self, dataset: Any, name: str, session: Session, columns: Columns) -> None:
         super().__init__(dataset, name, session, columns)
+        share = dataset._distributed
+        if share and share.world_size > 1 and not session.block_sizes.is_lenient:
+            raise LazyDataError(
+                f"{name} is one rank's share of {share.world_size}, and dividing it again would lose rows; pass the "
+                "whole dataset, without split_dataset_by_node"
+            )
         _hide_dataloader_worker()
         self._block = SharedBlock(session, self._decode, name=name, rows=None, decoder_bytes=MB, keep=False)
 

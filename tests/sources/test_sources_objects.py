@@ -3,7 +3,9 @@ from contextlib import closing
 import datasets
 import pytest
 import torch
+from datasets.distributed import split_dataset_by_node
 
+import lazydata as ld
 from lazydata.errors import LazyDataError
 from lazydata.sources.base.session import Session
 from lazydata.sources.source import make_source
@@ -106,3 +108,10 @@ def test_the_description_tells_orders_apart_but_not_places(tmp_path):
     assert make_source(datasets.load_from_disk(tmp_path)).describe() == described
     assert make_source(table().shuffle(seed=0)).describe() != described
     assert make_source(table().select([])).describe()["rows"] == 0
+
+
+def test_a_dataset_that_is_one_ranks_share_already_is_refused():
+    whole = datasets.Dataset.from_dict({"id": range(8)}).to_iterable_dataset(2)
+    assert len(list(ld.source(split_dataset_by_node(whole, 0, 1)))) == 8
+    with pytest.raises(ld.LazyDataError, match="without split_dataset_by_node"):
+        list(ld.source(split_dataset_by_node(whole, 0, 2)))
