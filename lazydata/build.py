@@ -23,6 +23,7 @@ from lazydata.order.stage import Stage
 from lazydata.order.take import Take
 from lazydata.order.transform import Made, Transform, require_columns
 from lazydata.sources.file_source import FileSource
+from lazydata.tasks.seams import without_seams
 from lazydata.tasks.task import Task
 from lazydata.tasks.tokenizing import TokenizingTask
 from lazydata.text.encoder import Encoder
@@ -72,7 +73,8 @@ class Build(Transform):
             lane.runtime.tracer(self.task, lane, rows, instances, parents)
         instances, parents, spans = unused(rows, instances, parents, lane, by_tokens=bool(self.task._cut_length))
         for column in self.keep:
-            instances = instances.append_column(KEPT + column, rows.data[column].take(parents))
+            values = without_seams(rows.data, column)[0][column] if self.task._joins_documents else rows.data[column]
+            instances = instances.append_column(KEPT + column, values.take(parents))
         return Made(instances, parents, spans)
 
     def describe(self) -> dict[str, Any]:
@@ -130,13 +132,13 @@ class Pack(Transform):
 
 
 def built(rows: Stage, task: Task, keep: tuple[str, ...]) -> Stage:
-    instances = Build(_with_running_text(rows) if task._joins_documents else rows, task, keep)
+    instances = Build(with_running_text(rows) if task._joins_documents else rows, task, keep)
     if task._cut_length:
         return Cut(instances, task._cut_length)
     return Pack(instances, task) if task._pack_group else instances
 
 
-def _with_running_text(rows: Stage, row_step: str | None = None) -> Stage:
+def with_running_text(rows: Stage, row_step: str | None = None) -> Stage:
     """Have the sources of `rows` give their plain text as it runs, unless a `row_step` above them looks at its rows."""
     if isinstance(rows, Read):
         source = rows.source
@@ -144,8 +146,8 @@ def _with_running_text(rows: Stage, row_step: str | None = None) -> Stage:
     if not isinstance(rows, Mix | Rename | Shuffle):
         row_step = "where=" if isinstance(rows, Where) else f".{rows.name}"
     if isinstance(rows, Mix):
-        rows = replace(rows, idle={name: _with_running_text(idle, row_step) for name, idle in rows.idle.items()})
-    return rows.with_inputs({name: _with_running_text(below, row_step) for name, below in rows.inputs().items()})
+        rows = replace(rows, idle={name: with_running_text(idle, row_step) for name, idle in rows.idle.items()})
+    return rows.with_inputs({name: with_running_text(below, row_step) for name, below in rows.inputs().items()})
 
 
 def within_lengths(plan: Stage, least: int, most: int | None) -> Stage:

@@ -1,6 +1,5 @@
 """The chain of verbs that describes a plan. Only those that look at the data open or read anything."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import islice
@@ -11,7 +10,6 @@ from lazydata.build import built, shuffled, tasks_of, within_lengths
 from lazydata.errors import LazyDataError, whole_number
 from lazydata.feed.items import count_items, plain_items
 from lazydata.job import Job
-from lazydata.lineage import lineages
 from lazydata.mixing import Weights, mixed, tempered
 from lazydata.order.mix import Turns
 from lazydata.order.read import Read, sources_of
@@ -107,8 +105,7 @@ class Stream:
         if not isinstance(key, str):
             raise LazyDataError(f"key={key!r} is not usable; pass the name of one column")
         rows, seed = self._rows("holdout"), None if seed is None else whole_number("seed", seed, -(2**63))
-        depth = _splits_by(rows, key, seed)
-        train, held_out = (Stream(Holdout(rows, float(fraction), key, side, seed, depth)) for side in (False, True))
+        train, held_out = (Stream(Holdout(rows, float(fraction), key, side, seed)) for side in (False, True))
         return train, held_out
 
     def build(self, task: Task, *, keep: Sequence[str] = ()) -> "Stream":
@@ -259,35 +256,25 @@ def weights_by_size(
     """
     if not isinstance(sizes, Mapping):
         raise LazyDataError("ld.weights_by_size needs a dict of named streams or sizes, such as {'wiki': wiki}")
-    counted = {name: _row_count(name, size) if isinstance(size, Stream) else size for name, size in sizes.items()}
+    counted = {name: _row_count(name, size._plan) if isinstance(size, Stream) else size for name, size in sizes.items()}
     return tempered(counted, temperature, cap, datasets or {})
 
 
-def _splits_by(rows: Stage, key: str, seed: int | None) -> int:
-    """The most times that any of `rows` has been split by this column and seed already."""
-    if isinstance(rows, Holdout) and (rows.key, rows.seed) == (key, seed):
-        return rows.depth + 1
-    if isinstance(rows, Rename):
-        key = next((old for old, new in rows.names.items() if new == key), key)
-    return max((_splits_by(stage, key, seed) for stage in rows.inputs().values()), default=0)
-
-
-def _row_count(name: str, stream: Stream) -> float:
-    """A holdout is taken to give its fraction exactly, which spares reading the source."""
-    for _, stage in stream._plan.walk():
-        if isinstance(stage, Where | Take | Filter | Lengths) or (isinstance(stage, Map) and stage.batched):
-            return stream.count()
-    total = 0.0
-    for lineage in lineages(stream._plan).values():
-        if lineage.is_idle:
-            continue
-        if (rows := lineage.read.source.count()) is None:
+def _row_count(name: str, stage: Stage) -> float:
+    """The rows that reach `stage`. A step that leaves out instances is taken to leave out that share of the rows."""
+    if isinstance(stage, Read):
+        if (rows := stage.source.count()) is None:
             raise LazyDataError(
                 f"the rows of '{name}' cannot be counted without reading them; give its size as a number, such as "
                 ".count()"
             )
-        total += rows * math.prod(step.stage.share for step in lineage.steps if isinstance(step.stage, Holdout))
-    return total
+        return rows
+    if isinstance(stage, Take | Lengths) and stage.is_built:
+        return _row_count(name, stage.input) * count_items(stage) / (count_items(stage.input) or 1)
+    if isinstance(stage, Where | Take | Filter) or (isinstance(stage, Map) and stage.batched):
+        return count_items(stage)
+    share = stage.share if isinstance(stage, Holdout) else 1  # Its fraction spares reading the source.
+    return share * sum(_row_count(name, below) for below in stage.inputs().values())
 
 
 def _function(verb: str, fn: Callable[[Any], Any], batched: object) -> Callable[[Any], Any]:

@@ -1,7 +1,7 @@
 """The plan that a fingerprint describes, with stand-ins for what it only names: data, tasks and users' code."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from lazydata.errors import LazyDataError
@@ -79,9 +79,11 @@ def stored_plan(fingerprint: Mapping[str, Any], path: str = "") -> Stage:
 
 
 def _above(stage: Stage, name: str, settings: dict[str, Any]) -> Stage:
-    plain: dict[str, Any] = {kind.name: kind for kind in (Shuffle, Holdout, Rename, Take)}
+    plain: dict[str, Any] = {kind.name: kind for kind in (Shuffle, Rename, Take)}
     if name == Lengths.name:
         return Lengths(stage, settings["min_tokens"], settings["max_tokens"])
+    if name == Holdout.name:
+        return replace(Holdout(stage, **settings), is_independent="is_independent" in settings)
     return plain[name](stage, **settings) if name in plain else StandIn(stage, name, settings)
 
 

@@ -1,11 +1,12 @@
 """One epoch of a plan on the calling thread, in one lane: to look at it, count it or save it."""
 
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from lazydata.build import Build
+from lazydata.errors import BadData
 from lazydata.forms import forms_of
 from lazydata.job import Job
 from lazydata.order.chunk import Chunk
@@ -18,6 +19,7 @@ from lazydata.order.shuffle import Shuffle
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import Stage
 from lazydata.order.take import Take
+from lazydata.order.versions import NEWEST_ORDER
 from lazydata.tasks.isolation import BATCH_KEYS
 from lazydata.values.json_text import dicts_of
 
@@ -25,9 +27,11 @@ _ITEMS_AT_ONCE = 64
 
 
 @contextmanager
-def one_epoch(plan: Stage, columns: tuple[str, ...] | None = None) -> Iterator[tuple[Runtime, Iterator[Chunk]]]:
+def one_epoch(
+    plan: Stage, columns: tuple[str, ...] | None = None, order: int = NEWEST_ORDER
+) -> Iterator[tuple[Runtime, Iterator[Chunk]]]:
     """The items of `.batches(1, epochs=1, lanes=1)`."""
-    job = Job(plan, 1, epochs=1, lanes=1)
+    job = Job(plan, 1, epochs=1, lanes=1, order=order)
     job.prepare()
     with closing(job.open(job.start(ALONE))) as runtime:
         lane = runtime.lane(0).asking(columns=columns)
@@ -58,17 +62,21 @@ def _instances(plan: Stage, runtime: Runtime, chunks: Iterator[Chunk]) -> Iterat
         yield {name: value.tolist() if hasattr(value, "tolist") else value for name, value in own.items()}
 
 
-def count_items(plan: Stage) -> int:
-    if (known := _known_count(plan)) is not None:
-        return known
+def count_items(plan: Stage, order: int = NEWEST_ORDER) -> int:
+    with suppress(BadData):  # Reading will meet the fault too, unless `order` overlooks it.
+        if (known := _known_count(plan)) is not None:
+            return known
     # What a task or a map makes may depend on the order, and on random choices.
     is_fixed = all(not isinstance(own, Build | Map) and _gives_all(own) for _, own in plan.walk())
     if is_fixed and isinstance(plan, Shuffle | Rename | Mix):
-        return sum(map(count_items, plan.inputs().values()))
+        return sum(count_items(stage, order) for stage in plan.inputs().values())
     from tqdm.auto import tqdm
 
     total = 0
-    with one_epoch(plan, ()) as (_, chunks), tqdm(desc="Counting", unit=" items", delay=1, leave=False) as progress:
+    with (
+        one_epoch(plan, (), order) as (_, chunks),
+        tqdm(desc="Counting", unit=" items", delay=1, leave=False) as progress,
+    ):
         for chunk in chunks:
             total += len(chunk)
             progress.update(len(chunk))

@@ -1,7 +1,6 @@
 """The iterator of a local loader: it hands out batches and moves the position as it does."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -35,42 +34,29 @@ class Pass:
         self.move_to(self.position)
 
     def move_to(self, position: Position) -> None:
-        self.position, self.is_epoch_named = position, False
+        self.position, self.phase, self.is_epoch_named = position, "running", False
         self.start = position.of_consumer(position.consumer) if position.pass_slot else None
 
     def is_complete(self, job: Job, rank: Consumer) -> bool:
         """Whether it is known to have given all its batches."""
         if job.steps is not None:
             return self.position.has_taken(job.steps, rank.total)
-        return self.phase == "spent" or (self.position.ended and not _repeats(job, rank))
-
-
-def _repeats(job: Job, rank: Consumer) -> bool:
-    return job.tail == "repeat" and job.epochs is not None and rank.total > 1
+        # Under `tail="repeat"`, a rank whose own batches have ended may still owe some.
+        return self.phase == "spent" or (self.position.ended and (job.tail != "repeat" or rank.total == 1))
 
 
 class BatchIterator:
     """Threads start when a batch is asked for, and end when this is dropped. After `stop` or an error they restart."""
 
-    def __init__(
-        self,
-        job: Job,
-        ranks: Ranks,
-        stats: Stats,
-        current: Pass,
-        *,
-        flat: bool,
-        on_complete: Callable[[], None] | None = None,
-    ) -> None:
+    def __init__(self, job: Job, ranks: Ranks, stats: Stats, current: Pass, *, flat: bool) -> None:
         self.job, self._ranks, self._stats, self._flat = job, ranks, stats, flat
         self.current = current
         self.is_closed = False
         self._rank = ranks.consumer
-        self._repeats = _repeats(job, self._rank)
+        self._repeats = job.tail == "repeat" and job.epochs is not None and self._rank.total > 1
         self._producer: SlotProducer | None = None
         self._repeater: SlotProducer | None = None
         self._unfinished: tuple[SlotBatch, int] | None = None  # A batch, and the next of its samples.
-        self._on_complete = on_complete
 
     def __iter__(self) -> Self:
         return self
@@ -79,11 +65,10 @@ class BatchIterator:
         if self.is_closed:
             raise Closed(CLOSED)
         made, start = self._unfinished or (self._take(), 0)
+        self.current.phase = "spent" if made is None else "running"
         if made is None:
-            self.current.phase = "spent"
-            self._report_completion()
             raise StopIteration
-        self.current.phase, size = "running", len(made.batch.sources)
+        size = len(made.batch.sources)
         if not self._flat:
             self._deliver(made, 0, size)
             return made.batch.values
@@ -154,18 +139,14 @@ class BatchIterator:
         return LazyDataError(
             "the stream is empty: its sources have no rows, or nothing is left of them "
             f"(dropped: {self._stats.report()['dropped']}); check the files, the split and any filter"
-            + ", and that a lane has a whole batch for drop_last"
-            * self.job.drop_last
+            + ". If these rows are one side of an earlier holdout, give this one a seed="
+            * ("other_split_rows" in self._stats.report()["dropped"])
+            + ", and that a lane has a whole batch for drop_last" * self.job.drop_last
         )
 
     def _deliver(self, made: SlotBatch, start: int, stop: int) -> None:
         self._stats.add(made.batch, start, stop, repeated=self.current.position.ended)
         self._move(made, start, stop)
-        self._report_completion()
-
-    def _report_completion(self) -> None:
-        if self._on_complete is not None and self.current.is_complete(self.job, self._rank):
-            self._on_complete()
 
     def _move(self, made: SlotBatch, start: int, stop: int) -> None:
         position, size = self.current.position, len(made.batch.sources)

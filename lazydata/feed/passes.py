@@ -4,7 +4,6 @@ import os
 import warnings
 import weakref
 from dataclasses import replace
-from functools import partial
 
 from torch.utils.data import get_worker_info
 
@@ -23,6 +22,7 @@ class Passes:
     """The next pass goes on from a loaded position, or from where an endless stream stood.
 
     After a completed pass, a shuffled loader goes on to its next epoch, or its next `steps`. Otherwise it starts over.
+    DataLoader workers cannot tell how far their batches were used, so with them each pass is in a new epoch.
     """
 
     def __init__(self, job: Job, ranks: Ranks, latest: Pass | None = None, workers: WorkerMemory | None = None) -> None:
@@ -48,7 +48,6 @@ class Passes:
 
     def begin(self, *, flat: bool) -> BatchIterator:
         worker = get_worker_info()
-        is_restored = self.is_loaded and self._has_joined
         position = self._start_in_parent() if worker is None else self._start_in_worker(worker.id)
         if self.is_loaded or self.job.endless:
             self._stop_iterator()
@@ -59,11 +58,9 @@ class Passes:
         if message := repeated_work(len(position.places), position.consumer.total):
             warnings.warn(message, stacklevel=3)
         if worker is not None:
-            # StatefulDataLoader drops a restored pass unread if it had ended, which only that can tell.
-            self.workers.post_progress(position.epoch, is_complete=is_restored)
+            self.workers.post_pass_epoch(position.epoch)
         self._latest = Pass(position.of_consumer(position.consumer))
-        on_complete = worker and partial(self.workers.post_progress, position.epoch, is_complete=True)
-        iterator = BatchIterator(self.job, self.ranks, self.stats, self._latest, flat=flat, on_complete=on_complete)
+        iterator = BatchIterator(self.job, self.ranks, self.stats, self._latest, flat=flat)
         self._iterators.add(iterator)
         return iterator
 
@@ -137,7 +134,6 @@ class Passes:
     def _move_to(self, position: Position) -> None:
         self._stop_iterator()
         self.latest.move_to(position)
-        self.latest.phase = "running"
 
     def _mark_loaded(self) -> None:
         self.latest.phase = "loaded"
@@ -151,14 +147,14 @@ class Passes:
         """Whether a completed pass is followed by other batches."""
         return ORDERS[self.latest.position.order].moves_on and is_reordered(self.job.plan)
 
-    def _next_start(self, *, may_move_on: bool = True) -> Position:
+    def _next_start(self) -> Position:
         """Where the next pass begins, as far as this process knows."""
         latest, position = self.latest, self.latest.position
         if self.is_loaded or self.job.endless:
             return position
         if latest.is_epoch_named or not self._moves_on:
             return self._restarted(position.epoch)
-        if not (may_move_on and latest.is_complete(self.job, self.ranks.consumer)):
+        if not latest.is_complete(self.job, self.ranks.consumer):
             return latest.start or self._restarted(position.epoch)
         if self.job.steps is None:
             return self._restarted(position.epoch + 1)
@@ -169,18 +165,18 @@ class Passes:
         return start if epoch is None or epoch == start.epoch or not self._moves_on else self._restarted(epoch)
 
     def _start_in_parent(self) -> Position:
-        return self._in_epoch(self._next_start(), self.workers.next_epoch(is_endless=self.job.endless))
+        return self._in_epoch(self._next_start(), self.workers.next_epoch())
 
     def _start_in_worker(self, worker: int) -> Position:
         """Catch up with what the parent has done since it made this copy, and with the passes of earlier workers."""
         if self.job.device is not None:
             raise LazyDataError("device= does not work in DataLoader workers; use num_workers=0, or pin_memory=True")
+        self._enter_process()
         if (epoch := self.workers.new_epoch()) is not None:
             self.enter_epoch(epoch)
         is_new, self._has_joined = not self._has_joined, True
-        # A worker that has completed its share cannot tell by itself whether the others have.
-        start = self._next_start(may_move_on=is_new)
-        shared = self.workers.join_pass(start.epoch, is_endless=self.job.endless)
+        start = self._next_start()
+        shared = self.workers.join_pass(start.epoch)
         if shared.is_first or (not is_new and (self.is_loaded or self.job.endless)):
             return start
         if epoch is None and self.is_loaded:  # Earlier workers have used the parent's loaded state.

@@ -23,14 +23,13 @@ class _Mark(NamedTuple):
     """Passes count from 1, since the parent last moved or took over the position."""
     team: int
     """The same for the workers that a DataLoader started together."""
-    is_complete: bool = False
 
     @classmethod
     def unpacked(cls, cell: int) -> "_Mark":
-        return cls(cell >> 32, (cell & 0xFFFFFFFF) >> 1, bool(cell & 1))
+        return cls(*divmod(cell, 1 << 32))
 
     def packed(self) -> int:
-        return self.number << 32 | self.team << 1 | self.is_complete
+        return self.number << 32 | self.team
 
 
 class WorkerPass(NamedTuple):
@@ -43,7 +42,7 @@ class WorkerPass(NamedTuple):
 
 
 class WorkerMemory:
-    """Shared memory. The parent posts `set_epoch` and loads; each worker posts the passes that it begins and ends."""
+    """Shared memory. The parent posts `set_epoch` and loads; each worker posts the passes that it begins."""
 
     def __init__(self) -> None:
         self._shared = torch.zeros(_MARKS + _MOST_WORKERS, dtype=torch.int64, device="cpu").share_memory_()
@@ -77,38 +76,32 @@ class WorkerMemory:
     def missed_load(self) -> bool:
         return self._loads != int(self._cells[_LOADS])
 
-    def join_pass(self, first_epoch: int, *, is_endless: bool) -> WorkerPass:
+    def join_pass(self, first_epoch: int) -> WorkerPass:
         """Begin a pass in this worker: the one that another of its team has begun, or else the next.
 
         Workers that come at the same moment read the same marks, and so come to the same result without a lock.
         """
         worker, cells = get_worker_info(), self._cells
-        team, marks = derive(worker.seed - worker.id, worker.num_workers) >> 33, self._marks()
+        team, marks = derive(worker.seed - worker.id, worker.num_workers) >> 32, self._marks()
         latest = max(marks)
         if latest.team == team and latest.number > marks[worker.id].number:
             number, epoch = latest.number, int(cells[_PASS_EPOCHS + latest.number % 2])
         else:
-            number, later = latest.number + 1, self._epoch_after(marks, is_endless=is_endless)
+            number, later = latest.number + 1, self._epoch_after(latest.number)
             cells[_PASS_EPOCHS + number % 2] = epoch = first_epoch if later is None else later
         cells[_MARKS + worker.id], cells[_ANY_STARTED] = _Mark(number, team).packed(), 1
         return WorkerPass(number == 1, epoch)
 
-    def post_progress(self, epoch: int, *, is_complete: bool) -> None:
-        """Say in which epoch this worker's pass is, and whether it has given all its batches."""
-        place, cells = _MARKS + get_worker_info().id, self._cells
-        mark = _Mark.unpacked(int(cells[place]))
-        cells[_PASS_EPOCHS + mark.number % 2] = epoch
-        cells[place] = mark._replace(is_complete=is_complete).packed()
+    def post_pass_epoch(self, epoch: int) -> None:
+        """Say in which epoch this worker's pass is. A state that the worker has loaded may have decided that."""
+        self._cells[_PASS_EPOCHS + self._marks()[get_worker_info().id].number % 2] = epoch
 
-    def next_epoch(self, *, is_endless: bool) -> int | None:
+    def next_epoch(self) -> int | None:
         """The epoch after the workers' last pass. None if there was none, or `set_epoch` has named one since."""
-        return self._epoch_after(self._marks(), is_endless=is_endless) if self._any_started.value else None
+        return self._epoch_after(max(self._marks()).number) if self._any_started.value else None
 
-    def _epoch_after(self, marks: list[_Mark], *, is_endless: bool) -> int | None:
-        if (number := max(marks).number) == self._cells[_PASSES_AT_SET_EPOCH]:
-            return None
-        moves_on = is_endless or all(mark.is_complete for mark in marks if mark.number == number)
-        return int(self._cells[_PASS_EPOCHS + number % 2]) + moves_on
+    def _epoch_after(self, number: int) -> int | None:
+        return None if number == self._cells[_PASSES_AT_SET_EPOCH] else int(self._cells[_PASS_EPOCHS + number % 2]) + 1
 
     def _marks(self) -> list[_Mark]:
         return [_Mark.unpacked(cell) for cell in self._cells[_MARKS:].tolist()]

@@ -7,7 +7,7 @@ from lazydata.order.mix import Mix
 from lazydata.order.read import sources_of
 from lazydata.order.shuffle import USUAL_WINDOW, Shuffle
 from lazydata.order.stage import Stage
-from lazydata.order.state import State, check_shape
+from lazydata.order.state import State, as_stored, check_shape
 from lazydata.order.take import Take
 from lazydata.order.versions import NEWEST_ORDER, ORDERS, is_known
 
@@ -18,21 +18,25 @@ def has_equal_epochs(plan: Stage) -> bool:
     return is_fixed and not any(isinstance(stage, Pack) for _, stage in plan.walk())
 
 
-def epoch_steps(plan: Stage, items_per_step: int) -> int:
+def epoch_steps(plan: Stage, items_per_step: int, order: int) -> int:
     """Those in which all ranks together get as many items as an epoch has."""
-    if not (items := count_items(plan)):
+    if not (items := count_items(plan, order)):
         raise LazyDataError("the stream is empty; check the files, the split and any filter")
     return -(-items // items_per_step)
 
 
-def for_training(plan: Stage, state: State | None, order: int = NEWEST_ORDER) -> Stage:
-    """Trainers shuffle a dataset, so a new run shuffles what the user has not. A stored run goes on as it began."""
-    if state is not None:
-        check_shape(state)
-        order, chains = state["order"], (chain for name, chain in state["recipe"].items() if name.endswith("stages"))
-        if not any(Shuffle.name in str(chain) for chain in chains):
-            return plan
-    return _fully_shuffled(plan) if is_known(order) and ORDERS[order].shuffles_for_trainers else plan
+def for_training(plan: Stage, state: State | None, order: int = NEWEST_ORDER) -> tuple[Stage, int]:
+    """The plan and order version to train with.
+
+    Trainers shuffle a dataset, so a new run shuffles what the user has not. A stored run goes on as it began.
+    """
+    if state is None:
+        return _fully_shuffled(plan) if is_known(order) and ORDERS[order].shuffles_for_trainers else plan, order
+    check_shape(state)
+    chains = (chain for name, chain in state["recipe"].items() if name.endswith("stages"))
+    if any(Shuffle.name in str(chain) for chain in chains):
+        plan, _ = for_training(plan, None, state["order"])
+    return as_stored(plan, state["recipe"], state["order"]), state["order"]
 
 
 def _fully_shuffled(plan: Stage) -> Stage:

@@ -65,21 +65,21 @@ class DataModule(lightning.LightningDataModule):
         if self._train is None:
             raise LazyDataError("this DataModule has no stream to train on; pass one as its first argument")
         if self._batches is None:
-            train = Stream(for_training(self._train._plan, self._loaded, self._options.get("order", NEWEST_ORDER)))
+            plan, order = for_training(self._train._plan, self._loaded, self._options.get("order", NEWEST_ORDER))
             has_length = self._options.keys() & {"epochs", "steps"}
-            options = self._options if has_length else self._options | self._epoch(train._plan)
-            self.train_loader = train.batches(self.batch_size, tail="repeat", **self._ranks(), **options)
+            options = self._options if has_length else self._options | self._epoch(plan, order)
+            self.train_loader = Stream(plan).batches(self.batch_size, tail="repeat", **self._ranks(), **options)
             if self._loaded:
                 self.train_loader.load_state_dict(self._loaded, self._allow)
             self._batches = (_SizedBatches if "steps" in options else _Batches)(self.train_loader, self._trainer)
         return self._batches
 
-    def _epoch(self, plan: Stage) -> dict[str, Any]:
+    def _epoch(self, plan: Stage, order: int) -> dict[str, Any]:
         """The options that give an epoch its end."""
         trainer = self._trainer
         has_epochs = trainer.max_epochs not in (None, -1)
         if has_epochs and len(sources_of(plan)) > 1:  # Every row once would override the weights.
-            return {"steps": epoch_steps(plan, self.batch_size * self._ranks()["world_size"])}
+            return {"steps": epoch_steps(plan, self.batch_size * self._ranks()["world_size"], order)}
         epochs = self._loaded["recipe"].get("epochs") if self._loaded else 1 if has_epochs else None
         limits = trainer.val_check_interval, trainer.limit_train_batches
         if not epochs and self._evaluated["val"] and all(isinstance(limit, float) for limit in limits):

@@ -141,7 +141,8 @@ class TrainerMixin:
         given, size, ranks = self.train_dataset, self._train_batch_size, self._data_ranks()
         total = ranks.consumer.total
         if isinstance(given, Stream):
-            job = Job.checked(for_training(given._plan, stored), size, seed=self._data_seed())
+            plan, order = for_training(given._plan, stored)
+            job = Job.checked(plan, size, seed=self._data_seed(), order=order)
             if self.args.max_steps > 0:
                 return Loader(job, ranks)
             # With a lane for each rank, an epoch has one short batch on each and no more.
@@ -169,7 +170,7 @@ class TrainerMixin:
         return loader
 
     def _steps(self: Any, job: Job) -> int:
-        return epoch_steps(job.plan, job.batch_size * self._data_ranks().consumer.total)
+        return epoch_steps(job.plan, job.batch_size * self._data_ranks().consumer.total, job.order)
 
     def _evaluation_batches(self: Any, given: Stream | Loader, *, in_order: bool = False) -> EvaluationBatches:
         if self.args.batch_eval_metrics:

@@ -10,6 +10,7 @@ import pytest
 
 import lazydata as ld
 from corpus import stored, take
+from lazydata.cli import export
 from toy import toy_documents, toy_tokenizer
 
 PLAY = "KA:\nke ki\n\n\nKO:\n  ka\n"
@@ -153,3 +154,16 @@ def test_a_run_keeps_its_rows_as_its_source_grows_moves_pauses_and_leaves(tmp_pa
         stream.batches(4, epochs=1).load_state_dict(stored(moved.state_dict()), allow=["sources", "weights"])
     expected = ids_in(ld.source(tmp_path / "a", **unit).build(causal()).batches(64, epochs=1))
     assert Counter(given + ids_in(moved)) == Counter(expected + ids_in(mixed("b").batches(1, epochs=1)))
+
+
+def test_the_marks_at_cuts_reach_no_kept_column_and_no_token_store(tmp_path):
+    (tmp_path / "book.txt").write_text(text := "ba ko\nma de\n" * 9000)
+    tokenizer = toy_tokenizer("bpe")
+    kept = {item["text"] for item in ld.source(tmp_path / "book.txt").build(ld.Causal(tokenizer), keep=["text"])}
+    assert all(len(piece) < len(text) and piece in text for piece in kept)
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    (recipe := tmp_path / "r.yaml").write_text(
+        "sources: {a: {path: book.txt}}\ntask: {name: causal, tokenizer: tokenizer}"
+    )
+    with pytest.raises(ld.LazyDataError, match=r"the export sees its rows.*unit="):
+        export.run(recipe, str(tmp_path / "out"), to="tokens", words=None, batch_size=None, seed=None, held_out=False)

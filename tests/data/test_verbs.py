@@ -204,6 +204,14 @@ def test_each_further_holdout_takes_its_share(tmp_path, seed, side):
         rows = sides[side].rename_columns({key: "n" if key == "id" else "m"}).shuffle(10)
 
 
+def test_in_a_mix_each_source_is_split_by_its_own_history(tmp_path):
+    split = ld.source(write_rows(tmp_path / "a", [2000], first=5000)).holdout(0.3, key="id")[0]
+    whole = ld.source(write_rows(tmp_path / "b", [2000]))
+    held_out = ld.mix({"a": split, "b": whole}).holdout(0.3, key="id")[1]
+    sides = [id for rows in (whole, split) for id in ids_of(rows.holdout(0.3, key="id")[1])]
+    assert sorted(ids_of(held_out)) == sides and sum(id >= 5000 for id in sides) > 350
+
+
 @pytest.mark.parametrize("seed", [1, 7, 42, 1234, 2024])
 def test_a_seed_in_place_of_a_window_mixes_well_and_in_its_own_way(tmp_path, seed):
     books = [{"id": id, "text": [10] * 4000} for id in range(16)]
@@ -225,6 +233,8 @@ def test_sizes_and_shares_are_of_the_rows_that_are_left(tmp_path, rows):
         assert ld.weights_by_size({"a": fewer, "b": rows}) == pytest.approx({"a": 1 / 11, "b": 10 / 11})
     short = rows.build(ld.MLM(toy_tokenizer())).filter_length(max_tokens=6)
     assert 0 < short.count() < 300
+    built = {"a": few.build(task := ld.Causal(toy_tokenizer())), "b": rows.build(task)}
+    assert ld.weights_by_size(built) == pytest.approx({"a": 1 / 11, "b": 10 / 11})
     assert ld.weights_by_size({"a": short, "b": rows}) == ld.weights_by_size({"a": short.count(), "b": 300})
     chosen = ld.source(tmp_path / "rows", where=[["id", "<", 100]])
     assert ld.weights_by_size({"a": chosen, "b": rows}) == {"a": 0.25, "b": 0.75}

@@ -86,6 +86,14 @@ def test_a_state_from_a_later_pass_gives_its_rest_and_then_the_next(rows, option
     assert [take(second), take(second)] == [passes[1][done:], passes[2]]
 
 
+@pytest.mark.parametrize("options", FINITE)
+def test_a_finished_run_stays_finished_for_one_pass(rows, options):
+    first, second = (rows.batches(5, **options) for _ in range(2))
+    take(first)
+    second.load_state_dict(stored(first.state_dict()))
+    assert [take(second), take(second)] == [[], take(first)]
+
+
 def test_a_later_pass_of_steps_goes_on_with_other_ranks_and_weights(plain):
     def loaders(ranks, weight):
         stream = ld.mix({"a": plain, "b": plain}, weights={"a": 1, "b": weight}).shuffle(30)
@@ -105,13 +113,12 @@ def test_a_later_pass_of_steps_goes_on_with_other_ranks_and_weights(plain):
 
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("options", FINITE)
-def test_workers_agree_on_a_new_epoch_after_each_completed_pass(rows, options, persistent):
+def test_workers_agree_on_a_new_epoch_for_each_pass(rows, options, persistent):
     loader = rows.batches(5, **options)
     batches = DataLoader(loader, None, num_workers=2, persistent_workers=persistent)
-    for epoch in range(3):
+    for epoch, count in enumerate([None, 1, None]):
         torch.manual_seed(0)  # Every pass's workers get the same seeds.
-        assert take(batches, 1) == in_epoch(rows, epoch, 1, **options)
-        assert take(batches) == in_epoch(rows, epoch, **options)
+        assert take(batches, count) == in_epoch(rows, epoch, count, **options)
     for named, epoch in (0, 0), (0, 0), (None, 1), (7, 7), (None, 8):
         if named is not None:
             loader.set_epoch(named)

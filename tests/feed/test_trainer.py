@@ -7,11 +7,11 @@ import torch
 import transformers
 
 import lazydata as ld
-from corpus import ids, take, write_rows
+from corpus import ids, take, write_jsonl, write_rows
 from launch import run
 from lazydata.integrations.trainer import Trainer, TrainerMixin
 from recorder import Echo, Recorder
-from toy import toy_tokenizer
+from toy import chat_tokenizer, toy_tokenizer
 
 
 @pytest.fixture
@@ -141,6 +141,17 @@ def test_a_run_that_began_in_file_order_goes_on_in_it(tmp_path, stream, order):
     rows = ld.source(tmp_path / "rows")
     unbroken = train(tmp_path, rows.batches(4, seed=42, order=order))
     assert train(tmp_path / "again", rows, resume=str(tmp_path / "checkpoint-2")) == unbroken[8:]
+
+
+def test_the_epochs_of_a_stored_run_are_counted_in_its_own_order(tmp_path):
+    rows = [{"id": id, "prompt": "ka", "completion": " ko" * (id % 3)} for id in range(12)]
+    stream = ld.source(write_jsonl(tmp_path / "rows.jsonl", rows)).build(ld.Chat(chat_tokenizer()), keep=["id"])
+    assert stream.count() == 8
+    with pytest.warns(UserWarning, match="goes on as it began"):
+        options = {"max_steps": -1, "num_train_epochs": 2}
+        train(tmp_path, stream.batches(4, seed=42, epochs=1, order=2), max_steps=1)
+        resumed = train(tmp_path / "again", stream, resume=str(tmp_path / "checkpoint-1"), **options)
+    assert resumed == [*range(4, 12), *range(12)]
 
 
 def test_every_source_of_a_mix_is_shuffled_and_a_schedule_holds(tmp_path, stream):

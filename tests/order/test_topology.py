@@ -119,6 +119,7 @@ def test_set_epoch_after_a_restore_keeps_the_position(rows):
     loader, resumed = (rows.shuffle(50).batches(4, steps=9) for _ in range(2))
     loader.set_epoch(2)
     unbroken = take(loader)
+    loader.set_epoch(2)
     take(loader, 4)
     resumed.load_state_dict(loader.state_dict())
     resumed.set_epoch(0)

@@ -1,6 +1,7 @@
 """The stages that choose items without a user's code: by a hash, by conditions and by length."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from lazydata.errors import RowError
 from lazydata.jit import kernel
 from lazydata.order.chunk import FILE, HALF_USED, Chunk
 from lazydata.order.lane import Lane
+from lazydata.order.rowwise.renaming import Rename
+from lazydata.order.stage import Stage, subpath
 from lazydata.order.transform import Made, Transform, kept, require_columns
 from lazydata.rng import derive, draw
 from lazydata.values.conditions import Conditions
@@ -77,8 +80,8 @@ class Holdout(Transform):
     key: str
     held_out: bool
     seed: int | None = None
-    depth: int = 0
-    """The number of earlier splits by this key and seed. With their hash, one side of this split would be empty."""
+    is_independent: bool = True
+    """Whether rows that were split by this key and seed before get another hash. With the same, a side is empty."""
 
     name = "holdout"
 
@@ -93,38 +96,57 @@ class Holdout(Transform):
         if keys.type == JSON and all(type(key) in (int, str) for key in values_of(keys)):
             keys = pa.array(map(str, values_of(keys)), pa.large_string())
         try:
-            held_out = _unit_hashes(*utf8(typed(keys)), self._salt) < self.fraction
+            held_out = _unit_hashes(*utf8(typed(keys)), self._salts(rows, lane)) < self.fraction
         except REFUSALS as error:
             raise RowError(f"the holdout key '{self.key}' holds {keys.type}; use text or a number") from error
         return kept(rows, held_out == self.held_out, lane, "other_split_rows")
 
     def describe(self) -> dict[str, Any]:
         seed = {} if self.seed is None else {"seed": self.seed}
-        depth = {"depth": self.depth} if self.depth else {}
-        return {"fraction": self.fraction, "key": self.key, "held_out": self.held_out} | seed | depth
+        independent = {"is_independent": True} if any(self._earlier_splits.values()) else {}
+        return {"fraction": self.fraction, "key": self.key, "held_out": self.held_out} | seed | independent
 
     def as_released(self, release: int) -> "Holdout":
-        return replace(self, depth=0)
+        return replace(self, is_independent=False)
 
     @property
     def share(self) -> float:
         """The fraction of the rows that this side gets."""
         return self.fraction if self.held_out else 1 - self.fraction
 
-    @property
-    def _salt(self) -> int:
-        if self.depth:
-            return derive(self.seed, self.depth) >> 1 | 1
-        return 0 if self.seed is None else derive(self.seed) >> 1 | 1
+    @cached_property
+    def _earlier_splits(self) -> dict[str, int]:
+        """How often the rows of each source have been split by this hash, by its path below this stage."""
+        return _splits_by(self.input, self.key, self.seed) if self.is_independent else {}
+
+    def _salts(self, rows: Chunk, lane: Lane) -> NDArray[np.int64]:
+        salts = np.full(len(lane.runtime.numbers), 0 if self.seed is None else derive(self.seed) >> 1 | 1)
+        for path, splits in self._earlier_splits.items():
+            if splits:
+                salts[lane.runtime.numbers[subpath(lane.path, path)]] = derive(self.seed, splits) >> 1 | 1
+        return salts[rows.sources]
+
+
+def _splits_by(stage: Stage, key: str, seed: int | None) -> dict[str, int]:
+    if not stage.inputs():
+        return {"": 0}
+    is_split = isinstance(stage, Holdout) and (stage.key, stage.seed) == (key, seed)
+    if isinstance(stage, Rename):
+        key = next((old for old, new in stage.names.items() if new == key), key)
+    return {
+        subpath(branch, path): splits + is_split
+        for branch, below in stage.inputs().items()
+        for path, splits in _splits_by(below, key, seed).items()
+    }
 
 
 @kernel
-def _unit_hashes(data: NDArray[np.uint8], offsets: NDArray[np.int64], salt: int) -> NDArray[np.float64]:
+def _unit_hashes(data: NDArray[np.uint8], offsets: NDArray[np.int64], salts: NDArray[np.int64]) -> NDArray[np.float64]:
     """FNV-1a of each text, mixed and scaled to [0, 1). Users' splits rest on it, so it can never change."""
     hashes = np.empty(len(offsets) - 1, np.float64)
     for row in range(len(hashes)):
         value = np.uint64(0xCBF29CE484222325)
         for at in range(offsets[row], offsets[row + 1]):
             value = (value ^ np.uint64(data[at])) * np.uint64(0x100000001B3)
-        hashes[row] = (draw(value, salt) >> np.uint64(11)) / 2.0**53
+        hashes[row] = (draw(value, salts[row]) >> np.uint64(11)) / 2.0**53
     return hashes
