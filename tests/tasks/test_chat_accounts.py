@@ -69,6 +69,10 @@ def built_directly(task, rows, order=3):
     return instances.to_pylist(), parents.tolist()
 
 
+def transcript(*texts):
+    return "".join(f"\n\n{('Human', 'Assistant')[turn % 2]}: {text}" for turn, text in enumerate(texts))
+
+
 def answer(content, **fields):
     return {"role": "assistant", "content": content, **fields}
 
@@ -131,7 +135,14 @@ def test_lost_reasoning_is_counted_under_every_loss(read, thinking):
 
 
 @pytest.mark.parametrize("loss", ["assistant", "all"])
-@pytest.mark.parametrize("mark", [{"weight": 0}, {"loss": False}, {"loss_mask": 0}, {"masked": True}, {"content": ""}])
+@pytest.mark.parametrize(
+    "mark",
+    [
+        *({"weight": 0}, {"loss_mask": 0}, {"content": ""}, {"content": None}),
+        *({name: False} for name in ("loss", "has_loss", "calculate_loss", "do_train")),
+        *({name: True} for name in ("masked", "no_loss", "ignore")),
+    ],
+)
 def test_a_marked_or_empty_turn_is_not_trained(read, loss, mark):
     [text], dropped = read({"messages": [*chat("q"), answer("wrong") | mark, *chat("again", "right")]}, loss=loss)
     runs = "".join(trained(text))
@@ -150,6 +161,18 @@ def test_a_marked_question_is_not_trained_under_the_loss_on_all(read):
         ({"messages": EXCHANGE, "label": False}, "undesirable_rows"),
         ({"prompt": "q", "completion": "a", "kto_tag": "False"}, "undesirable_rows"),
         ({"messages": EXCHANGE, "weight": 0}, "undesirable_rows"),
+        ({"messages": EXCHANGE, "label": "rejected"}, "undesirable_rows"),
+        ({"messages": EXCHANGE, "labels": [False]}, "undesirable_rows"),
+        ({"messages": EXCHANGE, "is_correct": False}, "undesirable_rows"),
+        ({"messages": EXCHANGE, "ignore": True}, "undesirable_rows"),
+        ({"prompt": "q", "completion": None}, "empty_answer_rows"),
+        ({"instruction": "q", "output": None}, "empty_answer_rows"),
+        ({"messages": chat("q", None)}, "empty_answer_rows"),
+        ({"conversation": [{"input": "q", "output": None}]}, "empty_answer_rows"),
+        ({"prompt": "q", "chosen": None, "rejected": "b"}, "empty_answer_rows"),
+        ({"prompt": "q", "chosen": "a", "rejected": None}, "empty_answer_rows"),
+        ({"prompt": "q", "chosen": None, "rejected": None}, "empty_answer_rows"),
+        ({"chosen": transcript("q", ""), "rejected": transcript("q", "b")}, "empty_answer_rows"),
         ({"prompt": "q", "completion": " "}, "empty_answer_rows"),
         ({"prompt": "q", "completion": "<|done|>"}, "empty_answer_rows"),
         ({"instruction": "q", "output": ""}, "empty_answer_rows"),
@@ -177,6 +200,21 @@ def test_an_unwanted_row_is_left_out_and_counted(read, row, reason):
         ({"messages": [{"role": "system", "content": "a"}, *EXCHANGE], "system": "Be brief."}, "column 'system'"),
         ({"messages": EXCHANGE, "images": ["a.png"]}, "column 'images'"),
         ({"messages": EXCHANGE, "label": 0}, "column 'label'"),
+        ({"messages": EXCHANGE, "label": -1}, "column 'label'"),
+        ({"messages": EXCHANGE, "labels": [True, False]}, "column 'labels'"),
+        *(
+            ({"instruction": "What does this print?", name: "print(a)", "output": "1"}, f"column '{name}'")
+            for name in ("context", "code", "schema", "sql_context", "source_text", "table", "premise", "sys_prompt")
+        ),
+        ({"messages": chat("a", "b", "1 or 2?"), "response": "2"}, "column 'response'"),
+        ({"messages": chat("q"), "answer": 0}, "column 'answer'"),
+        ({"messages": [answer("a")], "prompt": STORY}, "column 'prompt'"),
+        ({"instruction": "Be brief.", "prompt": QUESTION, "output": "a"}, "column 'prompt'"),
+        ({"instruction": "q", "output": None, "response": "a"}, "none of the shapes.*rename_columns"),
+        ({"messages": [{"question": "q"}]}, "no 'role'"),
+        ({"chosen": transcript("q", "a"), "rejected": transcript("other", "a")}, "same question"),
+        ({"chosen": transcript("q", "a", "r", "b"), "rejected": transcript("q", "a", "r s", "c")}, "same question"),
+        ({"system": "Be brief.", "prompt": "q", "chosen": "a", "rejected": "b"}, "{'prompt': 'instruction'}"),
         ({"messages": EXCHANGE, "loss_mask": [0, 0]}, "column 'loss_mask'"),
         ({"messages": EXCHANGE, "chat_template_kwargs": {"documents": [STORY]}}, "variable 'documents'"),
         ({"messages": [EXCHANGE[0] | {"context": STORY}, EXCHANGE[1]]}, "message's 'context'"),
@@ -215,7 +253,9 @@ def test_a_template_must_write_all_that_an_answer_depends_on(read, loss, change,
 def test_metadata_and_repeated_text_pass_and_other_prose_is_counted(read, tmp_path, tokenizer):
     extra = {"id": "a1", "source": STORY, "score": 0, "category": "ferries and other boats", "label": 3, "loss": 0.0}
     extra |= {
-        "document": "a.pdf",
+        "labels": [0, 2],
+        "ignore": False,
+        "kto_tag": "true",
         "prompt": QUESTION,
         "response": "The red one.",
         "text": f"Q: {QUESTION} The red one.",
@@ -226,6 +266,38 @@ def test_metadata_and_repeated_text_pass_and_other_prose_is_counted(read, tmp_pa
     assert read({"messages": EXCHANGE, "remark": STORY}) == (texts, {"unread_remark_texts": 1})
     report = ld.inspect(ld.source(tmp_path / "rows.jsonl").build(ld.Chat(tokenizer)))
     assert any("text under 'remark'" in warning for warning in report.warnings)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("remark", "ok"), ("document", "a.pdf"), ("code", "en"), ("prompt", STORY), ("prompt", QUESTION.lower())],
+)
+def test_a_short_text_an_id_or_a_prompt_beside_messages_is_counted(read, name, text):
+    assert read({"messages": EXCHANGE, name: text}) == (read({"messages": EXCHANGE})[0], {f"unread_{name}_texts": 1})
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [{"role": role, "content": text} for role, text in zip(("System", "User", "Assistant"), "sqa", strict=True)],
+        json.dumps([{"role": "SYSTEM", "content": "s"}, *chat("q"), {"role": "model", "parts": [{"text": "a"}]}]),
+        [{"from": role, "value": text} for role, text in zip(("system", "Human", "chatgpt"), "sqa", strict=True)],
+        [{"system": "s", "input": "q", "output": "a"}],
+    ],
+)
+def test_other_spellings_of_roles_give_the_same_conversation(read, messages):
+    assert read({"conversation": messages}) == read({"system": "s", "messages": chat("q", "a")})
+
+
+def test_a_pair_whose_chosen_message_is_null_is_left_out(read):
+    rows = [{"chosen": chat("q", text), "rejected": chat("q", "b")} for text in (None, "a")]
+    assert read(*rows, task=ld.Preference) == (read(rows[1], task=ld.Preference)[0], {"empty_answer_rows": 1})
+
+
+def test_transcripts_may_differ_from_any_answer_on(read):
+    row = {"chosen": transcript("q", "a", "r", "b"), "rejected": transcript("q", "c", "s", "")}
+    texts, dropped = read(row, task=ld.Preference)
+    assert trained(texts[0]) == [" a\n\nHuman: r\n\nAssistant: b«<|done|>»"] and not dropped
 
 
 def test_kept_columns_neither_stop_the_run_nor_leave_rows_out(tmp_path, tokenizer):

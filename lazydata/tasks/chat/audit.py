@@ -7,11 +7,25 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from lazydata.errors import LazyDataError
-from lazydata.tasks.chat.fields import NO, ROW_MARKS, YES, is_written, kind_of, notable_texts, texts_in
+from lazydata.tasks.chat.fields import (
+    ANSWERS,
+    EXCLUSIONS,
+    LABELS,
+    NO,
+    ROW_MARKS,
+    YES,
+    is_needed,
+    is_written,
+    kind_of,
+    notable_texts,
+    texts_in,
+)
 from lazydata.tasks.chat.shapes import REASONING, Continuation, Conversation, Message, Row
 
 _SAID = frozenset({"content", "tool_calls", "function_call", *REASONING})
-_SURE_LENGTH = 20  # A text of this many characters is not in an answer by chance.
+_SURE_LENGTH = 20  # A text of this many characters is not in an answer, nor its words in a question, by chance.
+_UNWANTED = ("undesirable", "rejected", "dispreferred")
+_UNCLEAR_LABELS = ("0", "0.0", "-1", "-1.0", "bad", "wrong", "incorrect")  # Each may also be a class.
 _OTHER_TEMPLATE = "use a template that writes it, or change the row's shape with .map"
 
 
@@ -44,29 +58,53 @@ class Audit(NamedTuple):
         """Leave out a row whose columns say that it is undesirable, or is not to be trained on."""
         for name in sorted(ROW_MARKS.intersection(unread)):
             word = str(value := unread[name]).lower()
-            has_zeros = name != "label" and isinstance(value, list) and not all(value)
-            if has_zeros or (name == "label" and word in NO and word != "false"):
+            if name in LABELS and isinstance(value, list):  # Booleans judge the steps of an answer. Others are classes.
+                is_unclear = any(step is False for step in value) and any(value)
+                word = "false" if value and all(step is False for step in value) else word
+            else:
+                is_unclear = word in _UNCLEAR_LABELS if name in LABELS else isinstance(value, list) and not all(value)
+            if name in EXCLUSIONS:
+                if word in YES:
+                    self.leave_out("undesirable_rows")
+            elif is_unclear:
                 self.refuse(
-                    f"it is not clear whether the 0 in the column {name!r} marks an answer as unwanted. Filter such "
-                    f"rows out or give the messages a 'weight', or else pass keep=[{name!r}] to .build to train on them"
+                    f"it is not clear whether the column {name!r} marks an answer as unwanted. Filter such rows out "
+                    f"or give the messages a 'weight', or else pass keep=[{name!r}] to .build to train on them"
                 )
-            elif word == "undesirable" or (word in NO and (name, word) != ("loss", "0.0")):  # That one is a score.
+            elif word in _UNWANTED or (word in NO and (name, word) != ("loss", "0.0")):  # That one is a score.
                 self.leave_out("undesirable_rows")
             elif name.endswith("weight") and word not in YES:
                 self.counts["dropped.row_weights"] += 1
 
-    def check_columns(self, unread: Row, examples: Sequence[Conversation | Continuation], tools: Any) -> None:
-        """Account for the columns that the row's shape has no place for, unless they repeat what it has."""
+    def check_last_answer(self, unread: Row, example: Conversation | Continuation) -> None:
+        """Refuse a conversation whose last question has its answer in a column."""
+        if isinstance(example, Continuation) or example.messages[-1]["role"] == "assistant":
+            return
+        for name in sorted(ANSWERS.intersection(unread).difference(self.kept)):
+            if str(unread[name]).strip():
+                self.refuse(
+                    f"the conversation ends without an answer, and the column {name!r} would not be trained on. Append "
+                    f"it as the assistant's message with .map, or pass keep=[{name!r}] to .build to train without it"
+                )
+
+    def check_columns(
+        self, unread: Row, examples: Sequence[Conversation | Continuation], tools: Any, has_messages: bool
+    ) -> None:
+        """Account for the columns that the row's shape has no place for, unless they repeat what it has.
+
+        `has_messages` says whether the row has a whole conversation in one column.
+        """
         found = {name: notable_texts(name, value) for name, value in unread.items() if name not in self.kept}
         if not (found := {name: texts for name, texts in found.items() if texts or kind_of(name) == "media"}):
             return
         sides = [_texts_by_turn(example) for example in examples]
         asked = "\n".join([*(turn for side in sides for turn in side[:-1]), *texts_in(tools)])
-        question, answers = sides[0][-2:][0].partition("\n")[0], [side[-1] for side in sides]
+        question, answers = "".join(sides[0][-2:-1]).partition("\n")[0], [side[-1] for side in sides]
 
         def is_repeated(text: str) -> bool:
-            is_in_answer = len(text) >= _SURE_LENGTH and any(text in answer for answer in answers)
-            return is_in_answer or text in answers or is_written(text, asked)
+            if len(text) < _SURE_LENGTH:
+                return text in answers or text in asked
+            return any(text in answer for answer in answers) or is_written(text, asked)
 
         for name, texts in found.items():
             if texts and all(map(is_repeated, texts)):
@@ -77,16 +115,15 @@ class Audit(NamedTuple):
             if (before := _before_last_answer(unread[name])) and all(map(is_repeated, texts_in(before))):
                 self.counts[f"dropped.unread_{name}_texts"] += 1  # It only has another answer to the same question.
                 continue
-            cause = (
-                f"the column {name!r} would not reach the model, as a row of this shape has no place for it. Join it "
-                "to the prompt with .map, or rename columns with ld.source(..., columns={'its name': 'ours'}). If the "
-                f"model should not see it, pass keep=[{name!r}] to .build"
-            )
-            self._leave_unread(name, unread[name], cause)
+            is_prompt = name == "prompt" and isinstance(unread[name], str)
+            if is_prompt and ((has_messages and _has_question(examples[0])) or texts[0].casefold() in asked.casefold()):
+                self.counts["dropped.unread_prompt_texts"] += 1  # The messages may have been generated from it.
+                continue
+            self._leave_unread(name, unread[name], _unread_column_cause(name, examples))
 
     def _leave_unread(self, name: str, value: Any, cause: str) -> None:
         if value:
-            if kind_of(name) != "unknown":
+            if is_needed(name, value):
                 self.refuse(cause)
             self.counts[f"dropped.unread_{name}_texts"] += 1
 
@@ -178,6 +215,24 @@ def is_empty(answer: Message, rendered: str) -> bool:
     if any(_content_texts(content)) or answer.get("tool_calls") or answer.get("function_call"):
         return False
     return not ((thought := thought_of(answer)) and thought in rendered)
+
+
+def _has_question(example: Conversation | Continuation) -> bool:
+    messages = example.messages if isinstance(example, Conversation) else []
+    return any(message["role"] == "user" and _content_texts(message.get("content")) for message in messages)
+
+
+def _unread_column_cause(name: str, examples: Sequence[Conversation | Continuation]) -> str:
+    """Return the error for a column that an answer may depend on, with the ways to bring it to the model."""
+    remedy = "rename it with .rename_columns({'its name': 'ours'})"
+    if isinstance(examples[0], Continuation) and (name.startswith("sys") or name in ("input", "history", "tools")):
+        names = {"prompt": "instruction"} | ({"completion": "output"} if len(examples) == 1 else {})
+        names |= {name: "system"} if name.startswith("sys") and name != "system" else {}
+        remedy = f"have these plain strings read as a conversation, in the template, with .rename_columns({names})"
+    return (
+        f"the column {name!r} would not reach the model, as a row of this shape has no place for it. Join it to the "
+        f"prompt with .map, or {remedy}. Only if the model should not see it, pass keep=[{name!r}] to .build"
+    )
 
 
 def _before_last_answer(value: Any) -> list[Any]:

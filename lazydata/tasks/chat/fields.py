@@ -11,24 +11,38 @@ from lazydata.errors import LazyDataError
 _METADATA = re.compile(
     r"(.*_)?(u?u?ids?|index|key|hash|sources?|origin|urls?|scores?|ratings?|category|categories|class|labels?|tags?"
     r"|topics?|domain|subject|task|type|lang|language|license|licence|author|model|name|date|time|split|subset|dataset"
-    r"|file|path)|(meta|metadata|info)(_.*)?|.*_(meta|metadata|info)"
+    r"|file|path|subtopic|difficulty|quality|status|version|timestamp|created_at|country)"
+    r"|(meta|metadata|info)(_.*)?|.*_(meta|metadata|info)"
 )
 _MEDIA = re.compile(r"(image|audio|video)s?(_urls?|_paths?)?")
 _ASKS = re.compile(
-    r"((user|human|system|input|task)_)?(prompt|instruction|question|query|queries|input|context|passage|paragraph"
-    r"|document|article|problem|option|choice|history|system|message|conversation|text|tool|function|tool_call"
-    r"|function_call)s?(_(text|message))?"
+    r"((user|human|system|sys|input|task|source|src|starter|chat)_)?(prompt|instruction|question|query|queries|input"
+    r"|(.*_)?(context|schema)|passage|paragraph|document|article|problem|option|choice|history|system|message|text"
+    r"|conversation|tool|function|tool_call|function_call|code|snippet|table|evidence|story|stories|dialog|dialogue"
+    r"|transcript|premise|hypothesis)s?(_(text|message|snippet))?"
 )
-_MAY_BE_AN_ID = re.compile(r"context|passage|paragraph|document|article|problem|conversation|message|tool|function")
-_PROSE = re.compile(r"(\S+\s+){3}\S|[^\x00-\u0dff]{8}")  # Four words, or as much of a script that has no spaces.
+_MAY_BE_AN_ID = re.compile(
+    r"(.*_)?(context|schema)|passage|paragraph|document|article|problem|conversation|message|tool|function|code|table"
+    r"|story|dialog|dialogue|transcript"
+)
+_ID = re.compile(r"[\w./:#@-]+|https?://\S+", re.ASCII)
 _WORDS = re.compile(r"\w+(?: \w+)*")
 _STRUCTURE = frozenset({"role", "from", "type", "id", "tool_call_id", "tool_use_id", "signature", "cache_control"})
 
 WEIGHTS = frozenset({"weight", "loss_weight", "train"})
 """The marks that must be 0 or 1. Orders 1 and 2 chose their rows by these alone."""
-SWITCHES = WEIGHTS | {"loss", "loss_mask", "step_loss_mask", "loss_scale", "training", "trainable", "train_on_turn"}
-MARKS = SWITCHES | {"label", "masked", "mask", "train_detail"}
-ROW_MARKS = SWITCHES | {"weights", "sample_weight", "label", "kto_tag", "desirable", "is_desirable"}
+EXCLUSIONS = frozenset({"masked", "no_loss", "ignore", "ignore_loss", "skip_loss", "no_train"})
+"""The marks that exclude a message or a row when they are true."""
+SWITCHES = WEIGHTS.union(
+    EXCLUSIONS,
+    {"loss", "loss_mask", "step_loss_mask", "loss_scale", "has_loss", "calculate_loss", "compute_loss"},
+    {"training", "trainable", "train_on_turn", "do_train"},
+)
+MARKS = SWITCHES | {"label", "mask", "train_detail"}
+LABELS = ("label", "labels")
+ROW_MARKS = SWITCHES | {"weights", "sample_weight", *LABELS, "kto_tag", "desirable", "is_desirable", "is_correct"}
+ANSWERS = frozenset({"answer", "output", "response", "completion", "reply", "solution", "target"})
+"""The usual names of a column that holds an answer."""
 YES, NO = ("1", "1.0", "true"), ("0", "0.0", "false")
 
 
@@ -56,10 +70,14 @@ def texts_in(value: Any) -> Iterator[str]:
 
 def notable_texts(name: str, value: Any) -> list[str]:
     """Return the texts of a column or field that the model may have been meant to see."""
-    if (kind := kind_of(name)) == "unknown":
-        return [text for text in texts_in(value) if _PROSE.search(text, 0, 500)]
-    is_id = isinstance(value, str) and _MAY_BE_AN_ID.fullmatch(name) and re.fullmatch(r"[!-~]+", value)
-    return list(texts_in(value)) if kind == "question" and not is_id else []
+    is_mark = name in MARKS or name in ROW_MARKS
+    return [] if is_mark or kind_of(name) in ("metadata", "media") else list(texts_in(value))
+
+
+def is_needed(name: str, value: Any) -> bool:
+    """Tell whether an answer may depend on a column or field, which it does not on the mere id of a document."""
+    is_id = isinstance(value, str) and _MAY_BE_AN_ID.fullmatch(name) and _ID.fullmatch(value)
+    return kind_of(name) in ("question", "media") and not is_id
 
 
 def is_written(text: str, rendered: str) -> bool:
@@ -94,5 +112,5 @@ def _verdicts(fields: Mapping[str, Any], names: frozenset[str]) -> set[bool]:
         if not is_binary and (name in WEIGHTS or name == "loss_scale"):
             raise LazyDataError(f"a message has {name}={word:.20}; give its weights as 0 or 1")
         if is_binary and (name != "label" or isinstance(value, bool)):
-            verdicts.add((word in YES) != (name == "masked"))
+            verdicts.add((word in YES) != (name in EXCLUSIONS))
     return verdicts

@@ -44,6 +44,8 @@ class Forms:
         if "tool_calls" in message:
             calls = parsed_json(message["tool_calls"] or [], "tool_calls") or []
             message["tool_calls"] = calls if isinstance(calls, list) else [calls]
+        if message["role"] == "assistant" and not (message.get("tool_calls") or message.get("function_call")):
+            message.setdefault("content", "")  # A null answer is an empty one.
         content, results = message.get("content"), []
         if isinstance(content, list) and (
             message["role"] in ("system", "user", "assistant") or any(map(_is_part, content))

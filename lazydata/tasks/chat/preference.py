@@ -1,7 +1,9 @@
 """Pairs of a chosen and a rejected answer, as DPO and its relatives take them."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -12,10 +14,12 @@ from lazydata.buffers import list_array
 from lazydata.errors import LazyDataError
 from lazydata.rng import Keys
 from lazydata.tasks.chat.audit import Audit, is_empty
-from lazydata.tasks.chat.fields import is_trained
-from lazydata.tasks.chat.shapes import Continuation, Conversation, Message, Row, pair_of
+from lazydata.tasks.chat.fields import LABELS, is_trained
+from lazydata.tasks.chat.shapes import OTHER_QUESTION, Continuation, Conversation, Message, Row, pair_of
 from lazydata.tasks.chat.templated import Example, TemplatedTask, Text, one_of, shared_length
 from lazydata.tasks.layout import IDS, PAIR_LENGTHS, Layout, padded_length
+
+_SPEAKER = re.compile(r"^(Human|User|Assistant):", re.MULTILINE)
 
 
 class Preference(TemplatedTask):
@@ -72,9 +76,14 @@ class Preference(TemplatedTask):
         return pa.record_batch(columns), np.array(parents, np.int64)
 
     def _examples(self, row: Row, audit: Audit) -> list[Example]:
-        row.pop("label", None)  # The names of the two columns say which answer is wanted.
-        if isinstance(chosen := row.get("chosen"), str) and "rejected" in row and self._is_blank(chosen):
-            audit.leave_out("empty_answer_rows")
+        for name in LABELS:  # The names of the two columns say which answer is wanted.
+            row.pop(name, None)
+        if isinstance(chosen := row.get("chosen"), str) and "rejected" in row:
+            is_transcript = _SPEAKER.match(chosen.lstrip())
+            if self._is_blank(chosen.rpartition("\nAssistant:")[2] if is_transcript else chosen):
+                audit.leave_out("empty_answer_rows")
+            if isinstance(rejected := row["rejected"], str) and _differ_in_a_question(chosen, rejected):
+                audit.refuse(OTHER_QUESTION)
         return pair_of(row, has_calls=self._template.has_calls, is_strict=self._is_strict)
 
     def _texts(self, examples: list[Example], variables: dict[str, Any], audit: Audit) -> list[Text]:
@@ -110,3 +119,12 @@ class Preference(TemplatedTask):
                 )
         except LazyDataError as error:
             audit.refuse(str(error))
+
+
+def _differ_in_a_question(*sides: str) -> bool:
+    """Tell whether two transcripts with "Human:" and "Assistant:", as in HH-RLHF, first differ in a human's turn."""
+    if not all(_SPEAKER.match(side.lstrip()) for side in sides):
+        return False
+    shared = commonprefix(sides)  # noqa: RUF071 - By characters.
+    is_answered = all("\nAssistant:" in side[shared.rfind("\nAssistant:") + 1 :] for side in sides)
+    return is_answered and _SPEAKER.findall(shared)[-1:] != ["Assistant"]

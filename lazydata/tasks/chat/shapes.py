@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from lazydata.errors import LazyDataError
-from lazydata.tasks.chat.fields import ROW_MARKS, kind_of, texts_in
+from lazydata.tasks.chat.fields import ANSWERS, ROW_MARKS, kind_of, texts_in
 from lazydata.values.json_text import JSON, values_of
 
 Message = dict[str, Any]
@@ -25,15 +25,20 @@ COLUMNS = (
 )
 REASONING = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
+_ROLES |= dict.fromkeys(("model", "chatgpt", "bing", "bard", "ai"), "assistant")
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "environment")
-_LISTS = ("messages", "conversations", "conversation")
+LISTS = ("messages", "conversations", "conversation")
 _ASKING_ROLES = ("system", "developer", "user")
 _MESSAGE_AS_TEXT = re.compile(
-    rf"""\s*(\[\s*)?\{{(?=.*["'](role|from)["']\s*:\s*["']({"|".join((*_KNOWN_ROLES, *_ROLES))})["'])"""
+    rf"""\s*(\[\s*)?\{{(?=.*["'](role|from)["']\s*:\s*["'](?i:{"|".join((*_KNOWN_ROLES, *_ROLES))})["'])"""
     r"""(?=.*["'](content|value|tool_calls)["']\s*:)""",
     re.DOTALL,
 )
-_RENAME = "rename its columns with ld.source(..., columns={'its name': 'ours'}), or convert it with .map"
+OTHER_QUESTION = "'chosen' and 'rejected' do not answer the same question; correct the row, or filter it out"
+_RENAME = (
+    "rename its columns with .rename_columns({'its name': 'ours'}), or convert it with .map. In a recipe, a source's "
+    "`columns` renames too, but must list every column that matters, as it drops the others"
+)
 
 
 class Conversation(NamedTuple):
@@ -61,7 +66,7 @@ def rows_of(batch: pa.RecordBatch, kept: Collection[str]) -> Iterator[Row]:
 
 def _may_matter(column: pa.Field) -> bool:
     kind, holds_text = kind_of(column.name), re.search("string|json", str(column.type)) is not None
-    return column.name in ROW_MARKS or kind == "media" or (holds_text and kind != "metadata")
+    return column.name in ROW_MARKS | ANSWERS or kind == "media" or (holds_text and kind != "metadata")
 
 
 def _values(column: pa.Array) -> list[Any]:
@@ -83,9 +88,21 @@ def _as_written(value: Any, kind: pa.DataType) -> Any:
     return [_as_written(own, kind.value_type) for own in value] if isinstance(value, list) else value
 
 
+def has_null_answer(row: Row, columns: Collection[str], *, is_pair: bool) -> bool:
+    """Tell whether a row lacks a shape only because an answer is null. `columns` are those of the row's batch."""
+    sides = {"chosen", "rejected"}
+    if is_pair and not sides.isdisjoint(row):
+        return not sides.issubset(row) and sides.issubset(columns)
+    if not row.keys().isdisjoint((*LISTS, *ANSWERS, *sides)):
+        return False
+    if is_pair:
+        return sides.issubset(columns)
+    return ("prompt" in row and "completion" in columns) or ("instruction" in row and "output" in columns)
+
+
 def mend_columns(row: Row) -> None:
     """Parse the messages that are stored as text, and give columns with another well-known name ours."""
-    for name in ("prompt", "completion", "chosen", "rejected", *_LISTS):
+    for name in ("prompt", "completion", "chosen", "rejected", *LISTS):
         if isinstance(text := row.get(name), str) and _MESSAGE_AS_TEXT.match(text):
             row[name] = _messages_in_text(text, name)
     for name in ("system_prompt", "system_message"):
@@ -149,7 +166,7 @@ def pair_of(row: Row, *, has_calls: bool, is_strict: bool) -> list[Conversation 
     )
     if all(isinstance(row[name], str) for name in names):
         shared = commonprefix([row[name] for name in names]).removesuffix(" ")  # noqa: RUF071 - By characters.
-        if shared and not asked and not row.keys() & {"prompt", *_LISTS}:
+        if shared and not asked and not row.keys() & {"prompt", *LISTS}:
             return [Continuation(shared, row.pop(name)[len(shared) :]) for name in names]
         if is_strict and isinstance(prompt := row.get("prompt"), str) and shared.startswith(prompt.rstrip()):
             start = commonprefix([prompt, shared])  # noqa: RUF071 - Whole texts, with a prompt that repeats their start.
@@ -175,9 +192,7 @@ def _take_whole_pair(row: Row, has_calls: bool) -> list[Conversation] | None:
         first, second = (side if side is wholes[0] else wholes[0][:-1] + side for side in sides)
     given = _shared_count(first[:-1], second[:-1])
     if any(side[given]["role"] in _ASKING_ROLES for side in (first, second)):
-        raise LazyDataError(
-            "'chosen' and 'rejected' do not answer the same question; correct the row, or filter it out"
-        )
+        raise LazyDataError(OTHER_QUESTION)
     if isinstance(row.get("prompt"), list):
         prompt = _messages(row.pop("prompt"), "prompt", has_calls)
         if _shared_count(prompt, first) < len(prompt):
@@ -218,7 +233,7 @@ def _shared_count(first: list[Message], second: list[Message]) -> int:
 
 
 def _take_messages(row: Row, has_calls: bool) -> list[Message] | None:
-    for name in _LISTS:
+    for name in LISTS:
         if name in row:
             return _messages(_take_parsed(row, name, list), name, has_calls)
     return None
@@ -270,7 +285,19 @@ def _take_system(row: Row, messages: list[Message]) -> list[Message]:
 def _messages(values: Any, name: str, has_calls: bool) -> list[Message]:
     if not isinstance(values, list) or not values:
         raise LazyDataError(f"{name!r} holds {values!r:.80}; give it a list of messages, or filter the row out")
+    if isinstance(values[0], dict) and "input" in values[0] and not values[0].keys() & {"role", "from"}:
+        values = [message for exchange in values for message in _messages_in_exchange(exchange)]
     return [_message(value, has_calls) for value in values]
+
+
+def _messages_in_exchange(exchange: Any) -> list[Any]:
+    """Return the messages in XTuner's `{"system", "input", "output"}`. Its other fields go with the answer."""
+    roles = {"system": "system", "input": "user", "output": "assistant"}
+    if not isinstance(exchange, dict) or not ("output" in exchange or exchange.keys() <= roles.keys()):
+        return [exchange]
+    asked = [{"role": roles[key], "content": exchange[key]} for key in ("system", "input") if exchange.get(key)]
+    fields = {key: value for key, value in exchange.items() if key not in roles}
+    return [*asked, fields | {"role": "assistant", "content": exchange.get("output")}]
 
 
 def _message(value: Any, has_calls: bool) -> Message:
@@ -282,7 +309,9 @@ def _message(value: Any, has_calls: bool) -> Message:
     message = {key: own for key, own in value.items() if own is not None}
     if "role" not in message and "from" in message:
         message = {{"from": "role", "value": "content"}.get(key, key): own for key, own in message.items()}
-    if (role := str(message.get("role"))) == "function_call":
+    if "role" not in message:
+        raise LazyDataError(f"the message {value!r:.80} has no 'role'; give it one, and a 'content', with .map")
+    if (role := str(message["role"]).lower()) == "function_call":
         message |= {"role": "assistant"} | (_calls(message.get("content")) if has_calls else {})
     elif (role := _ROLES.get(role, role)) in _KNOWN_ROLES:
         message["role"] = role

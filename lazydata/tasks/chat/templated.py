@@ -21,7 +21,17 @@ from lazydata.order.versions import Order
 from lazydata.tasks.chat.audit import Audit, LeftOut
 from lazydata.tasks.chat.controls import GUARD, ControlTokens
 from lazydata.tasks.chat.forms import Forms
-from lazydata.tasks.chat.shapes import Continuation, Conversation, Message, Row, mend_columns, rows_of, variables_of
+from lazydata.tasks.chat.shapes import (
+    LISTS,
+    Continuation,
+    Conversation,
+    Message,
+    Row,
+    has_null_answer,
+    mend_columns,
+    rows_of,
+    variables_of,
+)
 from lazydata.tasks.chat.template import ChatTemplate
 from lazydata.tasks.chat.turns import Span, TurnFinder
 from lazydata.tasks.tokenizing import TokenizingTask
@@ -129,8 +139,11 @@ class TemplatedTask(TokenizingTask):
     def _texts_of_rows(self, rows: pa.RecordBatch, counts: Counter[str]) -> tuple[list[list[Text]], list[int]]:
         """Return the texts of each row that is not left out, and the indices of those rows."""
         texts, indices, audit = [], [], Audit(counts, self._kept, self._is_strict)
+        columns = rows.schema.names
         for index, row in enumerate(rows_of(rows, self._kept)):
             try:
+                if self._is_strict and has_null_answer(row, columns, is_pair=self.layout.paired):
+                    audit.leave_out("empty_answer_rows")
                 texts.append(self._texts_of_row(row, audit))
                 indices.append(index)
             except LeftOut as reason:
@@ -144,6 +157,7 @@ class TemplatedTask(TokenizingTask):
     def _texts_of_row(self, row: Row, audit: Audit) -> list[Text]:
         if self._is_strict and (len(row) > 1 or type(row.get("messages")) is not list):
             mend_columns(row)
+        has_messages = not row.keys().isdisjoint(LISTS)
         examples, variables = self._examples(row, audit), {}
         is_plain = isinstance(examples[0], Continuation)
         if self._is_strict and not is_plain:
@@ -151,7 +165,8 @@ class TemplatedTask(TokenizingTask):
         if row:
             variables = {} if is_plain else variables_of(row)
             audit.check_marks(row)
-            audit.check_columns(row, examples, variables.get("tools"))
+            audit.check_last_answer(row, examples[0])
+            audit.check_columns(row, examples, variables.get("tools"), has_messages)
         return self._texts(*self._with_guards(examples, variables, audit), audit)
 
     def _with_guards(
