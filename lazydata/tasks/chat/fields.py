@@ -11,7 +11,7 @@ from lazydata.errors import LazyDataError
 _METADATA = re.compile(
     r"(.*_)?(u?u?ids?|index|key|hash|sources?|origin|urls?|scores?|ratings?|category|categories|class|labels?|tags?"
     r"|topics?|domain|subject|task|type|lang|language|license|licence|author|model|name|date|time|split|subset|dataset"
-    r"|file|path|subtopic|difficulty|quality|status|version|timestamp|created_at|country)"
+    r"|file|path|idx|(sub)+topic|difficulty|quality|status|version|timestamp|created_at|country)"
     r"|(meta|metadata|info)(_.*)?|.*_(meta|metadata|info)"
 )
 _MEDIA = re.compile(r"(image|audio|video)s?(_urls?|_paths?)?")

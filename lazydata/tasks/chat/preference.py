@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from lazydata.tasks.chat.shapes import OTHER_QUESTION, Continuation, Conversatio
 from lazydata.tasks.chat.templated import Example, TemplatedTask, Text, one_of, shared_length
 from lazydata.tasks.layout import IDS, PAIR_LENGTHS, Layout, padded_length
 
-_SPEAKER = re.compile(r"^(Human|User|Assistant):", re.MULTILINE)
+_ASKER, _ANSWERER = re.compile(r"\s*(Human:|User:)"), "\nAssistant:"  # As in the transcripts of HH-RLHF.
 
 
 class Preference(TemplatedTask):
@@ -79,10 +78,10 @@ class Preference(TemplatedTask):
         for name in LABELS:  # The names of the two columns say which answer is wanted.
             row.pop(name, None)
         if isinstance(chosen := row.get("chosen"), str) and "rejected" in row:
-            is_transcript = _SPEAKER.match(chosen.lstrip())
-            if self._is_blank(chosen.rpartition("\nAssistant:")[2] if is_transcript else chosen):
+            asker, rejected = _ASKER.match(chosen), row["rejected"]
+            if self._is_blank(chosen.rpartition(_ANSWERER)[2] if asker else chosen):
                 audit.leave_out("empty_answer_rows")
-            if isinstance(rejected := row["rejected"], str) and _differ_in_a_question(chosen, rejected):
+            if asker and isinstance(rejected, str) and _differ_in_a_question(chosen, rejected, asker[1]):
                 audit.refuse(OTHER_QUESTION)
         return pair_of(row, has_calls=self._template.has_calls, is_strict=self._is_strict)
 
@@ -121,10 +120,10 @@ class Preference(TemplatedTask):
             audit.refuse(str(error))
 
 
-def _differ_in_a_question(*sides: str) -> bool:
-    """Tell whether two transcripts with "Human:" and "Assistant:", as in HH-RLHF, first differ in a human's turn."""
-    if not all(_SPEAKER.match(side.lstrip()) for side in sides):
-        return False
-    shared = commonprefix(sides)  # noqa: RUF071 - By characters.
-    is_answered = all("\nAssistant:" in side[shared.rfind("\nAssistant:") + 1 :] for side in sides)
-    return is_answered and _SPEAKER.findall(shared)[-1:] != ["Assistant"]
+def _differ_in_a_question(chosen: str, rejected: str, asker: str) -> bool:
+    """Tell whether two transcripts, in which `asker` begins each question, first differ in one that both answer."""
+    stretches = zip(chosen.split(_ANSWERER)[:-1], rejected.split(_ANSWERER)[:-1], strict=False)
+    for number, (first, second) in enumerate(stretches):  # All but the first hold an answer and the next question.
+        if first.strip() != second.strip():
+            return number == 0 or first.partition(f"\n{asker}")[0] == second.partition(f"\n{asker}")[0]
+    return False
