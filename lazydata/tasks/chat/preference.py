@@ -1,5 +1,6 @@
 """Pairs of a chosen and a rejected answer, as DPO and its relatives take them."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -12,10 +13,12 @@ from lazydata.buffers import list_array
 from lazydata.errors import LazyDataError
 from lazydata.rng import Keys
 from lazydata.tasks.chat.audit import Audit, is_empty
-from lazydata.tasks.chat.fields import is_trained
-from lazydata.tasks.chat.shapes import Continuation, Conversation, Message, Row, pair_of
+from lazydata.tasks.chat.fields import LABELS, is_trained
+from lazydata.tasks.chat.shapes import OTHER_QUESTION, Continuation, Conversation, Message, Row, pair_of
 from lazydata.tasks.chat.templated import Example, TemplatedTask, Text, one_of, shared_length
 from lazydata.tasks.layout import IDS, PAIR_LENGTHS, Layout, padded_length
+
+_ASKER, _ANSWERER = re.compile(r"\s*(Human:|User:)"), "\nAssistant:"  # As in the transcripts of HH-RLHF.
 
 
 class Preference(TemplatedTask):
@@ -72,9 +75,14 @@ class Preference(TemplatedTask):
         return pa.record_batch(columns), np.array(parents, np.int64)
 
     def _examples(self, row: Row, audit: Audit) -> list[Example]:
-        row.pop("label", None)  # The names of the two columns say which answer is wanted.
-        if isinstance(chosen := row.get("chosen"), str) and "rejected" in row and self._is_blank(chosen):
-            audit.leave_out("empty_answer_rows")
+        for name in LABELS:  # The names of the two columns say which answer is wanted.
+            row.pop(name, None)
+        if isinstance(chosen := row.get("chosen"), str) and "rejected" in row:
+            asker, rejected = _ASKER.match(chosen), row["rejected"]
+            if self._is_blank(chosen.rpartition(_ANSWERER)[2] if asker else chosen):
+                audit.leave_out("empty_answer_rows")
+            if asker and isinstance(rejected, str) and _differ_in_a_question(chosen, rejected, asker[1]):
+                audit.refuse(OTHER_QUESTION)
         return pair_of(row, has_calls=self._template.has_calls, is_strict=self._is_strict)
 
     def _texts(self, examples: list[Example], variables: dict[str, Any], audit: Audit) -> list[Text]:
@@ -110,3 +118,12 @@ class Preference(TemplatedTask):
                 )
         except LazyDataError as error:
             audit.refuse(str(error))
+
+
+def _differ_in_a_question(chosen: str, rejected: str, asker: str) -> bool:
+    """Tell whether two transcripts, in which `asker` begins each question, first differ in one that both answer."""
+    stretches = zip(chosen.split(_ANSWERER)[:-1], rejected.split(_ANSWERER)[:-1], strict=False)
+    for number, (first, second) in enumerate(stretches):  # All but the first hold an answer and the next question.
+        if first.strip() != second.strip():
+            return number == 0 or first.partition(f"\n{asker}")[0] == second.partition(f"\n{asker}")[0]
+    return False
