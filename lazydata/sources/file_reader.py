@@ -35,6 +35,7 @@ from lazydata.sources.formats.small_file import SmallFile, contents_of, small_ex
 from lazydata.sources.transport.download import Downloader
 from lazydata.sources.transport.handle import Handle
 from lazydata.sources.transport.read_ahead import ComingBlocks, ReadAhead, Wanted
+from lazydata.values.column_facts import with_class_names
 
 _log = logging.getLogger("lazydata")
 # A source this small comes round again so soon that its decoded rows are worth keeping.
@@ -117,10 +118,13 @@ class FileReader:
         return shared.read(rows, pattern)
 
     def read_small(self, files: Sequence[int]) -> Together | None:
+        classes = self._files[files[0]].classes
+        if any(self._files[file].classes != classes for file in files):
+            return None
         try:
             contents = contents_of([self._files[file] for file in files]) if all(map(self.is_small, files)) else None
             found = contents and self._opened(files[0]).decode_alike(contents)
-            return found._replace(rows=self.columns.deliver(found.rows)) if found else None
+            return found._replace(rows=self.columns.deliver(with_class_names(found.rows, classes))) if found else None
         except (BadData, RowError, OSError, ValueError, MemoryError, pa.ArrowException):
             # `read` will name the file and the place, or skip it.
             return None
@@ -225,7 +229,7 @@ class FileReader:
                     with self.naming(file, reached):
                         for batch in stored.decode(stored_block):
                             handle.file.check_unchanged()
-                            delivered = self.columns.deliver(batch, bad_row)
+                            delivered = self.columns.deliver(with_class_names(batch, handle.file.classes), bad_row)
                             row += len(batch)
                             yield delivered
                 except Damage as damage:

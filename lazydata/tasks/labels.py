@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lazydata.errors import LazyDataError, RowError
-from lazydata.values.column_facts import ClassNames
+from lazydata.values.column_facts import ClassNames, as_number
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)", re.ASCII)
 _PLACEHOLDER = re.compile(r"(?:label |class )?(\d+)")
@@ -54,12 +54,14 @@ class Classes:
             found = self._places_of(stored.names)
             are_idle = None in found and self._are_numbers_meant(stored.names, found)
             self._places_by_file[stored.names] = None if are_idle else found
-        places = self._places_by_file[stored.names]
-        if places is None or label not in range(len(places)) or (self._is_lenient and None in places):
+        places, number = self._places_by_file[stored.names], as_number(label)
+        if places is None or number not in range(len(places)) or (self._is_lenient and None in places):
             return label
-        place, stored_name = places[int(label)], stored.names[int(label)]
+        place, stored_name = places[int(number)], stored.names[int(number)]
+        if place is None and stored.is_mapped:
+            return label
         if stored.is_doubtful and place != self.place_of(label):
-            if self._is_lenient or place is None:
+            if self._is_lenient:
                 return label
             raise RowError(
                 f"the file calls the label {label} {stored_name!r}, but your code may have numbered it anew by "
@@ -75,7 +77,7 @@ class Classes:
         return self.names[place]
 
     def _places_of(self, stored: tuple[str, ...]) -> list[int | None]:
-        """Return the place of each of a file's classes. One that is abbreviated, or the only one left, is found too."""
+        """Return the place of each of a file's classes. One that is abbreviated is found too."""
         places = [self._exact.get(name, self._loose.get(_loosely(name))) for name in stored]
         if self._has_numbers or None not in places:
             return places
@@ -84,8 +86,7 @@ class Classes:
         for index, name in enumerate(map(_loosely, stored)):
             if places[index] is None:
                 alike = [place for place, other in free.items() if _abbreviates(*sorted((name, other), key=len))]
-                is_last = list(free) == [index] and len(stored) == len(self.names) > 1
-                guessed[index] = index if is_last else alike[0] if len(alike) == 1 else None
+                guessed[index] = alike[0] if len(alike) == 1 else None
         found = [place for place in guessed if place is not None]
         return guessed if len(set(found)) == len(found) else places
 

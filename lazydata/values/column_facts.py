@@ -6,20 +6,25 @@ batches, the order moves them into each row's origin as one number, and a task i
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 
-class ClassNames(NamedTuple):
+@dataclass(frozen=True)
+class ClassNames:
     """The number `i` in the column stands for `names[i]`."""
 
     names: tuple[str, ...]
     is_doubtful: bool = False
-    """Whether a user's code may have given the number another meaning."""
+    """Whether a user's code changed the numbers of other rows, and so may have given this one another meaning."""
+    is_mapped: bool = field(default=False, compare=False)
+    """Whether the number is one that a user's code returned."""
 
 
 class StoreTokenizer(NamedTuple):
@@ -42,6 +47,12 @@ FactNumbers = NDArray[np.uint64]
 _STAMP = b"lazydata.facts"
 _FEATURES = b"huggingface"  # Under this key `datasets` describes the columns of a Parquet or Arrow file.
 _FACTS_BY_NUMBER: dict[int, Facts] = {0: {}}
+_WHOLE_NUMBER = re.compile(r"\s*(\d{1,9})(\.0*)?\s*", re.ASCII)
+
+
+def as_number(label: Any) -> Any:
+    """Return the whole number that a text such as "1" or "1.0" spells, and any other label as it is."""
+    return int(match[1]) if isinstance(label, str) and (match := _WHOLE_NUMBER.fullmatch(label)) else label
 
 
 def number_of(facts: Facts) -> int:
@@ -68,6 +79,20 @@ def stamped(batch: pa.RecordBatch, number: int) -> pa.RecordBatch:
 
 def stamp_of(batch: pa.RecordBatch) -> int:
     return int((batch.schema.metadata or {}).get(_STAMP, 0))
+
+
+def with_class_names(batch: pa.RecordBatch, classes: Mapping[str, ClassNames] | None) -> pa.RecordBatch:
+    """Return `batch` with the `classes` of a dataset's card, for the columns that have no facts yet."""
+    if not classes:
+        return batch
+    texts = {column.name for column in batch.schema if column.type in (pa.string(), pa.large_string())}
+    # Where the names are numbers themselves, a text is the name and not its index, as in `datasets`.
+    facts: dict[str, Fact] = {
+        column: fact
+        for column, fact in classes.items()
+        if not (column in texts and any(map(str.isdecimal, fact.names)))
+    }
+    return stamped(batch, number_of({**facts, **_FACTS_BY_NUMBER[stamp_of(batch)]}))
 
 
 def renamed(number: int, pairs: Mapping[str, str]) -> int:

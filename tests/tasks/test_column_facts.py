@@ -1,5 +1,6 @@
 """What a file says about a column reaches the task: the names of classes, and the tokenizer of a token store."""
 
+import json
 from collections import Counter
 
 import datasets
@@ -12,6 +13,7 @@ from corpus import write_jsonl
 from lazydata.export import export_rows, export_tokens
 from lazydata.order.versions import ORDERS
 from lazydata.values.column_facts import ClassNames, StoreTokenizer, number_of
+from standin_hub import StandinHub
 from toy import toy_documents, toy_tokenizer
 
 TEXTS = {"no": "ka", "yes": "ka ka", "maybe": "ka ka ka"}
@@ -61,6 +63,9 @@ def test_class_names_are_honoured_and_rows_keep_their_numbers(tmp_path, form):
         lambda rows: rows.filter(lambda row: row["label"] in (0, 1)).take(30),
         lambda rows: rows.map(lambda row: {"text": row["text"] + " "}).shuffle(1000),
         lambda rows: rows.map(dict),
+        lambda rows: rows.map(lambda row: {"label": str(row["label"])}),
+        lambda rows: rows.rename_columns({"label": "a"}).map(lambda row: {"label": float(row["a"])}),
+        lambda rows: rows.rename_columns({"label": "a"}).map(lambda row: {"label": str(float(row["a"]))}),
         lambda rows: rows.rename_columns({"label": "a"}).map(lambda row: {"label": row["a"]}),
     ],
 )
@@ -92,7 +97,6 @@ def test_the_files_of_one_source_may_number_their_classes_differently(tmp_path, 
     ("names", "labels", "expected"),
     [
         (["pos", "neg"], ["Negative", "Positive"], [1, 0]),
-        (["ham", "spam"], ["not spam", "spam"], [0, 1]),
         (["yes", "no"], [0, 1], [0, 1]),
         (["1", "2"], [0, 1], [0, 1]),
         (["1", "2"], [2, 1], [1, 0]),
@@ -117,6 +121,64 @@ def test_numbers_that_a_map_makes_are_the_users(tmp_path):
     three = named_file(tmp_path / "c.parquet", ["yes", "no", "maybe"])
     with pytest.raises(ld.LazyDataError, match="return the name of the class"):
         labels_of(three.map(lambda row: {"label": min(row["label"], 1)}))
+
+
+@pytest.mark.parametrize("steps", [lambda rows: rows, lambda rows: rows.map(lambda row: {"text": "ka"})])
+def test_the_only_class_that_is_left_is_not_guessed(tmp_path, steps):
+    with pytest.raises(ld.LazyDataError, match="'negative', which is not one of"):
+        labels_of(steps(named_file(tmp_path / "a.parquet", ["positive", "negative"])), ["positive", "neutral"])
+
+
+def test_classes_may_be_merged_in_sorted_rows(tmp_path):
+    named_dataset(["negative", "neutral", "positive"], rows=3000).sort("label").to_parquet(tmp_path / "a.parquet")
+    rows = ld.source(tmp_path / "a.parquet").map(lambda row: {"label": int(row["label"] == 2)})
+    assert labels_of(rows, ["other", "good"]) == [0] * 2000 + [1] * 1000
+
+
+def card_folder(folder, names, files, content):
+    """The card has the config `other` too, whose names are reversed."""
+    features = "  features:\n  - {name: text, dtype: string}\n  - {name: label, dtype: {class_label: {names: %s}}}\n"
+    numbered = "{'1': %s, '0': %s}" % (names[1], names[0])  # noqa: UP031
+    infos = f"- config_name: other\n{features % names[::-1]}- config_name: default\n{features % numbered}"
+    configs = "".join(f"- {{config_name: {name}, data_files: '*{files[0][-4:]}'}}\n" for name in ("other", "default"))
+    folder.mkdir()
+    (folder / "README.md").write_text(f"---\ndataset_info:\n{infos}configs:\n{configs}---\n")
+    for name in files:
+        (folder / name).write_text(content)
+    return folder
+
+
+CARD_ROWS = {"csv": "text,label\nka,0\nka,1\n", "jsonl": '{"text": "ka", "label": 0}\n{"text": "ka", "label": 1}\n'}
+
+
+@pytest.mark.parametrize("count", [1, 256])
+@pytest.mark.parametrize("ending", CARD_ROWS)
+def test_the_class_names_of_a_card_are_honoured(tmp_path, ending, count):
+    files = [f"{number}.{ending}" for number in range(count)]
+    folder = card_folder(tmp_path / "a", ["yes", "no"], files, CARD_ROWS[ending])
+    assert labels_of(ld.source(folder)) == [1, 0] * count
+    assert labels_of(ld.source(folder, "other")) == [0, 1] * count
+    assert labels_of(ld.source(folder, "default", data_files=files[0])) == [1, 0]
+    second = card_folder(tmp_path / "b", ["no", "yes"], files, CARD_ROWS[ending])
+    assert labels_of(ld.source([folder, second])) == [1, 0] * count + [0, 1] * count
+    assert ld.source(folder)._plan.source.describe() == ld.source(folder / f"*.{ending}")._plan.source.describe()
+
+
+def test_text_that_is_a_name_in_the_card_is_that_class(tmp_path):
+    folder = card_folder(tmp_path / "a", ["1", "2"], ["a.csv"], "text,label\nka,1\nka,2\n")
+    assert labels_of(ld.source(folder), [1, 2]) == [0, 1]
+
+
+def test_the_class_names_of_a_card_on_the_hub_are_honoured(tmp_path):
+    toy_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    script = """
+        import sys, lazydata as ld
+        task = ld.Classify(sys.argv[1], labels=["no", "yes"])
+        print([[int(item["labels"]) for item in ld.source("org/a", name).build(task)] for name in (None, "other")])
+    """
+    with StandinHub() as hub:
+        hub.add_repo("org/a", card_folder(tmp_path / "a", ["yes", "no"], ["a.csv"], CARD_ROWS["csv"]))
+        assert json.loads(hub.run(script, tmp_path / "tokenizer")) == [[1, 0], [0, 1]]
 
 
 def test_an_export_refuses_numbers_with_two_meanings(tmp_path):

@@ -6,7 +6,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.values.column_facts import ClassNames, Fact, FactNumbers, StoreTokenizer, number_of, rows_by_facts
+from lazydata.values.column_facts import (
+    ClassNames,
+    Fact,
+    FactNumbers,
+    StoreTokenizer,
+    as_number,
+    number_of,
+    rows_by_facts,
+)
 from lazydata.values.json_text import values_of
 
 _COMPARED_ROWS = 4
@@ -29,15 +37,16 @@ def facts_after_map(
                     is_kept[name] = np.full(len(rows), _has_same_ids(old, new))
                     held[name] = fact
                     continue
-                if name != column and not pa.types.is_integer(new.type):
+                if name != column and not _are_same_labels(old[:1], new[:1]).all():
                     continue
-                is_same = np.array([a == b for a, b in zip(values_of(old), values_of(new), strict=True)])
+                is_same = _are_same_labels(old, new)
                 if len(after) != len(before):  # The parents are guesses, so nothing shows what became of a number.
                     if name == column:
-                        held[name], is_kept[name] = ClassNames(fact.names, True), np.ones(len(rows), bool)
+                        held[name], is_kept[name] = ClassNames(fact.names, True, True), np.ones(len(rows), bool)
                 elif name == column or is_same.all():
                     # A number that the map changed is the user's. One that it left among those may be either's.
-                    held[name] = ClassNames(fact.names, fact.is_doubtful or not is_same.all())
+                    is_mapped = fact.is_mapped or not _is_untouched(before[column], after[name])
+                    held[name] = ClassNames(fact.names, fact.is_doubtful or not is_same.all(), is_mapped)
                     is_kept[name] = is_same
         if held:
             kinds, kind_of_row = np.unique([is_kept[name] for name in held], axis=1, return_inverse=True)
@@ -46,6 +55,18 @@ def facts_after_map(
             ]
             results[rows] = np.array(choices, np.uint64)[kind_of_row.ravel()]
     return results
+
+
+def _are_same_labels(old: pa.Array, new: pa.Array) -> NDArray[np.bool_]:
+    """Return whether each row has the same label in both columns, be it spelled 1, 1.0 or "1"."""
+    pairs = zip(values_of(old), values_of(new), strict=True)
+    return np.array([first == second or as_number(first) == as_number(second) for first, second in pairs])
+
+
+def _is_untouched(old: pa.Array, new: pa.Array) -> bool:
+    """Return whether `new` is the very memory of `old`, as when a function does not return that column."""
+    old_memory, new_memory = ([part.address for part in column.buffers() if part] for column in (old, new))
+    return old_memory == new_memory
 
 
 def _has_same_ids(old: pa.Array, new: pa.Array) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -10,6 +10,7 @@ from typing import Protocol
 from lazydata.errors import LazyDataError
 from lazydata.sources.base.names import COMPRESSIONS, TAR_COMPRESSIONS
 from lazydata.sources.base.session import Session
+from lazydata.values.column_facts import ClassNames
 
 Range = tuple[int, int]
 
@@ -51,6 +52,8 @@ class File:
     """For a file that is read through fsspec: its store, and its path there."""
     resolver: str | None = field(default=None, repr=False)
     """A URL that may redirect to a signed one with the bytes."""
+    classes: Mapping[str, ClassNames] | None = field(default=None, compare=False, repr=False)
+    """The class names that the card of the file's dataset gives to its columns."""
 
     @property
     def compression(self) -> str | None:

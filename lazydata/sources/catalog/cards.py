@@ -1,4 +1,4 @@
-"""What the card of a dataset declares: its configs, the files of their splits, and how to read them."""
+"""What the card of a dataset declares: its configs, the files of their splits, how to read them, and class names."""
 
 import dataclasses
 import logging
@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 from lazydata.errors import LazyDataError
 from lazydata.sources.base.files import File, shown
 from lazydata.sources.transport.handle import read_metadata
+from lazydata.values.column_facts import ClassNames
 
 CARD_FILES = ("README.md", ".huggingface.yaml")
 _MOST_BYTES = 16 << 20
+_YAML_TRUE = ("true", "True", "yes")
 # They concern speed, or ask for what lazydata does anyway.
 _HARMLESS = {
     *("batch_size", "block_size", "chunksize", "engine", "fragment_scan_options", "memory_map", "use_threads"),
@@ -26,11 +28,15 @@ class Config(NamedTuple):
     settings: dict[str, Any]
 
 
-def config_of(found: Mapping[str, File], name: str | None, folder: str, *, needs_one: bool = True) -> Config | None:
-    """The config `name`, or the default one, of a folder whose card has configs."""
+def yaml_of(found: Mapping[str, File]) -> list[str]:
+    """Return the YAML of each card among the files of a folder."""
     cards = {card: found[card] for card in CARD_FILES if card in found and found[card].size < _MOST_BYTES}
     texts = {card: read_metadata(file).decode("utf-8-sig", errors="replace") for card, file in cards.items()}
-    fields = [text if card != "README.md" else _front_matter(text) for card, text in texts.items()]
+    return [text if card != "README.md" else _front_matter(text) for card, text in texts.items()]
+
+
+def config_of(fields: list[str], name: str | None, folder: str, *, needs_one: bool = True) -> Config | None:
+    """Return the config `name`, or the default one, if the YAML `fields` of a folder's cards have configs."""
     if not (fields := [text for text in fields if "configs" in text]):
         return None
     import yaml
@@ -52,6 +58,43 @@ def config_of(found: Mapping[str, File], name: str | None, folder: str, *, needs
             f"the card of {shown(folder)} is not valid: {str(error).strip()!r:.300}; correct its configs, or name the "
             "files with a glob"
         ) from None
+
+
+def with_classes(files: list[File], fields: list[str], config: str | None, *, is_chosen: bool = False) -> list[File]:
+    """Return `files` with the class names that the YAML `fields` of their cards give to `config`, or the default one.
+
+    Files that the user has chosen may be of any config, so they get the names on which the configs agree.
+    """
+    if not (fields := [text for text in fields if "class_label" in text]):
+        return files
+    import yaml
+
+    try:
+        card = yaml.load(fields[-1], yaml.BaseLoader)  # It leaves the names yes and no as text.
+        infos = card["dataset_info"] if isinstance(card["dataset_info"], list) else [card["dataset_info"]]
+        by_config = {info.get("config_name", "default"): _classes_in(info.get("features", ())) for info in infos}
+        defaults = (entry["config_name"] for entry in card.get("configs", ()) if entry.get("default") in _YAML_TRUE)
+        if not (config or is_chosen):
+            config = next(defaults, "default" if "default" in by_config else None)
+    except (yaml.YAMLError, ValueError, TypeError, AttributeError, LookupError, RecursionError):
+        return files
+    candidates = [by_config.get(config, {})] if config else list(by_config.values())
+    classes = {
+        column: names
+        for candidate in candidates
+        for column, names in candidate.items()
+        if all(other.get(column, names) == names for other in candidates)
+    }
+    return [dataclasses.replace(file, classes=classes) for file in files]
+
+
+def _classes_in(features: list[dict[str, Any]]) -> dict[str, ClassNames]:
+    classes = {}
+    for feature in features:
+        if isinstance(kind := feature.get("dtype"), dict) and (names := kind.get("class_label", {}).get("names")):
+            in_order = names if isinstance(names, list) else [names[str(index)] for index in range(len(names))]
+            classes[feature["name"]] = ClassNames(tuple(map(str, in_order)))
+    return classes
 
 
 def _front_matter(readme: str) -> str:

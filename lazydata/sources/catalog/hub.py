@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from lazydata.errors import LazyDataError
+from lazydata.sources.base.names import format_of
 from lazydata.sources.catalog import splits
-from lazydata.sources.catalog.cards import no_such_config, reader_settings
+from lazydata.sources.catalog.cards import config_of, no_such_config, reader_settings, with_classes
 from lazydata.sources.catalog.choice import FileChoice
 from lazydata.sources.catalog.hub_repo import API_SECONDS, PREFIX, HubRepo, NoRevision
 from lazydata.sources.catalog.listing import Listing, Locations, warn_of_other_splits
@@ -61,6 +62,9 @@ class HubSplit:
             files += Locations(tuple(elsewhere), "train", None, repo.policy).resolve().files
         if not files:
             raise LazyDataError(f"the split {self.split!r} of {self.name} has no files; choose another split")
+        # Parquet and Arrow files name their classes themselves, which spares the request for the card.
+        if any(format_of(file.name) in ("jsonl", "csv", "tsv") for file in files):
+            files = with_classes(files, self._card(), self.config, is_chosen=self.choice != FileChoice())
         return Listing(files, settings, doubt)
 
     def as_released(self, release: int) -> "HubSplit":
@@ -121,10 +125,13 @@ class HubSplit:
         warn_of_other_splits(self.name, {*(paths or ())} - {*chosen})
         return chosen, splits.doubt_about(chosen, split, self.name)
 
-    def _card_names_files(self) -> bool:
+    def _card(self) -> list[str]:
         repo = self.repo
         root = Locations((), self.split, None, repo.policy, repo.token, repo.commit, self.config)
-        config = None if self.choice.folder else root.card_in(PREFIX + repo.name)
+        return repo.answer(["card"], lambda: root.card_in(PREFIX + repo.name))
+
+    def _card_names_files(self) -> bool:
+        config = None if self.choice.folder else config_of(self._card(), self.config, self.name, needs_one=False)
         return bool(config and config.patterns)
 
     def _ask_datasets(self) -> dict[str, Any]:

@@ -59,8 +59,10 @@ class Locations:
 
     def resolve(self) -> Listing:
         if self.card_folder:
-            listing, config = replace(self, card_folder=None, config=None).resolve(), self.card_in(self.card_folder)
-            return listing._replace(settings=(config.settings if config else {}) | listing.settings)
+            listing, card = replace(self, card_folder=None, config=None).resolve(), self.card_in(self.card_folder)
+            config = cards.config_of(card, self.config, self.card_folder, needs_one=False)
+            files = cards.with_classes(listing.files, card, self.config, is_chosen=True)
+            return Listing(files, (config.settings if config else {}) | listing.settings, listing.doubt)
         listings = []
         for location in self.locations:
             if not is_http(location):
@@ -122,7 +124,8 @@ class Locations:
         return Listing(files, {}, doubt)
 
     def _of_folder(self, folder: str, found: dict[str, File], names: list[str]) -> Listing:
-        if (config := cards.config_of(found, self.config, folder)) is None and self.config:
+        card = cards.yaml_of(found)
+        if (config := cards.config_of(card, self.config, folder)) is None and self.config:
             raise LazyDataError(f"{shown(folder)} has no card with configs, so none is {self.config!r}; leave it out")
         patterns, inside, settings = config or (None, "", {})
         prefix = posixpath.normpath(inside) + "/" if inside.strip("./") else ""
@@ -131,7 +134,9 @@ class Locations:
             chosen, doubt = self._of_card(folder, list(sizes), patterns), None
         else:
             chosen, doubt = _by_names(sizes, self.format, self.split, folder, is_former=bool(self.release))
-        return Listing([found[prefix + name] for name in chosen], settings, doubt)
+        return Listing(
+            cards.with_classes([found[prefix + name] for name in chosen], card, self.config), settings, doubt
+        )
 
     def _of_card(self, folder: str, names: list[str], patterns: dict[str, list[str]]) -> list[str]:
         if self.split == splits.ALL:
@@ -144,14 +149,13 @@ class Locations:
         _warn_of_other_formats(folder, {*names} - {*data})
         return data
 
-    def card_in(self, folder: str) -> cards.Config | None:
-        """Return the wanted config from the card of a folder, without listing the folder."""
+    def card_in(self, folder: str) -> list[str]:
+        """Return the YAML of the cards of a folder, without listing the folder."""
         with store_errors(folder):
             listed = {
                 card: _list(f"{folder}/{card}", self.policy, self.token, self.revision) for card in cards.CARD_FILES
             }
-        found = {card: file for card, (_, files) in listed.items() for file in files.values()}
-        return cards.config_of(found, self.config, folder, needs_one=False)
+        return cards.yaml_of({card: file for card, (_, files) in listed.items() for file in files.values()})
 
 
 def data_members(archive: File, format: str | None, split: str, sizes: Mapping[str, int]) -> list[str]:
