@@ -114,6 +114,26 @@ def test_a_file_that_may_be_held_out_stops_the_run(tmp_path, names):
     assert texts(tmp_path, split="all") == names
 
 
+@pytest.mark.parametrize(
+    "stems",
+    [
+        *("NLPTrain NLPTest", "SMSTrain SMSDev", "fulltrain balancedtest", "europarl newstest2014"),
+        *("atis_tr atis_tst", "训练集 测试集", "训练 验证", "banglatrain banglatest", "mytrain myval"),
+    ],
+)
+def test_a_held_out_word_counts_though_it_is_glued_short_or_chinese(tmp_path, stems):
+    folder = folder_of(tmp_path, [f"{stem}.jsonl" for stem in stems.split()])
+    for what in folder, folder / "*.jsonl":
+        with pytest.raises(ld.LazyDataError, match=rf"sound held out, such as \['[^']*{stems.split()[1]}.jsonl'\]"):
+            texts(what, split="train")
+
+
+def test_words_that_only_end_like_a_split_are_innocent(tmp_path):
+    stems = "a latest LATEST2 contest codecontests protests greatest hottest shortest interval medieval 软件测试方法"
+    names = sorted(f"{stem}.jsonl" for stem in stems.split())
+    assert texts(folder_of(tmp_path, names), split="train") == names
+
+
 def test_titles_are_no_splits(tmp_path, caplog):
     titles = ["dev and the kite.txt", "night train.txt", "river.txt", "the holdout.txt", "the test of time.txt"]
     assert texts(folder_of(tmp_path, titles)) == texts(tmp_path / "*.txt") == titles and not caplog.text

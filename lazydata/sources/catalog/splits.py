@@ -25,7 +25,17 @@ _SPELLINGS = [
         ("testb|devtest|h[eo]ld[-_ ]?out", "test"),
     )
 ]
-_CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+# These names sound held out too, but are not sure enough to choose a split by.
+_ENDS_IN_TEST = re.compile(rf"([a-z]+)test(?:s|{_ATTACHED})?(?![a-z])")
+_INNOCENT_BEFORE_TEST = re.compile(
+    r".*(con|pro|grea|igh)|la|at|de|py|doc|unit|(ho|fa|fi|we|fla)t|fas|vas|shor|smar|cu|acu|swee|stric|sof|swif|quie|nea"
+    r"|whi|poli|remo|fain|blun"
+)
+_OTHER_HELD_OUT = re.compile(
+    r"(?<![a-z])(tst|vld)(?![a-z])|(?:^|[\W_])(测试|測試|验证|驗證|テスト|検証|테스트|검증)(?![^\W\d_])"
+    r"|(测试|測試|验证|驗證|开发|開發|评估|評估|テスト|検証|評価|테스트|검증)(集|数据|數據|資料|用?データ|セット|셋|데이터)"
+)
 _TRAINING_SHARD = re.compile(r"train-\d{5}-of-\d{5}\.(parquet|arrow|jsonl?)(\.gz|\.zst)?")
 _TRAINING = re.compile(r"train(ing)?", re.IGNORECASE)
 
@@ -104,10 +114,26 @@ def _are_titles(names: Sequence[str], is_former: bool = False) -> bool:
 def held_out_among(paths: Sequence[str]) -> list[str]:
     """Return the paths that sound held out below their common folder, if others do not and they are no titles."""
     names = below_common_folder(paths)
-    found = [name for name in filter(MAY_HAVE_SPLIT.search, names) if _HELD_OUT.search(_CAMEL_HUMP.sub("-", name))]
+    lowered = {name.lower() for name in names}
+    found = [name for name in names if _sounds_held_out(name, lowered)]
     if not 0 < len(found) < len(names) or (all(" " in name for name in found) and _are_titles(list(names))):
         return []
     return [names[name] for name in found]
+
+
+def _sounds_held_out(name: str, lowered_names: set[str]) -> bool:
+    """Return whether a name has a word for held-out data, also one that is glued to another as in `newstest2014`."""
+    if _OTHER_HELD_OUT.search(lowered := name.lower()):
+        return True
+    if not MAY_HAVE_SPLIT.search(name):
+        return False
+    words = _CAMEL_HUMP.sub("-", name).lower()
+    twin = re.sub(_HELD_OUT_WORD, "train", lowered)
+    return (
+        any(map(_HELD_OUT.search, (name, words)))
+        or not all(_INNOCENT_BEFORE_TEST.fullmatch(match[1]) for match in _ENDS_IN_TEST.finditer(words))
+        or (twin != lowered and twin in lowered_names)
+    )
 
 
 def doubt_about(paths: Sequence[str], split: str, subject: str, *, of_glob: bool = False) -> str | None:
