@@ -81,6 +81,32 @@ def test_a_few_joined_rows_are_refused_unless_the_quotes_are_vouched_for(tmp_pat
     assert read(path, sizes=LENIENT) == read(path, quoted=True)
 
 
+@pytest.mark.parametrize(
+    ("labels", "field"),
+    [("0 1 0 1", "fine, thanks"), ("1 2 3 4", "fine, thanks"), ("ham spam ham spam", "a, b"), ("0 1 0 1", "a\nb")],
+)
+@pytest.mark.parametrize("line", ["{0},{1}\n", "{1},{0}\n"])
+def test_two_joined_lines_are_refused_where_numbers_or_classes_show_them(tmp_path, line, labels, field):
+    texts = [f'"{field}"', '"We left at dawn', 'and never came back"', "The end"]
+    content = line.format("label", "text") + "".join(map(line.format, labels.split(), texts))
+    with pytest.raises(LazyDataError, match="a quote joins"):
+        read(saved(tmp_path, "a.csv", content))
+
+
+def test_a_number_at_the_start_of_a_line_is_no_class(tmp_path):
+    rows = [
+        {"label": str(number % 2), "text": text} for number, text in enumerate(["a\nb", "c d", "Of\n1,000 men"] * 9)
+    ]
+    assert read(saved(tmp_path, "a.csv", as_csv(rows))) == (rows, {})
+
+
+@pytest.mark.parametrize("lines", [5, 11])
+def test_rare_fields_of_many_lines_in_a_single_column_are_stray_quotes(tmp_path, lines):
+    strays = {start + step: form for start in range(9, 3000, 300) for step, form in ((0, '"{}'), (lines - 1, '{}"'))}
+    rows, damage = read(saved(tmp_path, "a.csv", with_strays("one column", strays)[0]), on_error="skip")
+    assert (len(rows), damage) == (2990, {"damaged_rows": 10})
+
+
 def test_joined_rows_among_many_small_files_are_refused(tmp_path):
     for number in range(300):
         saved(tmp_path, f"{number}.csv", 'text,n\n"a,1\nb",2\n' if number == 150 else "text,n\na,1\n")

@@ -104,6 +104,14 @@ def test_an_object_that_is_one_example_stays_one_row(tmp_path, row):
 
 def test_an_object_that_may_be_a_row_or_a_table_is_refused(tmp_path):
     path = saved(tmp_path, "a.json", json.dumps(row := {"en": ["a", "b"], "bn": ["c", "d"]}))
-    with pytest.raises(LazyDataError, match=r"field=.*orient='records'.*json_columns=\['en'\]"):
+    with pytest.raises(LazyDataError, match=r"field=.*field='\.'.*json_columns=\['en'\]"):
         read(path, on_error="skip")
     assert list(ld.source(path, json_columns=["en"])) == read(path, sizes=LENIENT)[0] == [row]
+    assert list(ld.source(path, field=".")) == [{"en": "a", "bn": "c"}, {"en": "b", "bn": "d"}]
+
+
+@pytest.mark.parametrize(("texts", "label"), [(["a b", "c d"], "y"), (["a", "c"], "label")])
+def test_the_needed_columns_show_that_an_object_is_a_table(tmp_path, texts, label):
+    path = saved(tmp_path, "a.json", json.dumps({"sentence": texts, label: [0, 1]}))
+    rows = ld.source(path, columns={"sentence": "text", label: "label"})
+    assert list(rows) == [{"text": text, "label": number} for number, text in enumerate(texts)]

@@ -4,6 +4,7 @@ Both are well-formed CSV. The sign of stray quotes is that each line would be a 
 quotes were ordinary characters.
 """
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -20,8 +21,10 @@ EMPTY, SPACED, NUMBER, WORD, PHRASE = 1, 2, 4, 8, 16
 _FILLED, _ANY = NUMBER | WORD | PHRASE, 31
 _QUOTE, _SPACE, _TAB, _NEWLINE, _RETURN = b'" \t\n\r'
 _FEWEST_SAMPLE_ROWS, _SAMPLE_ROWS, _USUAL_SHARE = 20, 100, 0.02
-_SOME_LINES, _MANY_LINES, _VERY_MANY_LINES, _NEVER = 10, 20, 1000, 1 << 62
-_MOST, _NEARLY_ALL = 0.75, 0.9
+_FEW_LINES, _SOME_LINES, _MANY_LINES, _VERY_MANY_LINES, _NEVER = 5, 10, 20, 1000, 1 << 62
+_RARE, _MOST, _NEARLY_ALL = 0.05, 0.75, 0.9
+_FEW_CLASSES = 20
+_WITHIN_A_NUMBER = re.compile(rb"^\d+,\d")
 
 
 class _Proof(NamedTuple):
@@ -43,9 +46,11 @@ class RowLikeness:
     def __init__(self, head: Rows, dialect: Dialect, width: int) -> None:
         self._delimiter, self._width = ord(dialect.delimiter), width
         sound = np.flatnonzero(head.widths == width)
-        self._shapes = _usual_shapes([cells_of(head.text(row), dialect) for row in sound[:_SAMPLE_ROWS]], width)
+        sample = [cells_of(head.text(row), dialect) for row in sound[:_SAMPLE_ROWS]]
+        self._shapes, self._classes = _usual_shapes(sample, width), _classes_by_column(sample) if width > 1 else {}
         self._loose_shapes = self._shapes | (_FILLED if len(sound) >= _FEWEST_SAMPLE_ROWS else _ANY)
-        self._proof = _Proof(2 if width > 1 else _MANY_LINES)
+        are_breaks_rare = np.count_nonzero(head.breaks[sound]) <= _RARE * len(sound)
+        self._proof = _Proof(2 if width > 1 else _FEW_LINES if are_breaks_rare else _MANY_LINES)
         self._proof = self._raised_proof(head, sound)
 
     def _raised_proof(self, head: Rows, sound: NDArray[np.int64]) -> _Proof:
@@ -61,7 +66,7 @@ class RowLikeness:
             return self._proof
         # Lines of real text seldom hold a tab or have a number in the right place, but often hold a comma.
         is_tab, has_numbers = self._delimiter == _TAB, (self._shapes == NUMBER).any()
-        lines = 2 if is_tab and has_numbers else 3
+        lines = 2 if has_numbers and (is_tab or not real_breaks) else 3
         if not real_breaks:
             return _Proof(lines)
         if not has_numbers:
@@ -76,13 +81,26 @@ class RowLikeness:
         proof, data = self._proof, np.frombuffer(rows.data, np.uint8)
         suspects = np.flatnonzero(rows.breaks > 0)
         lines = np.where(rows.widths[suspects] == self._width, proof.lines, proof.malformed_lines)
-        is_long_enough = rows.breaks[suspects] + 1 >= lines
-        suspects, lines = suspects[is_long_enough], lines[is_long_enough]
         starts, stops = rows.offsets[suspects], rows.offsets[suspects + 1]
         are_joined = partial(_are_joined, data, starts, stops, rows.breaks[suspects], self._delimiter)
         by_shapes = are_joined(self._shapes, lines, proof.share)
         by_loose_shapes = are_joined(self._loose_shapes, np.maximum(lines, proof.loose_lines), _NEARLY_ALL)
-        return suspects[by_shapes | by_loose_shapes]
+        is_joined = by_shapes | by_loose_shapes
+        if self._classes:
+            for index in np.flatnonzero(are_joined(self._shapes, np.full_like(lines, 2), 1.0) & ~is_joined):
+                is_joined[index] = self._has_class_on_each_line(rows.text(suspects[index]))
+        return suspects[is_joined]
+
+    def _has_class_on_each_line(self, text: bytes) -> bool:
+        """Return whether, in some column of few classes, each line has one. The 1 of `1,000 men` is no class."""
+        lines = [line.split(bytes([self._delimiter])) for line in text.splitlines() if line]
+        return not any(map(_WITHIN_A_NUMBER.match, text.splitlines()[1:])) and any(
+            all(
+                cells[column].strip(b'"') in names or cells[column - self._width].strip(b'"') in names
+                for cells in lines
+            )
+            for column, names in self._classes.items()
+        )
 
     def rows_within(self, text: bytes) -> int:
         """Return the number of rows that are lost with a malformed row."""
@@ -94,7 +112,7 @@ class RowLikeness:
 def may_be_joined(rows: Rows, dialect: Dialect, width: int) -> bool:
     """Whether a row might count as joined in some file, whatever the head of that file holds."""
     if width == 1:
-        return bool((rows.breaks >= _MANY_LINES - 1).any())
+        return bool((rows.breaks >= _FEW_LINES - 1).any())
     delimiter = ord(dialect.delimiter)
     # The first line and the last each hold the delimiters of a whole row.
     return any(
@@ -102,6 +120,12 @@ def may_be_joined(rows: Rows, dialect: Dialect, width: int) -> bool:
         or min((lines := rows.text(row).splitlines())[0].count(delimiter), lines[-1].count(delimiter)) >= width - 1
         for row in np.flatnonzero(rows.breaks).tolist()
     )
+
+
+def _classes_by_column(rows: Sequence[list[str]]) -> dict[int, set[bytes]]:
+    """Return the values of each column that repeats a few of them."""
+    values = ({cell.encode(errors="replace") for cell in cells} for cells in zip(*rows, strict=False))
+    return {column: names - {b""} for column, names in enumerate(values) if len(names) < min(_FEW_CLASSES, len(rows))}
 
 
 def _usual_shapes(rows: Sequence[list[str]], width: int) -> NDArray[np.int64]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from lazydata.errors import LazyDataError
@@ -21,6 +21,7 @@ _NESTED = re.compile(rb'\s*\{\s*"[^"]*"\s*:\s*[{\[]')
 _LIST_OF_SCALARS = re.compile(rb'\s*\{\s*"[^"]*"\s*:\s*\[\s*["\d-]')
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _MOST_DOUBTFUL_BYTES = 16 * MB
+_WHOLE_OBJECT = "."  # As `field=`, it says that the file's object is the table.
 # An object with one of these lists is a single example.
 _TOKEN_COLUMNS = frozenset(["tokens", "words", "input_ids"])
 
@@ -52,7 +53,8 @@ def table_lines(
 
 def table_under(handle: Handle, field: str) -> Lines | None:
     """Return the rows of the table that the top-level key `field` holds as an object, or None if it holds none."""
-    table = _parsed(handle).get(field) if handle.file.size <= MAX_BYTES else None
+    whole = _parsed(handle) if handle.file.size <= MAX_BYTES else {}
+    table = whole.get(field, whole if field == _WHOLE_OBJECT else None)
     if not (isinstance(table, dict) and table):
         return None
     rows = _rows(table)
@@ -95,19 +97,31 @@ def _rows_by_names(table: dict[str, Any], columns: Sequence[str] | None, file: s
     if table.keys() & _TOKEN_COLUMNS or any(is_conversation(inner) or is_message(inner) for inner in table.values()):
         return None
     for name in table.keys() & CONTENT_COLUMNS:
-        cells = table[name].values() if isinstance(table[name], dict) else table[name]
-        if any((name in TEXT_COLUMNS and isinstance(cell, str)) or is_conversation(cell) for cell in cells):
+        if any(
+            (name in TEXT_COLUMNS and isinstance(cell, str)) or is_conversation(cell) for cell in _cells(table[name])
+        ):
+            return _transposed(table)
+    # One example has a single label, and its lists hold words rather than whole texts.
+    if columns and table.keys() >= {*columns}:
+        cells = (cell for name in columns for cell in _cells(table[name]))
+        if "label" in columns or any(isinstance(cell, str) and " " in cell.strip() for cell in cells):
             return _transposed(table)
     if rows := _rows_by_index(table):
         return rows
     # A column that is missing has an error of its own, which suggests `field=`.
     if len(next(iter(table.values()))) == 1 or not table.keys() >= {*(columns or ())}:
         return None
+    is_of_lists = isinstance(next(iter(table.values())), list)
+    as_table = f"pass field={_WHOLE_OBJECT!r}" if is_of_lists else "save it with pandas' orient='records'"
     raise LazyDataError(
         f"{file} is one object, with the keys {list(table)!r:.80}, which may be a single row or a whole table. If one "
-        "key holds the list of rows, pass it as field=. If it is a table, save it with pandas' orient='records'. If "
+        f"key holds the list of rows, pass it as field=. If it is a table, {as_table}. If "
         f"it is one row, pass json_columns={list(table)[:1]}"
     )
+
+
+def _cells(column: dict[str, Any] | list[Any]) -> Iterable[Any]:
+    return column.values() if isinstance(column, dict) else column
 
 
 def _rows_by_index(table: dict[str, Any]) -> list[Any] | None:
