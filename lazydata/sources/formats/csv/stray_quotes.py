@@ -87,7 +87,8 @@ class RowLikeness:
         by_loose_shapes = are_joined(self._loose_shapes, np.maximum(lines, proof.loose_lines), _NEARLY_ALL)
         is_joined = by_shapes | by_loose_shapes
         if self._classes:
-            for index in np.flatnonzero(are_joined(self._shapes, np.full_like(lines, 2), 1.0) & ~is_joined):
+            lines_with_classes = np.where(rows.breaks[suspects] + 1 < lines, 2, _NEVER)
+            for index in np.flatnonzero(are_joined(self._shapes, lines_with_classes, 1.0)):
                 is_joined[index] = self._has_class_on_each_line(rows.text(suspects[index]))
         return suspects[is_joined]
 
