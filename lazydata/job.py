@@ -58,6 +58,8 @@ class Job:
             raise LazyDataError(f"order={job.order!r} is not known; pass one of {list(ORDERS)}, or leave it out")
         if job.peer is not None and not (isinstance(job.peer, str) and job.peer):
             raise LazyDataError(f"peer={job.peer!r} is not usable; pass the peer's name as a string")
+        if job.order != NEWEST_ORDER:
+            plan = _as_last_released(plan)
         if job.peer is not None and not job.is_shuffled:
             plan = shuffled(plan, PEER_WINDOW)
         given = [name for name in ("epochs", "steps", "lanes", "threads") if options.get(name) is not None]
@@ -155,3 +157,9 @@ class Job:
         is_utf8(Gatherer([texts])(np.arange(1))["text"])
         for task in tasks_of(self.plan):
             task.prepare()
+
+
+def _as_last_released(plan: Stage) -> Stage:
+    """The plan for a run in an earlier order, whose batches are those that the last release gave in it."""
+    inputs = {name: _as_last_released(stage) for name, stage in plan.inputs().items()}
+    return plan.with_inputs(inputs).as_released(NEWEST_ORDER - 1)

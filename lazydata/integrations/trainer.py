@@ -142,7 +142,7 @@ class TrainerMixin:
         total = ranks.consumer.total
         if isinstance(given, Stream):
             plan, order = for_training(given._plan, stored)
-            job = Job.checked(plan, size, seed=self._data_seed(), order=order)
+            job = replace(Job.checked(plan, size, seed=self._data_seed()), order=order)
             if self.args.max_steps > 0:
                 return Loader(job, ranks)
             # With a lane for each rank, an epoch has one short batch on each and no more.

@@ -139,5 +139,5 @@ def require_columns(rows: Chunk, columns: tuple[str, ...]) -> None:
         if column not in present:
             raise RowError(
                 f"there is no column '{column}', only {present}; "
-                f"rename one with ld.source(..., columns={{'its name': '{column}'}})"
+                f"rename one with .rename_columns({{'its name': '{column}'}}), or with columns= in a recipe"
             )

@@ -49,7 +49,7 @@ class CallHandler:
     def __init__(self, recipe: str | os.PathLike[str], ledger: Ledger, settings: Settings) -> None:
         handed_out = portable(Path(recipe)) if settings.peers_read else None
         plan = load(recipe)._plan
-        order = ledger.order or settings.order or NEWEST_ORDER
+        order = NEWEST_ORDER if ledger.order else settings.order or NEWEST_ORDER  # A stored run brings its own.
         job = Job.checked(plan, 1, seed=settings.seed, epochs=settings.epochs, lanes=settings.lanes, order=order)
         if not (settings.peers_read or ledger.has_run):
             _try_first_item(job)
@@ -70,8 +70,8 @@ class CallHandler:
             forms=[(layout.to_json() if layout else None, task) for layout, task in forms_of(job.plan)],
             info=job.info(),
             recipe=handed_out,
-            fingerprint=handed_out and job.fingerprint | wire.later_entries(job.order, history),
-            order=job.order,
+            fingerprint=handed_out and job.fingerprint | wire.later_entries(position.order, history),
+            order=position.order,
             history=json.loads(history.text) if handed_out and history else None,
         )
         self._runtime = job.open(position, active_lanes=min(settings.lanes, _EXPECTED_PEERS))

@@ -150,6 +150,7 @@ def test_a_new_epoch_after_a_change_is_that_of_a_new_run(sources):
     _, state = state_after(sources["a"].shuffle(30).batches(8, lanes=2, epochs=1), 7)
     loader, new = (mix(sources, a=1, b=1).shuffle(30).batches(8, lanes=4, epochs=1) for _ in range(2))
     assert len(ids(take(changed(loader, state)))) == 1200 - 56
+    new.set_epoch(1)
     assert take(loader) == take(new) and len(loader.stats()["changes"]) == 1
 
 

@@ -68,9 +68,9 @@ def test_huge_ids_are_held_out_as_their_text_is(tmp_path):
 
 def test_arrow_functions_still_get_structs(tmp_path):
     rows = ld.source(jsonl(tmp_path / "a.jsonl", [{"meta": {"a": 1}}, {"meta": {"b": "x"}}]))
-    kept = rows.filter(lambda batch: batch["meta"].field("a").is_valid(), batched=True)
+    kept = rows.filter(lambda batch: batch["meta"].field("a").is_valid(), batched="arrow")
     assert list(kept) == [{"meta": {"a": 1}}]
-    assert list(rows.map(lambda batch: batch.select(["meta"]), batched=True)) == list(rows)
+    assert list(rows.map(lambda batch: batch.select(["meta"]), batched="arrow")) == list(rows)
 
 
 @pytest.mark.parametrize(

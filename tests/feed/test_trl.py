@@ -17,7 +17,12 @@ SETTINGS = {"use_cpu": True, "bf16": False, "report_to": [], "max_steps": 1, "sa
 @pytest.fixture
 def path(tmp_path):
     rows = [
-        {"messages": chat(f"q{n}", "ka " * (1 + n % 5)), "prompt": chat(f"q{n}"), "chosen": "ke " * n, "rejected": "ko"}
+        {
+            "messages": chat(f"q{n}", "ka " * (1 + n % 5)),
+            "prompt": chat(f"q{n}"),
+            "chosen": "ke " * (n + 1),
+            "rejected": "ko",
+        }
         for n in range(23)
     ]
     return write_jsonl(tmp_path / "rows.jsonl", rows)

@@ -189,7 +189,7 @@ def test_trainer_takes_packed_batches_once_it_keeps_their_keys(tmp_path):
         arguments = TrainingArguments(str(tmp_path / "run"), use_cpu=True, report_to=[], **options)
         return Trainer(accept_packed(tiny_t5()), arguments, train_dataset=stream).train().training_loss
 
-    with stream.batches(2) as loader:
+    with stream.shuffle().batches(2) as loader:
         expected = accept_packed(tiny_t5())(**next(iter(loader))).loss.item()
     assert train(remove_unused_columns=False, gradient_checkpointing=True) == pytest.approx(expected, rel=1e-4)
     with pytest.raises(ld.LazyDataError, match="remove_unused_columns"):
