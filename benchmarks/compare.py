@@ -16,7 +16,7 @@ from comparison.tables import SHUFFLING, START_UP
 from comparison.works import HEADLINE, Corpus, Work, stage, standard_works
 from contenders import CONTENDERS
 from harness import Figures, measure
-from lazydata.terminal import printable
+from lazydata.base.terminal import printable
 
 WORKS = [*standard_works(None), SHUFFLING, START_UP]
 

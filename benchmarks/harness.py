@@ -16,8 +16,8 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
+from lazydata.base.terminal import print_table
 from lazydata.cli.meter import Meter
-from lazydata.terminal import print_table
 
 Figures = dict[str, Any]
 

@@ -46,7 +46,7 @@ def run_lazydata(meter: Meter, texts: list[str], tokenizer: str) -> Figures:
     import pyarrow as pa
     import torch
 
-    from lazydata.rng import draws
+    from lazydata.base.rng import draws
     from lazydata.tasks.mlm import MLM
 
     task, keys = MLM(tokenizer, max_length=LENGTH), draws(0, np.arange(len(texts)))

@@ -6,13 +6,13 @@ What docs/api.md lists is public. Everything else is private.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lazydata.errors import LazyDataError, RowError
+from lazydata.base.errors import LazyDataError, RowError
 
 if TYPE_CHECKING:
     from lazydata.compat.sahajbert import make_lazy_wikioscar_dataset as make_lazy_wikioscar_dataset
     from lazydata.feed.loader import Loader as Loader
     from lazydata.inspection.inspector import inspect as inspect
-    from lazydata.order.state import merge_states as merge_states
+    from lazydata.plan.state import merge_states as merge_states
     from lazydata.recipe import load as load
     from lazydata.scoring.choices import RankScorer as RankScorer
     from lazydata.scoring.qa import QAScorer as QAScorer
@@ -54,7 +54,7 @@ _HOMES = {
     "inspect": "inspection.inspector",
     "load": "recipe",
     "make_lazy_wikioscar_dataset": "compat.sahajbert",
-    "merge_states": "order.state",
+    "merge_states": "plan.state",
     "mix": "stream",
     "source": "stream",
     "weights_by_size": "stream",

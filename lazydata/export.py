@@ -17,13 +17,16 @@ import pyarrow.parquet as pq
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from lazydata.buffers import list_array, ragged
-from lazydata.build import tasks_of
-from lazydata.errors import LazyDataError
+from lazydata.base.buffers import list_array, ragged
+from lazydata.base.errors import LazyDataError
+from lazydata.base.rng import Keys
+from lazydata.base.values.column_facts import ClassNames, class_names_metadata, rows_by_facts
+from lazydata.base.values.json_text import dicts_of
+from lazydata.base.values.schemas import common_schema, conformed
 from lazydata.feed.items import one_epoch
 from lazydata.order.chunk import FACTS, Chunk
 from lazydata.order.lane import counts_under
-from lazydata.rng import Keys
+from lazydata.plan.build import tasks_of
 from lazydata.sources.base.files import is_url, shown
 from lazydata.sources.base.names import COMPRESSIONS, IDS_ENDING, format_of
 from lazydata.sources.base.session import MB
@@ -31,15 +34,12 @@ from lazydata.sources.formats.tfrecord.writer import write_tfrecord
 from lazydata.sources.formats.token_store import COLUMN, VERSION, TokenStore, index_of, writer_arrays
 from lazydata.stream import Stream
 from lazydata.tasks.isolation import BATCH_KEYS
-from lazydata.tasks.stored_ids import record_of
+from lazydata.tasks.parts.stored_ids import record_of
+from lazydata.tasks.parts.token_columns import count_rows
 from lazydata.tasks.task import Task, text_column
-from lazydata.tasks.token_columns import count_rows
 from lazydata.text.chinese import SUFFIX_CHARACTERS, Words, word_finder
 from lazydata.text.encoder import Encoder
 from lazydata.text.vocabulary import Vocabulary
-from lazydata.values.column_facts import ClassNames, class_names_metadata, rows_by_facts
-from lazydata.values.json_text import dicts_of
-from lazydata.values.schemas import common_schema, conformed
 
 __all__ = ["Exported", "TokenStore", "export_instances", "export_rows", "export_tokens", "write_tfrecord"]
 

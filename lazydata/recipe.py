@@ -14,8 +14,8 @@ from typing import Annotated, Any, Literal
 import pydantic
 import yaml
 
-from lazydata.errors import LazyDataError, switch
-from lazydata.plain_yaml import Unquoted, read_yaml
+from lazydata.base.errors import LazyDataError, switch
+from lazydata.base.plain_yaml import Unquoted, read_yaml
 from lazydata.sources.catalog.choice import FileChoice
 from lazydata.sources.catalog.hub import HubSplit
 from lazydata.sources.catalog.hub_repo import HubRepo

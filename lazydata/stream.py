@@ -6,24 +6,24 @@ from itertools import islice
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from lazydata.build import built, shuffled, tasks_of, within_lengths
-from lazydata.errors import LazyDataError, whole_number
+from lazydata.base.errors import LazyDataError, whole_number
 from lazydata.feed.items import count_items, plain_items
-from lazydata.job import Job
-from lazydata.mixing import Weights, mixed, tempered
-from lazydata.order.mix import Turns
-from lazydata.order.read import Read, sources_of
-from lazydata.order.rowwise.choices import Holdout, Lengths, Where
-from lazydata.order.rowwise.functions import Batched, Filter, Map
-from lazydata.order.rowwise.renaming import Rename
-from lazydata.order.shuffle import USUAL_WINDOW
 from lazydata.order.stage import Stage
-from lazydata.order.take import Take
+from lazydata.order.stages.choices import Holdout, Lengths, Where
+from lazydata.order.stages.functions import Batched, Filter, Map
+from lazydata.order.stages.mix import Turns
+from lazydata.order.stages.read import Read, sources_of
+from lazydata.order.stages.rename import Rename
+from lazydata.order.stages.shuffle import USUAL_WINDOW
+from lazydata.order.stages.take import Take
 from lazydata.order.versions import NEWEST_ORDER
-from lazydata.reprs import expression, html_view
+from lazydata.plan.build import built, shuffled, tasks_of, within_lengths
+from lazydata.plan.job import Job
+from lazydata.plan.mixing import Weights, mixed, tempered
+from lazydata.plan.reprs import expression, html_view
+from lazydata.plan.sourcing import sourced
 from lazydata.sources.catalog.splits import DEFAULT_SPLIT
 from lazydata.sources.formats.columns import Columns
-from lazydata.sourcing import sourced
 from lazydata.tasks.task import Task
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from comparison.trials import COMMANDS
 from comparison.works import HEADLINE
 from contenders import BASELINE, CONTENDERS
 from harness import Figures
-from lazydata.terminal import printable
+from lazydata.base.terminal import printable
 
 SHUFFLING, START_UP = "shuffle", "start-up"
 _COLUMNS = {

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import lazydata as ld
+from lazydata.base.terminal import print_table, progress_bar
 from lazydata.cli.meter import Meter
-from lazydata.terminal import print_table, progress_bar
 
 
 def measure(recipe: Path, *, batch_size: int, seconds: float, epochs: int, threads: int | None) -> dict[str, Any]:

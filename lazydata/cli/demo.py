@@ -11,7 +11,7 @@ import torch
 from transformers import AlbertConfig, AlbertForPreTraining, PreTrainedTokenizerFast
 
 import lazydata as ld
-from lazydata.terminal import progress_bar
+from lazydata.base.terminal import progress_bar
 from lazydata.text.backend import trained_wordpiece
 
 Batch = dict[str, torch.Tensor]

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import lazydata as ld
-from lazydata.build import Build, with_running_text
+from lazydata.base.terminal import print_table, progress_bar
 from lazydata.export import Exported, export_instances, export_rows, export_tokens
+from lazydata.plan.build import Build, with_running_text
 from lazydata.stream import Stream
-from lazydata.terminal import print_table, progress_bar
 from lazydata.text.encoder import Encoder
 
 

@@ -9,9 +9,9 @@ from typing import Annotated, Literal
 import typer
 
 import lazydata
+from lazydata.base.errors import LazyDataError
+from lazydata.base.terminal import printable, progress_bar
 from lazydata.cli import service
-from lazydata.errors import LazyDataError
-from lazydata.terminal import printable, progress_bar
 
 _Recipe = Annotated[Path, typer.Argument(help="A YAML recipe.")]
 _HeldOut = Annotated[bool, typer.Option("--held-out", help="Take the rows that the recipe holds out.")]

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lazydata.errors import LazyDataError
-from lazydata.terminal import one_line, print_table, printable
+from lazydata.base.errors import LazyDataError
+from lazydata.base.terminal import one_line, print_table, printable
 
 if TYPE_CHECKING:
     from lazydata.service.ledger import Ledger

@@ -15,15 +15,15 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from lazydata.errors import LazyDataError, whole_number
+from lazydata.base.errors import LazyDataError, whole_number
 from lazydata.sources.base.names import IDS_ENDING
 from lazydata.sources.formats.token_store import TokenStore, without_indexes
-from lazydata.tasks.framing import frame
 from lazydata.tasks.layout import IDS, Layout
 from lazydata.tasks.masking import IGNORED, masking_for
 from lazydata.tasks.mlm import cut_at_words, single_template
-from lazydata.tasks.stored_ids import in_terms_of
-from lazydata.tasks.token_columns import resolve_suffixes
+from lazydata.tasks.parts.framing import frame
+from lazydata.tasks.parts.stored_ids import in_terms_of
+from lazydata.tasks.parts.token_columns import resolve_suffixes
 from lazydata.text.tokenizer import Tokenizer
 from lazydata.text.vocabulary import SPECIAL_TOKEN, WORD_START, Vocabulary
 

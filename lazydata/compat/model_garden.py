@@ -17,12 +17,12 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import IterableDataset
 
-from lazydata.buffers import list_array
-from lazydata.errors import LazyDataError, RowError, whole_number
+from lazydata.base.buffers import list_array
+from lazydata.base.errors import LazyDataError, RowError, whole_number
+from lazydata.base.rng import Keys
 from lazydata.feed.loader import Loader
 from lazydata.feed.ranks import Ranks
-from lazydata.order.state import State
-from lazydata.rng import Keys
+from lazydata.plan.state import State
 from lazydata.sources.formats.tfrecord.writer import write_tfrecord
 from lazydata.stream import Stream, source
 from lazydata.tasks.layout import Layout

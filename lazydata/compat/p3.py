@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.sources.base.files import shown
 from lazydata.sources.catalog.listing import files_in
 from lazydata.sources.catalog.seqio import cached_tasks

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from torch.utils.data import IterableDataset, get_worker_info
 
-from lazydata.errors import LazyDataError, whole_number
+from lazydata.base.errors import LazyDataError, whole_number
 from lazydata.feed.loader import Loader
 from lazydata.feed.producer import Producer
 from lazydata.stream import Stream, mix, source

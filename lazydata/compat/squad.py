@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lazydata.errors import LazyDataError, whole_number
+from lazydata.base.errors import LazyDataError, whole_number
 from lazydata.sources.base.session import MB, Session
 from lazydata.sources.source import make_source, read_in_order
 from lazydata.sources.transport.handle import Handle
 from lazydata.sources.transport.http import probe
-from lazydata.tasks.windows import max_context_windows, window_spans
+from lazydata.tasks.parts.windows import max_context_windows, window_spans
 from lazydata.text.encoder import Encoder
 
 __all__ = ["convert_example_to_features", "init_dataset", "iterate"]

@@ -7,7 +7,7 @@ dataset without asking or telling it.
 import sys
 import traceback
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.order.slots import Consumer
 
 

@@ -7,12 +7,12 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
+from lazydata.base.rng import Keys
+from lazydata.base.values.json_text import JSON, typed, values_of
 from lazydata.feed.device import Transfer
-from lazydata.forms import Form
 from lazydata.order.chunk import KEPT
-from lazydata.rng import Keys
-from lazydata.values.json_text import JSON, typed, values_of
+from lazydata.plan.forms import Form
 
 
 class Batch(NamedTuple):

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 
 
 def checked_device(device: Any) -> Any:

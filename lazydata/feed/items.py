@@ -5,23 +5,23 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from lazydata.build import Build
-from lazydata.errors import BadData
-from lazydata.forms import forms_of
-from lazydata.job import Job
+from lazydata.base.errors import BadData
+from lazydata.base.values.json_text import dicts_of
 from lazydata.order.chunk import Chunk
 from lazydata.order.lane import Runtime
-from lazydata.order.mix import Mix, Turns
-from lazydata.order.read import Read
-from lazydata.order.rowwise.functions import Map
-from lazydata.order.rowwise.renaming import Rename
-from lazydata.order.shuffle import Shuffle
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import Stage
-from lazydata.order.take import Take
+from lazydata.order.stages.functions import Map
+from lazydata.order.stages.mix import Mix, Turns
+from lazydata.order.stages.read import Read
+from lazydata.order.stages.rename import Rename
+from lazydata.order.stages.shuffle import Shuffle
+from lazydata.order.stages.take import Take
 from lazydata.order.versions import NEWEST_ORDER
+from lazydata.plan.build import Build
+from lazydata.plan.forms import forms_of
+from lazydata.plan.job import Job
 from lazydata.tasks.isolation import BATCH_KEYS
-from lazydata.values.json_text import dicts_of
 
 _ITEMS_AT_ONCE = 64
 

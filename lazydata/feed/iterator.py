@@ -6,14 +6,14 @@ from typing import Any, Literal, Self
 
 from torch.utils.data import get_worker_info
 
-from lazydata.errors import Closed, LazyDataError
+from lazydata.base.errors import Closed, LazyDataError
 from lazydata.feed.collate import of_item
 from lazydata.feed.ranks import Ranks
 from lazydata.feed.slot_producer import SlotBatch, SlotProducer
 from lazydata.feed.stats import Stats
 from lazydata.feed.tail import batches_owed
-from lazydata.job import Job
 from lazydata.order.slots import ALONE, Consumer, Position
+from lazydata.plan.job import Job
 
 CLOSED = "the loader was closed; call iter() on it to go on"
 

@@ -9,15 +9,15 @@ from typing import Any
 import cloudpickle
 from torch.utils.data import IterableDataset, get_worker_info
 
-from lazydata.changing.resuming import resumed
-from lazydata.errors import LazyDataError, whole_number
+from lazydata.base.errors import LazyDataError, whole_number
 from lazydata.feed.callers import inside_distributed_checkpoint, refuse_second_split
 from lazydata.feed.passes import Passes
 from lazydata.feed.ranks import Ranks, world_rank
-from lazydata.job import Job
 from lazydata.order.slots import ALONE
-from lazydata.order.state import State, merge_states
-from lazydata.reprs import expression
+from lazydata.plan.changing.resuming import resumed
+from lazydata.plan.job import Job
+from lazydata.plan.reprs import expression
+from lazydata.plan.state import State, merge_states
 
 _PACKED = "lazydata"  # The only key of the state that `torch.distributed.checkpoint` gets.
 

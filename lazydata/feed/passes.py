@@ -7,15 +7,15 @@ from dataclasses import replace
 
 from torch.utils.data import get_worker_info
 
-from lazydata.build import is_reordered
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.feed.iterator import BatchIterator, Pass
 from lazydata.feed.ranks import Ranks
 from lazydata.feed.stats import Stats
 from lazydata.feed.workers import WorkerMemory
-from lazydata.job import Job
 from lazydata.order.slots import ALONE, Position, repeated_work
 from lazydata.order.versions import ORDERS
+from lazydata.plan.build import is_reordered
+from lazydata.plan.job import Job
 
 
 class Passes:

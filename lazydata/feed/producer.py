@@ -12,7 +12,7 @@ from typing import Generic, TypeVar, cast
 
 from prefetch_generator import BackgroundGenerator
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 
 _Item = TypeVar("_Item")
 _Actions = Sequence[Callable[[], object]]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lazydata.errors import LazyDataError, whole_number
+from lazydata.base.errors import LazyDataError, whole_number
 from lazydata.order.slots import Consumer
 
 

@@ -10,11 +10,11 @@ from torch.utils.data import get_worker_info
 from lazydata.feed.collate import Batch, Collator
 from lazydata.feed.producer import Producer
 from lazydata.feed.stats import Stats
-from lazydata.forms import forms_of
-from lazydata.job import Job
 from lazydata.order.chunk import CursorAt
 from lazydata.order.lane import Lane
 from lazydata.order.slots import Position, slot_items
+from lazydata.plan.forms import forms_of
+from lazydata.plan.job import Job
 
 ITEMS_AHEAD = 2048  # For each thread: enough to cover the moments when all its lanes build at once.
 MOST_BATCHES_AHEAD = 256
@@ -41,13 +41,13 @@ class SlotProducer(Producer):
         stats.attach(runtime.counts)
         lanes = [runtime.lane(index) for index in position.consumer.lanes(runtime.lane_count)]
         self._collator = Collator(forms_of(job.plan), job.device)
-        self._live = {lane.index for lane in lanes}
+        self._live = {lane.seat.index for lane in lanes}
         self._slots = position.slots(self._live)
         threads = min(job.threads or _default_threads(), len(lanes))
         depth = min(ITEMS_AHEAD // job.batch_size, MOST_BATCHES_AHEAD)
         batches = (_produce(job, position, lanes[first::threads], self._collator) for first in range(threads))
         queues = [self.start(own, depth, lambda made: made.batch.nbytes if made else 0) for own in batches]
-        self._queue_of = {lane.index: queues[number % threads] for number, lane in enumerate(lanes)}
+        self._queue_of = {lane.seat.index: queues[number % threads] for number, lane in enumerate(lanes)}
 
     def take(self) -> SlotBatch | None:
         """The next batch, or None at the end."""

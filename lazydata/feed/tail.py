@@ -3,9 +3,9 @@
 from collections import Counter
 from contextlib import closing
 
-from lazydata.errors import LazyDataError
-from lazydata.job import Job
+from lazydata.base.errors import LazyDataError
 from lazydata.order.slots import Consumer, Position, SlotBatcher
+from lazydata.plan.job import Job
 
 
 def batches_owed(job: Job, position: Position, rank: Consumer) -> int:

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
-from lazydata.rng import derive
+from lazydata.base.rng import derive
 
 # Two cells hold the epochs of the workers' even and odd passes. From `_MARKS` on, each worker has one cell.
 _EPOCH, _EPOCH_CALLS, _LOADS, _ANY_STARTED, _PASSES_AT_SET_EPOCH, _PASS_EPOCHS = range(6)

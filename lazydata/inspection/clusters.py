@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
+from lazydata.base.rows import Reader
 from lazydata.order.chunk import FILE, ROW, SOURCE, Chunk
 from lazydata.order.lane import Runtime
-from lazydata.rows import Reader
 
 _Place = tuple[int, int, int]  # File, block and row.
 _SAMPLED_FILES, _SAMPLED_BLOCKS, _SAMPLED_ROWS = 16, 32, 512

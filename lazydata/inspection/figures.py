@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+from lazydata.base.values.json_text import JSON
 from lazydata.inspection.report import Dropped, Figures, SourceFigures
 from lazydata.inspection.tally import Tally
 from lazydata.order.lane import counts_under
-from lazydata.order.rowwise.choices import HIDDEN
+from lazydata.order.stages.choices import HIDDEN
 from lazydata.sources.survey import Survey
-from lazydata.values.json_text import JSON
 
 
 def figures_of(

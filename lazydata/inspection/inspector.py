@@ -11,9 +11,7 @@ from html import escape
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 
-from lazydata.build import Build
-from lazydata.changing.resuming import Wording, resumed
-from lazydata.errors import LazyDataError, whole_number
+from lazydata.base.errors import LazyDataError, whole_number
 from lazydata.inspection import clusters, traps
 from lazydata.inspection.decoding import Instance, decode_instance, decode_row
 from lazydata.inspection.figures import estimated_instances, figures_of
@@ -22,17 +20,19 @@ from lazydata.inspection.printing import print_report
 from lazydata.inspection.report import Report
 from lazydata.inspection.tally import Tally
 from lazydata.inspection.tracing import Trace
-from lazydata.job import Job
 from lazydata.order.chunk import KEPT, Chunk
 from lazydata.order.lane import Lane
-from lazydata.order.read import Read, sources_of
 from lazydata.order.slots import ALONE, Consumer, Position
 from lazydata.order.stage import Stage, subpath
-from lazydata.order.state import State, check_shape, read_state
-from lazydata.order.take import Take
+from lazydata.order.stages.read import Read, sources_of
+from lazydata.order.stages.take import Take
 from lazydata.order.versions import NEWEST_ORDER
+from lazydata.plan.build import Build
+from lazydata.plan.changing.resuming import Wording, resumed
+from lazydata.plan.job import Job
+from lazydata.plan.reprs import expression
+from lazydata.plan.state import State, check_shape, read_state
 from lazydata.recipe import load
-from lazydata.reprs import expression
 from lazydata.sources.base.names import format_of, is_tar
 from lazydata.sources.catalog.splits import DEFAULT_SPLIT
 from lazydata.sources.survey import Survey, survey
@@ -163,7 +163,7 @@ def _from_start(
 def _surveys(stage: Stage, lane: Lane, counts: Counter[str]) -> list[Survey]:
     """One for each source. Its rows are those that are left after `stage`, going by the `counts` of a sample."""
     if isinstance(stage, Read):
-        return [survey(stage.source, lane.columns, _SURVEY_BYTES // max(len(lane.runtime.sources), 2))]
+        return [survey(stage.source, lane.demand.columns, _SURVEY_BYTES // max(len(lane.runtime.sources), 2))]
     found = [
         own for name, below in stage.inputs().items() for own in _surveys(below, stage.input_lane(lane, name), counts)
     ]

@@ -3,12 +3,12 @@
 from html import escape
 from pathlib import Path
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
+from lazydata.base.terminal import one_line
 from lazydata.inspection.decoding import Instance, Stretch
 from lazydata.inspection.printing import legend_of
 from lazydata.inspection.report import Report
 from lazydata.inspection.tables import Cell, Table, settings_of, tables_of
-from lazydata.terminal import one_line
 
 _HEAD = """<!doctype html>
 <html>

@@ -5,10 +5,10 @@ from typing import IO
 from rich.console import Console
 from rich.text import Text
 
+from lazydata.base.terminal import one_line, print_table
 from lazydata.inspection.decoding import Instance, Stretch
 from lazydata.inspection.report import Report
 from lazydata.inspection.tables import Cell, settings_of, tables_of
-from lazydata.terminal import one_line, print_table
 
 _BAR = 8
 # A role's style, and the marks that still tell it where there is no colour.

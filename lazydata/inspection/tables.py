@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazydata.changing.resuming import LOSSES
 from lazydata.inspection.report import Figures, Report, SourceFigures
+from lazydata.plan.changing.resuming import LOSSES
 
 _BINS = 8
 _WHY = {

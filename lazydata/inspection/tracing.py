@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from lazydata.buffers import ragged
+from lazydata.base.buffers import ragged
 from lazydata.feed.collate import Batch, Collator
-from lazydata.forms import forms_of
-from lazydata.job import Job
 from lazydata.order.chunk import MEMBERS, Chunk
 from lazydata.order.lane import Lane
 from lazydata.order.slots import Position, slot_items
+from lazydata.plan.forms import forms_of
+from lazydata.plan.job import Job
 from lazydata.tasks.layout import IDS
 from lazydata.tasks.task import Task
 from lazydata.tasks.tokenizing import TokenizingTask

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from lazydata.inspection.report import Figures
-from lazydata.job import Job
 from lazydata.order.lane import counts_under
 from lazydata.order.slots import repeated_work
+from lazydata.plan.job import Job
 from lazydata.sources.survey import Survey
 from lazydata.tasks.chat.templated import CONTROL_ROWS
 from lazydata.tasks.task import Task

@@ -1,15 +1,15 @@
 """What an epoch is for a trainer: how long, and in what order."""
 
-from lazydata.build import Pack, is_reordered, shuffled, tasks_of
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.feed.items import count_items
-from lazydata.order.mix import Mix
-from lazydata.order.read import sources_of
-from lazydata.order.shuffle import USUAL_WINDOW, Shuffle
 from lazydata.order.stage import Stage
-from lazydata.order.state import State, as_stored, check_shape
-from lazydata.order.take import Take
+from lazydata.order.stages.mix import Mix
+from lazydata.order.stages.read import sources_of
+from lazydata.order.stages.shuffle import USUAL_WINDOW, Shuffle
+from lazydata.order.stages.take import Take
 from lazydata.order.versions import NEWEST_ORDER, ORDERS, is_known
+from lazydata.plan.build import Pack, is_reordered, shuffled, tasks_of
+from lazydata.plan.state import State, as_stored, check_shape
 
 
 def has_equal_epochs(plan: Stage) -> bool:

@@ -9,10 +9,10 @@ import torch
 from torch.utils.data import default_convert
 from transformers.trainer_pt_utils import nested_truncate
 
-from lazydata.build import Build
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.feed.loader import Loader
 from lazydata.order.stage import Stage
+from lazydata.plan.build import Build
 from lazydata.tasks.isolation import BATCH_KEYS, POSITIONS, batch_values
 
 _LOST_ROWS = ("null_rows", "blank_rows", "long_rows", "unlabelled_rows", "damaged_rows")

@@ -7,15 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from lazydata.build import unshuffled
-from lazydata.changing.resuming import allowed_words
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.feed.loader import Loader
 from lazydata.integrations.epochs import epoch_steps, for_training
-from lazydata.order.read import sources_of
 from lazydata.order.stage import Stage
-from lazydata.order.state import State, check_shape, merge_states
+from lazydata.order.stages.read import sources_of
 from lazydata.order.versions import NEWEST_ORDER
+from lazydata.plan.build import unshuffled
+from lazydata.plan.changing.resuming import allowed_words
+from lazydata.plan.state import State, check_shape, merge_states
 from lazydata.stream import Stream
 
 if find_spec("lightning") is None:

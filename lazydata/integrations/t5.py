@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.tasks.masking import IGNORED
 
 __all__ = ["accept_packed"]

@@ -12,17 +12,17 @@ from typing import Any
 import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from lazydata.build import unshuffled
-from lazydata.changing.resuming import allowed_words
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.feed.loader import Loader
 from lazydata.feed.ranks import Ranks
 from lazydata.integrations.epochs import epoch_steps, for_training, has_equal_epochs
 from lazydata.integrations.evaluation import EvaluationBatches, with_label_in_each
-from lazydata.job import Job
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import Stage
-from lazydata.order.state import STATE_FILE, State, read_state
+from lazydata.plan.build import unshuffled
+from lazydata.plan.changing.resuming import allowed_words
+from lazydata.plan.job import Job
+from lazydata.plan.state import STATE_FILE, State, read_state
 from lazydata.stream import Stream
 from lazydata.tasks.isolation import BATCH_KEYS
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any, ClassVar
 
-from lazydata.build import tasks_of
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.feed.loader import Loader
+from lazydata.plan.build import tasks_of
 from lazydata.stream import Stream
 from lazydata.tasks.chat.chat import Chat
 from lazydata.tasks.classify import Classify

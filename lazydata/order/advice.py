@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from lazydata.base.rows import Reader
 from lazydata.order.deal.parts import Part
 from lazydata.order.lane import Lane
-from lazydata.rows import Reader
 
 _NOTABLE_BYTES = 32 << 10
 _REMEDY = (
@@ -37,7 +37,7 @@ def check_fetching(lane: Lane, reader: Reader, parts: Iterable[Part], *, is_held
             "share what was fetched."
             if is_held
             else "its files are compressed or have one row group, so each process downloads the whole of those that it "
-            f"shares with others. {_REMEDY.format(32 * lane.count)} With cache=, later epochs are read from disk."
+            f"shares with others. {_REMEDY.format(32 * lane.seat.count)} With cache=, later epochs are read from disk."
         )
         label = lane.runtime.label(lane.path)
         lane.runtime.warn("fetching", f"source '{label}' is fetched up to {times} times over: {cause}")

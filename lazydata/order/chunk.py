@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.buffers import POOL
+from lazydata.base.buffers import POOL
+from lazydata.base.values.schemas import of_one_schema
 from lazydata.order.gather import Gatherer
-from lazydata.values.schemas import of_one_schema
 
 Cursor = Any  # Nested lists of whole numbers. None is the start.
 CursorAt = Callable[[int], Cursor]

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.buffers import POOL, Offsets, frozen_view, stored_offsets
-from lazydata.jit import kernel
+from lazydata.base.buffers import POOL, Offsets, frozen_view, stored_offsets
+from lazydata.base.jit import kernel
 
 _SMALL_BYTES = 16 << 10  # Arrow joins smaller arrays faster than Python goes through them.
 

@@ -5,7 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from lazydata.errors import BadData
+from lazydata.base.errors import BadData
+from lazydata.base.rng import derive, draws, permutation
+from lazydata.base.rows import Reader
+from lazydata.base.values.schemas import of_one_schema
 from lazydata.order.advice import check_fetching
 from lazydata.order.chunk import EPOCH, KEY, Chunk
 from lazydata.order.deal.by_count import CountDeal
@@ -14,9 +17,6 @@ from lazydata.order.deal.parts import Deal, DealOptions, Part
 from lazydata.order.gather import Gatherer
 from lazydata.order.lane import Lane
 from lazydata.order.rounds import CHUNK_BYTES, cursor_in, open_early, read_epoch
-from lazydata.rng import derive, draws, permutation
-from lazydata.rows import Reader
-from lazydata.values.schemas import of_one_schema
 
 MEMORY_BYTES = 96 << 20  # For all sources together.
 _LEAST_BYTES = 4 << 20  # Reading a source a block at a time would take as much.
@@ -44,7 +44,7 @@ class HeldRows:
             if not len(own):
                 return
             origins = self._origins[own]
-            origins[:, KEY], origins[:, EPOCH] = draws(derive(lane.key, epoch), own), epoch
+            origins[:, KEY], origins[:, EPOCH] = draws(derive(lane.seat.key, epoch), own), epoch
             rows = Chunk(self._gather(own), origins, partial(cursor_in, (epoch, 0, 0), taken), epoch)
         yield from rows.in_slices(CHUNK_BYTES)
 
@@ -59,12 +59,12 @@ def dealt_rows(
 
 
 def memory_for(lane: Lane) -> float:
-    return max(MEMORY_BYTES * lane.share, _LEAST_BYTES)
+    return max(MEMORY_BYTES * lane.demand.share, _LEAST_BYTES)
 
 
 def held_rows(lane: Lane, reader: Reader) -> HeldRows | None:
     """All the rows of the lane's source, if it is shuffled and they fit. The first lane to ask reads them."""
-    if not (lane.window and lane.order.mixes_blocks):
+    if not (lane.demand.window and lane.order.mixes_blocks):
         return None
     limit = memory_for(lane)
 
@@ -74,7 +74,7 @@ def held_rows(lane: Lane, reader: Reader) -> HeldRows | None:
         except BadData as error:  # Each further lane would read up to it again.
             return error.with_traceback(None)
 
-    if isinstance(found := lane.runtime.computed.load((reader, lane.required, limit), load), BadData):
+    if isinstance(found := lane.runtime.computed.load((reader, lane.demand.measured, limit), load), BadData):
         raise found
     return found
 
@@ -86,10 +86,10 @@ def _load(lane: Lane, reader: Reader, limit: float) -> HeldRows | None:
     open_early(reader, files)
     if sum(int(reader.extents(file).plain.sum()) for file in files) > limit:
         return None
-    if len(files) < lane.count:
-        check_fetching(lane, reader, [Part(file, 0, step=lane.count) for file in files], is_held=True)
+    if len(files) < lane.seat.count:
+        check_fetching(lane, reader, [Part(file, 0, step=lane.seat.count) for file in files], is_held=True)
     reader.prefetch_blocks([(file, block) for file in files for block in range(len(reader.blocks(file)))], int(limit))
-    in_order = CountDeal(reader, DealOptions(0, 1, 0, None, lane.share, lane.runtime.deals))
+    in_order = CountDeal(reader, DealOptions(0, 1, 0, None, lane.demand.share, lane.runtime.deals))
     return hold(lane, read_epoch(lane, reader, in_order, 0), 2 * limit)  # The files may have hidden their size.
 
 

@@ -7,21 +7,21 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.cache import Cache
-from lazydata.errors import BadData, Closed, LazyDataError, RowError
+from lazydata.base.cache import Cache
+from lazydata.base.errors import BadData, Closed, LazyDataError, RowError
+from lazydata.base.rng import derive
+from lazydata.base.rows import Reader, Source
+from lazydata.base.values.sizes import NUMBER_BYTES, TOKEN_BYTES, item_bytes
 from lazydata.order.chunk import BLOCK, FILE, KEPT, MEMBERS, ROW, SOURCE, Chunk
 from lazydata.order.deal.parts import DealOptions
 from lazydata.order.deal.past import Files, Past
 from lazydata.order.versions import Order
-from lazydata.rng import derive
-from lazydata.rows import Reader, Source
-from lazydata.values.sizes import NUMBER_BYTES, TOKEN_BYTES, item_bytes
 
 
 @dataclass(kw_only=True)
@@ -55,11 +55,11 @@ class Runtime:
 
     def lane(self, index: int) -> "Lane":
         counts = self._counts.setdefault(index, Counter())
-        return Lane(self, index, self.lane_count, self.key, self.epochs, pasts=self.pasts, counts=counts)
+        return Lane(self, Seat(index, self.lane_count, self.key, self.epochs, self.pasts), counts=counts)
 
     def sample_lane(self, path: str) -> "Lane":
         """One that has all the rows under `path`, to look at the first. What it reads is not counted."""
-        return Lane(self, 0, 1, key=0, epochs=1, path=path)
+        return Lane(self, Seat(0, 1, key=0, epochs=1), path=path)
 
     def reader(self, path: str, columns: tuple[str, ...] | None) -> Reader:
         reader = self.computed.load((path, columns), lambda: self.sources[path].open(self.session, columns))
@@ -127,44 +127,79 @@ def counts_under(prefix: str, counts: Counter[str]) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
-class Lane:
-    """One of `count` independent copies of the plan, and what the stages downstream ask of those upstream."""
+class Seat:
+    """Which share of the data a lane is dealt."""
 
-    runtime: Runtime
     index: int
     count: int
+    """The number of lanes that share the data."""
     key: int
+    """The key from which all of the lane's random choices are derived."""
     epochs: int | None
-    path: str = ""
+    pasts: Mapping[str, Past] = field(default_factory=dict)
+    """For each source of a changed run, the deals of the epochs that had begun."""
+
+
+class Demand(NamedTuple):
+    """What the stages downstream ask of those upstream."""
+
     columns: tuple[str, ...] | None = None
+    """The columns that are read downstream. None stands for all."""
     required: tuple[str, ...] = ()
     """Columns that every source must have, so a mix may not fill them with nulls."""
+    measures_required: bool = False
+    """Whether only the `required` columns count in an item's size, although all are read."""
     window: int = 0
     """The largest shuffle window downstream; 0 if there is none."""
     share: float = 1.0
-    """What the sources under `path` may take of the memory for mixing."""
+    """The fraction of the memory for mixing that the sources upstream may take."""
+
+    @property
+    def measured(self) -> tuple[str, ...] | None:
+        """The columns that count in an item's size, and so decide the order. None stands for all."""
+        return self.required if self.measures_required or self.columns is not None else None
+
+
+@dataclass(frozen=True)
+class Lane:
+    """One independent copy of the plan, as the stage at `path` sees it."""
+
+    runtime: Runtime
+    seat: Seat
+    demand: Demand = Demand()
+    path: str = ""
+    """The names of the mixes' branches that lead to the stage."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """The counts behind `stats()`."""
     start_others: Callable[[], None] = lambda: None
     """Has the lanes of the same thread begin, while blocks that they share with this one are still in memory."""
-    pasts: Mapping[str, Past] = field(default_factory=dict)
-    counts: Counter[str] = field(default_factory=Counter)
 
     @property
     def order(self) -> Order:
         return self.runtime.order
 
-    def asking(self, **changes: Any) -> "Lane":
-        return replace(self, **changes)
+    def asking(self, **demand: Any) -> "Lane":
+        """Return the lane with these fields of its `Demand` replaced."""
+        return replace(self, demand=self.demand._replace(**demand))
+
+    def seated(self, **seat: Any) -> "Lane":
+        """Return the lane with these fields of its `Seat` replaced."""
+        return replace(self, seat=replace(self.seat, **seat))
 
     def deal_options(self, epoch: int) -> DealOptions:
-        key = derive(self.key, "deal") if self.window else None
-        return DealOptions(self.index, self.count, epoch, key, self.share, self.runtime.deals)
+        key = derive(self.seat.key, "deal") if self.demand.window else None
+        return DealOptions(self.seat.index, self.seat.count, epoch, key, self.demand.share, self.runtime.deals)
+
+    def measured_names(self, items: pa.RecordBatch) -> list[str]:
+        """Return the columns of `items` that decide the order. Kept columns are not among them."""
+        names, measured = items.schema.names, self.demand.measured
+        return [
+            name for name in names if not name.startswith((KEPT, MEMBERS)) and (measured is None or name in measured)
+        ]
 
     def sizes(self, items: pa.RecordBatch, *, built: bool = False) -> NDArray[np.int64]:
-        """The bytes that each item counts for. Kept columns do not count, since they must not change the order."""
-        names = [name for name in items.schema.names if not name.startswith((KEPT, MEMBERS))]
-        if self.columns is not None:
-            names = [name for name in names if name in self.required]
-        return item_bytes(items, names, TOKEN_BYTES if built else NUMBER_BYTES)
+        """Return the bytes that each item counts for."""
+        return item_bytes(items, self.measured_names(items), TOKEN_BYTES if built else NUMBER_BYTES)
 
     def count_by_source(self, name: str, sources: NDArray[np.intp]) -> None:
         self.counts.update({f"{name}.{number}": n for number, n in enumerate(np.bincount(sources).tolist()) if n})

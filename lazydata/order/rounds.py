@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lazydata.base.rng import derive, draws
+from lazydata.base.rows import UNKNOWN_BYTES, Reader, Together
+from lazydata.base.values.column_facts import stamp_of, stamped
+from lazydata.base.values.sizes import ITEM_BYTES
 from lazydata.order.advice import check_fetching, warn_of_poor_mixing
 from lazydata.order.chunk import FACTS, KEY, ROW, Chunk, Cursor, stacked
 from lazydata.order.deal.parts import WHOLE, Deal, Part, Round
 from lazydata.order.lane import Lane
-from lazydata.rng import derive, draws
-from lazydata.rows import UNKNOWN_BYTES, Reader, Together
-from lazydata.values.column_facts import stamp_of, stamped
-from lazydata.values.sizes import ITEM_BYTES
 
 FILES_AHEAD = 12
 FEW_BLOCKS = 16  # A file with no more than this may be read sooner than the next footer arrives.
@@ -53,7 +53,7 @@ def read_epoch(
             for chunk in _read_round(lane, reader, parts, place, taken):
                 reach(turn - 1)
                 if is_poor and parts[0].plain == UNKNOWN_BYTES:  # Its rows may yet fit in one window.
-                    windows += max(len(chunk) / lane.window, chunk.data.nbytes / lane.order.window_bytes)
+                    windows += max(len(chunk) / lane.demand.window, chunk.data.nbytes / lane.order.window_bytes)
                 if is_poor and (parts[0].plain < UNKNOWN_BYTES or windows > 1):
                     is_poor = False
                     warn_of_poor_mixing(lane)
@@ -93,7 +93,7 @@ def _read_round(lane: Lane, reader: Reader, parts: Round, place: _Place, taken: 
             found := reader.read_small([part.file for part in parts])
         ):
             return _of_small_files(lane, found, parts, place, taken)
-    return (_merged if lane.window else _in_turn)(lane, reader, parts, place, taken)
+    return (_merged if lane.demand.window else _in_turn)(lane, reader, parts, place, taken)
 
 
 def _of_small_files(lane: Lane, found: Together, parts: Round, place: _Place, taken: int) -> Iterator[Chunk]:
@@ -107,7 +107,7 @@ def _of_small_files(lane: Lane, found: Together, parts: Round, place: _Place, ta
     origins[:, KEY] = draws(origins[:, KEY], origins[:, ROW])
     origins[:, FACTS] = stamp_of(data)
     rows = Chunk(stamped(data, 0), origins, partial(cursor_in, place, 0), epoch)
-    if lane.window:
+    if lane.demand.window:
         amounts = lane.sizes(data)
         ends = np.cumsum(amounts)
         totals = np.repeat([part.plain for part in parts], counts)
@@ -156,7 +156,7 @@ def _alone(lane: Lane, reader: Reader, part: Part, place: _Place, taken: int) ->
 
 def _origin(lane: Lane, part: Part, epoch: int) -> tuple[int, ...]:
     """What the origins of a part's rows share. Its KEY is the one from which theirs are drawn."""
-    key = derive(lane.key, epoch, part.file, part.block)
+    key = derive(lane.seat.key, epoch, part.file, part.block)
     return key, epoch, lane.runtime.numbers[lane.path], part.file, part.block, 0, 0, 0
 
 
@@ -215,7 +215,7 @@ def _merged(lane: Lane, reader: Reader, parts: Round, place: _Place, taken: int)
     """The rows of all parts by their times. So how much is read at once has no bearing on their order."""
     timed = [_TimedPart(lane, _alone(lane, reader, part, place, 0), part) for part in parts]
     # Lanes that share blocks begin at different ones, so that their threads do not wait for each other.
-    first = lane.index * len(parts) // lane.count
+    first = lane.seat.index * len(parts) // lane.seat.count
     span = _STEP_BYTES / (sum(part.plain * part.width for part in parts) + 1)
     passed, horizon = 0, 0.0
     while True:

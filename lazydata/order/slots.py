@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from lazydata.order.carryover.history import History
 from lazydata.order.chunk import Chunk, Cursor, CursorAt
-from lazydata.order.history import History
 from lazydata.order.lane import Lane
 from lazydata.order.stage import Stage
 
@@ -153,8 +153,8 @@ class SlotBatcher:
     """Cuts one lane into the batches of its slots."""
 
     def __init__(self, plan: Stage, lane: Lane, position: Position, batch_size: int) -> None:
-        place = position.places[lane.index]
-        self._batcher, self._lanes, self._batch_size = plan.open(lane, place.cursor()), lane.count, batch_size
+        place = position.places[lane.seat.index]
+        self._batcher, self._lanes, self._batch_size = plan.open(lane, place.cursor()), lane.seat.count, batch_size
         self._slot, self._taken = place.slot, place.taken % batch_size
         self._lane, self.room = lane, batch_size
 
@@ -181,22 +181,22 @@ def slot_items(
 
     None comes once for each lane, at the slot where it runs dry.
     """
-    unstarted = [lane.index for lane in lanes[:_MOST_STARTED_EARLY]]
+    unstarted = [lane.seat.index for lane in lanes[:_MOST_STARTED_EARLY]]
 
     def start_others() -> None:
         while unstarted:
             batchers[unstarted.pop()][1].start()
 
-    lanes = [lane.asking(start_others=start_others) for lane in lanes]
-    batchers = {lane.index: (lane, SlotBatcher(plan, lane, position, batch_size)) for lane in lanes}
+    lanes = [replace(lane, start_others=start_others) for lane in lanes]
+    batchers = {lane.seat.index: (lane, SlotBatcher(plan, lane, position, batch_size)) for lane in lanes}
     live = set(batchers)
     try:
         for slot in position.slots(live):
             lane, batcher = batchers[slot % len(position.places)]
-            if lane.index in unstarted:
-                unstarted.remove(lane.index)
+            if lane.seat.index in unstarted:
+                unstarted.remove(lane.seat.index)
             if (items := batcher.batch(slot)) is None:
-                live.remove(lane.index)
+                live.remove(lane.seat.index)
             yield slot, lane, batcher.room, items
     finally:
         batchers.clear()  # They refer to themselves through `start_others`, which would keep their windows in memory.

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from lazydata.base.rows import BlockSizes, Reader
 from lazydata.order.deal.by_count import CountDeal
 from lazydata.order.deal.by_size import MB, SizeDeal
 from lazydata.order.deal.parts import Deal, DealOptions
-from lazydata.rows import BlockSizes, Reader
 
 FIRST_WINDOW = 256
 _SIZES = BlockSizes(small_file_bytes=MB // 16)

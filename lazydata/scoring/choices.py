@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.feed.ranks import Ranks
 from lazydata.tasks.masking import IGNORED
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lazydata.errors import LazyDataError, whole_number
+from lazydata.base.errors import LazyDataError, whole_number
 from lazydata.feed.ranks import Ranks
 from lazydata.scoring.spans import best_spans
 from lazydata.scoring.squad_metrics import squad_scores

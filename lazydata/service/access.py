@@ -4,7 +4,7 @@ import hmac
 import ipaddress
 import re
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.service.ledger import Ledger, digest
 
 TOKEN_VARIABLE = "LAZYDATA_TOKEN"

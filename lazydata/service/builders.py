@@ -5,7 +5,7 @@ import logging
 import threading
 from collections.abc import Callable
 
-from lazydata.errors import BadData, Closed, LazyDataError
+from lazydata.base.errors import BadData, Closed, LazyDataError
 from lazydata.order.batcher import Batcher
 from lazydata.order.chunk import Chunk, Cursor
 from lazydata.order.lane import Lane, Runtime

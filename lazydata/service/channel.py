@@ -14,7 +14,7 @@ import pydantic
 import tenacity
 from pyarrow import flight
 
-from lazydata.errors import Closed, LazyDataError, RunChanged
+from lazydata.base.errors import Closed, LazyDataError, RunChanged
 from lazydata.service.access import TOKEN_VARIABLE, checked_token
 from lazydata.service.wire import SAME_RELEASE, Message
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from lazydata.errors import Closed, LazyDataError, RunChanged, whole_number
+from lazydata.base.errors import Closed, LazyDataError, RunChanged, whole_number
 from lazydata.feed.device import checked_device
 from lazydata.feed.iterator import CLOSED
 from lazydata.feed.stats import Stats

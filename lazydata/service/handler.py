@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lazydata.errors import BadData, LazyDataError, RunChanged
-from lazydata.forms import forms_of
-from lazydata.job import Job
+from lazydata.base.errors import BadData, LazyDataError, RunChanged
+from lazydata.order.carryover.history import History
 from lazydata.order.chunk import Cursor
-from lazydata.order.history import History
-from lazydata.order.read import source_cursors
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import fits
+from lazydata.order.stages.read import source_cursors
 from lazydata.order.versions import NEWEST_ORDER
+from lazydata.plan.forms import forms_of
+from lazydata.plan.job import Job
 from lazydata.recipe import load, portable
 from lazydata.service import wire
 from lazydata.service.builders import Builders

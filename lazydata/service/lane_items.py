@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from lazydata.errors import BadData, LazyDataError
-from lazydata.forms import Form, forms_of
-from lazydata.job import Job
-from lazydata.order.history import History
+from lazydata.base.errors import BadData, LazyDataError
+from lazydata.order.carryover.history import History
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import fits
-from lazydata.order.state import check_fingerprint
 from lazydata.order.versions import is_known
+from lazydata.plan.forms import Form, forms_of
+from lazydata.plan.job import Job
+from lazydata.plan.state import check_fingerprint
 from lazydata.service import wire
 from lazydata.service.lease_client import Lease, LeaseClient, Mark
 from lazydata.tasks.layout import Layout

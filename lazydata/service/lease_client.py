@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lazydata.errors import Closed, LazyDataError
+from lazydata.base.errors import Closed, LazyDataError
 from lazydata.order.chunk import Cursor
 from lazydata.service import wire
 from lazydata.service.channel import Channel

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from lazydata.errors import Closed, LazyDataError
+from lazydata.base.errors import Closed, LazyDataError
 from lazydata.feed.collate import Batch, Collator
 from lazydata.feed.producer import Prefetcher, Producer
 from lazydata.feed.stats import Stats

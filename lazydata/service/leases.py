@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.order.chunk import Cursor
 from lazydata.service.ledger import LaneRecord, Ledger
 from lazydata.service.wire import MAX_LEASES, MAX_UNACKNOWLEDGED, Acquire, Grant, Report

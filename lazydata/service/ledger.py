@@ -10,7 +10,7 @@ from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.order.versions import is_known
 
 LEDGER_VERSION, CHANGED_LEDGER_VERSION = 1, 2  # The first release would overlook a history, so it must not open that.

@@ -4,11 +4,11 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lazydata.changing.resuming import Wording, resumed
-from lazydata.job import Job
-from lazydata.order.history import History
+from lazydata.order.carryover.history import History
 from lazydata.order.slots import ALONE, LanePosition, Position
-from lazydata.order.state import dump
+from lazydata.plan.changing.resuming import Wording, resumed
+from lazydata.plan.job import Job
+from lazydata.plan.state import dump
 from lazydata.service.ledger import ORDER_KEY, LaneRecord, Ledger
 
 

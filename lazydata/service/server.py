@@ -13,7 +13,7 @@ import pyarrow as pa
 import pydantic
 from pyarrow import flight
 
-from lazydata.errors import Closed, LazyDataError, RunChanged
+from lazydata.base.errors import Closed, LazyDataError, RunChanged
 from lazydata.service import wire
 from lazydata.service.access import Authenticator, Refused, url_host
 from lazydata.service.handler import CallHandler, Settings

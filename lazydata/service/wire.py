@@ -10,9 +10,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, RootModel
 
+from lazydata.base.rng import Keys
+from lazydata.order.carryover.history import History
 from lazydata.order.chunk import Chunk
-from lazydata.order.history import History
-from lazydata.rng import Keys
 
 PROTOCOL = 1
 SAME_RELEASE = "use the same release of lazydata on both sides"

@@ -12,8 +12,9 @@ from weakref import WeakValueDictionary
 
 import pyarrow as pa
 
-from lazydata.errors import BadData, LazyDataError, RowError
-from lazydata.rows import Extents, Pattern, Together
+from lazydata.base.errors import BadData, LazyDataError, RowError
+from lazydata.base.rows import Extents, Pattern, Together
+from lazydata.base.values.column_facts import with_class_names
 from lazydata.sources.base.files import File, is_url, shown
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.base.session import KB, MB, Session
@@ -35,7 +36,6 @@ from lazydata.sources.formats.small_file import SmallFile, contents_of, small_ex
 from lazydata.sources.transport.download import Downloader
 from lazydata.sources.transport.handle import Handle
 from lazydata.sources.transport.read_ahead import ComingBlocks, ReadAhead, Wanted
-from lazydata.values.column_facts import with_class_names
 
 _log = logging.getLogger("lazydata")
 # A source this small comes round again so soon that its decoded rows are worth keeping.

@@ -12,7 +12,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
+from lazydata.base.values.conditions import Conditions
 from lazydata.sources.base.files import File, shown, zip_remedy
 from lazydata.sources.base.names import format_of, is_tar
 from lazydata.sources.base.policy import Policy
@@ -29,7 +30,6 @@ from lazydata.sources.formats.registry import FORMATS, check_options, open_runni
 from lazydata.sources.formats.running_text import PIECE_SIZES, piece_size_for
 from lazydata.sources.formats.tfrecord.seqio_features import SeqioFile
 from lazydata.sources.transport.handle import Handle
-from lazydata.values.conditions import Conditions
 
 _FOOTERS_AHEAD = 16
 _ENDS = 128  # Among files of one size, new ones are looked for at this many places from each end.

@@ -11,14 +11,14 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from lazydata.buffers import REFUSALS
-from lazydata.errors import LazyDataError, RowError
-from lazydata.rows import UNKNOWN_BYTES, Extents, Pattern, Reader
+from lazydata.base.buffers import REFUSALS
+from lazydata.base.errors import LazyDataError, RowError
+from lazydata.base.rows import UNKNOWN_BYTES, Extents, Pattern, Reader
+from lazydata.base.values.column_facts import ClassNames, number_of, stamped
+from lazydata.base.values.sizes import item_bytes
 from lazydata.sources.base.session import MB, THREAD_NAME, Session
 from lazydata.sources.base.shared_block import SharedBlock
 from lazydata.sources.formats.columns import Columns, MissingColumn, require
-from lazydata.values.column_facts import ClassNames, number_of, stamped
-from lazydata.values.sizes import item_bytes
 
 _ITERABLE_BATCH_ROWS = 64
 _DESCRIBED_ROWS, _MEASURED_ROWS = 8, 64

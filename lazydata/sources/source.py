@@ -10,8 +10,9 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from lazydata.errors import LazyDataError
-from lazydata.rows import Source
+from lazydata.base.errors import LazyDataError
+from lazydata.base.rows import Source
+from lazydata.base.values.conditions import Conditions
 from lazydata.sources.base.files import is_http, is_url, shown
 from lazydata.sources.base.names import COMPRESSIONS, format_of, is_tar
 from lazydata.sources.base.policy import POLICY_OPTIONS, Policy
@@ -24,7 +25,6 @@ from lazydata.sources.catalog.splits import ALL, DEFAULT_SPLIT
 from lazydata.sources.file_source import FileSource
 from lazydata.sources.formats.columns import ColumnChoice, Columns
 from lazydata.sources.formats.registry import check_options, format_named
-from lazydata.values.conditions import Conditions
 
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 

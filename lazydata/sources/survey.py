@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from lazydata.rows import BlockSizes, Source
+from lazydata.base.rows import BlockSizes, Source
 from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import Session
 from lazydata.sources.file_reader import FileReader

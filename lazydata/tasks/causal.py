@@ -9,15 +9,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.buffers import Offsets, list_array
-from lazydata.errors import LazyDataError, switch, whole_number
+from lazydata.base.buffers import Offsets, list_array
+from lazydata.base.errors import LazyDataError, switch, whole_number
+from lazydata.base.rng import Keys
 from lazydata.order.versions import Order
-from lazydata.rng import Keys
-from lazydata.tasks.document_end import end_of_text
 from lazydata.tasks.layout import IDS, Layout
 from lazydata.tasks.packing import PACK_GROUP, packed_sequences
-from lazydata.tasks.seams import without_seams
-from lazydata.tasks.token_columns import count_rows, ids_of
+from lazydata.tasks.parts.document_end import end_of_text
+from lazydata.tasks.parts.seams import without_seams
+from lazydata.tasks.parts.token_columns import count_rows, ids_of
 from lazydata.tasks.tokenizing import TokenizingTask, column_name
 
 

@@ -9,16 +9,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.buffers import Offsets
-from lazydata.errors import RowError, switch, whole_number
+from lazydata.base.buffers import Offsets
+from lazydata.base.errors import RowError, switch, whole_number
+from lazydata.base.rng import Keys
+from lazydata.base.values.column_facts import ClassNames, FactNumbers, rows_by_facts
 from lazydata.order.versions import Order
-from lazydata.rng import Keys
-from lazydata.tasks.framing import frame, pair_template, takes_types
-from lazydata.tasks.labels import Classes, name_of
 from lazydata.tasks.layout import Layout, padded_length
+from lazydata.tasks.parts.framing import frame, pair_template, takes_types
+from lazydata.tasks.parts.labels import Classes, name_of
 from lazydata.tasks.task import text_column
 from lazydata.tasks.tokenizing import TokenizingTask, column_name
-from lazydata.values.column_facts import ClassNames, FactNumbers, rows_by_facts
 
 
 class Classify(TokenizingTask):

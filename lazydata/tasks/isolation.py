@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lazydata.buffers import Offsets
+from lazydata.base.buffers import Offsets
 from lazydata.tasks.masking import IGNORED
 
 POSITIONS = "position_ids"

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from lazydata.buffers import Offsets, list_array, list_lengths, ragged
-from lazydata.errors import LazyDataError, whole_number
-from lazydata.jit import kernel
-from lazydata.machine import Pointer, helper, pointers
-from lazydata.rng import Keys, draws
+from lazydata.base.buffers import Offsets, list_array, list_lengths, ragged
+from lazydata.base.errors import LazyDataError, whole_number
+from lazydata.base.jit import kernel
+from lazydata.base.machine import Pointer, helper, pointers
+from lazydata.base.rng import Keys, draws
 from lazydata.tasks.isolation import POSITIONS, isolate
 from lazydata.tasks.masking import FLAGS, IGNORED, TEMPLATE, TYPE_SHIFT, Masking, mask_instance
 from lazydata.text.vocabulary import SPECIAL_TOKEN, WORD_START

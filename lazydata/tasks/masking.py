@@ -5,10 +5,10 @@ from numbers import Real
 
 import numpy as np
 
-from lazydata.errors import LazyDataError, switch
-from lazydata.jit import kernel
-from lazydata.machine import Pointer, choose, helper
-from lazydata.rng import draw
+from lazydata.base.errors import LazyDataError, switch
+from lazydata.base.jit import kernel
+from lazydata.base.machine import Pointer, choose, helper
+from lazydata.base.rng import draw
 from lazydata.text.vocabulary import SPECIAL_TOKEN, WORD_START, Vocabulary
 
 # A byte per token, in the instances' column `token_flags`, says all that collation would otherwise ask a tokenizer.

@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.buffers import Offsets
-from lazydata.errors import LazyDataError, whole_number
-from lazydata.jit import kernel
+from lazydata.base.buffers import Offsets
+from lazydata.base.errors import LazyDataError, whole_number
+from lazydata.base.jit import kernel
+from lazydata.base.rng import Keys
 from lazydata.order.versions import Order
-from lazydata.rng import Keys
-from lazydata.tasks.framing import frame
+from lazydata.tasks.parts.framing import frame
+from lazydata.tasks.parts.token_columns import count_rows, holds_ids, marked_ids_of
 from lazydata.tasks.task import text_column
-from lazydata.tasks.token_columns import count_rows, holds_ids, marked_ids_of
 from lazydata.tasks.tokenizing import TokenizingTask, column_name
 from lazydata.text.chinese import Words, word_finder
 from lazydata.text.vocabulary import WORD_START, Template, Vocabulary

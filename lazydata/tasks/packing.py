@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.buffers import Offsets, list_array, list_lengths, ragged
-from lazydata.jit import kernel
+from lazydata.base.buffers import Offsets, list_array, list_lengths, ragged
+from lazydata.base.jit import kernel
 from lazydata.order.gather import Gatherer
 from lazydata.tasks.isolation import POSITIONS
 from lazydata.tasks.layout import IDS

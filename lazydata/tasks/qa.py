@@ -9,16 +9,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lazydata.buffers import Offsets, list_array
-from lazydata.errors import LazyDataError, RowError, whole_number
+from lazydata.base.buffers import Offsets, list_array
+from lazydata.base.errors import LazyDataError, RowError, whole_number
+from lazydata.base.rng import Keys
 from lazydata.order.versions import Order
-from lazydata.rng import Keys
-from lazydata.tasks.answers import AMBIGUOUS, MISSING, REPAIRED, TOKENLESS, first_answers, locate_answers
-from lazydata.tasks.framing import frame, pair_template, takes_types
 from lazydata.tasks.layout import Layout, Padding, padded_length
+from lazydata.tasks.parts.answers import AMBIGUOUS, MISSING, REPAIRED, TOKENLESS, first_answers, locate_answers
+from lazydata.tasks.parts.framing import frame, pair_template, takes_types
+from lazydata.tasks.parts.windows import max_context_flags, plan_windows, ranks_within
 from lazydata.tasks.task import text_column
 from lazydata.tasks.tokenizing import TokenizingTask, column_name
-from lazydata.tasks.windows import max_context_flags, plan_windows, ranks_within
 from lazydata.text.encoder import Tokens
 from lazydata.text.vocabulary import Template, Vocabulary
 

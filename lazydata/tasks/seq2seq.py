@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.buffers import Offsets, list_array, list_lengths, ragged
-from lazydata.errors import LazyDataError, switch, whole_number
+from lazydata.base.buffers import Offsets, list_array, list_lengths, ragged
+from lazydata.base.errors import LazyDataError, switch, whole_number
+from lazydata.base.rng import Keys
 from lazydata.order.versions import Order
-from lazydata.rng import Keys
 from lazydata.tasks.layout import IDS, Layout, Padding, padded_length
 from lazydata.tasks.masking import IGNORED
 from lazydata.tasks.packing import PACK_GROUP, plan_rows
-from lazydata.tasks.token_columns import ids_of
+from lazydata.tasks.parts.token_columns import ids_of
 from lazydata.tasks.tokenizing import TokenizingTask, column_name
 
 

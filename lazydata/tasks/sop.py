@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lazydata.buffers import utf8
-from lazydata.errors import whole_number
+from lazydata.base.buffers import utf8
+from lazydata.base.errors import whole_number
+from lazydata.base.rng import Keys
 from lazydata.order.versions import Order
-from lazydata.rng import Keys
-from lazydata.tasks import pairs
-from lazydata.tasks.framing import frame, pair_template
+from lazydata.tasks.parts import pairs
+from lazydata.tasks.parts.framing import frame, pair_template
 from lazydata.tasks.task import text_column
 from lazydata.tasks.tokenizing import TokenizingTask, column_name
 from lazydata.text.encoder import Tokens

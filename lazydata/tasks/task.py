@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.buffers import Offsets
-from lazydata.errors import LazyDataError
+from lazydata.base.buffers import Offsets
+from lazydata.base.errors import LazyDataError
+from lazydata.base.rng import Keys
+from lazydata.base.values.column_facts import FactNumbers
 from lazydata.order.versions import Order
-from lazydata.rng import Keys
 from lazydata.tasks.layout import Layout
-from lazydata.values.column_facts import FactNumbers
 
 
 class Task(ABC):

@@ -7,15 +7,15 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pyarrow as pa
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
+from lazydata.base.values.column_facts import FactNumbers, StoreTokenizer, rows_by_facts
 from lazydata.order.versions import Order
 from lazydata.tasks.layout import Layout, padded_length
 from lazydata.tasks.masking import masking_for
-from lazydata.tasks.stored_ids import column_in_terms_of
+from lazydata.tasks.parts.stored_ids import column_in_terms_of
 from lazydata.tasks.task import Task
 from lazydata.text.encoder import Encoder
 from lazydata.text.vocabulary import Vocabulary
-from lazydata.values.column_facts import FactNumbers, StoreTokenizer, rows_by_facts
 
 
 class TokenizingTask(Task):

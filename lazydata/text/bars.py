@@ -3,7 +3,7 @@
 All functions read UTF-8 bytes, of which only ASCII and the Bengali and Devanagari blocks matter here.
 """
 
-from lazydata.machine import Pointer, helper
+from lazydata.base.machine import Pointer, helper
 
 _TAB, _NEWLINE, _RETURN, _SPACE = b"\t\n\r "
 BAR, _BANG, _QUESTION, _PERIOD, _DOLLAR, _DASH, _COLON, _BACKTICK, _TILDE, _BRACE = b"|!?.$-:`~{"

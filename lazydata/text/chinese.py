@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.errors import LazyDataError, RowError
+from lazydata.base.errors import LazyDataError, RowError
 from lazydata.text.tokenizer import Tokens
 
 Words = Callable[[str], Iterable[str]]

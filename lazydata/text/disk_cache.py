@@ -24,7 +24,9 @@ _MOST_BYTES = 1 << 30
 _PLAIN = "json"
 _HERE = Path(__file__).parent
 # Taken now, since an upgrade may replace the files while this process runs.
-_CODE = hashlib.sha256(b"".join(map(Path.read_bytes, sorted([*_HERE.rglob("*.py"), *_HERE.parent.glob("machine.py")]))))
+_CODE = hashlib.sha256(
+    b"".join(map(Path.read_bytes, sorted([*_HERE.rglob("*.py"), *_HERE.parent.glob("base/machine.py")])))
+)
 
 
 def _folder() -> Path | None:

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.buffers import Offsets, utf8
-from lazydata.errors import LazyDataError, RowError
+from lazydata.base.buffers import Offsets, utf8
+from lazydata.base.errors import LazyDataError, RowError
 from lazydata.text.fast.engine import Engine
 from lazydata.text.fast.pipeline import Unsupported
 from lazydata.text.fast.speller import Entangled

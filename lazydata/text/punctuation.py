@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from lazydata.buffers import Offsets
-from lazydata.jit import kernel
-from lazydata.machine import Pointer, find64, helper, lowest_bit, pointers, reach64, settled
+from lazydata.base.buffers import Offsets
+from lazydata.base.jit import kernel
+from lazydata.base.machine import Pointer, find64, helper, lowest_bit, pointers, reach64, settled
 from lazydata.text.bars import BAR, READING_SIZE, stands_for_danda
 
 Bytes = NDArray[np.uint8]

@@ -7,8 +7,8 @@ from functools import cache, partial
 import numpy as np
 import pyarrow as pa
 
-from lazydata.buffers import Offsets, utf8
-from lazydata.errors import LazyDataError, RowError
+from lazydata.base.buffers import Offsets, utf8
+from lazydata.base.errors import LazyDataError, RowError
 from lazydata.text.punctuation import sentence_ends
 
 Sentences = Callable[[str], Iterable[str]]

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lazydata.buffers import Offsets
-from lazydata.errors import LazyDataError
+from lazydata.base.buffers import Offsets
+from lazydata.base.errors import LazyDataError
 from lazydata.text import disk_cache, pretrained
 from lazydata.text.backend import Backend, is_backend
 

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from lazydata.jit import kernel
+from lazydata.base.jit import kernel
 
 Heads = NDArray[np.uint8]
 """For each id, a row with the first bytes of its token, filled up with zeros."""

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lazydata.buffers import Offsets
-from lazydata.errors import LazyDataError
-from lazydata.jit import kernel
+from lazydata.base.buffers import Offsets
+from lazydata.base.errors import LazyDataError
+from lazydata.base.jit import kernel
 from lazydata.text.tokenizer import Tokenizer, byte_symbols
 from lazydata.text.unspaced import SIGN, SPACED, Heads, character_kinds, first_character, heads_of, may_be_unspaced
 

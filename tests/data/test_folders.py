@@ -183,7 +183,7 @@ def test_a_state_of_the_second_release_keeps_its_files_also_in_a_mix(tmp_path, m
     what = folder_of(tmp_path / "a", {f"{name}.jsonl": lines for name, lines in rows.items()}) / pattern
     with monkeypatch.context() as second_release:
         released = ld.source(what, **options)._plan.source.as_released(2)
-        second_release.setattr("lazydata.sourcing.make_source", lambda *_, **__: released)
+        second_release.setattr("lazydata.plan.sourcing.make_source", lambda *_, **__: released)
         old = ld.source(what).batches(1, order=2, epochs=1)
     assert take(old, 1) == [{"text": ["testset0"]}]
     rest = ["testset1", "testset2", "trainset0", "trainset1", "trainset2"]
@@ -295,7 +295,7 @@ def test_a_state_of_the_first_release_goes_on_with_the_files_that_it_had(
     folder = folder_of(tmp_path, files)
     with monkeypatch.context() as first_release:
         released = ld.source(folder)._plan.source.as_released(1)
-        first_release.setattr("lazydata.sourcing.make_source", lambda *_, **__: released)
+        first_release.setattr("lazydata.plan.sourcing.make_source", lambda *_, **__: released)
         old = ld.source(folder).batches(1, order=1)
     assert isinstance(released, FileSource) and take(old, 1) == [{"text": expected[:1]}]
     for _ in range(2):

@@ -11,14 +11,14 @@ import pytest
 
 import lazydata as ld
 from corpus import take
+from lazydata.base.rows import BlockSizes
+from lazydata.base.values.json_text import dicts_of, values_of
+from lazydata.base.values.sizes import item_bytes
 from lazydata.export import export_rows
 from lazydata.order import in_memory
-from lazydata.rows import BlockSizes
 from lazydata.sources.base.session import Session
 from lazydata.sources.formats.json.members import text_columns
 from lazydata.sources.source import make_source
-from lazydata.values.json_text import dicts_of, values_of
-from lazydata.values.sizes import item_bytes
 from toy import toy_tokenizer
 
 

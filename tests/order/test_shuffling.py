@@ -14,16 +14,16 @@ import pytest
 
 import lazydata as ld
 from corpus import ids, stored, take, write_rows
-from lazydata.cache import Cache
+from lazydata.base.cache import Cache
+from lazydata.base.rows import BlockSizes, Extents
+from lazydata.base.values.sizes import item_bytes
 from lazydata.order import in_memory, rounds
 from lazydata.order.deal import by_size
 from lazydata.order.deal.dividing import divide, even_hands
 from lazydata.order.deal.parts import DealOptions
 from lazydata.order.slots import SlotBatcher
 from lazydata.order.versions import ORDERS
-from lazydata.rows import BlockSizes, Extents
 from lazydata.sources.base.session import Session
-from lazydata.values.sizes import item_bytes
 from toy import toy_documents, toy_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*work is repeated")

@@ -10,8 +10,8 @@ import pytest
 
 import lazydata as ld
 from corpus import ids, take, write_rows
+from lazydata.base.errors import BadData
 from lazydata.cli.service import status
-from lazydata.errors import BadData
 from servers import Served, in_process, rows_recipe, status_of
 from standin_hub import StandinHub
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pytest
 
-from lazydata.rows import BlockSizes
+from lazydata.base.rows import BlockSizes
 from lazydata.sources.base.session import KB, Session
 from lazydata.sources.formats.tfrecord.writer import write_tfrecord
 from lazydata.sources.source import make_source

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lazydata.cache import Cache
+from lazydata.base.cache import Cache
 
 
 def test_threads_share_one_computation_and_a_failure_is_not_kept():

@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 
 import lazydata as ld
-from lazydata.errors import LazyDataError
-from lazydata.rows import BlockSizes
+from lazydata.base.errors import LazyDataError
+from lazydata.base.rows import BlockSizes
 from test_sources_damage import read
 from test_sources_files import force_block_sizes
 from test_sources_formats import as_csv, saved

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import lazydata as ld
-from lazydata.errors import LazyDataError
-from lazydata.rows import BlockSizes
+from lazydata.base.errors import LazyDataError
+from lazydata.base.rows import BlockSizes
 from lazydata.sources.base.session import Session
 from lazydata.sources.formats.tfrecord.framing import frame
 from lazydata.sources.formats.tfrecord.writer import write_tfrecord

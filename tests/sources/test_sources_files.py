@@ -16,15 +16,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lazydata.cache import Cache
-from lazydata.errors import Closed, LazyDataError
-from lazydata.rows import BlockSizes
+from lazydata.base.cache import Cache
+from lazydata.base.errors import Closed, LazyDataError
+from lazydata.base.rows import BlockSizes
+from lazydata.base.values.json_text import dicts_of
 from lazydata.sources.base.session import Session
 from lazydata.sources.base.utf8 import is_utf8
 from lazydata.sources.formats.json.jsonl import JsonLinesFile
 from lazydata.sources.formats.parquet import ParquetFile
 from lazydata.sources.source import make_source
-from lazydata.values.json_text import dicts_of
 
 ALL = slice(0, None)
 ROWS = [{"id": i, "text": f"বাক্য {i}। " * (i % 17)} for i in range(500)]

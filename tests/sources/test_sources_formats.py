@@ -11,8 +11,8 @@ import fsspec
 import pyarrow as pa
 import pytest
 
-from lazydata.errors import LazyDataError
-from lazydata.rows import BlockSizes
+from lazydata.base.errors import LazyDataError
+from lazydata.base.rows import BlockSizes
 from lazydata.sources.base.session import Session
 from lazydata.sources.formats import lines, plain_text
 from lazydata.sources.formats.csv import scan as delimited_scan

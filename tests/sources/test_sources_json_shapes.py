@@ -5,9 +5,9 @@ import json
 import pytest
 
 import lazydata as ld
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
+from lazydata.base.rows import BlockSizes
 from lazydata.order import in_memory
-from lazydata.rows import BlockSizes
 from test_sources_damage import read
 from test_sources_formats import saved
 

@@ -10,7 +10,7 @@ import pyarrow.json
 import pyarrow.parquet as pq
 import pytest
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.sources.formats.limits import MAX_NESTING, is_too_deep
 from lazydata.sources.source import make_source, read_in_order
 
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the memory cap 
 CAPPED = """
 import gc, json, os, resource, sys
 import psutil, pyarrow as pa, pyarrow.compute as pc
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.sources.formats.limits import is_too_deep
 from lazydata.sources.base.session import Session
 from lazydata.sources.source import make_source

@@ -6,7 +6,7 @@ import torch
 from datasets.distributed import split_dataset_by_node
 
 import lazydata as ld
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.sources.base.session import Session
 from lazydata.sources.source import make_source
 from test_sources_files import ROWS, read, rows_of

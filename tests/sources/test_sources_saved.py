@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from test_sources_files import read
 from test_sources_formats import as_csv, saved
 

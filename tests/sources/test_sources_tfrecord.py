@@ -14,7 +14,7 @@ from tfrecord.writer import TFRecordWriter
 
 import lazydata as ld
 from corpus import assert_resumes_everywhere, take
-from lazydata.rows import BlockSizes
+from lazydata.base.rows import BlockSizes
 from lazydata.sources.base.names import format_of
 from lazydata.sources.base.session import Session
 from lazydata.sources.formats.tfrecord.framing import masked_crc

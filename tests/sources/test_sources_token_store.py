@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import lazydata as ld
-from lazydata.rows import BlockSizes
+from lazydata.base.rows import BlockSizes
 from lazydata.sources.base.session import Session
 from lazydata.sources.formats import token_store
 from lazydata.sources.formats.token_store import TokenStore

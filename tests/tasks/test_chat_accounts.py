@@ -11,8 +11,8 @@ import pytest
 
 import lazydata as ld
 from corpus import stored, take, write_jsonl
+from lazydata.base.values.json_text import json_column
 from lazydata.order.versions import ORDERS
-from lazydata.values.json_text import json_column
 from toy import CHAT_TEMPLATE, chat, chat_tokenizer
 
 PARTS_TEMPLATE = CHAT_TEMPLATE.replace(

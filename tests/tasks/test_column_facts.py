@@ -10,9 +10,9 @@ from tokenizers import normalizers
 
 import lazydata as ld
 from corpus import write_jsonl
+from lazydata.base.values.column_facts import ClassNames, StoreTokenizer, number_of
 from lazydata.export import export_rows, export_tokens
 from lazydata.order.versions import ORDERS
-from lazydata.values.column_facts import ClassNames, StoreTokenizer, number_of
 from standin_hub import StandinHub
 from toy import toy_documents, toy_tokenizer
 

@@ -7,8 +7,8 @@ import pytest
 
 import lazydata as ld
 from corpus import write_jsonl
-from lazydata.errors import LazyDataError
-from lazydata.rng import draws
+from lazydata.base.errors import LazyDataError
+from lazydata.base.rng import draws
 from lazydata.tasks.layout import Layout, Padding
 from lazydata.tasks.masking import Masking
 from lazydata.text.vocabulary import SPECIAL_TOKEN, WORD_START

@@ -13,7 +13,7 @@ import torch
 
 import lazydata as ld
 from corpus import assert_resumes_everywhere, write_rows
-from lazydata.errors import RowError
+from lazydata.base.errors import RowError
 from lazydata.tasks.causal import Causal
 from lazydata.tasks.layout import Layout
 from lazydata.tasks.mlm import MLM, cut_at_words

@@ -12,8 +12,8 @@ import pytest
 import lazydata as ld
 from corpus import assert_resumes_everywhere, take
 from lazydata.order.versions import ORDERS
+from lazydata.tasks.parts.windows import max_context_windows, window_spans
 from lazydata.tasks.qa import QA
-from lazydata.tasks.windows import max_context_windows, window_spans
 from toy import KINDS, toy_documents, toy_tokenizer
 
 CLS, SEP = 2, 3

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from lazydata import LazyDataError
-from lazydata.tasks.windows import max_context_windows, window_spans
+from lazydata.tasks.parts.windows import max_context_windows, window_spans
 
 
 def test_windows_follow_the_rule_and_cover_every_token():

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from lazydata.errors import LazyDataError, RowError
-from lazydata.rng import draws
+from lazydata.base.errors import LazyDataError, RowError
+from lazydata.base.rng import draws
 from lazydata.tasks.sop import SOP
 from lazydata.tasks.task import Task
 from toy import KINDS, toy_documents, toy_tokenizer

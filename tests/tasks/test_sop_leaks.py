@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lazydata.rng import draws
+from lazydata.base.rng import draws
 from lazydata.tasks.sop import SOP
 from toy import KINDS, toy_tokenizer
 

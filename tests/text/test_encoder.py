@@ -14,7 +14,7 @@ from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 
 import lazydata as ld
-from lazydata.errors import RowError
+from lazydata.base.errors import RowError
 from lazydata.text.fast import engine
 from lazydata.text.fast.speller import Speller
 

@@ -29,7 +29,7 @@ def checked(folder, **settings):
 
 
 def test_a_kernel_is_compiled_once_and_again_when_a_helper_in_another_file_changes(tmp_path):
-    machine = copied(tmp_path) / "machine.py"
+    machine = copied(tmp_path) / "base" / "machine.py"
     assert "compiling" in checked(tmp_path)[1]
     assert checked(tmp_path) == ("True", "")
     machine.write_text(machine.read_text().replace('">="', '"<"'))

@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from lazydata.errors import LazyDataError, RowError
+from lazydata.base.errors import LazyDataError, RowError
 from lazydata.text.sentences import splitter
 
 

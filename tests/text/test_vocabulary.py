@@ -3,7 +3,7 @@ import pytest
 from tokenizers import Tokenizer as Backend
 from tokenizers import models, pre_tokenizers
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.text.tokenizer import Tokenizer
 from lazydata.text.vocabulary import WORD_START, Vocabulary
 from toy import KINDS, toy_documents, toy_tokenizer

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 import lazydata as ld
+from lazydata.base.terminal import print_table
 from lazydata.cli import bench
-from lazydata.terminal import print_table
 from toy import toy_documents, toy_tokenizer
 
 

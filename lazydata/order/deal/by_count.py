@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from lazydata.base.rng import derive, permutation
+from lazydata.base.rows import Reader
 from lazydata.order.deal.parts import DealOptions, Part, Round
-from lazydata.rng import derive, permutation
-from lazydata.rows import Reader
 
 FILES_PER_LANE = 4  # With fewer, whole files would load the lanes too unevenly.
 POOLED_FILES = 4  # A shuffled lane draws blocks from this many files at a time.

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lazydata.base.rng import derive, permutation
+from lazydata.base.rows import Extents, Reader
 from lazydata.order.deal.dividing import Division, Numbers, divide, effective_count, samples
 from lazydata.order.deal.parts import DealOptions, Part, Round
-from lazydata.rng import derive, permutation
-from lazydata.rows import Extents, Reader
 
 MB = 1 << 20
 POOL_FILES, _MOST_POOL_FILES = 32, 1024

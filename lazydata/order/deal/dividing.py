@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lazydata.base.rng import derive, draws
 from lazydata.order.deal.parts import WHOLE
-from lazydata.rng import derive, draws
 
 Numbers = NDArray[np.int64]
 _SLACK = 0.0025  # A taker gets this much too much sooner than a thing is cut.

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from lazydata.cache import Cache
+from lazydata.base.cache import Cache
 
 WHOLE = 0.0, 1.0
 _PERIOD, _STRIDE = 4181, 2584  # Neighbouring Fibonacci numbers, whose ratio is close to the golden one.

@@ -11,10 +11,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from lazydata.base.rng import Keys, derive, draws
+from lazydata.base.rows import Reader
 from lazydata.order.deal.parts import Deal, Part, Round
 from lazydata.order.deal.past import Split
-from lazydata.rng import Keys, derive, draws
-from lazydata.rows import Reader
 
 _SHARED = -1
 _UNEVENNESS = 0.05  # Between siblings, as a fraction of a fair share.

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
+from lazydata.base.values.column_facts import ClassNames
 from lazydata.sources.base.names import COMPRESSIONS, TAR_COMPRESSIONS
 from lazydata.sources.base.session import Session
-from lazydata.values.column_facts import ClassNames
 
 Range = tuple[int, int]
 

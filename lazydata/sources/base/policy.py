@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any
 
-from lazydata.errors import LazyDataError, whole_number
+from lazydata.base.errors import LazyDataError, whole_number
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,9 +9,9 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-from lazydata.cache import Cache
-from lazydata.errors import Closed, whole_number
-from lazydata.rows import BlockSizes
+from lazydata.base.cache import Cache
+from lazydata.base.errors import Closed, whole_number
+from lazydata.base.rows import BlockSizes
 
 T = TypeVar("T")
 KB, MB = 1 << 10, 1 << 20

@@ -9,8 +9,8 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 import pyarrow as pa
 
-from lazydata.errors import LazyDataError
-from lazydata.rows import Pattern
+from lazydata.base.errors import LazyDataError
+from lazydata.base.rows import Pattern
 from lazydata.sources.base.session import MB, Session
 
 # A decoder may hold a file open, so this floor also bounds the number of open files.

@@ -3,9 +3,9 @@
 import numpy as np
 import pyarrow as pa
 
-from lazydata.buffers import Offsets, utf8
-from lazydata.jit import kernel
-from lazydata.machine import Pointer, find64, helper, pointers, reach64
+from lazydata.base.buffers import Offsets, utf8
+from lazydata.base.jit import kernel
+from lazydata.base.machine import Pointer, find64, helper, pointers, reach64
 
 
 def is_utf8(texts: pa.Array) -> bool:

@@ -5,10 +5,10 @@ import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
+from lazydata.base.values.column_facts import ClassNames
 from lazydata.sources.base.files import File, shown
 from lazydata.sources.transport.handle import read_metadata
-from lazydata.values.column_facts import ClassNames
 
 CARD_FILES = ("README.md", ".huggingface.yaml")
 _MOST_BYTES = 16 << 20

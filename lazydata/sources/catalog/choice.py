@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.sources.catalog.splits import ALL
 
 

@@ -5,7 +5,7 @@ import posixpath
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.sources.base.files import shown
 from lazydata.sources.base.names import PROSE_ENDINGS, format_of, is_tar
 from lazydata.sources.formats.registry import FORMATS

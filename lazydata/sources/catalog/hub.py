@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.sources.base.names import format_of
 from lazydata.sources.catalog import splits
 from lazydata.sources.catalog.cards import config_of, no_such_config, reader_settings, with_classes

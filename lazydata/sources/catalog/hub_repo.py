@@ -15,8 +15,8 @@ from urllib.parse import quote
 
 from filelock import FileLock
 
-from lazydata.cache import Cache
-from lazydata.errors import LazyDataError
+from lazydata.base.cache import Cache
+from lazydata.base.errors import LazyDataError
 from lazydata.sources.base.files import File
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.base.session import Session

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.sources.base.files import File, is_http, is_url, shown, store_errors
 from lazydata.sources.base.names import format_of, is_tar
 from lazydata.sources.base.policy import Policy

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.sources.base.files import File, shown
 from lazydata.sources.transport.handle import read_metadata
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.sources.base.files import File, shown
 from lazydata.sources.formats.tfrecord.seqio_features import Feature
 from lazydata.sources.transport.handle import read_metadata

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.sources.base.names import format_of
 
 # No name without one of these has a split, and importing `datasets` to be told so would take a second or two.

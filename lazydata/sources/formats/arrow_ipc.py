@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
-from lazydata.rows import Extents
+from lazydata.base.rows import Extents
+from lazydata.base.values.column_facts import class_names_in, number_of, stamped
 from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import KB, MB
 from lazydata.sources.formats.block_file import BlockFile
 from lazydata.sources.formats.columns import require
 from lazydata.sources.transport.handle import Handle
-from lazydata.values.column_facts import class_names_in, number_of, stamped
 
 _FILE_MAGIC = b"ARROW1\0\0"
 _CONTINUATION = b"\xff" * 4

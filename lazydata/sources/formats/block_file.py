@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.rows import Extents, Together
+from lazydata.base.rows import Extents, Together
+from lazydata.base.values.sizes import ITEM_BYTES
 from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import KB, MB
 from lazydata.sources.transport.handle import Handle
-from lazydata.values.sizes import ITEM_BYTES
 
 # How far into a file a column is looked for, whatever the size of its blocks.
 HEAD_BYTES = 4 * MB

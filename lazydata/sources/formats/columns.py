@@ -8,10 +8,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lazydata.errors import LazyDataError, RowError
+from lazydata.base.errors import LazyDataError, RowError
+from lazydata.base.values.column_facts import renamed, stamp_of, stamped
 from lazydata.sources.base.utf8 import is_utf8
 from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES, TOO_LARGE
-from lazydata.values.column_facts import renamed, stamp_of, stamped
 
 ColumnChoice = str | Sequence[str] | Mapping[str, str] | None
 _TEXT_NAMES = ("text", "content", "body", "document", "article", "raw_content", "sentence")

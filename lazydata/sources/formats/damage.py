@@ -15,7 +15,7 @@ from zipfile import BadZipFile
 
 import pyarrow as pa
 
-from lazydata.errors import BadData, LazyDataError
+from lazydata.base.errors import BadData, LazyDataError
 from lazydata.sources.base.files import shown
 from lazydata.sources.base.session import KB
 from lazydata.sources.transport.handle import Handle

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from lazydata.jit import kernel
+from lazydata.base.jit import kernel
 from lazydata.sources.base.session import MB
 
 MAX_DOCUMENT_BYTES = 256 * MB

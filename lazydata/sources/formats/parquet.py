@@ -6,8 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lazydata.buffers import POOL
-from lazydata.rows import Extents, Together
+from lazydata.base.buffers import POOL
+from lazydata.base.rows import Extents, Together
+from lazydata.base.values.column_facts import stamped
+from lazydata.base.values.conditions import Conditions
+from lazydata.base.values.sizes import ITEM_BYTES
 from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import KB, MB
 from lazydata.sources.formats.block_file import BlockFile
@@ -16,9 +19,6 @@ from lazydata.sources.formats.damage import Damage
 from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES, MAX_NESTING, TOO_DEEP, TOO_LARGE
 from lazydata.sources.formats.parquet_footer import Footer, facts_of
 from lazydata.sources.transport.handle import Handle
-from lazydata.values.column_facts import stamped
-from lazydata.values.conditions import Conditions
-from lazydata.values.sizes import ITEM_BYTES
 
 # With a buffer, Arrow reads a column chunk page by page instead of whole.
 _BUFFER_BYTES = 64 * KB

@@ -12,13 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from lazydata.errors import LazyDataError
-from lazydata.jit import kernel
+from lazydata.base.errors import LazyDataError
+from lazydata.base.jit import kernel
+from lazydata.base.values.column_facts import class_names_in, number_of
+from lazydata.base.values.conditions import Condition, Conditions, Verdicts
+from lazydata.base.values.json_text import NOT_CONVERTIBLE
 from lazydata.sources.base.session import KB
 from lazydata.sources.transport.handle import Handle
-from lazydata.values.column_facts import class_names_in, number_of
-from lazydata.values.conditions import Condition, Conditions, Verdicts
-from lazydata.values.json_text import NOT_CONVERTIBLE
 
 _MAGIC = b"PAR1"
 _FIRST_READ_BYTES = 64 * KB

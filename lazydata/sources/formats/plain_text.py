@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from lazydata.jit import kernel
-from lazydata.rows import Together
+from lazydata.base.jit import kernel
+from lazydata.base.rows import Together
 from lazydata.sources.base.session import KB
 from lazydata.sources.formats.block_file import HEAD_BYTES, ByteBlockFile, locate_among
 from lazydata.sources.formats.columns import require

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.sources.base.files import shown
 from lazydata.sources.base.names import format_of
 from lazydata.sources.base.policy import POLICY_OPTIONS

@@ -7,7 +7,7 @@ from itertools import islice
 
 import pyarrow as pa
 
-from lazydata.rows import SEAM, Together
+from lazydata.base.rows import SEAM, Together
 from lazydata.sources.base.session import KB
 from lazydata.sources.base.utf8 import is_utf8
 from lazydata.sources.formats.block_file import ByteBlockFile

@@ -9,7 +9,7 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from lazydata.rows import BlockSizes, Extents, Together
+from lazydata.base.rows import BlockSizes, Extents, Together
 from lazydata.sources.base.files import File, Range, is_url
 from lazydata.sources.formats.block_file import COMPRESSION_RATIO, BlockFile
 from lazydata.sources.formats.damage import may_be_stand_in

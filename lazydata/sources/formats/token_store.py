@@ -16,9 +16,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.lib import format as npy
 
-from lazydata.buffers import Offsets, list_array
-from lazydata.errors import LazyDataError
-from lazydata.rows import Extents
+from lazydata.base.buffers import Offsets, list_array
+from lazydata.base.errors import LazyDataError
+from lazydata.base.rows import Extents
+from lazydata.base.values.column_facts import StoreTokenizer, number_of, stamped
+from lazydata.base.values.sizes import ITEM_BYTES, NUMBER_BYTES
 from lazydata.sources.base.files import shown
 from lazydata.sources.base.names import IDS_ENDING
 from lazydata.sources.base.session import KB, MB
@@ -26,8 +28,6 @@ from lazydata.sources.formats.block_file import BlockFile
 from lazydata.sources.formats.columns import require
 from lazydata.sources.formats.damage import Damage
 from lazydata.sources.transport.handle import Handle
-from lazydata.values.column_facts import StoreTokenizer, number_of, stamped
-from lazydata.values.sizes import ITEM_BYTES, NUMBER_BYTES
 
 INDEX_ENDING = "_idx.npz"
 VERSION = 1

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 
-from lazydata.cache import Cache
+from lazydata.base.cache import Cache
 from lazydata.sources.base.files import File, Range
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.base.session import KB, Session

@@ -14,7 +14,7 @@ from typing import IO
 
 import pyarrow as pa
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.sources.base.files import File, Range, is_url, shown, store_errors, zip_remedy
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.base.session import KB, MB, Session

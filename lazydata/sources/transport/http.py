@@ -17,8 +17,8 @@ from weakref import WeakSet
 import httpx2
 import tenacity
 
-from lazydata.cache import Cache
-from lazydata.errors import LazyDataError
+from lazydata.base.cache import Cache
+from lazydata.base.errors import LazyDataError
 from lazydata.sources.base.files import File, shown
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.base.session import KB, MB, THREAD_NAME, Session

@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 import fsspec
 from fsspec.utils import glob_translate
 
-from lazydata.cache import Cache
-from lazydata.errors import LazyDataError
+from lazydata.base.cache import Cache
+from lazydata.base.errors import LazyDataError
 from lazydata.sources.base.files import File, shown
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.base.session import Session

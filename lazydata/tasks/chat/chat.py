@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.buffers import Offsets, list_array
-from lazydata.errors import LazyDataError, switch
-from lazydata.rng import Keys
+from lazydata.base.buffers import Offsets, list_array
+from lazydata.base.errors import LazyDataError, switch
+from lazydata.base.rng import Keys
 from lazydata.tasks.chat.audit import Audit, is_empty
 from lazydata.tasks.chat.fields import WEIGHTS, is_trained, texts_in
 from lazydata.tasks.chat.shapes import Continuation, Conversation, Message, Row, example_of

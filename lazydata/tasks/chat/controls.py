@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.tasks.chat.shapes import Continuation, Message
 from lazydata.tasks.chat.template import ChatTemplate
 from lazydata.text.backend import Backend

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 
 _METADATA = re.compile(
     r"(.*_)?(u?u?ids?|index|key|hash|sources?|origin|urls?|scores?|ratings?|category|categories|class|labels?|tags?"

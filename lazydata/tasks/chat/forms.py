@@ -6,7 +6,7 @@ What the template already writes properly is left alone, so that the ids stay th
 import json
 from typing import Any
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.tasks.chat.fields import is_trained
 from lazydata.tasks.chat.shapes import Conversation, Message, parsed_json
 from lazydata.tasks.chat.template import ChatTemplate

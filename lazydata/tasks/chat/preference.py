@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.buffers import list_array
-from lazydata.errors import LazyDataError
-from lazydata.rng import Keys
+from lazydata.base.buffers import list_array
+from lazydata.base.errors import LazyDataError
+from lazydata.base.rng import Keys
 from lazydata.tasks.chat.audit import Audit, is_empty
 from lazydata.tasks.chat.fields import LABELS, is_trained
 from lazydata.tasks.chat.shapes import OTHER_QUESTION, Continuation, Conversation, Message, Row, pair_of

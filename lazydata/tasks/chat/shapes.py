@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
+from lazydata.base.values.json_text import JSON, values_of
 from lazydata.tasks.chat.fields import ANSWERS, ROW_MARKS, kind_of, texts_in
-from lazydata.values.json_text import JSON, values_of
 
 Message = dict[str, Any]
 Row = dict[str, Any]

@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.tasks.chat.shapes import Message
 from lazydata.text.tokenizer import Tokenizer
 from lazydata.text.vocabulary import Vocabulary

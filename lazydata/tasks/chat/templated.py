@@ -15,8 +15,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
-from lazydata.buffers import Offsets, utf8
-from lazydata.errors import LazyDataError, RowError, whole_number
+from lazydata.base.buffers import Offsets, utf8
+from lazydata.base.errors import LazyDataError, RowError, whole_number
 from lazydata.order.versions import Order
 from lazydata.tasks.chat.audit import Audit, LeftOut
 from lazydata.tasks.chat.controls import GUARD, ControlTokens

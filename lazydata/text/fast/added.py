@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lazydata.machine import Pointer, helper
+from lazydata.base.machine import Pointer, helper
 from lazydata.text.fast.trie import child
 from lazydata.text.fast.work import DELEGATE, NO_TOKEN, decode
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from lazydata.machine import SCATTER
+from lazydata.base.machine import SCATTER
 from lazydata.text.backend import Backend, normalizer, pretoken_counter
 from lazydata.text.fast.known_patterns import (
     BLANK,

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lazydata.jit import kernel
-from lazydata.machine import SCATTER, Pointer, choose, fold, helper, least16, lowest_bit, pointers, prefetch
+from lazydata.base.jit import kernel
+from lazydata.base.machine import SCATTER, Pointer, choose, fold, helper, least16, lowest_bit, pointers, prefetch
 from lazydata.text.fast.pipeline import Unsupported
 from lazydata.text.fast.trie import child
 from lazydata.text.fast.work import DELEGATE, NO_TOKEN, Work, put_token, stretch

@@ -5,7 +5,7 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from lazydata.buffers import Offsets
+from lazydata.base.buffers import Offsets
 from lazydata.text.fast.lexicon import vocabulary_text
 from lazydata.text.fast.speller import PORTION_BYTES, Chunk, Entangled, Speller
 from lazydata.text.fast.table import FULL, PADDING, Table, contents, gather, look_up, new_table, record, restore, search

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazydata.jit import kernel
-from lazydata.machine import Pointer, choose, helper, pointers, prefetch
+from lazydata.base.jit import kernel
+from lazydata.base.machine import Pointer, choose, helper, pointers, prefetch
 from lazydata.text.fast.trie import FIRST_NODE, IN_NO_PIECE, child
 from lazydata.text.fast.work import DELEGATE, NO_TOKEN, Work, put_token, stretch
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazydata.jit import kernel
-from lazydata.machine import SCATTER, Pointer, helper, pointers
+from lazydata.base.jit import kernel
+from lazydata.base.machine import SCATTER, Pointer, helper, pointers
 from lazydata.text.fast import alphabet as abc
 from lazydata.text.fast.added import HIDDEN, NORMALIZED, RAW, Added, find, is_blank, next_token
 from lazydata.text.fast.words import FIRST, want, word_at

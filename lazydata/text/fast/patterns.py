@@ -1,7 +1,7 @@
 """Splits the bytes of segments into pretokens, as the regular expression of a byte-level tokenizer would."""
 
-from lazydata.jit import kernel
-from lazydata.machine import Pointer, helper, pointers
+from lazydata.base.jit import kernel
+from lazydata.base.machine import Pointer, helper, pointers
 from lazydata.text.fast.known_patterns import BLANK, BREAK, DIGIT, LETTER, LOWER, MARK, NUMERAL, OTHER, UPPER, Pattern
 from lazydata.text.fast.work import NO_TOKEN, SPACE, Work, put, stretch
 

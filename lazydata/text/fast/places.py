@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from lazydata.jit import kernel
-from lazydata.machine import pointers
+from lazydata.base.jit import kernel
+from lazydata.base.machine import pointers
 from lazydata.text.fast.words import FIRST, PLACED
 from lazydata.text.fast.work import DELEGATE, SPACE, Work
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from lazydata.jit import kernel
-from lazydata.machine import pointers
+from lazydata.base.jit import kernel
+from lazydata.base.machine import pointers
 from lazydata.text.fast.alphabet import ALONE, DROPPED, LETTER, OPENER
 from lazydata.text.fast.work import MARKER_CODE, NO_TOKEN, Work, byte_of, put, stretch, width_of
 

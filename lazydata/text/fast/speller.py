@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lazydata.buffers import Offsets
-from lazydata.machine import table_of_zeros
+from lazydata.base.buffers import Offsets
+from lazydata.base.machine import table_of_zeros
 from lazydata.text.fast.added import Added
 from lazydata.text.fast.alphabet import Alphabet
 from lazydata.text.fast.bpe import Bpe, Merges

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazydata.jit import kernel
-from lazydata.machine import (
+from lazydata.base.jit import kernel
+from lazydata.base.machine import (
     SCATTER,
     Pointer,
     acquire,

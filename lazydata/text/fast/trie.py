@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from lazydata.jit import kernel
-from lazydata.machine import Pointer, choose, helper
+from lazydata.base.jit import kernel
+from lazydata.base.machine import Pointer, choose, helper
 from lazydata.text.fast.pipeline import Unsupported
 
 IN_NO_PIECE = 0xD800  # A surrogate, which ends any walk.

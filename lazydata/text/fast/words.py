@@ -7,8 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazydata.jit import kernel
-from lazydata.machine import SCATTER, Pointer, choose, count_bits, find64, helper, load8, lowest_bit, pointers, reach64
+from lazydata.base.jit import kernel
+from lazydata.base.machine import (
+    SCATTER,
+    Pointer,
+    choose,
+    count_bits,
+    find64,
+    helper,
+    load8,
+    lowest_bit,
+    pointers,
+    reach64,
+)
 from lazydata.text.fast.alphabet import KNOWN, ROW, SOLID
 from lazydata.text.fast.work import SPACE
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazydata.machine import Pointer, helper
+from lazydata.base.machine import Pointer, helper
 
 DELEGATE = -2  # The tables do not settle a word.
 NO_TOKEN = -1

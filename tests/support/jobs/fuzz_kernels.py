@@ -18,13 +18,13 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from tokenizers import pre_tokenizers, processors
 
 import lazydata as ld
-from lazydata.buffers import utf8
-from lazydata.errors import RowError
+from lazydata.base.buffers import utf8
+from lazydata.base.errors import RowError
 from lazydata.sources.base.utf8 import is_utf8
 from lazydata.sources.formats.tfrecord import framing, proto
 from lazydata.sources.formats.tfrecord.blocks import RecordChunk
 from lazydata.sources.formats.tfrecord.examples import Examples
-from lazydata.tasks.answers import AMBIGUOUS, FOUND, MISSING, REPAIRED, _place
+from lazydata.tasks.parts.answers import AMBIGUOUS, FOUND, MISSING, REPAIRED, _place
 from lazydata.text.fast import engine, speller
 from lazydata.text.punctuation import sentence_ends
 from test_encoder import assert_same_as, trained

@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from lazydata import machine
+from lazydata.base import machine
 
 # The rest touch eight.
 BYTES_TOUCHED = {"find64": 64, "reach64": 64, "least16": 64, "load32": 32, "store32": 32, "prefetch": None}

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from lazydata.errors import LazyDataError
-from lazydata.rows import Together
+from lazydata.base.errors import LazyDataError
+from lazydata.base.rows import Together
 from lazydata.sources.base.files import shown
 from lazydata.sources.base.session import KB
 from lazydata.sources.formats.block_file import ByteBlockFile, locate_among

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
 from lazydata.sources.base.files import shown
 from lazydata.sources.base.session import KB
 from lazydata.sources.formats.csv.scan import BLANK, Dialect, Rows, cells_of, split_rows

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazydata.jit import kernel
+from lazydata.base.jit import kernel
 from lazydata.sources.base.session import KB
 from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES
 from lazydata.sources.formats.lines import OVERRUN_BYTES, Lines

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lazydata.jit import kernel
+from lazydata.base.jit import kernel
 from lazydata.sources.formats.csv.scan import Dialect, Rows, cells_of
 
 # The shapes of a cell, as bits. A cell that is SPACED begins with a space, and a WORD holds none.

@@ -8,9 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from lazydata.base.values.json_text import JSON, exact_column, json_column
+from lazydata.base.values.schemas import CONTENT_COLUMNS
 from lazydata.sources.formats.limits import MAX_NESTING, TOO_DEEP, is_too_deep
-from lazydata.values.json_text import JSON, exact_column, json_column
-from lazydata.values.schemas import CONTENT_COLUMNS
 
 ANY = "any value"
 _KINDS = {str: "text", int: "numbers", float: "numbers", bool: "true or false", list: "lists", dict: "objects"}

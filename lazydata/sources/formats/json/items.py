@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from lazydata.errors import LazyDataError
-from lazydata.jit import kernel
-from lazydata.rows import Together
+from lazydata.base.errors import LazyDataError
+from lazydata.base.jit import kernel
+from lazydata.base.rows import Together
 from lazydata.sources.base.files import Range, shown
 from lazydata.sources.base.session import KB
 from lazydata.sources.formats.columns import MissingColumn

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from lazydata.rows import Together
+from lazydata.base.rows import Together
+from lazydata.base.values.json_text import JSON, is_exact, values_of
 from lazydata.sources.base.session import KB, MB
 from lazydata.sources.formats.block_file import HEAD_BYTES, ByteBlockFile, locate_among
 from lazydata.sources.formats.columns import has_only_utf8, require
@@ -19,7 +20,6 @@ from lazydata.sources.formats.json.members import OPENINGS, text_columns
 from lazydata.sources.formats.limits import is_too_deep
 from lazydata.sources.formats.lines import Lines, line_count
 from lazydata.sources.transport.handle import Handle
-from lazydata.values.json_text import JSON, is_exact, values_of
 
 _SAMPLE_BYTES = 64 * KB
 _FEW_BYTES = 4 * KB  # Python parses this much sooner than Arrow's parser starts.

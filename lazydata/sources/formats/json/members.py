@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from lazydata.jit import kernel
+from lazydata.base.jit import kernel
+from lazydata.base.values.json_text import JSON, string_at
 from lazydata.sources.base.utf8 import is_utf8
 from lazydata.sources.formats.limits import MAX_NESTING
-from lazydata.values.json_text import JSON, string_at
 
 OPENINGS = {"lists": b"[", "objects": b"{"}
 _QUOTE, _COLON, _COMMA, _OPEN, _NULL = b'":,{n'

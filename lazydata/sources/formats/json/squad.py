@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lazydata.buffers import REFUSALS
+from lazydata.base.buffers import REFUSALS
 from lazydata.sources.base.files import shown
 from lazydata.sources.base.session import KB, MB
 from lazydata.sources.formats.block_file import BlockFile

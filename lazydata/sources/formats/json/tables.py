@@ -5,14 +5,14 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from lazydata.errors import LazyDataError
+from lazydata.base.errors import LazyDataError
+from lazydata.base.values.schemas import CONTENT_COLUMNS, TEXT_COLUMNS
 from lazydata.sources.base.files import Range, shown
 from lazydata.sources.base.session import MB
 from lazydata.sources.formats.json.by_line import is_conversation, is_message
 from lazydata.sources.formats.json.squad import MAX_BYTES, SECOND_ROW, read_whole
 from lazydata.sources.formats.lines import Lines
 from lazydata.sources.transport.handle import Handle
-from lazydata.values.schemas import CONTENT_COLUMNS, TEXT_COLUMNS
 
 _HEAD = re.compile(
     rb'\s*\{\s*(?:"[^"]*"\s*:\s*\{\s*"-?[\d.]+"\s*:|"-?[\d.]+"\s*:\s*[{"]|"columns"\s*:\s*\[|"schema"\s*:\s*\{)'

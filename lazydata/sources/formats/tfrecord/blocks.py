@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lazydata.buffers import Offsets
-from lazydata.errors import LazyDataError
+from lazydata.base.buffers import Offsets
+from lazydata.base.errors import LazyDataError
 from lazydata.sources.base.files import Range, shown
 from lazydata.sources.base.session import KB, MB
 from lazydata.sources.formats.block_file import ByteBlocks

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.errors import RowError
+from lazydata.base.errors import RowError
 from lazydata.sources.formats.tfrecord import proto
 from lazydata.sources.formats.tfrecord.blocks import RecordChunk
 from lazydata.sources.formats.tfrecord.proto import BYTES, FLOAT, INT64, KIND, NO_KIND, RECORD, START, STOP, Entries

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from lazydata.errors import RowError
+from lazydata.base.errors import RowError
 from lazydata.sources.base.session import KB, MB
 from lazydata.sources.formats.block_file import HEAD_BYTES, ByteBlockFile, locate_among
 from lazydata.sources.formats.columns import require

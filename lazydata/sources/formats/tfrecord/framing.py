@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from lazydata.buffers import Offsets
-from lazydata.jit import kernel
+from lazydata.base.buffers import Offsets
+from lazydata.base.jit import kernel
 
 Bytes = NDArray[np.uint8]
 HEADER_BYTES, FOOTER_BYTES = 12, 4

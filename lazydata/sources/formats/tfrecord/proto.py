@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from lazydata.buffers import Offsets
-from lazydata.jit import kernel
+from lazydata.base.buffers import Offsets
+from lazydata.base.jit import kernel
 from lazydata.sources.formats.tfrecord.framing import FOOTER_BYTES, HEADER_BYTES, Bytes, load32
 
 NO_KIND, BYTES, FLOAT, INT64 = range(4)  # The fields of a `Feature`.

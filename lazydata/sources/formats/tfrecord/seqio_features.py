@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.errors import LazyDataError, RowError
+from lazydata.base.errors import LazyDataError, RowError
 from lazydata.sources.base.files import shown
 from lazydata.sources.formats.columns import require
 from lazydata.sources.formats.tfrecord.blocks import RecordChunk

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lazydata.buffers import Offsets, utf8
-from lazydata.errors import LazyDataError
+from lazydata.base.buffers import Offsets, utf8
+from lazydata.base.errors import LazyDataError
 from lazydata.sources.base.files import is_url, shown
 from lazydata.sources.base.names import COMPRESSIONS
 from lazydata.sources.base.session import MB

@@ -1,0 +1,1 @@
+"""What only runs that were stored by earlier releases need."""

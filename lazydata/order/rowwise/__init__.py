@@ -1,1 +1,0 @@
-"""The stages that choose and change items one by one."""

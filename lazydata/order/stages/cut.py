@@ -1,0 +1,97 @@
+"""The stage that lays a lane's documents end to end and cuts the result into sequences of one length."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lazydata.base.buffers import Offsets, list_array, ragged
+from lazydata.base.rng import draws
+from lazydata.order.chunk import KEY, MEMBERS, START, STOP, Chunk, Cursor, CursorAt, members_column, stacked
+from lazydata.order.lane import Lane
+from lazydata.order.stage import Subdividing, Unfinished
+
+
+@dataclass(frozen=True)
+class Cut(Subdividing):
+    """Cuts the list column `input_ids`, and adds `position_ids` that restart with each document and each sequence.
+
+    Other columns come from the document in which a sequence begins. Only a finite lane's last sequence is short.
+    Cursor: `[the input's cursor at a document, tokens taken from it]`.
+    """
+
+    length: int
+
+    name = "cut"
+
+    def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
+        start, taken = cursor or [None, 0]
+        rest: Chunk | None = None  # The documents that the next sequence begins with.
+        for documents in self.input.read(lane, start):
+            with lane.timed("pack"):
+                documents = _after(rest, documents)
+                sequences, document, taken = self._cut(documents, taken, lane, last=False)
+                rest = documents.slice(document, len(documents)) if document < len(documents) else None
+            if len(sequences):
+                yield sequences
+        if rest is not None:
+            yield self._cut(rest, taken, lane, last=True)[0]
+
+    def unfinished(self, lane: Lane, cursor: Cursor) -> Unfinished | None:
+        start, taken = cursor or [None, 0]
+        if not taken or (document := self.input.open(lane, start).take(1)) is None:
+            return None
+        bounds = ragged(document.data["input_ids"])[1]
+        return Unfinished(_members(document, bounds, taken, bounds.item(1)), 1 - taken / bounds.item(1), document.at(1))
+
+    def _cut(self, documents: Chunk, taken: int, lane: Lane, *, last: bool) -> tuple[Chunk, int, int]:
+        """The sequences, and the document and the token in it at which the next one begins."""
+        ids, bounds = ragged(documents.data["input_ids"])
+        taken = min(taken, int(bounds[1]))
+        edges = np.arange(taken, len(ids) + 1, self.length)
+        if last and edges[-1] < len(ids):
+            edges = np.append(edges, len(ids))
+        owners = bounds.searchsorted(edges, "right") - 1
+        within = edges - bounds[owners]
+        restarts = np.union1d(edges, bounds[(bounds > taken) & (bounds < edges[-1])])
+        positions = np.arange(taken, edges[-1], dtype=np.int32) - np.repeat(restarts[:-1], np.diff(restarts))
+        data = documents.data.drop_columns("input_ids")
+        columns = {name: data[name].take(owners[:-1]) for name in data.schema.names}
+        columns["input_ids"] = list_array(ids[taken : edges[-1]], edges - taken)
+        columns["position_ids"] = list_array(positions.astype(np.min_scalar_type(self.length)), edges - taken)
+        if lane.runtime.tracer:
+            columns[MEMBERS] = members_column(_members(documents, bounds, *span) for span in pairwise(edges.tolist()))
+        origins = documents.origins[owners[:-1]]
+        origins[:, KEY] = draws(origins[:, KEY], within[:-1])
+        at = partial(_cursor, documents.at, owners, within)
+        return Chunk(pa.record_batch(columns), origins, at, documents.epoch), int(owners[-1]), int(within[-1])
+
+
+def _members(documents: Chunk, bounds: Offsets, start: int, stop: int) -> NDArray[np.uint64]:
+    """The origins of the documents with tokens in `start:stop`. Any spans in them are narrowed to those tokens."""
+    first, last = int(bounds.searchsorted(start, "right")) - 1, int(bounds.searchsorted(stop))
+    origins = documents.origins[first:last].copy()
+    if len(origins) and origins.shape[1] > STOP:
+        if stop < bounds[last]:
+            origins[-1, STOP] = min(origins.item(-1, STOP), origins.item(-1, START) + stop - bounds.item(last - 1))
+        origins[0, START] += start - bounds.item(first)
+    return origins
+
+
+def _after(rest: Chunk | None, documents: Chunk) -> Chunk:
+    """`rest`, then `documents`. Only the first of `rest` can begin a sequence, so only its cursor is kept.
+
+    Keeping the others would chain every chunk's cursors to those of the one before, without end.
+    """
+    if rest is None:
+        return documents
+    first, skipped, at = rest.at(0), len(rest), documents.at
+    return Chunk(*stacked([rest, documents]), lambda i: at(i - skipped) if i else first, rest.epoch)
+
+
+def _cursor(documents_at: CursorAt, owners: NDArray[np.intp], within: Offsets, index: int) -> Cursor:
+    return [documents_at(int(owners[index])), int(within[index])]

@@ -1,0 +1,105 @@
+"""The stage that reads a lane's share of a source, epoch after epoch."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any
+
+from lazydata.base.errors import LazyDataError
+from lazydata.base.rows import Source
+from lazydata.order.carryover.reading import as_dealt, read_past
+from lazydata.order.carryover.remainder import Remainder, place_of
+from lazydata.order.carryover.spans import with_places
+from lazydata.order.chunk import Chunk, Cursor, is_count
+from lazydata.order.deal.past import Past
+from lazydata.order.in_memory import dealt_rows, held_rows
+from lazydata.order.lane import Lane
+from lazydata.order.stage import Stage
+
+_MANY_POOLS = 64
+
+
+@dataclass(frozen=True)
+class Read(Stage):
+    """Cursor: `[epoch, pool, round, rows taken from the round]`. A source that is held in memory is one round.
+
+    For a while after a change, the text of a `Remainder` follows those numbers.
+    """
+
+    source: Source
+    arguments: dict[str, Any] | None = field(default=None, compare=False)
+    """For `ld.source`, if a state may hold them. A change reads a removed source by them, to see what it gave."""
+
+    name = "data"
+
+    def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
+        reader = lane.runtime.reader(lane.path, lane.demand.columns)
+        (epoch, *place), past = place_of(cursor), lane.seat.pasts.get(lane.path, Past())
+        last_found = max(epoch if cursor else -1, past.until - 1)
+        while lane.seat.epochs is None or epoch < lane.seat.epochs:
+            lane.runtime.check()
+            if epoch < past.until:
+                chunks = read_past(lane, past, epoch, place, Remainder.at(cursor))
+            else:
+                chunks = dealt_rows(lane, reader, epoch, place)
+            for chunk in chunks:
+                lane.counts[f"rows.{lane.path}"] += len(chunk)
+                last_found = max(last_found, epoch)
+                yield with_places(chunk) if lane.runtime.marks_places else chunk
+            if epoch - last_found >= 2 * lane.seat.count:  # Any such stretch holds a whole rotation of the deal.
+                raise LazyDataError(f"source '{lane.runtime.label(lane.path)}' has no rows; check its files and split")
+            epoch, place = epoch + 1, [0, 0, 0]
+
+    def epochs_covered(self, lane: Lane, cursor: Cursor) -> float:
+        """About how many epochs the lane has been through, if all pools and rounds are alike."""
+        epoch, pool, index, taken = place_of(cursor)
+        reader = lane.runtime.reader(lane.path, lane.demand.columns)
+        if epoch < (past := lane.seat.pasts.get(lane.path, Past())).until:
+            if (segment := past.segment_at(epoch, pool)).first_pool:
+                return epoch + 1
+            lane, reader = as_dealt(lane, past, segment)
+        if held := held_rows(lane, reader):
+            return epoch + min(taken * lane.seat.count / len(held), 1)
+        deal = lane.order.deal(reader, lane.deal_options(epoch))
+        pools, within = deal.pools(), 0.0
+        if pool < len(pools) <= _MANY_POOLS and index < len(rounds := deal.rounds(pools[pool])):
+            rows = sum(part.row_count(reader.blocks(part.file)[part.block] or 0) for part in rounds[index])
+            within = (index + (min(taken / rows, 1) if rows else 0)) / len(rounds)
+        return epoch + min((pool + within) / len(pools), 1)
+
+    def accepts(self, cursor: Cursor) -> bool:
+        return len(cursor) in (4, 5) and all(map(is_count, cursor[:4])) and all(map(Remainder.is_sound, cursor[4:]))
+
+    def describe(self) -> dict[str, Any]:
+        return self.source.describe()
+
+    def resumed(self, stored: Mapping[str, Any]) -> "Read":
+        return self if (source := self.source.resumed(stored)) is self.source else replace(self, source=source)
+
+    def as_released(self, release: int) -> "Read":
+        return replace(self, source=self.source.as_released(release))
+
+    def form_with_rows_of(self, stored: dict[str, Any], releases: Iterable[int]) -> "Read | None":
+        """Return this form or that of one of `releases`: the first with the stored rows, or else with more files."""
+        grown = None
+        for form in chain([self], map(self.as_released, releases)):
+            with suppress(LazyDataError):
+                if form.describe() == stored:
+                    return form
+                if grown is None and form.source.files_of(stored) is not None:
+                    grown = form
+        return grown
+
+
+def sources_of(stage: Stage) -> dict[str, Source]:
+    """The sources of a plan by their paths through its mixes."""
+    return {path: leaf.source for path, leaf in stage.walk() if isinstance(leaf, Read)}
+
+
+def source_cursors(stage: Stage, lane: Lane, cursor: Cursor) -> Iterator[tuple[Read, Lane, Cursor]]:
+    """For each source inside a well-formed `cursor`: its stage, the lane as that sees it, and its own cursor."""
+    if isinstance(stage, Read):
+        yield stage, lane, cursor or [0, 0, 0, 0]
+    for name, inner in stage.input_cursors(cursor).items():
+        yield from source_cursors(stage.inputs()[name], stage.input_lane(lane, name), inner)

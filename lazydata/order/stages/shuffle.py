@@ -1,0 +1,124 @@
+"""The stage that permutes windows of a lane's items."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazydata.base.rng import derive, permutation
+from lazydata.base.values.schemas import of_one_schema
+from lazydata.order.batcher import Batcher, Measure
+from lazydata.order.chunk import EPOCH, SOURCE, Chunk, Cursor, is_count
+from lazydata.order.gather import Gatherer
+from lazydata.order.lane import Lane
+from lazydata.order.stage import Stage, Unfinished, fits, subpath
+from lazydata.order.stages.read import sources_of
+
+USUAL_WINDOW = 10_000
+_COPIES = 4  # A window is copied in this many pieces, each of which is freed once it has been given out.
+_SLICE_BYTES = 1 << 20
+_LEAST_BYTES = 4 << 20  # For a window in one of many branches of a mix. Part of order 2.
+
+
+@dataclass(frozen=True)
+class Shuffle(Stage):
+    """Cursor: `[the input's cursor at the start of the window, window, items taken from it]`."""
+
+    input: Stage
+    size: int
+    max_bytes: int | None = None
+
+    name = "shuffle"
+
+    def input_lane(self, lane: Lane, name: str = "") -> Lane:
+        return lane.asking(window=max(lane.demand.window, self._window(lane))).seated(
+            key=derive(self._key(lane), "shuffled")
+        )
+
+    def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
+        start, window, taken = cursor or [None, 0, 0]
+        batcher = self.input.open(self.input_lane(lane), start)
+        measure = self._measure(lane, batcher)
+        coming = measure(window)
+        while count := coming.fill():
+            with lane.timed("shuffle"):
+                slices = _permuted(lane, self._key(lane), batcher, count, window, taken)
+            window, taken, total = window + 1, 0, len(slices)
+            coming = measure(window)
+            while slices:
+                # The next window fills as this one drains, so there is no pause between them and no second copy.
+                coming.fill(1 - len(slices) / total)
+                yield slices.popleft()
+
+    def unfinished(self, lane: Lane, cursor: Cursor) -> Unfinished | None:
+        start, window, taken = cursor or [None, 0, 0]
+        if not taken:
+            return None
+        batcher = self.input.open(self.input_lane(lane), start)
+        if (count := self._measure(lane, batcher)(window).fill()) <= taken:
+            return None
+        members = np.concatenate(
+            [items.members for items in _permuted(lane, self._key(lane), batcher, count, window, taken)]
+        )
+        return Unfinished(members, 1 - taken / count, batcher.cursor())
+
+    def _has_seed(self, lane: Lane) -> bool:
+        """Whether `size` is meant as `datasets` would take it. People choose round numbers for windows."""
+        return lane.order.takes_seeds and self.max_bytes is None and self.size % 10 != 0 and self.size % 16 != 0
+
+    def _window(self, lane: Lane) -> int:
+        return max(self.size, USUAL_WINDOW) if self._has_seed(lane) else self.size
+
+    def _key(self, lane: Lane) -> int:
+        return derive(lane.seat.key, self.size) if self._has_seed(lane) else lane.seat.key
+
+    def _measure(self, lane: Lane, batcher: Batcher) -> Callable[[int], Measure]:
+        """For a window by its number."""
+        order = lane.order
+        paths = sources_of(self) if order.keeps_epochs_apart else ()
+        sources = [lane.runtime.numbers[subpath(lane.path, path)] for path in paths]
+        most_bytes = self.max_bytes or max(order.window_bytes * lane.demand.share, _LEAST_BYTES)
+        size, sizes = self._window(lane), partial(lane.sizes, built=self.is_built)
+        return lambda window: Measure(batcher, order.window_size(window, size), most_bytes, sizes, sources)
+
+    def accepts(self, cursor: Cursor) -> bool:
+        return len(cursor) == 3 and fits(self.input, cursor[0]) and all(map(is_count, cursor[1:]))
+
+    def describe(self) -> dict[str, Any]:
+        return {"size": self.size} | ({"max_bytes": self.max_bytes} if self.max_bytes else {})
+
+    def inputs(self) -> dict[str, Stage]:
+        return {"": self.input}
+
+
+def _permuted(lane: Lane, key: int, batcher: Batcher, count: int, window: int, taken: int) -> deque[Chunk]:
+    before = batcher.cursor
+    chunks = batcher.take_chunks(count)
+    at = partial(_cursor, before, batcher.cursor, window, count)
+    gather = Gatherer(of_one_schema([chunk.data for chunk in chunks]))
+    origins = np.concatenate([chunk.origins for chunk in chunks])
+    order = permutation(derive(derive(key, "shuffle", lane.seat.index), window), count)
+    if lane.order.keeps_epochs_apart:
+        _sort_epochs(order, origins[order, SOURCE], origins[order, EPOCH])
+    slices: deque[Chunk] = deque()
+    step = count if sum(chunk.data.nbytes for chunk in chunks) < _SLICE_BYTES else -(-count // _COPIES)
+    for start in range(taken, count, step):
+        picks = order[start : start + step]
+        slices += Chunk(gather(picks), origins[picks], partial(at, start), chunks[0].epoch).in_slices(_SLICE_BYTES)
+    return slices
+
+
+def _sort_epochs(order: NDArray[np.intp], sources: NDArray[np.uint64], epochs: NDArray[np.uint64]) -> None:
+    """In the places that a source has in `order`, put the items of its earlier epochs first."""
+    if epochs.min() < epochs.max():
+        order[np.argsort(sources, kind="stable")] = order[np.lexsort((epochs, sources))]
+
+
+def _cursor(
+    before: Callable[[], Cursor], after: Callable[[], Cursor], window: int, count: int, start: int, index: int
+) -> Cursor:
+    return [before(), window, start + index] if start + index < count else [after(), window + 1, 0]

@@ -1,0 +1,95 @@
+"""Carrying one source's progress over a change: ending its deal, and fitting it to new files, lanes and tasks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lazydata.base.rng import derive
+from lazydata.order.carryover.history import Stop
+from lazydata.order.carryover.remainder import WHOLE_ROW, Remainder, place_of
+from lazydata.order.deal.past import SEGMENT_POOLS, Files, Past, Segment, Split
+from lazydata.order.lane import Lane
+from lazydata.plan.build import Build
+from lazydata.plan.changing.differences import has_rows_of, row_steps
+from lazydata.plan.changing.replay import Replay
+from lazydata.plan.lineage import Lineage
+
+
+def stopped(lineage: Lineage, lane: Lane, replays: Sequence[Replay]) -> Stop:
+    """`lane` is any of the stored run, as the source sees it, and there is a replay for each."""
+    remainders = [replay.remainders[lane.path] for replay in replays]
+    past, last = lane.seat.pasts.get(lane.path, Past()), max(own.front for own in remainders)
+    if any(last) and last[0] >= past.until:
+        segment = Segment(past.until, last[0] + 1, 0, lane.seat.key, lane.demand.share, lane.seat.count)
+        past = past._replace(segments=[*past.segments, segment])
+    cursors = [own.cursor() for own in remainders]
+    past = past.since(min(cursor[0] for cursor in cursors))
+    rewound = sum(lane.path in replay.unread for replay in replays)
+    facts = lineage.read.describe(), _steps_of(lineage), _columns_of(lineage), _shape_of(lineage)
+    return Stop(*facts, cursors, past, rewound)
+
+
+def fits(stop: Stop, lineage: Lineage) -> bool:
+    """Whether the source is read as it was, so that it can go on from there."""
+    is_read_alike = stop.steps == _steps_of(lineage) and stop.columns in (None, _columns_of(lineage))
+    return is_read_alike and has_rows_of(lineage.read.source, stop.data)
+
+
+def _steps_of(lineage: Lineage) -> str:
+    return f"{derive(row_steps(lineage), bool(lineage.named('shuffle'))):x}"
+
+
+def _columns_of(lineage: Lineage) -> list[list[str]] | None:
+    stages = lineage.named(Build.name)
+    columns = [list(stage.task.columns) for stage in stages if isinstance(stage, Build)]
+    return columns if len(columns) == len(stages) else None
+
+
+def _shape_of(lineage: Lineage) -> str:
+    settings = []
+    for stage in lineage.named(Build.name, "lengths"):
+        later = stage.task._later_options if isinstance(stage, Build) else ()
+        settings.append({name: value for name, value in stage.describe().items() if name not in later})
+    return f"{derive(settings):x}"
+
+
+def with_lanes(stop: Stop, count: int) -> Stop:
+    """Siblings each get a stretch of their parent's remainder, so that pieces of one sequence stay together."""
+    if count == len(stop.cursors):
+        return stop
+    remainders = [Remainder.at(cursor) for cursor in stop.cursors]
+    split = Split(count, [(*own.front[:2], own.front[2] + (own.front[3] > 0)) for own in remainders])
+    cursors = [None] * count
+    for parent, (front, rows, _) in enumerate(remainders):
+        places, children = sorted(rows), split.children(parent)
+        for child, picks in zip(children, np.array_split(np.arange(len(places)), len(children)), strict=True):
+            cursors[child] = Remainder(front, {places[at]: rows[places[at]] for at in picks.tolist()}).cursor()
+    past = stop.past._replace(splits=[*stop.past.splits, split])
+    return stop._replace(cursors=cursors, past=past.since(min(place_of(cursor)[0] for cursor in cursors)))
+
+
+def with_files(stop: Stop, lineage: Lineage, lane: Lane) -> Stop:
+    """Files that the source has gained come at the end of the latest epoch that has begun."""
+    now = lineage.read.describe()
+    if now == stop.data or not stop.past.segments or (numbers := lineage.read.source.files_of(stop.data)) is None:
+        return stop
+    segments = [
+        own._replace(files=Files.of(numbers if own.files is None else numbers[own.files.numbers()]))
+        for own in stop.past.segments
+    ]
+    until, gained = stop.past.until, Files.of(np.setdiff1d(np.arange(now["files"]), numbers))
+    first_pool = stop.past.of_epoch(until - 1)[-1].first_pool + SEGMENT_POOLS
+    segments.append(Segment(until - 1, until, first_pool, lane.seat.key, lane.demand.share, lane.seat.count, gained))
+    return stop._replace(past=stop.past._replace(segments=segments))
+
+
+def with_task(stop: Stop, lineage: Lineage) -> tuple[Stop, int]:
+    """If rows now divide in another way, what is left of the half-used ones is dropped. Also returns their number."""
+    if stop.shape == _shape_of(lineage):
+        return stop, 0
+    cursors, dropped = [], 0
+    for front, rows, _ in map(Remainder.at, stop.cursors):
+        whole = {place: edges for place, edges in rows.items() if edges == WHOLE_ROW}
+        cursors.append(Remainder(front, whole).cursor())
+        dropped += len(rows) - len(whole)
+    return stop._replace(cursors=cursors), dropped

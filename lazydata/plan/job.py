@@ -1,0 +1,165 @@
+"""A plan together with the loader's options: everything that is the same on all ranks."""
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lazydata.base.errors import LazyDataError, switch, whole_number
+from lazydata.base.rng import derive
+from lazydata.order.gather import Gatherer
+from lazydata.order.lane import Runtime
+from lazydata.order.slots import ALONE, Consumer, Position
+from lazydata.order.stage import Stage
+from lazydata.order.stages.read import sources_of
+from lazydata.order.stages.shuffle import Shuffle
+from lazydata.order.versions import NEWEST_ORDER, ORDERS, is_known
+from lazydata.plan.build import shuffled, tasks_of
+from lazydata.plan.lineage import lineages
+from lazydata.plan.state import State, as_stored, dump, fingerprint_of
+from lazydata.sources.base.session import Session
+from lazydata.sources.base.utf8 import is_utf8
+
+SHUFFLED_LANES = 8
+PEER_WINDOW = 1024
+
+
+@dataclass(frozen=True)
+class Job:
+    plan: Stage
+    batch_size: int
+    seed: int = 0
+    epochs: int | None = None
+    steps: int | None = None
+    lanes: int | None = None
+    tail: str | None = None
+    peer: str | None = None
+    threads: int | None = None
+    device: Any = None
+    drop_last: bool = False
+    order: int = NEWEST_ORDER
+    """That of a new run. A stored position has its own."""
+
+    @classmethod
+    def checked(cls, plan: Stage, batch_size: int, **options: Any) -> "Job":
+        """The job for a user's options."""
+        job = cls(plan, batch_size, **options)
+        if job.epochs is not None and job.steps is not None:
+            raise LazyDataError("epochs and steps both say where the stream ends; pass only one of them")
+        if job.tail not in (None, "uneven", "repeat"):
+            raise LazyDataError(f"tail={job.tail!r} is not known; use 'uneven' or 'repeat'")
+        switch("drop_last", job.drop_last)
+        if not is_known(job.order):
+            raise LazyDataError(f"order={job.order!r} is not known; pass one of {list(ORDERS)}, or leave it out")
+        if job.peer is not None and not (isinstance(job.peer, str) and job.peer):
+            raise LazyDataError(f"peer={job.peer!r} is not usable; pass the peer's name as a string")
+        if job.order != NEWEST_ORDER:
+            plan = _as_last_released(plan)
+        if job.peer is not None and not job.is_shuffled:
+            plan = shuffled(plan, PEER_WINDOW)
+        given = [name for name in ("epochs", "steps", "lanes", "threads") if options.get(name) is not None]
+        counts: dict[str, Any] = {name: whole_number(name, options[name]) for name in given}
+        size, seed = whole_number("batch_size", batch_size), whole_number("seed", job.seed, -(2**63))
+        return replace(job, plan=plan, batch_size=size, seed=seed, **counts)
+
+    @property
+    def endless(self) -> bool:
+        return self.epochs is None and self.steps is None
+
+    @property
+    def is_shuffled(self) -> bool:
+        return any(isinstance(stage, Shuffle) for _, stage in self.plan.walk())
+
+    @cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        return fingerprint_of(self.plan, seed=self.seed, epochs=self.epochs, peer=self.peer)
+
+    @cached_property
+    def source_arguments(self) -> str:
+        """As JSON, for a run of several sources, which may go on without one of them."""
+        found = {name: lineage.read.arguments for name, lineage in lineages(self.plan).items()}
+        return json.dumps(found) if len(found) > 1 else ""
+
+    def state(self, position: Position) -> State:
+        return dump(position, fingerprint=self.fingerprint, batch_size=self.batch_size, sources=self.source_arguments)
+
+    def as_stored(self, fingerprint: Mapping[str, Any], order: int) -> "Job":
+        """The job for a stored run, which may have begun with an earlier release."""
+        plan = as_stored(self.plan, fingerprint, order)
+        return self if plan is self.plan else replace(self, plan=plan)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """The name under which each source is reported, by its path."""
+        return {path: path or source.name for path, source in sources_of(self.plan).items()}
+
+    def info(self) -> dict[str, Any]:
+        """The tasks' facts for `stats`. Where they differ, they are joined."""
+        facts: dict[str, Any] = {}
+        for task in tasks_of(self.plan):
+            for name, fact in task.info().items():
+                known = facts.get(name, fact)
+                facts[name] = known if str(fact) in str(known) else f"{known}; {fact}"
+        return facts
+
+    def start(self, rank: Consumer) -> Position:
+        """Where a new run begins."""
+        default = -(-SHUFFLED_LANES // rank.total) * rank.total if self.is_shuffled else rank.total
+        return Position.start(self.lanes or default, self.order).of_consumer(rank)
+
+    def open(
+        self,
+        position: Position,
+        *,
+        active_lanes: int | None = None,
+        repeating: bool = False,
+        tracer: Callable[..., None] | None = None,
+    ) -> Runtime:
+        """The runtime for the lanes, order version and epoch of `position`. Close it.
+
+        `active_lanes` will be read at once; by default, all of the consumer's. With `repeating`, the lanes have no end
+        and an order of their own, for `tail="repeat"`.
+        """
+        sources, order, count = sources_of(self.plan), ORDERS[position.order], len(position.places)
+        open_blocks = (active_lanes or len(position.consumer.lanes(count))) * len(sources)
+        interleaved = order.mixes_blocks and self.is_shuffled
+        sizes = order.shuffled_block_sizes if self.is_shuffled else order.block_sizes
+        key = derive(self.seed, self.peer, position.epoch)
+        return Runtime(
+            sources=sources,
+            session=Session(open_blocks=open_blocks, block_sizes=sizes, interleaved=interleaved, hurried=bool(tracer)),
+            order=order,
+            lane_count=count,
+            consumers=position.consumer.total,
+            key=derive(key, "repeat") if repeating else key,
+            epochs=None if repeating else self.epochs,
+            drop_last=self.drop_last,
+            tracer=tracer,
+            pasts=position.history.pasts if position.history else {},
+        )
+
+    def is_empty(self, position: Position) -> bool:
+        """Whether no lane at all has an item. It reads until it finds one."""
+        with closing(self.open(position.of_consumer(ALONE), active_lanes=1)) as runtime:
+            return self.plan.open(runtime.sample_lane("").seated(key=runtime.key), None).take(1) is None
+
+    def prepare(self) -> None:
+        """Pin Hub revisions and load the kernels: once, before there are threads or workers to do it again each."""
+        for source in sources_of(self.plan).values():
+            source.pin()
+        # Every stream needs these two kernels.
+        texts = pa.record_batch({"text": pa.array(["a"], pa.large_string())})
+        is_utf8(Gatherer([texts])(np.arange(1))["text"])
+        for task in tasks_of(self.plan):
+            task.prepare()
+
+
+def _as_last_released(plan: Stage) -> Stage:
+    """The plan for a run in an earlier order, whose batches are those that the last release gave in it."""
+    inputs = {name: _as_last_released(stage) for name, stage in plan.inputs().items()}
+    return plan.with_inputs(inputs).as_released(NEWEST_ORDER - 1)

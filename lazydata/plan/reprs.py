@@ -1,0 +1,77 @@
+"""A plan as the chain of calls that makes it. Nothing is opened, and no credential shows."""
+
+from html import escape
+from typing import Any
+
+from lazydata.order.stage import Stage
+from lazydata.order.stages.choices import HIDDEN, Holdout, Lengths, Where
+from lazydata.order.stages.functions import Filter, Map
+from lazydata.order.stages.mix import Mix
+from lazydata.order.stages.read import Read
+from lazydata.order.stages.rename import Rename
+from lazydata.order.stages.shuffle import Shuffle
+from lazydata.order.stages.take import Take
+from lazydata.plan.build import Build
+
+_BRANCHES_SHOWN, _CELL_CHARACTERS = 6, 300
+
+
+def expression(stage: Stage) -> str:
+    if isinstance(stage, Read):
+        return f"source({stage.source.name!r})"
+    if isinstance(stage, Where):
+        return f"{expression(stage.input)[:-1]}, where={repr(stage.conditions).replace(HIDDEN, ''):.300})"
+    if isinstance(stage, Mix):
+        return _mix(stage)
+    return expression(stage.inputs()[""]) + _verb(stage)
+
+
+def _mix(mix: Mix) -> str:
+    weights = mix.schedule[0]
+    if len(weights) == 1:
+        return expression(*mix.branches.values())
+    named = list(zip(mix.branches.items(), weights, strict=True))
+    parts = [f"{name!r}: {weight:.3g} * {expression(branch)}" for (name, branch), weight in named[:_BRANCHES_SHOWN]]
+    parts += [f"and {len(named) - _BRANCHES_SHOWN} more"] * (len(named) > _BRANCHES_SHOWN)
+    parts += ["by='tokens'"] * mix.by_tokens
+    parts += ["until='first'"] * mix.ends_with_first
+    parts += [f"weights change at {list(mix.schedule)[1:]}"] * (len(mix.schedule) > 1)
+    return f"mix({', '.join(parts)})"
+
+
+def _verb(stage: Stage) -> str:
+    match stage:
+        case Filter() | Map():
+            name = getattr(stage.function, "__name__", type(stage.function).__name__)
+            return f".{stage.name}({name}{f', batched={stage.batched!r}' * bool(stage.batched)})"
+        case Holdout():
+            seed = f", seed={stage.seed}" * (stage.seed is not None)
+            return f".holdout({stage.fraction}, key={stage.key!r}{seed})[{int(stage.held_out)}]"
+        case Rename() if None in stage.names.values():
+            return f".remove_columns({list(stage.names)})"
+        case Rename():
+            return f".rename_columns({stage.names})"
+        case Take():
+            return f".take({stage.count})"
+        case Lengths():
+            return f".filter_length(min_tokens={stage.least}, max_tokens={stage.most})"
+        case Build():
+            return f".build({stage.task!r}{f', keep={stage.keep}' * bool(stage.keep)})"
+        case Shuffle():
+            return f".shuffle({stage.size}{f', max_bytes={stage.max_bytes}' * bool(stage.max_bytes)})"
+    return ""  # Cutting and packing are part of their task.
+
+
+def html_view(title: str, items: list[dict[str, Any]]) -> str:
+    """A table for a notebook."""
+
+    def cell(tag: str, value: Any) -> str:
+        text = str(value)
+        # A notebook would take what stands between dollar signs for a formula.
+        shown = escape(text[:_CELL_CHARACTERS] + "…" * (len(text) > _CELL_CHARACTERS)).replace("$", "<span>$</span>")
+        return f'<{tag} dir="auto" style="text-align:start;vertical-align:top;white-space:pre-wrap">{shown}</{tag}>'
+
+    names = list({name: None for item in items for name in item})
+    rows = [[cell("th", name) for name in names], *([cell("td", item.get(name)) for name in names] for item in items)]
+    body = "".join(f"<tr>{''.join(row)}</tr>" for row in rows)
+    return f'{cell("code", title)}<table class="tex2jax_ignore mathjax_ignore">{body}</table>'

@@ -1,0 +1,49 @@
+"""From the arguments of `ld.source` to the stages that read it."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from lazydata.base.errors import LazyDataError
+from lazydata.base.values.conditions import Conditions
+from lazydata.order.stage import Stage
+from lazydata.order.stages.choices import HIDDEN, Where
+from lazydata.order.stages.read import Read
+from lazydata.sources.base.files import shown
+from lazydata.sources.formats.columns import Columns
+from lazydata.sources.source import is_hub_repo, location_of, make_source
+
+# These may be secret, or concern one machine, and change no row.
+_UNSTORED = ("token", "storage_options", "cache", "cache_bytes", "patience")
+_MOST_LOCATIONS, _MOST_CHARACTERS = 64, 2000
+
+
+def sourced(what: Any, *, columns: Any = None, where: Any = None, **options: Any) -> Stage:
+    arguments = _storable(what, options | {"columns": columns, "where": where})
+    if where is None:
+        return Read(make_source(what, columns=columns, **options), arguments)
+    conditions, chosen = Conditions.parse(where), Columns.parse(columns)
+    stored = conditions.renamed({new: old for old, new in chosen.pairs or ()})
+    if chosen.pairs is not None:
+        delivered = {name: HIDDEN + name for name in stored.columns} | dict(chosen.pairs)
+        columns, conditions = delivered, stored.renamed(delivered)
+    return Where(Read(make_source(what, columns=columns, where=stored, **options), arguments), conditions)
+
+
+def sourced_again(arguments: Any) -> Stage:
+    """From those that a state holds."""
+    if not isinstance(arguments, dict) or "what" not in arguments or arguments.keys() & set(_UNSTORED):
+        raise LazyDataError("the state lacks its path, being in order 1 or unable to hold its options")
+    return sourced(**arguments)
+
+
+def _storable(what: Any, options: dict[str, Any]) -> dict[str, Any] | None:
+    """As JSON that is short and has no credentials, if there is such."""
+    listed = what if isinstance(what, list | tuple) else [what]
+    given = {name: value for name, value in options.items() if value is not None and name not in _UNSTORED}
+    with suppress(LazyDataError, TypeError, ValueError):
+        locations = [what] if is_hub_repo(what) else [location_of(own) for own in listed[: _MOST_LOCATIONS + 1]]
+        text = json.dumps({"what": what if is_hub_repo(what) else locations, **given}, allow_nan=False)
+        if len(listed) <= _MOST_LOCATIONS and len(text) <= _MOST_CHARACTERS and locations == [*map(shown, locations)]:
+            return json.loads(text)
+    return None

@@ -1,0 +1,1 @@
+"""What the built-in tasks are made of."""

@@ -1,0 +1,68 @@
+"""Holding the ids of a token store to the tokenizer that they are read with."""
+
+import numpy as np
+import pyarrow as pa
+
+from lazydata.base.buffers import list_array, ragged
+from lazydata.base.errors import RowError
+from lazydata.base.values.column_facts import StoreTokenizer
+from lazydata.text.tokenizer import Tokenizer
+
+_REMEDY = "use the tokenizer that made it, or export the store again with this one"
+
+
+def record_of(tokenizer: Tokenizer) -> StoreTokenizer:
+    """Return what a store records of the tokenizer that writes it."""
+    added, base = tokenizer.added_tokens(), tokenizer.size
+    while base - 1 in added:
+        base -= 1
+    last_tokens = tuple(added[token_id].content for token_id in range(base, tokenizer.size))
+    return StoreTokenizer(tokenizer.fingerprint, tokenizer.size, tokenizer.base_digest(base), last_tokens)
+
+
+def in_terms_of(tokenizer: Tokenizer, writer: StoreTokenizer, ids: np.ndarray, holder: str, row: int) -> np.ndarray:
+    """Return ids that `writer` stored as `tokenizer` numbers them, or refuse them in the name of `holder` and `row`.
+
+    The two may differ in their last added tokens, such as one for padding, so long as `ids` has none of those.
+    """
+    shared = _shared_size(tokenizer, writer)
+    if not shared:
+        raise RowError(
+            f"{holder} is from a token store that was written with another tokenizer (of {writer.size:,} tokens) than "
+            f"{tokenizer!r} (of {tokenizer.size:,}); {_REMEDY}",
+            row,
+        )
+    if len(unknown := ids[(ids >= shared) & (ids < writer.size)]):
+        token = writer.last_tokens[unknown[0] - writer.size]
+        raise RowError(f"{holder} is from a token store whose tokenizer had {token!r} added; {_REMEDY}", row)
+    return ids + (ids >= writer.size) * (tokenizer.size - writer.size)  # Suffix ids count from the size.
+
+
+def column_in_terms_of(
+    tokenizer: Tokenizer, writer: StoreTokenizer, column: pa.Array, rows: np.ndarray, name: str
+) -> pa.Array:
+    """Return a column of ids in which `in_terms_of` is applied to `rows`."""
+    if _shared_size(tokenizer, writer) == writer.size == tokenizer.size:
+        return column
+    lists = column.cast(pa.large_list(pa.int64()))
+    ids, bounds = ragged(lists.fill_null(pa.scalar([], lists.type)) if lists.null_count else lists)
+    ids, is_stored = ids.copy(), np.repeat(np.isin(np.arange(len(column)), rows), np.diff(bounds))
+    ids[is_stored] = in_terms_of(tokenizer, writer, ids[is_stored], f"column {name!r}", int(rows[0]))
+    translated = list_array(ids, bounds)
+    return translated.take(pa.array(np.arange(len(column)), mask=column.is_null().to_numpy(zero_copy_only=False)))
+
+
+def _shared_size(tokenizer: Tokenizer, writer: StoreTokenizer) -> int:
+    """Return how many ids, from 0 on, mean the same to both tokenizers. It is 0 for two that are unrelated."""
+    if writer.fingerprint == tokenizer.fingerprint:
+        return writer.size
+    if writer.base_digest is None:
+        return writer.size if tokenizer.fingerprint_below(writer.size) == writer.fingerprint else 0
+    shared = writer.size - len(writer.last_tokens)
+    if tokenizer.base_digest(shared) != writer.base_digest:
+        return 0
+    for token in writer.last_tokens:
+        if tokenizer.id_of(token) != shared:
+            break
+        shared += 1
+    return shared
