@@ -9,13 +9,17 @@ from typing import TYPE_CHECKING, Any
 from lazydata.base.errors import LazyDataError, whole_number
 from lazydata.feed.items import count_items, plain_items
 from lazydata.order.stage import Stage
-from lazydata.order.stages.choices import Holdout, Lengths, Where
-from lazydata.order.stages.functions import Batched, Filter, Map
+from lazydata.order.stages.filter import Filter
+from lazydata.order.stages.holdout import Holdout
+from lazydata.order.stages.lengths import Lengths
+from lazydata.order.stages.map import Map
 from lazydata.order.stages.mix import Turns
 from lazydata.order.stages.read import Read, sources_of
 from lazydata.order.stages.rename import Rename
 from lazydata.order.stages.shuffle import USUAL_WINDOW
 from lazydata.order.stages.take import Take
+from lazydata.order.stages.user_code import Batched
+from lazydata.order.stages.where import Where
 from lazydata.order.versions import NEWEST_ORDER
 from lazydata.plan.build import built, shuffled, tasks_of, within_lengths
 from lazydata.plan.job import Job

@@ -11,7 +11,7 @@ from lazydata.order.chunk import Chunk
 from lazydata.order.lane import Runtime
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import Stage
-from lazydata.order.stages.functions import Map
+from lazydata.order.stages.map import Map
 from lazydata.order.stages.mix import Mix, Turns
 from lazydata.order.stages.read import Read
 from lazydata.order.stages.rename import Rename

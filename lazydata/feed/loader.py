@@ -69,8 +69,8 @@ class Loader(IterableDataset):
         """Go on from a merged state, or from this rank's own state on the same number of ranks.
 
         `allow` names the ways in which this loader may differ from the one that a merged state was saved with:
-        "weights", "sources", "task" and "lanes". If a removed source cannot be read any more, "repeats" lets the rows
-        of the open shuffle windows be given again.
+        "weights", "sources", "task", "filters" and "lanes". Where nothing can tell which rows of the open shuffle
+        windows were given, as when a source is gone or a function was edited, "repeats" lets them be given again.
         """
         if isinstance(state, dict) and set(state) == {_PACKED}:
             with suppress(TypeError, ValueError):  # What does not unpack is refused below.

@@ -8,7 +8,7 @@ from lazydata.base.values.json_text import JSON
 from lazydata.inspection.report import Dropped, Figures, SourceFigures
 from lazydata.inspection.tally import Tally
 from lazydata.order.lane import counts_under
-from lazydata.order.stages.choices import HIDDEN
+from lazydata.order.stages.where import HIDDEN
 from lazydata.sources.survey import Survey
 
 

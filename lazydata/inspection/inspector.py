@@ -31,7 +31,7 @@ from lazydata.plan.build import Build
 from lazydata.plan.changing.resuming import Wording, resumed
 from lazydata.plan.job import Job
 from lazydata.plan.reprs import expression
-from lazydata.plan.state import State, check_shape, read_state
+from lazydata.plan.state import State, read_state, sound_state
 from lazydata.recipe import load
 from lazydata.sources.base.names import format_of, is_tar
 from lazydata.sources.catalog.splits import DEFAULT_SPLIT
@@ -183,7 +183,7 @@ def _after(
     plan: Stage, state: State, *, batch_size: int | None, world_size: int | None, skip: int, show: int | None
 ) -> Report:
     """The batches of the step that comes `skip` steps after `state`: one rank's, or all for a merged state."""
-    check_shape(state)
+    state = sound_state(state)
     settings = {name: state["recipe"].get(name) for name in ("seed", "epochs", "peer")}
     wording = Wording(allowing=lambda words: "inspect a state that was saved after the change")
     job, position = resumed(Job.checked(plan, batch_size or state["batch_size"], **settings), state, wording=wording)

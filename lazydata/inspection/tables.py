@@ -78,7 +78,13 @@ def _changes(changes: list[dict[str, Any]]) -> Table:
     rows: list[tuple[str, ...]] = []
     for change in changes:
         batch = f"{change['slot']:,}" + f" of epoch {change['epoch']}" * bool(change["epoch"])
-        texts = [*change["differences"], *(f"{count:,} {LOSSES[name]}" for name, count in change["counts"].items())]
+        texts = [
+            *change["differences"],
+            *(
+                f"{count:,} {LOSSES.get(name, name.replace('_', ' ') + ' were lost')}"
+                for name, count in change["counts"].items()
+            ),
+        ]
         rows += zip_longest([str(change["number"])], [batch], [", ".join(change["words"])], texts, fillvalue="")
     header = "Change", "From batch", "Allowed", "What"
     return Table("Changes", "Batches count those of all ranks.", header, [[*map(Cell, row)] for row in rows])

@@ -9,7 +9,9 @@ from lazydata.order.stages.shuffle import USUAL_WINDOW, Shuffle
 from lazydata.order.stages.take import Take
 from lazydata.order.versions import NEWEST_ORDER, ORDERS, is_known
 from lazydata.plan.build import Pack, is_reordered, shuffled, tasks_of
-from lazydata.plan.state import State, as_stored, check_shape
+from lazydata.plan.changing.matching import as_stored
+from lazydata.plan.changing.stored_plan import stored_plan
+from lazydata.plan.state import State, sound_state
 
 
 def has_equal_epochs(plan: Stage) -> bool:
@@ -32,11 +34,11 @@ def for_training(plan: Stage, state: State | None, order: int = NEWEST_ORDER) ->
     """
     if state is None:
         return _fully_shuffled(plan) if is_known(order) and ORDERS[order].shuffles_for_trainers else plan, order
-    check_shape(state)
-    chains = (chain for name, chain in state["recipe"].items() if name.endswith("stages"))
-    if any(Shuffle.name in str(chain) for chain in chains):
+    state = sound_state(state)
+    stored = stored_plan(state["recipe"]["plan"])
+    if is_reordered(stored):
         plan, _ = for_training(plan, None, state["order"])
-    return as_stored(plan, state["recipe"], state["order"]), state["order"]
+    return as_stored(plan, stored, state["order"]), state["order"]
 
 
 def _fully_shuffled(plan: Stage) -> Stage:

@@ -15,7 +15,7 @@ from lazydata.order.stages.read import sources_of
 from lazydata.order.versions import NEWEST_ORDER
 from lazydata.plan.build import unshuffled
 from lazydata.plan.changing.resuming import allowed_words
-from lazydata.plan.state import State, check_shape, merge_states
+from lazydata.plan.state import State, merge_states, sound_state
 from lazydata.stream import Stream
 
 if find_spec("lightning") is None:
@@ -107,8 +107,7 @@ class DataModule(lightning.LightningDataModule):
         return merge_states(map(json.loads, self.train_loader._ranks.gather(own)))
 
     def load_state_dict(self, state_dict: State) -> None:
-        check_shape(state_dict)
-        self._loaded, self._batches = state_dict, None
+        self._loaded, self._batches = sound_state(state_dict), None
 
     def teardown(self, stage: str) -> None:
         if self.train_loader is not None and stage == "fit":

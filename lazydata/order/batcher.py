@@ -37,11 +37,11 @@ class Batcher:
             seen += 1
 
     def take(self, count: int) -> Chunk | None:
-        """The next `count` items; fewer at the end of the stream, and None after it."""
+        """Return the next `count` items: fewer at the end of the stream, and None after it."""
         return joined(parts) if (parts := self.take_chunks(count)) else None
 
     def take_chunks(self, count: int) -> list[Chunk]:
-        """The same, not yet joined."""
+        """Return the next `count` items in the chunks in which they came."""
         count = min(count, self.fill(count))
         self._available -= count
         parts = []
@@ -93,10 +93,10 @@ class Measure:
     def _before_new_epochs(self, origins: NDArray[np.uint64]) -> int:
         sources, epochs, end = origins[:, SOURCE], origins[:, EPOCH], 0
         for source in self._first_epochs.keys() & np.unique(sources).tolist():
-            own = np.flatnonzero(sources == source)
+            places = np.flatnonzero(sources == source)
             if (first := self._first_epochs[source]) is None:
-                first = self._first_epochs[source] = epochs.item(own[0])
-            if len(later := own[epochs[own] > first]):
+                first = self._first_epochs[source] = epochs.item(places[0])
+            if len(later := places[epochs[places] > first]):
                 del self._first_epochs[source]
                 end = max(end, later.item(0))
         self._is_complete = not self._first_epochs

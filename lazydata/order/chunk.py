@@ -12,11 +12,12 @@ from lazydata.base.buffers import POOL
 from lazydata.base.values.schemas import of_one_schema
 from lazydata.order.gather import Gatherer
 
-Cursor = Any  # Nested lists of whole numbers. None is the start.
+Cursor = Any  # Nested lists of whole numbers and short texts. None is the start.
 CursorAt = Callable[[int], Cursor]
 
 # The columns of `Chunk.origins`. KEY seeds all random choices about an item; the next five say where its row is from.
 # HALF_USED is 0, unless part of the row was given before a change: then it is the row's entry in `Runtime.half_used`.
+# In an instance it is 0, unless that is the rest of a document: then it is the number of tokens in the whole one.
 # FACTS stands for what the row's file says about its columns; see `values/column_facts.py`.
 KEY, EPOCH, SOURCE, FILE, BLOCK, ROW, HALF_USED, FACTS = range(8)
 # A runtime that `marks_places` adds the row's place in its lane's deal, and the span of the row that the item holds.
@@ -63,7 +64,7 @@ class Chunk:
         return Chunk(self.data.slice(start, stop - start), self.origins[start:stop], at, self.epoch)
 
     def in_slices(self, size: int) -> Iterator["Chunk"]:
-        """Slices of about `size` bytes."""
+        """Return slices of about `size` bytes."""
         step = max(1, len(self) * size // (self.data.nbytes + self.origins.nbytes))
         return (self.slice(start, min(start + step, len(self))) for start in range(0, len(self), step))
 
@@ -80,12 +81,12 @@ class _Shifted:
 
 
 def members_column(origins: Iterable[NDArray[np.uint64]]) -> pa.Array:
-    """The column MEMBERS, given for each item the origins of its rows."""
-    return pa.array([own.ravel() for own in origins], pa.large_list(pa.uint64()))
+    """Return the column MEMBERS, given for each item the origins of its rows."""
+    return pa.array([members.ravel() for members in origins], pa.large_list(pa.uint64()))
 
 
 def joined(chunks: Sequence[Chunk]) -> Chunk:
-    """Consecutive chunks as one."""
+    """Return consecutive chunks as one."""
     if len(chunks) == 1:
         return chunks[0]
     spans = [(len(chunk), chunk.at) for chunk in chunks]
@@ -103,7 +104,7 @@ def joined(chunks: Sequence[Chunk]) -> Chunk:
 def stacked(
     chunks: Sequence[Chunk], order: NDArray[np.integer] | None = None
 ) -> tuple[pa.RecordBatch, NDArray[np.uint64]]:
-    """The data and origins of `chunks`, end to end or in `order`. Types widen, and missing columns are null."""
+    """Return the data and origins of `chunks`, end to end or in `order`. Types widen, and missing columns are null."""
     batches = of_one_schema([chunk.data for chunk in chunks])
     origins = np.concatenate([chunk.origins for chunk in chunks])
     if order is None:
@@ -112,5 +113,5 @@ def stacked(
 
 
 def is_count(value: object) -> bool:
-    """Whether `value` can be one of the numbers in a cursor."""
+    """Return whether `value` can be one of the numbers in a cursor."""
     return type(value) is int and 0 <= value < 2**48  # Beyond this, the times of a mix would lose their precision.

@@ -10,13 +10,14 @@ from lazydata.base.rng import derive, draws, permutation
 from lazydata.base.rows import Reader
 from lazydata.base.values.schemas import of_one_schema
 from lazydata.order.advice import check_fetching
-from lazydata.order.chunk import EPOCH, KEY, Chunk
+from lazydata.order.checks import check_of_numbers
+from lazydata.order.chunk import EPOCH, KEY, Chunk, Cursor
 from lazydata.order.deal.by_count import CountDeal
 from lazydata.order.deal.dividing import even_hands
 from lazydata.order.deal.parts import Deal, DealOptions, Part
 from lazydata.order.gather import Gatherer
 from lazydata.order.lane import Lane
-from lazydata.order.rounds import CHUNK_BYTES, cursor_in, open_early, read_epoch
+from lazydata.order.rounds import CHUNK_BYTES, open_early, read_epoch
 
 MEMORY_BYTES = 96 << 20  # For all sources together.
 _LEAST_BYTES = 4 << 20  # Reading a source a block at a time would take as much.
@@ -29,30 +30,36 @@ class HeldRows:
     def __init__(self, chunks: list[Chunk], sizes: np.ndarray) -> None:
         self._gather = Gatherer(of_one_schema([chunk.data for chunk in chunks]))
         self._origins, self._sizes = np.concatenate([chunk.origins for chunk in chunks]), sizes
+        self.check = check_of_numbers(sizes)
+        """The deal rests on the size of every row, so a resume checks them all."""
 
     def __len__(self) -> int:
         return len(self._sizes)
 
     def read(self, lane: Lane, options: DealOptions, taken: int) -> Iterator[Chunk]:
-        """The lane's rows of an epoch, after the first `taken`."""
+        """Yield the lane's rows of an epoch, after the first `taken`."""
         epoch, key = options.epoch, derive(options.key, options.rotation)
         with lane.timed("shuffle"):
             deal = partial(even_hands, self._sizes, options.lanes, key)
             hands = options.cache.load((self, options.lanes, key), deal, lambda hands: 4096 + hands.nbytes)
-            own = np.flatnonzero(hands == options.hand)
-            own = own[permutation(derive(key, options.hand, epoch), len(own))][taken:]
-            if not len(own):
+            picks = np.flatnonzero(hands == options.hand)
+            picks = picks[permutation(derive(key, options.hand, epoch), len(picks))][taken:]
+            if not len(picks):
                 return
-            origins = self._origins[own]
-            origins[:, KEY], origins[:, EPOCH] = draws(derive(lane.seat.key, epoch), own), epoch
-            rows = Chunk(self._gather(own), origins, partial(cursor_in, (epoch, 0, 0), taken), epoch)
+            origins = self._origins[picks]
+            origins[:, KEY], origins[:, EPOCH] = draws(derive(lane.seat.key, epoch), picks), epoch
+            rows = Chunk(self._gather(picks), origins, partial(_cursor, epoch, self.check, taken), epoch)
         yield from rows.in_slices(CHUNK_BYTES)
+
+
+def _cursor(epoch: int, check: str, taken: int, index: int) -> Cursor:
+    return [epoch, 0, 0, taken + index, check] if taken + index else [epoch, 0, 0, 0]
 
 
 def dealt_rows(
     lane: Lane, reader: Reader, epoch: int, place: Sequence[int], deal: Deal | None = None
 ) -> Iterator[Chunk]:
-    """The lane's rows of an epoch from a pool, round and row on: from memory if they are held, and else by a deal."""
+    """Return the lane's rows of an epoch from a pool, round and row on: from memory if held, and else by a deal."""
     if held := held_rows(lane, reader):
         return held.read(lane, lane.deal_options(epoch), len(held) if any(place[:2]) else place[2])
     return read_epoch(lane, reader, deal or lane.order.deal(reader, lane.deal_options(epoch)), epoch, *place)
@@ -63,7 +70,7 @@ def memory_for(lane: Lane) -> float:
 
 
 def held_rows(lane: Lane, reader: Reader) -> HeldRows | None:
-    """All the rows of the lane's source, if it is shuffled and they fit. The first lane to ask reads them."""
+    """Return all the rows of the lane's source, if it is shuffled and they fit. The first lane to ask reads them."""
     if not (lane.demand.window and lane.order.mixes_blocks):
         return None
     limit = memory_for(lane)
@@ -94,7 +101,7 @@ def _load(lane: Lane, reader: Reader, limit: float) -> HeldRows | None:
 
 
 def hold(lane: Lane, coming: Iterator[Chunk], limit: float) -> HeldRows | None:
-    """None if there are no items, or more bytes of them than `limit`."""
+    """Return the coming items in memory. None if there are no items, or more bytes of them than `limit`."""
     chunks, sizes, total = [], [], 0
     for chunk in coming:
         chunks.append(chunk)

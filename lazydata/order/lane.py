@@ -42,6 +42,10 @@ class Runtime:
     """Whether origins also tell where a row was dealt, and what part of it an item holds. It needs a tracer."""
     pasts: Mapping[str, Past] = field(default_factory=dict)
     """For each source of a changed run, the deals of the epochs that had begun."""
+    needs_checks: bool = False
+    """Whether a cursor that is part way through some items must have a check of them."""
+    widened_paths: frozenset[str] = frozenset()
+    """The sources of which every column is read, whichever are asked for."""
 
     def __post_init__(self) -> None:
         self.numbers = {path: number for number, path in enumerate(self.sources)}
@@ -58,7 +62,7 @@ class Runtime:
         return Lane(self, Seat(index, self.lane_count, self.key, self.epochs, self.pasts), counts=counts)
 
     def sample_lane(self, path: str) -> "Lane":
-        """One that has all the rows under `path`, to look at the first. What it reads is not counted."""
+        """Return a lane that has all the rows under `path`, to look at the first. Its reading is not counted."""
         return Lane(self, Seat(0, 1, key=0, epochs=1), path=path)
 
     def reader(self, path: str, columns: tuple[str, ...] | None) -> Reader:
@@ -67,14 +71,14 @@ class Runtime:
         return reader
 
     def reader_of(self, files: Files, path: str, columns: tuple[str, ...] | None) -> Reader:
-        """For a source as it was, or would be, with only some of its files."""
+        """Return a reader of only some of a source's files."""
         source = self.sources[path]
         return self.computed.load(
             (path, columns, files), lambda: source.only(files.numbers()).open(self.session, columns)
         )
 
     def warn(self, topic: str, message: str) -> None:
-        """Once for each topic. Whoever traces a run shows `warnings` in its own way."""
+        """Give a warning once for each topic. Whoever traces a run shows `warnings` instead."""
         if self.warnings.setdefault(topic, message) is message and not self.tracer:
             warnings.warn(message, stacklevel=2)
 
@@ -82,14 +86,14 @@ class Runtime:
         return path or self.sources[path].name
 
     def locate(self, origin: NDArray[np.uint64]) -> str:
-        """The source, file and row of an item, for people."""
+        """Return the source, file and row of an item, for people."""
         number = int(origin[SOURCE])
         place = self._readers[number].locate(int(origin[FILE]), int(origin[BLOCK]), int(origin[ROW]))
         return f"source '{self.label(list(self.sources)[number])}', {place}"
 
     @contextmanager
     def blaming(self, items: Chunk, step: str) -> Iterator[None]:
-        """Turns a fault in working on `items` into an error that names the source, file and row."""
+        """Turn a fault in working on `items` into an error that names the source, file and row."""
         try:
             yield
         except RowError as error:
@@ -103,7 +107,7 @@ class Runtime:
             raise LazyDataError(f"{place}: {step} failed with {error!r} in the batch that starts here") from error
 
     def counts(self) -> Counter[str]:
-        """The lanes' counts with those of fetching. Each is copied in one step, as other threads may be adding."""
+        """Return the counts of the lanes and of fetching. Each is copied at once, as other threads add to it."""
         total = Counter({f"fetch.{name}": count for name, count in dict(self.session.counts).items()})
         total.update({f"dropped.{name}": count for name, count in dict(self.session.damage).items()})
         for counts in list(self._counts.values()):

@@ -11,18 +11,20 @@ import pyarrow as pa
 
 from lazydata.base.errors import LazyDataError, RowError
 from lazydata.base.values.json_text import typed_rows
-from lazydata.order.carryover.spans import unused
+from lazydata.order.carryover.spans import unused_instances, unused_tokens
 from lazydata.order.chunk import FACTS, KEPT, MEMBERS, Chunk, members_column
 from lazydata.order.lane import Lane
-from lazydata.order.stage import Stage
-from lazydata.order.stages.choices import Lengths, Where
+from lazydata.order.stage import Settings, Stage, Words
 from lazydata.order.stages.cut import Cut
+from lazydata.order.stages.lengths import Lengths
 from lazydata.order.stages.mix import Mix, Turns
 from lazydata.order.stages.read import Read
 from lazydata.order.stages.rename import Rename
 from lazydata.order.stages.shuffle import Shuffle
 from lazydata.order.stages.take import Take
 from lazydata.order.stages.transform import Made, Transform, require_columns
+from lazydata.order.stages.where import Where
+from lazydata.plan.fingerprint import settings_of
 from lazydata.sources.file_source import FileSource
 from lazydata.tasks.parts.seams import without_seams
 from lazydata.tasks.task import Task
@@ -71,14 +73,35 @@ class Build(Transform):
             raise RowError(f"{name}.build must return one row index for each instance, in ascending order")
         if lane.runtime.tracer:
             lane.runtime.tracer(self.task, lane, rows, instances, parents)
-        instances, parents, spans = unused(rows, instances, parents, lane, by_tokens=bool(self.task._cut_length))
+        unused = unused_tokens if self.task._cut_length else unused_instances
+        instances, parents, spans, whole_lengths = unused(rows, instances, parents, lane)
         for column in self.keep:
             values = without_seams(rows.data, column)[0][column] if self.task._joins_documents else rows.data[column]
             instances = instances.append_column(KEPT + column, values.take(parents))
-        return Made(instances, parents, spans)
+        return Made(instances, parents, spans, whole_lengths)
 
     def describe(self) -> dict[str, Any]:
         return self.task.describe() | (self._tokenizers if self.names_tokenizers else {})
+
+    @classmethod
+    def from_settings(cls, settings: Settings, inputs: dict[str, Stage], model: Stage | None) -> Stage | None:
+        """The model lends its task's class and tokenizer."""
+        if not isinstance(model, Build) or model.describe().get("task") != settings.get("task"):
+            return None
+        options = {name: value for name, value in settings.items() if not name.startswith("tokenizer in ")}
+        try:
+            task = model.task if model.task.describe() == options else model.task._as_described(options)
+        except (TypeError, ValueError, LazyDataError):
+            return None
+        remade = replace(model, input=inputs[""], task=task)
+        return next((form for form in (remade, remade.as_released(1)) if settings_of(form) == settings), None)
+
+    def words_for(self, setting: str) -> Words:
+        return () if setting == "task" or setting.startswith("tokenizer") else ("task",)
+
+    def division(self) -> Settings:
+        """Return the settings that decide how a row divides into instances."""
+        return {name: value for name, value in self.describe().items() if name not in self.task._later_options}
 
     def resumed(self, stored: Mapping[str, Any]) -> "Build":
         return self if (task := self.task._resumed(stored)) is self.task else replace(self, task=task)
@@ -115,6 +138,16 @@ class Pack(Transform):
     task: Task
 
     name = "pack"
+    added_by = removed_by = ("task",)
+
+    def describe(self) -> Settings:
+        """The task is described where it builds."""
+        return {}
+
+    @classmethod
+    def from_settings(cls, settings: Settings, inputs: dict[str, Stage], model: Stage | None) -> Stage | None:
+        tasks = tasks_of(inputs[""])
+        return cls(inputs[""], tasks[0]) if tasks else None
 
     @property
     def group(self) -> int | None:

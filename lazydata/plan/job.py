@@ -1,7 +1,7 @@
 """A plan together with the loader's options: everything that is the same on all ranks."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,8 +20,9 @@ from lazydata.order.stages.read import sources_of
 from lazydata.order.stages.shuffle import Shuffle
 from lazydata.order.versions import NEWEST_ORDER, ORDERS, is_known
 from lazydata.plan.build import shuffled, tasks_of
+from lazydata.plan.fingerprint import Fingerprint, tree_of
 from lazydata.plan.lineage import lineages
-from lazydata.plan.state import State, as_stored, dump, fingerprint_of
+from lazydata.plan.state import State, dump
 from lazydata.sources.base.session import Session
 from lazydata.sources.base.utf8 import is_utf8
 
@@ -43,11 +44,11 @@ class Job:
     device: Any = None
     drop_last: bool = False
     order: int = NEWEST_ORDER
-    """That of a new run. A stored position has its own."""
+    """The order version of a new run. A stored position has its own."""
 
     @classmethod
     def checked(cls, plan: Stage, batch_size: int, **options: Any) -> "Job":
-        """The job for a user's options."""
+        """Return the job for a user's options."""
         job = cls(plan, batch_size, **options)
         if job.epochs is not None and job.steps is not None:
             raise LazyDataError("epochs and steps both say where the stream ends; pass only one of them")
@@ -76,22 +77,22 @@ class Job:
         return any(isinstance(stage, Shuffle) for _, stage in self.plan.walk())
 
     @cached_property
-    def fingerprint(self) -> dict[str, Any]:
-        return fingerprint_of(self.plan, seed=self.seed, epochs=self.epochs, peer=self.peer)
+    def fingerprint(self) -> Fingerprint:
+        return {"seed": self.seed, "epochs": self.epochs, "peer": self.peer, "plan": tree_of(self.plan)}
+
+    @cached_property
+    def _fingerprint_json(self) -> str:
+        return json.dumps(self.fingerprint)
 
     @cached_property
     def source_arguments(self) -> str:
-        """As JSON, for a run of several sources, which may go on without one of them."""
+        """JSON with the arguments of each source of a mix, so that the run can go on without one of them."""
         found = {name: lineage.read.arguments for name, lineage in lineages(self.plan).items()}
         return json.dumps(found) if len(found) > 1 else ""
 
     def state(self, position: Position) -> State:
-        return dump(position, fingerprint=self.fingerprint, batch_size=self.batch_size, sources=self.source_arguments)
-
-    def as_stored(self, fingerprint: Mapping[str, Any], order: int) -> "Job":
-        """The job for a stored run, which may have begun with an earlier release."""
-        plan = as_stored(self.plan, fingerprint, order)
-        return self if plan is self.plan else replace(self, plan=plan)
+        fingerprint, sources = self._fingerprint_json, self.source_arguments
+        return dump(position, fingerprint=fingerprint, batch_size=self.batch_size, sources=sources)
 
     @property
     def labels(self) -> dict[str, str]:
@@ -108,7 +109,7 @@ class Job:
         return facts
 
     def start(self, rank: Consumer) -> Position:
-        """Where a new run begins."""
+        """Return where a new run begins."""
         default = -(-SHUFFLED_LANES // rank.total) * rank.total if self.is_shuffled else rank.total
         return Position.start(self.lanes or default, self.order).of_consumer(rank)
 
@@ -120,7 +121,7 @@ class Job:
         repeating: bool = False,
         tracer: Callable[..., None] | None = None,
     ) -> Runtime:
-        """The runtime for the lanes, order version and epoch of `position`. Close it.
+        """Return the runtime for the lanes, order version and epoch of `position`. Close it.
 
         `active_lanes` will be read at once; by default, all of the consumer's. With `repeating`, the lanes have no end
         and an order of their own, for `tail="repeat"`.
@@ -144,7 +145,7 @@ class Job:
         )
 
     def is_empty(self, position: Position) -> bool:
-        """Whether no lane at all has an item. It reads until it finds one."""
+        """Return whether no lane at all has an item. It reads until it finds one."""
         with closing(self.open(position.of_consumer(ALONE), active_lanes=1)) as runtime:
             return self.plan.open(runtime.sample_lane("").seated(key=runtime.key), None).take(1) is None
 
@@ -160,6 +161,6 @@ class Job:
 
 
 def _as_last_released(plan: Stage) -> Stage:
-    """The plan for a run in an earlier order, whose batches are those that the last release gave in it."""
+    """Return the plan for a run in an earlier order, whose batches are those that the last release gave."""
     inputs = {name: _as_last_released(stage) for name, stage in plan.inputs().items()}
     return plan.with_inputs(inputs).as_released(NEWEST_ORDER - 1)

@@ -2,10 +2,11 @@
 
 from typing import NamedTuple, cast
 
-from lazydata.order.stage import Stage, subpath
+from lazydata.order.stage import Settings, Stage, subpath
 from lazydata.order.stages.mix import Mix, Turns
 from lazydata.order.stages.read import Read
 from lazydata.order.stages.shuffle import Shuffle
+from lazydata.order.stages.transform import is_added
 
 
 class Step(NamedTuple):
@@ -17,7 +18,7 @@ class Step(NamedTuple):
 
 class Lineage(NamedTuple):
     steps: list[Step]
-    """From the source up."""
+    """The stages that the source's rows pass through, from the source up."""
     is_idle: bool = False
     """Whether a mix never gives it any weight."""
 
@@ -32,26 +33,30 @@ class Lineage(NamedTuple):
     def named(self, *names: str) -> list[Stage]:
         return [step.stage for step in self.steps if step.stage.name in names]
 
+    def row_steps(self) -> list[tuple[str, Settings]]:
+        """Return the name and settings of each step that decides which rows the source gives a task, and their keys."""
+        stages = [step.stage for step in self.steps[1:] if not (step.stage.is_built or is_added(step.stage))]
+        return [(stage.name, stage.describe()) for stage in stages if not isinstance(stage, Mix | Shuffle)]
 
-def lineages(stage: Stage, path: str = "", name: str = "") -> dict[str, Lineage]:
+
+Lineages = dict[str, Lineage]
+"""The lineage of each source of a plan, by the source's name."""
+
+
+def lineages(stage: Stage, path: str = "", name: str = "") -> Lineages:
     if isinstance(stage, Read):
         return {name: Lineage([Step(path, stage, "")])}
     idle = stage.idle if isinstance(stage, Mix) else {}
     return {
         source: Lineage([*below.steps, Step(path, stage, branch)], below.is_idle or branch in idle)
-        for branch, own in (stage.inputs() | idle).items()
-        for source, below in lineages(own, subpath(path, branch), input_name(stage, name, branch)).items()
+        for branch, input_stage in (stage.inputs() | idle).items()
+        for source, below in lineages(input_stage, subpath(path, branch), input_name(stage, name, branch)).items()
     }
 
 
 def input_name(stage: Stage, name: str, branch: str) -> str:
-    """A name is a path without the groups that `ld.mix` forms of like tasks, which change as others come and go."""
-    is_group = isinstance(stage, Turns) and branch in stage.branches and members(branch, stage.branches[branch])[1:]
+    """Return the name of a stage's input: its path, less the groups of like tasks, which come and go."""
+    is_group = (
+        isinstance(stage, Turns) and branch in stage.branches and stage.streams_in(branch, stage.branches[branch])[1:]
+    )
     return name if is_group else subpath(name, branch)
-
-
-def members(branch: str, stage: Stage) -> list[str]:
-    """The names of the streams in a branch of tasks that take turns."""
-    while isinstance(stage, Shuffle):
-        stage = stage.input
-    return [*stage.branches] if type(stage) is Mix and "+".join(stage.branches) == branch else [branch]

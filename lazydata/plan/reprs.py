@@ -4,13 +4,16 @@ from html import escape
 from typing import Any
 
 from lazydata.order.stage import Stage
-from lazydata.order.stages.choices import HIDDEN, Holdout, Lengths, Where
-from lazydata.order.stages.functions import Filter, Map
+from lazydata.order.stages.filter import Filter
+from lazydata.order.stages.holdout import Holdout
+from lazydata.order.stages.lengths import Lengths
+from lazydata.order.stages.map import Map
 from lazydata.order.stages.mix import Mix
 from lazydata.order.stages.read import Read
 from lazydata.order.stages.rename import Rename
 from lazydata.order.stages.shuffle import Shuffle
 from lazydata.order.stages.take import Take
+from lazydata.order.stages.where import HIDDEN, Where
 from lazydata.plan.build import Build
 
 _BRANCHES_SHOWN, _CELL_CHARACTERS = 6, 300
@@ -54,7 +57,7 @@ def _verb(stage: Stage) -> str:
         case Take():
             return f".take({stage.count})"
         case Lengths():
-            return f".filter_length(min_tokens={stage.least}, max_tokens={stage.most})"
+            return f".filter_length(min_tokens={stage.min_tokens}, max_tokens={stage.max_tokens})"
         case Build():
             return f".build({stage.task!r}{f', keep={stage.keep}' * bool(stage.keep)})"
         case Shuffle():

@@ -7,8 +7,8 @@ from typing import Any
 from lazydata.base.errors import LazyDataError
 from lazydata.base.values.conditions import Conditions
 from lazydata.order.stage import Stage
-from lazydata.order.stages.choices import HIDDEN, Where
 from lazydata.order.stages.read import Read
+from lazydata.order.stages.where import HIDDEN, Where
 from lazydata.sources.base.files import shown
 from lazydata.sources.formats.columns import Columns
 from lazydata.sources.source import is_hub_repo, location_of, make_source

@@ -70,7 +70,7 @@ class CallHandler:
             forms=[(layout.to_json() if layout else None, task) for layout, task in forms_of(job.plan)],
             info=job.info(),
             recipe=handed_out,
-            fingerprint=handed_out and job.fingerprint | wire.later_entries(position.order, history),
+            fingerprint=handed_out and job.fingerprint,
             order=position.order,
             history=json.loads(history.text) if handed_out and history else None,
         )

@@ -11,9 +11,11 @@ from lazydata.order.carryover.history import History
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import fits
 from lazydata.order.versions import is_known
+from lazydata.plan.changing.matching import as_stored
+from lazydata.plan.changing.stored_plan import stored_plan
+from lazydata.plan.fingerprint import check_fingerprint
 from lazydata.plan.forms import Form, forms_of
 from lazydata.plan.job import Job
-from lazydata.plan.state import check_fingerprint
 from lazydata.service import wire
 from lazydata.service.lease_client import Lease, LeaseClient, Mark
 from lazydata.tasks.layout import Layout
@@ -75,11 +77,11 @@ class BuiltItems:
             raise LazyDataError(f"the server's run has an unknown order version; {wire.SAME_RELEASE}")
         plan = from_portable(hello.recipe or {})._plan
         job = Job(plan, batch_size, hello.seed, hello.epochs, lanes=hello.lanes, order=hello.order)
-        self._job = job = job.as_stored(hello.fingerprint or {}, job.order)
+        served = hello.fingerprint or {}
+        self._job = job = replace(job, plan=as_stored(plan, stored_plan(served.get("plan", {})), job.order))
         job.prepare()
         history = History.from_json(hello.history) if hello.history else None
-        own = job.fingerprint | wire.later_entries(job.order, history)
-        check_fingerprint(hello.fingerprint or {}, own, "the server's run")
+        check_fingerprint(served, job.fingerprint, "the server's run")
         self.forms = forms_of(plan)
         self._runtime = job.open(replace(job.start(ALONE), history=history), active_lanes=lanes)
         self.counts, self.close = self._runtime.counts, self._runtime.close

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from lazydata.base.errors import LazyDataError
+from lazydata.legacy import flat_keys
 from lazydata.order.versions import is_known
 
-LEDGER_VERSION, CHANGED_LEDGER_VERSION = 1, 2  # The first release would overlook a history, so it must not open that.
+LEDGER_VERSION = 3
 ORDER_KEY = "order version"
 _APPLICATION_ID = 0x4C5A4454
 
@@ -69,8 +70,8 @@ class Ledger:
             self._db.executescript(_SCHEMA)
         if self._query("PRAGMA application_id") != [(_APPLICATION_ID,)]:
             raise LazyDataError(f"{path} is not a lazydata ledger; name another file with --ledger")
-        if (version := self._query("PRAGMA user_version")[0][0]) not in (LEDGER_VERSION, CHANGED_LEDGER_VERSION):
-            raise LazyDataError(f"the ledger {path} has version {version}; upgrade lazydata to open it")
+        if self._version not in (*flat_keys.FORMATS, LEDGER_VERSION):
+            raise LazyDataError(f"the ledger {path} has version {self._version}; upgrade lazydata to open it")
         self._query("PRAGMA journal_mode = WAL")
         self._query("PRAGMA synchronous = NORMAL")
 
@@ -93,8 +94,15 @@ class Ledger:
 
     @property
     def fingerprint(self) -> dict[str, Any]:
-        """That of the recorded run."""
-        return json.loads(self._query("SELECT recipe FROM run")[0][0])
+        """The fingerprint of the recorded run in today's format, with its "lanes" and its `ORDER_KEY`."""
+        stored = json.loads(self._query("SELECT recipe FROM run")[0][0])
+        if self._version not in flat_keys.FORMATS:
+            return stored
+        return flat_keys.fingerprint_from(stored) | {name: stored[name] for name in ("lanes", ORDER_KEY)}
+
+    @property
+    def _version(self) -> int:
+        return self._query("PRAGMA user_version")[0][0]
 
     @property
     def run_id(self) -> str:
@@ -116,8 +124,7 @@ class Ledger:
             for name, value in notes.items():
                 self._query("CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value TEXT NOT NULL)")
                 self._query("REPLACE INTO notes VALUES (?, ?)", name, value)
-            if "history" in notes:
-                self._query(f"PRAGMA user_version = {CHANGED_LEDGER_VERSION}")
+            self._query(f"PRAGMA user_version = {LEDGER_VERSION}")
             for record in lanes:
                 self.save(record)
 

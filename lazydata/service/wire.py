@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, RootModel
 
 from lazydata.base.rng import Keys
-from lazydata.order.carryover.history import History
 from lazydata.order.chunk import Chunk
 
 PROTOCOL = 1
@@ -47,13 +46,8 @@ class Hello(Message):
     info: dict[str, Any]
     recipe: dict[str, Any] | None
     fingerprint: dict[str, Any] | None
-    order: int = 1
-    history: dict[str, Any] | None = None
-
-
-def later_entries(order: int, history: History | None) -> dict[str, int]:
-    """For `Hello.fingerprint`, so that a peer of the first release, which ignores those fields, refuses the run."""
-    return ({} if order == 1 else {"order version": order}) | ({"changes": history.count} if history else {})
+    order: int
+    history: dict[str, Any] | None
 
 
 class _FromPeer(Message):

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import lazydata as ld
 from corpus import assert_resumes_everywhere, ids, stored, take, write_jsonl, write_rows
 from lazydata.cli.main import app
-from lazydata.order import take as take_stage
+from lazydata.order.stages import take as take_stage
 from lazydata.sources.formats.parquet import ParquetFile
 from standin_hub import StandinHub
 from toy import toy_tokenizer

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazydata.base.rows import Reader
-from lazydata.order.carryover.remainder import WHOLE_ROW, Remainder
+from lazydata.order.carryover.remainder import WHOLE_ROW, Remainder, place_of
 from lazydata.order.chunk import BLOCK, FILE, HALF_USED, KEY, Chunk, Cursor
 from lazydata.order.deal.past import SEGMENT_POOLS, Past, Segment
 from lazydata.order.deal.split import SplitDeal
@@ -26,11 +26,11 @@ def read_past(lane: Lane, past: Past, epoch: int, place: Sequence[int], remainde
         numbers = None if segment.files is None else segment.files.numbers()
         for rows in dealt_rows(ancestor, reader, epoch, [pool, *place[1:]] if pool >= 0 else [0, 0, 0], deal):
             origins, is_due = rows.origins.copy(), np.ones(len(rows), np.bool_)
-            for each in splits:
-                is_due &= each.owns(origins[:, FILE], origins[:, BLOCK], origins[:, KEY])
+            for split_deal in splits:
+                is_due &= split_deal.owns(origins[:, FILE], origins[:, BLOCK], origins[:, KEY])
             if numbers is not None:
                 origins[:, FILE] = numbers[origins[:, FILE]]
-            _, pool, index, first = rows.at(0)
+            _, pool, index, first = place_of(rows.at(0))
             within = epoch, pool + segment.first_pool, index
             _apply(remainder, lane, within, first, origins, is_due)
             if len(picks := np.flatnonzero(is_due)):
@@ -39,7 +39,7 @@ def read_past(lane: Lane, past: Past, epoch: int, place: Sequence[int], remainde
 
 
 def as_dealt(lane: Lane, past: Past, segment: Segment) -> tuple[Lane, Reader]:
-    """The lane that was dealt this one's rows of a segment, and the source as it saw it."""
+    """Return the lane that was dealt this one's rows of a segment, and the source as that lane saw it."""
     index, runtime = past.descent(segment, lane.seat.index)[0], lane.runtime
     reading = runtime.reader if segment.files is None else partial(runtime.reader_of, segment.files)
     ancestor = lane.seated(index=index, count=segment.lanes, key=segment.key).asking(share=segment.share)

@@ -12,7 +12,7 @@ import numpy as np
 from lazydata.order.chunk import Cursor
 
 Place = tuple[int, int, int, int]
-"""Of a row in its lane's deal: the numbers of the cursor just before it."""
+"""The place of a row in its lane's deal: the numbers of the cursor just before it."""
 Edges = tuple[int, ...]
 """Where the unused spans of a row start and stop, in turn: by instances, or by tokens if the task's are cut anywhere.
 
@@ -37,7 +37,7 @@ class Remainder(NamedTuple):
 
     @classmethod
     def at(cls, cursor: Cursor) -> "Remainder":
-        """What is to come of the rows that were read, for a cursor of `Read`."""
+        """Return the remainder in a cursor of `Read` that has no check."""
         return _decoded(cursor[4]) if cursor and cursor[4:] else cls(place_of(cursor), {})
 
     @staticmethod
@@ -48,13 +48,15 @@ class Remainder(NamedTuple):
             return False
 
     def cursor(self) -> Cursor:
-        """The one that begins with its first row."""
+        """Return the cursor of `Read` that begins with the remainder's first row."""
         if not self.rows:
             return list(self.front)
         places = sorted(self.rows)
         steps = np.diff(places, axis=0, prepend=0).T.ravel().tolist()
         gaps = [stop - start for place in places for start, stop in pairwise((0, *self.rows[place]))]
-        numbers = np.array([*self.front, len(places), *steps, *(len(self.rows[own]) for own in places), *gaps], "<i8")
+        numbers = np.array(
+            [*self.front, len(places), *steps, *(len(self.rows[place]) for place in places), *gaps], "<i8"
+        )
         # Bytes of one significance go together, since nearly all but the lowest are 0.
         planes = numbers.view(np.uint8).reshape(-1, 8).T.tobytes()
         return [*places[0], base64.b64encode(zlib.compress(planes, 9)).decode()]

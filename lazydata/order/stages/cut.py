@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from lazydata.base.buffers import Offsets, list_array, ragged
 from lazydata.base.rng import draws
+from lazydata.order.checks import check_of_numbers, split_check, verify
 from lazydata.order.chunk import KEY, MEMBERS, START, STOP, Chunk, Cursor, CursorAt, members_column, stacked
 from lazydata.order.lane import Lane
-from lazydata.order.stage import Subdividing, Unfinished
+from lazydata.order.stage import Subdividing, Unfinished, Words
 
 
 @dataclass(frozen=True)
@@ -21,35 +22,55 @@ class Cut(Subdividing):
     """Cuts the list column `input_ids`, and adds `position_ids` that restart with each document and each sequence.
 
     Other columns come from the document in which a sequence begins. Only a finite lane's last sequence is short.
-    Cursor: `[the input's cursor at a document, tokens taken from it]`.
+    Cursor: `[the input's cursor at a document, tokens taken from it, a check of the document]`.
     """
 
     length: int
 
     name = "cut"
+    added_by = removed_by = ("task",)
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
-        start, taken = cursor or [None, 0]
+        (start, taken), check = split_check(cursor or [None, 0])
+        is_unverified = taken > 0
         rest: Chunk | None = None  # The documents that the next sequence begins with.
         for documents in self.input.read(lane, start):
+            if is_unverified:
+                self._verify(check, documents, lane)
+                is_unverified = False
             with lane.timed("pack"):
                 documents = _after(rest, documents)
                 sequences, document, taken = self._cut(documents, taken, lane, last=False)
                 rest = documents.slice(document, len(documents)) if document < len(documents) else None
             if len(sequences):
                 yield sequences
+        if is_unverified:
+            self._verify(check, None, lane)
         if rest is not None:
             yield self._cut(rest, taken, lane, last=True)[0]
 
     def unfinished(self, lane: Lane, cursor: Cursor) -> Unfinished | None:
-        start, taken = cursor or [None, 0]
-        if not taken or (document := self.input.open(lane, start).take(1)) is None:
+        (start, taken), check = split_check(cursor or [None, 0])
+        if not taken:
+            return None
+        document = self.input.open(lane, start).take(1)
+        self._verify(check, document, lane)
+        if document is None:
             return None
         bounds = ragged(document.data["input_ids"])[1]
         return Unfinished(_members(document, bounds, taken, bounds.item(1)), 1 - taken / bounds.item(1), document.at(1))
 
+    def words_for(self, setting: str) -> Words:
+        return ("task",)
+
+    def _verify(self, check: str | None, documents: Chunk | None, lane: Lane) -> None:
+        current = None
+        if documents is not None:
+            current = check_of_numbers(_traits(documents, *ragged(documents.data["input_ids"]))[0])
+        verify(check, current, lane, self.name)
+
     def _cut(self, documents: Chunk, taken: int, lane: Lane, *, last: bool) -> tuple[Chunk, int, int]:
-        """The sequences, and the document and the token in it at which the next one begins."""
+        """Return the sequences, and the document and the token in it at which the next one begins."""
         ids, bounds = ragged(documents.data["input_ids"])
         taken = min(taken, int(bounds[1]))
         edges = np.arange(taken, len(ids) + 1, self.length)
@@ -67,12 +88,12 @@ class Cut(Subdividing):
             columns[MEMBERS] = members_column(_members(documents, bounds, *span) for span in pairwise(edges.tolist()))
         origins = documents.origins[owners[:-1]]
         origins[:, KEY] = draws(origins[:, KEY], within[:-1])
-        at = partial(_cursor, documents.at, owners, within)
+        at = partial(_cursor, documents.at, owners, within, _traits(documents, ids, bounds))
         return Chunk(pa.record_batch(columns), origins, at, documents.epoch), int(owners[-1]), int(within[-1])
 
 
 def _members(documents: Chunk, bounds: Offsets, start: int, stop: int) -> NDArray[np.uint64]:
-    """The origins of the documents with tokens in `start:stop`. Any spans in them are narrowed to those tokens."""
+    """Return the origins of the documents with tokens in `start:stop`. Their spans narrow to those tokens."""
     first, last = int(bounds.searchsorted(start, "right")) - 1, int(bounds.searchsorted(stop))
     origins = documents.origins[first:last].copy()
     if len(origins) and origins.shape[1] > STOP:
@@ -83,7 +104,7 @@ def _members(documents: Chunk, bounds: Offsets, start: int, stop: int) -> NDArra
 
 
 def _after(rest: Chunk | None, documents: Chunk) -> Chunk:
-    """`rest`, then `documents`. Only the first of `rest` can begin a sequence, so only its cursor is kept.
+    """Return `rest`, then `documents`. Only the first of `rest` can begin a sequence, so only its cursor is kept.
 
     Keeping the others would chain every chunk's cursors to those of the one before, without end.
     """
@@ -93,5 +114,14 @@ def _after(rest: Chunk | None, documents: Chunk) -> Chunk:
     return Chunk(*stacked([rest, documents]), lambda i: at(i - skipped) if i else first, rest.epoch)
 
 
-def _cursor(documents_at: CursorAt, owners: NDArray[np.intp], within: Offsets, index: int) -> Cursor:
-    return [documents_at(int(owners[index])), int(within[index])]
+def _traits(documents: Chunk, ids: np.ndarray, bounds: Offsets) -> NDArray[np.uint64]:
+    """Return a row for each document with what its check covers: its key, its length and its middle token."""
+    middles = ids.take((bounds[:-1] + bounds[1:]) // 2, mode="clip") if len(ids) else np.zeros(len(documents))
+    return np.stack([documents.keys, np.diff(bounds), middles], 1, dtype=np.uint64, casting="unsafe")
+
+
+def _cursor(
+    documents_at: CursorAt, owners: NDArray[np.intp], within: Offsets, traits: NDArray[np.uint64], index: int
+) -> Cursor:
+    document, taken = int(owners[index]), int(within[index])
+    return [documents_at(document), taken, check_of_numbers(traits[document])] if taken else [documents_at(document), 0]

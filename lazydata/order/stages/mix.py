@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,8 +22,9 @@ from lazydata.base.values.schemas import common_schema, conformed
 from lazydata.order.batcher import Batcher
 from lazydata.order.chunk import Chunk, Cursor, CursorAt, is_count, stacked
 from lazydata.order.lane import Lane
-from lazydata.order.stage import Stage, fits, subpath
+from lazydata.order.stage import Progress, Settings, Stage, Words, fits, subpath
 from lazydata.order.stages.pace import Pace
+from lazydata.order.stages.shuffle import Shuffle
 from lazydata.order.stages.transform import require_columns
 
 FIRST_STEP, LARGEST_STEP = 64, 4096
@@ -65,7 +65,7 @@ class Mix(Stage):
             parts = {i: part for i, branch in enumerate(branches) if (part := branch.take_before(horizon))}
             if self.ends_with_first:
                 end = min(branch.end_before(horizon) for branch in live)
-                parts = {i: own for i, part in parts.items() if (own := part.before(end))}
+                parts = {i: early for i, part in parts.items() if (early := part.before(end))}
             if not parts:
                 continue
             with lane.timed("mix"):
@@ -91,40 +91,34 @@ class Mix(Stage):
         return {name: cursor and cursor[number][1] for number, name in enumerate(self.branches)}
 
     def time_at(self, lane: Lane, cursor: Cursor) -> float:
-        """How far the lane is into the schedule. That is the amount given, or more once a branch has ended."""
+        """Return how far the lane is into the schedule. That is the amount given, or more once a branch has ended."""
         branches = self._open(lane, cursor)
-        lasts = [
-            own.pace.times(np.array([own.taken - 1])).item() for own in branches if not self.by_tokens and own.taken
-        ]
-        return max([sum(own.taken for own in branches), *filter(math.isfinite, lasts)])
-
-    def cursor_at(self, lane: Lane, time: float, cursors: dict[str, Cursor]) -> Cursor:
-        """With amounts as if these weights had always held, so that no branch has any catching up to do."""
-        branches = zip(self.branches, self._open(lane, None), strict=True)
-        return [[branch.amount_before(time), cursors[name]] for name, branch in branches]
+        begun = [] if self.by_tokens else [branch for branch in branches if branch.taken]
+        last_times = [branch.pace.times(np.array([branch.taken - 1])).item() for branch in begun]
+        return max([sum(branch.taken for branch in branches), *filter(math.isfinite, last_times)])
 
     @cached_property
     def _shares(self) -> dict[str, float]:
         """Half of the memory goes by each branch's largest weight, and half equally."""
-        weights = [max(own) for own in zip(*self.schedule.values(), strict=True)]
-        total = math.fsum(weights)
-        return {name: (own / total + 1 / len(weights)) / 2 for name, own in zip(self.branches, weights, strict=True)}
+        largest = dict(zip(self.branches, map(max, zip(*self.schedule.values(), strict=True)), strict=True))
+        total = math.fsum(largest.values())
+        return {name: (weight / total + 1 / len(largest)) / 2 for name, weight in largest.items()}
 
     def _open(self, lane: Lane, cursor: Cursor) -> list["_Branch"]:
         branches = []
         places = cursor or [[0, None]] * len(self.branches)
         starts = [start / lane.seat.count for start in self.schedule]
         for number, ((name, stage), (taken, start)) in enumerate(zip(self.branches.items(), places, strict=True)):
-            own = self.input_lane(lane, name)
+            below = self.input_lane(lane, name)
             pace = Pace(starts, [weights[number] for weights in self.schedule.values()])
-            key = derive(own.seat.key, "mix", lane.seat.index)
-            branches.append(_Branch(stage.open(own, start), pace, key, taken, self.by_tokens))
+            key = derive(below.seat.key, "mix", lane.seat.index)
+            branches.append(_Branch(stage.open(below, start), pace, key, taken, self.by_tokens))
         return branches
 
     def _schema(self, lane: Lane) -> pa.Schema:
-        """The columns of all branches, so that a row has the same ones whichever rows travel beside it."""
+        """Return the columns of all branches, so that a row has the same ones whichever rows travel beside it."""
         inputs = (self.input_lane(lane, name) for name in self.branches)
-        lanes = (lane.runtime.sample_lane(own.path).asking(share=own.demand.share) for own in inputs)
+        lanes = (lane.runtime.sample_lane(below.path).asking(share=below.demand.share) for below in inputs)
         firsts = (stage.open(whole, None).take(1) for stage, whole in zip(self.branches.values(), lanes, strict=True))
         return common_schema([first.data for first in firsts if first])
 
@@ -134,14 +128,42 @@ class Mix(Stage):
             for place, stage in zip(cursor, self.branches.values(), strict=True)
         )
 
-    def describe(self) -> dict[str, Any]:
-        phases = {
-            f"weights from {start}" if start else "weights": dict(zip(self.branches, weights, strict=True))
-            for start, weights in self.schedule.items()
+    def describe(self) -> Settings:
+        schedule = {
+            str(start): dict(zip(self.branches, shares, strict=True)) for start, shares in self.schedule.items()
         }
-        return (
-            phases | ({"by": "tokens"} if self.by_tokens else {}) | ({"until": "first"} if self.ends_with_first else {})
+        settings: Settings = {"weights": schedule.pop("0")}
+        optional = {"schedule": schedule, "by": self.by_tokens and "tokens", "until": self.ends_with_first and "first"}
+        return settings | {name: value for name, value in optional.items() if value}
+
+    @classmethod
+    def from_settings(cls, settings: Settings, inputs: dict[str, Stage], model: Stage | None) -> Stage:
+        # JSON need not have kept the order that `ld.mix` gives the branches.
+        names = sorted(inputs, key=lambda name: cls.streams_in(name, inputs[name])[0])
+        phases = {0: settings["weights"]} | {int(start): later for start, later in settings.get("schedule", {}).items()}
+        return cls(
+            {name: inputs[name] for name in names},
+            {start: tuple(float(phases[start][name]) for name in names) for start in sorted(phases)},
+            of_rows=not inputs[names[0]].is_built,
+            by_tokens="by" in settings,
+            ends_with_first="until" in settings,
         )
+
+    @classmethod
+    def streams_in(cls, name: str, branch: Stage) -> list[str]:
+        """Return the names that the user gave the streams in a branch."""
+        return [name]
+
+    def words_for(self, setting: str) -> Words:
+        return ("weights",) if setting in ("weights", "schedule") else ()
+
+    def unfinished(self, lane: Lane, cursor: Cursor) -> None:
+        """The cursor of each branch stands just behind its last item."""
+
+    def cursor_after_change(self, lane: Lane, inputs: dict[str, Cursor], progress: Progress) -> Cursor:
+        """The amounts are as if these weights had always held, so that no branch has any catching up to do."""
+        branches = zip(self.branches, self._open(lane, None), strict=True)
+        return [[branch.amount_before(progress.mix_time), inputs[name]] for name, branch in branches]
 
     def with_inputs(self, inputs: dict[str, Stage]) -> Stage:
         return replace(self, branches=inputs)
@@ -151,7 +173,7 @@ class Mix(Stage):
 
 
 def _narrowed(rows: Chunk, lane: Lane) -> Chunk:
-    """Only the columns that are read downstream, since the branches need not agree on the types of the others."""
+    """Return only the columns that are read downstream. The branches need not agree on the types of the others."""
     names = rows.data.schema.names
     if not set(lane.demand.required).issubset(names):
         with lane.runtime.blaming(rows, "ld.mix"):
@@ -169,6 +191,13 @@ class Turns(Mix):
     """
 
     name = "turns"
+
+    @classmethod
+    def streams_in(cls, name: str, branch: Stage) -> list[str]:
+        """`ld.mix` puts streams with like tasks into one branch, whose name joins theirs."""
+        while isinstance(branch, Shuffle):
+            branch = branch.input
+        return [*branch.branches] if type(branch) is Mix and "+".join(branch.branches) == name else [name]
 
     def open(self, lane: Lane, cursor: Cursor) -> Batcher:
         return _TurnBatcher(self._open(lane, cursor), cursor, self.ends_with_first)
@@ -233,7 +262,7 @@ class _Branch:
         return amount + bool(self._times(np.array([amount]))[0] < time)
 
     def end_before(self, horizon: float) -> float:
-        """After `take_before`: when an item was due that it lacks, or else infinity."""
+        """Return when an item was due that the branch lacks, or else infinity. Call it after `take_before`."""
         due = float(self._times(np.array([self.taken]))[0])
         return due if due < horizon and not self.batcher.fill(1) else math.inf
 

@@ -7,15 +7,16 @@ from itertools import chain
 from typing import Any
 
 from lazydata.base.errors import LazyDataError
-from lazydata.base.rows import Source
+from lazydata.base.rows import Reader, Source
 from lazydata.order.carryover.reading import as_dealt, read_past
 from lazydata.order.carryover.remainder import Remainder, place_of
 from lazydata.order.carryover.spans import with_places
+from lazydata.order.checks import split_check, verify
 from lazydata.order.chunk import Chunk, Cursor, is_count
 from lazydata.order.deal.past import Past
 from lazydata.order.in_memory import dealt_rows, held_rows
 from lazydata.order.lane import Lane
-from lazydata.order.stage import Stage
+from lazydata.order.stage import Progress, Settings, Stage
 
 _MANY_POOLS = 64
 
@@ -24,17 +25,18 @@ _MANY_POOLS = 64
 class Read(Stage):
     """Cursor: `[epoch, pool, round, rows taken from the round]`. A source that is held in memory is one round.
 
-    For a while after a change, the text of a `Remainder` follows those numbers.
+    For a while after a change, the text of a `Remainder` follows those numbers. For a held source, a check does.
     """
 
     source: Source
     arguments: dict[str, Any] | None = field(default=None, compare=False)
-    """For `ld.source`, if a state may hold them. A change reads a removed source by them, to see what it gave."""
+    """The arguments of `ld.source`, if a state may hold them. A change reads a removed source again by these."""
 
     name = "data"
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
-        reader = lane.runtime.reader(lane.path, lane.demand.columns)
+        lane, reader = self._opened(lane, cursor)
+        cursor = split_check(cursor)[0]
         (epoch, *place), past = place_of(cursor), lane.seat.pasts.get(lane.path, Past())
         last_found = max(epoch if cursor else -1, past.until - 1)
         while lane.seat.epochs is None or epoch < lane.seat.epochs:
@@ -51,8 +53,25 @@ class Read(Stage):
                 raise LazyDataError(f"source '{lane.runtime.label(lane.path)}' has no rows; check its files and split")
             epoch, place = epoch + 1, [0, 0, 0]
 
+    def _opened(self, lane: Lane, cursor: Cursor) -> tuple[Lane, Reader]:
+        """Return the lane to read with and its reader, once any check in `cursor` has been verified."""
+        if lane.path in lane.runtime.widened_paths:
+            lane = lane.asking(columns=None, measures_required=lane.demand.measured is not None)
+        reader = lane.runtime.reader(lane.path, lane.demand.columns)
+        if check := split_check(cursor)[1]:
+            held = held_rows(lane, reader)
+            verify(check, held.check if held else None, lane, "reading")
+        return lane, reader
+
+    def unfinished(self, lane: Lane, cursor: Cursor) -> None:
+        if split_check(cursor)[1]:
+            self._opened(lane, cursor)
+
+    def cursor_after_change(self, lane: Lane, inputs: dict[str, Cursor], progress: Progress) -> Cursor:
+        return progress.source_cursor
+
     def epochs_covered(self, lane: Lane, cursor: Cursor) -> float:
-        """About how many epochs the lane has been through, if all pools and rounds are alike."""
+        """Return about how many epochs the lane has been through, if all pools and rounds are alike."""
         epoch, pool, index, taken = place_of(cursor)
         reader = lane.runtime.reader(lane.path, lane.demand.columns)
         if epoch < (past := lane.seat.pasts.get(lane.path, Past())).until:
@@ -74,11 +93,23 @@ class Read(Stage):
     def describe(self) -> dict[str, Any]:
         return self.source.describe()
 
+    @classmethod
+    def from_settings(cls, settings: Settings, inputs: dict[str, Stage], model: Stage | None) -> Stage | None:
+        """The model's source may have gained files since."""
+        if not isinstance(model, Read) or model.describe() == settings:
+            return model
+        files = model.source.files_of(settings)
+        return model if files is None else replace(model, source=model.source.only(files))
+
     def resumed(self, stored: Mapping[str, Any]) -> "Read":
         return self if (source := self.source.resumed(stored)) is self.source else replace(self, source=source)
 
     def as_released(self, release: int) -> "Read":
         return replace(self, source=self.source.as_released(release))
+
+    def has_rows_of(self, stored: Settings) -> bool:
+        """Return whether the source is the one with the `stored` settings, perhaps with more files."""
+        return self.describe() == stored or self.source.files_of(stored) is not None
 
     def form_with_rows_of(self, stored: dict[str, Any], releases: Iterable[int]) -> "Read | None":
         """Return this form or that of one of `releases`: the first with the stored rows, or else with more files."""
@@ -93,13 +124,13 @@ class Read(Stage):
 
 
 def sources_of(stage: Stage) -> dict[str, Source]:
-    """The sources of a plan by their paths through its mixes."""
+    """Return the sources of a plan by their paths through its mixes."""
     return {path: leaf.source for path, leaf in stage.walk() if isinstance(leaf, Read)}
 
 
 def source_cursors(stage: Stage, lane: Lane, cursor: Cursor) -> Iterator[tuple[Read, Lane, Cursor]]:
-    """For each source inside a well-formed `cursor`: its stage, the lane as that sees it, and its own cursor."""
+    """Yield the stage of each source, the lane as that sees it, and its cursor within a well-formed `cursor`."""
     if isinstance(stage, Read):
-        yield stage, lane, cursor or [0, 0, 0, 0]
+        yield stage, lane, split_check(cursor)[0] or [0, 0, 0, 0]
     for name, inner in stage.input_cursors(cursor).items():
         yield from source_cursors(stage.inputs()[name], stage.input_lane(lane, name), inner)

@@ -1,7 +1,6 @@
 """The stage that renames and removes columns."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -38,7 +37,7 @@ class Rename(Transform):
             if lane.order.refuses_doubts and any(self.names[name] in present for name in absent):
                 raise RowError(f"{message}, so another column would pass for it; check the spelling")
             lane.runtime.warn(f"columns {absent}", message)
-        new = {name: own for name in present if (own := self.names.get(name, name)) is not None}
+        new = {name: renamed_to for name in present if (renamed_to := self.names.get(name, name)) is not None}
         if len(set(new.values())) < len(new):
             raise RowError(f"renaming {self.names} gives two of {present} the same name; remove one of them first")
         return Made(rows.data.select(list(new)).rename_columns(list(new.values())), np.arange(len(rows)))
@@ -47,6 +46,3 @@ class Rename(Transform):
         former = {new: name for name in rows.data.schema.names if (new := self.names.get(name, name)) is not None}
         numbers, kinds = np.unique(rows.origins[:, FACTS], return_inverse=True)
         return np.array([renamed(number, former) for number in numbers.tolist()], np.uint64)[kinds]
-
-    def describe(self) -> dict[str, Any]:
-        return {"names": dict(self.names)}

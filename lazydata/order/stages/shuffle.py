@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from lazydata.base.rng import derive, permutation
 from lazydata.base.values.schemas import of_one_schema
 from lazydata.order.batcher import Batcher, Measure
+from lazydata.order.checks import check_of_items, split_check, verify
 from lazydata.order.chunk import EPOCH, SOURCE, Chunk, Cursor, is_count
 from lazydata.order.gather import Gatherer
 from lazydata.order.lane import Lane
-from lazydata.order.stage import Stage, Unfinished, fits, subpath
+from lazydata.order.stage import Progress, Stage, Unfinished, Words, fits, subpath
 from lazydata.order.stages.read import sources_of
 
 USUAL_WINDOW = 10_000
@@ -26,13 +27,14 @@ _LEAST_BYTES = 4 << 20  # For a window in one of many branches of a mix. Part of
 
 @dataclass(frozen=True)
 class Shuffle(Stage):
-    """Cursor: `[the input's cursor at the start of the window, window, items taken from it]`."""
+    """Cursor: `[the input's cursor at the start of the window, window, items taken from it, a check of it]`."""
 
     input: Stage
     size: int
     max_bytes: int | None = None
 
     name = "shuffle"
+    added_by = removed_by = ("task",)
 
     def input_lane(self, lane: Lane, name: str = "") -> Lane:
         return lane.asking(window=max(lane.demand.window, self._window(lane))).seated(
@@ -40,13 +42,13 @@ class Shuffle(Stage):
         )
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
-        start, window, taken = cursor or [None, 0, 0]
+        (start, window, taken), check = split_check(cursor or [None, 0, 0])
         batcher = self.input.open(self.input_lane(lane), start)
         measure = self._measure(lane, batcher)
         coming = measure(window)
-        while count := coming.fill():
+        while (count := coming.fill()) or taken:
             with lane.timed("shuffle"):
-                slices = _permuted(lane, self._key(lane), batcher, count, window, taken)
+                slices = self._permuted(lane, batcher, count, window, taken, check)
             window, taken, total = window + 1, 0, len(slices)
             coming = measure(window)
             while slices:
@@ -55,19 +57,18 @@ class Shuffle(Stage):
                 yield slices.popleft()
 
     def unfinished(self, lane: Lane, cursor: Cursor) -> Unfinished | None:
-        start, window, taken = cursor or [None, 0, 0]
+        (start, window, taken), check = split_check(cursor or [None, 0, 0])
         if not taken:
             return None
         batcher = self.input.open(self.input_lane(lane), start)
-        if (count := self._measure(lane, batcher)(window).fill()) <= taken:
+        count = self._measure(lane, batcher)(window).fill()
+        if not (slices := self._permuted(lane, batcher, count, window, taken, check)):
             return None
-        members = np.concatenate(
-            [items.members for items in _permuted(lane, self._key(lane), batcher, count, window, taken)]
-        )
+        members = np.concatenate([items.members for items in slices])
         return Unfinished(members, 1 - taken / count, batcher.cursor())
 
     def _has_seed(self, lane: Lane) -> bool:
-        """Whether `size` is meant as `datasets` would take it. People choose round numbers for windows."""
+        """Return whether `size` is meant as `datasets` would take it. People choose round numbers for windows."""
         return lane.order.takes_seeds and self.max_bytes is None and self.size % 10 != 0 and self.size % 16 != 0
 
     def _window(self, lane: Lane) -> int:
@@ -77,7 +78,7 @@ class Shuffle(Stage):
         return derive(lane.seat.key, self.size) if self._has_seed(lane) else lane.seat.key
 
     def _measure(self, lane: Lane, batcher: Batcher) -> Callable[[int], Measure]:
-        """For a window by its number."""
+        """Return a function that gives the measure of a window by its number."""
         order = lane.order
         paths = sources_of(self) if order.keeps_epochs_apart else ()
         sources = [lane.runtime.numbers[subpath(lane.path, path)] for path in paths]
@@ -94,22 +95,34 @@ class Shuffle(Stage):
     def inputs(self) -> dict[str, Stage]:
         return {"": self.input}
 
+    def words_for(self, setting: str) -> Words:
+        return ("task",)
 
-def _permuted(lane: Lane, key: int, batcher: Batcher, count: int, window: int, taken: int) -> deque[Chunk]:
-    before = batcher.cursor
-    chunks = batcher.take_chunks(count)
-    at = partial(_cursor, before, batcher.cursor, window, count)
-    gather = Gatherer(of_one_schema([chunk.data for chunk in chunks]))
-    origins = np.concatenate([chunk.origins for chunk in chunks])
-    order = permutation(derive(derive(key, "shuffle", lane.seat.index), window), count)
-    if lane.order.keeps_epochs_apart:
-        _sort_epochs(order, origins[order, SOURCE], origins[order, EPOCH])
-    slices: deque[Chunk] = deque()
-    step = count if sum(chunk.data.nbytes for chunk in chunks) < _SLICE_BYTES else -(-count // _COPIES)
-    for start in range(taken, count, step):
-        picks = order[start : start + step]
-        slices += Chunk(gather(picks), origins[picks], partial(at, start), chunks[0].epoch).in_slices(_SLICE_BYTES)
-    return slices
+    def cursor_after_change(self, lane: Lane, inputs: dict[str, Cursor], progress: Progress) -> Cursor:
+        return [inputs[""], progress.next_window, 0]
+
+    def _permuted(
+        self, lane: Lane, batcher: Batcher, count: int, window: int, taken: int, stored_check: str | None
+    ) -> deque[Chunk]:
+        """Return the window of the batcher's next `count` items in its order, less the first `taken`."""
+        before, chunks = batcher.cursor, batcher.take_chunks(count)
+        check = check_of_items(chunks, lane, built=self.is_built)
+        if taken:
+            verify(stored_check, check, lane, self.name)
+        slices: deque[Chunk] = deque()
+        if not chunks:
+            return slices
+        at = partial(_cursor, before, batcher.cursor, window, count, check)
+        gather = Gatherer(of_one_schema([chunk.data for chunk in chunks]))
+        origins = np.concatenate([chunk.origins for chunk in chunks])
+        order = permutation(derive(derive(self._key(lane), "shuffle", lane.seat.index), window), count)
+        if lane.order.keeps_epochs_apart:
+            _sort_epochs(order, origins[order, SOURCE], origins[order, EPOCH])
+        step = count if sum(chunk.data.nbytes for chunk in chunks) < _SLICE_BYTES else -(-count // _COPIES)
+        for start in range(taken, count, step):
+            picks = order[start : start + step]
+            slices += Chunk(gather(picks), origins[picks], partial(at, start), chunks[0].epoch).in_slices(_SLICE_BYTES)
+        return slices
 
 
 def _sort_epochs(order: NDArray[np.intp], sources: NDArray[np.uint64], epochs: NDArray[np.uint64]) -> None:
@@ -119,6 +132,14 @@ def _sort_epochs(order: NDArray[np.intp], sources: NDArray[np.uint64], epochs: N
 
 
 def _cursor(
-    before: Callable[[], Cursor], after: Callable[[], Cursor], window: int, count: int, start: int, index: int
+    before: Callable[[], Cursor],
+    after: Callable[[], Cursor],
+    window: int,
+    count: int,
+    check: str,
+    start: int,
+    index: int,
 ) -> Cursor:
-    return [before(), window, start + index] if start + index < count else [after(), window + 1, 0]
+    if (taken := start + index) == count:
+        return [after(), window + 1, 0]
+    return [before(), window, taken, check] if taken else [before(), window, 0]

@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import NoReturn
 
 import numpy as np
 
 from lazydata.base.errors import LazyDataError
 from lazydata.base.rng import derive, draws
+from lazydata.order.checks import split_check, verify
 from lazydata.order.chunk import EPOCH, KEY, Chunk, Cursor, CursorAt, is_count
 from lazydata.order.in_memory import HeldRows, hold, memory_for
 from lazydata.order.lane import Lane
-from lazydata.order.stage import Stage, fits
+from lazydata.order.stage import Progress, Stage, fits
 from lazydata.order.stages.shuffle import Shuffle
 
 _KEY = derive(0, None, 0)  # That of a job with the default seed, so that these are the items that `head` shows.
@@ -38,10 +39,12 @@ class Take(Stage):
         return whole.asking(columns=None, required=(), measures_required=False) if is_shuffled else whole
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
-        start, epoch, passed = cursor or [None, 0, 0]
+        (start, epoch, passed), check = split_check(cursor or [None, 0, 0])
         held = (
             lane.runtime.computed.load((id(self), lane.path), partial(self._held, lane)) if lane.demand.window else None
         )
+        if check:
+            verify(check, held.check if held else None, lane, self.name)
         last_found = epoch
         while lane.seat.epochs is None or epoch < lane.seat.epochs:
             lane.runtime.check()
@@ -74,27 +77,31 @@ class Take(Stage):
 
     def _share(self, lane: Lane, start: Cursor, epoch: int, passed: int) -> Iterator[Chunk]:
         for chunk in self._firsts(lane, start, passed):
-            own = np.arange((lane.seat.index + epoch - passed) % lane.seat.count, len(chunk), lane.seat.count)
-            origins = chunk.origins[own]
-            origins[:, KEY], origins[:, EPOCH] = draws(derive(lane.seat.key, epoch), passed + own), epoch
-            if len(own):
-                at = partial(_cursor, chunk.at, own, epoch, passed)
-                yield Chunk(chunk.data.take(own), origins, at, epoch)
+            picks = np.arange((lane.seat.index + epoch - passed) % lane.seat.count, len(chunk), lane.seat.count)
+            origins = chunk.origins[picks]
+            origins[:, KEY], origins[:, EPOCH] = draws(derive(lane.seat.key, epoch), passed + picks), epoch
+            if len(picks):
+                at = partial(_cursor, chunk.at, picks, epoch, passed)
+                yield Chunk(chunk.data.take(picks), origins, at, epoch)
             passed += len(chunk)
 
     def accepts(self, cursor: Cursor) -> bool:
         return len(cursor) == 3 and fits(self.input, cursor[0]) and all(map(is_count, cursor[1:]))
 
-    def describe(self) -> dict[str, Any]:
-        return {"count": self.count}
+    def unfinished(self, lane: Lane, cursor: Cursor) -> NoReturn:
+        raise LazyDataError("a stream with .take cannot be changed; to use part of a source, choose it with .holdout")
+
+    def cursor_after_change(self, lane: Lane, inputs: dict[str, Cursor], progress: Progress) -> Cursor:
+        """Only a source that the change adds can have this stage."""
+        return None
 
     def inputs(self) -> dict[str, Stage]:
         return {"": self.input}
 
 
 def _held_cursor(at: CursorAt, index: int) -> Cursor:
-    epoch, *_, taken = at(index)
-    return [None, epoch, taken]
+    epoch, _, _, *taken_and_check = at(index)
+    return [None, epoch, *taken_and_check]
 
 
 def _cursor(at: CursorAt, places: np.ndarray, epoch: int, passed: int, index: int) -> Cursor:

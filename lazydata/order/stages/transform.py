@@ -2,8 +2,8 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,9 +15,10 @@ from lazydata.base.errors import LazyDataError, RowError
 from lazydata.base.rng import draws
 from lazydata.base.values.column_facts import FactNumbers
 from lazydata.order.batcher import Measure
-from lazydata.order.chunk import FACTS, KEY, START, STOP, Chunk, Cursor, CursorAt
+from lazydata.order.checks import check_of_items, check_of_numbers, split_check, verify
+from lazydata.order.chunk import FACTS, HALF_USED, KEY, START, STOP, Chunk, Cursor, CursorAt
 from lazydata.order.lane import Lane, counts_under
-from lazydata.order.stage import Subdividing, Unfinished, subpath
+from lazydata.order.stage import Stage, Subdividing, Unfinished, subpath
 from lazydata.order.stages.read import sources_of
 
 
@@ -28,11 +29,16 @@ class Made(NamedTuple):
     parents: NDArray[np.integer]
     spans: NDArray[np.int64] | None = None
     """The START and STOP of each item, if it is not all of its parent. Both are 0 where the parent is a guess."""
+    whole_lengths: NDArray[np.integer] | None = None
+    """For an item that is only the rest of a document, the tokens of the whole document. Otherwise 0."""
 
 
 @dataclass(frozen=True)
 class Transform(Subdividing):
-    """Cursor: `[the input's cursor at a row or group, items taken of those made from it]`."""
+    """Cursor: `[the input's cursor at a row or group, items taken of those made from it, a check of those]`."""
+
+    is_added: bool = field(default=False, kw_only=True)
+    """Whether a change added this step on rows. It then leaves them their keys and sizes, on which the run rests."""
 
     @property
     def group(self) -> int | None:
@@ -40,14 +46,15 @@ class Transform(Subdividing):
         return None
 
     @abstractmethod
-    def apply(self, rows: Chunk, lane: Lane) -> Made: ...
+    def apply(self, rows: Chunk, lane: Lane) -> Made:
+        """Return the items that `rows` become. Without `group`, a row's items may depend on that row alone."""
 
     def needs(self, columns: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        """The input columns that it takes to make `columns`. None stands for all."""
+        """Return the input columns that it takes to make `columns`. None stands for all."""
         return None
 
     def requires(self, columns: tuple[str, ...]) -> tuple[str, ...]:
-        """The columns that every input row must have, if every output row must have `columns`."""
+        """Return the columns that every input row must have, if every output row must have `columns`."""
         return columns
 
     def facts_after(self, rows: Chunk, items: pa.RecordBatch, parents: NDArray[np.integer]) -> FactNumbers:
@@ -56,34 +63,47 @@ class Transform(Subdividing):
 
     def input_lane(self, lane: Lane, name: str = "") -> Lane:
         demand = lane.demand
+        measures_required = demand.measures_required and self.needs(()) is not None
         return lane.asking(
             columns=self.needs(demand.columns),
             required=self.requires(demand.required),
-            measures_required=demand.measures_required and self.needs(()) is not None,
+            measures_required=demand.measured is not None if self.is_added else measures_required,
         )
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
-        start, taken = cursor or [None, 0]
+        (start, taken), check = split_check(cursor or [None, 0])
         barren_since = None
         for rows in self._rows(self.input_lane(lane), start):
             lane.runtime.check()
             with lane.timed(self.name):
                 items = self._items(rows, lane)
             del rows  # A paused lane would keep their text.
+            if taken:
+                self._verify(check, items, taken, lane)
             if len(items) > taken:
                 barren_since = None
                 yield items.slice(taken, len(items)) if taken else items
             elif lane.seat.epochs is None:
                 barren_since = self._watch(lane, barren_since, items.epoch)
             taken = 0
+        if taken:
+            verify(check, None, lane, self.name)
 
     def unfinished(self, lane: Lane, cursor: Cursor) -> Unfinished | None:
-        start, taken = cursor or [None, 0]
-        if not taken or (rows := next(self._rows(self.input_lane(lane), start), None)) is None:
+        (start, taken), check = split_check(cursor or [None, 0])
+        if not taken:
             return None
-        items = self._items(rows := rows if self.group else rows.slice(0, 1), lane)
+        if (rows := next(self._rows(self.input_lane(lane), start), None)) is None:
+            verify(check, None, lane, self.name)
+            return None
+        rows = rows if self.group else rows.slice(0, 1)
+        items = self._items(rows, lane)
+        self._verify(check, items, taken, lane)
         left = items.slice(min(taken, len(items)), len(items))
         return Unfinished(left.members, len(left) / (len(items) or 1), rows.at(len(rows)))
+
+    def _verify(self, check: str | None, items: Chunk, taken: int, lane: Lane) -> None:
+        verify(check, split_check(items.at(min(taken, len(items))))[1], lane, self.name)
 
     def _rows(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         if self.group is None:
@@ -94,19 +114,36 @@ class Transform(Subdividing):
 
     def _items(self, rows: Chunk, lane: Lane) -> Chunk:
         with lane.runtime.blaming(rows, f".{self.name}"):
-            data, parents, spans = self.apply(rows, lane)
+            made = self.apply(rows, lane)
         if lane.runtime.tracer and not self.is_built:
             lane.count_by_source(f"into.{id(self)}", rows.sources)
-            lane.count_by_source(f"out_of.{id(self)}", rows.sources[parents])
-        siblings = np.arange(len(parents)) - parents.searchsorted(parents)
-        origins = rows.origins[parents]
-        origins[:, KEY] = draws(~origins[:, KEY], siblings)  # Inverted, to stay clear of a task's draws from the key.
+            lane.count_by_source(f"out_of.{id(self)}", rows.sources[made.parents])
+        siblings = np.arange(len(made.parents)) - made.parents.searchsorted(made.parents)
+        items = Chunk(made.data, self._origins(rows, made, siblings, lane), rows.at, rows.epoch)
+        if self.group is not None:
+            check = check_of_items([items], lane, built=self.is_built)
+            at = partial(_cursor, rows.at, len(rows), np.zeros_like(made.parents), lambda first, stop: check)
+        else:  # A digest of each row's items would cost too much, so only their sizes are checked.
+            sizes = lane.sizes(made.data, built=self.is_built) if siblings.any() else siblings
+            at = partial(
+                _cursor, rows.at, len(rows), made.parents, lambda first, stop: check_of_numbers(sizes[first:stop])
+            )
+        return replace(items, at=at)
+
+    def _origins(self, rows: Chunk, made: Made, siblings: NDArray[np.intp], lane: Lane) -> NDArray[np.uint64]:
+        """Return the origin of each item, given its number among the items of its row."""
+        origins = rows.origins[made.parents]
+        if not self.is_added:
+            origins[:, KEY] = draws(~origins[:, KEY], siblings)  # Inverted, to stay clear of a task's own draws.
         if origins[:, FACTS].any():
-            origins[:, FACTS] = self.facts_after(rows, data, parents)
-        if spans is not None and lane.runtime.marks_places:
-            origins[:, START:] = spans * (origins[:, [STOP]] > 0)
-        anchors = parents if self.group is None else np.zeros_like(parents)
-        return Chunk(data, origins, partial(_cursor, rows.at, len(rows), anchors), rows.epoch)
+            origins[:, FACTS] = self.facts_after(rows, made.data, made.parents)
+        if made.whole_lengths is not None:
+            origins[:, HALF_USED] = made.whole_lengths
+        if lane.runtime.marks_places and made.spans is not None:
+            origins[:, START:] = made.spans * (origins[:, [STOP]] > 0)
+        elif lane.runtime.marks_places:  # A row that became several items could not be given again in part.
+            origins[np.isin(made.parents, made.parents[siblings > 0]), START:] = 0
+        return origins
 
     def _watch(self, lane: Lane, since: tuple[int, bool] | None, epoch: int) -> tuple[int, bool]:
         """Track a stretch with no output, and refuse to go on once it has covered every row.
@@ -125,14 +162,31 @@ class Transform(Subdividing):
         return since
 
 
-def _cursor(rows_at: CursorAt, row_count: int, anchors: NDArray[np.integer], index: int) -> Cursor:
+def is_added(stage: Stage) -> bool:
+    return isinstance(stage, Transform) and stage.is_added
+
+
+def with_added(stage: Stage, value: bool) -> Stage:
+    """Return the stage with this `is_added`. One that has it, or is no step on rows, comes back as it is."""
+    if not isinstance(stage, Transform) or stage.is_built or stage.is_added == value:
+        return stage
+    return replace(stage, is_added=value)
+
+
+def _cursor(
+    rows_at: CursorAt, row_count: int, anchors: NDArray[np.integer], check_of: Callable[[int, int], str], index: int
+) -> Cursor:
+    """`anchors` has the row at which each item's row or group begins, and `check_of` takes a range of the items."""
     if index == len(anchors):
         return [rows_at(row_count), 0]
     anchor = int(anchors[index])
-    return [rows_at(anchor), index - int(anchors.searchsorted(anchor))]
+    if (first := int(anchors.searchsorted(anchor))) == index:
+        return [rows_at(anchor), 0]
+    return [rows_at(anchor), index - first, check_of(first, int(anchors.searchsorted(anchor, "right")))]
 
 
 def kept(rows: Chunk, keep: NDArray[np.bool_], lane: Lane, reason: str) -> Made:
+    """Return the rows for which `keep` is true, and count the others as dropped for `reason`."""
     parents = np.flatnonzero(keep)
     lane.counts[f"dropped.{reason}"] += len(rows) - len(parents)
     return Made(rows.data if len(parents) == len(rows) else rows.data.take(parents), parents)

@@ -1,100 +1,112 @@
-"""What differs between a stored run and a new stream, and which word of `allow` covers each difference."""
+"""What differs between a stored run and a new stream, and which words of `allow` cover each difference.
+
+The stages answer for themselves. Only what no single stage can see is decided here: sources, and their shares.
+"""
 
 import math
 from collections.abc import Collection, Iterator
-from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from lazydata.base.rows import Source
+from lazydata.order.stage import Stage, Words
 from lazydata.order.stages.mix import Mix
-from lazydata.plan.lineage import Lineage
-from lazydata.plan.state import differing
-
-ROW_STEPS = "where", "holdout", "rename", "filter", "map"
-Lineages = dict[str, Lineage]
+from lazydata.order.stages.shuffle import Shuffle
+from lazydata.order.stages.transform import is_added, with_added
+from lazydata.plan.changing.matching import pair_steps
+from lazydata.plan.fingerprint import differing, settings_of
+from lazydata.plan.lineage import Lineage, Lineages, Step
 
 
 class Difference(NamedTuple):
-    word: str | None
-    """None if none allows it."""
+    words: Words
     text: str
 
 
-def has_rows_of(source: Source, description: dict[str, Any]) -> bool:
-    return source.describe() == description or source.files_of(description) is not None
-
-
-def matched(old: Lineages, new: Lineages) -> dict[str, str]:
-    """The new name of each old source that is still there. One that is in no mix has no name, so its files tell."""
-    if ("" in old) == ("" in new):
-        return {name: name for name in old if name in new}
-    pairs = [(was, now) for was in old for now in new if has_rows_of(new[now].read.source, old[was].read.describe())]
-    # Sources with the same files may differ in their conditions.
-    return dict(sorted(pairs, key=lambda pair: row_steps(old[pair[0]]) != row_steps(new[pair[1]]))[:1])
-
-
-def row_steps(lineage: Lineage) -> list[Any]:
-    return [(stage.name, stage.describe()) for stage in lineage.named(*ROW_STEPS)]
-
-
-def differences(old: Lineages, new: Lineages, names: dict[str, str], idle: Collection[str]) -> Iterator[Difference]:
-    """`names` are the `matched` ones, and `idle` those of the sources that the stored run gave no weight."""
-    for name in (name for name in old if name not in names):
-        yield Difference("sources", f"{_called(name)} was removed")
-    for name in (name for name, own in new.items() if not own.is_idle and name not in names.values()):
-        has = "now has a weight" if name in idle else "was added"
-        yield Difference("weights" if name in idle else "sources", f"{_called(name)} {has}")
-    for was, now in names.items():
-        yield from _of_source(now, old[was], new[now])
-        if new[now].is_idle:
-            yield Difference("weights", f"{_called(now)} now has no weight")
-    going_on = {now: (old[was], new[now]) for was, now in names.items() if not new[now].is_idle}
-    starts = {start for pair in going_on.values() for own in pair for mix, _ in _mixes(own) for start in mix.schedule}
-    for start in sorted(starts):
-        before, after = (_shares({name: pair[side] for name, pair in going_on.items()}, start) for side in (0, 1))
-        if not all(math.isclose(before[name], after[name], rel_tol=1e-9) for name in going_on):
-            weights = f"weights from {start}" if start else "weights"
-            yield Difference(
-                "weights", f"the {weights} were {_rounded(before):.200} and are now {_rounded(after):.200}"
-            )
-
-
-def _of_source(name: str, old: Lineage, new: Lineage) -> Iterator[Difference]:
-    before, after = old.read.describe(), new.read.describe()
-    if before != after and has_rows_of(new.read.source, before):
-        yield Difference("sources", f"{_called(name)} had {before['files']} files and now has {after['files']}")
-    elif before != after:
-        yield from (Difference(None, text) for text in differing(before, after, f"{new.path} data.".lstrip()))
-    for kinds in ROW_STEPS, ("build",), ("lengths",), ("shuffle",):
-        was, now = ([step for step in own.steps if step.stage.name in kinds] for own in (old, new))
-        chains = [" > ".join(step.stage.name for step in steps) or "none" for steps in (was, now)]
-        if chains[0] != chains[1]:
-            is_free = kinds == ("lengths",) or (kinds == ("shuffle",) and was and now)
-            text = f"the stages of {_called(name)} had {chains[0]} and now have {chains[1]}"
-            yield Difference("task" if is_free else None, text)
+def differences(
+    old: Lineages, new: Lineages, names: dict[str, str], idle: Collection[str], *, from_top: bool
+) -> Iterator[Difference]:
+    """`names` is the result of `match_sources`. `idle` names the sources that the stored run gave no weight."""
+    for name in old:
+        if name not in names:
+            yield Difference(("sources",), f"{_source_label(name)} was removed")
+    for name, lineage in new.items():
+        if lineage.is_idle or name in names.values():
             continue
-        for (_, first, _), (path, second, _) in zip(was, now, strict=True):
-            before, after = first.describe(), second.describe()
-            for key in {**before, **after}:
-                is_fixed = kinds == ROW_STEPS or key == "task" or key.startswith("tokenizer")
-                texts = differing({key: before.get(key)}, {key: after.get(key)}, f"{path} {second.name}.".lstrip())
-                yield from (Difference(None if is_fixed else "task", text) for text in texts)
-    for one, other in zip_longest(*([step for step in own.steps if isinstance(step.stage, Mix)] for own in (old, new))):
-        if one and other:
-            before, after = ({key: own.stage.describe().get(key) for key in ("by", "until")} for own in (one, other))
-            yield from (Difference(None, text) for text in differing(before, after, f"{other.path} mix.".lstrip()))
+        if name in idle:
+            yield Difference(("weights",), f"{_source_label(name)} now has a weight")
+        else:
+            yield Difference(("sources",), f"{_source_label(name)} was added")
+    for was, now in names.items():
+        yield from _in_files(now, old[was], new[now])
+        yield from _in_steps(now, old[was], new[now], from_top=from_top)
+        if new[now].is_idle:
+            yield Difference(("weights",), f"{_source_label(now)} now has no weight")
+    going_on = {was: now for was, now in names.items() if not new[now].is_idle}
+    yield from _in_shares(
+        {now: old[was] for was, now in going_on.items()}, {now: new[now] for now in going_on.values()}
+    )
+
+
+def _in_files(name: str, old: Lineage, new: Lineage) -> Iterator[Difference]:
+    before, after = old.read.describe(), settings_of(new.read)
+    if before != after and new.read.has_rows_of(before):
+        text = f"{_source_label(name)} had {before['files']} files and now has {after['files']}"
+        yield Difference(("sources",), text)
+    else:
+        yield from (Difference((), text) for text in differing(before, after, f"{new.path} data.".lstrip()))
+
+
+def _in_steps(name: str, old: Lineage, new: Lineage, *, from_top: bool) -> Iterator[Difference]:
+    if bool(old.named(Shuffle.name)) != bool(new.named(Shuffle.name)):  # That decides how its rows are dealt.
+        yield Difference((), f"{_source_label(name)} {'was' if old.named(Shuffle.name) else 'was not'} shuffled")
+    for before, after in pair_steps(old, new, from_top=from_top):
+        if before and after:
+            yield from _in_settings(before.stage, after)
+        elif before and not isinstance(before.stage, Mix):
+            yield Difference(
+                before.stage.removed_by, f"{_source_label(name)} no longer has its {before.stage.name} step"
+            )
+        elif after and not isinstance(after.stage, Mix):
+            # A step that another source had before cannot also be new for this one.
+            is_new_for_all = with_added(after.stage, True) is after.stage
+            words = after.stage.added_by if is_new_for_all else ()
+            yield Difference(words, f"{_source_label(name)} has a new {after.stage.name} step")
+
+
+def _in_settings(stored: Stage, step: Step) -> Iterator[Difference]:
+    before, after = stored.describe(), settings_of(step.stage)
+    prefix = f"{step.path} {step.stage.name}.".lstrip()
+    if is_added(stored) != is_added(step.stage):
+        yield Difference((), f"a {stored.name} step has moved from one source to another")
+    for setting in {**before, **after}:
+        words = step.stage.words_for(setting)
+        if isinstance(stored, Mix) and words:  # What matters is each source's share, through all of its mixes.
+            continue
+        for text in differing({setting: before.get(setting)}, {setting: after.get(setting)}, prefix):
+            yield Difference(words, text)
+
+
+def _in_shares(old: Lineages, new: Lineages) -> Iterator[Difference]:
+    """Both have the same sources, by their new names."""
+    mixes = [mix for lineage in (*old.values(), *new.values()) for mix, _ in _mixes(lineage)]
+    for start in sorted({start for mix in mixes for start in mix.schedule}):
+        before, after = _shares(old, start), _shares(new, start)
+        if not all(math.isclose(before[name], after[name], rel_tol=1e-9) for name in new):
+            weights = f"weights from {start}" if start else "weights"
+            text = f"the {weights} were {_rounded(before):.200} and are now {_rounded(after):.200}"
+            yield Difference(("weights",), text)
 
 
 def _mixes(lineage: Lineage) -> list[tuple[Mix, str]]:
+    """Return each mix above a source, with the branch that leads to the source."""
     return [(stage, branch) for _, stage, branch in lineage.steps if isinstance(stage, Mix)]
 
 
-def _shares(lineages: Lineages, start: int) -> dict[str, float]:
-    """What each has of the weight that they have together."""
-    shares = dict.fromkeys(lineages, 1.0)
-    for name, lineage in lineages.items():
+def _shares(sources: Lineages, start: int) -> dict[str, float]:
+    """Return each source's fraction of the weight that `sources` have together, from the amount `start` on."""
+    shares = dict.fromkeys(sources, 1.0)
+    for name, lineage in sources.items():
         for mix, branch in _mixes(lineage):
-            weights = mix.schedule[max(own for own in mix.schedule if own <= start)]
+            weights = mix.schedule[max(amount for amount in mix.schedule if amount <= start)]
             shares[name] *= weights[list(mix.branches).index(branch)] / (sum(weights) or 1)
     total = sum(shares.values()) or 1
     return {name: share / total for name, share in shares.items()}
@@ -104,5 +116,5 @@ def _rounded(shares: dict[str, float]) -> str:
     return repr({name: float(f"{share:.6g}") for name, share in shares.items()})
 
 
-def _called(name: str) -> str:
+def _source_label(name: str) -> str:
     return f"source {name!r}" if name else "the source"

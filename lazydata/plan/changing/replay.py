@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from lazydata.base.errors import LazyDataError
 from lazydata.order.carryover.remainder import WHOLE_ROW, Edges, Place, Remainder, place_of
+from lazydata.order.checks import ItemsChanged
 from lazydata.order.chunk import DEALT_INDEX, DEALT_POOL, DEALT_ROUND, END, EPOCH, SOURCE, START, STOP, Cursor
 from lazydata.order.lane import Lane
 from lazydata.order.stage import Stage, Unfinished, subpath
@@ -17,50 +18,63 @@ from lazydata.order.stages.shuffle import Shuffle
 from lazydata.plan.lineage import input_name
 
 
+class _Untraceable(LazyDataError):
+    """Some unfinished items cannot be traced to their rows."""
+
+
 class Replay:
-    """`removed` are the paths of sources that do not go on. With `may_repeat`, it does without those that fail."""
+    """`removed` are the paths of sources that do not go on. With `may_repeat`, what cannot be read begins again."""
 
     def __init__(self, plan: Stage, lane: Lane, cursor: Cursor, removed: Collection[str], *, may_repeat: bool) -> None:
         self._removed, self._may_repeat = removed, may_repeat
         self.times: dict[str, float] = _times(plan, lane, cursor, "")
         """How far each mix is into its schedule, by its name."""
-        self.window = 0
-        """Beyond the number of any window so far."""
-        self.regrouped_rows = 0
+        self.next_window = 0
+        """A number that no shuffle window has had."""
         self.unread: set[str] = set()
         """The paths of the sources for which it had to take something open as not yet begun."""
         self._spans: dict[int, dict[Place, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
         self._fronts: dict[str, Place] = {}
         self._visit(plan, lane, cursor, "")
         self.remainders = {
-            own.path: self._remainder(own, Remainder.at(start)) for _, own, start in source_cursors(plan, lane, cursor)
+            source_lane.path: self._remainder(source_lane, Remainder.at(start))
+            for _, source_lane, start in source_cursors(plan, lane, cursor)
         }
-        """By the path of each source."""
+        """What the lane has read and not given, by the path of each source."""
 
     def _visit(self, stage: Stage, lane: Lane, cursor: Cursor, name: str) -> None:
         if isinstance(stage, Read):
             self._fronts[lane.path] = place_of(cursor)
         if isinstance(stage, Shuffle) and cursor:
-            self.window = max(self.window, cursor[1] + 1)
+            self.next_window = max(self.next_window, cursor[1] + 1)
         cursors = stage.input_cursors(cursor)
         if unfinished := self._unfinished(stage, lane, cursor):
             self._note(unfinished.members)
             below = stage.inputs()[""], stage.input_lane(lane)
-            before, after = (_times(*below, own, name) for own in (cursors[""], unfinished.after))
+            before, after = (_times(*below, edge, name) for edge in (cursors[""], unfinished.after))
             for mix in after:
                 self.times[mix] += (after[mix] - before[mix]) * (1 - unfinished.share)
             cursors = {"": unfinished.after}
-        for branch, own in stage.inputs().items():
-            self._visit(own, stage.input_lane(lane, branch), cursors[branch], input_name(stage, name, branch))
+        for branch, input_stage in stage.inputs().items():
+            self._visit(input_stage, stage.input_lane(lane, branch), cursors[branch], input_name(stage, name, branch))
 
     def _unfinished(self, stage: Stage, lane: Lane, cursor: Cursor) -> Unfinished | None:
         try:
-            return stage.unfinished(lane, cursor)
+            unfinished = stage.unfinished(lane, cursor)
+            if unfinished and (unfinished.members[:, START] >= unfinished.members[:, STOP]).any():
+                raise _Untraceable(
+                    "a step that reorders rows or changes their number, such as a batched map, hides which of them "
+                    "were given. To change the run anyway, also allow 'repeats', which begins each lane's open "
+                    "window again"
+                )
+            return unfinished
         except LazyDataError as error:
             paths = [subpath(lane.path, path) for path in sources_of(stage)]
-            if not (removed := [path for path in paths if path in self._removed]):
-                raise
-            if len(removed) < len(paths) and not self._may_repeat:
+            removed = [path for path in paths if path in self._removed]
+            is_read_again = isinstance(error, ItemsChanged | _Untraceable)
+            if len(removed) < len(paths) and not (self._may_repeat and (removed or is_read_again)):
+                if is_read_again or not removed:
+                    raise
                 raise LazyDataError(
                     "to tell which rows of the other sources were given, the change must read a little of "
                     f"{' and '.join(map(repr, removed))} once more, and cannot: {error}. Keep it in the mix with a "
@@ -72,9 +86,7 @@ class Replay:
 
     def _note(self, members: NDArray[np.uint64]) -> None:
         columns = [SOURCE, EPOCH, DEALT_POOL, DEALT_ROUND, DEALT_INDEX, START, STOP]
-        is_traced = members[:, START] < members[:, STOP]
-        self.regrouped_rows += len(np.unique(members[~is_traced][:, columns[:5]], axis=0))
-        for source, *place, start, stop in members[is_traced][:, columns].tolist():
+        for source, *place, start, stop in members[:, columns].tolist():
             self._spans[source][place_of(place)].append((start, stop))
 
     def _remainder(self, lane: Lane, earlier: Remainder) -> Remainder:
@@ -98,6 +110,7 @@ def _edges(spans: list[tuple[int, int]]) -> Edges:
 
 
 def _times(stage: Stage, lane: Lane, cursor: Cursor, name: str) -> dict[str, float]:
+    """Return how far each mix up to `stage` is into its schedule at `cursor`, by its name."""
     times: dict[str, float] = {}
     for branch, inner in stage.input_cursors(cursor).items():
         times |= _times(stage.inputs()[branch], stage.input_lane(lane, branch), inner, input_name(stage, name, branch))

@@ -3,39 +3,41 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
-from typing import Any, NamedTuple
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from lazydata.base.errors import LazyDataError
+from lazydata.order.checks import ItemsChanged
 from lazydata.order.slots import Position
-from lazydata.order.stage import Stage
+from lazydata.order.stage import Stage, Words
 from lazydata.plan.changing.carrying import carried
-from lazydata.plan.changing.differences import Difference, Lineages, differences, has_rows_of, matched
-from lazydata.plan.changing.old_plan import OldPlan
+from lazydata.plan.changing.differences import Difference, differences
+from lazydata.plan.changing.matching import as_stored, match_sources, pair_steps
+from lazydata.plan.changing.old_plan import old_plan
 from lazydata.plan.changing.stored_plan import stored_plan
+from lazydata.plan.fingerprint import JOB_SETTINGS, differing, fingerprint_differences
 from lazydata.plan.job import Job
 from lazydata.plan.lineage import lineages
-from lazydata.plan.state import State, check_shape, differing, fingerprint_of, restore
+from lazydata.plan.state import State, restore, sound_state
 
-WORDS = "weights", "sources", "task", "lanes", "repeats"
-_SETTINGS = "seed", "epochs", "peer"
-_SHOWN = 8
+WORDS = "weights", "sources", "task", "filters", "lanes", "repeats"
+_DIFFERENCES_SHOWN = 8
 LOSSES = {
     "half_used_rows": "rows were half used, and lose the rest, as the new task divides rows in another way",
-    "regrouped_rows": "rows are lost, as a batched map that changes the number of rows hides which of them were given",
-    "rewound_lanes": "lanes give rows of their open window again, as a removed source could not be read to tell which",
+    "rewound_lanes": "lanes give rows of their open window again, as nothing could tell which of those they had given",
 }
 
 
 class Wording(NamedTuple):
-    """For a refusal."""
+    """How a refusal speaks of the state and of the remedies."""
 
     what: str = "the state"
     allowing: Callable[[list[str]], str] = lambda words: f"pass allow={words} to go on with the change"
     otherwise: str = "start without it"
 
 
-def allowed_words(allow: object) -> tuple[str, ...]:
+def allowed_words(allow: object) -> Words:
     words = (allow,) if isinstance(allow, str) else tuple(allow) if isinstance(allow, Iterable) else (allow,)
     if not all(isinstance(word, str) and word in WORDS for word in words):
         raise LazyDataError(f"allow={allow!r:.200} is not usable; pass a list with some of {list(WORDS)}")
@@ -45,97 +47,148 @@ def allowed_words(allow: object) -> tuple[str, ...]:
 def resumed(
     job: Job, state: State, allow: object = (), *, ranks: int = 1, wording: Wording | None = None
 ) -> tuple[Job, Position]:
-    """The job as the stored run needs it, and the position from which it goes on."""
-    words, wording = allowed_words(allow), wording or Wording()
-    check_shape(state)
-    saved, count = state["recipe"], len(state["lanes"])
-    job = job.as_stored(saved, state["order"])
-    lanes = job.lanes or (math.lcm(count, ranks) if "lanes" in words and state["readers"] == 1 else count)
-    if lanes == count and not differing(saved, job.fingerprint):
-        return job, restore(state, job.plan, job.batch_size)
-
-    if (stored := _plan_in(saved)) is None:
-        raise _refusal([Difference(None, text) for text in differing(saved, job.fingerprint)], words, wording)
-    old, new = lineages(stored), lineages(job.plan)
-    arguments = state["sources"] if isinstance(state.get("sources"), dict) else {}
-    names = matched(old, new)
-    found = list(dict.fromkeys(differences(old, new, names, arguments.keys() - old.keys())))
-    found += _of_job(replace(job, plan=stored), saved, job, is_explained=bool(found))
-    if lanes != count:
-        found.append(Difference("lanes" if lanes > count else None, f"lanes was {count} and is now {lanes}"))
-    if any(own.word not in words for own in found):
-        raise _refusal(found, words, wording)
-    _check_possible(state, old)
-
-    before = replace(job, plan=OldPlan(stored, new, names, arguments).plan)
-    position = restore(state, before.plan, state["batch_size"])
-    entry = {"words": _words_of(found), "differences": _texts(found)}
-    position = carried(before, position, job, lanes, names, entry, repeats="repeats" in words)
-    for message in _cautions(position, count, new, names):
-        warnings.warn(message, stacklevel=3)
-    return job, position
+    """Return the job as the stored run needs it, and the position from which it goes on."""
+    words, state = allowed_words(allow), sound_state(state)
+    stored, stored_lanes = stored_plan(state["recipe"]["plan"]), len(state["lanes"])
+    may_add_lanes = "lanes" in words and state["readers"] == 1
+    lanes = job.lanes or (math.lcm(stored_lanes, ranks) if may_add_lanes else stored_lanes)
+    change = _Change(job, state, stored, lanes, words)
+    if lanes == stored_lanes and change.job.fingerprint == state["recipe"]:
+        return change.job, change.unchanged_position()
+    change.refuse_unless_allowed(wording or Wording())
+    if change.is_ambiguous:
+        change, position = _the_pairing_that_fits(change)
+    else:
+        position = change.position(may_repeat="repeats" in words)
+    change.warn_of_costs(position)
+    return change.job, position
 
 
-def _plan_in(saved: dict[str, Any]) -> Stage | None:
-    try:
-        plan = stored_plan(saved)
-        return None if differing(saved, fingerprint_of(plan, **{name: saved[name] for name in _SETTINGS})) else plan
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
-        return None
+def _the_pairing_that_fits(change: "_Change") -> tuple["_Change", Position]:
+    """Nothing says whether a new filter stands before or after an old one, so the state's checks must tell."""
+    with suppress(ItemsChanged):
+        return change, change.position(may_repeat=False)
+    with suppress(ItemsChanged):
+        other = replace(change, from_top=True)
+        other.refuse_unless_allowed(Wording())
+        return other, other.position(may_repeat=False)
+    return change, change.position(may_repeat="repeats" in change.words)
 
 
-def _of_job(old: Job, saved: dict[str, Any], new: Job, *, is_explained: bool) -> Iterator[Difference]:
-    before, after = ({name: own[name] for name in _SETTINGS} for own in (saved, new.fingerprint))
-    texts = differing(before, after)
-    yield from (Difference(None, text) for text in texts)
-    if old.is_shuffled != new.is_shuffled:
-        yield Difference(None, f"the stream {'was' if old.is_shuffled else 'was not'} shuffled")
-    if not (is_explained or texts):  # Each source passes through the same steps, which are arranged in another way.
-        texts = differing(saved, new.fingerprint)
-        word = "weights" if all(".weights" in text for text in texts) else "task"
-        yield from (Difference(word, text) for text in texts)
+@dataclass
+class _Change:
+    """A new job beside the stored run from which it is to go on."""
 
+    given_job: Job
+    state: State
+    stored: Stage
+    lanes: int
+    words: Words
+    from_top: bool = False
+    """See `pair_steps`."""
 
-def _check_possible(state: State, old: Lineages) -> None:
-    if state["readers"] > 1:
-        raise LazyDataError(
-            f"a change needs to know where all ranks stand, and this is the state of one of {state['readers']}; load "
-            "ld.merge_states([...]) of all of them, or one from loader.gather_state()"
+    def __post_init__(self) -> None:
+        plan = as_stored(self.given_job.plan, self.stored, self.state["order"], from_top=self.from_top)
+        self.job = self.given_job if plan is self.given_job.plan else replace(self.given_job, plan=plan)
+        self._old, self._new = lineages(self.stored), lineages(plan)
+        self._names = match_sources(self._old, self._new)
+        self._arguments = self.state["sources"] if isinstance(self.state.get("sources"), dict) else {}
+
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether a stored step could be any of several new ones."""
+
+        def places_of_stored_steps(was: str, now: str, from_top: bool) -> set[int]:
+            pairs = pair_steps(self._old[was], self._new[now], from_top=from_top)
+            return {id(after) for before, after in pairs if before and after}
+
+        names = self._names.items()
+        return any(places_of_stored_steps(*pair, False) != places_of_stored_steps(*pair, True) for pair in names)
+
+    def unchanged_position(self) -> Position:
+        """Return the stored position. If that fails its checks and the user allows repeats, return an earlier one."""
+        if "repeats" in self.words and self.state["readers"] == 1:
+            try:
+                self.position(may_repeat=False)
+            except ItemsChanged:
+                self.warn_of_costs(position := self.position(may_repeat=True))
+                return position
+            except LazyDataError:  # The stream cannot be changed, which it need not be.
+                pass
+        return restore(self.state, self.job.plan, self.job.batch_size)
+
+    def position(self, *, may_repeat: bool) -> Position:
+        """Return the position from which the new job gives just what the stored run had not."""
+        if (readers := self.state["readers"]) > 1:
+            raise LazyDataError(
+                f"a change needs to know where all ranks stand, and this is the state of one of {readers}; load "
+                "ld.merge_states([...]) of all of them, or one from loader.gather_state()"
+            )
+        plan = old_plan(self.stored, self._new, self._names, self._arguments, from_top=self.from_top)
+        stored_position = restore(self.state, plan, self.state["batch_size"])
+        found = self._differences()
+        entry = {"words": self._words_used(found), "differences": _texts(found)}
+        options = {"may_repeat": may_repeat, "needs_checks": self.is_ambiguous}
+        return carried(
+            replace(self.job, plan=plan), stored_position, self.job, self.lanes, self._names, entry, **options
         )
-    if any(own.named("take") for own in old.values()):
-        raise LazyDataError("a stream with .take cannot be changed; to use part of a source, choose it with .holdout")
 
+    def refuse_unless_allowed(self, wording: Wording) -> None:
+        found = self._differences()
+        if not (refused := [difference for difference in found if set(difference.words).isdisjoint(self.words)]):
+            return
+        refused.sort(key=lambda difference: bool(difference.words))
+        listed = [Difference((), f"{text} ({words[0] if words else 'no word allows that'})") for words, text in refused]
+        is_possible = all(difference.words for difference in refused)
+        remedy = wording.allowing(self._words_used(found)) if is_possible else wording.otherwise
+        if any(not words and "data." in text for words, text in refused):
+            remedy += ". A source can gain files whose names sort next to each other; give any other files a new name"
+        causes = "; ".join(_texts(listed))
+        raise LazyDataError(f"{wording.what} belongs to another stream: {causes}. Restore those settings, or {remedy}")
 
-def _refusal(found: list[Difference], allowed: tuple[str, ...], wording: Wording) -> LazyDataError:
-    refused = sorted((own for own in found if own.word not in allowed), key=lambda own: own.word is not None)
-    listed = [own._replace(text=f"{own.text} ({own.word or 'no word allows that'})") for own in refused]
-    remedy = wording.allowing(_words_of(found)) if all(own.word for own in refused) else wording.otherwise
-    if any(own.word is None and "data." in own.text for own in refused):
-        remedy += ". A source can gain files whose names sort next to each other; give any other files a new name"
-    return LazyDataError(
-        f"{wording.what} belongs to another stream: {'; '.join(_texts(listed))}. Restore those settings, or {remedy}"
-    )
+    def warn_of_costs(self, position: Position) -> None:
+        for message in self._costs(position):
+            warnings.warn(message, stacklevel=4)
 
+    def _differences(self) -> list[Difference]:
+        saved, current = self.state["recipe"], self.job.fingerprint
+        idle = self._arguments.keys() - self._old.keys()
+        found = list(dict.fromkeys(differences(self._old, self._new, self._names, idle, from_top=self.from_top)))
+        before, after = ({name: fingerprint[name] for name in JOB_SETTINGS} for fingerprint in (saved, current))
+        found += [Difference((), text) for text in differing(before, after)]
+        if (was_shuffled := replace(self.job, plan=self.stored).is_shuffled) != self.job.is_shuffled:
+            found.append(Difference((), f"the stream {'was' if was_shuffled else 'was not'} shuffled"))
+        if not found:  # Each source passes through the same steps, which are arranged in another way.
+            texts = fingerprint_differences(saved, current)
+            word = "weights" if all(".weights" in text or ".schedule" in text for text in texts) else "task"
+            found += [Difference((word,), text) for text in texts]
+        if self.lanes != (stored_lanes := len(self.state["lanes"])):
+            words = ("lanes",) if self.lanes > stored_lanes else ()
+            found.append(Difference(words, f"lanes was {stored_lanes} and is now {self.lanes}"))
+        return found
 
-def _words_of(found: list[Difference]) -> list[str]:
-    return [word for word in WORDS if any(own.word == word for own in found)]
+    def _words_used(self, found: list[Difference]) -> list[str]:
+        """Return one word for each difference, which is an allowed one if possible."""
+        used = {min(words, key=lambda word: word not in self.words) for words, _ in found if words}
+        return [word for word in WORDS if word in used]
+
+    def _costs(self, position: Position) -> Iterator[str]:
+        assert position.history
+        for name, count in position.history.changes[-1]["counts"].items():
+            yield f"at this change {count:,} {LOSSES[name]}"
+        if self.lanes % (stored_lanes := len(self.state["lanes"])):
+            yield (
+                f"{self.lanes} lanes are no multiple of the {stored_lanes} before, so some will reach the next epoch "
+                "long before the others have ended this one; choose a multiple"
+            )
+        for now, lineage in self._new.items():
+            if lineage.is_idle or now in self._names.values() or lineage.path in position.history.pasts:
+                continue
+            for was, stop in position.history.paused.items():
+                if lineage.read.has_rows_of(stop.data):
+                    yield f"source {now!r} has the files of {was!r} but not its name, so it starts from its first row"
 
 
 def _texts(found: list[Difference]) -> list[str]:
-    return [own.text for own in found[:_SHOWN]] + [f"and {len(found) - _SHOWN} more"] * (len(found) > _SHOWN)
-
-
-def _cautions(position: Position, lanes: int, new: Lineages, names: dict[str, str]) -> Iterator[str]:
-    assert position.history
-    for name, count in position.history.changes[-1]["counts"].items():
-        yield f"at this change {count:,} {LOSSES[name]}"
-    if len(position.places) % lanes:
-        yield (
-            f"{len(position.places)} lanes are no multiple of the {lanes} before, so some will reach the next epoch "
-            "long before the others have ended this one; choose a multiple"
-        )
-    for now, lineage in new.items():
-        if not lineage.is_idle and now not in names.values() and lineage.path not in position.history.pasts:
-            for was, stop in position.history.paused.items():
-                if has_rows_of(lineage.read.source, stop.data):
-                    yield f"source {now!r} has the files of {was!r} but not its name, so it starts from its first row"
+    texts = [difference.text for difference in found[:_DIFFERENCES_SHOWN]]
+    return texts if len(found) == len(texts) else [*texts, f"and {len(found) - len(texts)} more"]

@@ -10,19 +10,18 @@ from lazydata.order.carryover.remainder import WHOLE_ROW, Remainder, place_of
 from lazydata.order.deal.past import SEGMENT_POOLS, Files, Past, Segment, Split
 from lazydata.order.lane import Lane
 from lazydata.plan.build import Build
-from lazydata.plan.changing.differences import has_rows_of, row_steps
 from lazydata.plan.changing.replay import Replay
 from lazydata.plan.lineage import Lineage
 
 
 def stopped(lineage: Lineage, lane: Lane, replays: Sequence[Replay]) -> Stop:
-    """`lane` is any of the stored run, as the source sees it, and there is a replay for each."""
+    """Return where a source stood. `lane` is any lane of the stored run, as the source sees it."""
     remainders = [replay.remainders[lane.path] for replay in replays]
-    past, last = lane.seat.pasts.get(lane.path, Past()), max(own.front for own in remainders)
+    past, last = lane.seat.pasts.get(lane.path, Past()), max(remainder.front for remainder in remainders)
     if any(last) and last[0] >= past.until:
         segment = Segment(past.until, last[0] + 1, 0, lane.seat.key, lane.demand.share, lane.seat.count)
         past = past._replace(segments=[*past.segments, segment])
-    cursors = [own.cursor() for own in remainders]
+    cursors = [remainder.cursor() for remainder in remainders]
     past = past.since(min(cursor[0] for cursor in cursors))
     rewound = sum(lane.path in replay.unread for replay in replays)
     facts = lineage.read.describe(), _steps_of(lineage), _columns_of(lineage), _shape_of(lineage)
@@ -30,13 +29,13 @@ def stopped(lineage: Lineage, lane: Lane, replays: Sequence[Replay]) -> Stop:
 
 
 def fits(stop: Stop, lineage: Lineage) -> bool:
-    """Whether the source is read as it was, so that it can go on from there."""
+    """Return whether the source is read as it was, so that it can go on from there."""
     is_read_alike = stop.steps == _steps_of(lineage) and stop.columns in (None, _columns_of(lineage))
-    return is_read_alike and has_rows_of(lineage.read.source, stop.data)
+    return is_read_alike and lineage.read.has_rows_of(stop.data)
 
 
 def _steps_of(lineage: Lineage) -> str:
-    return f"{derive(row_steps(lineage), bool(lineage.named('shuffle'))):x}"
+    return f"{derive(lineage.row_steps(), bool(lineage.named('shuffle'))):x}"
 
 
 def _columns_of(lineage: Lineage) -> list[list[str]] | None:
@@ -46,11 +45,9 @@ def _columns_of(lineage: Lineage) -> list[list[str]] | None:
 
 
 def _shape_of(lineage: Lineage) -> str:
-    settings = []
-    for stage in lineage.named(Build.name, "lengths"):
-        later = stage.task._later_options if isinstance(stage, Build) else ()
-        settings.append({name: value for name, value in stage.describe().items() if name not in later})
-    return f"{derive(settings):x}"
+    """Return a digest of what decides how the source's rows divide into instances."""
+    builds = lineage.named(Build.name)
+    return f"{derive([stage.division() if isinstance(stage, Build) else stage.describe() for stage in builds]):x}"
 
 
 def with_lanes(stop: Stop, count: int) -> Stop:
@@ -58,7 +55,7 @@ def with_lanes(stop: Stop, count: int) -> Stop:
     if count == len(stop.cursors):
         return stop
     remainders = [Remainder.at(cursor) for cursor in stop.cursors]
-    split = Split(count, [(*own.front[:2], own.front[2] + (own.front[3] > 0)) for own in remainders])
+    split = Split(count, [(*front[:2], front[2] + (front[3] > 0)) for front, *_ in remainders])
     cursors = [None] * count
     for parent, (front, rows, _) in enumerate(remainders):
         places, children = sorted(rows), split.children(parent)
@@ -74,8 +71,8 @@ def with_files(stop: Stop, lineage: Lineage, lane: Lane) -> Stop:
     if now == stop.data or not stop.past.segments or (numbers := lineage.read.source.files_of(stop.data)) is None:
         return stop
     segments = [
-        own._replace(files=Files.of(numbers if own.files is None else numbers[own.files.numbers()]))
-        for own in stop.past.segments
+        segment._replace(files=Files.of(numbers if segment.files is None else numbers[segment.files.numbers()]))
+        for segment in stop.past.segments
     ]
     until, gained = stop.past.until, Files.of(np.setdiff1d(np.arange(now["files"]), numbers))
     first_pool = stop.past.of_epoch(until - 1)[-1].first_pool + SEGMENT_POOLS

@@ -1,4 +1,4 @@
-"""The stages that choose items without a user's code: by a hash, by conditions and by length."""
+"""The stage that keeps one side of a fixed split of the rows."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -6,70 +6,18 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lazydata.base.buffers import REFUSALS, utf8
 from lazydata.base.errors import RowError
 from lazydata.base.jit import kernel
 from lazydata.base.rng import derive, draw
-from lazydata.base.values.conditions import Conditions
 from lazydata.base.values.json_text import JSON, typed, values_of
-from lazydata.order.chunk import FILE, HALF_USED, Chunk
+from lazydata.order.chunk import Chunk
 from lazydata.order.lane import Lane
-from lazydata.order.stage import Stage, subpath
+from lazydata.order.stage import Settings, Stage, subpath
 from lazydata.order.stages.rename import Rename
 from lazydata.order.stages.transform import Made, Transform, kept, require_columns
-
-HIDDEN = "where:"  # Marks the columns that are read for conditions alone.
-
-
-@dataclass(frozen=True)
-class Where(Transform):
-    conditions: Conditions
-
-    name = "where"
-
-    def needs(self, columns: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        return None if columns is None else tuple(dict.fromkeys((*columns, *self.conditions.columns)))
-
-    def apply(self, rows: Chunk, lane: Lane) -> Made:
-        data = rows.data
-        if missing := [name for name in self.conditions.columns if name not in data.schema.names]:
-            # A key may be missing from a stretch of a JSON file. This raises the source's own error if it has none.
-            lane.runtime.reader(lane.path, tuple(missing)).blocks(int(rows.origins[0, FILE]))
-        verdicts = self.conditions.verdicts(
-            lambda own: own.holds(pa.nulls(len(rows)) if own.column in missing else data[own.column])
-        )
-        data, parents, _ = kept(rows, verdicts, lane, "filtered_rows")
-        return Made(data.drop_columns([name for name in data.schema.names if name.startswith(HIDDEN)]), parents)
-
-    def describe(self) -> dict[str, Any]:
-        return {"conditions": repr(self.conditions)}
-
-
-@dataclass(frozen=True)
-class Lengths(Transform):
-    """Keeps the instances with `least` to `most` ids."""
-
-    least: int
-    most: int | None
-
-    name = "lengths"
-
-    def needs(self, columns: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        return columns
-
-    def apply(self, rows: Chunk, lane: Lane) -> Made:
-        if "input_ids" not in rows.data.schema.names:
-            raise RowError(".filter_length counts input_ids, and this task makes none")
-        lengths = pc.list_value_length(rows.data["input_ids"]).to_numpy()
-        fits = (self.least <= lengths) & (lengths <= (self.most or np.inf))
-        # What is left of a half-used document was measured while it was whole.
-        return kept(rows, fits | (rows.origins[:, HALF_USED] > 0), lane, "filtered_instances")
-
-    def describe(self) -> dict[str, Any]:
-        return {"min_tokens": self.least, "max_tokens": self.most}
 
 
 @dataclass(frozen=True)
@@ -106,6 +54,10 @@ class Holdout(Transform):
         independent = {"is_independent": True} if any(self._earlier_splits.values()) else {}
         return {"fraction": self.fraction, "key": self.key, "held_out": self.held_out} | seed | independent
 
+    @classmethod
+    def from_settings(cls, settings: Settings, inputs: dict[str, Stage], model: Stage | None) -> Stage | None:
+        return super().from_settings({"is_independent": False} | settings, inputs, model)
+
     def as_released(self, release: int) -> "Holdout":
         return replace(self, is_independent=False)
 
@@ -116,7 +68,7 @@ class Holdout(Transform):
 
     @cached_property
     def _earlier_splits(self) -> dict[str, int]:
-        """How often the rows of each source have been split by this hash, by its path below this stage."""
+        """The number of times that the rows of each source have been split by this hash, by the source's path."""
         return _splits_by(self.input, self.key, self.seed) if self.is_independent else {}
 
     def _salts(self, rows: Chunk, lane: Lane) -> NDArray[np.int64]:
