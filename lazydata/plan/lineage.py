@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, cast
 
+from lazydata.base.rng import derive
 from lazydata.order.stage import Settings, Stage, subpath
 from lazydata.order.stages.mix import Mix, Turns
 from lazydata.order.stages.read import Read
@@ -37,6 +38,10 @@ class Lineage(NamedTuple):
         """Return the name and settings of each step that decides which rows the source gives a task, and their keys."""
         stages = [step.stage for step in self.steps[1:] if not (step.stage.is_built or is_added(step.stage))]
         return [(stage.name, stage.describe()) for stage in stages if not isinstance(stage, Mix | Shuffle)]
+
+    def steps_digest(self) -> str:
+        """Return a digest of the row steps, and of whether the source is shuffled."""
+        return f"{derive(self.row_steps(), bool(self.named(Shuffle.name))):x}"
 
 
 Lineages = dict[str, Lineage]

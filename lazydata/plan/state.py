@@ -24,7 +24,7 @@ STATE_FILE = "lazydata_state.json"  # Its name in a checkpoint folder.
 
 State = dict[str, Any]
 
-_CHECKS = re.compile(f", '{MARK}\\w+'")  # They need no checksum, as reading verifies them.
+_CHECKS = re.compile(f"(, '{MARK}[0-9a-f]+')")
 _COUNTS = ("epoch", "batch_size", "slot", "step", "reader", "readers")
 
 
@@ -53,7 +53,7 @@ def dump(position: Position, *, fingerprint: str, batch_size: int, sources: str 
         state["sources"] = json.loads(sources)
     if position.history:
         state["history"] = json.loads(position.history.text)
-    return state | {"checksum": _checksum(state)}
+    return state | _checksums(state)
 
 
 def restore(state: State, plan: Stage, batch_size: int) -> Position:
@@ -114,7 +114,8 @@ def merge_states(states: Iterable[State]) -> State:
     lanes = [max(places, key=lambda place: place[:2]) for places in zip(*(s["lanes"] for s in states), strict=True)]
     merged = first | {"reader": ALONE.number, "readers": ALONE.total, "step": 0, "owed": None, "lanes": lanes}
     merged |= {"slot": _common_slot(states), "ended": all(s["ended"] for s in states), "repeats": dict(repeats)}
-    return copy.deepcopy(merged) | {"checksum": _checksum(merged)}
+    merged.pop("checks", None)
+    return copy.deepcopy(merged) | _checksums(merged)
 
 
 def _common_slot(states: list[State]) -> int:
@@ -165,7 +166,7 @@ def sound_state(state: State) -> State:
             raise _damaged(f"'{name}' is missing or wrong")
     if state["reader"] >= state["readers"]:
         raise _damaged("'reader' is not below 'readers'")
-    if state.get("checksum") != _checksum(state):
+    if {name: state[name] for name in ("checksum", "checks") if name in state} != _checksums(state):
         raise _damaged("its position does not match its checksum")
     if state["version"] in flat_keys.FORMATS:
         return dict(state) | {"version": STATE_VERSION, "recipe": flat_keys.fingerprint_from(state["recipe"])}
@@ -174,13 +175,15 @@ def sound_state(state: State) -> State:
     return state
 
 
-def _checksum(state: State) -> int:
-    """Any number is a possible position, so only this tells an altered one."""
+def _checksums(state: State) -> dict[str, int]:
+    """Return a sum of the position, as any number is a possible one, and a sum of the checks in its cursors."""
     position = [state[name] for name in (*_COUNTS, "ended", "owed", "lanes")]
     position += [state["order"]] * (state["order"] != 1)  # Order 1 is left out.
     position += [state["pass_slot"]] if "pass_slot" in state else []
     position += [json.dumps(state["history"], sort_keys=True)] if "history" in state else []
-    return zlib.crc32(_CHECKS.sub("", repr([position, sorted(state["repeats"].items())])).encode())
+    parts = _CHECKS.split(repr([position, sorted(state["repeats"].items())]))
+    position_sum, checks_sum = (zlib.crc32("".join(parts[first::2]).encode()) for first in (0, 1))
+    return {"checksum": position_sum} | ({"checks": checks_sum} if parts[1:] else {})
 
 
 def _is_place(place: Any, lane: int, lanes: int) -> bool:

@@ -59,7 +59,7 @@ def test_peers_go_on_through_a_change_and_get_every_row_once(recipe, order):
                     peer.acknowledge()
     assert sorted(seen) == list(range(3000)) and set(unacknowledged) < set(seen)
     with closing(sqlite3.connect(recipe.with_suffix(".ledger"))) as ledger:
-        assert ledger.execute("PRAGMA user_version").fetchone() == (2,)
+        assert ledger.execute("PRAGMA user_version").fetchone() == (3,)
 
 
 PEER = """

@@ -97,7 +97,7 @@ def test_a_refusal_names_each_difference_and_its_word(sources, tmp_path):
     never = {
         "seed was 0 and is now 1": loader(mix(sources, a=1, b=1), seed=1),
         "lanes was 2 and is now 1": loader(mix(sources, a=1, b=1), lanes=1),
-        "stages of source 'a' had none and now have holdout": loader(mix(other, a=1, b=1)),
+        "source 'a' has a new holdout step": loader(mix(other, a=1, b=1)),
         "a data.digest was": loader(ld.mix({"a": sources["c"], "b": sources["b"]})),
         "build.task was 'causal'": mix(sources, a=1, b=1).build(ld.MLM(counting_tokenizer())).shuffle(10).batches(2),
         "was shuffled": mix(sources, a=1, b=1).build(ld.Causal(counting_tokenizer(), max_length=8)).batches(2),
@@ -129,7 +129,7 @@ def test_a_changed_state_is_an_ordinary_one(sources):
     _, state = state_after(mix(sources, a=9, b=1).shuffle(30).batches(8, lanes=2), 7)
     stream = mix(sources, a=1, b=1, c=1).shuffle(30)
     first = stored(changed(stream.batches(8, lanes=6), state).state_dict())
-    assert first["version"] == 2 and first["history"]["changes"][0]["words"] == ["weights", "sources", "lanes"]
+    assert first["version"] == 3 and first["history"]["changes"][0]["words"] == ["weights", "sources", "lanes"]
     assert_resumes_everywhere(lambda: changed(stream.batches(8), first, ()), 60, every=7)
     alone, last = state_after(changed(stream.batches(8), first, ()), 120)
     assert len(json.dumps(last)) < len(json.dumps(first)) < 4000
@@ -212,6 +212,8 @@ def test_a_source_that_cannot_be_read_again_is_removed_only_with_repeats(sources
         sources["b"] = sources["b"].filter(lambda row: True)
     options = {"lanes": 2, "epochs": 1, "order": 1 if fate == "first release" else 2}
     before, state = state_after(mix(sources, a=1, b=1).shuffle(50).batches(8, **options), 15)
+    if fate == "first release":
+        del state["sources"]
     if fate != "deleted":
         rest = ids(changed(mix(sources, a=1, b=0).shuffle(50).batches(8, **options), state, ["weights"]))
         assert sorted(rest + [id for id in ids(before) if id < 1000]) == list(range(600))
@@ -328,12 +330,45 @@ def test_sentence_pairs_of_a_half_used_row_go_on_as_they_would_have(tmp_path):
     assert pairs(before + after) == pairs(take(stream.batches(4, lanes=1, epochs=1)))
 
 
-def test_rows_behind_a_map_that_changes_their_number_are_dropped_and_counted(sources):
-    stream = sources["a"].map(lambda rows: rows.slice(0, len(rows) // 2), batched="arrow")
-    before, state = state_after(stream.batches(8, epochs=1), 3)
-    with pytest.warns(UserWarning, match="104 rows are lost"):
-        loader = changed(stream.batches(8, epochs=1, lanes=2), state)
-    assert max(ids(before)) == 23 and min(ids(loader)) == 256
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda rows: rows.slice(0, len(rows) // 2),
+        lambda rows: rows.take(list(reversed(range(len(rows))))),
+        lambda rows: rows.sort_by([("text", "descending")]),
+    ],
+    ids=["fewer", "reversed", "sorted"],
+)
+def test_a_change_behind_a_map_that_moves_rows_is_refused_or_repeats(sources, function):
+    stream = sources["a"].map(function, batched="arrow")
+    _, state = state_after(stream.batches(8, epochs=1), 3)
+    with pytest.raises(ld.LazyDataError, match=r"hides which of them were given.*'repeats'"):
+        changed(ld.mix({"a": stream}).batches(8, epochs=1), state)
+    with pytest.warns(UserWarning, match="1 lanes give rows of their open window again"):
+        loader = changed(ld.mix({"a": stream}).batches(8, epochs=1), state, [*ALL, "repeats"])
+    assert ids(loader) == ids(stream.batches(8, epochs=1))
+
+
+def test_no_word_adds_a_take(sources):
+    _, state = state_after(mix(sources, a=1, b=1).batches(8), 3)
+    for stream in mix(sources, a=2, b=1).take(600), mix(sources | {"a": sources["a"].take(600)}, a=2, b=1):
+        with pytest.raises(ld.LazyDataError, match=r"has a new take step \(no word allows that\)"):
+            changed(stream.batches(8), state, [*ALL, "filters"])
+
+
+def test_the_instances_of_a_half_used_row_are_still_filtered_by_their_length(tmp_path):
+    corpus = Corpus(tmp_path)
+    rows = {name: corpus.add(name, [[22] * 20]) for name in "ab"}
+
+    def loader(weight):
+        mixed = ld.mix({name: ld.source(corpus.path(name)) for name in "ab"}, weights={"a": weight, "b": 1})
+        instances = mixed.build(ld.MLM(counting_tokenizer(), max_length=12)).filter_length(min_tokens=10)
+        return instances.batches(1, lanes=1, epochs=1)
+
+    with loader(1) as first:
+        seen = tokens_in(islice(first, 5))
+    seen += tokens_in(changed(loader(2), first.state_dict(), ["weights"]))
+    assert seen == Counter(token for row in rows["a"] + rows["b"] for token in row[:20])
 
 
 class Copies(ld.Task):

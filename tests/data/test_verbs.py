@@ -271,7 +271,7 @@ def test_the_state_of_a_users_task_knows_its_tokenizer(documents):
     loader("wordpiece").load_state_dict(state)
     with pytest.raises(ld.LazyDataError, match="tokenizer in _encode"):
         loader("unigram").load_state_dict(state)
-    del state["recipe"]["build.tokenizer in _encode"]  # As the first release wrote it.
+    del state["recipe"]["plan"]["settings"]["tokenizer in _encode"]  # As the first release wrote it.
     loader("wordpiece").load_state_dict(state)
 
 

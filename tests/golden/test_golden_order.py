@@ -10,17 +10,33 @@ import pytest
 from torch.utils.data import DataLoader
 
 import lazydata as ld
+from corpus import without_checks
 from golden_cases import CASES, JOBS, digest, expected, job_options, legs, resumed, state_of
+from lazydata.plan.state import sound_state
 
 pytestmark = [pytest.mark.xdist_group("golden"), pytest.mark.filterwarnings("ignore:.*the work is repeated")]
+
+
+def comparable(record):
+    """States are now written in format 3, so they are compared in that, less what the first release did not store."""
+    if isinstance(record, list):
+        return list(map(comparable, record))
+    if "digest" in record:
+        return record | {"state": comparable(record["state"])}
+    state = {name: value for name, value in sound_state(record).items() if name not in ("checks", "sources")}
+    return state | {"lanes": without_checks(state["lanes"])}
+
+
+def assert_same(found, recorded):
+    assert comparable(found) == comparable(recorded)
 
 
 def assert_goes_on(make, run, **options):
     """From the run's first state to its end, and from each later state to the next."""
     counts = [leg["count"] for leg in run["legs"]]
-    assert legs(resumed(make, run["start"], **options), counts) == run["legs"]
+    assert_same(legs(resumed(make, run["start"], **options), counts), run["legs"])
     for before, leg in zip(run["legs"], run["legs"][1:], strict=False):
-        assert legs(resumed(make, before["state"], **options), [leg["count"]]) == [leg]
+        assert_same(legs(resumed(make, before["state"], **options), [leg["count"]]), [leg])
 
 
 def test_every_case_has_a_record():
@@ -41,8 +57,8 @@ def test_each_rank_goes_on_from_its_own_state(name):
 @pytest.mark.parametrize("name", JOBS)
 def test_the_ranks_states_merge(name):
     job = expected("ranks")[name]
-    assert ld.merge_states([run["legs"][0]["state"] for run in job["ranks"]]) == job["merged"]
-    assert ld.merge_states([run["legs"][-1]["state"] for run in job["ranks"]]) == job["merged last"]
+    assert_same(ld.merge_states([run["legs"][0]["state"] for run in job["ranks"]]), job["merged"])
+    assert_same(ld.merge_states([run["legs"][-1]["state"] for run in job["ranks"]]), job["merged last"])
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -50,7 +66,7 @@ def test_a_merged_state_goes_on_in_another_topology(name):
     (case, _, topologies), job = JOBS[name], expected("ranks")[name]
     for later, ranks in zip(topologies, job["resumed"], strict=True):
         for options, leg in zip(job_options(name, later), ranks, strict=True):
-            assert legs(resumed(CASES[case], job["merged"], **options), [leg["count"]]) == [leg]
+            assert_same(legs(resumed(CASES[case], job["merged"], **options), [leg["count"]]), [leg])
 
 
 @pytest.mark.parametrize("name", ["files", "peer", "recipe-pairs"])
@@ -58,8 +74,8 @@ def test_set_epoch(name):
     run = expected("epochs")[name]
     loader = resumed(CASES[name], expected("order")[name]["legs"][0]["state"])
     loader.set_epoch(3)
-    assert state_of(loader) == run["start"]
-    assert legs(loader, [leg["count"] for leg in run["legs"]]) == run["legs"]
+    assert_same(state_of(loader), run["start"])
+    assert_same(legs(loader, [leg["count"] for leg in run["legs"]]), run["legs"])
     assert_goes_on(CASES[name], run)
 
 
@@ -67,15 +83,15 @@ def test_a_finished_state_gives_nothing_and_the_next_pass_restarts():
     run = expected("order")["files"]
     loader = resumed(CASES["files"], run["legs"][-1]["state"])
     assert list(loader) == []
-    assert legs(loader, [leg["count"] for leg in run["legs"]]) == run["legs"]
+    assert_same(legs(loader, [leg["count"] for leg in run["legs"]]), run["legs"])
 
 
 def test_skip():
     run = expected("order")["recipe-pairs"]
     loader = resumed(CASES["recipe-pairs"], run["start"])
     loader.skip(run["legs"][0]["count"])
-    assert state_of(loader) == run["legs"][0]["state"]
-    assert legs(loader, [run["legs"][1]["count"]]) == run["legs"][1:2]
+    assert_same(state_of(loader), run["legs"][0]["state"])
+    assert_same(legs(loader, [run["legs"][1]["count"]]), run["legs"][1:2])
 
 
 @pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
@@ -89,4 +105,4 @@ def test_workers_go_on_from_a_stored_state():
 def test_a_state_as_a_distributed_checkpoint_holds_it():
     first, second, _ = expected("order")["default-lanes"]["legs"]
     loader = resumed(CASES["default-lanes"], {"lazydata": json.dumps(first["state"])})
-    assert legs(loader, [second["count"]]) == [second]
+    assert_same(legs(loader, [second["count"]]), [second])

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 import pytest
 
 import lazydata as ld
-from corpus import stored, take, write_rows
+from corpus import stored, take, without_checks, write_rows
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import fits
 from toy import toy_tokenizer
@@ -61,7 +61,7 @@ def test_an_altered_state_is_refused_or_changes_nothing(stream):
 def test_any_well_formed_cursor_can_be_read_from(stream):
     loader, rng, plan, tried = stream.batches(3, lanes=1), random.Random(0), stream._plan, 0
     take(loader, 15)
-    cursor = loader.state_dict()["lanes"][0][2]
+    cursor = without_checks(loader.state_dict()["lanes"][0][2])
     with closing(loader._job.open(loader._job.start(ALONE))) as runtime:
         for _ in range(1000):
             if fits(plan, altered := mutated(cursor, rng)):

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import lazydata as ld
+from lazydata.base.buffers import utf8
 from lazydata.base.errors import LazyDataError
 from lazydata.base.rows import BlockSizes
 from lazydata.sources.base.session import Session
@@ -168,7 +169,7 @@ def test_tfrecords_are_skipped_one_by_one_up_to_a_cut(tmp_path):
     for record in 0, 1500, 1501:
         content[starts[record] + 20] ^= 1
     junk = pa.array([b"\xff\xff"], pa.large_binary())
-    no_example = frame(*ld.buffers.utf8(junk.view(pa.large_string()))).tobytes()
+    no_example = frame(*utf8(junk.view(pa.large_string()))).tobytes()
     put(path, content[: starts[7]] + no_example + content[starts[7] : -9])
     rows, damage = read(path, on_error="skip")
     assert [row["id"][0] for row in rows] == [number for number in range(2999) if number not in (0, 1500, 1501)]

@@ -76,3 +76,10 @@ def assert_resumes_everywhere(make, count=None, every=1):
         resumed = make()
         resumed.load_state_dict(states[done])
         assert take(resumed, None if count is None else count - done) == batches[done:], f"after {done} batches"
+
+
+def without_checks(value):
+    """Cursors as the earlier releases wrote them."""
+    if not isinstance(value, list):
+        return value
+    return [without_checks(part) for part in value if not (isinstance(part, str) and part.startswith("#"))]

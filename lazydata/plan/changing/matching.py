@@ -2,12 +2,13 @@
 
 import logging
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import combinations, zip_longest
 
 from lazydata.base.errors import LazyDataError
+from lazydata.order.carryover.history import Stop
 from lazydata.order.stage import Settings, Stage, subpath
 from lazydata.order.stages.mix import Mix
 from lazydata.order.stages.read import Read
@@ -62,7 +63,9 @@ def _in_order(before: list[Step], after: list[Step]) -> Iterator[Pair]:
     yield from ((None, step) for step in after)
 
 
-def as_stored(plan: Stage, stored: Stage, order: int, *, from_top: bool = False) -> Stage:
+def as_stored(
+    plan: Stage, stored: Stage, order: int, *, paused: Mapping[str, Stop] | None = None, from_top: bool = False
+) -> Stage:
     """Return `plan` with each stage in the form that the stored run had, where the user's stream leaves that open.
 
     That is the date that a task chose, say, or the files that an earlier release took from a folder.
@@ -78,7 +81,21 @@ def as_stored(plan: Stage, stored: Stage, order: int, *, from_top: bool = False)
                 forms.setdefault((step.path, id(step.stage)), _stored_form(step.stage, before.stage, releases))
             elif step and step.stage.added_by:
                 additions[step.path, id(step.stage)] = with_added(step.stage, True)
+    for name, stop in (paused or {}).items():
+        for step in _steps_added_since(stop, new[name]) if name in new else ():
+            additions[step.path, id(step.stage)] = with_added(step.stage, True)
     return _with_forms(plan, "", additions | forms)
+
+
+def _steps_added_since(stop: Stop, lineage: Lineage) -> Sequence[Step]:
+    """Return the steps that a source which was out of use has had added. Without them it is as it began."""
+    addable = [step for step in lineage.steps if is_added(with_added(step.stage, bool(step.stage.added_by)))]
+    for count in range(len(addable) + 1):
+        for added in combinations(addable[::-1], count):
+            others = [step for step in lineage.steps if not any(step is new for new in added)]
+            if Lineage(others).steps_digest() == stop.steps:
+                return added
+    return ()
 
 
 def _form_with_rows(read: Read, stored: Read, releases: Iterable[int]) -> Read | None:

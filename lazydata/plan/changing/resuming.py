@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from lazydata.base.errors import LazyDataError
+from lazydata.order.carryover.history import History
 from lazydata.order.checks import ItemsChanged
 from lazydata.order.slots import Position
 from lazydata.order.stage import Stage, Words
@@ -88,7 +89,8 @@ class _Change:
     """See `pair_steps`."""
 
     def __post_init__(self) -> None:
-        plan = as_stored(self.given_job.plan, self.stored, self.state["order"], from_top=self.from_top)
+        paused = History.from_json(self.state["history"]).paused if "history" in self.state else {}
+        plan = as_stored(self.given_job.plan, self.stored, self.state["order"], paused=paused, from_top=self.from_top)
         self.job = self.given_job if plan is self.given_job.plan else replace(self.given_job, plan=plan)
         self._old, self._new = lineages(self.stored), lineages(plan)
         self._names = match_sources(self._old, self._new)

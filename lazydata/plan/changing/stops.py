@@ -24,18 +24,14 @@ def stopped(lineage: Lineage, lane: Lane, replays: Sequence[Replay]) -> Stop:
     cursors = [remainder.cursor() for remainder in remainders]
     past = past.since(min(cursor[0] for cursor in cursors))
     rewound = sum(lane.path in replay.unread for replay in replays)
-    facts = lineage.read.describe(), _steps_of(lineage), _columns_of(lineage), _shape_of(lineage)
+    facts = lineage.read.describe(), lineage.steps_digest(), _columns_of(lineage), _shape_of(lineage)
     return Stop(*facts, cursors, past, rewound)
 
 
 def fits(stop: Stop, lineage: Lineage) -> bool:
     """Return whether the source is read as it was, so that it can go on from there."""
-    is_read_alike = stop.steps == _steps_of(lineage) and stop.columns in (None, _columns_of(lineage))
+    is_read_alike = stop.steps == lineage.steps_digest() and stop.columns in (None, _columns_of(lineage))
     return is_read_alike and lineage.read.has_rows_of(stop.data)
-
-
-def _steps_of(lineage: Lineage) -> str:
-    return f"{derive(lineage.row_steps(), bool(lineage.named('shuffle'))):x}"
 
 
 def _columns_of(lineage: Lineage) -> list[list[str]] | None:

@@ -86,7 +86,7 @@ def _from_tree(tree: dict[str, Any], path: str) -> Stage:
         return Read(StandInSource(path, settings))
     inputs = {branch: _from_tree(below, subpath(path, branch)) for branch, below in tree["inputs"].items()}
     kind = stage_kind(name)
-    stage = kind and kind.from_settings(settings, inputs, None)
+    stage = kind.from_settings(settings, inputs, None) if kind else None
     if stage is None or settings_of(stage) != settings:
         stage = StandIn(inputs[""], name, settings)
     return with_added(stage, bool(tree.get("is_added")))
