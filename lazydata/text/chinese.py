@@ -21,7 +21,7 @@ SUFFIX_CHARACTERS = range(0x4E00, 0x9FA6)
 
 
 def word_finder(words: str | Words) -> WordFinder:
-    """A function that marks, given texts and their tokens with spans, each token that continues a word.
+    """Return a function that marks, given texts and their tokens with spans, each token that continues a word.
 
     `words` is "jieba" or a function from a text to its words, in order and spelled as in the text. It may leave out
     what lies between them.
@@ -53,25 +53,26 @@ def _jieba_words(text: str) -> Iterable[str]:
 
 
 def _continuations(words: Words, texts: pa.Array, tokens: Tokens) -> NDArray[np.bool_]:
+    """Return, for each token, whether it continues a word that an earlier token began."""
     continues = np.zeros(len(tokens.ids), bool)
     for row in np.flatnonzero(np.diff(tokens.bounds) > 1).tolist():
         later = slice(tokens.bounds[row] + 1, tokens.bounds[row + 1])
-        continues[later] = _inside_words(words, texts[row].as_py(), row)[tokens.starts[later]]
+        continues[later] = _continuing_characters(words, texts[row].as_py(), row)[tokens.starts[later]]
     return continues
 
 
-def _inside_words(words: Words, text: str, row: int) -> NDArray[np.bool_]:
-    """For each character, and for the end of the text, whether it belongs to a word that began earlier."""
+def _continuing_characters(words: Words, text: str, row: int) -> NDArray[np.bool_]:
+    """Return, for each character and for the text's end, whether it belongs to a word that began earlier."""
     try:
-        found = words(text)
-        if isinstance(found, str):
+        text_words = words(text)
+        if isinstance(text_words, str):
             raise TypeError("it returned one string")
-        found = list(found)
-        covers_text = "".join(found) == text
+        text_words = list(text_words)
+        covers_text = "".join(text_words) == text
     except Exception as error:  # The user's function may raise anything.
         raise RowError(f"the function in words= failed ({error!r}); make it return a list of strings", row) from error
-    lengths = np.fromiter(map(len, found), np.int64, len(found))
-    ends = np.cumsum(lengths) if covers_text else _locate_ends(found, text, row)
+    lengths = np.fromiter(map(len, text_words), np.int64, len(text_words))
+    ends = np.cumsum(lengths) if covers_text else _locate_ends(text_words, text, row)
     long = lengths > 1
     steps = np.zeros(len(text) + 1, np.int8)
     steps[(ends - lengths)[long] + 1] = 1
@@ -80,6 +81,7 @@ def _inside_words(words: Words, text: str, row: int) -> NDArray[np.bool_]:
 
 
 def _locate_ends(words: list[str], text: str, row: int) -> NDArray[np.int64]:
+    """Return the character at which each of `words` ends in `text`."""
     ends, end = [], 0
     for word in words:
         if (start := text.find(word, end)) < 0:

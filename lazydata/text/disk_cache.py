@@ -18,7 +18,7 @@ import numpy as np
 from lazydata.text.backend import VERSION
 
 Entry = dict[str, Any]
-"""Each value is an array or fits in JSON."""
+"""What one file of the cache holds. Each value is an array or fits in JSON."""
 FOLDER_VARIABLE = "LAZYDATA_TOKENIZER_CACHE"
 _MOST_BYTES = 1 << 30
 _PLAIN = "json"
@@ -30,8 +30,10 @@ _CODE = hashlib.sha256(
 
 
 def _folder() -> Path | None:
+    """Return the cache's folder, or None if the cache is turned off."""
     usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lazydata", "tokenizers")
-    return Path(os.path.expanduser(named)) if (named := os.environ.get(FOLDER_VARIABLE, usual)) else None
+    location = os.environ.get(FOLDER_VARIABLE, usual)
+    return Path(os.path.expanduser(location)) if location else None
 
 
 def is_writable() -> bool:
@@ -43,12 +45,14 @@ def is_writable() -> bool:
 
 
 def path_for(*key: object) -> Path | None:
-    """None if the cache is turned off."""
-    named = repr((_CODE.hexdigest(), VERSION, sys.version_info[:2], key))
-    return (folder := _folder()) and folder / f"{hashlib.sha256(named.encode()).hexdigest()[:32]}.lazydata.npz"
+    """Return the path of the entry for `key`, or None if the cache is turned off."""
+    identity = repr((_CODE.hexdigest(), VERSION, sys.version_info[:2], key))
+    folder = _folder()
+    return folder and folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.lazydata.npz"
 
 
 def read(path: Path | None) -> Entry | None:
+    """Return the entry at `path`, or None if it is missing or damaged."""
     if path is None:
         return None
     try:
@@ -60,7 +64,7 @@ def read(path: Path | None) -> Entry | None:
 
 
 def write(path: Path | None, entry: Entry) -> None:
-    """Also removes the oldest entries, if all would be too large. A folder that cannot be written only costs time."""
+    """Store `entry` at `path`, and keep the cache within its size. A folder that cannot be written only costs time."""
     if path is None or not is_writable():
         return
     arrays: Entry = {name: value for name, value in entry.items() if isinstance(value, np.ndarray)}
@@ -73,7 +77,14 @@ def write(path: Path | None, entry: Entry) -> None:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
-        facts, total = {own: own.stat() for own in path.parent.glob("*.lazydata.npz")}, 0
-        for own in sorted(facts, key=lambda own: -facts[own].st_mtime):
-            if (total := total + facts[own].st_size) > _MOST_BYTES:
-                own.unlink()
+        _remove_oldest(path.parent)
+
+
+def _remove_oldest(folder: Path) -> None:
+    """Keep the newest entries that fit in the cache's size, and remove the others."""
+    stats = {path: path.stat() for path in folder.glob("*.lazydata.npz")}
+    total_bytes = 0
+    for path in sorted(stats, key=lambda path: -stats[path].st_mtime):
+        total_bytes += stats[path].st_size
+        if total_bytes > _MOST_BYTES:
+            path.unlink()

@@ -21,14 +21,14 @@ class Pretrained(NamedTuple):
     settings: Settings
     make_wrapper: Callable[[], Any]
     wrapper: Any = None
-    """None if it was not needed."""
+    """The transformers tokenizer, or None if the disk cache made it unnecessary to load one."""
     serialized: str | None = None
 
 
 def backend_of(wrapper: Any) -> Backend | None:
-    """None for a tokenizer that is written in Python."""
-    own = getattr(wrapper, "backend_tokenizer", None)
-    return Backend(own, wrapper.split_special_tokens) if is_backend(own) else None
+    """Return the backend of a transformers tokenizer, or None if that tokenizer is written in Python."""
+    inner = getattr(wrapper, "backend_tokenizer", None)
+    return Backend(inner, wrapper.split_special_tokens) if is_backend(inner) else None
 
 
 def settings_of(wrapper: Any) -> Settings:
@@ -36,30 +36,36 @@ def settings_of(wrapper: Any) -> Settings:
 
 
 def load(name: str) -> Pretrained:
-    """`name` is a folder or a Hub model."""
+    """Load the tokenizer of the folder or Hub model `name`, from the disk cache if it is there."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         name, revision = str(folder.absolute()), None
         files = {entry.name: entry.stat() for entry in os.scandir(folder) if entry.is_file()}
-        origin: object = sorted((file, own.st_size, own.st_mtime_ns, own.st_ctime_ns) for file, own in files.items())
+        origin: object = sorted(
+            (file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in files.items()
+        )
     else:
-        origin = revision = _commit(name)
-    make_wrapper = partial(_wrapper, name, revision)
+        origin = revision = _hub_commit(name)
+    make_wrapper = partial(_load_wrapper, name, revision)
     path = disk_cache.path_for(version("transformers"), name, origin) if origin else None
     if entry := disk_cache.read(path):
         text = entry["text"].tobytes().decode()
         backend = Backend.from_json(text, entry["splits_special"], entry["kind"])
         return Pretrained(backend, entry["settings"], make_wrapper, serialized=text)
     wrapper = make_wrapper()
-    found = Pretrained(backend_of(wrapper), settings_of(wrapper), make_wrapper, wrapper)
-    if found.backend and (serialized := found.backend.to_json()):
-        entry = {"splits_special": found.backend.splits_special, "kind": found.backend.kind, "settings": found.settings}
+    loaded = Pretrained(backend_of(wrapper), settings_of(wrapper), make_wrapper, wrapper)
+    if loaded.backend and (serialized := loaded.backend.to_json()):
+        entry = {
+            "splits_special": loaded.backend.splits_special,
+            "kind": loaded.backend.kind,
+            "settings": loaded.settings,
+        }
         disk_cache.write(path, entry | {"text": np.frombuffer(serialized.encode(), np.uint8)})
-        return found._replace(serialized=serialized)
-    return found
+        return loaded._replace(serialized=serialized)
+    return loaded
 
 
-def _commit(name: str) -> str | None:
+def _hub_commit(name: str) -> str | None:
     from huggingface_hub import hf_hub_download
 
     try:
@@ -68,7 +74,7 @@ def _commit(name: str) -> str | None:
         return None
 
 
-def _wrapper(name: str, revision: str | None) -> Any:
+def _load_wrapper(name: str, revision: str | None) -> Any:
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)

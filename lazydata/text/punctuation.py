@@ -46,7 +46,7 @@ _PACKED_ABBREVIATIONS = np.array([int.from_bytes(word.encode(), "little") for wo
 
 @helper
 def _character(data: Pointer, at: int, stop: int) -> tuple[int, int]:
-    """The class of the character at `at`, and where the next one starts."""
+    """Return the class of the character at `at`, and where the next one starts."""
     if at >= stop:
         return OTHER, at
     lead = np.int64(data[at])
@@ -61,7 +61,7 @@ def _character(data: Pointer, at: int, stop: int) -> tuple[int, int]:
 
 @helper
 def _class_before(data: Pointer, at: int, start: int) -> tuple[int, int]:
-    """The class of the character that ends at `at`, and where it starts."""
+    """Return the class of the character that ends at `at`, and where it starts."""
     first = at - 1
     while first > start and data[first] & 0xC0 == 0x80:
         first -= 1
@@ -71,7 +71,7 @@ def _class_before(data: Pointer, at: int, start: int) -> tuple[int, int]:
 
 @helper
 def _abbreviates(data: Pointer, period: int, start: int) -> bool:
-    """Whether the period belongs to the word before it: an initial, a listed word, or a short Indic word."""
+    """Return whether the period belongs to the word before it: an initial, a listed word, or a short Indic word."""
     at, packed = period, 0
     while at > start and period - at < 7 and 0x61 <= data[at - 1] | 0x20 <= 0x7A:
         at -= 1
@@ -90,30 +90,30 @@ def _abbreviates(data: Pointer, period: int, start: int) -> bool:
 
 @helper
 def _candidates(data: Pointer, at: int) -> int:
-    """A bit for each of 64 bytes that may start a terminator or a line break."""
-    found = settled(find64(data, at, 0x0A) | find64(data, at, 0x21) | find64(data, at, 0x2E) | find64(data, at, 0x3F))
-    found |= settled(find64(data, at, BAR))
+    """Return a bit for each of 64 bytes that may start a terminator or a line break."""
+    bits = settled(find64(data, at, 0x0A) | find64(data, at, 0x21) | find64(data, at, 0x2E) | find64(data, at, 0x3F))
+    bits |= settled(find64(data, at, BAR))
     leads, indic = settled(reach64(data, at, 0xD8)), settled(find64(data, at, 0xE0))
     if indic:
         # U+0964 and U+0965 are the dandas. Their second byte is that of half the Devanagari letters too.
         dandas = settled(find64(data, at + 1, 0xA5) & reach64(data, at + 2, 0xA4))
-        found |= indic & (dandas | settled(find64(data, at + 1, 0xA7) & find64(data, at + 2, 0xB7)))
+        bits |= indic & (dandas | settled(find64(data, at + 1, 0xA7) & find64(data, at + 2, 0xB7)))
     if leads & ~(indic | settled(find64(data, at, 0xE2))):  # Quotes and dashes, which begin with E2, end nothing.
-        found |= settled(find64(data, at, 0xDB) | find64(data, at, 0xEF))
-        found |= settled(find64(data, at, 0xD8) & find64(data, at + 1, 0x9F))
-        found |= settled(find64(data, at, 0xE3) & find64(data, at + 1, 0x80))
-    return found
+        bits |= settled(find64(data, at, 0xDB) | find64(data, at, 0xEF))
+        bits |= settled(find64(data, at, 0xD8) & find64(data, at + 1, 0x9F))
+        bits |= settled(find64(data, at, 0xE3) & find64(data, at + 1, 0x80))
+    return bits
 
 
 @helper
 def _is_plain_danda(data: Pointer, at: int) -> bool:
-    """A shortcut past `_judge` for the commonest case at a candidate: a danda, a space and an Indic character."""
+    """Return whether a danda, a space and an Indic character are at `at`. This commonest case skips `_judge`."""
     return (data[at] == 0xE0) & (data[at + 2] == 0xA4) & (data[at + 3] == 0x20) & (data[at + 4] == 0xE0)
 
 
 @helper
 def _is_numeral(data: Pointer, at: int, start: int, stop: int) -> bool:
-    """Whether the `৷` at `at` is part of a sum such as ১৷৵০ or ৷৷০."""
+    """Return whether the `৷` at `at` is part of a sum such as ১৷৵০ or ৷৷০."""
     following, end, after = FOUR, at, at + 3
     while following == FOUR and end < at + 9:
         end = after
@@ -124,7 +124,7 @@ def _is_numeral(data: Pointer, at: int, start: int, stop: int) -> bool:
 
 @helper
 def _judge(data: Pointer, at: int, start: int, stop: int, stand_ins: bool, is_bar: bool) -> tuple[int, int]:
-    """The sentence end that the character at `at` makes in the text `start:stop` (or 0), and where to scan on.
+    """Return the sentence end that the character at `at` makes in the text `start:stop` (or 0), and where to scan on.
 
     `is_bar` says that the character is a bar which stands for a danda.
     """
@@ -190,14 +190,14 @@ def _scan(text: Bytes, offsets: Offsets, stand_ins: bool, tail: Bytes, ends: Off
     count = row = resume = 0
     for block in range(0, len(text), 64):
         if block + len(tail) <= len(text):
-            found = _candidates(data, block)
+            candidates = _candidates(data, block)
         else:
             for at in range(len(tail)):
                 rest[at] = data[block + at] if block + at < len(text) else 0
-            found = _candidates(rest, 0)
-        while found:
-            at = block + lowest_bit(found)
-            found &= found - 1
+            candidates = _candidates(rest, 0)
+        while candidates:
+            at = block + lowest_bit(candidates)
+            candidates &= candidates - 1
             if at >= resume:
                 while at >= offsets[row + 1]:
                     row += 1
@@ -237,7 +237,7 @@ def _judge_bars(text: Bytes, offsets: Offsets, entries: Offsets, bars_read: Offs
 
 
 def sentence_ends(data: Bytes, offsets: Offsets, stand_ins: bool = True) -> Offsets:
-    """Ascending positions in `data` where a sentence ends and more of the same text follows.
+    """Return ascending positions in `data` where a sentence ends and more of the same text follows.
 
     With `stand_ins`, `৷` and `|` end a sentence where they are typed for a danda. Orders 1 and 2 go without.
     """

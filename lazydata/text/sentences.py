@@ -16,7 +16,9 @@ Splitter = Callable[[pa.Array], Offsets]
 
 
 def splitter(sentences: str | Sentences, *, stand_ins: bool = True) -> Splitter:
-    """The splitter for `"auto"`, `"bnlp"` or a function from a text to its sentences. It pickles and is thread-safe.
+    """Return the splitter for `"auto"`, `"bnlp"` or a function from a text to its sentences.
+
+    It pickles and is thread-safe.
 
     The splitter returns ascending positions in `buffers.utf8(texts)[0]`. Each is just after a sentence's terminator
     and closing quotes, before any whitespace, and has more of the same text on both sides. See `sentence_ends`
@@ -34,7 +36,7 @@ def splitter(sentences: str | Sentences, *, stand_ins: bool = True) -> Splitter:
 
 
 def bnlp_sentences(text: str) -> list[str]:
-    """The sentences of `text` according to bnlp_toolkit, which is imported on the first call."""
+    """Return the sentences of `text` according to bnlp_toolkit, which is imported on the first call."""
     try:
         return _bnlp()(text)
     except LookupError as error:
@@ -58,6 +60,7 @@ def _bnlp() -> Callable[[str], list[str]]:
 
 
 def _bnlp_verbatim(text: str) -> list[str]:
+    """Return bnlp's sentences as unchanged pieces of `text`."""
     # bnlp stands in XTEMPDOT for periods, so it would turn that word into one; a lower-case end protects it.
     shielded = text.replace("XTEMPDOT", "XTEMPDOt")
     sentences, start = [], 0
@@ -73,30 +76,35 @@ def _auto_ends(stand_ins: bool, texts: pa.Array) -> Offsets:
 
 
 def _located_ends(sentences: Sentences, texts: pa.Array) -> Offsets:
+    """Return the byte positions of the sentence ends that the function `sentences` finds in `texts`."""
     data, offsets = utf8(texts)
     ends: list[int] = []
     for row in range(len(texts)):
         text = data[offsets[row] : offsets[row + 1]].tobytes().decode().rstrip()
         if text:
-            ends += [offsets[row] + end for end in _locate(text, _call(sentences, text, row), row)]
+            ends += [offsets[row] + end for end in _locate_sentences(text, _call_splitter(sentences, text, row), row)]
     return np.array(ends, np.int64)
 
 
-def _call(sentences: Sentences, text: str, row: int) -> list[str]:
+def _call_splitter(sentences: Sentences, text: str, row: int) -> list[str]:
+    """Call the user's function on `text`, and check that it returns strings."""
     try:
-        found = sentences(text)
-        found = list(found) if isinstance(found, Iterable) and not isinstance(found, str) else found
+        returned = sentences(text)
+        returned = list(returned) if isinstance(returned, Iterable) and not isinstance(returned, str) else returned
     except LazyDataError:
         raise
     except Exception as error:
         raise RowError(f"the function given as sentences= raised {error!r}", row) from error
-    if not isinstance(found, list) or not all(isinstance(sentence, str) for sentence in found):
-        raise RowError(f"the function given as sentences= returned {found!r:.80}; return a list of strings", row)
-    return found
+    if not isinstance(returned, list) or not all(isinstance(sentence, str) for sentence in returned):
+        raise RowError(f"the function given as sentences= returned {returned!r:.80}; return a list of strings", row)
+    return returned
 
 
-def _locate(text: str, sentences: list[str], row: int) -> list[int]:
-    """Where each sentence but the last ends, in bytes. Text that the function left out joins the next sentence."""
+def _locate_sentences(text: str, sentences: list[str], row: int) -> list[int]:
+    """Return where each sentence but the last ends, in bytes.
+
+    Text that the function left out joins the next sentence.
+    """
     ends: list[int] = []
     position = size = 0
     for sentence in filter(None, map(str.strip, sentences)):

@@ -114,11 +114,11 @@ class Tokenizer:
         return self.backend.added_tokens() if self.backend else self.wrapper.added_tokens_decoder
 
     def decode(self, ids: list[int]) -> str:
-        """The text of `ids`, special tokens included."""
+        """Return the text of `ids`, special tokens included."""
         return self.backend.decode(ids) if self.backend else self.wrapper.decode(ids, skip_special_tokens=False)
 
     def serialized(self) -> str | None:
-        """The backend as JSON, or None if some part of the tokenizer is Python code."""
+        """Return the backend as JSON, or None if some part of the tokenizer is Python code."""
         return self.backend.to_json() if self.backend else None
 
     @property
@@ -127,7 +127,7 @@ class Tokenizer:
         return self._digest is not None and disk_cache.is_writable()
 
     def cached(self, make: Callable[["Tokenizer"], disk_cache.Entry], *key: object) -> disk_cache.Entry:
-        """`make(self)`, from the disk if it is there. It may depend on nothing but the backend and `key`."""
+        """Return `make(self)`, from the disk if it is there. The result may depend only on the backend and `key`."""
         path = disk_cache.path_for(make.__qualname__, self._digest, *key) if self._digest else None
         if (entry := disk_cache.read(path)) is None:
             entry = make(self)
@@ -140,6 +140,7 @@ class Tokenizer:
         return self._digest_of(self.serialized())
 
     def _digest_of(self, serialized: str | None) -> str | None:
+        """Return what names this tokenizer in the disk cache, or None if its tables are not to be kept."""
         if self.backend is None or serialized is None or len(serialized) < _SMALL:
             return None
         return f"{hashlib.sha256(serialized.encode()).hexdigest()} {self.backend.splits_special}"
@@ -166,13 +167,15 @@ class Tokenizer:
         return {"fingerprint": self.fingerprint_below(size), "size": size}
 
     def fingerprint_below(self, size: int) -> str:
-        """The `fingerprint` that the tokenizer had before any tokens were added to its first `size`."""
+        """Return the `fingerprint` that the tokenizer had before any tokens were added to its first `size`."""
         added = [token.content for number, token in sorted(self.added_tokens().items()) if number < size]
         samples = [*_SAMPLES, *(f"a {content} b{content}c" for content in added[:8])]
         return self._digest_below(size, (*((text, None) for text in samples), ("a", "a")), framed=True)
 
     def base_digest(self, size: int) -> str:
-        """A digest of the first `size` tokens and of how words become those, whichever way the tokenizer was loaded."""
+        """Return a digest of the first `size` tokens and of how words become those, whichever way the tokenizer was
+        loaded.
+        """
         return self._digest_below(size, tuple((" ".join(text.split()), None) for text in _SAMPLES), framed=False)
 
     @cached_property
@@ -180,11 +183,11 @@ class Tokenizer:
         return {}
 
     def _digest_below(self, size: int, samples: tuple[tuple[str, str | None], ...], *, framed: bool) -> str:
+        """Return a digest of the first `size` pieces and of the ids that `samples` get."""
         if (size, framed) not in self._digests_below:
             vocabulary = self.ids_by_piece()
-            pieces = sorted(
-                sorted(piece for piece in vocabulary if vocabulary[piece] < size), key=vocabulary.__getitem__
-            )
+            pieces = sorted(piece for piece in vocabulary if vocabulary[piece] < size)
+            pieces.sort(key=vocabulary.__getitem__)  # By id, and pieces that share an id by their spelling.
             is_random = self.backend is not None and self.backend.option("dropout")
             ids = [] if is_random else [self._sample_ids(text, pair, framed) for text, pair in samples]
             self._digests_below[size, framed] = hashlib.sha256(json.dumps([pieces, ids]).encode()).hexdigest()[:16]
@@ -203,8 +206,10 @@ class Tokenizer:
         if serialized is None and self.wrapper is None:
             raise LazyDataError("a tokenizer with custom Python parts cannot go to another process; use num_workers=0")
         state = {name: getattr(self, name) for name in ("settings", "_name", "_facts")}
-        is_made = "wrapper" in self.__dict__
-        state["_make_wrapper"] = partial(pickle.loads, pickle.dumps(self.wrapper)) if is_made else self._make_wrapper
+        has_wrapper = "wrapper" in self.__dict__
+        state["_make_wrapper"] = (
+            partial(pickle.loads, pickle.dumps(self.wrapper)) if has_wrapper else self._make_wrapper
+        )
         if self.backend and serialized:
             state |= {"backend": (serialized, self.backend.splits_special, self.backend.kind)}
             state |= {"_digest": self._digest_of(serialized)}
@@ -229,6 +234,8 @@ _SAMPLES = (
 
 
 def byte_symbols() -> list[str]:
-    """The character that stands for each byte in a byte-level vocabulary: itself if visible, else one from 256 up."""
+    """Return the character that stands for each byte in a byte-level vocabulary: itself if visible, else one from 256
+    up.
+    """
     spare = iter(range(256, 512))
     return [chr(byte if 32 < byte < 127 or (byte > 160 and byte != 173) else next(spare)) for byte in range(256)]

@@ -54,6 +54,7 @@ def character_kinds() -> NDArray[np.uint8]:
 
 
 def heads_of(spellings: Sequence[bytes]) -> Heads:
+    """Return the first bytes of each token's spelling, as the rows of an array."""
     return np.array(spellings, f"S{_HEAD_BYTES}").view(np.uint8).reshape(-1, _HEAD_BYTES)
 
 

@@ -71,14 +71,14 @@ class Vocabulary:
         self.size = tokenizer.size
         self.id_type = np.uint16 if self.size <= 1 << 16 else np.int32
 
-        named = {role: self._find(role) for role in _SPELLINGS if role != "bos"}
+        named = {role: self._special_id(role) for role in _SPELLINGS if role != "bos"}
         self.pad_id, self.mask_id, self.eos_id = named["pad"], named["mask"], named["eos"]
         self.cls_id, self.sep_id = named["cls"], named["sep"]
         # -1 matches no id. GPT-2 calls its EOS unknown, though it knows every byte.
         self.unknown_id = -1 if named["unk"] in (None, self.eos_id, self.pad_id) else named["unk"]
         self._probe = self._find_probe()
         self.single, self.pair = self._template(1), self._template(2)
-        self.bos_id, opening = self._find("bos"), self.single.ids[0][:1]
+        self.bos_id, opening = self._special_id("bos"), self.single.ids[0][:1]
         if self.bos_id is None and opening and opening[0] != self.cls_id:
             self.bos_id = opening[0]
         self.adds_bos = opening == (self.bos_id,)
@@ -93,7 +93,7 @@ class Vocabulary:
         return (self.eos_id or 0) if self.pad_id is None else self.pad_id
 
     def end_id(self) -> int:
-        """What ends a text: EOS, or else SEP."""
+        """Return the id that ends a text: EOS, or else SEP."""
         if (end := self.sep_id if self.eos_id is None else self.eos_id) is None:
             raise LazyDataError(
                 'the tokenizer has no EOS token; add one, as in add_special_tokens({"eos_token": "</s>"})'
@@ -101,16 +101,19 @@ class Vocabulary:
         return end
 
     def id_of(self, option: str, token: object) -> int:
-        """The id for an option that names a token or an id."""
-        known = self._tokenizer.id_of(token) if isinstance(token, str) else None
-        found = token if known is None else known
-        found = int(found) if isinstance(found, str) and found.isdecimal() else found  # As a recipe gives an id.
-        if type(found) is not int or not 0 <= found < self.size:
+        """Return the id for an option that names a token or an id."""
+        token_id = token
+        if isinstance(token, str):
+            token_id = self._tokenizer.id_of(token)
+            if token_id is None and token.isdecimal():  # A recipe gives an id as text.
+                token_id = int(token)
+        if type(token_id) is not int or not 0 <= token_id < self.size:
             raise LazyDataError(f"{option}={token!r} is not in the tokenizer; pass one of its tokens, or its id")
-        return found
+        return token_id
 
     @cached_property
     def of_earlier_orders(self) -> "Vocabulary":
+        """This vocabulary with the ends of words and sentences that orders 1 and 2 had."""
         return Vocabulary(self._tokenizer, knows_more_scripts=False)
 
     @cached_property
@@ -141,20 +144,23 @@ class Vocabulary:
         return len({tuple(self._encode(before + self._probe)) for before in ("", " ", "\n")}) > 1
 
     def token_traits(self, ids: NDArray[np.int32]) -> NDArray[np.uint8]:
-        """The traits of a stretch of tokens, with `WORD_START` also on each that follows a `WORD_END`."""
+        """Return the traits of a stretch of tokens, with `WORD_START` also on each that follows a `WORD_END`."""
         return _look_up(ids, self.traits)
 
     def word_traits(self, ids: NDArray[np.int32], bounds: Offsets) -> NDArray[np.uint8]:
-        """The `token_traits` of the texts `ids[bounds[i]:bounds[i + 1]]`, with words in scripts without spaces too."""
+        """Return the `token_traits` of the texts `ids[bounds[i]:bounds[i + 1]]`, with words in scripts without spaces
+        too.
+        """
         traits = self.token_traits(ids)
         _start_unspaced_words(ids, np.array(bounds, np.int64), traits, self._spelled["heads"], character_kinds())
         return traits
 
-    def _find(self, role: str) -> int | None:
+    def _special_id(self, role: str) -> int | None:
+        """Return the id of the special token for `role`, such as "pad", or None if there is none."""
         id_of, named = self._tokenizer.id_of, (self._tokenizer.settings or {}).get("special_tokens_map", {})
         if role + "_token" in named:
             return id_of(named[role + "_token"])
-        return next((found for found in map(id_of, _SPELLINGS[role]) if found is not None), None)
+        return next((token_id for token_id in map(id_of, _SPELLINGS[role]) if token_id is not None), None)
 
     def _encode(self, text: str) -> list[int]:
         backend = self._tokenizer.backend
@@ -163,7 +169,7 @@ class Vocabulary:
         return backend.encode(text).ids
 
     def _find_probe(self) -> str:
-        """A text that gives tokens even where the tokenizer has no unknown token."""
+        """Return a text that gives tokens even where the tokenizer has no unknown token."""
         probe = "a"
         if self._tokenizer.id_of(probe) is None:
             letters = (token for token in self._tokenizer.ids_by_piece() if token.isalnum())
@@ -173,6 +179,7 @@ class Vocabulary:
         return probe
 
     def _template(self, count: int) -> Template:
+        """Work out how the tokenizer frames `count` texts, by encoding the probe."""
         texts, backend = [self._probe] * count, self._tokenizer.backend
         if backend is None:
             framed = self._tokenizer.wrapper(*texts, return_token_type_ids=True, return_special_tokens_mask=True)
@@ -192,6 +199,7 @@ class Vocabulary:
 
 
 def _spelled_traits(tokenizer: Tokenizer) -> dict[str, NDArray[np.uint8]]:
+    """Return the traits that follow from each token's spelling, and the first bytes of each token."""
     spellings = [""] * tokenizer.size
     for spelling, token_id in tokenizer.ids_by_piece().items():
         spellings[token_id] = spelling
@@ -235,7 +243,7 @@ def _matches(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:
 
 
 def _decode(raw: bytes) -> str:
-    """The text of a byte-level token. A character cut off at its end is completed, so that its script shows."""
+    """Return the text of a byte-level token. A character cut off at its end is completed, so that its script shows."""
     text, used = codecs.utf_8_decode(raw, "replace", False)
     if used == len(raw):
         return text
@@ -244,12 +252,13 @@ def _decode(raw: bytes) -> str:
 
 @kernel
 def _look_up(ids: NDArray[np.int32], table: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Return the traits of `ids` in `table`, with `WORD_START` added after each `WORD_END`."""
     traits = np.empty(len(ids), np.uint8)
     previous = np.uint8(0)
     for position in range(len(ids)):
-        own = table[np.uint32(ids[position])]
-        traits[position] = own | (previous & WORD_END != 0)
-        previous = own
+        current = table[np.uint32(ids[position])]
+        traits[position] = current | (previous & WORD_END != 0)
+        previous = current
     return traits
 
 

@@ -23,7 +23,7 @@ class Added(NamedTuple):
 
 @helper
 def is_blank(code: int) -> bool:
-    """Unicode's White_Space."""
+    """Return whether `code` has Unicode's property White_Space."""
     if code < 0x2000:
         return (code == 32) | (code >= 9) & (code <= 13) | (code == 0x85) | (code == 0xA0) | (code == 0x1680)
     return (code <= 0x200A) | (code >> 1 == 0x1014) | (code == 0x202F) | (code == 0x205F) | (code == 0x3000)
@@ -31,28 +31,28 @@ def is_blank(code: int) -> bool:
 
 @helper
 def find(added: Added, root: int, kind: int, codes: Pointer, at: int, stop: int) -> tuple[int, int, int]:
-    """Where the first token in `codes[at:stop]` starts and ends, and its number + 1; or `stop` twice, and 0."""
+    """Return the start, end and number + 1 of the first token in `codes[at:stop]`; or `stop` twice, and 0."""
     while root != 0 and at < stop:
         if added.openings[codes[at] & 0xFF] & kind:
-            node, end, found, index = root, at, 0, at
+            node, end, number, index = root, at, 0, at
             while node != 0 and index < stop:
                 node, here = child(added.trie, node, codes[index] + 0)
                 index += 1
                 if here:
-                    end, found = index, here
-            if found:
-                return at, end, found
+                    end, number = index, here
+            if number:
+                return at, end, number
         at += 1
     return stop, stop, 0
 
 
 @helper
 def next_token(added: Added, root: int, kind: int, data: Pointer, at: int, stop: int) -> tuple[int, int, int]:
-    """As `find`, with the stripped whitespace, and with an id, NO_TOKEN or DELEGATE."""
-    low, high, found = find(added, root, kind, data, at, stop)
-    if not found:
+    """Return the first token's start and end, stripped whitespace included, and its id, NO_TOKEN or DELEGATE."""
+    low, high, number = find(added, root, kind, data, at, stop)
+    if not number:
         return low, high, NO_TOKEN
-    traits = added.tokens[found - 1]
+    traits = added.tokens[number - 1]
     for before in range(low - 1, at - 1 if traits & LSTRIP else low, -1):
         if data[before] & 0xC0 != 0x80:
             code, width = decode(data, before)

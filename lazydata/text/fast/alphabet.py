@@ -63,8 +63,8 @@ class Alphabet:
         self._count_pretokens = pretoken_counter(pipeline.splitters)
         classes = CLASSES | {HAN: HAN_CLASS} if pipeline.pattern else {}
         self._removers = {
-            kind: normalizer({"type": "Replace", "pattern": {"Regex": own}, "content": ""})
-            for kind, own in classes.items()
+            kind: normalizer({"type": "Replace", "pattern": {"Regex": regex}, "content": ""})
+            for kind, regex in classes.items()
         }
         self._pattern_kinds: dict[str, int] = {}
         self.characters = np.zeros((0x110000, ROW), np.int32)
@@ -79,7 +79,7 @@ class Alphabet:
         self._may_fuse = simple and contexts.count("marks") == 1
 
     def learn(self, keys: list[int]) -> None:
-        """Each key is a code, or `(left + 1) << 21 | right` for a pair of known characters."""
+        """Fill in the tables for `keys`. Each is a code, or `(left + 1) << 21 | right` for two known characters."""
         if codes := [key for key in keys if not key >> 21]:
             if self._pipeline.pattern:
                 self._classify("".join(map(chr, codes)))
@@ -91,7 +91,7 @@ class Alphabet:
                 self._learn_pair(key)
 
     def learn_common(self, text: str) -> None:
-        """The usual scripts, and the characters of `text` with the pairs of them that need a verdict."""
+        """Learn the usual scripts, and the characters of `text` with the pairs of them that need a verdict."""
         codes = np.frombuffer(text.encode("utf-32-le"), np.int32).astype(np.int64)
         self.learn(np.union1d(codes, [*_ALPHABETS, *(_HAN if self._pipeline.pattern else ())]).tolist())
         flags = self.characters[codes, 0]
@@ -99,24 +99,26 @@ class Alphabet:
         self.learn(np.unique((codes[:-1] + 1 << 21 | codes[1:])[is_asked])[: PAIR_SLOTS // 4].tolist())
 
     def learned(self) -> dict[str, np.ndarray]:
+        """Return what has been learned so far, as arrays that `recall` takes."""
         codes = np.flatnonzero(self.characters[:, 0])
         return {"codes": codes, "rows": self.characters[codes], "pairs": self.pairs}
 
     def recall(self, learned: dict[str, np.ndarray]) -> None:
+        """Fill the tables with what `learned` returned."""
         self.characters[learned["codes"]], self.pairs[:] = learned["rows"], learned["pairs"]
 
     def solid_ascii(self) -> int:
-        """A code from which all up to `~` are SOLID."""
+        """Return a code from which all up to `~` are SOLID."""
         return int(np.flatnonzero(self.characters[:0x7F, 0] & SOLID == 0)[-1]) + 1
 
     def simple_ascii(self) -> np.ndarray:
-        """By byte, the symbol of each character that becomes one whatever stands before it; or 0."""
+        """Return, by byte, the symbol of each character that becomes one whatever stands before it; or 0."""
         flags, symbols = self.characters[:0x80, :2].T
         may_collapse = (symbols >> KIND_BITS == ord(" ")) & self._pipeline.has("spaces")
         return np.pad(symbols * ((flags >> COUNT_SHIFT == 1) & (flags & LEANS == 0) & ~may_collapse), (0, 0x80))
 
     def separates(self, character: str) -> bool:
-        """Whether a pretoken always ends before `character`, and nothing that follows looks back past it."""
+        """Return whether a pretoken always ends before `character`, and nothing that follows looks back past it."""
         flags, *symbols = self._row(character)
         kinds = [symbol & KIND for symbol in symbols]
         return not flags & HARD and len(kinds) == 1 and kinds[0] in _BLANK_KINDS
@@ -125,6 +127,7 @@ class Alphabet:
         return bool(self._row(character)[0] & SOLID)
 
     def _row(self, character: str) -> list[int]:
+        """Return a character's row of the table: its flags, and then its symbols."""
         flags, text = self._normalize(character)
         # The kernels' buffers have room for one symbol per byte.
         if flags & HARD or len(text) > min(ROW - 1, len(character.encode())):
@@ -146,6 +149,7 @@ class Alphabet:
         return [KNOWN | flags | len(text) << COUNT_SHIFT, *symbols]
 
     def _normalize(self, character: str) -> tuple[int, str]:
+        """Pass one character through the normalizers, and return its flags and the text that it becomes."""
         flags, text, collapsed = 0, character, None
         for normalize, context, triggers, needle in self._steps:
             if context == "spaces":
@@ -173,27 +177,31 @@ class Alphabet:
         return OPENER if self._pipeline.metaspace and kind != DROPPED and symbol in (" ", MARKER) else kind
 
     def _split_kind(self, symbol: str) -> int:
+        """Return a symbol's kind, as told by how the pre-tokenizers cut two of it between letters."""
         return (LETTER, DROPPED, SYMBOL, ALONE)[self._count_pretokens(f"a{symbol}{symbol}a") - 1]
 
     def _classify(self, symbols: str) -> None:
-        """Ask the tokenizer's regular expressions about many at once."""
+        """Learn the kinds of many symbols at once, by asking the tokenizer's regular expressions."""
         pattern = self._pipeline.pattern
-        found = {kind: set(symbols).difference(remove(symbols)) for kind, remove in self._removers.items()}
-        kinds = dict.fromkeys(symbols, OTHER) | {own: kind for kind in reversed(CLASSES) for own in found[kind]}
+        members = {kind: set(symbols).difference(remove(symbols)) for kind, remove in self._removers.items()}
+        kinds = dict.fromkeys(symbols, OTHER) | {symbol: kind for kind in reversed(CLASSES) for symbol in members[kind]}
         if self._pipeline.splitters:  # Digits has Unicode tables of its own.
-            kinds |= {own: kinds[own] | NUMERAL for own in symbols if self._count_pretokens(own * 2) == 2}
+            kinds |= {symbol: kinds[symbol] | NUMERAL for symbol in symbols if self._count_pretokens(symbol * 2) == 2}
         elif pattern and pattern.most_numerals:
-            kinds |= {own: kinds[own] | HAN for own in found[HAN]} | dict.fromkeys(found[DIGIT], DIGIT | NUMERAL)
+            kinds |= {symbol: kinds[symbol] | HAN for symbol in members[HAN]} | dict.fromkeys(
+                members[DIGIT], DIGIT | NUMERAL
+            )
         self._pattern_kinds.update(kinds)
 
     def _learn_pair(self, key: int) -> None:
+        """Store the verdict on whether the two characters in `key` change each other when normalized."""
         left, right = chr((key >> 21) - 1), chr(key & 0x1FFFFF)
         first, second, both = map(self._normalize_all, (left, right, left + right))
         verdict = TANGLED
         if both == first + second:
             # A mark that is stripped in the end may first trade places, and so offsets, with one that stays.
             trades = not second and _mark_flags(first[-1]) & STACKS
-            verdict = TANGLED if trades or self._meet_midway(left, right) else APART
+            verdict = TANGLED if trades or self._are_joined_midway(left, right) else APART
         elif len(first) == len(second) == 1 and both and self._stands_for_itself(ord(both[-1])):
             if both[:-1] == first and right in self._replaceable:
                 verdict = REPLACED + ord(both[-1])
@@ -204,14 +212,17 @@ class Alphabet:
         self.pairs[slot ^ 1 if self.pairs[slot] else slot] = key << 22 | verdict
 
     def _stands_for_itself(self, code: int) -> bool:
-        """Whether a pair's verdict can name this code, whose row then gives its kind."""
+        """Return whether a pair's verdict can name this code, whose row then gives its kind."""
         self.learn([code])
         flags, symbol = self.characters[code, :2].tolist()
         is_plain = flags >> COUNT_SHIFT == 1 and symbol >> KIND_BITS == code
         return is_plain and code < REPLACED and symbol & KIND not in (*_BLANK_KINDS, ALONE)
 
-    def _meet_midway(self, left: str, right: str) -> bool:
-        """Whether a step before the last joins the two. A later one may part them again, but not their offsets."""
+    def _are_joined_midway(self, left: str, right: str) -> bool:
+        """Return whether a step before the last joins the two characters.
+
+        A later step may part them again, but not their offsets.
+        """
         for normalize, _, _, needle in self._steps[:-1]:
             if needle not in left + right:
                 continue
@@ -222,7 +233,7 @@ class Alphabet:
 
 
 def _mark_flags(character: str) -> int:
-    """How Unicode normalization could compose or reorder `character` with what precedes it."""
+    """Return how Unicode normalization could compose or reorder `character` with what precedes it."""
     head = unicodedata.normalize("NFKD", character)[0]
     category = unicodedata.category(head)
     if unicodedata.combining(head) or category == "Cn":
@@ -233,7 +244,10 @@ def _mark_flags(character: str) -> int:
 
 
 def _grapheme_flags(text: str) -> int:
-    """Precompiled replaces a grapheme of under six bytes as a whole, and any other one character by character."""
+    """Return the flags of `text` under the Precompiled normalizer.
+
+    That normalizer replaces a grapheme of under six bytes as a whole, and any other one character by character.
+    """
     flags = 0
     for character in text:
         code, category = ord(character), unicodedata.category(character)

@@ -59,7 +59,7 @@ def _rank(entry: int, key: int) -> int:
 
 
 def merge_tables(merges: NDArray[np.int64], symbol_ids: NDArray[np.int32]) -> Merges:
-    """From the left, right and merged id of each rank."""
+    """Build the hash table of `merges`, which has the left, right and merged id of each rank."""
     keys, places = np.unique((merges[:, 0] << 20 | merges[:, 1])[::-1], return_index=True)  # The last namesake wins.
     ranks, slots = len(merges) - 1 - places, 4 << (len(keys) * 3 // 10).bit_length()
     buckets = (keys + 1) * SCATTER >> 43 & slots // 4 - 1
@@ -70,15 +70,16 @@ def merge_tables(merges: NDArray[np.int64], symbol_ids: NDArray[np.int32]) -> Me
         raise Unsupported("too many merges")
     low = symbol_ids[:256].astype(np.int64)
     pairs = (low[:, None] << 20 | low).ravel()
-    found = entries[(pairs + 1) * SCATTER * multipliers[(pairs + 1) * SCATTER >> 43 & slots // 4 - 1] >> 41 & slots - 1]
-    first_ranks = np.where(found >> _RANK_BITS == pairs, found & NO_RANK, NO_RANK).astype(np.int32)
+    hashes = (pairs + 1) * SCATTER
+    pair_entries = entries[hashes * multipliers[hashes >> 43 & slots // 4 - 1] >> 41 & slots - 1]
+    first_ranks = np.where(pair_entries >> _RANK_BITS == pairs, pair_entries & NO_RANK, NO_RANK).astype(np.int32)
     return Merges(
         multipliers, entries, merges[:, 2].astype(np.int32), symbol_ids, first_ranks, np.zeros(1, np.int64), 0
     )
 
 
 def restricted(merges: Merges, is_allowed: NDArray[np.bool_]) -> Merges:
-    """With only some ranks."""
+    """Return a copy of `merges` that has only the ranks for which `is_allowed` is true."""
     is_allowed = np.pad(is_allowed, (0, NO_RANK + 1 - len(is_allowed)))
     first_ranks = np.where(is_allowed[merges.first_ranks], merges.first_ranks, np.int32(NO_RANK))
     return merges._replace(
@@ -88,6 +89,7 @@ def restricted(merges: Merges, is_allowed: NDArray[np.bool_]) -> Merges:
 
 @kernel
 def _fill(items: np.ndarray, bounds: np.ndarray, multipliers: np.ndarray, entries: np.ndarray) -> bool:
+    """Find each bucket a multiplier that puts its items into free slots. Return whether all buckets got one."""
     mask = len(entries) - 1
     for bucket in range(len(bounds) - 1):
         start = at = bounds[bucket]
@@ -131,6 +133,8 @@ class _Recent(NamedTuple):
 
 
 class Bpe(threading.local):
+    """Merges the pretokens of a `Work` into tokens. Each thread has its own scratch space."""
+
     def __init__(self, merges: Merges) -> None:
         self._merges = merges
         self._batch = _Batch(*np.empty((4, _SLOTS), np.int32), *np.empty((5, 2 * _BATCH), np.int64))
@@ -166,6 +170,7 @@ def _is_recent(recent: _Recent, item: int) -> bool:
 
 @helper
 def _remember(recent: _Recent, item: int, batch: _Batch, size: int) -> None:
+    """Keep the tokens of a pretoken that was just merged among the recent ones, if they fit."""
     entry, base = recent.asked[4 * item + 2], recent.asked[4 * item + 3]
     slot, count = base, 0
     while slot < base + size and count < _RECENT_TOKENS:
@@ -177,11 +182,12 @@ def _remember(recent: _Recent, item: int, batch: _Batch, size: int) -> None:
 
 @helper
 def _whole(merges: Merges, codes: Pointer, at: int, stop: int) -> int:
-    node, found = merges.whole, 0
+    """Return the id of the piece that `ignore_merges` takes whole for `codes[at:stop]`, or NO_TOKEN."""
+    node, id_plus_one = merges.whole, 0
     while node != 0 and at < stop:
-        node, found = child(merges.trie, node, codes[at] + 0)
+        node, id_plus_one = child(merges.trie, node, codes[at] + 0)
         at += 1
-    return found - 1 if at == stop else NO_TOKEN
+    return id_plus_one - 1 if at == stop else NO_TOKEN
 
 
 @helper
@@ -223,7 +229,7 @@ def _lay_out(
 
 @helper
 def _merge_once(merges: Merges, mask: int, batch: _Batch, before: int) -> int:
-    """One round for the `before` active pretokens. Returns how many merged, and so are still active."""
+    """Do one merge in each of the `before` active pretokens. Return how many merged, and so are still active."""
     ids, offers, nexts, previous = batch.ids, batch.offers, batch.nexts, batch.previous
     merging = count = 0
     for item in range(before):
@@ -259,6 +265,7 @@ def _merge_once(merges: Merges, mask: int, batch: _Batch, before: int) -> int:
 
 @kernel
 def _bpe(merges_: Merges, work_: Work, pretokens: int, batch_: _Batch, recent_: _Recent) -> None:
+    """Turn the first `pretokens` pretokens of the work into tokens, batch by batch."""
     merges, work, batch, recent = pointers(merges_), pointers(work_), pointers(batch_), pointers(recent_)
     mask, asked, count, high = len(merges_.entries) - 1, recent.asked, 0, 0
     while high < pretokens:

@@ -35,7 +35,7 @@ class Engine:
 
     @staticmethod
     def _seeds(tokenizer: Tokenizer) -> dict[str, np.ndarray]:
-        """A table that holds the vocabulary's commonest words, if it can be kept."""
+        """Return the contents of a table of the vocabulary's commonest words, or nothing if they cannot be kept."""
         if not tokenizer.is_cached:
             return {}
         engine = Engine(tokenizer, is_seeded=False)
@@ -46,6 +46,7 @@ class Engine:
         return contents(engine._table)
 
     def load_kernels(self) -> None:
+        """Run every kernel on no text, so that each is compiled or loaded now."""
         nothing, text = np.empty(0, np.int64), np.empty(0, np.uint8)
         search(self._table, text, nothing, nothing, (nothing, nothing, nothing), 0)
         work = self._speller.spell(Chunk(text, nothing, nothing), nothing, 0)
@@ -53,7 +54,7 @@ class Engine:
         self.tokenize(text, np.zeros(1, np.int64), nothing, False)
 
     def tokenize(self, data: NDArray[np.uint8], offsets: Offsets, marks: Offsets, spans: bool) -> Tokens:
-        """As `Encoder.tokenize`. Raises `Entangled` if some text must go to the tokenizer whole."""
+        """Do what `Encoder.tokenize` does. Raise `Entangled` if some text must go to the tokenizer whole."""
         text = np.concatenate([data, np.zeros(PADDING, np.uint8)])
         wanted = np.zeros(WANTED_SLOTS, np.int64)
         words, rows = room_for_words(len(data), len(offsets)), np.empty(len(offsets), np.int64)
@@ -74,10 +75,10 @@ class Engine:
             else:
                 table = self._table
             size *= 2
-        ids, found = np.empty(total + PADDING, np.int32), marks.copy()
+        ids, marked_tokens = np.empty(total + PADDING, np.int32), marks.copy()
         starts, ends = np.empty((2, total if spans else 0), np.int32)
-        gather(table.arena, text, words, finds, rows, (found, holders), (ids, starts, ends), spans)
-        return Tokens(ids[:total], rows, found, starts, ends)
+        gather(table.arena, text, words, finds, rows, (marked_tokens, holders), (ids, starts, ends), spans)
+        return Tokens(ids[:total], rows, marked_tokens, starts, ends)
 
     def _find_words(self, table: Table, chunk: Chunk, count: int, finds: Offsets) -> int:
         """Fill in every word's find. Returns the number of tokens, or FULL."""
@@ -86,13 +87,13 @@ class Engine:
         todo, new = todo[:left], np.empty(left, np.int64)
         while len(todo):
             lists = todo, new, np.zeros(min(2 << len(todo).bit_length(), _SEEN_SLOTS), np.int64)
-            start, count, size, found = search(table, chunk.text, chunk.words, finds, lists, PORTION_BYTES)
-            if (added := self._add(table, chunk, new[:count], size, finds) if count else 0) == FULL:
+            start, count, size, known_tokens = search(table, chunk.text, chunk.words, finds, lists, PORTION_BYTES)
+            if (added := self._add_words(table, chunk, new[:count], size, finds) if count else 0) == FULL:
                 return FULL
-            todo, total = todo[start:], total + found + added
+            todo, total = todo[start:], total + known_tokens + added
         return total
 
-    def _add(self, table: Table, chunk: Chunk, new: Offsets, size: int, finds: Offsets) -> int:
+    def _add_words(self, table: Table, chunk: Chunk, new: Offsets, size: int, finds: Offsets) -> int:
         """Record the words `new`, which have `size` bytes. Returns the number of their tokens, or FULL."""
         total = attempt = 0
         while len(new):

@@ -24,7 +24,7 @@ _SYMBOLS = _MARKS | 1 << SYMBOL | 1 << OTHER
 
 
 class Pattern(NamedTuple):
-    """The defaults are GPT-2's."""
+    """A split pattern in the terms of the kernel. The defaults are GPT-2's."""
 
     letters: int = _LETTERS
     symbols: int = _SYMBOLS
@@ -85,7 +85,7 @@ _DEEPSEEK = Pattern(
 
 
 def pattern_of(splits: list[Part]) -> Pattern | None:
-    """For the Split steps before a ByteLevel that has no pattern of its own."""
+    """Return the pattern of the Split steps before a ByteLevel that has none itself, or None if it is unknown."""
     regexes = [part["pattern"].get("Regex", "").replace("\r", r"\r").replace("\n", r"\n") for part in splits]
     manners = {(part["behavior"], part["invert"]) for part in splits}
     if regexes == _DEEPSEEK_SPLITS and manners == {("Isolated", False)}:

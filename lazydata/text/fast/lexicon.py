@@ -15,22 +15,23 @@ from lazydata.text.fast.work import DELEGATE, NO_TOKEN, new_work
 from lazydata.text.tokenizer import byte_symbols
 
 Tables = dict[str, Any]
-"""By the names of the fields of `Added`, `Pieces` and `Merges`."""
+"""Arrays and numbers, by the names of the fields of `Added`, `Pieces` and `Merges`."""
 # A character that stands for no byte must not pass for one.
 _BYTES = dict.fromkeys(range(256), 256) | {ord(symbol): byte for byte, symbol in enumerate(byte_symbols())}
 _Group = tuple[list[str], list[int]]
 
 
 def build_lexicon(pipeline: Pipeline, model: Part) -> Tables:
-    tables, groups = _of_bpe(pipeline, model) if pipeline.model == "BPE" else _of_pieces(model)
+    """Return the tables of the model's vocabulary and of the added tokens, with one array for all their tries."""
+    tables, groups = _bpe_tables(pipeline, model) if pipeline.model == "BPE" else _piece_tables(model)
     openings, tokens = np.zeros(1 << 8, np.uint8), list[int]()
     for name, kind in ("raw", added.RAW), ("normalized", added.NORMALIZED):
-        own = [token for token in pipeline.added if token["normalized"] == (kind == added.NORMALIZED)]
-        spellings = [_in_bytes(token["content"]) for token in own]
-        groups[name] = spellings, list(range(len(tokens), len(tokens) + len(own)))
-        tokens += [token["id"] << added.TRAIT_BITS | _traits(token) for token in own]
+        of_kind = [token for token in pipeline.added if token["normalized"] == (kind == added.NORMALIZED)]
+        spellings = [_utf8_spelling(token["content"]) for token in of_kind]
+        groups[name] = spellings, list(range(len(tokens), len(tokens) + len(of_kind)))
+        tokens += [token["id"] << added.TRAIT_BITS | _traits(token) for token in of_kind]
     groups["hidden"] = (
-        [_in_bytes(own) if pipeline.pattern else own for own in pipeline.hidden],
+        [_utf8_spelling(text) if pipeline.pattern else text for text in pipeline.hidden],
         [0] * len(pipeline.hidden),
     )
     for name, kind in ("raw", added.RAW), ("normalized", added.NORMALIZED), ("hidden", added.HIDDEN):
@@ -41,14 +42,15 @@ def build_lexicon(pipeline: Pipeline, model: Part) -> Tables:
 
 
 def vocabulary_text(pipeline: Pipeline, ids_by_piece: dict[str, int]) -> str:
-    """The text of each piece on a line, in the order of the ids."""
+    """Return the text of each piece on a line, in the order of the ids."""
     pieces = sorted(ids_by_piece, key=ids_by_piece.__getitem__)
     if not pipeline.pattern:
         return "\n".join(pieces).replace(MARKER, " ")
-    return _as_bytes("Ċ".join(pieces)).encode("latin-1", "ignore").decode(errors="ignore")
+    return _byte_level_spelling("Ċ".join(pieces)).encode("latin-1", "ignore").decode(errors="ignore")
 
 
-def _in_bytes(text: str) -> str:
+def _utf8_spelling(text: str) -> str:
+    """Return a string with one character for each UTF-8 byte of `text`."""
     return text.encode().decode("latin-1")
 
 
@@ -56,7 +58,8 @@ def _traits(token: Part) -> int:
     return added.LSTRIP * token["lstrip"] | added.RSTRIP * token["rstrip"] | added.DELEGATED * token["is_delegated"]
 
 
-def _of_pieces(model: Part) -> tuple[Tables, dict[str, _Group]]:
+def _piece_tables(model: Part) -> tuple[Tables, dict[str, _Group]]:
+    """Return the tables of a WordPiece or Unigram model, and the groups of pieces that need a trie."""
     vocab, scores = model["vocab"], np.zeros(1)
     groups: dict[str, _Group] = {"continuations": ([], [])}
     if model["type"] == "Unigram":
@@ -72,7 +75,8 @@ def _of_pieces(model: Part) -> tuple[Tables, dict[str, _Group]]:
     return tables | {"max_characters": min(model.get("max_input_chars_per_word", 0), 1 << 62)}, groups
 
 
-def _of_bpe(pipeline: Pipeline, model: Part) -> tuple[Tables, dict[str, _Group]]:
+def _bpe_tables(pipeline: Pipeline, model: Part) -> tuple[Tables, dict[str, _Group]]:
+    """Return the tables of a BPE model, and the groups of pieces that need a trie."""
     vocab = model["vocab"]
     symbols = byte_symbols() if pipeline.pattern else BYTE_PIECES
     symbol_ids = byte_ids = np.array([vocab.get(symbol, -1) for symbol in symbols], np.int32)
@@ -80,36 +84,39 @@ def _of_bpe(pipeline: Pipeline, model: Part) -> tuple[Tables, dict[str, _Group]]
         characters = {ord(piece): vocab[piece] for piece in vocab if len(piece) == 1} | {ord(" "): vocab[MARKER]}
         symbol_ids = np.full(max(characters) + 1, -1, np.int32)
         symbol_ids[list(characters)] = list(characters.values())
-    flat = [own for left, right in model["merges"] for own in (vocab[left], vocab[right], vocab[left + right])]
-    merges, texts = np.array(flat, np.int64).reshape(-1, 3), list(map(_as_bytes if pipeline.pattern else str, vocab))
+    flat = [
+        piece_id for left, right in model["merges"] for piece_id in (vocab[left], vocab[right], vocab[left + right])
+    ]
+    merges = np.array(flat, np.int64).reshape(-1, 3)
+    texts = list(map(_byte_level_spelling if pipeline.pattern else str, vocab))
     if len(merges) > len(vocab):
-        merges = merges[
-            _can_happen(merges, [len(left) + len(right) for left, right in model["merges"]], symbol_ids, texts)
-        ]
+        sizes = [len(left) + len(right) for left, right in model["merges"]]
+        merges = merges[_possible_merges(merges, sizes, symbol_ids, texts)]
     tables, whole = merge_tables(merges, symbol_ids), {}
     if model["ignore_merges"]:  # That matters only for the pieces that merging their own bytes does not give.
-        is_reached = _merged(tables, texts, 1)[:, 0] == list(vocab.values())
+        is_reached = _merged_ids(tables, texts, 1)[:, 0] == list(vocab.values())
         whole = {
             text: id for text, id, known in zip(texts, vocab.values(), is_reached, strict=True) if text and not known
         }
     return tables._asdict() | {"byte_ids": byte_ids}, {"whole": (list(whole), list(whole.values()))}
 
 
-def _can_happen(
+def _possible_merges(
     merges: NDArray[np.int64], sizes: list[int], symbol_ids: NDArray[np.int32], texts: list[str]
 ) -> np.ndarray:
-    """Converted vocabularies list every way to split a piece, but BPE only ever forms it from one pair.
+    """Return, for each merge, whether it can ever happen.
 
+    Converted vocabularies list every way to split a piece, but BPE only ever forms it from one pair.
     That is the pair which its own symbols become when only shorter pieces may be formed.
     """
     tables, lengths, pairs = merge_tables(merges, symbol_ids), np.array(sizes), []
-    for size, own in groupby(sorted(texts, key=len), len):
-        pairs.append(_merged(restricted(tables, lengths < size), list(own), 2))
+    for size, same_size in groupby(sorted(texts, key=len), len):
+        pairs.append(_merged_ids(restricted(tables, lengths < size), list(same_size), 2))
     return np.isin(merges[:, :2] @ [1 << 20, 1], np.concatenate(pairs) @ [1 << 20, 1])
 
 
-def _merged(merges: Merges, texts: list[str], count: int) -> NDArray[np.int64]:
-    """A row with the ids of each text, or with -1 if it does not come to `count` tokens."""
+def _merged_ids(merges: Merges, texts: list[str], count: int) -> NDArray[np.int64]:
+    """Return a row with the ids of each text, or with -1 if it does not come to `count` tokens."""
     codes, sizes = np.frombuffer("".join(texts).encode("utf-32-le"), np.int32), np.array([*map(len, texts)], np.int64)
     stops, work = np.cumsum(sizes), new_work(len(codes) + len(texts), len(texts))
     is_foreign = codes >= len(merges.symbol_ids)
@@ -123,5 +130,6 @@ def _merged(merges: Merges, texts: list[str], count: int) -> NDArray[np.int64]:
     return np.where(fits[:, None], work.ids[ends[:, None] - np.arange(count, 0, -1)], np.int64(-1))
 
 
-def _as_bytes(text: str) -> str:
+def _byte_level_spelling(text: str) -> str:
+    """Return a string with one character for each byte that the byte-level piece `text` stands for."""
     return text.translate(_BYTES)

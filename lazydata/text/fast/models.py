@@ -25,20 +25,21 @@ class Pieces(NamedTuple):
 
 @kernel
 def wordpiece(model_: Pieces, work_: Work, pretokens: int) -> None:
+    """Turn each pretoken into tokens by taking the longest piece that matches, again and again."""
     model, work, count = pointers(model_), pointers(work_), 0
     for pretoken in range(pretokens):
         start, end, token, word = stretch(work.pretokens, pretoken)
         at, before = start, count
         while at < end and end - start <= model.max_characters and token == NO_TOKEN:
-            node, stop, found = model.pieces if at == start else model.continuations, at, 0
+            node, stop, id_plus_one = model.pieces if at == start else model.continuations, at, 0
             for symbol in range(at, end):
                 node, here = child(model.trie, node, work.codes[symbol] + 0)
-                stop, found = choose(here != 0, symbol + 1, stop), choose(here != 0, here, found)
+                stop, id_plus_one = choose(here != 0, symbol + 1, stop), choose(here != 0, here, id_plus_one)
                 if not node:
                     break
-            if found == 0:
+            if id_plus_one == 0:
                 break
-            at, count = stop, put_token(work, count, found - 1, at, stop)
+            at, count = stop, put_token(work, count, id_plus_one - 1, at, stop)
         if at < end:
             count = put_token(work, before, model.unknown if token == NO_TOKEN else token, start, end)
             if work.ids[before] < 0:
@@ -47,36 +48,46 @@ def wordpiece(model_: Pieces, work_: Work, pretokens: int) -> None:
 
 
 def unigram(model: Pieces, work: Work, pretokens: int) -> None:
+    """Turn each pretoken into the tokens whose scores have the highest sum."""
     _unigram(model, work, pretokens, np.empty(len(work.codes), np.float64), np.empty(len(work.codes), np.int64))
 
 
 @helper
 def _best_paths(model: Pieces, codes: Pointer, start: int, size: int, best: Pointer, links: Pointer) -> bool:
-    """Viterbi with the tokenizer's order of sums and comparisons, on which ties depend. False for no path."""
+    """Run Viterbi on a pretoken, and return whether there is a path.
+
+    Sums and comparisons are in the tokenizer's order, on which ties depend.
+    """
     for block in range(0, size + 1, _SHORT):
         for at in range(_SHORT):
             best[block + at] = -np.inf
     best[0] = 0.0
     for at in range(size):
         so_far, link, stop = best[at], (at << 20) - 1, at + 1
-        node, found = child(model.trie, model.pieces, codes[start + at] + 0)
-        if not found:
+        node, id_plus_one = child(model.trie, model.pieces, codes[start + at] + 0)
+        if not id_plus_one:
             if model.unknown < 0:
                 return False
             if model.unknown_score + so_far > best[stop]:
                 best[stop], links[stop] = model.unknown_score + so_far, at << 20 | model.unknown
-        while node | found:
-            score, rival = model.scores[found] + so_far, best[stop]  # A branch on the better would be a coin toss.
-            links[stop] = choose(score > rival, link + found, links[stop])
+        while node | id_plus_one:
+            score, rival = (
+                model.scores[id_plus_one] + so_far,
+                best[stop],
+            )  # A branch on the better would be a coin toss.
+            links[stop] = choose(score > rival, link + id_plus_one, links[stop])
             best[stop] = choose(score > rival, score, rival)
-            node, found = child(model.trie, node, codes[start + stop] + 0)
+            node, id_plus_one = child(model.trie, node, codes[start + stop] + 0)
             stop += 1
     return True
 
 
 @helper
 def _follow(model: Pieces, work: Work, links: Pointer, start: int, size: int, count: int) -> int:
-    """The path is found backwards: write it at the far end of its room, then move it up."""
+    """Append the tokens of the best path, and return the new count of tokens.
+
+    The path is found backwards, so it is written at the far end of its room and then moved up.
+    """
     room = token = count + size
     while size > 0:
         piece = links[size] & 0xFFFFF

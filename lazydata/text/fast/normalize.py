@@ -34,6 +34,7 @@ class Rules(NamedTuple):
 
 @helper
 def _verdict(pairs: Pointer, wanted: Pointer, left: int, right: int) -> int:
+    """Return the verdict on a pair of characters. An unknown pair is asked for, and counts as TANGLED."""
     key = left + 1 << 21 | right
     if key >> 41:
         return abc.TANGLED
@@ -49,7 +50,9 @@ def _verdict(pairs: Pointer, wanted: Pointer, left: int, right: int) -> int:
 
 @helper
 def _judge(rules: Rules, wanted: Pointer, left: int, code: int) -> int:
-    """The verdict on a character after `left`: DELEGATE if none can be had, and TANGLED also while it is not known."""
+    """Return the verdict on a character after `left`: DELEGATE if none can be had, and TANGLED also while it is not
+    known.
+    """
     flags = abc.HARD if code == NO_CODE else rules.characters[code * abc.ROW] + 0
     if flags & abc.HARD:
         return DELEGATE
@@ -76,7 +79,7 @@ def _set(work: Work, at: int, symbol: int, source: int) -> int:
 
 @helper
 def _append(rules: Rules, work: Work, at: int, symbol: int, source: int) -> int:
-    """For byte-level BPE, a symbol for each byte of the character."""
+    """Append a character's symbol, or for byte-level BPE a symbol for each of its bytes. Return the new end."""
     code = symbol >> abc.KIND_BITS
     if not rules.byte_level or code < 0x80:
         return _set(work, at, symbol, source)

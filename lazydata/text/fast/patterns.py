@@ -12,12 +12,13 @@ _BLANKS = 1 << BLANK | 1 << BREAK
 
 @helper
 def _kind(work: Work, at: int) -> int:
-    """As a set."""
+    """Return the kind of the symbol at `at`, as a set with that one member."""
     return 1 << (work.kinds[at] & NUMERAL - 1)
 
 
 @helper
 def _run(work: Work, at: int, end: int, kinds: int) -> int:
+    """Return where the run of symbols of `kinds` that starts at `at` ends."""
     while at < end and _kind(work, at) & kinds:
         at += 1
     return at
@@ -25,7 +26,7 @@ def _run(work: Work, at: int, end: int, kinds: int) -> int:
 
 @helper
 def _next(work: Work, at: int, end: int) -> int:
-    """Where the next character starts."""
+    """Return where the next character starts."""
     at += 1
     while at < end and work.codes[at] & 0xC0 == 0x80:
         at += 1
@@ -34,7 +35,7 @@ def _next(work: Work, at: int, end: int) -> int:
 
 @helper
 def _but_last(work: Work, at: int, stop: int) -> int:
-    """A stretch leaves its last character to what follows, unless that is all there is."""
+    """Return the end of the stretch `at:stop` without its last character, unless that is all there is."""
     last = stop - 1
     while work.codes[last] & 0xC0 == 0x80:
         last -= 1
@@ -43,7 +44,7 @@ def _but_last(work: Work, at: int, stop: int) -> int:
 
 @helper
 def _contraction(pattern: Pattern, codes: Pointer, at: int, end: int) -> int:
-    """The length of the one at `at`, or 0."""
+    """Return the length of the contraction, such as 's, at `at`, or 0."""
     if at + 1 >= end or codes[at] != _QUOTE or not pattern.has_contractions:
         return 0
     fold = _LOWERCASE if pattern.ignores_case else 0
@@ -60,7 +61,10 @@ def _is_ascii_letter(work: Work, at: int, end: int) -> bool:
 
 @helper
 def _cased_stop(work: Work, at: int, end: int) -> int:
-    """Capitals and then small letters, where caseless ones count as either and a word ends on one if it can."""
+    """Return where a word of capitals and then small letters ends.
+
+    Caseless letters count as either, and a word ends on one if it can.
+    """
     stop = last = _run(work, at, end, _CASELESS | 1 << UPPER)
     if stop < end and _kind(work, stop) == 1 << LOWER:
         return _run(work, stop, end, _CASELESS | 1 << LOWER)
@@ -71,36 +75,36 @@ def _cased_stop(work: Work, at: int, end: int) -> int:
 
 @helper
 def _stop(pattern: Pattern, work: Work, at: int, end: int) -> int:
-    """Of the pretoken that starts at `at`."""
+    """Return the end of the pretoken that starts at `at`."""
     length = 0 if pattern.by_case else _contraction(pattern, work.codes, at, end)
     if length:
         return at + length
-    stop, own = _next(work, at, end), _kind(work, at)
+    stop, kind = _next(work, at, end), _kind(work, at)
     following = _kind(work, stop) if stop < end else 0
     spaced = following if work.codes[at] == SPACE else 0
-    if (own | (following if own & pattern.leaders else spaced)) & pattern.letters:
+    if (kind | (following if kind & pattern.leaders else spaced)) & pattern.letters:
         if not pattern.by_case:
             return _run(work, stop, end, pattern.letters)
-        stop = _cased_stop(work, at if own & pattern.letters else stop, end)
+        stop = _cased_stop(work, at if kind & pattern.letters else stop, end)
         return stop + _contraction(pattern, work.codes, stop, end)
-    if pattern.joins_punctuation and own & pattern.symbols and stop == at + 1:
+    if pattern.joins_punctuation and kind & pattern.symbols and stop == at + 1:
         while _is_ascii_letter(work, stop, end):
             stop += 1
         if stop > at + 1:
             return stop
-    if (own | spaced) & pattern.symbols:
+    if (kind | spaced) & pattern.symbols:
         stop = _run(work, stop, end, pattern.symbols)
         while pattern.by_lines and stop < end:
             if _kind(work, stop) != 1 << BREAK and not (pattern.takes_slashes and work.codes[stop] == _SLASH):
                 break
             stop += 1
         return stop
-    if (own if pattern.most_digits else own | spaced) & 1 << DIGIT:
+    if (kind if pattern.most_digits else kind | spaced) & 1 << DIGIT:
         room = pattern.most_digits - 1
         while room != 0 and stop < end and _kind(work, stop) == 1 << DIGIT:
             stop, room = _next(work, stop, end), room - 1
         return stop
-    if not own & _BLANKS:  # What no alternative matches stays together, up to where one does.
+    if not kind & _BLANKS:  # What no alternative matches stays together, up to where one does.
         stop = _run(work, stop, end, 1 << OTHER)
         return _but_last(work, at, stop) if stop < end and _kind(work, stop) & pattern.letters else stop
     stop = last = _run(work, stop, end, _BLANKS)
@@ -113,7 +117,7 @@ def _stop(pattern: Pattern, work: Work, at: int, end: int) -> int:
 
 @kernel
 def split_by_pattern(pattern: Pattern, work_: Work, segments: int) -> int:
-    """Returns the number of pretokens."""
+    """Split the work's segments into pretokens by `pattern`, and return the number of pretokens."""
     work, count = pointers(work_), 0
     for segment in range(segments):
         at, end, token, word = stretch(work.segments, segment)

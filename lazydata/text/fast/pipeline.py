@@ -49,14 +49,17 @@ class Pipeline:
     keeps_first_space: bool = False  # ...except for a single one at the start of the text.
 
     def __post_init__(self) -> None:
-        self.steps, self.pattern = [Step(*own) for own in self.steps], self.pattern and Pattern(*self.pattern)
+        # JSON gives both back as plain lists.
+        self.steps = [Step(*fields) for fields in self.steps]
+        self.pattern = self.pattern and Pattern(*self.pattern)
 
     def has(self, *contexts: str) -> bool:
+        """Return whether some normalizer has one of `contexts`."""
         return any(step.context in contexts for step in self.steps)
 
 
 def read_pipeline(description: Part, backend: Backend) -> Pipeline:
-    """Raises `Unsupported` for anything that it does not know."""
+    """Return the pipeline that a tokenizer's JSON describes, or raise `Unsupported` for any unknown part."""
     model = description["model"]
     pipeline = Pipeline(model["type"])
     normalizers = _parts(description["normalizer"], "normalizers")
@@ -85,7 +88,10 @@ def read_pipeline(description: Part, backend: Backend) -> Pipeline:
 
 
 def _read_added(pipeline: Pipeline, token: Part, backend: Backend, *, is_normalized: bool) -> None:
-    """No cut may fall inside a token, or between it and whitespace that it strips or a prefix that it causes."""
+    """Add an added token to `pipeline`, with the cuts that it forbids.
+
+    No cut may fall inside a token, or between it and whitespace that it strips or a prefix that it causes.
+    """
     text = backend.normalize(token["content"]) if is_normalized else token["content"]
     clinging = "".join(re.findall(r"(.)(?=[ \n])", text)).replace(" ", "")
     if token["rstrip"] or (pipeline.unsplit and pipeline.prefix == "always" and not is_normalized):
@@ -109,6 +115,7 @@ def _read_added(pipeline: Pipeline, token: Part, backend: Backend, *, is_normali
 
 
 def _parts(part: Part | None, key: str) -> list[Part]:
+    """Return the steps of `part` as a flat list. A Sequence holds its steps under `key`."""
     if part is None:
         return []
     return [leaf for child in part[key] for leaf in _parts(child, key)] if part["type"] == "Sequence" else [part]
@@ -140,7 +147,7 @@ def _step(part: Part) -> Step:
 
 
 def _read_unsplit(pipeline: Pipeline, model: Part, normalizers: list[Part], splitters: list[Part]) -> None:
-    """BPE on whole texts. They may be cut only where no merge can join the two sides."""
+    """Set `pipeline` up for BPE on whole texts, which may be cut only where no merge can join the two sides."""
     if normalizers == [{"type": "Prepend", "prepend": MARKER}, _REPLACE_SPACES] and not splitters:
         pipeline.prefix, pipeline.prefixes_spaces = "always", True
     elif not normalizers and [(part.get("replacement"), part.get("split")) for part in splitters] == [(MARKER, False)]:

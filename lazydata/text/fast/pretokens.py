@@ -10,6 +10,7 @@ from lazydata.text.fast.work import MARKER_CODE, NO_TOKEN, Work, byte_of, put, s
 
 @kernel
 def split_by_kind(prefixes_all: bool, work_: Work, segments: int) -> int:
+    """Split segments into pretokens where the kind of symbol changes."""
     work, count = pointers(work_), 0
     codes, kinds = work.codes, work.kinds
     for segment in range(segments):
@@ -35,7 +36,10 @@ def split_by_kind(prefixes_all: bool, work_: Work, segments: int) -> int:
 
 @kernel
 def split_at_fallbacks(ids: tuple[np.ndarray, np.ndarray], work_: Work, segments: int) -> int:
-    """A character with no id becomes its bytes, which never merge. `ids` are those of characters and of bytes."""
+    """Split segments at each character that has no id.
+
+    Such a character becomes its bytes, which never merge. `ids` are the ids of characters and of bytes.
+    """
     work, (character_ids, byte_ids), count = pointers(work_), pointers(ids), 0
     for segment in range(segments):
         start, end, token, word = stretch(work.segments, segment)

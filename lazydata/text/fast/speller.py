@@ -41,6 +41,7 @@ class Chunk(NamedTuple):
 
 
 def _tables(tokenizer: Tokenizer) -> Tables:
+    """Work out all that a speller needs of `tokenizer`, in a form that the disk cache can keep."""
     if tokenizer.backend is None or (serialized := tokenizer.serialized()) is None:
         raise Unsupported("written in Python")
     # The live object's text, read by Python's parser, has the exact scores. The file may not.
@@ -56,6 +57,8 @@ def _tables(tokenizer: Tokenizer) -> Tables:
 
 
 class Speller:
+    """Turns new words into tokens, with the kernels and tables of one tokenizer."""
+
     _split: Callable[[Work, int], int]
     _model: Callable[[Work, int], None]
 
@@ -88,13 +91,15 @@ class Speller:
         self._growth = 5 if pipeline.pattern and pipeline.steps else 2
         self._scratch = Scratch(2 * PORTION_BYTES * self._growth)
         tables["trie"] = with_margins(tables["trie"])
-        self._added = _picked(Added, tables)
+        self._added = _fields_from_tables(Added, tables)
         if is_bpe:
             entries, tables["entries"] = tables["entries"], table_of_zeros(len(tables["entries"]))
             tables["entries"][:] = entries
-            self._model = Bpe(_picked(Merges, tables))
+            self._model = Bpe(_fields_from_tables(Merges, tables))
         else:
-            self._model = partial(unigram if pipeline.model == "Unigram" else wordpiece, _picked(Pieces, tables))
+            self._model = partial(
+                unigram if pipeline.model == "Unigram" else wordpiece, _fields_from_tables(Pieces, tables)
+            )
         if pipeline.pattern:
             self._split = partial(split_by_pattern, pipeline.pattern)
         elif is_bpe:
@@ -103,7 +108,7 @@ class Speller:
             self._split = partial(split_by_kind, pipeline.prefix == "always")
 
     def spell(self, chunk: Chunk, new: Offsets, size: int) -> Work:
-        """The tokens of the words `new`, which have at most `size` bytes, as far as the tables settle them."""
+        """Return the tokens of the words `new`, which have at most `size` bytes, as far as the tables settle them."""
         work = self._scratch.work(size * self._growth, len(new))
         segments = normalize(self._rules, self._added, work, chunk.text, chunk.wanted, chunk.words, new)
         self._model(work, self._split(work, segments))
@@ -111,24 +116,25 @@ class Speller:
         return work
 
     def learn(self, wanted: Offsets) -> bool:
-        """Whether the kernels had asked for anything."""
+        """Learn the characters and pairs that the kernels asked for in `wanted`. Return whether there were any."""
         keys = (wanted[wanted != 0] - 1).tolist()
         wanted.fill(0)
         self.alphabet.learn(keys)
         return bool(keys)
 
     def delegate(self, chunk: Chunk, new: Offsets) -> Work:
-        """As `spell`, by asking the tokenizer about each word."""
+        """Return the tokens of the words `new` as `spell` does, but by asking the tokenizer about each word."""
         edges = zip(chunk.words[new].tolist(), chunk.words[new + 1].tolist(), strict=True)
-        found = [self._ask(chunk.text[start >> 2 : end >> 2].tobytes(), start & 3) for start, end in edges]
-        tokens = np.array([token for own, _ in found for token in own], np.int32).reshape(-1, 3)
+        answers = [self._ask(chunk.text[start >> 2 : end >> 2].tobytes(), start & 3) for start, end in edges]
+        tokens = np.array([token for word_tokens, _ in answers for token in word_tokens], np.int32).reshape(-1, 3)
         work = new_work(len(tokens), len(new))
         work.ids[: len(tokens)], work.firsts[: len(tokens)], work.stops[: len(tokens)] = tokens.T
-        work.lengths[:], work.ends[:] = [length for _, length in found], np.cumsum([len(own) for own, _ in found])
+        work.lengths[:] = [length for _, length in answers]
+        work.ends[:] = np.cumsum([len(word_tokens) for word_tokens, _ in answers])
         return work
 
     def _ask(self, raw: bytes, flags: int) -> tuple[list[tuple[int, int, int]], int]:
-        """The id, start and end of each token of a word, and its number of characters."""
+        """Return the id, start and end of each token of a word, and its number of characters."""
         first = flags & FIRST
         lead, skip = ("", 0) if first else (_ANCHOR, len(self._anchor_ids))
         try:
@@ -143,18 +149,24 @@ class Speller:
         if self.pipeline.keeps_first_space and not (ids if first else skip):
             raise Entangled
         if self.pipeline.has("graphemes") and self.alphabet.is_solid(word[-1]):
-            self._check_wake(lead + word, ids)
-        tokens = [(own, start - shift, end - shift) for own, (start, end) in zip(ids, encoding.offsets, strict=True)]
+            self._check_following_word(lead + word, ids)
+        tokens = [
+            (token, start - shift, end - shift) for token, (start, end) in zip(ids, encoding.offsets, strict=True)
+        ]
         if not flags and len(tokens) > skip and tokens[skip][2] <= 0:  # A mark before the word would come after it.
             raise Entangled
         return tokens[skip:], len(word)
 
-    def _check_wake(self, text: str, ids: list[int]) -> None:
-        """Precompiled can swallow the end of a word, and a deletion at its start shifts every later offset."""
+    def _check_following_word(self, text: str, ids: list[int]) -> None:
+        """Raise `Entangled` if `text` would change the tokens or offsets of a word after it.
+
+        Precompiled can swallow the end of a word, and a deletion at its start shifts every later offset.
+        """
         followed, alone = self._backend.encode(f"{text} {_ANCHOR}"), self._backend.encode(f"{_ANCHOR} {_ANCHOR}")
         if followed.ids != ids + alone.ids[len(self._anchor_ids) :] or followed.offsets[-1][1] != len(text) + 2:
             raise Entangled
 
 
-def _picked(kind: Any, tables: Tables) -> Any:
+def _fields_from_tables(kind: Any, tables: Tables) -> Any:
+    """Return the named tuple `kind`, with each field taken from `tables`."""
     return kind(*(tables[name] for name in kind._fields))

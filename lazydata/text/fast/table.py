@@ -53,7 +53,7 @@ class Table(NamedTuple):
 
 
 def new_table(size: int) -> Table:
-    """An empty table with `size` bytes for records. Its pages cost memory only once they are written."""
+    """Return an empty table with `size` bytes for records. Its pages cost memory only once they are written."""
     slots = 1 << (size // 64).bit_length()
     arena = np.empty(size // 4 + PADDING, np.int32)
     arena[:_HEADER] = 0  # An empty slot leads here, to a label that no word has.
@@ -62,12 +62,13 @@ def new_table(size: int) -> Table:
 
 
 def contents(table: Table) -> dict[str, np.ndarray]:
+    """Return what `table` holds, as arrays that `restore` takes."""
     taken = np.flatnonzero(table.slots).astype(np.uint32)
     return {"taken": taken, "slots": table.slots[taken], "records": table.arena[: table.used[0]]}
 
 
 def restore(table: Table, contents: dict[str, np.ndarray]) -> None:
-    """Into an empty table of the same size."""
+    """Put the `contents` of a table into an empty table of the same size."""
     table.used[0] = len(contents["records"])
     table.slots[contents["taken"]], table.arena[: table.used[0]] = contents["slots"], contents["records"]
 
@@ -82,7 +83,7 @@ def _hash(data: Pointer, start: int, size: int) -> int:
 
 @helper
 def _home(table: Table, digest: int) -> int:
-    """A word's first slot. The middle bits of a product are the well mixed ones."""
+    """Return a word's first slot. The middle bits of a product are the well mixed ones."""
     return digest >> 24 & table.mask
 
 
@@ -93,12 +94,13 @@ def _tag(table: Table, digest: int) -> int:
 
 @helper
 def _shared(arena: Pointer, key: int, data: Pointer, start: int) -> int:
-    """How many bytes are the same, up to _HEAD."""
+    """Return how many leading bytes of a stored word and a word of the text are the same, up to _HEAD."""
     return lowest_bit(differences(load32(arena, key), load32(data, start)) | 1 << _HEAD)
 
 
 @helper
 def _holds(arena: Pointer, record: int, data: Pointer, start: int, label: int) -> bool:
+    """Return whether `record` is that of the word which starts at `start` and has `label`."""
     is_same, at, size = arena[record] == label, 0, label >> 2
     while at < size and is_same:
         is_same = _shared(arena, record + _HEADER + (at >> 2), data, start + at) >= min(size - at, _HEAD)
@@ -118,7 +120,7 @@ def _find_of(arena: Pointer, record: int, label: int) -> int:
 
 @helper
 def _copy_ids(target: Pointer, at: int, source: Pointer, start: int, count: int) -> None:
-    """Copies eight at a time, and so up to eight too many."""
+    """Copy `count` ids, eight at a time, and so up to eight too many."""
     store32(target, at, load32(source, start))
     done = 8
     while done < count:
@@ -128,6 +130,7 @@ def _copy_ids(target: Pointer, at: int, source: Pointer, start: int, count: int)
 
 @helper
 def _size(label: int, count: int) -> int:
+    """Return how many items of the arena the record of a word with `count` tokens takes."""
     return _ids_of(0, label) + (3 * count + 1 if label & PLACED else count)
 
 
@@ -202,15 +205,15 @@ def look_up(
             slot = finds[word] = _home(table, digest32(load32(data, start), end - start))
             prefetch(table.slots, slot)
         for word in range(low, high):
-            found = finds[word] = acquire(table.slots, finds[word]) & table.places
-            prefetch(arena, found)
-            prefetch(arena, found + _HEADER + 7)
+            stored = finds[word] = acquire(table.slots, finds[word]) & table.places
+            prefetch(arena, stored)
+            prefetch(arena, stored + _HEADER + 7)
         end = words[low] >> 2
         for word in range(low, high):
-            found, start, end = finds[word], end, words[word + 1] >> 2
+            stored, start, end = finds[word], end, words[word + 1] >> 2
             label = 4 * (end - start) + (words[word] & 3)
-            if arena[found] == label and _shared(arena, found + _HEADER, data, start) >= end - start:
-                finds[word], tokens = _find_of(arena, found, label), tokens + arena[found + 1]
+            if arena[stored] == label and _shared(arena, stored + _HEADER, data, start) >= end - start:
+                finds[word], tokens = _find_of(arena, stored, label), tokens + arena[stored + 1]
             else:
                 todo[left], left = word, left + 1
     return left, tokens
@@ -218,20 +221,20 @@ def look_up(
 
 @helper
 def _candidate(table: Table, entry: int, digest: int) -> int:
-    """A slot's record, if its hash may be `digest`; or 0."""
+    """Return a slot's record, if its hash may be `digest`; or 0."""
     return choose(entry & ~table.places == _tag(table, digest), entry & table.places, 0)
 
 
 @helper
 def _search(table: Table, data: Pointer, start: int, label: int, digest: int) -> int:
-    """A word's record, or 0."""
+    """Return a word's record, or 0."""
     for probe in range(_PROBES):
         entry = acquire(table.slots, _home(table, digest) + probe & table.mask)
         if entry == 0:
             break
-        found = _candidate(table, entry, digest)
-        if found and _holds(table.arena, found, data, start, label):
-            return found
+        stored = _candidate(table, entry, digest)
+        if stored and _holds(table.arena, stored, data, start, label):
+            return stored
     return 0
 
 
@@ -254,17 +257,17 @@ def search(
             prefetch(table.slots, _home(table, digest))
         for item in range(low, high):
             digest = finds[todo[item]]
-            found = _candidate(table, acquire(table.slots, _home(table, digest)), digest)
-            found |= _candidate(table, acquire(table.slots, _home(table, digest) + 1 & table.mask), digest)
-            prefetch(table.arena, found)
-            prefetch(table.arena, found + 15)
+            stored = _candidate(table, acquire(table.slots, _home(table, digest)), digest)
+            stored |= _candidate(table, acquire(table.slots, _home(table, digest) + 1 & table.mask), digest)
+            prefetch(table.arena, stored)
+            prefetch(table.arena, stored + 15)
             prefetch(seen, digest >> 24 & len(lists[2]) - 1)
         for item in range(low, high):
             word = todo[item]
             (start, label), digest = word_at(words, word), finds[word]
-            found = _search(table, data, start, label, digest)
-            if found:
-                finds[word] = _find_of(table.arena, found, label)
+            stored = _search(table, data, start, label, digest)
+            if stored:
+                finds[word] = _find_of(table.arena, stored, label)
                 tokens += finds[word] >> 32
                 continue
             slot = digest >> 24 & len(lists[2]) - 1

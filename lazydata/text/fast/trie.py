@@ -23,16 +23,22 @@ FIRST_NODE = _MARGIN + 1
 
 @helper
 def child(trie: Pointer, base: int, code: int) -> tuple[int, int]:
-    """The base and the id + 1 of the child along `code`: 0 if it has no children, 0 if no piece ends, or both."""
+    """Return the base and the id + 1 of the child along `code`.
+
+    The base is 0 if that child has no children, and the id + 1 is 0 if no piece ends there.
+    """
     node = trie[base + code]
     node = choose(node & _CODE == code + 1, node, 0)
     return node >> _BASE_SHIFT, node >> _CODE_BITS & 0xFFFFF
 
 
 def build_tries(groups: Sequence[tuple[Sequence[str], Sequence[int]]]) -> tuple[NDArray[np.int64], list[int]]:
-    """The nodes of a trie for each group of pieces and their ids, and the base of each root, or 0 for no pieces."""
-    pieces = [piece for own, _ in groups for piece in own]
-    roots = np.repeat(np.arange(len(groups)), [len(own) for own, _ in groups])
+    """Return the nodes of a trie for each group of pieces and their ids, and the base of each root.
+
+    A group with no pieces has the base 0.
+    """
+    pieces = [piece for group_pieces, _ in groups for piece in group_pieces]
+    roots = np.repeat(np.arange(len(groups)), [len(group_pieces) for group_pieces, _ in groups])
     edges, ends = _edges(pieces, roots, len(groups))
     parents, codes = edges >> _CODE_BITS, edges & _CODE
     values = np.zeros(len(groups) + len(edges), np.int64)
@@ -51,14 +57,17 @@ def build_tries(groups: Sequence[tuple[Sequence[str], Sequence[int]]]) -> tuple[
 
 
 def with_margins(nodes: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The array that `child` walks."""
+    """Return the array that `child` walks."""
     trie = np.zeros(FIRST_NODE + len(nodes) + _MARGIN, np.int64)
     trie[FIRST_NODE:-_MARGIN] = nodes
     return trie
 
 
 def _edges(pieces: list[str], nodes: NDArray[np.int64], count: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Ascending `parent << 21 | code` of the nodes from number `count` on, and the node at which each piece ends."""
+    """Return the edges of the tries, and the node at which each piece ends.
+
+    The edges are ascending `parent << 21 | code`, of the nodes from number `count` on.
+    """
     codes = np.frombuffer("".join(pieces).encode("utf-32-le"), np.int32)
     lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
     starts, live = np.cumsum(lengths) - lengths, np.arange(len(pieces))

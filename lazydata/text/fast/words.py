@@ -39,12 +39,13 @@ class Cutting(NamedTuple):
 
 
 def room_for_words(size: int, texts: int) -> np.ndarray:
+    """Return an array with room for all the words of `texts` texts that have `size` bytes together."""
     return np.empty(2 * size // 3 + 2 * texts + _AT_ONCE + 1, np.int64)
 
 
 @helper
 def word_at(words: Pointer, word: int) -> tuple[int, int]:
-    """A word's start and its label, which is `bytes << 2 | flags`."""
+    """Return a word's start and its label, which is `bytes << 2 | flags`."""
     return words[word] >> 2, (words[word + 1] & ~3) - (words[word] & ~3) | words[word] & 3
 
 
@@ -56,7 +57,7 @@ def want(wanted: Pointer, key: int) -> None:
 
 @helper
 def _code_before(data: Pointer, at: int) -> int:
-    """The character that ends at `at`. One of four bytes passes for a space, so no word ends with it."""
+    """Return the character that ends at `at`. One of four bytes passes for a space, so no word ends with it."""
     last, second, third = data[at - 1] + 0, data[max(at - 2, 0)] + 0, data[max(at - 3, 0)] + 0
     pair = (second & 63) << 6 | last & 63
     wide = choose(second >= 0xC0, pair & 0x7FF, choose(third >> 4 == 0xE, (third & 15) << 12 | pair, SPACE))
@@ -65,6 +66,7 @@ def _code_before(data: Pointer, at: int) -> int:
 
 @helper
 def _between(data: Pointer, at: int, low: int, high: int) -> int:
+    """Return a bit for each of the 64 bytes from `at` that lies in `low` to `high`."""
     return reach64(data, at, low) & ~reach64(data, at, high + 1)
 
 
@@ -77,7 +79,7 @@ def _punctuation_after_words(data: Pointer, at: int) -> int:
 
 @helper
 def _traits_before(rules: Cutting, wanted: Pointer, data: Pointer, at: int) -> int:
-    """Of the character that ends at `at`, or 0 while it is not known."""
+    """Return the flags of the character that ends at `at`, or 0 while that character is not known."""
     tail = load8(data, max(at - 3, 0)) & 0xFFFFFF | 1 << 24
     slot = tail * SCATTER >> 40 & TAIL_SLOTS - 1
     if rules.solid_tails[slot] == tail and at >= 3:
@@ -135,7 +137,10 @@ def cut(
 
 @kernel
 def flag_marked(words_: np.ndarray, count: int, marks: np.ndarray, holders: np.ndarray) -> None:
-    """Set PLACED on the words that hold a mark, and list them. One just before a later word precedes all its tokens."""
+    """Set PLACED on the words that hold a mark, and list them in `holders`.
+
+    A mark just before a word that is not its text's first precedes all of that word's tokens.
+    """
     (words,), word = pointers((words_,)), 0
     for index in range(len(marks)):
         mark = marks[index]

@@ -59,6 +59,7 @@ def put(stretches: Pointer, count: int, start: int, stop: int, token: int, word:
 
 @helper
 def stretch(stretches: Pointer, index: int) -> tuple[int, int, int, int]:
+    """Return the start, stop, token and word of a stretch that `put` appended."""
     at = 4 * index
     return stretches[at] + 0, stretches[at + 1] + 0, stretches[at + 2] + 0, stretches[at + 3] + 0
 
@@ -71,7 +72,7 @@ def put_token(work: Work, count: int, token: int, start: int, stop: int) -> int:
 
 @helper
 def decode(data: Pointer, at: int) -> tuple[int, int]:
-    """The code at `data[at]` and its length in bytes; `NO_CODE` for broken UTF-8."""
+    """Return the code at `data[at]` and its length in bytes; `NO_CODE` for broken UTF-8."""
     lead = data[at] + 0
     if lead < 0x80:
         return lead, 1
@@ -87,11 +88,12 @@ def decode(data: Pointer, at: int) -> tuple[int, int]:
 
 @helper
 def width_of(code: int) -> int:
+    """Return the number of bytes of a character in UTF-8."""
     return 1 + (code >= 0x80) + (code >= 0x800) + (code >= 0x10000)
 
 
 @helper
 def byte_of(code: int, width: int, index: int) -> int:
-    """One of the `width` bytes of a character in UTF-8."""
+    """Return one of the `width` bytes of a character in UTF-8."""
     bits = code >> 6 * (width - 1 - index)
     return 0x80 | bits & 63 if index else bits | (0xFF00 >> width & 0xFF if width > 1 else 0)
