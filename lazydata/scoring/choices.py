@@ -52,7 +52,7 @@ class RankScorer:
 
     @staticmethod
     def inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
-        """The part of a batch that the model takes."""
+        """Return the part of a batch that the model takes."""
         return {name: batch[name] for name in _MODEL_INPUTS if name in batch}
 
     def add(self, batch: Mapping[str, Any], logits: Any) -> None:
@@ -62,8 +62,8 @@ class RankScorer:
         if missing := [name for name in (*_MODEL_INPUTS, *self._columns) if name not in batch]:
             raise LazyDataError(f"the batch has no {missing}; use .build(ld.Seq2Seq(...), keep={self._columns})")
         ids, attended, labels = (torch.as_tensor(batch[name]).cpu() for name in _MODEL_INPUTS)
-        scores = self._scores(torch.as_tensor(logits).detach(), labels)
-        pairs, marks, *weights = (_listed(batch[name]) for name in self._columns)
+        scores = self._target_log_likelihoods(torch.as_tensor(logits).detach(), labels)
+        pairs, marks, *weights = (_as_list(batch[name]) for name in self._columns)
         for row, (pair, mark) in enumerate(zip(pairs, marks, strict=True)):
             weight = weights[0][row] if weights else 1.0
             if not (isinstance(pair, list | tuple) and [type(number) for number in pair] == [int, int]):
@@ -78,15 +78,15 @@ class RankScorer:
             self._absorb(pair[0], pair[1], _Choice(scores[row], bool(mark), float(weight), checksum))
 
     def gather(self, group: Any = None) -> "RankScorer":
-        """Take in what all ranks (of `group`) have recorded. Each must call it; on one process it does nothing."""
-        own = [(example, *entry) for example, choices in self._examples.items() for entry in choices.items()]
-        for text in Ranks(group=group).gather(json.dumps(own)):
+        """Take in what all ranks (of `group`) have recorded. Every rank must call this; alone, it does nothing."""
+        recorded = [(example, *entry) for example, choices in self._examples.items() for entry in choices.items()]
+        for text in Ranks(group=group).gather(json.dumps(recorded)):
             for example, choice, fields in json.loads(text):
                 self._absorb(example, choice, _Choice(*fields))
         return self
 
     def log_likelihoods(self) -> dict[int, list[float]]:
-        """For each example, the score of each choice."""
+        """Return, for each example, the score of each choice."""
         scores = {}
         for example, choices in sorted(self._examples.items()):
             if sorted(choices) != list(range(len(choices))):
@@ -98,17 +98,17 @@ class RankScorer:
         return scores
 
     def predictions(self) -> dict[int, int]:
-        """The likeliest choice of each example; the first of those that tie."""
+        """Return the likeliest choice of each example; the first of those that tie."""
         return {example: scores.index(max(scores)) for example, scores in self.log_likelihoods().items()}
 
     def scores(self) -> dict[str, float]:
-        """The `accuracy` in percent, with each pick counted by its weight, and the `total` of examples."""
+        """Return the `accuracy` in percent, with each pick counted by its weight, and the `total` of examples."""
         picks = [self._examples[example][choice] for example, choice in self.predictions().items()]
         if not (weight := sum(pick.weight for pick in picks)):
             raise LazyDataError("there is nothing to score; call add for each batch first, with weights above 0")
         return {"accuracy": 100 * sum(pick.weight for pick in picks if pick.is_correct) / weight, "total": len(picks)}
 
-    def _scores(self, logits: torch.Tensor, labels: torch.Tensor) -> list[float]:
+    def _target_log_likelihoods(self, logits: torch.Tensor, labels: torch.Tensor) -> list[float]:
         if logits.shape[:-1] != labels.shape or labels.max() >= logits.shape[-1]:
             raise LazyDataError(
                 f"logits of shape {tuple(logits.shape)} do not fit labels of shape {tuple(labels.shape)} "
@@ -126,6 +126,7 @@ class RankScorer:
         return (-losses.sum(1) / (real.sum(1) if self._per_token else 1)).tolist()
 
     def _absorb(self, example: int, choice: int, new: _Choice) -> None:
+        """Record one choice of an example, which may have been recorded before."""
         choices = self._examples.setdefault(example, {})
         known = choices.setdefault(choice, new)
         if known[1:] != new[1:]:
@@ -135,5 +136,5 @@ class RankScorer:
         choices[choice] = max(known, new)  # Rounding may differ between batches, and all ranks must agree.
 
 
-def _listed(values: Any) -> list[Any]:
+def _as_list(values: Any) -> list[Any]:
     return values.tolist() if hasattr(values, "tolist") else list(values)

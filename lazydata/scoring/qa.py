@@ -21,13 +21,13 @@ _WINDOW_KEYS = ("offset_starts", "offset_ends", "max_context", "class_index")
 @dataclass
 class _Question:
     golds: list[str] | None
-    """None if the batches have no answers, as for a test set."""
+    """The right answers, or None if the batches have none, as for a test set."""
     null_score: float = math.inf
     texts: dict[str, float] = field(default_factory=dict)
 
 
 class QAScorer:
-    """Windows may come in any order, more than once, and on any rank.
+    """Decodes and scores answers. Windows may come in any order, more than once, and on any rank.
 
         scorer = ld.QAScorer()
         for batch in stream.build(ld.QA(tokenizer, evaluation=True)).batches(32, epochs=1, tail="uneven"):
@@ -59,7 +59,7 @@ class QAScorer:
 
     @staticmethod
     def inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
-        """The part of a batch that the model takes."""
+        """Return the part of a batch that the model takes."""
         return {name: batch[name] for name in _MODEL_INPUTS if name in batch}
 
     def add(self, batch: Mapping[str, Any], start_logits: Any, end_logits: Any, *, null_scores: Any = None) -> None:
@@ -84,19 +84,19 @@ class QAScorer:
             ):
                 if text := batch[context][row][begins[row, first] : stops[row, last]].strip():
                     texts.setdefault(text, score)
-            golds = list(_texts(batch[answers][row]) or ()) if answers in batch else None
+            golds = list(_answer_texts(batch[answers][row]) or ()) if answers in batch else None
             self._absorb(str(ids[row]), _Question(golds, float(nulls[row]), texts))
 
     def gather(self, group: Any = None) -> "QAScorer":
-        """Take in what all ranks (of `group`) have recorded. Each must call it; on one process it does nothing."""
-        own = json.dumps({id: asdict(question) for id, question in self._questions.items()})
-        for text in Ranks(group=group).gather(own):
+        """Take in what all ranks (of `group`) have recorded. Every rank must call this; alone, it does nothing."""
+        recorded = json.dumps({id: asdict(question) for id, question in self._questions.items()})
+        for text in Ranks(group=group).gather(recorded):
             for id, fields in json.loads(text).items():
                 self._absorb(id, _Question(**fields))
         return self
 
     def n_best(self) -> dict[str, list[dict[str, Any]]]:
-        """For each question, its distinct answers, best first: `text`, `score` and `probability` among them."""
+        """Return each question's distinct answers, best first: `text`, `score` and `probability` among them."""
         ranked = {}
         for id, question in self._questions.items():
             scores = torch.tensor(list(question.texts.values()), dtype=torch.float64)
@@ -105,7 +105,7 @@ class QAScorer:
         return ranked
 
     def predictions(self, *, null_threshold: float | None = None) -> dict[str, str]:
-        """The best answer to each question. It is "" if the null score beats it by more than `null_threshold`.
+        """Return the best answer to each question. It is "" if the null score beats it by more than `null_threshold`.
 
         The default threshold is 0 if any question is known to have no answer. Otherwise every question is answered.
         """
@@ -117,7 +117,7 @@ class QAScorer:
         return answers
 
     def scores(self, *, null_threshold: float | None = None) -> dict[str, float]:
-        """The official `exact_match` and `f1`, in percent, and the `total` of questions.
+        """Return the official `exact_match` and `f1`, in percent, and the `total` of questions.
 
         They are those of `predictions` with the same threshold. The rules are those of v2.0 if a threshold is given or
         any question has no answer, and otherwise those of v1.1.
@@ -133,11 +133,12 @@ class QAScorer:
         null_threshold = self._threshold(null_threshold)
         return squad_scores(self.predictions(null_threshold=null_threshold), golds, v2=null_threshold is not None)
 
-    def _threshold(self, given: float | None) -> float | None:
+    def _threshold(self, null_threshold: float | None) -> float | None:
         has_unanswerable = any(question.golds == [] for question in self._questions.values())
-        return 0.0 if given is None and has_unanswerable else given
+        return 0.0 if null_threshold is None and has_unanswerable else null_threshold
 
     def _absorb(self, id: str, part: _Question) -> None:
+        """Merge what one window or rank found for a question into the best answers so far."""
         question = self._questions.setdefault(id, _Question(part.golds))
         if question.golds != part.golds:
             raise LazyDataError(f"two questions with different answers have the id {id!r}; give each its own")
@@ -153,8 +154,8 @@ def _array(values: Any, dtype: Any) -> np.ndarray:
     return torch.as_tensor(values).detach().cpu().to(dtype).numpy()
 
 
-def _texts(answers: Any) -> list[str] | None:
-    """Of an object of lists, a list of objects or a single object."""
+def _answer_texts(answers: Any) -> list[str] | None:
+    """Return the texts of `answers`, which is an object of lists, a list of objects or a single object."""
     if isinstance(answers, list):
         return [answer["text"] for answer in answers]
     texts = (answers or {}).get("text")

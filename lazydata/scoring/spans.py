@@ -13,7 +13,10 @@ def best_spans(
     n_best: int,
     max_tokens: int,
 ) -> list[tuple[float, int, int]]:
-    """`(summed logits, first token, last token)`, best first, for the usable pairs of the top starts and top ends."""
+    """Return the usable pairs of the top starts and top ends, best first.
+
+    Each pair is `(summed logits, first token, last token)`.
+    """
     starts, ends = (np.argsort(-logits, kind="stable")[:n_best] for logits in (start_logits, end_logits))
     starts, ends = starts[(in_context & may_start)[starts]], ends[in_context[ends]]
     distances = ends - starts[:, None]

@@ -11,6 +11,7 @@ _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
 
 
 def _words(answer: str) -> list[str]:
+    """Return the words of an answer in lower case, without punctuation or articles."""
     return _ARTICLES.sub(" ", answer.lower().translate(_NO_PUNCTUATION)).split()
 
 
@@ -21,7 +22,7 @@ def _f1(predicted: list[str], gold: list[str], *, empty_matches: bool) -> float:
 
 
 def squad_scores(predictions: Mapping[str, str], golds: Mapping[str, Sequence[str]], *, v2: bool) -> dict[str, float]:
-    """`exact_match` and `f1` in percent, and the `total` of questions. One with no prediction scores 0.
+    """Return `exact_match` and `f1` in percent, and the `total` of questions. An unpredicted question scores 0.
 
     With `v2`, a question with no gold answer is answered by "", and the figures also come apart under the prefixes
     `has_answer_` and `no_answer_`.
@@ -35,8 +36,9 @@ def squad_scores(predictions: Mapping[str, str], golds: Mapping[str, Sequence[st
         if question in predictions and answers:
             predicted = _words(predictions[question])
             score = float(predicted in answers), max(_f1(predicted, words, empty_matches=v2) for words in answers)
-        for prefix in ("", "has_answer_" if texts else "no_answer_") if v2 else ("",):
-            groups.setdefault(prefix, []).append(score)
+        groups.setdefault("", []).append(score)
+        if v2:
+            groups.setdefault("has_answer_" if texts else "no_answer_", []).append(score)
     scores: dict[str, float] = {}
     for prefix, group in groups.items():
         exact, f1 = zip(*group, strict=True)
