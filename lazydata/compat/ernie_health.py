@@ -47,7 +47,7 @@ class MedicalCorpus(Dataset):
         self._tokenizer = Tokenizer(tokenizer)
         self._vocabulary = Vocabulary(self._tokenizer)
         for store in self._stores:
-            self._checked(store, np.empty(0, np.int32))
+            self._checked_ids(store, np.empty(0, np.int32))
         self._starts = [0, *accumulate(map(len, self._stores))]
 
     def __len__(self) -> int:
@@ -59,7 +59,7 @@ class MedicalCorpus(Dataset):
         index %= len(self)
         file = bisect_right(self._starts, index) - 1
         store, row = self._stores[file], index - self._starts[file]
-        stored = self._checked(store, store[row])
+        stored = self._checked_ids(store, store[row])
         bounds = np.array([0, len(stored)], np.int64)
         ids, suffixes = resolve_suffixes(
             stored, bounds, self._tokenizer, self._vocabulary.size, f"row {row} of {store.path!r}"
@@ -68,12 +68,13 @@ class MedicalCorpus(Dataset):
         is_suffix[suffixes] = True
         return ids.tolist(), is_suffix.astype(np.int64)
 
-    def _checked(self, store: TokenStore, ids: np.ndarray) -> np.ndarray:
+    def _checked_ids(self, store: TokenStore, ids: np.ndarray) -> np.ndarray:
+        """Return `ids` in terms of this corpus's tokenizer, if the store says which tokenizer wrote it."""
         return in_terms_of(self._tokenizer, store._writer, ids, repr(store.path), 0) if store._writer else ids
 
 
 class _NoStore(LazyDataError, ValueError):
-    """Also a `ValueError`, which is what callers of the original catch."""
+    """No token store can be read. This is also a `ValueError`, which is what callers of the original catch."""
 
 
 class DataCollatorForErnieHealth:
@@ -112,11 +113,12 @@ class DataCollatorForErnieHealth:
         batch = self._layout.collate(pa.record_batch(instances), keys)
         masked, labels = batch[IDS], batch["labels"]
         tensors = tuple(map(torch.from_numpy, (masked, np.where(labels == IGNORED, masked, labels), labels)))
-        return (
-            dict(zip((IDS, "raw_input_ids", "generator_labels"), tensors, strict=True)) if self.return_dict else tensors
-        )
+        if self.return_dict:
+            return dict(zip((IDS, "raw_input_ids", "generator_labels"), tensors, strict=True))
+        return tensors
 
     def _flatten(self, data: Sequence[Any]) -> tuple[NDArray[np.int32], NDArray[np.uint8], NDArray[np.int64]]:
+        """Return the ids of all items in one array, their traits, and the bounds of each item."""
         if not len(data) or any(len(item) != 2 or np.shape(item[0]) != np.shape(item[1]) for item in data):
             raise LazyDataError("the collator needs pairs of ids and is_suffix, equally long; pass MedicalCorpus items")
         bounds = np.cumsum([0, *(len(ids) for ids, _ in data)], dtype=np.int64)
@@ -147,7 +149,10 @@ def create_dataloader(
     use_gpu: bool = True,
     data_collator: Callable[[Any], Any] | None = None,
 ) -> DataLoader:
-    """Shuffled for `mode="train"`, else in order. Training with `use_gpu` is divided among torch.distributed ranks."""
+    """Return a DataLoader, shuffled for `mode="train"` and else in order.
+
+    Training with `use_gpu` is divided among torch.distributed ranks.
+    """
     training = mode == "train"
     sharded = training and use_gpu and torch.distributed.is_available() and torch.distributed.is_initialized()
     return DataLoader(

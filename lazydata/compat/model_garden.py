@@ -74,7 +74,7 @@ class QuestionAnsweringDataLoader:
         self._params = params
 
     def load(self, **options: Any) -> "Pairs":
-        """This rank's `(x, y)` batches: shuffled and endless for training, every record once for evaluation.
+        """Return this rank's `(x, y)` batches: shuffled and endless for training, every record once for evaluation.
 
         `options` are those of `Stream.batches`, such as `steps`, `rank`, `world_size` and `device`.
         """
@@ -86,7 +86,7 @@ class QuestionAnsweringDataLoader:
                 f"global_batch_size={params.global_batch_size} does not divide among {ranks} ranks; "
                 f"use a multiple of {ranks}"
             )
-        x, y = _names(params)
+        x, y = _feature_names(params)
         records = _Records(tuple(dict.fromkeys(x + y)), whole_number("seq_length", params.seq_length))
         stream = source(self._record_files(), format="tfrecord").build(records)
         if params.is_training:
@@ -127,8 +127,8 @@ class Pairs(IterableDataset):
         return x, {name: batch[name].int() for name in self._y}
 
 
-def _names(params: QADataConfig) -> tuple[list[str], list[str]]:
-    """The features that go into x and into y."""
+def _feature_names(params: QADataConfig) -> tuple[list[str], list[str]]:
+    """Return the features that go into x and into y."""
     x = ["input_ids", "input_mask", "segment_ids"]
     if params.xlnet_format:
         x += ["class_index", "paragraph_mask"]
@@ -154,6 +154,7 @@ class _Records(Task):
         return pa.record_batch(columns), np.arange(len(rows))
 
     def _feature(self, name: str, lists: pa.Array) -> pa.Array:
+        """Return one feature as int32, after checking that every record has the right number of values."""
         if not pa.types.is_integer(getattr(lists.type, "value_type", pa.null())):
             raise RowError(f"feature {name!r} holds {lists.type}, not integers; name files of SQuAD records")
         width = self.seq_length if name in _PER_TOKEN else 1
@@ -179,7 +180,8 @@ def write_records(
     `squad` is a stream of SQuAD rows or anything that `lazydata.source` accepts. `tokenizer` takes the place of
     the config's `vocab_file`, `tokenization` and `do_lower_case`.
     """
-    task = (QA if config.version_2_with_negative or not config.is_training else _AnswerableQA)(
+    task_class = QA if config.version_2_with_negative or not config.is_training else _AnswerableQA
+    task = task_class(
         _tokenizer(config) if tokenizer is None else tokenizer,
         max_length=config.seq_length,
         step=config.doc_stride,
@@ -197,6 +199,8 @@ def write_records(
 
 
 class _AnswerableQA(QA):
+    """A `QA` task that refuses a question with no answer."""
+
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         built = super().build(rows, keys, counts)
         if pa.types.is_struct(rows["answers"].type):
@@ -207,6 +211,7 @@ class _AnswerableQA(QA):
 
 
 def _as_records(batches: Iterable[Tensors], names: list[str]) -> Iterator[pa.RecordBatch]:
+    """Yield the features `names` of each batch as Model Garden's records, with running unique ids."""
     unique_id = _FIRST_UNIQUE_ID
     for batch in batches:
         count = len(batch["input_ids"])
@@ -214,7 +219,10 @@ def _as_records(batches: Iterable[Tensors], names: list[str]) -> Iterator[pa.Rec
         arrays = {"unique_ids": unique_id + np.arange(count), **{name: renamed[name].numpy() for name in names}}
         unique_id += count
         yield pa.record_batch(
-            {name: list_array(a.ravel(), np.arange(count + 1) * (a.size // count)) for name, a in arrays.items()}
+            {
+                name: list_array(array.ravel(), np.arange(count + 1) * (array.size // count))
+                for name, array in arrays.items()
+            }
         )
 
 

@@ -36,7 +36,7 @@ _PREFETCHED_SAMPLES = 64
 
 
 def create_instances_from_document(tokenizer: Any, document: str, max_seq_length: int) -> list[Any]:
-    """Padded sentence-order pairs from one document. Full pairs are truncated and lone sentences are dropped."""
+    """Return padded sentence-order pairs from one document. Full pairs are truncated and lone sentences are dropped."""
     instances = []
     for chunk in _chunks(tokenizer, bnlp_sentences(document.replace("।", " । ")), max_seq_length):
         if len(chunk) < 2:
@@ -60,7 +60,7 @@ def create_instances_from_document(tokenizer: Any, document: str, max_seq_length
 
 
 def _chunks(tokenizer: Any, sentences: list[str], max_tokens: int) -> Iterator[list[str]]:
-    """Runs of sentences, each closed by the sentence that brings it to `max_tokens`."""
+    """Yield runs of sentences, each closed by the sentence that brings it to `max_tokens`."""
     start = tokens = 0
     for end, sentence in enumerate(sentences, 1):
         tokens += len(tokenizer.tokenize(sentence))
@@ -70,7 +70,7 @@ def _chunks(tokenizer: Any, sentences: list[str], max_tokens: int) -> Iterator[l
 
 
 def tokenize_function(tokenizer: Any, examples: Mapping[str, Sequence[str | None]]) -> dict[str, list[Any]]:
-    """The 512-token instances of every text in `examples["text"]` that is not blank, as a dict of columns."""
+    """Return the 512-token instances of every text in `examples["text"]` that is not blank, as a dict of columns."""
     instances = [
         instance
         for text in examples["text"]
@@ -139,7 +139,7 @@ def make_lazy_wikioscar_dataset(
     orig: bool = False,
     sentences: str | Sentences = "auto",
 ) -> Loader:
-    """Endless unmasked 512-token samples of Bengali Wikipedia and web text, mixed by document in the ratio `probs`.
+    """Return endless unmasked 512-token samples of Bengali Wikipedia and web text, mixed by document by `probs`.
 
     `wiki` and `oscar` replace a corpus by a stream or by anything that `lazydata.source` accepts. `orig=True` adds
     a string such as `wiki[<title>]` or `oscar[<id>]` to each sample. Every process gets the whole stream, in the
@@ -172,6 +172,7 @@ def _stream(corpus: Any) -> Stream:
 
 
 def _provenance(corpus: str, rows: pa.RecordBatch) -> dict[str, pa.Array]:
+    """Return the column `orig`, which names each row's corpus and its title or id."""
     candidates = ("title", "id") if corpus == "wiki" else ("id", "title")
     column = next((name for name in candidates if name in rows.schema.names), None)
     if column is None:

@@ -29,7 +29,7 @@ _WORD = re.compile("[^ \t\r\n\u202f]+")
 
 
 def init_dataset(path: str | os.PathLike[str] | None = None) -> list[dict[str, Any]]:
-    """The examples of a SQuAD file or URL: `id`, `question`, `context` as words, and `answers` as texts.
+    """Return the examples of a SQuAD file or URL: `id`, `question`, `context` as words, and `answers` as texts.
 
     With no path, the v1.1 dev set is fetched once into `$XDG_CACHE_HOME/lazydata`, by default under `~/.cache`.
     """
@@ -39,7 +39,7 @@ def init_dataset(path: str | os.PathLike[str] | None = None) -> list[dict[str, A
 
 
 def convert_example_to_features(example: Mapping[str, Any], tokenizer: Any) -> list[dict[str, Any]]:
-    """One dict for each window over the example's context; none if it is empty.
+    """Return one dict for each window over the example's context; none if it is empty.
 
     `input_ids`, `input_mask` and `segment_ids` are float32 of shape (1, 384) and `tokens` is unpadded. The maps
     `token_to_orig_map` and `token_is_max_context` go from a context token's position to its word's index and a bool.
@@ -81,7 +81,7 @@ def convert_example_to_features(example: Mapping[str, Any], tokenizer: Any) -> l
 def iterate(
     tokenizer: Any, start: int = 0, path: str | os.PathLike[str] | None = None
 ) -> Iterator[tuple[list[dict[str, Any]], dict[str, Any]]]:
-    """(all its features, example) for each example of `init_dataset(path)`, from number `start` on."""
+    """Yield `(features, example)` for each example of `init_dataset(path)`, from number `start` on."""
     start = whole_number("start", start, 0)
     for example in init_dataset(path)[start:]:
         yield convert_example_to_features(example, tokenizer), example
@@ -89,7 +89,7 @@ def iterate(
 
 @lru_cache(maxsize=2)
 def _tables(tokenizer: Any, size: int) -> tuple[Encoder, np.ndarray]:
-    """An encoder and the text of each id. `size` is in the key so that added tokens make new ones."""
+    """Return an encoder and the text of each id. `size` is in the key so that added tokens make new ones."""
     vocabulary = tokenizer.get_vocab()
     pieces = np.empty(max(vocabulary.values()) + 1, object)
     pieces[list(vocabulary.values())] = np.array(list(vocabulary), object)
@@ -115,7 +115,7 @@ def _cached_dev_set() -> Path:
 
 
 def _download(url: str, path: Path) -> None:
-    """`path` appears only once all of the file is on disk and has been read as SQuAD."""
+    """Download `url` to `path`, which appears only once all of the file is on disk and has been read as SQuAD."""
     path.parent.mkdir(parents=True, exist_ok=True)
     [file] = probe([url])
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder, closing(Session()) as session:
