@@ -46,25 +46,25 @@ class _Strict(pydantic.BaseModel):
         if isinstance(fields, dict) and cls.model_config["extra"] == "forbid":
             for key in fields:
                 if key not in cls.model_fields:
-                    raise ValueError(_unknown("key", key, cls.model_fields))
+                    raise ValueError(_unknown_name_message("key", key, cls.model_fields))
         return fields
 
 
 class _Open(_Strict):
-    """Further keys are options for a task or a format."""
+    """An entry whose further keys are options for a task or a format."""
 
     model_config = pydantic.ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, str | list[str] | None]
 
 
-def _with_numbers(value: Any) -> Any:
-    """What JSON would take for a number or truth value is one, unless it stands in quotes."""
+def _parse_unquoted(value: Any) -> Any:
+    """Turn each text in `value` that JSON would take for a number or truth value into one, unless it was quoted."""
     if isinstance(value, Unquoted):
         is_value = re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[-+]?[0-9]+)?|true|false", value, re.IGNORECASE)
         return json.loads(value.lower()) if is_value else str(value)
     if isinstance(value, dict):
-        return {str(name): _with_numbers(own) for name, own in value.items()}
-    return list(map(_with_numbers, value)) if isinstance(value, list) else value
+        return {str(name): _parse_unquoted(item) for name, item in value.items()}
+    return list(map(_parse_unquoted, value)) if isinstance(value, list) else value
 
 
 class _Task(_Open):
@@ -73,7 +73,7 @@ class _Task(_Open):
     keep: list[str] = []
     min_tokens: int = 0
     max_tokens: int | None = None
-    variables: Annotated[dict[str, Any] | None, pydantic.BeforeValidator(_with_numbers)] = None
+    variables: Annotated[dict[str, Any] | None, pydantic.BeforeValidator(_parse_unquoted)] = None
 
 
 class _Holdout(_Strict):
@@ -91,7 +91,7 @@ class _Source(_Open):
     revision: str | None = None
     data_files: str | list[str] | dict[str, str | list[str]] | None = None
     data_dir: str | None = None
-    where: Annotated[list[Any] | None, pydantic.BeforeValidator(_with_numbers)] = None
+    where: Annotated[list[Any] | None, pydantic.BeforeValidator(_parse_unquoted)] = None
     holdout: _Holdout | None = None
     on_error: str | None = None
     max_errors: int | None = None
@@ -123,19 +123,19 @@ class _Recipe(_Strict):
 
 
 def load(path: str | os.PathLike[str], *, held_out: bool = False) -> Stream:
-    """The stream that the YAML recipe at `path` describes. Relative paths in it start at the recipe's folder.
+    """Return the stream that the YAML recipe at `path` describes. Relative paths in it start at the recipe's folder.
 
     With `held_out`, it has the rows that the recipe's `holdout` keeps out of training. An epoch gives all of them.
     """
     if not isinstance(path, str | os.PathLike):
         raise LazyDataError(f"ld.load needs the path of a YAML file, not {path!r:.80}")
-    with _naming(f"the recipe {path}"):
+    with _name_in_errors(f"the recipe {path}"):
         return _stream(_read(path), Path(path).absolute().parent, held_out=switch("held_out", held_out))
 
 
 def portable(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The recipe at `path` as plain data for other machines, each source pinned to its present commit."""
-    with _naming(f"the recipe {path}"):
+    """Return the recipe at `path` as plain data for other machines, each source pinned to its present commit."""
+    with _name_in_errors(f"the recipe {path}"):
         recipe = _read(path)
         for entry in recipe.sources.values():
             entry.cache = None  # The server's own folder.
@@ -148,8 +148,8 @@ def portable(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def from_portable(fields: dict[str, Any]) -> Stream:
-    """The stream of a recipe that came from another machine, and so may name nothing but what is on the Hub."""
-    with _naming("the server's recipe"):
+    """Return the stream of a recipe that came from another machine, and so may name nothing but what is on the Hub."""
+    with _name_in_errors("the server's recipe"):
         recipe = _Recipe.model_validate(fields)
         _require_hub(recipe, Path())
         return _stream(recipe, Path())
@@ -164,19 +164,21 @@ def _read(path: str | os.PathLike[str]) -> _Recipe:
 
 
 @contextmanager
-def _naming(recipe: str) -> Iterator[None]:
+def _name_in_errors(recipe: str) -> Iterator[None]:
+    """Turn any fault inside the block into a `LazyDataError` that begins with the words `recipe`."""
     try:
         yield
     except yaml.YAMLError as error:
         raise LazyDataError(f"{recipe} is not valid YAML: {error}") from error
     except pydantic.ValidationError as error:
-        faults = (f"{'.'.join(map(str, e['loc'])) or 'top level'}: {e['msg']}" for e in error.errors())
+        faults = (f"{'.'.join(map(str, fault['loc'])) or 'top level'}: {fault['msg']}" for fault in error.errors())
         raise LazyDataError(f"{recipe}: {'; '.join(faults).replace('Value error, ', '')}") from None
     except LazyDataError as error:
         raise LazyDataError(f"{recipe}: {error}") from error
 
 
 def _require_hub(recipe: _Recipe, folder: Path) -> None:
+    """Refuse a recipe that names a cache folder, or any source or tokenizer that is not on the Hub."""
     if any(entry.cache is not None for entry in recipe.sources.values()):
         raise LazyDataError("it names a cache folder, and a recipe from another machine may not write on this one")
     tasks = filter(None, [recipe.task, *(entry.task for entry in recipe.sources.values())])
@@ -191,79 +193,80 @@ def _require_hub(recipe: _Recipe, folder: Path) -> None:
 def _stream(recipe: _Recipe, folder: Path, *, held_out: bool = False) -> Stream:
     tasks: dict[str, Task] = {}
 
-    def built(rows: Stream, entry: _Task | None) -> Stream:
+    def with_task(rows: Stream, entry: _Task | None) -> Stream:
         if entry is None:
             return rows
         if (key := repr(entry)) not in tasks:  # Sources with equal tasks share one tokenizer and word table.
             tasks[key] = _task(entry, folder)
-        stream, lengths = (
-            rows.build(tasks[key], keep=entry.keep),
-            entry.model_dump(include={"min_tokens", "max_tokens"}),
-        )
+        stream = rows.build(tasks[key], keep=entry.keep)
+        lengths = entry.model_dump(include={"min_tokens", "max_tokens"})
         return stream.filter_length(**lengths) if entry.min_tokens or entry.max_tokens is not None else stream
 
     streams = {name: _source(entry, folder) for name, entry in recipe.sources.items()}
     weights, holdouts = _weights(recipe, streams), {}
     for name, entry in recipe.sources.items():
-        if own := entry.holdout or recipe.holdout:
-            holdouts[name] = streams[name].holdout(own.fraction, key=own.key, seed=own.seed)[held_out]
+        if holdout := entry.holdout or recipe.holdout:
+            holdouts[name] = streams[name].holdout(holdout.fraction, key=holdout.key, seed=holdout.seed)[held_out]
     if held_out and not holdouts:
         raise LazyDataError("it holds nothing out; add a line such as 'holdout: {fraction: 0.01, key: text}'")
     streams = holdouts if held_out else streams | holdouts
-    apart = recipe.mix.by == "tokens" or any(entry.task for entry in recipe.sources.values())
-    if apart:
-        streams = {name: built(rows, recipe.sources[name].task or recipe.task) for name, rows in streams.items()}
+    builds_before_mixing = recipe.mix.by == "tokens" or any(entry.task for entry in recipe.sources.values())
+    if builds_before_mixing:
+        streams = {name: with_task(rows, recipe.sources[name].task or recipe.task) for name, rows in streams.items()}
     options = {"weights": weights, "schedule": recipe.mix.schedule, "until": recipe.mix.until}
     stream = mix(streams, by=recipe.mix.by, **{} if held_out else options)  # type: ignore[arg-type]
-    stream = stream if apart else built(stream, recipe.task)
+    stream = stream if builds_before_mixing else with_task(stream, recipe.task)
     if recipe.shuffle is None and recipe.shuffle_bytes:
         raise LazyDataError("shuffle_bytes limits the windows of a shuffle; add one, as in 'shuffle: 10000'")
     return stream if recipe.shuffle is None else stream.shuffle(recipe.shuffle, max_bytes=recipe.shuffle_bytes)
 
 
 def _weights(recipe: _Recipe, streams: dict[str, Stream]) -> dict[str, float] | None:
-    given = {name: entry.weight for name, entry in recipe.sources.items() if entry.weight is not None}
+    """Return the weight of each source, or None if the recipe gives none."""
+    stated = {name: entry.weight for name, entry in recipe.sources.items() if entry.weight is not None}
     datasets = {name: entry.dataset for name, entry in recipe.sources.items() if entry.dataset is not None}
     if recipe.mix.weights == "size":
-        sizes: dict[str, Stream | float] = {**streams, **given}
+        sizes: dict[str, Stream | float] = {**streams, **stated}
         return weights_by_size(sizes, temperature=recipe.mix.temperature, cap=recipe.mix.cap, datasets=datasets)
     if datasets or recipe.mix.model_fields_set & {"temperature", "cap"}:
         raise LazyDataError("temperature, cap and dataset apply to weights by size; add 'weights: size' under mix")
-    return given or None
+    return stated or None
 
 
 def _source(entry: _Source, folder: Path) -> Stream:
-    what = _place(entry.path, folder) if isinstance(entry.path, str) else [_place(p, folder) for p in entry.path]
+    what = (
+        _resolve_path(entry.path, folder)
+        if isinstance(entry.path, str)
+        else [_resolve_path(path, folder) for path in entry.path]
+    )
     options = entry.model_dump(exclude={"path", "weight", "dataset", "task", "holdout"}, exclude_none=True)
     if entry.cache is not None:
         options["cache"] = folder / os.path.expanduser(entry.cache)
     known = {name: form.open for form in FORMATS.values() for name in form.options}
     for name, value in (entry.model_extra or {}).items():
         if name not in known:
-            raise LazyDataError(f"sources: {_unknown('key', name, [*_Source.model_fields, *known])}")
-        options[name] = _typed(known[name], name, value)
+            raise LazyDataError(f"sources: {_unknown_name_message('key', name, [*_Source.model_fields, *known])}")
+        options[name] = _typed_option(known[name], name, value)
     return source(what, **options)
 
 
 def _task(entry: _Task, folder: Path) -> Task:
     if (kind := TASKS.get(entry.name.lower())) is None:
-        raise LazyDataError(f"task.name: {_unknown('task', entry.name, TASKS)}")
+        raise LazyDataError(f"task.name: {_unknown_name_message('task', entry.name, TASKS)}")
     options, known = {}, inspect.signature(kind).parameters
-    for name, value in {
-        **(entry.model_extra or {}),
-        **entry.model_dump(include={"variables"}, exclude_none=True),
-    }.items():
+    written = (entry.model_extra or {}) | entry.model_dump(include={"variables"}, exclude_none=True)
+    for name, value in written.items():
         if name not in known:
-            raise LazyDataError(f"task: {_unknown('key', name, known)}")
-        options[name] = _typed(kind, name, value)
+            raise LazyDataError(f"task: {_unknown_name_message('key', name, known)}")
+        options[name] = _typed_option(kind, name, value)
     if kind is Classify and "labels" not in options:
         raise LazyDataError("task: classify needs its classes, as in 'labels: [negative, positive]'")
     local = folder / os.path.expanduser(entry.tokenizer)
     return kind(str(local) if local.exists() else entry.tokenizer, **options)  # type: ignore[call-arg]
 
 
-def _typed(function: Callable[..., Any], name: str, value: Any) -> Any:
-    """The text of an option, as the type that `function` declares for it."""
+def _typed_option(function: Callable[..., Any], name: str, value: Any) -> Any:
+    """Return the text of an option, as the type that `function` declares for it."""
     parameter = inspect.signature(function).parameters.get(name)
     try:
         return value if parameter is None else pydantic.TypeAdapter(parameter.annotation).validate_python(value)
@@ -271,14 +274,14 @@ def _typed(function: Callable[..., Any], name: str, value: Any) -> Any:
         raise LazyDataError(f"{name}: {value!r} is not usable: {error.errors()[0]['msg']}") from None
 
 
-def _place(what: str, folder: Path) -> str:
-    """A relative path, taken from `folder`. URLs and Hub names stay as they are."""
+def _resolve_path(what: str, folder: Path) -> str:
+    """Return the path `what`, taken from `folder` if it is relative. URLs and Hub names stay as they are."""
     local = folder / os.path.expanduser(what)
     if "://" in what or (is_hub_repo(what) and not local.exists()):
         return what
     return str(local) if local.exists() else os.path.join(glob.escape(str(folder)), os.path.expanduser(what))
 
 
-def _unknown(kind: str, name: object, known: Iterable[str]) -> str:
+def _unknown_name_message(kind: str, name: object, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
     return f"unknown {kind} {name!r}; " + (f"did you mean {nearest[0]!r}?" if nearest else f"use one of {list(known)}")

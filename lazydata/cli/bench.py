@@ -11,7 +11,7 @@ from lazydata.cli.meter import Meter
 
 
 def measure(recipe: Path, *, batch_size: int, seconds: float, epochs: int, threads: int | None) -> dict[str, Any]:
-    """The figures of one run as plain JSON. Rates cover the time from `iter()`, the first batch included."""
+    """Return the figures of one run as plain JSON. Rates cover the time from `iter()`, the first batch included."""
     for module in "lazydata.recipe", "lazydata.feed.loader", "transformers.models.auto.tokenization_auto":
         import_module(module)  # Memory and time count from after the imports.
     with ExitStack() as stack, progress_bar() as progress, Meter() as meter:

@@ -51,7 +51,7 @@ def run(*, steps: int) -> None:
 
     with stream.batches(_BATCH_SIZE, lanes=_LANES) as loader:
         loader.load_state_dict(json.loads(checkpoint))
-        losses += _train(model, optimizer, _checked(loader, uninterrupted), range(stop, steps))
+        losses += _train(model, optimizer, _verify_batches(loader, uninterrupted), range(stop, steps))
     print(f"\nThe resume was exact: all {steps - stop} batches equal those of a loader that never stopped.")
     print(f"The loss went from {losses[0]:.2f} to {mean(losses[-max(1, steps // 10) :]):.2f}.")
 
@@ -81,7 +81,7 @@ def _tiny_albert(vocabulary: int) -> Any:
 
 
 def _train(model: Any, optimizer: Any, batches: Iterator[Batch], steps: range) -> list[float]:
-    """The loss of each step. Takes exactly one batch for each."""
+    """Train on exactly one batch for each of `steps`, and return the loss of each step."""
     losses = []
     stride = max(1, len(steps) // 4)
     for start in range(0, len(steps), stride):
@@ -97,7 +97,8 @@ def _train(model: Any, optimizer: Any, batches: Iterator[Batch], steps: range) -
     return losses
 
 
-def _checked(resumed: Iterable[Batch], expected: list[Batch]) -> Iterator[Batch]:
+def _verify_batches(resumed: Iterable[Batch], expected: list[Batch]) -> Iterator[Batch]:
+    """Yield the resumed batches, and raise if one differs from the expected batch."""
     for wanted, batch in zip(expected, resumed, strict=False):
         if not all(torch.equal(batch[key], wanted[key]) for key in wanted):
             raise ld.LazyDataError("the resumed loader gave a different batch; this is a bug, please report it")

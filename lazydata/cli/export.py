@@ -22,18 +22,19 @@ def run(
 
         stream = ld.load(recipe, held_out=held_out)
         if to == "tokens":
-            rows, encoder, text = _text_of(stream)
+            rows, encoder, text = _task_input(stream)
             done = export_tokens(rows, encoder.tokenizer, out, text=text, words=words, progress=show)
         elif to == "rows":
             done = export_rows(stream, out, progress=show)
         else:
             done = export_instances(stream, out, to=to, progress=show, **options)
-    figures = {"Rows": done.rows, "Tokens": done.tokens, **{f"Dropped: {why}": n for why, n in done.dropped.items()}}
+    figures = {"Rows": done.rows, "Tokens": done.tokens}
+    figures |= {f"Dropped: {reason}": count for reason, count in done.dropped.items()}
     print_table(("Wrote", str(done.path)), ((name, f"{count:,}") for name, count in figures.items()))
 
 
-def _text_of(stream: Stream) -> tuple[Stream, Encoder, str]:
-    """The rows that a recipe's task is given, unshuffled, with the task's encoder and its column of text."""
+def _task_input(stream: Stream) -> tuple[Stream, Encoder, str]:
+    """Return the rows that a recipe's task is given, unshuffled, with the task's encoder and its column of text."""
     builds = [stage for _, stage in stream._plan.walk() if isinstance(stage, Build)]
     if len(builds) != 1 or len(builds[0].task.columns) != 1:
         raise ld.LazyDataError(

@@ -97,20 +97,23 @@ def status(
     from lazydata.service.wire import Status
 
     with closing(Channel(Endpoint.checked(address, None, tls_ca), patience=2)) as channel:
-        found = channel.call("status", None, Status, timeout=60)[0].root
+        report = channel.call("status", None, Status, timeout=60)[0].root
     if as_json:
-        print(json.dumps(found, indent=2))
+        print(json.dumps(report, indent=2))
         return
     totals = [
-        ("Lanes", ", ".join(f"{count} {state}" for state, count in found["lanes"].items())),
-        ("Items acknowledged", f"{found['acknowledged']:,}"),
-        ("Items per second", f"{found['items_per_second']:,.1f}"),
-        ("Items repeated, at most", f"{found['repeats']:,}"),
-        ("Expired leases", f"{found['expired_leases']:,}"),
+        ("Lanes", ", ".join(f"{count} {state}" for state, count in report["lanes"].items())),
+        ("Items acknowledged", f"{report['acknowledged']:,}"),
+        ("Items per second", f"{report['items_per_second']:,.1f}"),
+        ("Items repeated, at most", f"{report['repeats']:,}"),
+        ("Expired leases", f"{report['expired_leases']:,}"),
     ]
-    print_table(("Mode", found["mode"]), totals)
+    print_table(("Mode", report["mode"]), totals)
     print()
-    covered = [(name, f"{own['epochs']:.3f}", f"{own['slowest_lane']:.3f}") for name, own in found["coverage"].items()]
+    covered = [
+        (name, f"{coverage['epochs']:.3f}", f"{coverage['slowest_lane']:.3f}")
+        for name, coverage in report["coverage"].items()
+    ]
     print_table(("Source", "Epochs covered", "By the lane furthest behind"), covered)
     print()
     peers = [
@@ -120,14 +123,14 @@ def status(
             f"{peer['items_per_second']:,.1f}",
             f"{peer['silent_seconds']:.0f} s ago",
         )
-        for peer in found["peers"]
+        for peer in report["peers"]
     ]
     print_table(("Peer", "Holds lane", "Items per second", "Last heard"), peers)
-    for change in found.get("changes", ()):
+    for change in report.get("changes", ()):
         print(
             one_line(f"Change {change['number']}, after {change['slot']:,} items: {'; '.join(change['differences'])}")
         )
-    for fault in found.get("faults", ()):
+    for fault in report.get("faults", ()):
         lanes = ", ".join(map(str, fault["lanes"]))
         print(f"\nStopped at bad data: lane {lanes}\n{one_line(fault['error'])}\n{one_line(fault['remedy'])}.")
 
@@ -144,19 +147,19 @@ def add(name: _Name, ledger: _LedgerFile) -> None:
 @tokens.command()
 def revoke(name: _Name, ledger: _LedgerFile) -> None:
     """Refuse all tokens of a peer from its next call on."""
-    with closing(_existing(ledger)) as opened:
+    with closing(_open_existing_ledger(ledger)) as opened:
         opened.revoke_tokens(name)
 
 
 @tokens.command("list")
 def list_(ledger: _LedgerFile) -> None:
     """Name the peers that were given tokens."""
-    with closing(_existing(ledger)) as opened:
+    with closing(_open_existing_ledger(ledger)) as opened:
         rows = [(name, "valid" if valid else "revoked") for name, valid in opened.token_names().items()]
     print_table(("Peer", "Token"), rows)
 
 
-def _existing(path: Path) -> "Ledger":
+def _open_existing_ledger(path: Path) -> "Ledger":
     from lazydata.service.ledger import Ledger
 
     if not path.exists():
