@@ -13,7 +13,7 @@ _SMALL_BYTES = 16 << 10  # Arrow joins smaller arrays faster than Python goes th
 
 
 class Gatherer:
-    """`pa.concat_batches(batches).take(picks)` for batches of one schema and distinct `picks`, any number of times.
+    """Does `pa.concat_batches(batches).take(picks)` for batches of one schema and distinct `picks`, repeatedly.
 
     Arrow would copy everything twice, and lists one value at a time.
     """
@@ -21,7 +21,7 @@ class Gatherer:
     def __init__(self, batches: Sequence[pa.RecordBatch]) -> None:
         self._schema = batches[0].schema
         self._empty = None if self._schema else pa.concat_batches(batches)
-        self._columns = [_gatherer(parts) for parts in zip(*(batch.columns for batch in batches), strict=True)]
+        self._columns = [_column_gatherer(parts) for parts in zip(*(batch.columns for batch in batches), strict=True)]
 
     def __call__(self, picks: NDArray[np.integer]) -> pa.RecordBatch:
         if self._empty is not None:
@@ -29,7 +29,8 @@ class Gatherer:
         return pa.RecordBatch.from_arrays([column(picks) for column in self._columns], schema=self._schema)
 
 
-def _gatherer(parts: Sequence[pa.Array]) -> Callable[[NDArray[np.integer]], pa.Array]:
+def _column_gatherer(parts: Sequence[pa.Array]) -> Callable[[NDArray[np.integer]], pa.Array]:
+    """Return a function that takes rows by their numbers from the arrays `parts`, as if they were joined."""
     kind = parts[0].type
     is_list = pa.types.is_large_list(kind) and pa.types.is_integer(kind.value_type)
     if len(parts) > 16 and sum(part.nbytes for part in parts) < _SMALL_BYTES * len(parts):
@@ -43,9 +44,11 @@ def _gatherer(parts: Sequence[pa.Array]) -> Callable[[NDArray[np.integer]], pa.A
 
     width = kind.value_type.byte_width if is_list else 1
     buffers = [part.buffers() for part in parts]
-    bounds = [stored_offsets(part, own[1]) * width for part, own in zip(parts, buffers, strict=True)]
-    sources = [frozen_view(own[-1], np.uint8, 0, ends.item(-1)) for own, ends in zip(buffers, bounds, strict=True)]
-    lengths = np.concatenate([own[1:] - own[:-1] for own in bounds])
+    bounds = [stored_offsets(part, stored[1]) * width for part, stored in zip(parts, buffers, strict=True)]
+    sources = [
+        frozen_view(stored[-1], np.uint8, 0, ends.item(-1)) for stored, ends in zip(buffers, bounds, strict=True)
+    ]
+    lengths = np.concatenate([ends[1:] - ends[:-1] for ends in bounds])
 
     def gather(picks: NDArray[np.integer]) -> pa.Array:
         offsets = np.zeros(len(picks) + 1, np.int64)
@@ -54,9 +57,9 @@ def _gatherer(parts: Sequence[pa.Array]) -> Callable[[NDArray[np.integer]], pa.A
         targets[picks] = offsets[:-1]
         values, first = pa.allocate_buffer(offsets.item(-1), POOL), 0
         target = np.frombuffer(values, np.uint8)
-        for source, own in zip(sources, bounds, strict=True):
-            _scatter(source, own, target, targets[first : first + len(own) - 1])
-            first += len(own) - 1
+        for source, part_bounds in zip(sources, bounds, strict=True):
+            _scatter(source, part_bounds, target, targets[first : first + len(part_bounds) - 1])
+            first += len(part_bounds) - 1
         if not is_list:
             return pa.Array.from_buffers(kind, len(picks), [None, pa.py_buffer(offsets), values])
         child = pa.Array.from_buffers(kind.value_type, offsets.item(-1) // width, [None, values])
@@ -67,8 +70,9 @@ def _gatherer(parts: Sequence[pa.Array]) -> Callable[[NDArray[np.integer]], pa.A
 
 @kernel
 def _scatter(source: NDArray[np.uint8], bounds: Offsets, target: NDArray[np.uint8], places: Offsets) -> None:
+    """Copy the bytes of each row of `source` to its place in `target`. A row with a negative place is left out."""
     for row in range(len(places)):
         if places[row] >= 0:
-            own, room = source[bounds[row] : bounds[row + 1]], target[places[row] :]
-            for at in range(len(own)):
-                room[at] = own[at]
+            row_bytes, room = source[bounds[row] : bounds[row + 1]], target[places[row] :]
+            for at in range(len(row_bytes)):
+                room[at] = row_bytes[at]

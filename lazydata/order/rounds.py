@@ -33,13 +33,13 @@ _Place = tuple[int, int, int]
 def read_epoch(
     lane: Lane, reader: Reader, deal: Deal, epoch: int, first_pool: int = 0, first: int = 0, taken: int = 0
 ) -> Iterator[Chunk]:
-    """The rows that `deal` gives the lane, from `taken` rows into round `first` of a pool."""
+    """Yield the rows that `deal` gives the lane, from `taken` rows into round `first` of a pool."""
     pools = deal.pools()[first_pool:]
-    reach, turn = reader.follow(_coming(reader, deal, pools, first)), 0
+    reach, turn = reader.follow(_coming_blocks(reader, deal, pools, first)), 0
     for pool, files in enumerate(pools, first_pool):
         lane.runtime.check()
         with lane.timed("read"):
-            rounds = _rounds(reader, deal, files)
+            rounds = _open_rounds(reader, deal, files)
         check_fetching(lane, reader, chain.from_iterable(rounds))
         is_poor, windows = deal.mixes_poorly(files, rounds), 0.0
         for index in range(first, len(rounds)):
@@ -64,10 +64,12 @@ def read_epoch(
         first = 0
 
 
-def _coming(reader: Reader, deal: Deal, pools: list[Sequence[int]], first: int) -> Iterator[list[tuple[int, int]]]:
-    """The blocks that `read_epoch` will read, pool by pool. Many small files get their block lists early."""
+def _coming_blocks(
+    reader: Reader, deal: Deal, pools: list[Sequence[int]], first: int
+) -> Iterator[list[tuple[int, int]]]:
+    """Yield the blocks that `read_epoch` will read, pool by pool. Many small files get their block lists early."""
     for pool, files in enumerate(pools):
-        rounds = _rounds(reader, deal, files)
+        rounds = _open_rounds(reader, deal, files)
         if all(len(reader.blocks(file)) <= FEW_BLOCKS for file in files):
             for later in pools[pool + 1 : pool + 1 + min(2 * pool + 1, FILES_AHEAD // max(len(files), 1))]:
                 open_early(reader, later)
@@ -75,34 +77,37 @@ def _coming(reader: Reader, deal: Deal, pools: list[Sequence[int]], first: int) 
         first = 0
 
 
-def _rounds(reader: Reader, deal: Deal, files: Sequence[int]) -> list[Round]:
+def _open_rounds(reader: Reader, deal: Deal, files: Sequence[int]) -> list[Round]:
     open_early(reader, files)
     return deal.rounds(files)
 
 
 def open_early(reader: Reader, files: Sequence[int]) -> None:
+    """Have the reader start to fetch the block lists of `files`."""
     for file in files:
         reader.prefetch(file)
 
 
 def _read_round(lane: Lane, reader: Reader, parts: Round, place: _Place, taken: int) -> Iterator[Chunk]:
+    """Return the chunks of one round, without its first `taken` rows."""
     if len(parts) == 1:
-        return _alone(lane, reader, parts[0], place, taken)
+        return _read_part(lane, reader, parts[0], place, taken)
     with lane.timed("read"):
-        if all(part.fraction == WHOLE for part in parts) and (
-            found := reader.read_small([part.file for part in parts])
-        ):
-            return _of_small_files(lane, found, parts, place, taken)
-    return (_merged if lane.demand.window else _in_turn)(lane, reader, parts, place, taken)
+        are_whole = all(part.fraction == WHOLE for part in parts)
+        if are_whole and (together := reader.read_small([part.file for part in parts])):
+            return _chunks_of_small_files(lane, together, parts, place, taken)
+    read = _read_merged if lane.demand.window else _read_in_turn
+    return read(lane, reader, parts, place, taken)
 
 
-def _of_small_files(lane: Lane, found: Together, parts: Round, place: _Place, taken: int) -> Iterator[Chunk]:
-    """What `_merged` or `_in_turn` would give, with no work for each file."""
-    data, counts, epoch = found.rows, found.counts, place[0]
+def _chunks_of_small_files(lane: Lane, together: Together, parts: Round, place: _Place, taken: int) -> Iterator[Chunk]:
+    """Return the rows that `_read_merged` or `_read_in_turn` would give, with no work for each file."""
+    data, counts, epoch = together.rows, together.counts, place[0]
     if taken >= len(data):
         return iter(())
-    each = [_origin(lane, part, epoch) for part in parts]
-    origins, firsts = np.repeat(np.array(each, np.uint64), counts, 0), np.repeat(np.cumsum(counts) - counts, counts)
+    file_origins = [_origin(lane, part, epoch) for part in parts]
+    origins = np.repeat(np.array(file_origins, np.uint64), counts, 0)
+    firsts = np.repeat(np.cumsum(counts) - counts, counts)
     origins[:, ROW] = np.arange(len(data)) - firsts
     origins[:, KEY] = draws(origins[:, KEY], origins[:, ROW])
     origins[:, FACTS] = stamp_of(data)
@@ -111,30 +116,32 @@ def _of_small_files(lane: Lane, found: Together, parts: Round, place: _Place, ta
         amounts = lane.sizes(data)
         ends = np.cumsum(amounts)
         totals = np.repeat([part.plain for part in parts], counts)
-        order = np.argsort(_times(rows, amounts, ends - (ends - amounts)[firsts]) / totals, kind="stable")
+        order = np.argsort(_due_times(rows, amounts, ends - (ends - amounts)[firsts]) / totals, kind="stable")
         rows = Chunk(*stacked([rows], order), rows.at, epoch)
     return rows.slice(taken, len(rows)).in_slices(CHUNK_BYTES)
 
 
-def _in_turn(lane: Lane, reader: Reader, parts: Round, place: _Place, taken: int) -> Iterator[Chunk]:
+def _read_in_turn(lane: Lane, reader: Reader, parts: Round, place: _Place, taken: int) -> Iterator[Chunk]:
+    """Yield the rows of `parts`, one part after the other, without the first `taken`."""
     passed = 0
-    for chunk in chain.from_iterable(_alone(lane, reader, part, place, 0) for part in parts):
+    for chunk in chain.from_iterable(_read_part(lane, reader, part, place, 0) for part in parts):
         chunk, start = replace(chunk, at=partial(cursor_in, place, passed)), max(taken - passed, 0)
         passed += len(chunk)
         if start < len(chunk):
             yield chunk.slice(start, len(chunk))
 
 
-def _alone(lane: Lane, reader: Reader, part: Part, place: _Place, taken: int) -> Iterator[Chunk]:
+def _read_part(lane: Lane, reader: Reader, part: Part, place: _Place, taken: int) -> Iterator[Chunk]:
+    """Yield the rows of one part, without the first `taken`."""
     epoch, pattern = place[0], part.pattern()
     chosen = None if pattern is None else np.flatnonzero(pattern)
 
     def rows(first: int, count: int) -> NDArray[np.int64]:
-        """The numbers in the block of some of the part's rows."""
-        own = np.arange(first, first + count)
+        """Return the numbers in the block of some of the part's rows."""
+        indices = np.arange(first, first + count)
         if pattern is None or chosen is None:
-            return part.start + own * part.step
-        return own // len(chosen) * len(pattern) + chosen[own % len(chosen)]
+            return part.start + indices * part.step
+        return indices // len(chosen) * len(pattern) + chosen[indices % len(chosen)]
 
     if chosen is not None and not len(chosen):
         return
@@ -155,13 +162,13 @@ def _alone(lane: Lane, reader: Reader, part: Part, place: _Place, taken: int) ->
 
 
 def _origin(lane: Lane, part: Part, epoch: int) -> tuple[int, ...]:
-    """What the origins of a part's rows share. Its KEY is the one from which theirs are drawn."""
+    """Return what the origins of a part's rows share. The rows' keys are drawn from this origin's KEY."""
     key = derive(lane.seat.key, epoch, part.file, part.block)
     return key, epoch, lane.runtime.numbers[lane.path], part.file, part.block, 0, 0, 0
 
 
-def _times(rows: Chunk, amounts: NDArray[np.int64], ends: NDArray[np.int64]) -> np.ndarray:
-    """A random point in each row's stretch of its part."""
+def _due_times(rows: Chunk, amounts: NDArray[np.int64], ends: NDArray[np.int64]) -> np.ndarray:
+    """Return a random point in each row's stretch of its part."""
     return ends - amounts * ((rows.keys >> np.uint64(48)) / 2**16)
 
 
@@ -190,19 +197,20 @@ class _TimedPart:
         return bool(self._waiting)
 
     def fill(self) -> float:
-        """Read on. Returns the time up to which all rows are at hand."""
+        """Read more of the part, and return the time up to which all its rows are at hand."""
         while sum(len(rows.times) * rows.row_bytes for rows in self._waiting) < self._wanted_bytes:
             if self._has_ended or (chunk := next(self._chunks, None)) is None:
                 self._has_ended = True
                 return math.inf
             amounts = np.ones(len(chunk), np.int64) if self._is_counted else self._lane.sizes(chunk.data)
             ends = self._amount + np.cumsum(amounts)
-            times = _times(chunk, amounts, ends) / self._total
+            times = _due_times(chunk, amounts, ends) / self._total
             self._amount = ends.item(-1)
             self._waiting.append(_TimedRows(chunk, times, chunk.data.nbytes / len(chunk) + ITEM_BYTES))
         return math.inf if self._has_ended else self._waiting[-1].times.item(-1)
 
     def take(self, horizon: float) -> Iterator[_TimedRows]:
+        """Remove and yield the waiting rows that are due by the time `horizon`."""
         while self._waiting and self._waiting[0].times[0] <= horizon:
             rows = self._waiting.popleft()
             if (count := int(rows.times.searchsorted(horizon, "right"))) < len(rows.times):
@@ -211,9 +219,9 @@ class _TimedPart:
             yield rows
 
 
-def _merged(lane: Lane, reader: Reader, parts: Round, place: _Place, taken: int) -> Iterator[Chunk]:
-    """The rows of all parts by their times. So how much is read at once has no bearing on their order."""
-    timed = [_TimedPart(lane, _alone(lane, reader, part, place, 0), part) for part in parts]
+def _read_merged(lane: Lane, reader: Reader, parts: Round, place: _Place, taken: int) -> Iterator[Chunk]:
+    """Yield the rows of all parts by their times, so that how much is read at once does not affect their order."""
+    timed = [_TimedPart(lane, _read_part(lane, reader, part, place, 0), part) for part in parts]
     # Lanes that share blocks begin at different ones, so that their threads do not wait for each other.
     first = lane.seat.index * len(parts) // lane.seat.count
     span = _STEP_BYTES / (sum(part.plain * part.width for part in parts) + 1)
@@ -222,7 +230,7 @@ def _merged(lane: Lane, reader: Reader, parts: Round, place: _Place, taken: int)
         horizon = min(horizon + span, *(part.fill() for part in timed[first:] + timed[:first]))
         if not any(part.has_rows for part in timed):
             return
-        due = [each for part in timed for each in part.take(horizon)]
+        due = [rows for part in timed for rows in part.take(horizon)]
         span *= min(_STEP_BYTES / (sum(len(rows.times) * rows.row_bytes for rows in due) + 1), 4)
         start, before, passed = max(taken, passed), passed, passed + sum(len(rows.times) for rows in due)
         if start < passed:
@@ -235,4 +243,5 @@ def _merged(lane: Lane, reader: Reader, parts: Round, place: _Place, taken: int)
 
 
 def cursor_in(place: _Place, taken: int, index: int) -> Cursor:
+    """Return the cursor of row `index` of a chunk that begins `taken` rows into the round at `place`."""
     return [*place, taken + index]

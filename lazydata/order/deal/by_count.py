@@ -17,6 +17,7 @@ class CountDeal:
         self.whole_files = reader.file_count >= FILES_PER_LANE * self.lanes
 
     def pools(self) -> list[Sequence[int]]:
+        """Return the files that the lane visits, in groups whose blocks are dealt together."""
         files: Sequence[int] = range(self._reader.file_count)
         if self.whole_files:
             files = self._hand(len(files), self.lane + self.epoch, "files")
@@ -29,10 +30,11 @@ class CountDeal:
         return [[parts[i]] for i in self._order(len(parts), "block order", self.epoch, min(files))]
 
     def mixes_poorly(self, files: Sequence[int], rounds: list[Round]) -> bool:
-        """No other files would mend it, so there is nothing to advise."""
+        """Return False: no other files would make this deal mix better, so there is nothing to advise."""
         return False
 
     def _parts_of(self, file: int, sizes: Sequence[int | None]) -> list[Part]:
+        """Return the lane's parts of a file whose blocks have `sizes` rows."""
         share = (self.lane + self.epoch + file) % self.lanes
         if self.whole_files:
             return [Part(file, block) for block in range(len(sizes))]
@@ -50,9 +52,11 @@ class CountDeal:
         return parts
 
     def _hand(self, size: int, share: int, *purpose: object) -> Sequence[int]:
+        """Return the numbers below `size` that fall to the portion `share`."""
         return self._order(size, *purpose, self.epoch // self.lanes)[share % self.lanes :: self.lanes]
 
     def _order(self, size: int, *purpose: object) -> Sequence[int]:
+        """Return the numbers below `size`, permuted for `purpose` if the deal is shuffled."""
         if self.key is None or size < 2:
             return range(size)
         return permutation(derive(self.key, *purpose), size).tolist()

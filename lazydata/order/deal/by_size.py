@@ -64,8 +64,8 @@ class SizeDeal:
                 (_SMALL_FILES if small else 1, [*run]) for small, run in groupby(files.tolist(), self._reader.is_small)
             ]
             return [run[start : start + size] for size, run in runs for start in range(0, len(run), size)]
-        divided = partial(self._form_pools, files, key)
-        pools = self._options.cache.load((self._identity, self._team), divided, lambda _: 4096 + 40 * len(files))
+        form_pools = partial(self._form_pools, files, key)
+        pools = self._options.cache.load((self._identity, self._team), form_pools, lambda _: 4096 + 40 * len(files))
         return [pools[index] for index in permutation(derive(key, self._options.epoch), len(pools))]
 
     def rounds(self, files: Sequence[int]) -> list[Round]:
@@ -78,9 +78,11 @@ class SizeDeal:
             parts.append(Part(pool.files.item(index), pool.blocks.item(index), 0, None, 1, (start, stop), *sizes))
             stored += pool.extents.stored.item(index)
         if not parts or (key := self._key("rounds", files[0], group, options.epoch)) is None:
-            return [parts] if parts and all(map(self._reader.is_small, files)) else [[part] for part in parts]
+            if parts and all(map(self._reader.is_small, files)):
+                return [parts]
+            return [[part] for part in parts]
         by_memory = math.ceil(sum(part.held for part in parts) / (pool.lane_bytes * lanes))
-        by_number = max(round(_effective(parts) / ROUND_BLOCKS), math.ceil(len(parts) / _MOST_ROUND_BLOCKS))
+        by_number = max(round(_effective_parts(parts) / ROUND_BLOCKS), math.ceil(len(parts) / _MOST_ROUND_BLOCKS))
         count = min(max(by_memory, by_number, round(stored / ROUND_STORED_BYTES)), len(parts))
         return [[parts[index] for index in sample.tolist()] for sample in samples(len(parts), count, key)]
 
@@ -88,12 +90,15 @@ class SizeDeal:
         pool, teams = self._pool(files), len(self._team_lanes)
         if self._options.key is None or not rounds:
             return False
-        own = self._file_sizes[files].tolist()
-        if sum(own) > _LARGE_BLOCK_BYTES and effective_count(own) * teams < min(_FEW_BLOCKS, self._effective_files) / 2:
+        file_sizes = self._file_sizes[files].tolist()
+        if (
+            sum(file_sizes) > _LARGE_BLOCK_BYTES
+            and effective_count(file_sizes) * teams < min(_FEW_BLOCKS, self._effective_files) / 2
+        ):
             return True  # Thousands of small files have parted the large ones.
         if pool.extents.plain.max() < _LARGE_BLOCK_BYTES:
             return False
-        side_by_side = _effective(rounds[0]) / self._options.share
+        side_by_side = _effective_parts(rounds[0]) / self._options.share
         outlasts_windows = max(part.plain * part.width for part in rounds[0]) > _LONG_PART_BYTES
         return (
             pool.effective_blocks * teams < _FEW_BLOCKS
@@ -110,10 +115,14 @@ class SizeDeal:
         return np.asarray(self._reader.file_sizes, np.int64)
 
     def _key(self, *purpose: object) -> int | None:
+        """Return the random key for `purpose` in this rotation, or None without a shuffle."""
         return None if self._options.key is None else derive(self._options.key, self._options.rotation, *purpose)
 
     def _form_teams(self) -> tuple[list[int], Division]:
-        """Teams are as small as they can be while whole files still load them evenly."""
+        """Return the number of lanes in each team, and the division of the files among the teams.
+
+        Teams are as small as they can be while whole files still load them evenly.
+        """
         sizes, lanes = self._file_sizes, self._options.lanes
         most = min(self._effective_files // POOL_FILES, int(sizes.sum()) // (2 * int(sizes.max()) + 1))
         team = math.ceil(lanes / max(most, 1))
@@ -121,11 +130,11 @@ class SizeDeal:
         if team < min(lanes, _MOST_SHARING_LANES) and sizes[typical] >= _LARGE_FILE_BYTES:
             # Lanes that share files of many blocks fetch and hold each footer once.
             team = max(team, min(len(self._reader.blocks(typical)) // POOL_FILES, _MOST_SHARING_LANES))
-        team_lanes = _sizes_of(lanes, max(1, lanes // team))
+        team_lanes = _even_sizes(lanes, max(1, lanes // team))
         return team_lanes, divide(sizes, team_lanes, self._key("files"), may_cut=False)
 
     def _form_pools(self, files: Numbers, key: int) -> list[list[int]]:
-        """Small files beside large ones add little to the mixing, so they hardly count."""
+        """Divide a team's files into pools. Small files beside large ones add little mixing, so they hardly count."""
         sizes = self._file_sizes[files]
         effective = effective_count(sizes.tolist())
         by_bytes = min(int(sizes.sum()) // _POOL_BYTES, effective // (POOL_FILES // 2))
@@ -136,12 +145,15 @@ class SizeDeal:
 
     def _pool(self, files: Sequence[int]) -> _Pool:
         key = self._identity, self._team, tuple(files)
-        return self._options.cache.load(key, lambda: self._divide(files), lambda pool: 4096 + 96 * len(pool.rows))
+        return self._options.cache.load(key, lambda: self._divide_pool(files), lambda pool: 4096 + 96 * len(pool.rows))
 
-    def _divide(self, files: Sequence[int]) -> _Pool:
+    def _divide_pool(self, files: Sequence[int]) -> _Pool:
+        """Open a pool's files, form the team's lanes into groups, and divide the blocks among those groups."""
         opened = [(self._reader.blocks(file), self._reader.extents(file)) for file in files]
-        rows, counts = [rows for own, _ in opened for rows in own], [len(own) for own, _ in opened]
-        extents = Extents(*map(np.concatenate, zip(Extents.none(), *(own for _, own in opened), strict=True)))
+        rows = [count for block_rows, _ in opened for count in block_rows]
+        counts = [len(block_rows) for block_rows, _ in opened]
+        file_extents = [extents for _, extents in opened]
+        extents = Extents(*map(np.concatenate, zip(Extents.none(), *file_extents, strict=True)))
         blocks = np.array([block for count in counts for block in range(count)], np.int64)
         amounts = extents.plain if None in rows else np.array(rows, np.int64)
         effective, lanes = effective_count(amounts.tolist()), self._team_lanes[self._team]
@@ -154,21 +166,23 @@ class SizeDeal:
             alone = min(effective / lanes, lane_bytes * len(rows) / max(int(extents.held.sum()), 1))
             allowed = 1 + int(EXTRA_STORED_BYTES * max(share, 1 / 16)) // max(int(self._file_sizes.sum()), 1)
             groups = max(lanes // math.ceil(wanted / alone), math.ceil(lanes / min(allowed, _MOST_SHARING_LANES)))
-        group_lanes = _sizes_of(lanes, groups)
+        group_lanes = _even_sizes(lanes, groups)
         division = divide(amounts, group_lanes, self._key("blocks", *files[:1]), may_cut=True)
         return _Pool(np.repeat(files, counts), blocks, rows, extents, group_lanes, division, effective, lane_bytes)
 
 
-def _effective(parts: Round) -> float:
+def _effective_parts(parts: Round) -> float:
+    """Return how many parts of equal size would mix as well as `parts`."""
     return effective_count([int(part.plain * part.width) for part in parts])
 
 
-def _sizes_of(total: int, count: int) -> list[int]:
+def _even_sizes(total: int, count: int) -> list[int]:
+    """Return `count` nearly equal whole numbers that add up to `total`."""
     return [high - low for low, high in pairwise(total * edge // count for edge in range(count + 1))]
 
 
 def _place(index: int, sizes: list[int]) -> tuple[int, int]:
-    """Which of consecutive ranges with these sizes holds `index`, and where in it."""
+    """Return which of consecutive ranges with the even `sizes` holds `index`, and the place in that range."""
     number = ((index + 1) * len(sizes) - 1) // sum(sizes)
     return number, index - sum(sizes[:number])
 

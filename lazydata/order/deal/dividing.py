@@ -20,10 +20,10 @@ class Division(NamedTuple):
     owners: NDArray[np.int32]
     """The taker of each thing, or -1 for one that is cut."""
     cuts: list[tuple[int, int, tuple[float, float]]]
-    """A taker, a thing, and its fraction of that."""
+    """For each piece of a thing that is cut: the taker, the thing, and the taker's fraction of the thing."""
 
     def of(self, taker: int) -> list[tuple[int, tuple[float, float]]]:
-        """A taker's things in order, each with its fraction."""
+        """Return a taker's things in order, each with its fraction."""
         whole = [(thing, WHOLE) for thing in np.flatnonzero(self.owners == taker).tolist()]
         return sorted(whole + [(thing, fraction) for owner, thing, fraction in self.cuts if owner == taker])
 
@@ -67,14 +67,16 @@ def divide(sizes: Numbers, shares: Sequence[int], key: int | None, *, may_cut: b
 
 
 def samples(size: int, count: int, key: int) -> list[Numbers]:
-    """`range(size)` in `count` random, ascending samples. Each has one of every `count` neighbours."""
+    """Divide `range(size)` into `count` random, ascending samples. Each has one of every `count` neighbours."""
     things = np.arange(size)
     order = np.lexsort((draws(key, things), things // count))
     return [order[first::count] for first in range(count)]
 
 
 def even_hands(sizes: Numbers, count: int, key: int) -> NDArray[np.int32]:
-    """A random hand for each thing, such that all `count` hands hold as many things, and about as much of `sizes`."""
+    """Return a random hand for each thing, such that all `count` hands hold as many things, and about as much of
+    `sizes`.
+    """
     things = np.arange(len(sizes))
     # The noise keeps the sizes from deciding the hands alone.
     noisy = sizes * (1 + (draws(derive(key, "noise"), things) >> np.uint64(12)) / 2.0**54)
@@ -83,15 +85,15 @@ def even_hands(sizes: Numbers, count: int, key: int) -> NDArray[np.int32]:
     takers = np.argsort(draws(key, np.arange(strata * count)).reshape(strata, count)).astype(np.int32)
     loads = np.zeros(count, np.int64)
     for stratum, shuffled in enumerate(takers[:_BALANCED_STRATA]):
-        own = sizes[order[stratum * count : (stratum + 1) * count]]
-        lightest = shuffled[np.argsort(loads[shuffled], kind="stable")][: len(own)]
-        loads[lightest] += -np.sort(-own)
-        shuffled[np.argsort(-own, kind="stable")] = lightest
+        stratum_sizes = sizes[order[stratum * count : (stratum + 1) * count]]
+        lightest = shuffled[np.argsort(loads[shuffled], kind="stable")][: len(stratum_sizes)]
+        loads[lightest] += -np.sort(-stratum_sizes)
+        shuffled[np.argsort(-stratum_sizes, kind="stable")] = lightest
     hands = np.empty(len(sizes), np.int32)
     hands[order] = takers.ravel()[: len(sizes)]
     return hands
 
 
 def effective_count(sizes: Sequence[int]) -> float:
-    """How many equal things would mix as well as these. One that dwarfs the others makes it about 1."""
+    """Return how many equal things would mix as well as these. One that dwarfs the others makes it about 1."""
     return sum(sizes) ** 2 / (sum(size * size for size in sizes) or 1)

@@ -26,7 +26,7 @@ class DealOptions(NamedTuple):
     share: float
     """The source's share of the memory for mixing."""
     cache: Cache
-    """For what is the same in all lanes."""
+    """Holds the results that are the same in all lanes."""
 
     @property
     def hand(self) -> int:
@@ -35,7 +35,7 @@ class DealOptions(NamedTuple):
 
     @property
     def rotation(self) -> int:
-        """The portions are made anew whenever this changes."""
+        """The number of the run of `lanes` epochs that holds this one. The portions are made anew for each run."""
         return self.epoch // self.lanes
 
 
@@ -58,11 +58,14 @@ class Part(NamedTuple):
         return self.fraction[1] - self.fraction[0]
 
     def row_count(self, rows: int) -> float:
-        """About how many rows it has, if the block has `rows`."""
+        """Return about how many rows the part has, if its block has `rows`."""
         return len(range(rows)[self.start : self.stop : self.step]) * self.width
 
     def pattern(self) -> NDArray[np.bool_] | None:
-        """Whether each row is in the fraction, repeating. Unlike a stride, it has no period that data may share."""
+        """Return a repeating mask of the rows in the part's fraction, or None for the whole block.
+
+        Unlike a stride, the mask has no period that data may share.
+        """
         if self.fraction == WHOLE:
             return None
         period = min(self.rows or _PERIOD, _PERIOD)
@@ -75,7 +78,7 @@ class Part(NamedTuple):
 
 @lru_cache(64)
 def _ranks(period: int) -> NDArray[np.intp]:
-    """A permutation in which any range of values lies evenly spread."""
+    """Return a permutation in which any range of values lies evenly spread."""
     return np.argsort(np.argsort(np.arange(period) * _STRIDE % _PERIOD))
 
 
@@ -85,10 +88,10 @@ Round = list[Part]
 
 class Deal(Protocol):
     def pools(self) -> list[Sequence[int]]:
-        """The files that the lane visits, in groups whose blocks are dealt together."""
+        """Return the files that the lane visits, in groups whose blocks are dealt together."""
 
     def rounds(self, files: Sequence[int]) -> list[Round]:
-        """What the lane reads of one pool. It opens the files."""
+        """Open the files of one pool, and return the rounds that the lane reads of them."""
 
     def mixes_poorly(self, files: Sequence[int], rounds: list[Round]) -> bool:
-        """Whether to warn that the pool has too few blocks for a good shuffle."""
+        """Return whether to warn that the pool has too few blocks for a good shuffle."""

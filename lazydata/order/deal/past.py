@@ -31,7 +31,7 @@ class Segment(NamedTuple):
     share: float
     lanes: int
     files: Files | None = None
-    """None for all."""
+    """The segment's files, or None for all files of the source."""
 
 
 class Split(NamedTuple):
@@ -46,8 +46,10 @@ class Split(NamedTuple):
 
 
 class Past(NamedTuple):
+    """The deals of a source's unfinished epochs, and the splits of its lanes since they began."""
+
     segments: Sequence[Segment] = ()
-    """Those of one epoch come in the order of their pools."""
+    """The segments of one epoch come in the order of their pools."""
     splits: Sequence[Split] = ()
 
     @property
@@ -62,7 +64,7 @@ class Past(NamedTuple):
         return [segment for segment in self.of_epoch(epoch) if segment.first_pool <= pool][-1]
 
     def descent(self, segment: Segment, lane: int) -> tuple[int, list[tuple[Split, int]]]:
-        """The lane's ancestor in the segment's deal, and each split since with the lane that it led to."""
+        """Return the lane's ancestor in the segment's deal, and each split since with the lane that it led to."""
         steps: list[tuple[Split, int]] = []
         for split in reversed(self.splits):
             if split.lanes > segment.lanes:
@@ -71,9 +73,10 @@ class Past(NamedTuple):
         return lane, steps
 
     def since(self, epoch: int) -> "Past":
-        """Without what only earlier epochs need."""
+        """Return this past without the segments and splits that only epochs before `epoch` need."""
         segments = [segment for segment in self.segments if segment.until > epoch]
-        return Past(segments, [split for split in self.splits if any(split.lanes > own.lanes for own in segments)])
+        splits = [split for split in self.splits if any(split.lanes > segment.lanes for segment in segments)]
+        return Past(segments, splits)
 
     def to_json(self) -> dict[str, Any]:
         # Many readers of JSON would round a 64-bit number.
@@ -82,8 +85,9 @@ class Past(NamedTuple):
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Past":
-        segments = [
-            Segment(**own | {"key": int(own["key"], 16), "files": own["files"] and Files(map(tuple, own["files"]))})
-            for own in stored["segments"]
-        ]
-        return cls(segments, [Split(own["lanes"], list(map(tuple, own["untouched"]))) for own in stored["splits"]])
+        segments = []
+        for fields in stored["segments"]:
+            files = fields["files"] and Files(map(tuple, fields["files"]))
+            segments.append(Segment(**fields | {"key": int(fields["key"], 16), "files": files}))
+        splits = [Split(fields["lanes"], list(map(tuple, fields["untouched"]))) for fields in stored["splits"]]
+        return cls(segments, splits)

@@ -21,7 +21,7 @@ _UNEVENNESS = 0.05  # Between siblings, as a fraction of a fair share.
 
 
 class SplitDeal:
-    """For `lane`, in a segment that begins at the epoch and pool `start`.
+    """The deal of `lane` after a split, in a segment that begins at the epoch and pool `start`.
 
     Pools and rounds keep the parent's numbers up to the one that was open, so the parent's cursors still hold.
     """
@@ -31,14 +31,14 @@ class SplitDeal:
         siblings = split.children(lane % len(split.untouched))
         self._child, self._count = siblings.index(lane), len(siblings)
         self._untouched, self._key = split.untouched[siblings[0]], derive("split", split.lanes)
-        self._own_blocks: set[int] = set()  # Those that no sibling has a row of. It grows as rounds are worked out.
+        self._unshared_blocks: set[int] = set()  # Blocks that no sibling has a row of, as rounds are worked out.
 
     def pools(self) -> list[Sequence[int]]:
         return [files for files, _, _ in self._dealt_pools]
 
     @cached_property
     def _dealt_pools(self) -> list[tuple[Sequence[int], int, bool]]:
-        """Each with its number in the parent's deal, and whether it is shared."""
+        """The lane's pools, each with its number in the parent's deal and whether siblings share it."""
         pools, (epoch, first) = self._parent.pools(), self._start
         begun = sum((epoch, first + number, 0) < self._untouched for number in range(len(pools)))
         sizes = [sum(self._reader.file_sizes[file] for file in files) for files in pools[begun:]]
@@ -47,42 +47,48 @@ class SplitDeal:
         return [(pools[number], first + number, owners[number] == _SHARED) for number in kept]
 
     @cached_property
-    def _by_files(self) -> dict[tuple[int, ...], tuple[int, bool]]:
+    def _pools_by_files(self) -> dict[tuple[int, ...], tuple[int, bool]]:
         return {tuple(files): (number, is_shared) for files, number, is_shared in self._dealt_pools}
 
     def rounds(self, files: Sequence[int]) -> list[Round]:
-        rounds, (pool, is_shared) = self._parent.rounds(files), self._by_files[tuple(files)]
+        rounds, (pool, is_shared) = self._parent.rounds(files), self._pools_by_files[tuple(files)]
         if not is_shared:
-            return [self._claimed(parts) for parts in rounds]
+            return [self._claim(parts) for parts in rounds]
         begun = sum((self._start[0], pool, number) < self._untouched for number in range(len(rounds)))
         kept, later = rounds[:begun], rounds[begun:]
         sizes = [[self._size(part) for part in parts] for parts in later]
         for number, owner in enumerate(self._owners(list(map(sum, sizes)), pool)):
             parts = later[number]
             owners = self._owners(sizes[number], pool + number) if owner == _SHARED else [owner] * len(parts)
-            self._claimed([part for part, own in zip(parts, owners, strict=True) if own == self._child])
-            if mine := [part for part, own in zip(parts, owners, strict=True) if own in (_SHARED, self._child)]:
-                kept.append(mine)
+            self._claim([part for part, taker in zip(parts, owners, strict=True) if taker == self._child])
+            if lane_parts := [
+                part for part, taker in zip(parts, owners, strict=True) if taker in (_SHARED, self._child)
+            ]:
+                kept.append(lane_parts)
         return kept
 
     def mixes_poorly(self, files: Sequence[int], rounds: list[Round]) -> bool:
         return self._parent.mixes_poorly(files, self._parent.rounds(files))
 
     def owns(self, files: NDArray[np.uint64], blocks: NDArray[np.uint64], keys: Keys) -> NDArray[np.bool_]:
-        """Which of some rows that it has read are this lane's, and not a sibling's."""
+        """Return, for each of some rows that the lane has read, whether the row is this lane's and not a sibling's."""
         names, indices = np.unique(files << np.uint64(32) | blocks, return_inverse=True)
-        is_own = np.array([name in self._own_blocks for name in names.tolist()])[indices]
-        return is_own | (draws(keys ^ np.uint64(self._key), 0) % np.uint64(self._count) == self._child)
+        is_unshared = np.array([name in self._unshared_blocks for name in names.tolist()])[indices]
+        return is_unshared | (draws(keys ^ np.uint64(self._key), 0) % np.uint64(self._count) == self._child)
 
-    def _claimed(self, parts: Round) -> Round:
-        self._own_blocks.update(part.file << 32 | part.block for part in parts)
+    def _claim(self, parts: Round) -> Round:
+        """Note that no sibling has a row of the blocks of `parts`, and return `parts`."""
+        self._unshared_blocks.update(part.file << 32 | part.block for part in parts)
         return parts
 
     def _size(self, part: Part) -> float:
         return part.plain * part.width or part.row_count(self._reader.blocks(part.file)[part.block] or 1 << 20)
 
     def _owners(self, sizes: Sequence[float], turn: int) -> list[int]:
-        """Things are dealt back and forth from the smallest up, as far as the siblings' totals can end up even."""
+        """Return the sibling that gets each thing of `sizes`, or _SHARED.
+
+        Things are dealt back and forth from the smallest up, as far as the siblings' totals can end up even.
+        """
         order = np.argsort(sizes, kind="stable")
         lap, seat = np.divmod(np.arange(len(order)), self._count)
         takers = (np.where(lap % 2, self._count - 1 - seat, seat) + turn) % self._count
