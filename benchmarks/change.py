@@ -51,7 +51,7 @@ def changed(meter: Meter, folder: Path, state: dict[str, Any], settings: dict[st
         figures = {"load_seconds": loaded - started, "resume_seconds": time.perf_counter() - loaded}
         batches.skip(2 * WINDOW * settings["lanes"] // BATCH_SIZE * FIRST["length"] // settings["length"])
         sizes = {"first_kb": first, "later_kb": batches.state_dict()}
-        return figures | {name: len(json.dumps(own)) / 1000 for name, own in sizes.items()}
+        return figures | {name: len(json.dumps(state)) / 1000 for name, state in sizes.items()}
 
 
 def main() -> None:

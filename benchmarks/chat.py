@@ -26,11 +26,16 @@ def corpora(data: Path) -> dict[str, list[str]]:
     def lines(name: str, texts: Any) -> list[str]:
         rows = map(json.loads, gzip.decompress((data / "chat" / name).read_bytes()).splitlines())
         turns = (zip(cycle(["user", "assistant"]), texts(row), strict=False) for row in rows)
-        return [json.dumps({"messages": [{"role": r, "content": text} for r, text in own]}) + "\n" for own in turns]
+        return [
+            json.dumps({"messages": [{"role": role, "content": text} for role, text in turns_of_row]}) + "\n"
+            for turns_of_row in turns
+        ]
 
     return {
         "GSM8K": lines("gsm8k_train.jsonl.gz", lambda row: [row["question"], row["answer"]]),
-        "MT-Bench-101": lines("mtbench101.jsonl.gz", lambda row: [t for own in row["history"] for t in own.values()]),
+        "MT-Bench-101": lines(
+            "mtbench101.jsonl.gz", lambda row: [turn for exchange in row["history"] for turn in exchange.values()]
+        ),
     }
 
 
@@ -102,10 +107,9 @@ def main() -> None:
                     raise RuntimeError(f"the two gave {ours['tokens']} and {theirs['tokens']} tokens")
                 ours["lead"] = theirs["cpu_seconds"] / ours["cpu_seconds"]
                 ours["lead_with_set_up"] = theirs["cpu_seconds"] / (ours["cpu_seconds"] + ours["set_up"])
-                for contender, own in ("lazydata", ours), ("TRL", theirs):
-                    results[f"{name}{', packed' * pack}: {contender}"] = own | {
-                        "rate": own["tokens"] / own["cpu_seconds"]
-                    }
+                for contender, run in ("lazydata", ours), ("TRL", theirs):
+                    rate = run["tokens"] / run["cpu_seconds"]
+                    results[f"{name}{', packed' * pack}: {contender}"] = run | {"rate": rate}
         with path.open("w", encoding="utf-8") as file:
             file.writelines(islice(cycle(texts["GSM8K"]), options.rows))
         for pack, shuffles_rows in product([False, True], [True, False]):

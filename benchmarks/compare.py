@@ -12,9 +12,10 @@ from typing import Any
 
 from comparison import chart, tables, trials
 from comparison.results import Results
+from comparison.staging import stage
 from comparison.tables import SHUFFLING, START_UP
-from comparison.works import HEADLINE, Corpus, Work, stage, standard_works
 from contenders import CONTENDERS
+from contenders.works import HEADLINE, Corpus, Work, standard_works
 from harness import Figures, measure
 from lazydata.base.terminal import printable
 

@@ -40,8 +40,8 @@ class Lazydata:
     def given(self, texts: Any) -> Any:
         return texts
 
-    def documents(self, found: Any) -> list[Any]:
-        return [own.values for own in found]
+    def documents(self, encoded: Any) -> list[Any]:
+        return [ids.values for ids in encoded]
 
 
 def save(meter: Meter, name: str, file: Path) -> Figures:
@@ -65,7 +65,7 @@ def passes(meter: Meter, name: str, file: Path, corpus: Path) -> Figures:
 
     from contenders import engines
 
-    tables = [pq.read_table(own, columns=["text"]) for own in sorted(corpus.glob("*/*.parquet"))]
+    tables = [pq.read_table(path, columns=["text"]) for path in sorted(corpus.glob("*/*.parquet"))]
     texts = pa.concat_tables(tables)["text"].to_pylist()
     ends = np.cumsum([len(text.encode()) for text in texts])
     cuts = [0, *np.flatnonzero(np.diff(ends // CALL_BYTES)) + 1, len(texts)]
@@ -91,16 +91,17 @@ def compared(names: list[str], file: Path, corpus: Path, repeats: int) -> dict[s
     """The contenders take turns, and each figure is a median."""
     runs: dict[str, list[Figures]] = {name: [] for name in names}
     for name in names * repeats:
-        own = CONTENDERS[name]
-        runs[name].append(measure(passes, name, file, corpus, imports=own.imports, environment=own.environment))
-    found = {
-        name: {key: median(run[key] for run in own) for key in own[0] if key != "digest"}
-        | {"same_ids": all(run["digest"] == runs["lazydata"][0]["digest"] for run in own)}
-        for name, own in runs.items()
+        contender = CONTENDERS[name]
+        figures = measure(passes, name, file, corpus, imports=contender.imports, environment=contender.environment)
+        runs[name].append(figures)
+    medians = {
+        name: {key: median(run[key] for run in contender_runs) for key in contender_runs[0] if key != "digest"}
+        | {"same_ids": all(run["digest"] == runs["lazydata"][0]["digest"] for run in contender_runs)}
+        for name, contender_runs in runs.items()
     }
-    if rivals := [found[name]["first"] for name in names[1:]]:
-        found["lazydata"]["ratio"] = found["lazydata"]["first"] / max(rivals)
-    return found
+    if rivals := [medians[name]["first"] for name in names[1:]]:
+        medians["lazydata"]["ratio"] = medians["lazydata"]["first"] / max(rivals)
+    return medians
 
 
 def main() -> None:

@@ -135,10 +135,10 @@ def ranks(server: Any, corpus: str, tokenizer: str, steps: int) -> Figures:
 
     server.calls()
     first = run(steps, None)
-    second = run(0, ld.merge_states(each["state"] for each in first))
-    if [each["next"] for each in first] != [each["next"] for each in second]:
+    second = run(0, ld.merge_states(rank["state"] for rank in first))
+    if [rank["next"] for rank in first] != [rank["next"] for rank in second]:
         raise RuntimeError("the resumed ranks gave other batches")
-    return server.calls() | {"process_gb": max(each["process_gb"] for each in first + second)}
+    return server.calls() | {"process_gb": max(rank["process_gb"] for rank in first + second)}
 
 
 def zstd_mix(meter: Meter, folder: Path) -> Figures:

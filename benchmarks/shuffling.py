@@ -56,7 +56,7 @@ def quality(meter: Meter, order: int, path: Path, counts: list[int], ranks: int)
     with loader() as second:
         second.load_state_dict(first.state_dict())
         next(iter(second))
-    waits = [each.stats()["first_batch_seconds"] for each in (first, second)]
+    waits = [opened.stats()["first_batch_seconds"] for opened in (first, second)]
     return {"value": value, "first_batch_seconds": waits[0], "resume_seconds": waits[1]}
 
 

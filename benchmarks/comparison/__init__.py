@@ -1,1 +1,1 @@
-"""The parts of compare.py: the works, one measurement, the results file, the tables and the chart."""
+"""The parts of compare.py: staging the data, one measurement, the results file, the tables and the chart."""

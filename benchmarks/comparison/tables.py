@@ -6,8 +6,8 @@ from operator import ge, gt, le, lt
 
 from comparison.results import Results
 from comparison.trials import COMMANDS
-from comparison.works import HEADLINE
 from contenders import BASELINE, CONTENDERS
+from contenders.works import HEADLINE
 from harness import Figures
 from lazydata.base.terminal import printable
 
@@ -60,9 +60,9 @@ def speed_rows(results: Results) -> dict[str, dict[str, Figures]]:
         for work in results.names("work")
         if work not in (SHUFFLING, START_UP)
     }
-    for work, own in rows.items():
+    for work, by_contender in rows.items():
         if pair := results.together(work, BASELINE, "lazydata"):
-            own[BASELINE] = {**pair[0], "ratio": 1.0, "whole_ratio": 1.0}
+            by_contender[BASELINE] = {**pair[0], "ratio": 1.0, "whole_ratio": 1.0}
     return rows
 
 
@@ -81,8 +81,8 @@ def markdown(results: Results) -> str:
 
 
 def size_of(rows: dict[str, Figures]) -> str:
-    """To follow the name of a work."""
-    return next((f", {own['megabytes']:.3g} MB of text" for own in rows.values() if "megabytes" in own), "")
+    """Return the size of a work's text, as words to follow its name."""
+    return next((f", {figures['megabytes']:.3g} MB of text" for figures in rows.values() if "megabytes" in figures), "")
 
 
 def remarks(figures: Figures) -> list[str]:

@@ -8,8 +8,8 @@ from importlib import import_module
 from itertools import islice
 from pathlib import Path
 
-from comparison.works import Work
 from contenders import CONTENDERS
+from contenders.works import Work
 from harness import Figures, Meter
 from sop import BATCH_SIZE, SHUFFLE
 

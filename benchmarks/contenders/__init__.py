@@ -1,4 +1,4 @@
-"""The contenders of compare.py, one module each.
+"""The contenders of compare.py, one module each, and in `works` the jobs that they are given.
 
 A module's `Pipeline(work)` does the set-up. `batches()` yields the `input_ids` of each batch of one epoch, and
 `findings()` gives further figures afterwards. One that resumes has `state()` and takes it as `batches(state)`. A module

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from comparison.works import QA_OVERLAP, Work
+from contenders.works import QA_OVERLAP, Work
 
 DOCUMENTS_PER_CALL = 256
 Columns = Mapping[str, Any]

@@ -22,24 +22,24 @@ class Tokie:
     def __init__(self, file: Path) -> None:
         import tokie
 
-        self._own = tokie.Tokenizer.from_json(str(file))
-        self._own.no_truncation()
+        self._tokenizer = tokie.Tokenizer.from_json(str(file))
+        self._tokenizer.no_truncation()
 
     def given(self, texts: pa.Array) -> Any:
         return texts.to_pylist()
 
     def encode(self, texts: Any) -> Any:
-        return self._own.encode_batch_flat(texts, add_special_tokens=False)
+        return self._tokenizer.encode_batch_flat(texts, add_special_tokens=False)
 
-    def documents(self, found: Any) -> list[Any]:
-        return np.split(found[0], np.cumsum(found[1][:-1], dtype=np.int64))
+    def documents(self, encoded: Any) -> list[Any]:
+        return np.split(encoded[0], np.cumsum(encoded[1][:-1], dtype=np.int64))
 
 
 class Gigatoken:
     def __init__(self, file: Path) -> None:
         import gigatoken
 
-        self._own = gigatoken.Tokenizer.from_json(file.read_bytes())
+        self._tokenizer = gigatoken.Tokenizer.from_json(file.read_bytes())
 
     def given(self, texts: pa.Array) -> Any:
         import awkward
@@ -47,10 +47,10 @@ class Gigatoken:
         return awkward.drop_none(awkward.from_arrow(texts.cast(pa.large_string())))  # It needs 64-bit offsets.
 
     def encode(self, texts: Any) -> Any:
-        return self._own.encode_batch(texts, parallel=False)
+        return self._tokenizer.encode_batch(texts, parallel=False)
 
-    def documents(self, found: Any) -> list[Any]:
-        return np.split(found.layout.content.data, found.layout.offsets.data[1:-1])
+    def documents(self, encoded: Any) -> list[Any]:
+        return np.split(encoded.layout.content.data, encoded.layout.offsets.data[1:-1])
 
 
 class Tokenizers1:
@@ -58,13 +58,13 @@ class Tokenizers1:
         import tokenizers
 
         tokenizers.set_max_threads(1)
-        self._own = tokenizers.Tokenizer.from_file(str(file)).compile()
+        self._tokenizer = tokenizers.Tokenizer.from_file(str(file)).compile()
 
     def given(self, texts: pa.Array) -> Any:
         return texts.to_pylist()
 
     def encode(self, texts: Any) -> Any:
-        return self._own.encode_batch(texts, add_special_tokens=False)
+        return self._tokenizer.encode_batch(texts, add_special_tokens=False)
 
-    def documents(self, found: Any) -> list[Any]:
-        return [np.from_dlpack(own.ids_dlpack) for own in found]
+    def documents(self, encoded: Any) -> list[Any]:
+        return [np.from_dlpack(encoding.ids_dlpack) for encoding in encoded]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from comparison.works import Work
+from contenders.works import Work
 from harness import Figures
 
 

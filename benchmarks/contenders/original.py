@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from transformers import AutoTokenizer
 
-from comparison.works import Work
 from contenders.common import record_batches
+from contenders.works import Work
 from harness import Figures
 from lazydata.compat.sahajbert import tokenize_function
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from comparison.works import Work
 from contenders.common import record_batches
+from contenders.works import Work
 from harness import Figures
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import datasets
 import pyarrow.parquet as pq
 
-from comparison.works import Work
 from contenders.common import DOCUMENTS_PER_CALL, collate, instance_maker
+from contenders.works import Work
 from harness import Figures
 
 

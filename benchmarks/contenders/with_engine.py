@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from comparison.works import Work
 from contenders import engines
 from contenders.common import collate, cut, record_batches
+from contenders.works import Work
 from harness import Figures
 
 

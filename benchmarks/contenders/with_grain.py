@@ -7,8 +7,8 @@ from typing import Any
 
 from grain import experimental
 
-from comparison.works import Work
 from contenders.common import DOCUMENTS_PER_CALL, as_columns, as_rows, collate, instance_maker
+from contenders.works import Work
 from harness import Figures
 
 

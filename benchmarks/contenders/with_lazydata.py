@@ -8,7 +8,7 @@ from tempfile import mkdtemp
 from typing import Any
 
 import lazydata as ld
-from comparison.works import QA_OVERLAP, Work
+from contenders.works import QA_OVERLAP, Work
 from harness import Figures
 from sop import SHUFFLE
 

@@ -13,8 +13,8 @@ from zephon.ops.children import spawn_child
 from zephon.types import SampleRecord
 from zephon.work import StaticMixtureWorkSource
 
-from comparison.works import Work
 from contenders.common import DOCUMENTS_PER_CALL, as_columns, as_rows, collate, encode, instance_maker, load_tokenizer
+from contenders.works import Work
 from harness import Figures
 
 

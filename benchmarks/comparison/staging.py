@@ -1,87 +1,31 @@
-"""The jobs to measure, and their data as local Parquet, so that every contender reads the same bytes."""
+"""Puts each work's data in place as local Parquet, so that every contender reads the same bytes."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from contenders.works import Corpus, Work
 from harness import Figures, Meter
-from sop import BATCH_SIZE, LENGTH, WEIGHTS
 
-HEADLINE = "sop-sahajbert"
-QA_OVERLAP = 128
 _DEFAULT_MEGABYTES = 50
 _ROWS_PER_GROUP = 1000
 _CHECK_EVERY = 100
 
 
-class Corpus(NamedTuple):
-    location: str
-    config: str | None = None
-    split: str = "train"
-    column: str = "text"
-    weight: float = 1.0
-
-
-@dataclass(frozen=True)
-class Work:
-    task: str
-    tokenizer: str
-    corpora: tuple[Corpus, ...]
-    length: int = LENGTH
-    batch_size: int = BATCH_SIZE
-    # `stage` sets the rest.
-    folder: Path = field(default_factory=Path)  # Holds tokenizer.json, ids.npy, bounds.npy and all the files in `flat`.
-    tokens: int = 0
-    rows: int = 0
-    megabytes: float = 0.0
-    model: str = ""
-    end_id: int | None = None
-
-    @property
-    def columns(self) -> list[str]:
-        return ["question", "context", "answers"] if self.task == "qa" else ["text"]
-
-    @property
-    def files(self) -> list[str]:
-        return [str(file) for corpus in self.corpora for file in sorted(Path(corpus.location).glob("*.parquet"))]
-
-
-def standard_works(data: Path | None) -> dict[str, Work]:
-    """On the data folder of docs/performance.md, or without one on the Hub."""
-
-    def corpus(path: str, *on_hub: str, weight: float = 1.0) -> Corpus:
-        return (Corpus(str(data / path)) if data else Corpus(*on_hub))._replace(weight=weight)
-
-    bengali = (
-        corpus("bn/wikipedia", "wikimedia/wikipedia", "20231101.bn", weight=WEIGHTS["wikipedia"]),
-        corpus("bn/prose", "HuggingFaceFW/fineweb-2", "ben_Beng", weight=WEIGHTS["prose"]),
-    )
-    english = corpus("en/wikipedia", "wikimedia/wikipedia", "20231101.en")
-    chinese = corpus("zh/medical.jsonl.gz", "wikimedia/wikipedia", "20231101.zh")
-    squad = corpus("squad/dev-v1.1.json", "rajpurkar/squad", "plain_text", "validation")
-    return {
-        HEADLINE: Work("sop", str(data / "tokenizers" / "sahajbert") if data else "neuropark/sahajBERT", bengali),
-        "sop-mbert": Work("sop", "google-bert/bert-base-multilingual-cased", bengali),
-        "causal-gpt2": Work("causal", "openai-community/gpt2", (english,), length=1024, batch_size=16),
-        "mlm-chinese": Work("mlm", "google-bert/bert-base-chinese", (chinese,)),
-        "qa-squad": Work("qa", "distilbert/distilbert-base-cased-distilled-squad", (squad,), length=384),
-    }
-
-
 def stage(meter: Meter, works: dict[str, Work], scratch: Path, megabytes: float | None) -> Figures:
-    """Gives under "works" each work with its files in place, or the message that says why it cannot run."""
+    """Return under "works" each work with its files in place, or the message that says why it cannot run."""
     from lazydata import LazyDataError
 
     staged: dict[str, Work | str] = {}
     for name, work in works.items():
         try:
-            staged[name] = _staged(replace(work, folder=scratch / name), megabytes)
+            staged[name] = _stage_work(replace(work, folder=scratch / name), megabytes)
         except LazyDataError as error:
             staged[name] = str(error)
     return {"works": staged}
 
 
-def _staged(work: Work, megabytes: float | None) -> Work:
+def _stage_work(work: Work, megabytes: float | None) -> Work:
     import numpy as np
     import pyarrow as pa
     import pyarrow.parquet as pq
