@@ -173,8 +173,9 @@ class Tokenizer:
         return self._digest_below(size, (*((text, None) for text in samples), ("a", "a")), framed=True)
 
     def base_digest(self, size: int) -> str:
-        """Return a digest of the first `size` tokens and of how words become those, whichever way the tokenizer was
-        loaded.
+        """Return a digest of the first `size` tokens and of how words become those tokens.
+
+        The digest is the same whichever way the tokenizer was loaded.
         """
         return self._digest_below(size, tuple((" ".join(text.split()), None) for text in _SAMPLES), framed=False)
 
@@ -234,8 +235,9 @@ _SAMPLES = (
 
 
 def byte_symbols() -> list[str]:
-    """Return the character that stands for each byte in a byte-level vocabulary: itself if visible, else one from 256
-    up.
+    """Return the character that stands for each byte in a byte-level vocabulary.
+
+    A visible byte stands for itself, and the others get characters from 256 up.
     """
     spare = iter(range(256, 512))
     return [chr(byte if 32 < byte < 127 or (byte > 160 and byte != 173) else next(spare)) for byte in range(256)]

@@ -148,8 +148,9 @@ class Vocabulary:
         return _look_up(ids, self.traits)
 
     def word_traits(self, ids: NDArray[np.int32], bounds: Offsets) -> NDArray[np.uint8]:
-        """Return the `token_traits` of the texts `ids[bounds[i]:bounds[i + 1]]`, with words in scripts without spaces
-        too.
+        """Return the `token_traits` of texts, with word starts in scripts without spaces too.
+
+        Text `i` is `ids[bounds[i]:bounds[i + 1]]`.
         """
         traits = self.token_traits(ids)
         _start_unspaced_words(ids, np.array(bounds, np.int64), traits, self._spelled["heads"], character_kinds())

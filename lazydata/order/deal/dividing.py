@@ -74,9 +74,7 @@ def samples(size: int, count: int, key: int) -> list[Numbers]:
 
 
 def even_hands(sizes: Numbers, count: int, key: int) -> NDArray[np.int32]:
-    """Return a random hand for each thing, such that all `count` hands hold as many things, and about as much of
-    `sizes`.
-    """
+    """Return a random hand for each thing. All `count` hands get as many things, and about as much of `sizes`."""
     things = np.arange(len(sizes))
     # The noise keeps the sizes from deciding the hands alone.
     noisy = sizes * (1 + (draws(derive(key, "noise"), things) >> np.uint64(12)) / 2.0**54)

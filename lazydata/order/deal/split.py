@@ -61,9 +61,8 @@ class SplitDeal:
             parts = later[number]
             owners = self._owners(sizes[number], pool + number) if owner == _SHARED else [owner] * len(parts)
             self._claim([part for part, taker in zip(parts, owners, strict=True) if taker == self._child])
-            if lane_parts := [
-                part for part, taker in zip(parts, owners, strict=True) if taker in (_SHARED, self._child)
-            ]:
+            lane_parts = [part for part, taker in zip(parts, owners, strict=True) if taker in (_SHARED, self._child)]
+            if lane_parts:
                 kept.append(lane_parts)
         return kept
 

@@ -50,8 +50,9 @@ def _verdict(pairs: Pointer, wanted: Pointer, left: int, right: int) -> int:
 
 @helper
 def _judge(rules: Rules, wanted: Pointer, left: int, code: int) -> int:
-    """Return the verdict on a character after `left`: DELEGATE if none can be had, and TANGLED also while it is not
-    known.
+    """Return the verdict on a character after `left`.
+
+    The verdict is DELEGATE if none can be had, and TANGLED also while it is not known.
     """
     flags = abc.HARD if code == NO_CODE else rules.characters[code * abc.ROW] + 0
     if flags & abc.HARD:
