@@ -14,7 +14,7 @@ _INTEGERS = {pa.from_numpy_dtype(kind).id: kind for kind in ("u1", "u2", "u4", "
 
 
 def utf8(texts: pa.Array) -> tuple[NDArray[np.uint8], Offsets]:
-    """The bytes of a string array, read-only, and offsets from 0: text `i` is `data[offsets[i]:offsets[i + 1]]`.
+    """Return the bytes of a string array, read-only, and offsets from 0: text `i` is `data[offsets[i]:offsets[i + 1]]`.
 
     Nulls are empty texts.
     """
@@ -29,7 +29,7 @@ def utf8(texts: pa.Array) -> tuple[NDArray[np.uint8], Offsets]:
 
 
 def ragged(lists: pa.Array) -> tuple[np.ndarray, Offsets]:
-    """The values of a list array of numbers, read-only, and offsets from 0."""
+    """Return the values of a list array of numbers, read-only, and offsets from 0."""
     buffers, items = lists.buffers(), lists.values
     offsets = stored_offsets(lists, buffers[1])
     first, last = offsets.item(0), offsets.item(-1)
@@ -47,16 +47,19 @@ def list_lengths(lists: pa.Array) -> NDArray[np.int64]:
 
 
 def list_array(values: np.ndarray, offsets: Offsets) -> pa.LargeListArray:
-    """The inverse of `ragged`, without a copy."""
+    """Return a list array over `values`, without a copy. This is the inverse of `ragged`."""
     return pa.LargeListArray.from_arrays(pa.array(offsets), pa.array(values))
 
 
 def stored_offsets(array: pa.Array, buffer: pa.Buffer) -> np.ndarray:
-    """The offsets of texts or lists as they stand in `buffer`, which need not start at 0."""
+    """Return the offsets of texts or lists as they stand in `buffer`, which need not start at 0."""
     kind = np.int64 if isinstance(array, (pa.LargeListArray, pa.LargeStringArray)) else np.int32
     return frozen_view(buffer, kind, array.offset, array.offset + len(array) + 1) if len(array) else np.zeros(1, kind)
 
 
 def frozen_view(buffer: pa.Buffer | None, kind: DTypeLike, start: int, stop: int) -> np.ndarray:
-    """Read-only, because Numba compiles a kernel again for each writability that it meets."""
+    """Return items `start:stop` of `buffer` as a read-only array.
+
+    Numba would compile a kernel again for each writability that it met.
+    """
     return np.frombuffer(memoryview(buffer or b"").toreadonly(), kind, stop)[start:]

@@ -14,7 +14,7 @@ _caches: WeakSet["Cache"] = WeakSet()
 
 
 class Cache:
-    """Forgets what was used longest ago. The newest entry always stays, even if it is over the budget alone."""
+    """A cache that forgets what was used longest ago. The newest entry stays, even if it alone is over the budget."""
 
     def __init__(self, max_bytes: float = math.inf) -> None:
         self._max_bytes = max_bytes
@@ -54,22 +54,22 @@ class Cache:
                 self.pop(next(iter(self._entries)))
 
     def load(self, key: Hashable, compute: Callable[[], T], weigh: Callable[[T], int] = lambda _: 0) -> T:
-        """The value for `key`. Threads that ask at once share one call of `compute`; a failure is not kept."""
+        """Return the value for `key`. Threads that ask at once share one call of `compute`; a failure is not kept."""
         with self._lock:
             if key in self._entries:
                 return self.get(key)
-            theirs = self._loading.get(key)
-            if theirs is None:
-                ours = self._loading[key] = Future()
-        if theirs is not None:
-            return theirs.result()
+            other_load = self._loading.get(key)
+            if other_load is None:
+                our_load = self._loading[key] = Future()
+        if other_load is not None:
+            return other_load.result()
         try:
             value = compute()
             self.put(key, value, weigh(value))
-            ours.set_result(value)
+            our_load.set_result(value)
             return value
         except BaseException as error:
-            ours.set_exception(error)
+            our_load.set_exception(error)
             raise
         finally:
             with self._lock:
@@ -82,11 +82,11 @@ class Cache:
             self._entries = OrderedDict()
 
 
-def _after_fork() -> None:
-    """A child keeps the values, but would wait for ever on a thread of its parent."""
+def _reset_after_fork() -> None:
+    """Reset each cache's locks in a forked child, which would otherwise wait for ever on a thread of its parent."""
     for cache in _caches:
         cache._forget_threads()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=_reset_after_fork)

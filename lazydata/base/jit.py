@@ -44,30 +44,37 @@ def kernel(function: _Function) -> _Function:
 
 
 class _NotCached(Exception):
-    pass
+    """The kernel is not in the disk cache, so it must be compiled under the file lock."""
 
 
 def _compile_under_lock(compiled: Any, index: Path) -> None:
-    """One process compiles a kernel, and the others wait to load it. Two writers could mix up its files."""
-    kept, compile_, load = compiled._cache, compiled.compile, compiled._cache._load_overload
+    """Make processes take turns to compile a kernel.
+
+    One process compiles a kernel, and the others wait to load it. Two writers could mix up its files.
+    """
+    disk_cache = compiled._cache
+    compile_ = compiled.compile
+    load = disk_cache._load_overload
     is_writer = False  # Guarded by Numba's own lock.
 
     def load_or_leave(signature: Any, context: Any) -> Any:
         # Numba would first import all that it can compile, SciPy included. Cached code needs only its runtime.
         rtsys.initialize(context)
-        if (found := load(signature, context)) is None and not is_writer:
+        if (overload := load(signature, context)) is None and not is_writer:
             raise _NotCached
-        return found
+        return overload
 
     @global_compiler_lock
     def compile_once(signature: Any) -> Any:
         nonlocal is_writer
         with suppress(_NotCached):
             return compile_(signature)
-        with ExitStack() as held:
+        with ExitStack() as lock_stack:
             with suppress(OSError, NotImplementedError):  # Without locks, or after a long wait, it is done anyway.
-                held.enter_context(FileLock(index.with_suffix(".lock"), timeout=_LOCK_SECONDS))
-                if not kept._cache_file._load_index():  # Numba names a file in the index before it replaces its code.
+                lock_stack.enter_context(FileLock(index.with_suffix(".lock"), timeout=_LOCK_SECONDS))
+                if (
+                    not disk_cache._cache_file._load_index()
+                ):  # Numba names a file in the index before it replaces its code.
                     for outdated in index.parent.glob(f"{index.stem}.*.nbc"):
                         outdated.unlink()
             is_writer = True
@@ -76,13 +83,13 @@ def _compile_under_lock(compiled: Any, index: Path) -> None:
             finally:
                 is_writer = False
 
-    kept.load_overload, compiled.compile = load_or_leave, compile_once
+    disk_cache.load_overload, compiled.compile = load_or_leave, compile_once
     compiled._compilation_chain_init_hook = lambda: None  # It imports every package that extends Numba.
 
 
 @cache
 def _source_digest(module: str) -> str:
-    """Of a module and of all that it imports from this package, however indirectly."""
+    """Return a digest of the source of `module` and of all that it imports from lazydata, however indirectly."""
     sources, waiting = {}, [module]
     while waiting:
         path = _ROOT.joinpath(*waiting.pop().split(".")).with_suffix(".py")

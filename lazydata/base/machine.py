@@ -28,7 +28,10 @@ def helper(function: _Function) -> _Function:
 
 
 def table_of_zeros(size: int) -> NDArray[np.int64]:
-    """Zeros that lie on huge pages where NumPy can get them, which spares random reads a walk of the page tables."""
+    """Return zeros that lie on huge pages where NumPy can get them.
+
+    That spares random reads a walk of the page tables.
+    """
     page = 2 << 20
     memory = np.zeros(size + page // 4, np.int64)
     return memory[-memory.ctypes.data % page // 8 :][:size]
@@ -39,7 +42,7 @@ def _widened(kind: Any) -> Any:
 
 
 def _operation(result: Any, arguments: tuple[Any, ...], build: Callable[..., Any]) -> tuple[Any, Any]:
-    """What `intrinsic` wants, for an operation on `pointer[index]` whose numbers are int64."""
+    """Return the signature and generator that `intrinsic` wants, for an int64 operation on `pointer[index]`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         value = build(builder, builder.gep(values[0], [values[1]]), *values[2:])
@@ -50,7 +53,7 @@ def _operation(result: Any, arguments: tuple[Any, ...], build: Callable[..., Any
 
 @intrinsic
 def pointers(_: Any, group: Any) -> Any:
-    """The same tuple, with each array replaced by a pointer to its first item."""
+    """Return the same tuple, with each array replaced by a pointer to its first item."""
     assert all(kind.layout == "C" for kind in group if isinstance(kind, types.Array)), "a pointer has no strides"
     kinds = [types.CPointer(kind.dtype) if isinstance(kind, types.Array) else kind for kind in group]
     result = types.BaseTuple.from_types(kinds, getattr(group, "instance_class", None))
@@ -67,7 +70,7 @@ def pointers(_: Any, group: Any) -> Any:
 
 @intrinsic
 def load8(_: Any, pointer: Any, index: Any) -> Any:
-    """The eight bytes at `pointer[index]`, aligned or not."""
+    """Return the eight bytes at `pointer[index]`, aligned or not."""
 
     def build(builder: Any, address: Any) -> Any:
         return builder.load(builder.bitcast(address, _I64.as_pointer()), align=1)
@@ -75,30 +78,33 @@ def load8(_: Any, pointer: Any, index: Any) -> Any:
     return _operation(types.int64, (pointer, index), build)
 
 
-def _spread(builder: Any, byte: Any) -> Any:
+def _broadcast_byte(builder: Any, byte: Any) -> Any:
     one = builder.insert_element(_V32(None), builder.trunc(byte, _I8), _I32(0))
     return builder.shuffle_vector(one, one, ir.VectorType(_I32, 32)(None))
 
 
-def _compared(builder: Any, relation: str, address: Any, byte: Any) -> Any:
-    """In two halves, since LLVM makes slow code of 64 truth values unless a register holds them all."""
-    halves, wanted, bits = builder.bitcast(address, _V32.as_pointer()), _spread(builder, byte), []
+def _compare64(builder: Any, relation: str, address: Any, byte: Any) -> Any:
+    """Emit the comparison of 64 bytes with `byte`, which gives one bit for each.
+
+    It goes in two halves, since LLVM makes slow code of 64 truth values unless a register holds them all.
+    """
+    halves, wanted, bits = builder.bitcast(address, _V32.as_pointer()), _broadcast_byte(builder, byte), []
     for half in 0, 1:
-        found = builder.icmp_unsigned(relation, builder.load(builder.gep(halves, [_I64(half)]), align=1), wanted)
-        bits.append(builder.zext(builder.bitcast(found, _I32), _I64))
+        matches = builder.icmp_unsigned(relation, builder.load(builder.gep(halves, [_I64(half)]), align=1), wanted)
+        bits.append(builder.zext(builder.bitcast(matches, _I32), _I64))
     return builder.or_(bits[0], builder.shl(bits[1], _I64(32)))
 
 
 @intrinsic
 def find64(_: Any, pointer: Any, index: Any, byte: Any) -> Any:
-    """One bit for each of the 64 bytes from `pointer[index]` on, set where it equals `byte`."""
-    return _operation(types.int64, (pointer, index, byte), lambda builder, *rest: _compared(builder, "==", *rest))
+    """Return one bit for each of the 64 bytes from `pointer[index]` on, set where it equals `byte`."""
+    return _operation(types.int64, (pointer, index, byte), lambda builder, *rest: _compare64(builder, "==", *rest))
 
 
 @intrinsic
 def reach64(_: Any, pointer: Any, index: Any, byte: Any) -> Any:
-    """As `find64`, for the bytes that are at least `byte`."""
-    return _operation(types.int64, (pointer, index, byte), lambda builder, *rest: _compared(builder, ">=", *rest))
+    """Return one bit for each of the 64 bytes from `pointer[index]` on, set where it is at least `byte`."""
+    return _operation(types.int64, (pointer, index, byte), lambda builder, *rest: _compare64(builder, ">=", *rest))
 
 
 class _Block(types.Type):
@@ -127,7 +133,7 @@ def store32(_: Any, pointer: Any, index: Any, block: Any) -> Any:
 
 @intrinsic
 def differences(_: Any, left: Any, right: Any) -> Any:
-    """One bit for each of the 32 bytes of two blocks, set where they differ."""
+    """Return one bit for each of the 32 bytes of two blocks, set where they differ."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.zext(builder.bitcast(builder.icmp_unsigned("!=", *values), _I32), _I64)
@@ -137,43 +143,44 @@ def differences(_: Any, left: Any, right: Any) -> Any:
 
 @intrinsic
 def digest32(_: Any, block: Any, size: Any) -> Any:
-    """A sum of products of the first `size` bytes of a block, which any change to them is likely to change."""
+    """Return a sum of products of the first `size` bytes of a block, which any change to them is likely to change."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         halves, wholes = ir.VectorType(_I32, 8), ir.VectorType(_I64, 4)
-        is_inside = builder.icmp_signed("<", _V32(list(range(32))), _spread(builder, values[1]))
+        is_inside = builder.icmp_signed("<", _V32(list(range(32))), _broadcast_byte(builder, values[1]))
         kept = builder.bitcast(builder.select(is_inside, values[0], _V32(None)), halves)
         pairs = builder.bitcast(builder.add(kept, halves(_SALTS)), wholes)
         low, high = builder.and_(pairs, wholes([0xFFFFFFFF] * 4)), builder.lshr(pairs, wholes([32] * 4))
-        return _reduced(builder, "add.v4i64", builder.mul(low, high))
+        return _reduce_vector(builder, "add.v4i64", builder.mul(low, high))
 
     return types.int64(_BLOCK, types.int64), generate
 
 
 @intrinsic
 def least16(_: Any, pointer: Any, index: Any) -> Any:
-    """The least of the 16 int32 from `pointer[index]` on."""
+    """Return the least of the 16 int32 from `pointer[index]` on."""
 
     def build(builder: Any, address: Any) -> Any:
         row = builder.load(builder.bitcast(address, ir.VectorType(_I32, 16).as_pointer()), align=4)
-        return builder.sext(_reduced(builder, "smin.v16i32", row), _I64)
+        return builder.sext(_reduce_vector(builder, "smin.v16i32", row), _I64)
 
     return _operation(types.int64, (pointer, index), build)
 
 
-def _reduced(builder: Any, name: str, row: Any) -> Any:
+def _reduce_vector(builder: Any, name: str, row: Any) -> Any:
     kind = ir.FunctionType(row.type.element, [row.type])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.{name}"), [row])
 
 
 @intrinsic
 def lowest_bit(_: Any, bits: Any) -> Any:
+    """Return the index of the lowest bit that is set."""
     return types.int64(types.int64), lambda _, builder, __, values: builder.cttz(values[0], cgutils.false_bit)
 
 
 @intrinsic
 def settled(_: Any, bits: Any) -> Any:
-    """The same bits, hidden from LLVM, which makes very slow code of many `find64` in one expression."""
+    """Return the same bits, hidden from LLVM, which makes very slow code of many `find64` in one expression."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.asm(ir.FunctionType(_I64, [_I64]), "", "=r,0", values, False)
@@ -188,7 +195,7 @@ def count_bits(_: Any, bits: Any) -> Any:
 
 @intrinsic
 def fold(_: Any, left: Any, right: Any) -> Any:
-    """The two halves of a 128-bit product, xored: every bit of it depends on every bit of both factors."""
+    """Return the two halves of a 128-bit product, xored: every bit of it depends on every bit of both factors."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         wide = ir.IntType(128)
@@ -200,7 +207,7 @@ def fold(_: Any, left: Any, right: Any) -> Any:
 
 @intrinsic
 def choose(_: Any, condition: Any, yes: Any, no: Any) -> Any:
-    """`yes if condition else no` for two int64 or two float64, without a branch."""
+    """Return `yes if condition else no` for two int64 or two float64, without a branch."""
     kind = types.float64 if isinstance(yes, types.Float) else types.int64
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -233,6 +240,8 @@ def acquire(_: Any, pointer: Any, index: Any) -> Any:
 
 @intrinsic
 def release(_: Any, pointer: Any, index: Any, value: Any) -> Any:
+    """Write a uint32, so that a thread which `acquire`s it also sees all that this thread wrote before."""
+
     def build(builder: Any, address: Any, value: Any) -> Any:
         builder.store_atomic(builder.trunc(value, _I32), address, "release", 4)
 
@@ -241,6 +250,8 @@ def release(_: Any, pointer: Any, index: Any, value: Any) -> Any:
 
 @intrinsic
 def fetch_add(_: Any, pointer: Any, index: Any, amount: Any) -> Any:
+    """Add `amount` to `pointer[index]` atomically, and return the value from before."""
+
     def build(builder: Any, address: Any, amount: Any) -> Any:
         return builder.atomic_rmw("add", address, amount, "monotonic")
 

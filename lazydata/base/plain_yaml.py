@@ -18,7 +18,10 @@ class _Loader(yaml.SafeLoader):
     }
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """PyYAML would let the last of two equal keys win, and so lose a source without a word."""
+        """Refuse a mapping in which a key is given twice.
+
+        PyYAML would let the last of two equal keys win, and so lose a source without a word.
+        """
         node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
@@ -28,15 +31,15 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-def _text(loader: Any, node: Any) -> str:
+def _construct_text(loader: Any, node: Any) -> str:
     return str(node.value) if node.style else Unquoted(node.value)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:str", _text)
+_Loader.add_constructor("tag:yaml.org,2002:str", _construct_text)
 
 
 def read_yaml(file: IO[bytes]) -> Any:
-    """Mappings, lists, strings and None. Raises `yaml.YAMLError`."""
+    """Parse `file` into mappings, lists, strings and None, or raise `yaml.YAMLError`."""
     try:
         return yaml.load(file, _Loader)
     except RecursionError:

@@ -13,13 +13,13 @@ _encode = json.JSONEncoder(sort_keys=True).encode
 
 
 def derive(*parts: object) -> int:
-    """A 64-bit key from JSON values, the same in every process."""
+    """Return a 64-bit key from JSON values, the same in every process."""
     return int.from_bytes(hashlib.blake2b(_encode(parts).encode(), digest_size=8).digest(), "little")
 
 
 @kernel
 def draw(key: np.uint64, counter: int) -> np.uint64:
-    """Value number `counter` of the sequence `key`. For use inside kernels."""
+    """Return value number `counter` of the sequence `key`. This form is for use inside kernels."""
     z = np.uint64(key) + (np.uint64(counter) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -27,10 +27,13 @@ def draw(key: np.uint64, counter: int) -> np.uint64:
 
 
 def draws(keys: int | Keys, counters: int | NDArray[np.integer]) -> Keys:
-    """`draw` over arrays, which broadcast."""
+    """Return `draw` of each key and counter. The two arrays broadcast."""
     return draw.py_func(np.atleast_1d(np.uint64(keys)), np.atleast_1d(counters))  # type: ignore[attr-defined]
 
 
 def permutation(key: int, size: int) -> NDArray[np.intp]:
-    """A uniform permutation of `range(size)`. The draws of one key are all distinct, so any sort gives the same."""
+    """Return a uniform permutation of `range(size)`.
+
+    The draws of one key are all distinct, so any sort gives the same.
+    """
     return np.argsort(draws(key, np.arange(size)))

@@ -17,7 +17,7 @@ class BlockSizes(NamedTuple):
     """All that decides how files divide into blocks and rows. It belongs to the order version."""
 
     stream_bytes: int = 4 << 20
-    """Of a file of lines, a CSV file or an Arrow stream."""
+    """The bytes in a block of a file of lines, a CSV file or an Arrow stream."""
     tfrecord_bytes: int = 4 << 20
     """A file is refused if one of its records holds this many bytes of other records."""
     store_tokens: int = 1 << 20
@@ -25,7 +25,7 @@ class BlockSizes(NamedTuple):
     """A block of a token store is whole groups of this many rows, with about `store_tokens` tokens."""
     squad_rows: int = 512
     dataset_rows: int = 1000
-    """Of a `datasets.Dataset`."""
+    """The rows in a block of a `datasets.Dataset`."""
     small_file_bytes: int = 0
     """Among `many_files` or more, a file under this size is one block, and is dealt without being opened."""
     many_files: int = 256
@@ -38,9 +38,9 @@ class Extents(NamedTuple):
 
     stored: NDArray[np.int64]
     plain: NDArray[np.int64]
-    """Its rows in memory, with all their columns."""
+    """The bytes that a block's rows take in memory, with all their columns."""
     held: NDArray[np.int64]
-    """The memory that reading it takes. It equals `plain` if the block is best decoded at once."""
+    """The memory that reading a block takes. It equals `plain` if the block is best decoded at once."""
 
     @classmethod
     def none(cls) -> "Extents":
@@ -74,24 +74,30 @@ class Reader(Protocol):
     def is_remote(self) -> bool: ...
 
     def blocks(self, file: int) -> Sequence[int | None]:
-        """The number of rows in each block of a file; None where only reading would tell."""
+        """Return the number of rows in each block of a file; None where only reading would tell."""
 
-    def extents(self, file: int) -> Extents: ...
+    def extents(self, file: int) -> Extents:
+        """Return about how large each block of a file is."""
 
     def read(self, file: int, block: int, rows: slice, pattern: Pattern = None) -> Iterator[pa.RecordBatch]:
-        """Rows `start:stop:step` of a block (`stop` may be None) in non-empty batches. Strings are `large_string`.
+        """Return rows `start:stop:step` of a block (`stop` may be None) in non-empty batches.
+
+        Strings are `large_string`.
 
         In place of a step, `pattern` may choose them: row `i` is wanted if `pattern[i % len(pattern)]`.
         """
 
     def is_small(self, file: int) -> bool:
-        """See `BlockSizes.small_file_bytes`."""
+        """Return whether a file is dealt as one block without being opened. See `BlockSizes.small_file_bytes`."""
 
     def read_small(self, files: Sequence[int]) -> Together | None:
-        """All that `read` would give for some files, much sooner. None unless they are small, sound and alike."""
+        """Return all that `read` would give for `files`, but much sooner.
+
+        The result is None unless the files are small, sound and alike.
+        """
 
     def prefetch(self, file: int) -> None:
-        """A hint, which never blocks or raises, that a file's block list is needed soon."""
+        """Hint that a file's block list is needed soon. This never blocks or raises."""
 
     def prefetch_blocks(self, blocks: Sequence[tuple[int, int]], size: int) -> None:
         """Start to fetch the beginnings of (file, block), about `size` bytes in all. The files have been opened."""
@@ -103,7 +109,7 @@ class Reader(Protocol):
         """
 
     def locate(self, file: int, block: int, row: int) -> str:
-        """Where a row is, for people: `data/a.parquet, row 1041`."""
+        """Return where a row is, for people: `data/a.parquet, row 1041`."""
 
 
 class Source(Protocol):
@@ -118,25 +124,28 @@ class Source(Protocol):
         """Whether damage is left out, so that there may be fewer rows than `count` says."""
 
     def resumed(self, stored: Mapping[str, Any]) -> "Source":
-        """The source with what it chose by itself as in the `describe()` of a stored run."""
+        """Return this source with its automatic choices set as in `stored`, the `describe()` of a stored run."""
 
     def as_released(self, release: int) -> "Source":
-        """The source with the files and options that an earlier release chose for it. See `Stage.as_released`."""
+        """Return the source with the files and options that an earlier release chose for it.
+
+        See `Stage.as_released`.
+        """
 
     def pin(self) -> None:
         """Resolve a Hub repo to a commit and its files now, so that worker processes need no API call."""
 
     def describe(self) -> dict[str, Any]:
-        """Small plain JSON that identifies the rows and is the same wherever the files are kept."""
+        """Return small plain JSON that identifies the rows and is the same wherever the files are kept."""
 
     def files_of(self, description: dict[str, Any]) -> NDArray[np.int64] | None:
-        """If this is the source with that description and further files, the numbers that its files have here."""
+        """Return the numbers here of the files in `description`, if this is that source with further files."""
 
     def only(self, files: NDArray[np.int64]) -> "Source":
-        """With only the files of these numbers."""
+        """Return the source with only the files of these numbers."""
 
     def count(self) -> int | None:
-        """The number of rows where metadata tells it, else None. It may fetch the footer of every file."""
+        """Return the number of rows where metadata tells it, else None. It may fetch the footer of every file."""
 
     def open(self, session: Any, columns: Sequence[str] | None) -> Reader:
-        """A reader of `columns` (as named after renaming; None for all) that lives as long as `session`."""
+        """Return a reader of `columns` (as named after renaming; None for all) that lives as long as `session`."""

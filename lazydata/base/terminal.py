@@ -12,17 +12,17 @@ _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 
 
 def printable(text: str) -> str:
-    """`text` with every character that could steer a terminal spelled out. Line feeds stay."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Return `text` with every character that could steer a terminal spelled out. Line feeds stay."""
+    return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text)
 
 
 def one_line(text: str) -> str:
-    """As `printable`, with line feeds shown too, so that data cannot pass for a line of the report."""
+    """Return `printable(text)` with line feeds shown too, so that data cannot pass for a line of the report."""
     return printable(text.replace("\n", "↵"))
 
 
 def progress_bar() -> Progress:
-    """A bar that disappears when it is done, and never shows in a pipe."""
+    """Return a bar that disappears when it is done, and never shows in a pipe."""
     console = Console(stderr=True)
     return Progress(
         TextColumn("{task.description}", markup=False),
@@ -37,7 +37,7 @@ def progress_bar() -> Progress:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], console: Console | None = None) -> None:
-    """A column of names on the left, then columns of figures."""
+    """Print a table with a column of names on the left, then columns of figures."""
     table = Table(box=None, pad_edge=False)
     for index, title in enumerate(header):
         table.add_column(Text(printable(title)), justify="right" if index else "left", overflow="fold")

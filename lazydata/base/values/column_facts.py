@@ -33,14 +33,14 @@ class StoreTokenizer(NamedTuple):
     fingerprint: str
     size: int
     base_digest: str | None = None
-    """The `Tokenizer.base_digest` of all its tokens but `last_tokens`."""
+    """The `Tokenizer.base_digest` of all the tokenizer's tokens but `last_tokens`."""
     last_tokens: tuple[str, ...] = ()
-    """The added tokens at the end of its vocabulary."""
+    """The added tokens at the end of the tokenizer's vocabulary."""
 
 
 Fact = ClassNames | StoreTokenizer
 Facts = Mapping[str, Fact]
-"""By the name of the column."""
+"""The fact of each column that has one, by the column's name."""
 FactNumbers = NDArray[np.uint64]
 """The `number_of` the facts of each row."""
 
@@ -78,6 +78,7 @@ def stamped(batch: pa.RecordBatch, number: int) -> pa.RecordBatch:
 
 
 def stamp_of(batch: pa.RecordBatch) -> int:
+    """Return the number of the facts that `stamped` put on `batch`, or 0 if it has none."""
     return int((batch.schema.metadata or {}).get(_STAMP, 0))
 
 

@@ -24,11 +24,13 @@ def json_column(values: Iterable[Any]) -> pa.Array:
 
 
 def exact_column(values: Sequence[Any]) -> pa.Array:
-    """Plain lists get Arrow's own type, and other JSON values are kept as text."""
+    """Return a column that changes no value: plain lists get Arrow's own type, and other JSON is kept as text."""
     if not any(isinstance(value, dict) for value in values):
         try:
             array = pa.array(values)
-            if is_exact(array.type) or ("struct" not in str(array.type) and _same(array.to_pylist(), values)):
+            if is_exact(array.type) or (
+                "struct" not in str(array.type) and _have_same_types(array.to_pylist(), values)
+            ):
                 return array
         except NOT_CONVERTIBLE:
             pass
@@ -36,17 +38,21 @@ def exact_column(values: Sequence[Any]) -> pa.Array:
 
 
 def is_exact(kind: pa.DataType) -> bool:
-    """Whether a JSON value that Arrow has given this type is surely unchanged. A float may have been an integer."""
+    """Return whether a JSON value that Arrow has given this type is surely unchanged.
+
+    A float may have been an integer.
+    """
     return is_exact(kind.value_type) if pa.types.is_list(kind) else kind.id not in (pa.float64().id, pa.struct([]).id)
 
 
-def _same(first: Any, second: Any) -> bool:
+def _have_same_types(first: Any, second: Any) -> bool:
     if type(first) is list:
-        return all(map(_same, first, second))
+        return all(map(_have_same_types, first, second))
     return type(first) is type(second)
 
 
 def values_of(column: pa.Array) -> list[Any]:
+    """Return the Python values of a column, with JSON text parsed."""
     if column.type != JSON:
         return column.to_pylist()
     return [None if text is None else json.loads(text) for text in column.storage.to_pylist()]
@@ -63,7 +69,7 @@ def dicts_of(rows: pa.RecordBatch) -> list[dict[str, Any]]:
 
 
 def typed(column: pa.Array) -> pa.Array:
-    """With a type of Arrow's own in place of JSON text, if one can hold the values."""
+    """Return `column` with a type of Arrow's own in place of JSON text, if one can hold the values."""
     if column.type != JSON:
         return column
     try:
@@ -81,7 +87,10 @@ def typed_rows(rows: pa.RecordBatch) -> pa.RecordBatch:
 
 @kernel
 def string_at(data: np.ndarray, at: int) -> tuple[int, int, bool]:
-    """Where the string that opens at `at` closes, its bytes in UTF-8, and whether it is sound, surrogates included."""
+    """Return where the JSON string that opens at `at` closes, its bytes in UTF-8, and whether it is sound.
+
+    A string with half of a surrogate pair is not sound.
+    """
     size, low_due, is_sound = 0, -1, True
     at += 1
     while at < len(data) and data[at] != 34:

@@ -27,6 +27,7 @@ CONTENT_COLUMNS = {
 
 
 def of_one_schema(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    """Return `batches`, converted where needed so that all have the same schema."""
     if all(batch.schema == batches[0].schema for batch in batches):
         return batches
     schema = common_schema(batches)
@@ -34,7 +35,7 @@ def of_one_schema(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
 
 
 def common_schema(batches: Sequence[pa.RecordBatch], known: pa.Schema | None = None) -> pa.Schema:
-    """One that holds `batches`, and whatever `known` holds."""
+    """Return a schema that holds `batches`, and whatever the schema `known` holds."""
     schemas = [known or pa.schema([]), *(batch.schema for batch in batches)]
     with suppress(*REFUSALS):
         return pa.unify_schemas(schemas, promote_options="permissive")
@@ -43,7 +44,7 @@ def common_schema(batches: Sequence[pa.RecordBatch], known: pa.Schema | None = N
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
             # Writers give a column without values any type: pandas makes it double.
             types.setdefault(name, []).append(pa.null() if column.null_count == len(column) else column.type)
-    return pa.schema({name: _common_type(name, own) for name, own in types.items()})
+    return pa.schema({name: _common_type(name, column_types) for name, column_types in types.items()})
 
 
 def _common_type(name: str, types: list[pa.DataType]) -> pa.DataType:
@@ -56,10 +57,12 @@ def _common_type(name: str, types: list[pa.DataType]) -> pa.DataType:
             or all(pa.types.is_list(kind) or kind == pa.null() for kind in types)
         ):
             return JSON
-        raise _disagreement(error) from error
+        raise _disagreement_error(error) from error
 
 
 def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """Return `batch` converted to `schema`, with nulls for the columns that it lacks."""
+
     def column(name: str, kind: pa.DataType) -> pa.Array:
         if name not in present or batch[name].null_count == len(batch):
             return pa.nulls(len(batch), kind)
@@ -69,10 +72,10 @@ def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     try:
         return pa.RecordBatch.from_arrays(list(map(column, schema.names, schema.types)), schema.names)
     except NOT_CONVERTIBLE as error:
-        raise _disagreement(error) from error
+        raise _disagreement_error(error) from error
 
 
-def _disagreement(error: Exception) -> LazyDataError:
+def _disagreement_error(error: Exception) -> LazyDataError:
     return LazyDataError(
         f"rows of one stream disagree on a column's type ({error}); name only the columns you need with "
         "ld.source(..., columns=[...]), convert it with .map, or for JSON files name it in json_columns=[...]"

@@ -21,7 +21,7 @@ _TEXTS = pa.StringArray, pa.LargeStringArray, pa.BinaryArray, pa.LargeBinaryArra
 
 
 def item_bytes(items: pa.RecordBatch, columns: Iterable[str], number_bytes: int = NUMBER_BYTES) -> NDArray[np.int64]:
-    """The size of each item: the bytes of its texts, and `number_bytes` for any other value that is not null."""
+    """Return the size of each item: the bytes of its texts, and `number_bytes` for any other value that is not null."""
     sizes = np.full(len(items), ITEM_BYTES)
     for name in columns:
         sizes += _value_bytes(items[name], number_bytes)
@@ -54,6 +54,7 @@ def _value_bytes(values: pa.Array, number_bytes: int) -> NDArray[np.int64] | int
 
 @kernel
 def _json_bytes(data: np.ndarray, offsets: Offsets, number_bytes: int) -> NDArray[np.int64]:
+    """Return the size of each JSON text, counted as `_value_bytes` would count the parsed value."""
     sizes = np.zeros(len(offsets) - 1, np.int64)
     for row in range(len(sizes)):
         at, size, is_inside = offsets[row], 0, False
