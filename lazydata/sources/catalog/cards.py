@@ -23,14 +23,14 @@ _HARMLESS = {
 
 class Config(NamedTuple):
     patterns: dict[str, list[str]] | None
-    """By split. Without any, the names of the files tell."""
+    """The patterns of each split's files. Without any, the names of the files tell."""
     folder: str
     settings: dict[str, Any]
 
 
-def yaml_of(found: Mapping[str, File]) -> list[str]:
+def yaml_of(files: Mapping[str, File]) -> list[str]:
     """Return the YAML of each card among the files of a folder."""
-    cards = {card: found[card] for card in CARD_FILES if card in found and found[card].size < _MOST_BYTES}
+    cards = {card: files[card] for card in CARD_FILES if card in files and files[card].size < _MOST_BYTES}
     texts = {card: read_metadata(file).decode("utf-8-sig", errors="replace") for card, file in cards.items()}
     return [text if card != "README.md" else _front_matter(text) for card, text in texts.items()]
 
@@ -45,14 +45,14 @@ def config_of(fields: list[str], name: str | None, folder: str, *, needs_one: bo
 
     try:
         configs = MetadataConfigs.from_dataset_card_data(yaml.safe_load(fields[-1]))
-        if not (configs := MetadataConfigs({str(name): own for name, own in configs.items()})):
+        if not (configs := MetadataConfigs({str(name): entry for name, entry in configs.items()})):
             return None
-        if (own := configs.get(name or configs.get_default_config_name() or "")) is None:
+        if (config := configs.get(name or configs.get_default_config_name() or "")) is None:
             if not (name or needs_one):
                 return None
             raise no_such_config(shown(folder), name, list(configs))
-        patterns = sanitize_patterns(own["data_files"]) if own.get("data_files") else None
-        return Config(patterns, str(own.get("data_dir") or ""), reader_settings(own))
+        patterns = sanitize_patterns(config["data_files"]) if config.get("data_files") else None
+        return Config(patterns, str(config.get("data_dir") or ""), reader_settings(config))
     except (yaml.YAMLError, ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
         raise LazyDataError(
             f"the card of {shown(folder)} is not valid: {str(error).strip()!r:.300}; correct its configs, or name the "
@@ -102,7 +102,7 @@ def _front_matter(readme: str) -> str:
         return ""
     from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
-    return found[2] if (found := REGEX_YAML_BLOCK.search(readme)) else ""
+    return block[2] if (block := REGEX_YAML_BLOCK.search(readme)) else ""
 
 
 def no_such_config(subject: str, name: str | None, names: object) -> LazyDataError:
@@ -111,12 +111,14 @@ def no_such_config(subject: str, name: str | None, names: object) -> LazyDataErr
 
 
 def reader_settings(declared: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that one of the readers of `datasets` takes and that differ from its default, as JSON."""
+    """Return, as JSON, the `declared` settings that a reader of `datasets` takes and that differ from its default."""
     from datasets.packaged_modules import csv, json, parquet, text
 
     kinds = csv.CsvConfig, json.JsonConfig, parquet.ParquetConfig, text.TextConfig
     fields = [field for kind in kinds for field in dataclasses.fields(kind) if field.name not in _HARMLESS]
-    defaults = {field.name: [own.default for own in fields if own.name == field.name] for field in fields}
+    defaults = {
+        field.name: [namesake.default for namesake in fields if namesake.name == field.name] for field in fields
+    }
     return {
         name: value if isinstance(value, str | int | list | None) else repr(value)
         for name, value in declared.items()
@@ -125,11 +127,11 @@ def reader_settings(declared: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def as_options(settings: Mapping[str, Any], subject: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A card's settings as options of `ld.source`, and those for which there is none."""
-    options, rest = {}, dict(settings)
-    same = {"sep": "delimiter", "delimiter": "delimiter", "encoding": "encoding", "field": "field"}
-    same |= {"names": "header", "column_names": "header", "usecols": "columns", "columns": "columns"}
-    options = {ours: rest.pop(theirs) for theirs, ours in same.items() if rest.get(theirs) is not None}
+    """Return a card's settings as options of `ld.source`, and those for which there is none."""
+    rest = dict(settings)
+    option_names = {"sep": "delimiter", "delimiter": "delimiter", "encoding": "encoding", "field": "field"}
+    option_names |= {"names": "header", "column_names": "header", "usecols": "columns", "columns": "columns"}
+    options = {option: rest.pop(setting) for setting, option in option_names.items() if rest.get(setting) is not None}
     if rest.get("sample_by") in ("paragraph", "document"):
         options["unit"] = rest.pop("sample_by").replace("document", "file")
     if rest.get("quoting") in (1, 3):

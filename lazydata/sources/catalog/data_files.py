@@ -19,13 +19,14 @@ _NOTES = re.compile(r"(readme|licen[sc]e)\.\w+|state\.json", re.IGNORECASE)
 
 
 def candidates(names: Collection[str], format: str | None, place: str, *, in_folder: bool) -> list[str]:
-    """The files that the user would miss."""
+    """Return the names that may be data, without the hidden files and others that tools leave behind."""
     kept = [name for name in names if not _HIDDEN.search(name if in_folder else posixpath.basename(name))]
     kept = [name for name in kept if not _TOOLS_OWN.fullmatch(posixpath.basename(name))]
     return without_indexes(kept, place) if format in (None, "tokens") or not in_folder else kept
 
 
 def among_matches(names: Sequence[str], format: str | None, pattern: str) -> list[str]:
+    """Return the data files among the matches of the glob `pattern`."""
     data = [name for name in names if format_of(name) or not posixpath.basename(name).startswith("_")]
     data = _without_notes(data)
     if format != "text":
@@ -36,18 +37,23 @@ def among_matches(names: Sequence[str], format: str | None, pattern: str) -> lis
 
 
 def in_folder(names: Sequence[str], format: str | None, folder: str, *, is_former: bool = False) -> list[str]:
-    """Without `format`, lesser kinds count only where there is nothing else: they are notes, statistics or archives."""
+    """Return the data files among the `names` in a folder.
+
+    Without `format`, lesser kinds count only where there is nothing else: they are notes, statistics or archives.
+    """
     names = _without_notes([name for name in names if not re.search("(^|/)_", name)])
-    prose, names = list(filter(_is_prose, names)), [name for name in names if not _is_prose(name)]
-    data = [name for name in names if (own := format_of(name)) and format in (None, own)]
+    prose = list(filter(_is_prose, names))
+    names = [name for name in names if not _is_prose(name)]
+    data = [name for name in names if format_of(name) and format in (None, format_of(name))]
     data = [name for name in data if not name.lower().endswith(".zip")] or data
     archives = [] if is_former else list(filter(is_tar, names))
     if format:
-        data = (data or names) + prose * (format == "text")
+        data = (data or names) + (prose if format == "text" else [])
     else:
         for lesser in {"text"}, {"csv", "tsv"}:
             data = [name for name in data if format_of(name) not in lesser] or data
-    if not (data := data or archives or prose * (format is None)):
+    data = data or archives or (prose if format is None else [])
+    if not data:
         raise LazyDataError(
             f"{shown(folder)} has no data files; check the path, or if their extension is unusual "
             f"pass format= with one of {list(FORMATS)}. A zip archive must be unpacked, or named by itself"
@@ -72,8 +78,9 @@ def _may_be_data(name: str) -> bool:
 
 
 def warn_of(place: str, what: str, names: Collection[str], remedy: str) -> None:
+    """Log a warning about some files of `place`, with the first few of their `names`, if there are any."""
     if names:
-        more = f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
+        more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
         logging.getLogger("lazydata").warning(
             "%s: %s: %s%s. %s", shown(place), what, sorted(names)[:_NAMES_SHOWN], more, remedy
         )

@@ -12,8 +12,8 @@ _NOT_DATA = re.compile(r"(?i)(readme|licen[sc]e)(\.\w+)?|.*\.(md|crc)|(dataset_i
 _WORDS = ("train", "training"), ("validation", "valid", "val", "dev"), ("test", "testing")
 
 
-def chosen_files(found: Iterable[str], place: str, format: str | None, split: str, *, in_folder: bool) -> list[str]:
-    names = [name for name in found if not _NOT_DATA.fullmatch(os.path.basename(name))]
+def chosen_files(listed: Iterable[str], place: str, format: str | None, split: str, *, in_folder: bool) -> list[str]:
+    names = [name for name in listed if not _NOT_DATA.fullmatch(os.path.basename(name))]
     if not in_folder:
         return without_indexes([name for name in names if _format(name) or os.path.basename(name)[0] != "_"], place)
     names = [name for name in names if not re.search(r"(^|/)([._]|~\$)", name)]
@@ -21,11 +21,12 @@ def chosen_files(found: Iterable[str], place: str, format: str | None, split: st
     data = [name for name in names if _format(name) and format in (None, _format(name))] or names
     for lesser in () if format else ({"text"}, {"csv", "tsv"}):
         data = [name for name in data if _format(name) not in lesser] or data
-    own = {name for word in next((own for own in _WORDS if split in own), [split]) for name in named_for(word, data)}
+    split_words = next((synonyms for synonyms in _WORDS if split in synonyms), [split])
+    of_split = {name for word in split_words for name in named_for(word, data)}
     if split != "train":
-        return list(own)
-    held_out = {name for word in _WORDS[1] + _WORDS[2] for name in named_for(word, data)} - own
-    return [name for name in data if not own or name not in held_out]
+        return list(of_split)
+    held_out = {name for word in _WORDS[1] + _WORDS[2] for name in named_for(word, data)} - of_split
+    return [name for name in data if not of_split or name not in held_out]
 
 
 def _format(name: str) -> str | None:

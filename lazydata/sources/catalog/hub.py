@@ -30,7 +30,7 @@ _LISTING_OPTIONS: dict[str, Any] = {"max_workers": 1}
 class _Resolution(NamedTuple):
     repo: HubRepo
     sizes: dict[str, int]
-    """By the paths in the repo."""
+    """The size of each file, by its path in the repo."""
     elsewhere: list[str]
     settings: dict[str, Any]
     doubt: str | None = None
@@ -74,39 +74,40 @@ class HubSplit:
         return self._resolution().repo.commit
 
     def _resolution(self) -> _Resolution:
-        """A conversion has no card, so `datasets` does not know its configs."""
+        """Return the split's files, from the repo itself or else from its Parquet conversion."""
         repo, patterns = self.repo, self.choice.patterns
+        # A conversion has no card, so `datasets` does not know its configs.
         if repo.revision == _CONVERSION and self.choice == FileChoice():
-            return self._converted(repo)
-        found = repo.answer(["config", self.config, self.choice, patterns and self._asked_split], self._ask_datasets)
-        if "needs_script" in found and repo.revision in (None, "main") and self.choice == FileChoice():
-            return self._converted(replace(repo, revision=_CONVERSION))
-        if "needs_script" in found:
+            return self._resolve_conversion(repo)
+        answer = repo.answer(["config", self.config, self.choice, patterns and self._asked_split], self._ask_datasets)
+        if "needs_script" in answer and repo.revision in (None, "main") and self.choice == FileChoice():
+            return self._resolve_conversion(replace(repo, revision=_CONVERSION))
+        if "needs_script" in answer:
             raise LazyDataError(
                 f"{repo.name} needs a loading script, which lazydata does not run; leave out revision=, data_files= "
                 "and data_dir= to read the Parquet conversion of its latest commit"
             )
-        if "configs" in found:
+        if "configs" in answer:
             if repo.revision and "README.md" not in (paths := repo.find("")) and any(map(_CONVERTED.fullmatch, paths)):
-                return self._converted(repo)
-            raise no_such_config(repo.name, self.config, found["configs"])
-        sizes = {path: size for split in found["splits"].values() for path, size in split.items()}
-        chosen, doubt = self._paths_of_split({name: list(split) for name, split in found["splits"].items()})
+                return self._resolve_conversion(repo)
+            raise no_such_config(repo.name, self.config, answer["configs"])
+        sizes = {path: size for split in answer["splits"].values() for path, size in split.items()}
+        chosen, doubt = self._paths_of_split({name: list(split) for name, split in answer["splits"].items()})
         inside = {path: sizes[path] for path in chosen if sizes[path] is not None}
-        return _Resolution(repo, inside, sorted({*chosen} - inside.keys()), found["settings"], doubt)
+        return _Resolution(repo, inside, sorted({*chosen} - inside.keys()), answer["settings"], doubt)
 
     @property
     def _asked_split(self) -> str:
         """The name under which `datasets` gets `data_files`."""
         return "train" if self.split == splits.ALL else self.split
 
-    def _paths_of_split(self, found: dict[str, list[str]]) -> tuple[list[str], str | None]:
+    def _paths_of_split(self, paths_by_split: dict[str, list[str]]) -> tuple[list[str], str | None]:
         """Return the files of the split, given those that `datasets` found for each, and any doubt about them.
 
         Where no card names the files, `datasets` takes every name that it does not know for training data.
         """
-        split, paths = self.split, found.get(self.split)
-        every_path = sorted({path for listed in found.values() for path in listed})
+        split, paths = self.split, paths_by_split.get(self.split)
+        every_path = sorted({path for listed in paths_by_split.values() for path in listed})
         if paths is None and split == splits.ALL:
             return every_path, None
         if paths is not None and (self.release or split != "train" or not splits.held_out_among(paths)):
@@ -117,7 +118,7 @@ class HubSplit:
             paths = splits.among_matches(paths, split, self.name)
             return paths, splits.doubt_about(paths, split, self.name, of_glob=True)
         if paths is None and (split == "train" or self._card_names_files()):
-            raise no_such_split(self.name, split, found)
+            raise no_such_split(self.name, split, paths_by_split)
         if paths is not None and self._card_names_files():
             return paths, None
         names = splits.below_common_folder(every_path) if self.choice.folder else {path: path for path in every_path}
@@ -135,7 +136,10 @@ class HubSplit:
         return bool(config and config.patterns)
 
     def _ask_datasets(self) -> dict[str, Any]:
-        """The size of each file of each split, or None for a URL outside the repo. Or else what is in the way."""
+        """Return what `datasets` makes of the repo: its "splits" and "settings", or else what is in the way.
+
+        Each split has the size of each of its files, or None for a URL outside the repo.
+        """
         import datasets
         from huggingface_hub import HfFileSystem
 
@@ -147,7 +151,7 @@ class HubSplit:
                     self.config,
                     data_dir=folder,
                     data_files=patterns
-                    and {self._asked_split: [own for each in patterns for own in self._narrowed(each)]},
+                    and {self._asked_split: [narrow for wide in patterns for narrow in self._narrow_pattern(wide)]},
                     revision=repo.commit,
                     token=repo.token,
                     storage_options={"hf": dict(_LISTING_OPTIONS)},
@@ -171,7 +175,11 @@ class HubSplit:
             posixpath.dirname(url) for urls in config.data_files.values() for url in urls if url.startswith(prefix)
         }
         # `datasets` has just listed these folders, so the answers are usually cached.
-        sizes = {f"hf://{entry['name']}": entry["size"] for own in sorted(folders) for entry in filesystem.ls(own)}
+        sizes = {
+            f"hf://{entry['name']}": entry["size"]
+            for listed_folder in sorted(folders)
+            for entry in filesystem.ls(listed_folder)
+        }
         listed = {
             str(split): {url.removeprefix(prefix): sizes[url] if url.startswith(prefix) else None for url in urls}
             for split, urls in config.data_files.items()
@@ -183,38 +191,46 @@ class HubSplit:
             return self.repo.info(posixpath.join(self.choice.folder or "", name))["type"] == "file"
         return False
 
-    def _narrowed(self, pattern: str) -> list[str]:
-        """One for each folder that `pattern` matches, since fsspec would list all that is above its first wildcard."""
+    def _narrow_pattern(self, pattern: str) -> list[str]:
+        """Return a pattern for each folder that `pattern` matches.
+
+        Given `pattern` itself, fsspec would list all that is above its first wildcard.
+        """
         from lazydata.sources.transport.stores import entries_at
 
         folders, name = posixpath.split(pattern)
         if "**" in folders or not (glob.has_magic(folders) and glob.has_magic(name)):
             return [pattern]
         root = posixpath.join(self.choice.folder or "", "")
-        found = [path for path, entry in entries_at(self.repo, root + folders)[1].items() if entry["type"] != "file"]
-        if not 0 < len(found) <= _FEW_FOLDERS or any(re.search(r"(^|/)(\.|__)", path) for path in found):
+        matched_folders = [
+            path for path, entry in entries_at(self.repo, root + folders)[1].items() if entry["type"] != "file"
+        ]
+        if not 0 < len(matched_folders) <= _FEW_FOLDERS or any(
+            re.search(r"(^|/)(\.|__)", path) for path in matched_folders
+        ):
             return [pattern]
-        return [f"{glob.escape(path.removeprefix(root))}/{name}" for path in found]
+        return [f"{glob.escape(path.removeprefix(root))}/{name}" for path in matched_folders]
 
-    def _converted(self, repo: HubRepo) -> _Resolution:
+    def _resolve_conversion(self, repo: HubRepo) -> _Resolution:
+        """Return the split's files in a repo that holds the Hub's Parquet conversion."""
         entries = {}
         with contextlib.suppress(NoRevision):
             entries = repo.find("")
-        found = list(filter(None, map(_CONVERTED.fullmatch, entries)))
-        if not found:
+        shards = list(filter(None, map(_CONVERTED.fullmatch, entries)))
+        if not shards:
             raise LazyDataError(
                 f"{repo.name} has no Parquet conversion ({_CONVERSION}), and lazydata runs no loading script; "
                 "pass the URLs of its data files, or a copy of it in Parquet"
             )
-        configs = sorted({match["config"] for match in found})
+        configs = sorted({match["config"] for match in shards})
         config = self.config or (configs[0] if len(configs) == 1 else "default")
         if config not in configs:
             raise no_such_config(repo.name, self.config, configs)
-        found = [match for match in found if match["config"] == config]
-        ours = [match for match in found if match["split"] == self.split]
-        if not ours:
-            raise no_such_split(self.name, self.split, {match["split"] for match in found})
-        if whole := {match[0]: entries[match[0]]["size"] for match in ours if not match["partial"]}:
+        shards = [match for match in shards if match["config"] == config]
+        split_shards = [match for match in shards if match["split"] == self.split]
+        if not split_shards:
+            raise no_such_split(self.name, self.split, {match["split"] for match in shards})
+        if whole := {match[0]: entries[match[0]]["size"] for match in split_shards if not match["partial"]}:
             return _Resolution(repo, whole, [], {})
         raise LazyDataError(
             f"the Hub has converted only the beginning of {self.name} to Parquet, and lazydata runs no loading "
@@ -224,7 +240,7 @@ class HubSplit:
 
 @contextlib.contextmanager
 def _without_side_effects() -> Iterator[None]:
-    """Turns off the download counter and dataset viewer, which ignore `HF_ENDPOINT`, and tqdm's lasting thread."""
+    """Turn off the download counter and dataset viewer, which ignore `HF_ENDPOINT`, and tqdm's lasting thread."""
     from datasets import config
     from huggingface_hub import constants
     from tqdm import tqdm

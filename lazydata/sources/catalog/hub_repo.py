@@ -47,7 +47,7 @@ class HubRepo:
 
     @property
     def commit(self) -> str:
-        """Asking for it also shows that the token may see the repo."""
+        """The commit that the revision names. Asking for it also shows that the token may see the repo."""
         from huggingface_hub import HfApi
 
         def ask() -> str:
@@ -55,19 +55,21 @@ class HubRepo:
             return str(api.dataset_info(self.name, revision=self.revision, expand=["sha"], timeout=API_SECONDS).sha)
 
         with _locks.setdefault(os.getpid(), threading.RLock()):
-            return _answers.load(self, partial(self._retried, ask, first_contact=True))
+            return _answers.load(self, partial(self._ask_with_retries, ask, first_contact=True))
 
     def answer(self, question: list[Any], ask: Callable[[], T]) -> T:
-        """`ask()`, which gives JSON that depends on the commit and `question` alone. It is kept on disk."""
+        """Return `ask()`, which gives JSON that depends on the commit and `question` alone. It is kept on disk."""
         from huggingface_hub import constants
 
         key = hashlib.sha256(json.dumps([constants.ENDPOINT, self.name, self.commit, question]).encode()).hexdigest()
         path = Path(constants.HF_HOME, "lazydata", "listings-v1", f"{key}.json")
         with _locks.setdefault(os.getpid(), threading.RLock()):
-            return _answers.load(key, partial(_kept, path, partial(self._retried, ask), self.policy.patience))
+            return _answers.load(
+                key, partial(_load_or_ask, path, partial(self._ask_with_retries, ask), self.policy.patience)
+            )
 
     def files(self, sizes: dict[str, int], root: str | None = None) -> list[File]:
-        """For paths in the repo. They are shown under `root`, or else by their URLs."""
+        """Return a file for each path in `sizes`. Messages show the files under `root`, or else by their URLs."""
         from huggingface_hub import hf_hub_url
 
         base = hf_hub_url(self.name, "", repo_type="dataset", revision=self.commit)
@@ -110,7 +112,7 @@ class HubRepo:
 
         return self.answer(["tree", folder, recursive], ask)
 
-    def _retried(self, ask: Callable[[], T], *, first_contact: bool = False) -> T:
+    def _ask_with_retries(self, ask: Callable[[], T], *, first_contact: bool = False) -> T:
         from lazydata.sources.transport.http import retry
 
         def attempt() -> T:
@@ -126,7 +128,7 @@ class HubRepo:
             return retry(attempt, subject, session, patience=self.policy.patience, first_contact=first_contact)
 
     def _explain(self, error: Exception) -> Exception:
-        """The error to raise for what the Hub client raised: `Transient` if another attempt may work."""
+        """Return the error to raise for what the Hub client raised: `Transient` if another attempt may work."""
         from httpx2 import ReadTimeout, TransportError
         from huggingface_hub import errors, is_offline_mode
 
@@ -135,7 +137,7 @@ class HubRepo:
         text = str(error).replace(self.token, "***") if isinstance(self.token, str) else str(error)
         if is_offline_mode():
             return LazyDataError(f"{self.name} is not on disk and the Hub is switched off; unset HF_HUB_OFFLINE")
-        for cause in _chain(error):
+        for cause in _error_chain(error):
             if isinstance(cause, errors.GatedRepoError) or "is a gated" in text:
                 return LazyDataError(f"{self.name} is gated; accept its terms on its Hub page, then {_LOG_IN}")
             if isinstance(cause, errors.RevisionNotFoundError):
@@ -166,7 +168,10 @@ class HubRepo:
 
 
 def list_path(url: str, policy: Policy, token: str | bool | None, revision: str | None) -> tuple[str, dict[str, File]]:
-    """What kind of thing an `hf://datasets/` URL is, and its files; those of a folder by their path inside it."""
+    """Return the kind of thing that an `hf://datasets/` URL is, and its files.
+
+    The files of a folder go by their path inside it.
+    """
     from huggingface_hub.utils import parse_hf_uri
 
     from lazydata.sources.transport.stores import entries_at
@@ -184,21 +189,24 @@ def list_path(url: str, policy: Policy, token: str | bool | None, revision: str 
     return kind, {name[skipped:].lstrip("/"): file for name, file in zip(sizes, repo.files(sizes, root), strict=True)}
 
 
-def _kept(path: Path, ask: Callable[[], T], patience: float) -> T:
-    """The JSON in `path`, which the first process to get here writes. Trouble with the folder only costs the asking."""
-    with contextlib.ExitStack() as held:
+def _load_or_ask(path: Path, ask: Callable[[], T], patience: float) -> T:
+    """Return the JSON in `path`, which the first process to get here writes.
+
+    Trouble with the folder only costs the asking.
+    """
+    with contextlib.ExitStack() as lock_stack:
         with contextlib.suppress(OSError, NotImplementedError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            held.enter_context(FileLock(path.with_suffix(".lock"), timeout=patience))
+            lock_stack.enter_context(FileLock(path.with_suffix(".lock"), timeout=patience))
         with contextlib.suppress(OSError, ValueError):
             return json.loads(path.read_bytes())
-        found = ask()
+        answer = ask()
         with contextlib.suppress(OSError):
-            path.write_text(json.dumps(found), encoding="ascii")
-        return found
+            path.write_text(json.dumps(answer), encoding="ascii")
+        return answer
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
+def _error_chain(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__context__

@@ -39,12 +39,12 @@ class Locations:
     policy: Policy = field(default_factory=Policy)
     token: str | bool | None = field(default=None, repr=False)
     revision: str | None = None
-    """Like `token`, for paths on the Hub."""
+    """The revision of any paths on the Hub. `token` too applies only to those."""
     config: str | None = None
     card_folder: str | None = field(default=None, repr=False)
     """The folder in which the locations were chosen, whose card still says how to read them."""
     split_of_matches: str | None = None
-    """Takes the place of `split` for the globs of `data_files`."""
+    """The split that takes the place of `split` for the globs of `data_files`."""
     release: int | None = None
     """The earlier release whose choice of files a stored run goes on with."""
 
@@ -71,44 +71,46 @@ class Locations:
         if urls := list(filter(is_http, self.locations)):
             from lazydata.sources.transport.http import probe
 
-            listings.append(self._as_they_are(probe(urls, self.policy.patience)))
-        if any(own.settings != listings[0].settings for own in listings):
+            listings.append(self._list_unfiltered(probe(urls, self.policy.patience)))
+        if any(expanded.settings != listings[0].settings for expanded in listings):
             raise LazyDataError(f"the cards of {self.name} differ in how to read their files; make each a source")
-        each = {file for own in listings for file in own.files}
+        distinct_files = {file for expanded in listings for file in expanded.files}
         # A backslash sorts after the digits and a slash before them, and the order must be the same on every system.
-        files = sorted(each, key=lambda file: file.location.replace(os.sep, "/"))
+        files = sorted(distinct_files, key=lambda file: file.location.replace(os.sep, "/"))
         return Listing(files, listings[0].settings, next(filter(None, (part.doubt for part in listings)), None))
 
     def as_released(self, release: int) -> "Locations":
         return replace(self, release=release)
 
     def _expand(self, location: str) -> Listing:
-        kind, found = _list(location, self.policy, self.token, self.revision)
+        """Return the data files of one path, glob or folder."""
+        kind, files_by_name = _list(location, self.policy, self.token, self.revision)
         if kind == "file":
-            return self._as_they_are(list(found.values()))
+            return self._list_unfiltered(list(files_by_name.values()))
         if kind == "missing":
             raise LazyDataError(
                 f"{shown(location)} does not exist; check the path, or for a Hub dataset write 'owner/name'"
             )
         in_folder = kind == "folder"
-        if in_folder and not self.format and (shards := cached_shards(location, found, self.split)):
+        if in_folder and not self.format and (shards := cached_shards(location, files_by_name, self.split)):
             return Listing(shards, {})
-        if in_folder and (saved := saved_shards(location, found, self.split)) is not None:
+        if in_folder and (saved := saved_shards(location, files_by_name, self.split)) is not None:
             return Listing(saved, {})
         if self.release == 1:
-            names = first_release.chosen_files(found, location, self.format, self.split, in_folder=in_folder)
-            return Listing([found[name] for name in names], {})
-        names = data_files.candidates(found, self.format, location, in_folder=in_folder)
+            names = first_release.chosen_files(files_by_name, location, self.format, self.split, in_folder=in_folder)
+            return Listing([files_by_name[name] for name in names], {})
+        names = data_files.candidates(files_by_name, self.format, location, in_folder=in_folder)
         if in_folder:
-            return self._of_folder(location, found, names)
+            return self._choose_in_folder(location, files_by_name, names)
         data = data_files.among_matches(names, self.format, location)
         data_files.warn_of(location, f"{_LEFT_OUT} that look like notes", {*names} - {*data}, "List any that are data")
         split, subject = self.split_of_matches or self.split, shown(location)
         chosen = data if self.release else splits.among_matches(data, split, subject)
-        listing = self._as_they_are([found[name] for name in chosen])
+        listing = self._list_unfiltered([files_by_name[name] for name in chosen])
         return listing._replace(doubt=listing.doubt or splits.doubt_about(chosen, split, subject, of_glob=True))
 
-    def _as_they_are(self, files: list[File]) -> Listing:
+    def _list_unfiltered(self, files: list[File]) -> Listing:
+        """Return a listing of all `files`, with a doubt if one is not named for the split that was asked for."""
         if self.config:
             raise LazyDataError(f"config= does not apply to {self.name}, which is no Hub dataset or folder with a card")
         # The members of an archive may be named for the split.
@@ -123,22 +125,24 @@ class Locations:
         )
         return Listing(files, {}, doubt)
 
-    def _of_folder(self, folder: str, found: dict[str, File], names: list[str]) -> Listing:
-        card = cards.yaml_of(found)
+    def _choose_in_folder(self, folder: str, files_by_name: dict[str, File], names: list[str]) -> Listing:
+        """Return the split's files among the `names` in a folder, chosen by its card or else by their names."""
+        card = cards.yaml_of(files_by_name)
         if (config := cards.config_of(card, self.config, folder)) is None and self.config:
             raise LazyDataError(f"{shown(folder)} has no card with configs, so none is {self.config!r}; leave it out")
         patterns, inside, settings = config or (None, "", {})
         prefix = posixpath.normpath(inside) + "/" if inside.strip("./") else ""
-        sizes = {name.removeprefix(prefix): found[name].size for name in names if name.startswith(prefix)}
+        sizes = {name.removeprefix(prefix): files_by_name[name].size for name in names if name.startswith(prefix)}
         if patterns:
-            chosen, doubt = self._of_card(folder, list(sizes), patterns), None
+            chosen, doubt = self._choose_by_card(folder, list(sizes), patterns), None
         else:
-            chosen, doubt = _by_names(sizes, self.format, self.split, folder, is_former=bool(self.release))
+            chosen, doubt = _choose_by_names(sizes, self.format, self.split, folder, is_former=bool(self.release))
         return Listing(
-            cards.with_classes([found[prefix + name] for name in chosen], card, self.config), settings, doubt
+            cards.with_classes([files_by_name[prefix + name] for name in chosen], card, self.config), settings, doubt
         )
 
-    def _of_card(self, folder: str, names: list[str], patterns: dict[str, list[str]]) -> list[str]:
+    def _choose_by_card(self, folder: str, names: list[str], patterns: dict[str, list[str]]) -> list[str]:
+        """Return the data files among `names` that a card's `patterns` give to the split."""
         if self.split == splits.ALL:
             patterns = {splits.ALL: list(chain.from_iterable(patterns.values()))} | patterns
         names = splits.of_card(names, patterns, self.split, shown(folder))
@@ -165,13 +169,15 @@ def data_members(archive: File, format: str | None, split: str, sizes: Mapping[s
         folder = posixpath.dirname(posixpath.commonprefix(list(paths.values())))
         if any(splits.is_named_for(split, path) for path in (_path_of(archive), folder)):
             split = splits.DEFAULT_SPLIT
-    chosen, doubt = _by_names({name: sizes[path] for name, path in paths.items()}, format, split, archive.location)
+    chosen, doubt = _choose_by_names(
+        {name: sizes[path] for name, path in paths.items()}, format, split, archive.location
+    )
     if doubt:
         raise LazyDataError(doubt)
     return [paths[name] for name in chosen]
 
 
-def _by_names(
+def _choose_by_names(
     sizes: Mapping[str, int], format: str | None, split: str, folder: str, *, is_former: bool = False
 ) -> tuple[list[str], str | None]:
     """Return the files of a split in a folder whose card names none, and any doubt about that choice."""
@@ -204,23 +210,23 @@ def _path_of(file: File) -> str:
 
 
 def files_in(folder: str) -> dict[str, File]:
-    """The files of a folder at any depth, by their path inside it."""
+    """Return the files of a folder at any depth, by their path inside it."""
     with store_errors(folder):
-        kind, found = _list(folder, Policy())
+        kind, files_by_name = _list(folder, Policy())
     if kind != "folder":
         raise LazyDataError(f"{shown(folder)} is not a folder; check the path")
-    return found
+    return files_by_name
 
 
 def is_hub_path(location: str, policy: Policy) -> bool:
-    """Other options than a token are for fsspec's own file system."""
+    """Return whether lazydata lists `location` through the Hub's API. Options other than a token need fsspec."""
     return location.startswith(PREFIX) and set(policy.storage_options or ()) <= {"token"}
 
 
 def _list(
     path: str, policy: Policy, token: str | bool | None = None, revision: str | None = None
 ) -> tuple[str, dict[str, File]]:
-    """What kind of thing a path or URL is, and its files; those of a folder by their path inside it."""
+    """Return what kind of thing a path or URL is, and its files; those of a folder by their path inside it."""
     if is_hub_path(path, policy):
         return list_path(path, policy, (policy.storage_options or {}).get("token", token), revision)
     if is_url(path):

@@ -8,14 +8,17 @@ from lazydata.sources.base.files import File, shown
 from lazydata.sources.transport.handle import read_metadata
 
 
-def saved_shards(folder: str, found: Mapping[str, File], split: str) -> list[File] | None:
-    """The shards that a saved folder lists, without the caches and older shards beside them. None for other folders."""
-    prefix = f"{split}/" if "dataset_dict.json" in found else ""
-    state = found.get(f"{prefix}state.json")
+def saved_shards(folder: str, files: Mapping[str, File], split: str) -> list[File] | None:
+    """Return the shards that a saved folder lists, without the caches and older shards beside them.
+
+    None for other folders.
+    """
+    prefix = f"{split}/" if "dataset_dict.json" in files else ""
+    state = files.get(f"{prefix}state.json")
     if state is None and prefix:
-        splits = sorted(name.removesuffix("/state.json") for name in found if name.endswith("/state.json"))
+        splits = sorted(name.removesuffix("/state.json") for name in files if name.endswith("/state.json"))
         raise LazyDataError(f"{shown(folder)} has no split {split!r}; pass split= with one of {splits}")
-    if state is None or not (prefix or "dataset_info.json" in found):
+    if state is None or not (prefix or "dataset_info.json" in files):
         return None
     text = read_metadata(state)
     try:
@@ -24,6 +27,6 @@ def saved_shards(folder: str, found: Mapping[str, File], split: str) -> list[Fil
         raise LazyDataError(
             f"{shown(state.location)} lists no data files; save the dataset again, or name its files with a glob"
         ) from None
-    if missing := [name for name in names if name not in found]:
+    if missing := [name for name in names if name not in files]:
         raise LazyDataError(f"{shown(folder)} lacks its shard {missing[0]!r}; copy or save the dataset again")
-    return [found[name] for name in names]
+    return [files[name] for name in names]

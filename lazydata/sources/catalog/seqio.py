@@ -44,13 +44,13 @@ class CachedTask:
         return _MARKER in self.files
 
     def splits(self) -> dict[str, Split]:
-        """The splits that have examples: train, validation, test, and then the others by name."""
+        """Return the splits that have examples: train, validation, test, and then the others by name."""
         names = {match[1] for name in self.files if (match := _METADATA.fullmatch(name))}
         ordered = sorted(names, key=lambda name: (_SPLIT_ORDER.get(name, len(_SPLIT_ORDER)), name))
         return {name: split for name in ordered if (split := self._split(name))}
 
     def shards(self, name: str) -> list[File]:
-        """Every shard of a split, in order. Those left by a job with another number of shards are ignored."""
+        """Return every shard of a split, in order. Those left by a job with another number of shards are ignored."""
         if not self.is_complete:
             raise LazyDataError(
                 f"the seqio cache {shown(self.folder)} has no {_MARKER} file, so it may be unfinished; "
@@ -70,7 +70,7 @@ class CachedTask:
         shards: list[File] = []
         for index in range(split.shard_count):
             if (file := present.get(index)) is None:
-                raise self._lacks(f"{name}.tfrecord-{index:05}-of-{split.shard_count:05}")
+                raise self._missing_file_error(f"{name}.tfrecord-{index:05}-of-{split.shard_count:05}")
             shards.append(
                 Shard(file.location, file.size, file.name, file.version, stored=file.stored, index=index, split=split)
             )
@@ -79,23 +79,23 @@ class CachedTask:
         return shards
 
     def _split(self, name: str) -> Split | None:
-        """None for an empty split, for which seqio may write `{}` into either file."""
+        """Read a split's metadata. Return None for an empty split, for which seqio may write `{}` into either file."""
         stats_file, info_file = f"stats.{name}.json", f"info.{name}.json"
         examples = self._read(stats_file).get("examples", 0)
         if not _is_count(examples, 0):
-            raise self._malformed(stats_file, "'examples' is not a number of rows")
+            raise self._malformed_error(stats_file, "'examples' is not a number of rows")
         if not examples:
             return None
         info = self._read(info_file)
         shard_count, declared = info.get("num_shards"), info.get("features")
         if not _is_count(shard_count, 1) or not isinstance(declared, dict) or not declared:
-            raise self._malformed(info_file, "it needs a positive 'num_shards' and some 'features'")
+            raise self._malformed_error(info_file, "it needs a positive 'num_shards' and some 'features'")
         features = {}
         for stored, entry in declared.items():
             dtype, shape = (entry.get("dtype"), entry.get("shape")) if isinstance(entry, dict) else (None, None)
             sizes_fit = isinstance(shape, list) and all(size is None or _is_count(size, 1) for size in shape)
             if not isinstance(dtype, str) or not sizes_fit:
-                raise self._malformed(info_file, f"feature {stored!r} has no usable 'dtype' and 'shape'")
+                raise self._malformed_error(info_file, f"feature {stored!r} has no usable 'dtype' and 'shape'")
             # Caches from before seqio had versions declare the type of storage, and name the text differently.
             if dtype == "int64" and "seqio_version" not in info:
                 dtype = "int32"
@@ -105,25 +105,28 @@ class CachedTask:
 
     def _read(self, name: str) -> dict[str, Any]:
         if (file := self.files.get(name)) is None:
-            raise self._lacks(name)
+            raise self._missing_file_error(name)
         text = read_metadata(file)
         try:
             content = json.loads(text)
         except (ValueError, RecursionError) as error:
-            raise self._malformed(name, f"it is not JSON ({error})") from None
+            raise self._malformed_error(name, f"it is not JSON ({error})") from None
         if not isinstance(content, dict):
-            raise self._malformed(name, "it is not a JSON object")
+            raise self._malformed_error(name, "it is not a JSON object")
         return content
 
-    def _lacks(self, name: str) -> LazyDataError:
+    def _missing_file_error(self, name: str) -> LazyDataError:
         return LazyDataError(f"the seqio cache {shown(self.folder)} lacks {name!r}; {_REMEDY}")
 
-    def _malformed(self, name: str, cause: str) -> LazyDataError:
+    def _malformed_error(self, name: str, cause: str) -> LazyDataError:
         return LazyDataError(f"cannot use {shown(self.files[name].location)}: {cause}; {_REMEDY}")
 
 
 def cached_tasks(folder: str, files: Mapping[str, File]) -> dict[str, CachedTask]:
-    """The tasks, finished or not, among a folder's files. Both go by their path inside it; the folder itself is ""."""
+    """Return the tasks, finished or not, among a folder's files.
+
+    Both go by their path inside it; the folder itself is "".
+    """
     folders: dict[str, dict[str, File]] = {}
     for path, file in files.items():
         folders.setdefault(posixpath.dirname(path), {})[file.name] = file
@@ -137,7 +140,7 @@ def cached_tasks(folder: str, files: Mapping[str, File]) -> dict[str, CachedTask
 
 
 def cached_shards(folder: str, files: Mapping[str, File], split: str) -> list[File] | None:
-    """The shards of `split` if the folder is a cached task, and None if it has nothing to do with seqio."""
+    """Return the shards of `split` if the folder is a cached task, and None if it has nothing to do with seqio."""
     tasks = cached_tasks(folder, files)
     if tasks and "" not in tasks:
         raise LazyDataError(
@@ -148,7 +151,7 @@ def cached_shards(folder: str, files: Mapping[str, File], split: str) -> list[Fi
 
 
 def declared_rows(files: Sequence[File]) -> int | None:
-    """The number of rows by the stats files, if all of `files` are shards."""
+    """Return the number of rows by the stats files, if all of `files` are shards."""
     shards = [file for file in files if isinstance(file, Shard)]
     return sum(shard.split.examples for shard in shards if shard.index == 0) if len(shards) == len(files) else None
 

@@ -41,7 +41,7 @@ _TRAINING = re.compile(r"train(ing)?", re.IGNORECASE)
 
 
 class _Unnamed(str):
-    pass
+    """The name of a split that the user did not ask for, but got by default."""
 
 
 DEFAULT_SPLIT = _Unnamed("train")
@@ -50,17 +50,21 @@ ALL = "all"
 
 
 def is_named(split: str) -> bool:
-    """Whether the user asked for this split, and did not just leave the option out."""
+    """Return whether the user asked for this split, and did not just leave the option out."""
     return not isinstance(split, _Unnamed)
 
 
 def matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
+    """Return the names that match any of the globs in `patterns`."""
     from fsspec.utils import glob_translate
 
-    return list(filter(re.compile("|".join(glob_translate(posixpath.normpath(own)) for own in patterns)).match, names))
+    return list(
+        filter(re.compile("|".join(glob_translate(posixpath.normpath(pattern)) for pattern in patterns)).match, names)
+    )
 
 
 def of_card(names: Sequence[str], patterns: Mapping[str, list[str]], split: str, subject: str) -> list[str]:
+    """Return the names that a card's `patterns` give to `split`. Each pattern must match some file."""
     if split not in patterns:
         raise no_such_split(subject, split, patterns)
     for pattern in patterns[split]:
@@ -80,13 +84,13 @@ def among_matches(paths: Sequence[str], split: str, subject: str) -> list[str]:
 
 
 def by_name(names: Sequence[str], split: str, subject: str, *, is_former: bool = False) -> tuple[list[str], list[str]]:
-    """The files of `split`, and those that are named for no split at all.
+    """Return the files of `split`, and those that are named for no split at all.
 
     With `is_former` they are the files that the second release chose, which knew only the names that `datasets` does.
     """
     if split == ALL and not (is_former or named_for(ALL, [name for name in names if " " not in name])):
         return list(names), []
-    splits = _splits(names, " ", is_former)
+    splits = _names_by_split(names, " ", is_former)
     claimed = {name for files in splits.values() for name in files}
     others = [name for name in names if name not in claimed]
     if split != "train":
@@ -99,12 +103,17 @@ def by_name(names: Sequence[str], split: str, subject: str, *, is_former: bool =
     if not (files := splits.get("train", others)):
         raise no_such_split(subject, split, splits)
     # `datasets` goes by the folders alone if they are named for splits.
-    return files if is_former else [name for name in files if not _PLAINLY_HELD_OUT.search(name)] or files, others
+    if not is_former:
+        files = [name for name in files if not _PLAINLY_HELD_OUT.search(name)] or files
+    return files, others
 
 
 def _are_titles(names: Sequence[str], is_former: bool = False) -> bool:
-    """Whether they are texts whose split words only stand between spaces, and no two differ in that word alone."""
-    if {*map(format_of, names)} != {"text"} or _splits(names, "x", is_former):
+    """Return whether `names` are titles of texts, in which a word such as "test" names no split.
+
+    That is so if such words only stand between spaces, and no two names differ in that word alone.
+    """
+    if {*map(format_of, names)} != {"text"} or _names_by_split(names, "x", is_former):
         return False
     return {_HELD_OUT.sub("*", name) for name in filter(_HELD_OUT.search, names)}.isdisjoint(
         _TRAINING.sub("*", name) for name in names
@@ -115,10 +124,10 @@ def held_out_among(paths: Sequence[str]) -> list[str]:
     """Return the paths that sound held out below their common folder, if others do not and they are no titles."""
     names = below_common_folder(paths)
     lowered = {name.lower() for name in names}
-    found = [name for name in names if _sounds_held_out(name, lowered)]
-    if not 0 < len(found) < len(names) or (all(" " in name for name in found) and _are_titles(list(names))):
+    held_out = [name for name in names if _sounds_held_out(name, lowered)]
+    if not 0 < len(held_out) < len(names) or (all(" " in name for name in held_out) and _are_titles(list(names))):
         return []
-    return [names[name] for name in found]
+    return [names[name] for name in held_out]
 
 
 def _sounds_held_out(name: str, lowered_names: set[str]) -> bool:
@@ -154,14 +163,14 @@ def below_common_folder(paths: Sequence[str]) -> dict[str, str]:
 
 
 def is_named_for(split: str, path: str) -> bool:
-    """Whether a file has a word for `split` in its name, or in the short name of its folder, as in `test_data/`."""
+    """Return whether a file's name has a word for `split`, or its folder's short name has, as `test_data/` does."""
     folder, name = ["", *path.split("/")][-2:]
     is_short = len(re.findall("[a-z]+", folder.lower().replace(split.lower(), "split"))) <= 2
     return has_split(split, [name]) or (is_short and has_split(split, [folder]))
 
 
 def has_split(split: str, names: Sequence[str]) -> bool:
-    """Whether any of the names has the word `split`, or another word for that split."""
+    """Return whether any of the names has the word `split`, or another word for that split."""
     if named_for(split, names):
         return True
     splits = _splits_of_shapes(frozenset(re.sub(r"\d", "0", name) for name in names))
@@ -171,15 +180,16 @@ def has_split(split: str, names: Sequence[str]) -> bool:
 @lru_cache(64)
 def _splits_of_shapes(shapes: frozenset[str]) -> frozenset[str]:
     """Return the splits among names whose digits are all 0, so that thousands of shards take one look."""
-    return frozenset(_splits(sorted(shapes), " ", False))
+    return frozenset(_names_by_split(sorted(shapes), " ", False))
 
 
 def plainly_named(split: str, names: Sequence[str]) -> list[str]:
-    """Such as `train.csv`, `train-01.txt` and `train/a.txt`, but not `train_log.txt`."""
+    """Return the names such as `train.csv`, `train-01.txt` and `train/a.txt`, but not `train_log.txt`."""
     return list(filter(re.compile(rf"(?i)(^|/){re.escape(split)}([-_]?\d[^/]*)?[./]").search, names))
 
 
 def named_for(word: str, names: Sequence[str]) -> list[str]:
+    """Return the names that hold `word` with no letter on either side."""
     pattern = re.compile(rf"(?<![a-z]){re.escape(word)}(?![a-z])", re.IGNORECASE)
     return list(filter(pattern.search, names))
 
@@ -194,14 +204,17 @@ def _usual_name(split: str) -> str:
     return next((str(usual) for usual, words in SPLIT_KEYWORDS.items() if split.lower() in words), split)
 
 
-def _splits(names: Sequence[str], space: str, is_former: bool) -> dict[str, list[str]]:
-    """`datasets` knows few separators and only lower case, so `Test.csv` and `split=test/` are respelled for it."""
+def _names_by_split(names: Sequence[str], space: str, is_former: bool) -> dict[str, list[str]]:
+    """Return the names of each split, as `datasets` would group them.
+
+    `datasets` knows few separators and only lower case, so `Test.csv` and `split=test/` are respelled for it.
+    """
     if names and all(map(_TRAINING_SHARD.fullmatch, names)):  # The commonest layout spares the import too.
         return {"train": list(names)}
     spelled = defaultdict(list)
     for name in filter(MAY_HAVE_SPLIT.search, names):
         folder, base = posixpath.split(re.sub(r"[^\w/. -]", "-", name.lower()))
-        plain = posixpath.join(folder, base.replace(" ", space)) + "." * ("." not in base)
+        plain = posixpath.join(folder, base.replace(" ", space)) + ("" if "." in base else ".")
         for unknown, known in () if is_former else _SPELLINGS:
             plain = unknown.sub(known, plain)
         spelled[plain].append(name)
@@ -216,6 +229,6 @@ def _splits(names: Sequence[str], space: str, is_former: bool) -> dict[str, list
     if patterns == DEFAULT_PATTERNS_ALL:
         return {}
     return {
-        str(split): [name for plain in matching(spelled, own) for name in spelled[plain]]
-        for split, own in patterns.items()
+        str(split): [name for plain in matching(spelled, split_patterns) for name in spelled[plain]]
+        for split, split_patterns in patterns.items()
     }
