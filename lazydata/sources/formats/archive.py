@@ -55,7 +55,10 @@ class ArchiveFile(BlockFile):
                 skip(handle, damage, "files")
 
     def _data_numbers(self) -> frozenset[int]:
-        """An archive has no index, so this takes a pass over it, which waits until its rows are needed."""
+        """Return the numbers of the members that are data.
+
+        An archive has no index, so this takes a pass over it, which waits until its rows are needed.
+        """
         if self._chosen_numbers is None:
             members = tar.list_members(self._handle)
             chosen = self._choose({path: size for path, (_, size) in members.items()})

@@ -36,7 +36,7 @@ class ArrowFile(BlockFile):
             else:
                 self._schema = self._open_stream(stream).schema
                 if handle.seekable and "dictionary<" not in str(self._schema.types):
-                    self._index(stream)
+                    self._index_stream(stream)
         require(columns, self._schema.names)
         self._facts = number_of(class_names_in(self._schema.metadata))
         self.nbytes = 4 * KB + 200 * len(self.blocks)
@@ -51,7 +51,7 @@ class ArrowFile(BlockFile):
                 yield batch.slice(start, rows)
 
     def extents(self) -> Extents:
-        """A record batch is read whole."""
+        """Return the sizes of the blocks, allowing for a record batch being read whole."""
         extents = super().extents()
         return extents._replace(held=extents.plain) if self._has_footer or self._ranges else extents
 
@@ -68,7 +68,7 @@ class ArrowFile(BlockFile):
         return pa.ipc.open_file(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
 
     def _open_stream(self, stream: pa.NativeFile) -> pa.ipc.RecordBatchStreamReader:
-        stream.read(len(_FILE_MAGIC) * self._has_magic)
+        stream.read(len(_FILE_MAGIC) if self._has_magic else 0)
         return pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
 
     def _stored_batches(self, block: int) -> Iterator[pa.RecordBatch]:
@@ -83,8 +83,11 @@ class ArrowFile(BlockFile):
                 while stream.tell() < stop:
                     yield pa.ipc.read_record_batch(pa.ipc.read_message(stream), self._schema)
 
-    def _index(self, stream: pa.NativeFile) -> None:
-        """Hops from header to header, since Arrow cannot pass over a message without reading its body."""
+    def _index_stream(self, stream: pa.NativeFile) -> None:
+        """Divide a stream into blocks.
+
+        This hops from header to header, since Arrow cannot pass over a message without reading its body.
+        """
         counts: list[int] = []
         start = stream.tell()
         while start < self._handle.file.size:
@@ -94,7 +97,7 @@ class ArrowFile(BlockFile):
                 (length,) = struct.unpack("<I", stream.read(4) if prefix == _CONTINUATION else prefix)
                 if not length:
                     break
-                body_bytes, rows = _sizes(stream.read(min(length, _MAX_HEADER_BYTES)))
+                body_bytes, rows = _body_bytes_and_rows(stream.read(min(length, _MAX_HEADER_BYTES)))
             except struct.error:
                 body_bytes = rows = -1
             stop = stream.tell() + body_bytes
@@ -108,8 +111,8 @@ class ArrowFile(BlockFile):
         self.blocks = counts
 
 
-def _sizes(message: bytes) -> tuple[int, int]:
-    """`bodyLength` and `header.length` of a flatbuffer `Message` that describes a record batch."""
+def _body_bytes_and_rows(message: bytes) -> tuple[int, int]:
+    """Return `bodyLength` and `header.length` of a flatbuffer `Message` that describes a record batch."""
 
     def number(code: str, position: int | None) -> int:
         return 0 if position is None else int(struct.unpack_from(code, message, position)[0])

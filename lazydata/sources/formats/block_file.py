@@ -36,18 +36,18 @@ class BlockFile(ABC):
 
     @abstractmethod
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
-        """A block's rows in batches of about `handle.batch_bytes`, cut the same way each time."""
+        """Return a block's rows in batches of about `handle.batch_bytes`, cut the same way each time."""
 
     def stored_blocks(self, block: int) -> list[tuple["BlockFile", int]]:
-        """What a block is made of. Damage in one of these spares the others."""
+        """Return the stored blocks that make up `block`, each with its file. Damage in one spares the others."""
         return [(self, block)]
 
     def decode_alike(self, contents: list[bytes]) -> Together | None:
-        """What `decode` would give for whole files of this format, if they are sound and laid out like this one."""
+        """Return the rows of whole files of this format, or None unless they are sound and laid out like this one."""
         return None
 
     def extents(self) -> Extents:
-        """By default, blocks share the file's bytes by their rows, or else equally."""
+        """Return about how large each block is. By default, blocks share the file's bytes by rows, or else equally."""
         rows = np.array([1 if rows is None else rows for rows in self.blocks], np.int64)
         return self._extents((rows * (self._handle.file.size / max(rows.sum(), 1))).astype(np.int64))
 
@@ -57,15 +57,15 @@ class BlockFile(ABC):
         return Extents(stored, plain, np.minimum(plain, _DECODER_BYTES))
 
     def decoder_bytes(self, block: int) -> int:
-        """About how much memory a paused `decode` holds."""
+        """Return about how much memory a paused `decode` holds."""
         return MB + 3 * self._handle.batch_bytes + self._handle.buffer_bytes
 
     def byte_ranges(self, block: int) -> Iterable[Range]:
-        """The stored bytes that `decode` will read, so that those of a remote file can be fetched ahead."""
+        """Return the stored bytes that `decode` will read, so that those of a remote file can be fetched ahead."""
         return ()
 
     def locate(self, block: int, row: int) -> str:
-        """A place in the file, such as `line 12`. A format that does not count its rows must say this itself."""
+        """Return a place in the file, such as `line 12`. A format that does not count its rows must say this itself."""
         return f"row {sum(filter(None, self.blocks[:block])) + row}"
 
 
@@ -83,7 +83,7 @@ class ByteBlocks(ABC):
 
     @abstractmethod
     def byte_ranges(self, block: int) -> list[Range]:
-        """A block's range, with what its last row is likely to take beyond it."""
+        """Return a block's range, with what its last row is likely to take beyond it."""
 
     def start(self, block: int) -> int:
         return block * self.block_bytes
@@ -109,7 +109,7 @@ class ByteBlockFile(BlockFile):
 
 
 def locate_among(row: int, batches: Iterable[Sequence[int] | np.ndarray], name: Callable[[int], str]) -> str:
-    """`name` of the position of a row, given the positions of a block's rows batch by batch."""
+    """Return `name` of the position of a row, given the positions of a block's rows batch by batch."""
     for positions in batches:
         if row < len(positions):
             return name(int(positions[row]))

@@ -22,6 +22,7 @@ class MissingColumn(LazyDataError):
 
 
 def require(wanted: Iterable[str] | None, present: Sequence[str]) -> None:
+    """Raise `MissingColumn` unless every `wanted` column is `present`."""
     for name in wanted or ():
         if name not in present:
             raise MissingColumn(f"has no column {name!r}; its columns are {list(present)}. {_remedy(name, present)}")
@@ -38,8 +39,8 @@ def spelled_as(wanted: Iterable[str], names: Sequence[str]) -> list[str]:
 
 
 def _remedy(name: str, present: Sequence[str]) -> str:
-    """The example is valid both in Python and in a recipe."""
-    likely = [*difflib.get_close_matches(name, present, n=1), *(own for own in _TEXT_NAMES if own in present)]
+    """Return advice for a missing column, with an example that is valid both in Python and in a recipe."""
+    likely = [*difflib.get_close_matches(name, present, n=1), *(usual for usual in _TEXT_NAMES if usual in present)]
     example = {likely[0] if likely else "its name": name}
     if "qas" in present:
         return "For questions that are nested as in SQuAD, pass format='squad'"
@@ -79,7 +80,7 @@ class Columns:
         return None if self.pairs is None else [list(pair) for pair in self.pairs]
 
     def narrow(self, names: Sequence[str] | None, source: str) -> "Columns":
-        """Only the columns that are delivered as `names`, in that order."""
+        """Return only the columns that are delivered as `names`, in that order."""
         if names is None:
             return self
         names = list(dict.fromkeys(names))
@@ -95,7 +96,7 @@ class Columns:
         return Columns(tuple((stored[name], name) for name in names))
 
     def deliver(self, batch: pa.RecordBatch, bad_row: Callable[[int, str], None] = _refuse_row) -> pa.RecordBatch:
-        """The chosen columns under their new names, with text as `large_string` that is valid UTF-8.
+        """Return the chosen columns under their new names, with text as `large_string` that is valid UTF-8.
 
         `bad_row` gets the index and the fault of each unusable row. If it returns, the row is left out.
         """
@@ -105,7 +106,7 @@ class Columns:
         require(self.stored, batch.schema.names)
         if not pairs:
             return batch
-        arrays = [_plain(batch.column(stored)) for stored, _ in pairs]
+        arrays = [_decode_dictionary(batch.column(stored)) for stored, _ in pairs]
         faults = dict(
             fault for (stored, _), array in zip(pairs, arrays, strict=True) for fault in _faults(array, stored)
         )
@@ -116,13 +117,14 @@ class Columns:
         return batch.filter(pa.array([row not in faults for row in range(len(batch))])) if faults else batch
 
 
-def _plain(column: pa.Array) -> pa.Array:
+def _decode_dictionary(column: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(column.type):
-        column = _widened(column.dictionary).take(column.indices)
-    return _widened(column)
+        column = _widen_strings(column.dictionary).take(column.indices)
+    return _widen_strings(column)
 
 
 def _faults(column: pa.Array, name: str) -> Iterator[tuple[int, str]]:
+    """Yield the index and the fault of each row whose value is too large or is not UTF-8."""
     # The scans by rows happen only where something is wrong.
     if column.type == pa.large_string() and column.nbytes > MAX_DOCUMENT_BYTES:
         sizes = pc.binary_length(column).fill_null(0).to_pylist()
@@ -133,13 +135,13 @@ def _faults(column: pa.Array, name: str) -> Iterator[tuple[int, str]]:
                 yield row, f"column {name!r} is not valid UTF-8; pass a text file's encoding=, or remove the row"
 
 
-def _widened(column: pa.Array) -> pa.Array:
+def _widen_strings(column: pa.Array) -> pa.Array:
     return column.cast(pa.large_string()) if isinstance(column, pa.StringArray | pa.StringViewArray) else column
 
 
 def has_only_utf8(column: pa.Array) -> bool:
-    """Whether all the text in a column, at any depth, is UTF-8."""
-    column = _widened(column)
+    """Return whether all the text in a column, at any depth, is UTF-8."""
+    column = _widen_strings(column)
     if column.type == pa.large_string():
         return is_utf8(column)
     try:

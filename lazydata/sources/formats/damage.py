@@ -38,7 +38,7 @@ class Damage(BadData):
 
     @classmethod
     def at(cls, handle: Handle, place: str | None, cause: str) -> "Damage":
-        """`place` is such as `line 12`, or None for the whole file. `cause` ends with the remedy."""
+        """Return the damage at `place`, such as `line 12`, or None for the whole file. `cause` ends with the remedy."""
         return cls(f"{shown(handle.file.location)}{f', {place}' if place else ''}: {cause}")
 
 
@@ -88,18 +88,19 @@ def budget(places: dict[str, int]) -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Arrow passes on what a codec says of memory as it does any other refusal."""
+    """Return whether `error` is a lack of memory, which Arrow passes on from a codec like any other refusal."""
     return isinstance(error, MemoryError) or (isinstance(error, OSError) and bool(_NO_MEMORY.search(str(error))))
 
 
 def is_malformed(error: BaseException) -> bool:
-    """Whether a decoder refused its input, as opposed to a failure of the disk, the network or memory."""
+    """Return whether a decoder refused its input, as opposed to a failure of the disk, the network or memory."""
     if isinstance(error, OSError):
         return type(error) is OSError and error.errno is None and not is_out_of_memory(error)
     return isinstance(error, pa.ArrowInvalid | UnicodeError | EOFError | lzma.LZMAError | zlib.error | BadZipFile)
 
 
 def may_be_stand_in(head: bytes) -> bool:
+    """Return whether a file begins like a Git LFS pointer or an HTML page, which failed downloads leave."""
     return bool(_LFS_POINTER.match(head) or _HTML_PAGE.match(head))
 
 

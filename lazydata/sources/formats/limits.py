@@ -16,7 +16,7 @@ _SQUARE_TO_CURLY = 0x20
 
 
 def is_too_deep(json_text: bytes) -> bool:
-    """Whether JSON values nest beyond the limit. Ask before Arrow parses them: it would overflow the stack."""
+    """Return whether JSON values nest beyond the limit. Ask before Arrow parses them: it would overflow the stack."""
     data = np.frombuffer(json_text, np.uint8)
     opens = data | _SQUARE_TO_CURLY == _OPEN
     if np.count_nonzero(opens) <= MAX_NESTING:
@@ -26,7 +26,7 @@ def is_too_deep(json_text: bytes) -> bool:
 
 @kernel
 def _may_nest_beyond(data: NDArray[np.uint8], opens: NDArray[np.bool_], limit: int) -> bool:
-    """Whether some row has more opening brackets than `limit`. This is much quicker than following the strings.
+    """Return whether some row has more opening brackets than `limit`. This is much quicker than following the strings.
 
     A bracket straight after a closing brace and a line break is at the top level, or else the parser stops there.
     """

@@ -22,7 +22,7 @@ NOT_UTF8 = "not valid UTF-8; pass the file's encoding, such as encoding='cp1252'
 
 class Lines(ByteBlocks):
     nbytes = 0
-    """The memory that it holds."""
+    """The memory that this object holds."""
     _line_break = b"\n"
 
     def __init__(self, handle: Handle, block_bytes: int | None = None) -> None:
@@ -35,14 +35,14 @@ class Lines(ByteBlocks):
         return [(max(0, self.start(block) - 1), self.start(block + 1) + OVERRUN_BYTES)]
 
     def chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool = True) -> Iterator[bytes]:
-        """A block in chunks of whole lines, without a byte order mark."""
+        """Yield a block in chunks of whole lines, without a byte order mark."""
         chunks = self._chunks(block, chunk_bytes, self.byte_ranges(block) if read_ahead else [])
         if block == 0:
             yield next(chunks, b"").removeprefix(codecs.BOM_UTF8)
         yield from chunks
 
     def locate(self, block: int, line: int) -> str:
-        """Names line `line` (from 0) of a block as an editor would number it."""
+        """Name line `line` (from 0) of a block as an editor would number it."""
         start = self.start(block)
         if (self._handle.remote or self._handle.policy.on_error == "skip") and start > _MAX_COUNT_BYTES:
             return f"line {line + 1} of those that begin at or after byte {start}"
@@ -50,12 +50,13 @@ class Lines(ByteBlocks):
         return f"line {before + line + 1}"
 
     def locate_byte(self, position: int) -> str:
-        """Names the line that holds a byte."""
+        """Name the line that holds a byte."""
         if position > _MAX_COUNT_BYTES and (self._handle.remote or not self._handle.seekable):
             return f"byte {position}" + ("" if self._handle.seekable else " of the decoded text")
         return f"line {self._breaks_before(position) + 1}"
 
     def _breaks_before(self, stop: int) -> int:
+        """Return the number of line breaks before byte `stop`, reading on from the nearest known count."""
         position = max(known for known in list(self._breaks) if known <= stop)
         count = self._breaks[position]
         with self._handle.inflate([(position, stop)]) as stream:
@@ -69,16 +70,17 @@ class Lines(ByteBlocks):
         return count
 
     def _check_size(self, parts: list[bytes | memoryview], stop: int) -> None:
-        """`parts` is the beginning of a line, up to byte `stop`."""
+        """Refuse a line that is too large. `parts` is its beginning, up to byte `stop`."""
         if (size := sum(map(len, parts))) > MAX_DOCUMENT_BYTES:
             parts.clear()  # The error's traceback would hold them until the next garbage collection.
             raise Damage.at(self._handle, self.locate_byte(stop - size), TOO_LARGE)
 
     def _chunks(self, block: int, chunk_bytes: int, ranges: list[Range]) -> Iterator[bytes]:
+        """Yield the lines that begin in a block, in chunks. The last line may run on past the block's end."""
         position = max(0, self.start(block) - 1)
         stop = self.stop(block)
         in_foreign_line = block > 0
-        partial: list[bytes | memoryview] = []
+        unfinished_line: list[bytes | memoryview] = []
         with self._handle.inflate(ranges) as stream:
             if position:
                 stream.seek(position)
@@ -89,29 +91,29 @@ class Lines(ByteBlocks):
                     _, newline, data = data.partition(b"\n")
                     in_foreign_line = not newline
                 if end := data.rfind(b"\n") + 1:
-                    yield b"".join([*partial, memoryview(data)[:end]])
-                    partial.clear()
+                    yield b"".join([*unfinished_line, memoryview(data)[:end]])
+                    unfinished_line.clear()
                 if end < len(data):
-                    partial.append(data[end:])
-                    self._check_size(partial, position)
-            while partial and (data := stream.read(OVERRUN_BYTES + max(0, position - stop) // 8)):
+                    unfinished_line.append(data[end:])
+                    self._check_size(unfinished_line, position)
+            while unfinished_line and (data := stream.read(OVERRUN_BYTES + max(0, position - stop) // 8)):
                 rest, newline, _ = data.partition(b"\n")
-                partial.append(rest + newline)
-                position += len(partial[-1])
-                self._check_size(partial, position)
+                unfinished_line.append(rest + newline)
+                position += len(unfinished_line[-1])
+                self._check_size(unfinished_line, position)
                 if newline:
                     break
-        if partial:
-            yield b"".join(partial)
+        if unfinished_line:
+            yield b"".join(unfinished_line)
 
 
 def line_count(chunk: bytes) -> int:
-    """The number of line breaks, found faster than by `bytes.count`."""
+    """Return the number of line breaks, found faster than by `bytes.count`."""
     return int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))
 
 
 def ill_formed(texts: pa.Array) -> list[int]:
-    """The rows of a `large_string` array that are not UTF-8, found by halving."""
+    """Return the rows of a `large_string` array that are not UTF-8, found by halving."""
     if is_utf8(texts):
         return []
     half = len(texts) // 2

@@ -49,7 +49,8 @@ class ParquetFile(BlockFile):
     def _batches(self, block: int) -> Iterator[pa.RecordBatch]:
         if not self.blocks[block]:
             return
-        (metadata, group), chunks = self._footer.of_group(block), self._chunks(block)
+        metadata, group = self._footer.of_group(block)
+        chunks = self._column_chunks(block)
         stored_bytes = sum(chunk.total_uncompressed_size for chunk in chunks)
         if stored_bytes // max(self.blocks[block], 1) > MAX_DOCUMENT_BYTES:
             raise Damage.at(self._handle, f"{self.locate(block, 0)} or later", TOO_LARGE)
@@ -61,14 +62,14 @@ class ParquetFile(BlockFile):
             rows = max(1, min(rows, _MAX_BATCH_ROWS))
             # The footer counts a dictionary's value once, however many rows repeat it. One row shows their real size.
             is_crowded = self._handle.session.interleaved
-            most = 2 * self._handle.batch_bytes if is_crowded else _MAX_BATCH_BYTES
+            most_bytes = 2 * self._handle.batch_bytes if is_crowded else _MAX_BATCH_BYTES
             at_worst = rows * sum(map(_dictionary_only_bytes, chunks))
-            probing = at_worst > (most if is_crowded else MAX_DOCUMENT_BYTES)
+            probing = at_worst > (most_bytes if is_crowded else MAX_DOCUMENT_BYTES)
             batches = decoder.iter_batches(1 if probing else rows, [group], self._leaves, use_threads=False)
             waiting = []
             for number, batch in enumerate(batches):
                 if probing and len(batch):
-                    decoder.set_batch_size(max(1, min(rows, most * len(batch) // (batch.nbytes + 1))))
+                    decoder.set_batch_size(max(1, min(rows, most_bytes * len(batch) // (batch.nbytes + 1))))
                 waiting.append(batch)
                 # The probe waits for the rows after it, since each batch has a cost in every later stage.
                 if number or not probing:
@@ -103,7 +104,7 @@ class ParquetFile(BlockFile):
         return Extents(stored, plain, np.minimum(plain, 3 * page))
 
     def decoder_bytes(self, block: int) -> int:
-        sizes = [chunk.total_uncompressed_size for chunk in self._chunks(block)]
+        sizes = [chunk.total_uncompressed_size for chunk in self._column_chunks(block)]
         pages = sum(min(size, max(_PAGE_BYTES, size * _PAGE_ROWS // max(self.blocks[block], 1))) for size in sizes)
         # A page is held compressed and plain, beside the dictionary.
         return 3 * pages + self._handle.buffer_bytes
@@ -111,13 +112,13 @@ class ParquetFile(BlockFile):
     def locate(self, block: int, row: int) -> str:
         return f"row {sum(self._footer.rows[:block]) + row}"
 
-    def _chunks(self, block: int) -> list[pq.ColumnChunkMetaData]:
+    def _column_chunks(self, block: int) -> list[pq.ColumnChunkMetaData]:
         metadata, number = self._footer.of_group(block)
         group = metadata.row_group(number)
         return [group.column(leaf) for leaf in self._leaves]
 
     def byte_ranges(self, block: int) -> Iterator[Range]:
-        for chunk in self._chunks(block) if self.blocks[block] else ():
+        for chunk in self._column_chunks(block) if self.blocks[block] else ():
             start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
             yield start, start + chunk.total_compressed_size
 
@@ -129,7 +130,7 @@ def _decoder(stored: pa.NativeFile, **options: object) -> pq.ParquetReader:
 
 
 def _dictionary_only_bytes(chunk: pq.ColumnChunkMetaData) -> int:
-    """The size of a chunk whose data pages are too small to hold anything but indices, and else 0."""
+    """Return the size of a chunk whose data pages are too small to hold anything but indices, and else 0."""
     dictionary = chunk.data_page_offset - (chunk.dictionary_page_offset or chunk.data_page_offset)
     only_indices = dictionary and chunk.total_compressed_size - dictionary < 4 * chunk.num_values + 16 * KB
     return chunk.total_uncompressed_size if only_indices else 0

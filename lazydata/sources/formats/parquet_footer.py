@@ -47,7 +47,7 @@ class Footer:
                 self._compact(parsed.metadata)
 
     def of_group(self, group: int) -> tuple[pq.FileMetaData, int]:
-        """Metadata that has a row group, and its number there."""
+        """Return metadata that has a row group, and its number there."""
         if self._whole is not None:
             return self._whole, group
         start, stop = self._bounds[group : group + 2]
@@ -55,12 +55,15 @@ class Footer:
         return pq.read_metadata(pa.BufferReader(footer + len(footer).to_bytes(4, "little") + _MAGIC)), 0
 
     def _compact(self, metadata: pq.FileMetaData) -> None:
+        """Replace the parsed footer by its stored form without statistics."""
         sink = pa.BufferOutputStream()
         metadata.write_metadata_file(sink)  # What Arrow itself has written is safe to walk through unchecked.
         written = np.frombuffer(sink.getvalue().to_pybytes()[len(_MAGIC) : -8], np.uint8)
         kept, self._bounds = np.empty_like(written), np.empty(len(self.rows) + 1, np.int64)
-        size, head = _without_statistics(written, kept, self._bounds)
-        self._stored, self._head, self._whole = kept[:size].tobytes(), kept[:head].tobytes(), None
+        size, head = _copy_without_statistics(written, kept, self._bounds)
+        self._stored = kept[:size].tobytes()
+        self._head = kept[:head].tobytes()
+        self._whole = None
         self.nbytes = 4 * KB + size + 64 * len(self.rows)
 
 
@@ -69,25 +72,26 @@ def facts_of(metadata: pq.FileMetaData) -> int:
 
 
 def _may_hold(parsed: pq.ParquetFile, groups: list[pq.RowGroupMetaData], condition: Condition) -> Verdicts:
+    """Return whether each row group may have a row that meets `condition`, going by its statistics."""
     with suppress(ValueError, KeyError, LazyDataError, *NOT_CONVERTIBLE):  # Then its rows will tell.
-        leaf, kind = (
-            parsed.reader.column_paths.index([condition.column]),
-            parsed.schema_arrow.field(condition.column).type,
-        )
-        known = [own if (own := group.column(leaf).statistics) and own.has_min_max else None for group in groups]
+        leaf = parsed.reader.column_paths.index([condition.column])
+        kind = parsed.schema_arrow.field(condition.column).type
+        statistics = (group.column(leaf).statistics for group in groups)
+        known = [stats if stats and stats.has_min_max else None for stats in statistics]
         kind = kind.value_type if pa.types.is_dictionary(kind) else kind
         # Python's times are too coarse to bound nanoseconds.
         if getattr(kind, "unit", None) != "ns":
-            lows, highs = (pa.array([own and getattr(own, end) for own in known], kind) for end in ("min", "max"))
+            lows, highs = (pa.array([stats and getattr(stats, end) for stats in known], kind) for end in ("min", "max"))
             return condition.may_hold(lows, highs)
     return np.ones(len(groups), bool)
 
 
 def _stored_footer(handle: Handle) -> bytes:
-    """The end of the file, as far as it holds the footer. Arrow names whatever is wrong with it."""
+    """Return the end of the file, as far as it holds the footer. Arrow names whatever is wrong with it."""
     size = handle.file.size
     with handle.open() as stored:
-        stored.seek(start := max(0, size - _FIRST_READ_BYTES))
+        start = max(0, size - _FIRST_READ_BYTES)
+        stored.seek(start)
         end = stored.read(size - start)
         first = size - 8 - int.from_bytes(end[-8:-4], "little")
         if end.endswith(_MAGIC) and 0 <= first < start:
@@ -106,7 +110,9 @@ def _varint(data: NDArray[np.uint8], at: int) -> tuple[int, int]:
 
 
 @kernel
-def _without_statistics(data: NDArray[np.uint8], kept: NDArray[np.uint8], bounds: NDArray[np.int64]) -> tuple[int, int]:
+def _copy_without_statistics(
+    data: NDArray[np.uint8], kept: NDArray[np.uint8], bounds: NDArray[np.int64]
+) -> tuple[int, int]:
     """Copy a footer to `kept`, with each chunk's statistics left empty, and note where its row groups begin and end.
 
     Returns the size of the copy, and where in it the list of row groups begins.

@@ -30,10 +30,8 @@ class TextFile(ByteBlockFile):
         self, handle: Handle, columns: Sequence[str] | None, *, unit: str = "line", separator: str | None = None
     ) -> None:
         require(columns, ["text"])
-        self._unit, self._separator = (
-            unit if separator is None else "text",
-            with_line_feeds((separator or "").encode()),
-        )
+        self._unit = unit if separator is None else "text"
+        self._separator = with_line_feeds((separator or "").encode())
         # Such a file is one block, and small ranges of bytes would only mean more requests for it.
         self._is_whole = self._unit == "file" or b"\n" in self._separator
         self._lines = Lines(handle, HEAD_BYTES if self._is_whole else None)
@@ -48,18 +46,19 @@ class TextFile(ByteBlockFile):
             return None
         texts = list(map(with_line_feeds, contents))
         edges = [_spans(np.frombuffer(text, np.uint8), _MAX_GAP[self._unit])[0] for text in texts]
-        counts, starts = [len(own) // 2 for own in edges], np.cumsum([0, *map(len, texts[:-1])])
+        counts = [len(file_edges) // 2 for file_edges in edges]
+        starts = np.cumsum([0, *map(len, texts[:-1])])
         if not any(counts):
             return None
-        rows = _between(np.concatenate(edges) + np.repeat(starts, 2 * np.array(counts)), b"".join(texts))
+        rows = _texts_between(np.concatenate(edges) + np.repeat(starts, 2 * np.array(counts)), b"".join(texts))
         return Together(pa.RecordBatch.from_arrays([rows], ["text"]), counts)
 
     def locate(self, block: int, row: int) -> str:
         return locate_among(row, (numbers for _, numbers in self._texts(block)), partial(self._lines.locate, block))
 
     def _texts(self, block: int) -> Iterator[tuple[pa.Array, np.ndarray]]:
-        """Rows, and the line of the block on which each begins."""
-        for texts, numbers in self._separated(block) if self._separator else self._of_unit(block):
+        """Yield rows, and the line of the block on which each begins."""
+        for texts, numbers in self._texts_by_separator(block) if self._separator else self._texts_by_unit(block):
             if bad := ill_formed(texts):
                 for row in bad:
                     place = self._lines.locate(block, int(numbers[row]))
@@ -67,13 +66,13 @@ class TextFile(ByteBlockFile):
                 texts, numbers = texts.take(np.delete(np.arange(len(texts)), bad)), np.delete(numbers, bad)
             yield texts, numbers
 
-    def _of_unit(self, block: int) -> Iterator[tuple[pa.Array, np.ndarray]]:
+    def _texts_by_unit(self, block: int) -> Iterator[tuple[pa.Array, np.ndarray]]:
         for first, chunk in self._whole_units(block):
             edges, numbers = _spans(np.frombuffer(chunk, np.uint8), _MAX_GAP[self._unit])
             if len(numbers):
-                yield _between(edges, chunk), first + numbers
+                yield _texts_between(edges, chunk), first + numbers
 
-    def _separated(self, block: int) -> Iterator[tuple[pa.Array, np.ndarray]]:
+    def _texts_by_separator(self, block: int) -> Iterator[tuple[pa.Array, np.ndarray]]:
         line, is_foreign = 0, block > 0
         for pieces in self._pieces(block):
             texts, numbers = [], []
@@ -82,23 +81,28 @@ class TextFile(ByteBlockFile):
                     start = piece.rfind(b"\n", 0, len(piece) - len(piece.lstrip())) + 1
                     texts.append(piece[start:end] + piece[end:].partition(b"\n")[0])
                     numbers.append(line + piece.count(b"\n", 0, start))
-                line, is_foreign = line + piece.count(b"\n") + self._separator.count(b"\n"), False
+                line += piece.count(b"\n") + self._separator.count(b"\n")
+                is_foreign = False
             if texts:
                 yield pa.array(texts, pa.large_binary()).view(pa.large_string()), np.array(numbers)
 
     def _pieces(self, block: int) -> Iterator[list[bytes]]:
-        """What lies between separators, from the block's first line to the first separator after its last."""
-        held, separator, has_row = bytearray(), self._separator, block == 0
+        """Yield what lies between separators, from the block's first line to the first separator after its last."""
+        held = bytearray()
+        separator = self._separator
+        has_row = block == 0
         for later in range(block, self._lines.block_count):
-            is_own = later == block or self._is_whole
-            if not (is_own or has_row):
+            is_this_block = later == block or self._is_whole
+            if not (is_this_block or has_row):
                 return
-            for chunk in self._chunks(later, self._handle.batch_bytes if is_own else 16 * KB, read_ahead=is_own):
+            for chunk in self._chunks(
+                later, self._handle.batch_bytes if is_this_block else 16 * KB, read_ahead=is_this_block
+            ):
                 held += chunk
                 if held.find(separator, max(0, len(held) - len(chunk) - len(separator))) >= 0:
                     *ended, rest = bytes(held).split(separator)
-                    yield ended if is_own else ended[:1]
-                    if not is_own:
+                    yield ended if is_this_block else ended[:1]
+                    if not is_this_block:
                         return
                     held, has_row = bytearray(rest), True
                 elif len(held) > MAX_DOCUMENT_BYTES:
@@ -108,16 +112,16 @@ class TextFile(ByteBlockFile):
             yield [bytes(held)]
 
     def _whole_units(self, block: int) -> Iterator[tuple[int, bytes]]:
-        """Chunks of whole rows, each with the number of lines of the block before it."""
+        """Yield chunks of whole rows, each with the number of lines of the block before it."""
         held: list[bytes] = []
         first = lines = size = 0
-        for chunk in self._own_lines(block):
+        for chunk in self._block_lines(block):
             end = len(chunk) if self._unit == "line" else 0
             if self._unit == "paragraph" and (whole := _TO_LAST_BLANK_LINE.match(chunk)):
                 end = whole.end()
             if end:
                 if size > MAX_DOCUMENT_BYTES:
-                    yield lines, _blanked_to_gap(chunk[:end])
+                    yield lines, _blank_up_to_gap(chunk[:end])
                 else:
                     yield first, b"".join([*held, chunk[:end]])
                 held, size = [], 0
@@ -132,13 +136,13 @@ class TextFile(ByteBlockFile):
                     damaged(self._handle, self._lines.locate(block, first), TOO_LARGE)
         yield first, b"".join(held)
 
-    def _own_lines(self, block: int) -> Iterator[bytes]:
-        """The lines of the block's rows. Those that end a paragraph of the block before come blank."""
+    def _block_lines(self, block: int) -> Iterator[bytes]:
+        """Yield the lines of the block's rows. Those that end a paragraph of the block before come blank."""
         foreign = self._unit == "paragraph" and block > 0
         for chunk in self._chunks(block, self._handle.batch_bytes, read_ahead=True):
             if foreign:
                 foreign = not _BLANK_LINE.search(chunk)
-                chunk = _blanked_to_gap(chunk)
+                chunk = _blank_up_to_gap(chunk)
             yield chunk
         if foreign or self._unit == "line":
             return
@@ -154,7 +158,8 @@ class TextFile(ByteBlockFile):
             yield with_line_feeds(chunk)
 
 
-def _between(edges: np.ndarray, text: bytes) -> pa.Array:
+def _texts_between(edges: np.ndarray, text: bytes) -> pa.Array:
+    """Return the parts of `text` between `edges`, which holds the start and stop of each in turn."""
     buffers = [None, pa.py_buffer(edges), pa.py_buffer(text)]
     return pa.Array.from_buffers(pa.large_string(), len(edges) - 1, buffers).take(np.arange(0, len(edges), 2))
 
@@ -163,15 +168,18 @@ def with_line_feeds(text: bytes) -> bytes:
     return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text
 
 
-def _blanked_to_gap(chunk: bytes) -> bytes:
-    """`chunk` with the lines before its first blank one emptied."""
+def _blank_up_to_gap(chunk: bytes) -> bytes:
+    """Return `chunk` with the lines before its first blank one emptied."""
     end = gap.start() if (gap := _BLANK_LINE.search(chunk)) else len(chunk)
     return b"\n" * chunk.count(b"\n", 0, end) + chunk[end:]
 
 
 @kernel
 def _spans(data: np.ndarray, max_gap: int) -> tuple[np.ndarray, np.ndarray]:
-    """The start and stop of each row in turn, and its first line. Up to `max_gap` blank lines may lie inside a row."""
+    """Return the start and stop of each row in turn, and its first line.
+
+    Up to `max_gap` blank lines may lie inside a row.
+    """
     most = 1
     for byte in data:
         most += byte == 10

@@ -35,8 +35,8 @@ class Format:
     options: tuple[str, ...] = ()
 
 
-def _encoded(open_file: Callable[..., BlockFile]) -> Callable[..., BlockFile]:
-    """Gives a format of text the `encoding` option."""
+def _add_encoding_option(open_file: Callable[..., BlockFile]) -> Callable[..., BlockFile]:
+    """Give a format of text the `encoding` option."""
 
     def build(handle: Handle, columns: Sequence[str] | None, *, encoding: str = "utf-8", **options: Any) -> BlockFile:
         if codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig"):
@@ -60,24 +60,24 @@ _SOURCE_OPTIONS = ("config", "split", "columns", "format", "revision", "token", 
 _TABLE_OPTIONS = ("encoding", "delimiter", "quoted", "header", "skip_lines")
 FORMATS = {
     "parquet": Format(ParquetFile),
-    "jsonl": Format(_encoded(open_json), ("encoding", "field", "json_columns")),
-    "squad": Format(_encoded(SquadFile), ("encoding",)),
-    "csv": Format(_encoded(partial(DelimitedFile, ",")), _TABLE_OPTIONS),
-    "tsv": Format(_encoded(partial(DelimitedFile, "\t")), _TABLE_OPTIONS),
-    "text": Format(_encoded(TextFile), ("encoding", "unit", "separator")),
+    "jsonl": Format(_add_encoding_option(open_json), ("encoding", "field", "json_columns")),
+    "squad": Format(_add_encoding_option(SquadFile), ("encoding",)),
+    "csv": Format(_add_encoding_option(partial(DelimitedFile, ",")), _TABLE_OPTIONS),
+    "tsv": Format(_add_encoding_option(partial(DelimitedFile, "\t")), _TABLE_OPTIONS),
+    "text": Format(_add_encoding_option(TextFile), ("encoding", "unit", "separator")),
     "arrow": Format(ArrowFile),
     "tfrecord": Format(TFRecordFile),
     "tokens": Format(TokenStoreFile),
 }
-open_running_text = _encoded(RunningTextFile)
+open_running_text = _add_encoding_option(RunningTextFile)
 
 
 def format_named(name: object) -> str:
-    """The key in `FORMATS` for a user's `format=`, which may also be an extension."""
-    found = (name if name in FORMATS else format_of(f"file.{name}")) if isinstance(name, str) else None
-    if found is None:
+    """Return the key in `FORMATS` for a user's `format=`, which may also be an extension."""
+    key = (name if name in FORMATS else format_of(f"file.{name}")) if isinstance(name, str) else None
+    if key is None:
         raise LazyDataError(f"format={name!r} is not known; pass one of {list(FORMATS)}")
-    return found
+    return key
 
 
 def check_options(options: Mapping[str, Any], format: str | None) -> None:

@@ -52,15 +52,15 @@ class RunningTextFile(ByteBlockFile):
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         pieces = self._pieces(block)
         while group := list(islice(pieces, max(self._handle.batch_bytes // self._piece_bytes, 1))):
-            texts = _as_strings([text for _, text in group])
+            texts = _string_array([text for _, text in group])
             if not is_utf8(texts):
-                texts = _as_strings([self._without_damage(*piece) for piece in group])
+                texts = _string_array([self._drop_damaged_lines(*piece) for piece in group])
             yield pa.RecordBatch.from_arrays([texts], ["text"])
 
     def decode_alike(self, contents: list[bytes]) -> Together | None:
         if max(map(len, contents)) >= self._piece_bytes:
             return None
-        texts = _as_strings([content for content in contents if content.strip()])
+        texts = _string_array([content for content in contents if content.strip()])
         counts = [int(bool(content.strip())) for content in contents]
         return Together(pa.RecordBatch.from_arrays([texts], ["text"]), counts) if len(texts) else None
 
@@ -77,8 +77,11 @@ class RunningTextFile(ByteBlockFile):
             held = stream.read(_REACH)
             if block and len(held) < _REACH:
                 return
-            skipped = _cut_in(held) if block else len(codecs.BOM_UTF8) * held.startswith(codecs.BOM_UTF8)
-            start, held, opening = start + skipped, held[skipped:], _SEAM if block else b""
+            bom_bytes = len(codecs.BOM_UTF8) if held.startswith(codecs.BOM_UTF8) else 0
+            skipped = _cut_in(held) if block else bom_bytes
+            start += skipped
+            held = held[skipped:]
+            opening = _SEAM if block else b""
             while multiple < self._lines.stop(block):
                 self._handle.session.check()
                 more = stream.read(self._piece_bytes)
@@ -89,13 +92,17 @@ class RunningTextFile(ByteBlockFile):
                     return
                 end = len(held) - _REACH + _cut_in(held[-_REACH:])
                 yield start, opening + held[:end] + _SEAM
-                multiple, start, held, opening = multiple + self._piece_bytes, start + end, held[end:], _SEAM
+                multiple += self._piece_bytes
+                start += end
+                held = held[end:]
+                opening = _SEAM
 
-    def _without_damage(self, start: int, piece: bytes) -> bytes:
+    def _drop_damaged_lines(self, start: int, piece: bytes) -> bytes:
         """Report the lines of a piece that are not UTF-8, and return the piece without them."""
-        opening, closing = _SEAM * piece.startswith(_SEAM), _SEAM * piece.endswith(_SEAM)
+        opening = _SEAM if piece.startswith(_SEAM) else b""
+        closing = _SEAM if piece.endswith(_SEAM) else b""
         lines = piece.removeprefix(opening).removesuffix(closing).splitlines(keepends=True)
-        bad_lines = set(ill_formed(_as_strings(lines)))
+        bad_lines = set(ill_formed(_string_array(lines)))
         for number, line in enumerate(lines):
             if number in bad_lines:
                 damaged(self._handle, self._lines.locate_byte(start), f"the line is {NOT_UTF8}")
@@ -105,8 +112,8 @@ class RunningTextFile(ByteBlockFile):
 
 def _cut_in(window: bytes) -> int:
     """Return the place in the `_REACH` bytes after a multiple at which one piece ends and the next begins."""
-    return next(found.end() for pattern in _PIECE_ENDS if (found := pattern.search(window, 0, _REACH - 1)))
+    return next(match.end() for pattern in _PIECE_ENDS if (match := pattern.search(window, 0, _REACH - 1)))
 
 
-def _as_strings(texts: list[bytes]) -> pa.Array:
+def _string_array(texts: list[bytes]) -> pa.Array:
     return pa.array(list(map(with_line_feeds, texts)), pa.large_binary()).view(pa.large_string())

@@ -22,14 +22,16 @@ class SmallFile(BlockFile):
     blocks = (None,)
 
     def __init__(self, handle: Handle, stored: BlockFile) -> None:
-        self._handle, self._stored, self.nbytes = handle, stored, stored.nbytes
+        self._handle = handle
+        self._stored = stored
+        self.nbytes = stored.nbytes
         self._blocks = range(len(stored.blocks))
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         return chain.from_iterable(map(self._stored.decode, self._blocks))
 
     def stored_blocks(self, block: int) -> list[tuple[BlockFile, int]]:
-        return [(self._stored, own) for own in self._blocks]
+        return [(self._stored, stored_block) for stored_block in self._blocks]
 
     def decode_alike(self, contents: list[bytes]) -> Together | None:
         # A zero byte betrays UTF-16.
@@ -41,16 +43,16 @@ class SmallFile(BlockFile):
         return chain.from_iterable(map(self._stored.byte_ranges, self._blocks))
 
     def locate(self, block: int, row: int) -> str:
-        """`block` is above 0 in an epoch that began before the source had many files."""
-        for own in self._blocks[block:-1]:
-            if row < (rows := self._stored.blocks[own] or sum(map(len, self._stored.decode(own)))):
-                return self._stored.locate(own, row)
+        """Return the place of a row. `block` is above 0 in an epoch that began before the source had many files."""
+        for stored_block in self._blocks[block:-1]:
+            if row < (rows := self._stored.blocks[stored_block] or sum(map(len, self._stored.decode(stored_block)))):
+                return self._stored.locate(stored_block, row)
             row -= rows
         return self._stored.locate(self._blocks[-1], row)
 
 
 def small_extents(files: Sequence[File], sizes: BlockSizes) -> Extents | None:
-    """With an entry for each file, in which `plain` is 0 unless it is small. None if none can be."""
+    """Return extents with an entry for each file, whose `plain` is 0 unless it is small; None if no file can be."""
     if not sizes.small_file_bytes or len(files) < sizes.many_files:
         return None
     stored = np.array([file.size for file in files], np.int64)
@@ -60,9 +62,13 @@ def small_extents(files: Sequence[File], sizes: BlockSizes) -> Extents | None:
 
 
 def contents_of(files: Sequence[File]) -> list[bytes] | None:
-    """None unless they are all local, uncompressed and of one format."""
+    """Return the bytes of each file, or None unless the files are all local, uncompressed and of one format."""
     ending = os.path.splitext(files[0].name)[1]
-    if not ending or files[0].compression or any(is_url(f.location) or not f.name.endswith(ending) for f in files):
+    if (
+        not ending
+        or files[0].compression
+        or any(is_url(other.location) or not other.name.endswith(ending) for other in files)
+    ):
         return None
     contents = []
     for file in files:

@@ -38,11 +38,12 @@ _ZIP_HEADER = struct.Struct("<26xHH")  # Ends with the sizes of a member's name 
 
 
 def index_of(ids_path: str) -> str:
+    """Return the path of the index file that belongs to a file of ids."""
     return ids_path[: -len(IDS_ENDING)] + INDEX_ENDING
 
 
 def without_indexes(names: Sequence[str], where: str) -> list[str]:
-    """`names` less the index files, each of which must have its ids among them."""
+    """Return `names` less the index files, each of which must have its ids among them."""
     paired = {index_of(name) for name in names if name.endswith(IDS_ENDING)}
     for name in names:
         if name.endswith(INDEX_ENDING) and name not in paired:
@@ -67,7 +68,7 @@ class TokenStore:
         if not self.path.endswith(IDS_ENDING):
             raise LazyDataError(f"{shown(self.path)} is not a token store; name its file that ends in {IDS_ENDING}")
         self._index = index = index_of(self.path)
-        with _reading(index), zipfile.ZipFile(index) as archive:
+        with _explain_read_errors(index), zipfile.ZipFile(index) as archive:
             self.version: int = _scalar(archive, "format_version", "iu") or 0
             if self.version > VERSION:
                 raise LazyDataError(
@@ -78,7 +79,7 @@ class TokenStore:
             self.tokenizer_fingerprint: str | None = _scalar(archive, "tokenizer_fingerprint", "U")
             self._writer = _writer_of(archive, self.tokenizer_fingerprint, self.tokenizer_size)
             self._lens = _lengths(archive, index)
-        with _reading(self.path), open(self.path, "rb") as file:
+        with _explain_read_errors(self.path), open(self.path, "rb") as file:
             self._ids = _Mapped.following(file, self.path, "its array")
         self.group_starts = self._scan(_GROUP_ROWS)
         """The number of tokens before every 256th row, and the total."""
@@ -101,16 +102,17 @@ class TokenStore:
         return KB + self.group_starts.nbytes + (self._lens.nbytes if isinstance(self._lens, np.ndarray) else 0)
 
     def bounds(self, start: int, stop: int) -> Offsets:
-        """Where rows `start:stop` begin among the flat ids, and where the last of them ends."""
+        """Return where rows `start:stop` begin among the flat ids, and where the last of them ends."""
         group, skipped = divmod(start, _GROUP_ROWS)
         ends = np.cumsum(self._lens[start - skipped : stop], dtype=np.int64)
         return np.concatenate([[0], ends])[skipped:] + self.group_starts[group]
 
     def ids(self, start: int, stop: int) -> np.ndarray:
-        """A copy of the flat ids `start:stop`."""
+        """Return a copy of the flat ids `start:stop`."""
         return np.array(self._ids[start:stop], np.int32 if np.can_cast(self._ids.dtype, np.int32) else np.int64)
 
     def _scan(self, group_rows: int) -> Offsets:
+        """Check the lengths, and return the number of tokens before each group of `group_rows` rows, and the total."""
         step = -(-_SCAN_ROWS // group_rows) * group_rows
         sums = [np.zeros(1, np.int64)]
         for first in range(0, len(self), step):
@@ -173,7 +175,7 @@ class _Mapped:
 
     @classmethod
     def following(cls, file: IO[bytes], path: str, name: str) -> "_Mapped":
-        """The `.npy` array that begins where `file` stands."""
+        """Return the `.npy` array that begins where `file` stands."""
         count, dtype = _flat_header(file, name)
         if file.tell() + count * dtype.itemsize > os.path.getsize(path):
             raise ValueError(f"{name} is cut short")
@@ -186,7 +188,7 @@ class _Mapped:
         start, stop, _ = part.indices(self.count)
         if start >= stop:
             return np.empty(0, self.dtype)
-        with _reading(self.path):
+        with _explain_read_errors(self.path):
             return np.memmap(self.path, self.dtype, "r", self.offset + start * self.dtype.itemsize, (stop - start,))
 
 
@@ -240,6 +242,7 @@ def _writer_of(archive: zipfile.ZipFile, fingerprint: str | None, size: int | No
 
 
 def _scalar(archive: zipfile.ZipFile, name: str, kinds: str) -> Any:
+    """Return the single value `name` in an index, or None if it is absent. `kinds` are its allowed NumPy kinds."""
     if f"{name}.npy" not in archive.namelist():
         return None
     with archive.open(f"{name}.npy") as file:
@@ -250,7 +253,7 @@ def _scalar(archive: zipfile.ZipFile, name: str, kinds: str) -> Any:
 
 
 @contextmanager
-def _reading(path: str) -> Iterator[None]:
+def _explain_read_errors(path: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:

@@ -57,13 +57,14 @@ class DelimitedFile(ByteBlockFile):
             names=header,
             skip_lines=skip_lines,
         )
-        self._dialect, self._names = self._header.dialect, spelled_as(columns or (), self._header.names)
+        self._dialect = self._header.dialect
+        self._names = spelled_as(columns or (), self._header.names)
         present = list(filter(None, self._names))
         try:
             require(columns, present)
         except MissingColumn as error:
             remedy = f". If its first line is data, name its {len(self._names)} columns with header=[...]"
-            raise MissingColumn(f"{error}{remedy * (header is None)}") from None
+            raise MissingColumn(f"{error}{remedy if header is None else ''}") from None
         self._columns = list(dict.fromkeys(present if columns is None else columns))
         for name in self._columns:
             if present.count(name) > 1:
@@ -73,7 +74,8 @@ class DelimitedFile(ByteBlockFile):
                 )
         self._rows = RowBlocks(handle, self._dialect, self._header.end, self._header.line_break)
         super().__init__(handle, self._rows)
-        self._is_lenient, self._trusts_quotes = handle.session.block_sizes.is_lenient, quoted is not None
+        self._is_lenient = handle.session.block_sizes.is_lenient
+        self._trusts_quotes = quoted is not None
         self._unused = [] if self._is_lenient else [field for field, name in enumerate(self._names) if not name]
 
     @cached_property
@@ -86,15 +88,15 @@ class DelimitedFile(ByteBlockFile):
     def decode_alike(self, contents: list[bytes]) -> Together | None:
         with self._handle.open() as stored:
             header = stored.read(self._header.end).removeprefix(codecs.BOM_UTF8)
-        if not (
-            header.endswith((b"\n", b"\r")) and all(self._names) and all(own.startswith(header) for own in contents)
-        ):
+        have_same_header = all(content.startswith(header) for content in contents)
+        if not (header.endswith((b"\n", b"\r")) and all(self._names) and have_same_header):
             return None
         if not header.strip():  # This file is empty, and its names are only those that were asked for.
             return None
         bodies = [content[len(header) :] + b"\n" for content in contents]
         rows = split_rows(b"".join(bodies), self._dialect, final=True)
-        sound, ends = rows.widths == len(self._names), np.cumsum(list(map(len, bodies)))
+        sound = rows.widths == len(self._names)
+        ends = np.cumsum(list(map(len, bodies)))
         # An open quote would run on into the next file.
         if not (sound.any() and (sound | (rows.widths == BLANK)).all() and np.isin(ends, rows.offsets).all()):
             return None
@@ -107,16 +109,17 @@ class DelimitedFile(ByteBlockFile):
         return locate_among(row, (positions for _, positions in self._batches(block)), self._rows.locate_byte)
 
     def _batches(self, block: int) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-        """Each batch with the position in the file of each of its rows."""
+        """Yield each batch with the position in the file of each of its rows."""
         for position, rows in self._rows.rows(block, self._handle.batch_bytes):
-            rows, joined_faults = self._without_joins(rows)
+            rows, joined_faults = self._part_joined_rows(rows)
             sound = rows.widths == len(self._names)
             starts = position + rows.offsets[:-1]
             for row in np.flatnonzero(~sound & (rows.widths != BLANK)).tolist():
-                self._misshapen(rows, row, int(starts[row]), joined_faults.get(rows.offsets[row]))
+                self._report_misshapen(rows, row, int(starts[row]), joined_faults.get(rows.offsets[row]))
             if not sound.any():
                 continue
-            (batch, faults), starts = self._parse(rows, sound), starts[sound]
+            batch, faults = self._parse(rows, sound)
+            starts = starts[sound]
             faults |= {row: f"the row is {NOT_UTF8}" for column in batch.columns for row in ill_formed(column)}
             if bad := sorted(faults):
                 for row in bad:
@@ -124,7 +127,7 @@ class DelimitedFile(ByteBlockFile):
                 batch, starts = batch.take(np.delete(np.arange(len(batch)), bad)), np.delete(starts, bad)
             yield batch, starts
 
-    def _without_joins(self, rows: Rows) -> tuple[Rows, dict[int, int]]:
+    def _part_joined_rows(self, rows: Rows) -> tuple[Rows, dict[int, int]]:
         """Part the rows that stray quotes have joined. The line with the opening quote becomes a malformed row.
 
         Also return the fault of each such line, as a code of `Rows.widths`, by the line's offset.
@@ -138,7 +141,8 @@ class DelimitedFile(ByteBlockFile):
         by_offset = dict(zip(rows.offsets[joined].tolist(), faults.tolist(), strict=True))
         return split_by_line(rows, joined, self._dialect), by_offset
 
-    def _misshapen(self, rows: Rows, row: int, position: int, fault: int | None) -> None:
+    def _report_misshapen(self, rows: Rows, row: int, position: int, fault: int | None) -> None:
+        """Raise or skip a row that has a bad quote or the wrong number of fields."""
         place, width = self._rows.locate_byte(position), fault or int(rows.widths[row])
         if width == OVERSIZED:  # There is no telling where the next row begins, so this cannot be skipped.
             raise LazyDataError(
@@ -160,7 +164,7 @@ class DelimitedFile(ByteBlockFile):
 
     def _parse(self, rows: Rows, sound: np.ndarray) -> tuple[pa.RecordBatch, dict[int, str]]:
         """Return the sound rows, and the fault of each of those that has text in an unused column."""
-        kept = _each_row(rows).filter(sound)
+        kept = _row_bytes_array(rows).filter(sound)
         # Arrow reads on a thread of its own, which must not end up holding memory that belongs to Python. The line
         # break in front keeps it from dropping a U+FEFF that begins a row.
         sink = pa.BufferOutputStream()
@@ -196,6 +200,6 @@ def _filled_cells(column: pa.Array) -> list[int]:
     return pc.indices_nonzero(pc.binary_length(pc.ascii_trim_whitespace(column))).to_pylist()
 
 
-def _each_row(rows: Rows) -> pa.Array:
+def _row_bytes_array(rows: Rows) -> pa.Array:
     buffers = [None, pa.py_buffer(rows.offsets), pa.py_buffer(rows.data)]
     return pa.Array.from_buffers(pa.large_binary(), len(rows.widths), buffers)

@@ -27,7 +27,7 @@ _NAME = re.compile(r"([^\W\d][\w .-]{0,39})?")
 class Header(NamedTuple):
     dialect: Dialect
     names: list[str]
-    """One for each field; empty for the unused columns that a spreadsheet leaves at the right."""
+    """A name for each field; empty for the unused columns that a spreadsheet leaves at the right."""
     end: int
     """The position of the first byte of data."""
     line_break: bytes
@@ -50,6 +50,10 @@ def find_header(
     names: Sequence[str] | None,
     skip_lines: int | None,
 ) -> Header:
+    """Return a file's dialect and column names, and where its data begins.
+
+    The `usual` delimiter wins a tie. The first row that holds all the `wanted` names is taken for the header.
+    """
     with handle.inflate() as stream:
         head = stream.read(_HEAD_BYTES)
     start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
@@ -58,27 +62,30 @@ def find_header(
         start = start if skip_lines else declared.end()
     for _, line in zip(range(skip_lines or 0), _LINE.finditer(head, start), strict=False):
         start = line.end()
-    dialects = [Dialect(each, quoted) for each in dict.fromkeys(delimiter or usual + _DELIMITERS)]
+    dialects = [Dialect(candidate, quoted) for candidate in dict.fromkeys(delimiter or usual + _DELIMITERS)]
     tables = {dialect: _rows(head, start, dialect) for dialect in dialects}
     file = shown(handle.file.location)
     is_lenient = handle.session.block_sizes.is_lenient
     line_break = b"\r" if head.count(b"\r") > 2 * head.count(b"\n") and not is_lenient else b"\n"
     if not tables[dialects[0]] and len(head) == _HEAD_BYTES and names is None:
         raise LazyDataError(f"{file} has no header in its first {_HEAD_BYTES // KB} KB; name its columns with header=")
-    dialects.sort(key=lambda dialect: -_fit(tables[dialect]))
+    dialects.sort(key=lambda dialect: -_delimiter_fit(tables[dialect]))
     if names is not None:
         return Header(dialects[0] if len(names) > 1 else next(iter(tables)), list(names), start, line_break)
     if not any(tables.values()):
         return Header(dialects[0], list(wanted), len(head), line_break)
     searched = 1 if skip_lines is not None else _HEAD_ROWS
-    holding = (
+    with_wanted_names = (
         (dialect, index)
         for index in range(searched if wanted else 0)
         for dialect in dialects
         for row in tables[dialect][index : index + 1]
-        if {*wanted} <= {cell.strip() for cell in row.cells} and _fuller_than(row, tables[dialect][:index])
+        if {*wanted} <= {cell.strip() for cell in row.cells} and _is_fuller_than(row, tables[dialect][:index])
     )
-    dialect, index = next(holding, None) or (dialects[0], _title_rows(tables[dialects[0]][:searched], file))
+    dialect, index = next(with_wanted_names, None) or (
+        dialects[0],
+        _count_title_rows(tables[dialects[0]][:searched], file),
+    )
     rows = tables[dialect]
     if len(rows[index].cells) == 1:
         dialect = next(iter(tables))
@@ -90,7 +97,7 @@ def find_header(
         _log.warning("%s: leaving out %d rows above the header; skip_lines= overrides this", file, index)
     column_names = _names(rows[index:])
     if wanted and not is_lenient:
-        column_names = _without_overflow(column_names, rows[index:], wanted)
+        column_names = _blank_overflow_names(column_names, rows[index:], wanted)
     return Header(dialect, column_names, rows[index].end, line_break)
 
 
@@ -102,25 +109,28 @@ def head_rows(handle: Handle, header: Header) -> Rows:
 
 
 def _rows(head: bytes, start: int, dialect: Dialect) -> list[_Row]:
-    """The first rows that are not blank."""
-    found = split_rows(head[start:], dialect, final=len(head) < _HEAD_BYTES)
-    offsets = found.offsets
+    """Return the first rows that are not blank."""
+    scanned = split_rows(head[start:], dialect, final=len(head) < _HEAD_BYTES)
+    offsets = scanned.offsets
     rows: list[_Row] = []
-    for index in (found.widths != BLANK).nonzero()[0][:_HEAD_ROWS]:
-        cells = cells_of(found.text(index), dialect)
+    for index in (scanned.widths != BLANK).nonzero()[0][:_HEAD_ROWS]:
+        cells = cells_of(scanned.text(index), dialect)
         gap = head[rows[-1].end - 1 : start + offsets[index]] if rows else b""
         rows.append(_Row(cells, start + int(offsets[index + 1]), len(gap.replace(b"\r\n", b"\n")) > 1))
     return rows
 
 
 def _width(rows: list[_Row]) -> int:
-    """The commonest number of fields; of two as common, the greater."""
+    """Return the commonest number of fields; of two as common, the greater."""
     counts = Counter(len(row.cells) for row in rows)
     return max(counts, key=lambda width: (counts[width], width), default=1)
 
 
-def _fit(rows: list[_Row]) -> float:
-    """How well a delimiter explains the rows. One that splits the first row beats one that is common in the text."""
+def _delimiter_fit(rows: list[_Row]) -> float:
+    """Return how well a delimiter explains the rows.
+
+    One that splits the first row beats one that is common in the text.
+    """
     width = _width(rows)
     alike = [row for row in rows if len(row.cells) == width]
     if width == 1:
@@ -129,13 +139,16 @@ def _fit(rows: list[_Row]) -> float:
     return len(alike) / len(rows) + (len(rows[0].cells) == width) / 4 + named / 2
 
 
-def _fuller_than(row: _Row, above: list[_Row]) -> bool:
-    """Tells a header under a title from a row of data in which a cell happens to spell a column's name."""
+def _is_fuller_than(row: _Row, above: list[_Row]) -> bool:
+    """Return whether `row` fills more cells than each row `above`, counting it as at least two.
+
+    This tells a header under a title from a row of data in which a cell happens to spell a column's name.
+    """
     return all(sum(map(bool, other.cells)) < max(2, sum(map(bool, row.cells))) for other in above)
 
 
-def _title_rows(rows: list[_Row], file: str) -> int:
-    """How many rows stand above the header."""
+def _count_title_rows(rows: list[_Row], file: str) -> int:
+    """Return how many rows stand above the header."""
     width = _width(rows)
     index = next((index for index, row in enumerate(rows) if len(row.cells) >= width and any(row.cells[1:])), 0)
     if not index and len(rows) > 1 and not all(rows[0].cells[1:-1]) and all(map(str.isidentifier, rows[1].cells)):
@@ -170,7 +183,7 @@ def _check_header(rows: list[_Row], index: int, dialect: Dialect, file: str) -> 
         )
 
 
-def _without_overflow(names: list[str], rows: list[_Row], wanted: Sequence[str]) -> list[str]:
+def _blank_overflow_names(names: list[str], rows: list[_Row], wanted: Sequence[str]) -> list[str]:
     """Mark as unused the nameless columns at the right that few rows fill and the stream does not read.
 
     Text in those is what an unquoted delimiter pushed out of its own column.
@@ -184,6 +197,7 @@ def _without_overflow(names: list[str], rows: list[_Row], wanted: Sequence[str])
 
 
 def _names(rows: list[_Row]) -> list[str]:
+    """Return the names in the first row, with `column_<n>` for a nameless column that holds text."""
     return [
         cell.strip() or (f"column_{index + 1}" if any(any(row.cells[index : index + 1]) for row in rows) else "")
         for index, cell in enumerate(rows[0].cells)

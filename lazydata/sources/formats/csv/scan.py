@@ -47,7 +47,7 @@ class RowBlocks(Lines):
     """A block holds the rows that begin in its range of bytes."""
 
     def __init__(self, handle: Handle, dialect: Dialect, first: int, line_break: bytes) -> None:
-        """Rows begin at byte `first`, after the header. Messages number the lines that `line_break` ends."""
+        """Divide the rows from byte `first` on, after the header. Messages number the lines that `line_break` ends."""
         super().__init__(handle)
         self._line_break = line_break
         self._dialect = dialect
@@ -56,7 +56,7 @@ class RowBlocks(Lines):
         self._quote_free: set[int] = set()
 
     def rows(self, block: int, chunk_bytes: int) -> Iterator[tuple[int, Rows]]:
-        """The block in chunks of rows, each with the position of its first byte."""
+        """Yield the block in chunks of rows, each with the position of its first byte."""
         position, stop = max(self._first, self.start(block)), self.stop(block)
         if position >= stop:
             return
@@ -85,7 +85,7 @@ class RowBlocks(Lines):
                     return
 
     def _state_at(self, block: int) -> int:
-        """The state that a scan from the start of the file would be in at the first byte of a block.
+        """Return the state that a scan from the start of the file would be in at the first byte of a block.
 
         A few quotes bring every state to the same one, so the bytes just before the block usually settle it.
         """
@@ -127,7 +127,7 @@ class RowBlocks(Lines):
 
 
 def split_rows(data: bytes, dialect: Dialect, *, final: bool) -> Rows:
-    """The whole rows of `data`, which begins a row. With `final`, its end also ends a row."""
+    """Return the whole rows of `data`, which begins a row. With `final`, its end also ends a row."""
     return Rows(data, *_split(np.frombuffer(data, np.uint8), *dialect.codes, final, True))
 
 
@@ -165,6 +165,7 @@ def _next_state(state: int, byte: int, delimiter: int, quote: int) -> int:
 
 @kernel
 def _outcomes(data: np.ndarray, delimiter: int, quote: int) -> np.ndarray:
+    """Return the state after `data` for each state that a scan could be in before it."""
     states = np.arange(AFTER_QUOTE + 1)
     for first in range(len(states)):
         state = first
@@ -176,6 +177,7 @@ def _outcomes(data: np.ndarray, delimiter: int, quote: int) -> np.ndarray:
 
 @kernel
 def _finish_row(data: np.ndarray, state: int, delimiter: int, quote: int) -> tuple[int, int]:
+    """Return how many bytes of `data` belong to the row that is under way, and the state after them."""
     for index in range(len(data)):
         state = _next_state(state, data[index], delimiter, quote)
         if state == ROW_START:
@@ -187,6 +189,7 @@ def _finish_row(data: np.ndarray, state: int, delimiter: int, quote: int) -> tup
 def _split(
     data: np.ndarray, delimiter: int, quote: int, final: bool, quotes_span_lines: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the `offsets`, `widths` and `breaks` of the whole rows in `data`, as `Rows` has them."""
     most = 1
     for byte in data:
         most += (byte == 10) | (byte == 13)

@@ -47,7 +47,8 @@ class RowLikeness:
         self._delimiter, self._width = ord(dialect.delimiter), width
         sound = np.flatnonzero(head.widths == width)
         sample = [cells_of(head.text(row), dialect) for row in sound[:_SAMPLE_ROWS]]
-        self._shapes, self._classes = _usual_shapes(sample, width), _classes_by_column(sample) if width > 1 else {}
+        self._shapes = _usual_shapes(sample, width)
+        self._classes = _classes_by_column(sample) if width > 1 else {}
         self._loose_shapes = self._shapes | (_FILLED if len(sound) >= _FEWEST_SAMPLE_ROWS else _ANY)
         are_breaks_rare = np.count_nonzero(head.breaks[sound]) <= _RARE * len(sound)
         self._proof = _Proof(2 if width > 1 else _FEW_LINES if are_breaks_rare else _MANY_LINES)
@@ -111,16 +112,21 @@ class RowLikeness:
 
 
 def may_be_joined(rows: Rows, dialect: Dialect, width: int) -> bool:
-    """Whether a row might count as joined in some file, whatever the head of that file holds."""
+    """Return whether a row might count as joined in some file, whatever the head of that file holds."""
     if width == 1:
         return bool((rows.breaks >= _FEW_LINES - 1).any())
     delimiter = ord(dialect.delimiter)
     # The first line and the last each hold the delimiters of a whole row.
     return any(
-        rows.breaks[row] >= _VERY_MANY_LINES
-        or min((lines := rows.text(row).splitlines())[0].count(delimiter), lines[-1].count(delimiter)) >= width - 1
+        rows.breaks[row] >= _VERY_MANY_LINES or _delimiters_at_ends(rows.text(row), delimiter) >= width - 1
         for row in np.flatnonzero(rows.breaks).tolist()
     )
+
+
+def _delimiters_at_ends(text: bytes, delimiter: int) -> int:
+    """Return the number of delimiters in the first line or the last, whichever has fewer."""
+    lines = text.splitlines()
+    return min(lines[0].count(delimiter), lines[-1].count(delimiter))
 
 
 def _classes_by_column(rows: Sequence[list[str]]) -> dict[int, set[bytes]]:
@@ -158,7 +164,10 @@ def _shape(cell: np.ndarray) -> int:
 
 @kernel
 def _is_like_a_row(line: np.ndarray, delimiter: int, shapes: np.ndarray) -> bool:
-    """Whether a line has a cell of a usual shape for each column. A delimiter before a space is taken for prose."""
+    """Return whether a line has a cell of a usual shape for each column.
+
+    A delimiter before a space is taken for prose.
+    """
     start = 0
     for column in range(len(shapes)):
         if start > len(line):
@@ -201,7 +210,7 @@ def _count_lines(text: np.ndarray, delimiter: int, shapes: np.ndarray) -> tuple[
 
 @kernel
 def _has_ends_like_rows(text: np.ndarray, delimiter: int, shapes: np.ndarray) -> bool:
-    """Whether the first and the last line are like rows. Few fields of real text get past this quick test."""
+    """Return whether the first and the last line are like rows. Few fields of real text get past this quick test."""
     first_stop, last_stop = 0, len(text)
     while text[last_stop - 1] == _NEWLINE or text[last_stop - 1] == _RETURN:
         last_stop -= 1

@@ -65,16 +65,16 @@ def kind_of(value: Any) -> str:
 
 def _misfits(rows: dict[int, dict[str, Any]], name: str, kind: str | None) -> dict[int, str]:
     """Return the fault of each line whose value in column `name` is of another kind than the column's."""
-    found = {number: _KINDS[type(value)] for number, row in rows.items() if (value := row.get(name)) is not None}
-    counts = Counter(found.values())
+    kind_by_line = {number: _KINDS[type(value)] for number, row in rows.items() if (value := row.get(name)) is not None}
+    counts = Counter(kind_by_line.values())
     kind = kind or max(counts, key=lambda candidate: (counts[candidate], candidate == "text"), default=ANY)
-    if kind == ANY or counts[kind] == len(found):
+    if kind == ANY or counts[kind] == len(kind_by_line):
         return {}
     return {
         number: f"column {name!r} holds {ascii(rows[number][name])[:80]} where other rows have {kind}; correct the "
         f"line, pass json_columns={[name]} to take its values as they are, or leave it out with columns="
-        for number, found_kind in found.items()
-        if found_kind != kind
+        for number, line_kind in kind_by_line.items()
+        if line_kind != kind
     }
 
 
@@ -97,6 +97,7 @@ def _column(values: list[Any], expected: pa.DataType | None) -> pa.Array:
 
 
 def filled_lines(chunk: bytes) -> list[tuple[int, bytes]]:
+    """Return each line of `chunk` that is not blank, after its number."""
     return [(number, line) for number, line in enumerate(chunk.split(b"\n")) if line.strip()]
 
 
@@ -121,13 +122,14 @@ def is_conversation(value: Any) -> bool:
 
 
 def load_lines(chunk: bytes, *, is_lenient: bool) -> tuple[dict[int, dict[str, Any]], dict[int, str]]:
-    """The objects of a chunk, and what is wrong with its other lines, both by line number."""
+    """Return the objects of a chunk, and what is wrong with its other lines, both by line number."""
     loaded = {number: _load(line, is_lenient) for number, line in filled_lines(chunk)}
     rows = {number: row for number, row in loaded.items() if isinstance(row, dict)}
     return rows, {number: fault for number, fault in loaded.items() if isinstance(fault, str)}
 
 
 def _load(line: bytes, is_lenient: bool) -> dict[str, Any] | str:
+    """Return the row in a line, or else a message that says what is wrong with the line."""
     if line.count(b"{") + line.count(b"[") > MAX_NESTING and is_too_deep(line):
         return TOO_DEEP
     # As with Arrow's parser, stray bytes matter only in a column that is needed.

@@ -43,7 +43,7 @@ _BEFORE, _INSIDE, _AFTER, _TRAILING = range(4)
 def open_json(
     handle: Handle, columns: Sequence[str] | None, *, field: str | None = None, json_columns: Sequence[str] = ()
 ) -> SquadFile | JsonLinesFile:
-    """All kinds of JSON file share their extensions; the first bytes tell them apart."""
+    """Open any kind of JSON file. The kinds share their extensions, so the first bytes tell them apart."""
     with handle.inflate() as stream:
         head = stream.read(_HEAD_BYTES).removeprefix(codecs.BOM_UTF8)
     if field is None and is_squad(head):
@@ -86,23 +86,23 @@ class _NoList(LazyDataError):
 
 class _ObjectsFile(JsonLinesFile):
     def decode_alike(self, contents: list[bytes]) -> Together | None:
-        """Files of JSON Lines, or of one indented object each."""
+        """Return the rows of files of JSON Lines, or of one indented object each."""
         # Whether a list is one row or many depends on the rest of its file.
         if any(
             is_squad(content) or may_be_table(content, len(content)) or _LIST.match(content) for content in contents
         ):
             return None
-        return self.decode_lines([own.replace(b"\n", b"\r") if _INDENTED.match(own) else own for own in contents])
+        return self.decode_lines([text.replace(b"\n", b"\r") if _INDENTED.match(text) else text for text in contents])
 
 
 class TextLines(Lines):
     """A JSON string on each line, which becomes the column `text`."""
 
     def chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool = True) -> Iterator[bytes]:
-        return map(_with_texts_named, super().chunks(block, chunk_bytes, read_ahead=read_ahead))
+        return map(_wrap_texts_in_objects, super().chunks(block, chunk_bytes, read_ahead=read_ahead))
 
 
-def _with_texts_named(lines: bytes) -> bytes:
+def _wrap_texts_in_objects(lines: bytes) -> bytes:
     return _TEXT_LINE.sub(rb'{"text":\1}', lines)
 
 
@@ -122,12 +122,12 @@ class JsonItems(Lines):
         return f"item {line}"
 
     def chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool = True) -> Iterator[bytes]:
-        """If the first item is a string, each string becomes the column `text`."""
+        """Yield chunks of items, one to a line. If the first is a string, each string becomes the column `text`."""
         are_texts = None
         for chunk in super().chunks(block, chunk_bytes, read_ahead=read_ahead):
             if are_texts is None and (start := chunk.lstrip()[:1]):
                 are_texts = start == b'"'
-            yield _with_texts_named(chunk) if are_texts else chunk
+            yield _wrap_texts_in_objects(chunk) if are_texts else chunk
 
     def _chunks(self, block: int, chunk_bytes: int, ranges: list[Range]) -> Iterator[bytes]:
         state = np.zeros(_PHASE + 1, np.int64)
@@ -167,7 +167,10 @@ class JsonItems(Lines):
 
 @kernel
 def _to_lines(data: np.ndarray, item_depth: int, key: np.ndarray, state: np.ndarray) -> np.ndarray:
-    """Follows strings and brackets only; the parser of the lines checks the rest."""
+    """Rewrite `data` with one item to a line, going on from `state` and updating it.
+
+    This follows strings and brackets only; the parser of the lines checks the rest.
+    """
     lines = np.empty(2 * len(data), np.uint8)
     size = 0
     depth, in_string, escaped, matched, phase = state[0], state[1], state[2], state[3], state[4]

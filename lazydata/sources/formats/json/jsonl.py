@@ -34,11 +34,13 @@ class JsonLinesFile(ByteBlockFile):
     def __init__(
         self, handle: Handle, columns: Sequence[str] | None, lines: Lines | None, json_columns: Sequence[str]
     ) -> None:
-        self._columns, self._is_lenient = columns, handle.session.block_sizes.is_lenient
+        self._columns = columns
+        self._is_lenient = handle.session.block_sizes.is_lenient
         self._lines = lines or Lines(handle)
         super().__init__(handle, self._lines)
         self.nbytes += self._lines.nbytes
-        self._schema, self._kinds = pa.schema([]), dict.fromkeys(json_columns, ANY)
+        self._schema = pa.schema([])
+        self._kinds = dict.fromkeys(json_columns, ANY)
         missing = set(columns or ())
         # Many lanes open a file, and a bad line should stop only those that read it.
         self._faults_at_opening: list[tuple[str, str]] | None = None if handle.policy.on_error == "skip" else []
@@ -59,15 +61,13 @@ class JsonLinesFile(ByteBlockFile):
         return self._parse(block, self._handle.batch_bytes, read_ahead=True)
 
     def decode_lines(self, contents: list[bytes]) -> Together | None:
-        """`decode_alike` for files that have an object on each line."""
-        chunk, counts = (
-            b"\n".join(own.rstrip(b"\r\n") for own in contents),
-            [len(filled_lines(content)) for content in contents],
-        )
+        """Return the rows of files that have an object on each line, as `decode_alike` does."""
+        chunk = b"\n".join(content.rstrip(b"\r\n") for content in contents)
+        counts = [len(filled_lines(content)) for content in contents]
         faults: dict[int, str] = {}
         if (table := self._parse_quickly(chunk)) is None:
             table, faults = self._parse_by_line(chunk)
-        table = _with_columns(table, self._columns)
+        table = _add_missing_columns(table, self._columns)
         # A file may lack a column altogether.
         if faults or not 0 < len(table) == sum(counts) or any(column.null_count for column in table.columns):
             return None
@@ -78,14 +78,14 @@ class JsonLinesFile(ByteBlockFile):
         return locate_among(row, filled, partial(self._lines.locate, block))
 
     def _chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool = True) -> Iterator[tuple[int, bytes]]:
-        """Each chunk with the number of lines of the block before it."""
+        """Yield each chunk with the number of lines of the block before it."""
         first = 0
         for chunk in self._lines.chunks(block, chunk_bytes, read_ahead=read_ahead):
             yield first, chunk
             first += line_count(chunk)
 
     def _keys_until(self, wanted: set[str]) -> list[str]:
-        """The keys in the file, read until all of `wanted` have turned up or its head is seen."""
+        """Return the keys in the file, read until all of `wanted` have turned up or its head is seen."""
         keys: dict[str, Any] = {}
         seen = 0
         for block in self._lines.head_blocks:
@@ -106,13 +106,16 @@ class JsonLinesFile(ByteBlockFile):
             if (table := self._parse_quickly(chunk)) is None:
                 table, faults = self._parse_by_line(chunk)
                 self._report(block, first, chunk, faults)
-            yield from filter(len, _with_columns(table, self._columns).to_batches())
+            yield from filter(len, _add_missing_columns(table, self._columns).to_batches())
 
     def _parse_by_line(self, chunk: bytes) -> tuple[pa.Table, dict[int, str]]:
         return parse_by_line(chunk, self._schema, self._kinds, self._columns, is_lenient=self._is_lenient)
 
     def _parse_quickly(self, chunk: bytes) -> pa.Table | None:
-        """None where Arrow's parser would change a value, or refuses, as it does an unused column of mixed types."""
+        """Parse a chunk with Arrow, or return None where Arrow would change a value or refuses the chunk.
+
+        It refuses an unused column of mixed types, for example.
+        """
         as_text = {field.name: self._kinds.get(field.name, ANY) for field in self._schema if field.type == JSON}
         if len(chunk) < _FEW_BYTES or ANY in self._kinds.values() or not {*as_text.values()} <= OPENINGS.keys():
             return None
@@ -129,12 +132,12 @@ class JsonLinesFile(ByteBlockFile):
         return table if all(map(_is_unchanged, table.columns)) else None
 
     def _parse_in_part(self, chunk: bytes, as_text: dict[str, str]) -> pa.Table | None:
-        """Arrow passes over the columns that are kept as JSON text."""
+        """Parse a chunk with Arrow, except for the columns `as_text`, which are cut out as JSON text."""
         typed = pa.schema(field for field in self._schema if field.name not in as_text)
         table = _parse_with_arrow(chunk, typed, typed.names)
-        if (found := text_columns(chunk, len(table), as_text)) is None:
+        if (columns_and_keys := text_columns(chunk, len(table), as_text)) is None:
             return None
-        columns, keys = found
+        columns, keys = columns_and_keys
         if (keys if self._columns is None else keys & {*self._columns}) - {*self._schema.names}:
             return None
         return pa.table({name: columns[name] if name in columns else table[name] for name in self._schema.names})
@@ -151,7 +154,10 @@ class JsonLinesFile(ByteBlockFile):
 
 
 def _is_unchanged(column: pa.ChunkedArray) -> bool:
-    """Arrow turns integers into floats if they are huge or stand beside one. Only small ones in a column may be."""
+    """Return whether Arrow's parser has surely kept the values of a column.
+
+    Arrow turns integers into floats if they are huge or stand beside one. Only small ones in a column may be.
+    """
     if is_exact(column.type):
         return True
     if column.type == pa.float64():
@@ -185,7 +191,7 @@ def _parse_with_arrow(chunk: bytes, schema: pa.Schema, columns: Sequence[str] | 
         table = parse(schema, "infer")
         if columns is not None:
             table = table.select([name for name in table.column_names if name in columns])
-        as_text = pa.schema(_without_dates(pa.struct(table.schema)))
+        as_text = pa.schema(_type_without_dates(pa.struct(table.schema)))
         if as_text != table.schema:
             table = parse(as_text, "ignore")
     # Short of memory, Arrow can leave rows out and say nothing. Blank lines are the usual cause of a lower count.
@@ -197,15 +203,15 @@ def _parse_with_arrow(chunk: bytes, schema: pa.Schema, columns: Sequence[str] | 
     return table
 
 
-def _without_dates(kind: pa.DataType) -> pa.DataType:
+def _type_without_dates(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_struct(kind):
-        return pa.struct([(field.name, _without_dates(field.type)) for field in kind])
+        return pa.struct([(field.name, _type_without_dates(field.type)) for field in kind])
     if pa.types.is_list(kind):
-        return pa.list_(_without_dates(kind.value_type))
+        return pa.list_(_type_without_dates(kind.value_type))
     return pa.string() if pa.types.is_timestamp(kind) else kind
 
 
-def _with_columns(table: pa.Table, columns: Sequence[str] | None) -> pa.Table:
+def _add_missing_columns(table: pa.Table, columns: Sequence[str] | None) -> pa.Table:
     for name in columns or ():
         if name not in table.column_names:
             table = table.append_column(name, pa.nulls(len(table)))

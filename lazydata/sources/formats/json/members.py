@@ -19,7 +19,7 @@ _ROW, _KEY, _KEY_END, _VALUE, _VALUE_END, _LINE_END = range(6)
 
 
 def text_columns(chunk: bytes, rows: int, kinds: Mapping[str, str]) -> tuple[dict[str, pa.Array], set[str]] | None:
-    """The columns that `kinds` names, and all the keys of the rows.
+    """Return the columns that `kinds` names, and all the keys of the rows.
 
     None unless `chunk` is `rows` lines in which Python's parser surely finds the same.
     """
@@ -31,15 +31,17 @@ def text_columns(chunk: bytes, rows: int, kinds: Mapping[str, str]) -> tuple[dic
     keys = spans.take(np.arange(0, len(spans), 4)).dictionary_encode()
     if not is_utf8(keys.dictionary):
         return None
-    names, firsts, columns = keys.dictionary.to_pylist(), np.frombuffer(chunk, np.uint8)[members[:, 3]], {}
+    names = keys.dictionary.to_pylist()
+    first_bytes = np.frombuffer(chunk, np.uint8)[members[:, 3]]
+    columns = {}
     for name, kind in kinds.items():
-        own = np.flatnonzero(
-            (keys.indices.to_numpy() == (names.index(name) if name in names else -1)) & (firsts != _NULL)
+        column_members = np.flatnonzero(
+            (keys.indices.to_numpy() == (names.index(name) if name in names else -1)) & (first_bytes != _NULL)
         )
         places = np.full(rows, -1)
-        places[members[own, 0]] = 4 * own + 2
+        places[members[column_members, 0]] = 4 * column_members + 2
         texts = spans.take(pa.array(places, mask=places < 0))
-        if not (is_utf8(texts) and (firsts[own] == ord(OPENINGS[kind])).all()):
+        if not (is_utf8(texts) and (first_bytes[column_members] == ord(OPENINGS[kind])).all()):
             return None
         columns[name] = pa.ExtensionArray.from_storage(JSON, texts)
     return columns, set(names)
@@ -47,11 +49,11 @@ def text_columns(chunk: bytes, rows: int, kinds: Mapping[str, str]) -> tuple[dic
 
 @kernel
 def _members(data: np.ndarray, rows: int) -> np.ndarray:
-    """For each member of each row: the row, and the start and end of its key and of its value.
+    """Return, for each member of each row, the row and the start and end of its key and of its value.
 
     There are none if a line is not strictly one object, or has a key that is repeated or escaped.
     """
-    found = np.empty((np.count_nonzero(data == _COLON), 5), np.int64)
+    members = np.empty((np.count_nonzero(data == _COLON), 5), np.int64)
     keys, (firsts, openings) = np.empty(_MOST_OPEN_KEYS, np.int64), np.zeros((2, MAX_NESTING + 1), np.int64)
     count = depth = at = open_keys = start = end = 0
     row, due, previous = -1, _ROW, 0
@@ -61,7 +63,7 @@ def _members(data: np.ndarray, rows: int) -> np.ndarray:
             at, due = at + 1, _ROW if byte == 10 else due
             continue
         if previous == _COLON and depth == 1:
-            found[count, 0], found[count, 1], found[count, 2], found[count, 3] = row, start, end, at
+            members[count, 0], members[count, 1], members[count, 2], members[count, 3] = row, start, end, at
         if byte == _QUOTE and due in (_KEY, _VALUE):
             end, size, is_sound = string_at(data, at)
             start, at, key = at + 1, end, 0
@@ -81,7 +83,7 @@ def _members(data: np.ndarray, rows: int) -> np.ndarray:
             depth and byte == openings[depth] + 2 and (due == _VALUE_END or previous == openings[depth])
         ):
             if depth == 1 and due == _VALUE_END:
-                found[count, 4] = at
+                members[count, 4] = at
                 count += 1
             if byte == _COMMA:
                 due = _KEY if openings[depth] == _OPEN else _VALUE
@@ -91,14 +93,14 @@ def _members(data: np.ndarray, rows: int) -> np.ndarray:
             length = _scalar_length(data[at : at + _MOST_DIGITS])
             at, is_sound, due = at + length - 1, due == _VALUE and length > 0, _VALUE_END
         if not is_sound:
-            return found[:0]
+            return members[:0]
         at, previous = at + 1, byte
-    return found[: count if row + 1 == rows and not depth else 0]
+    return members[: count if row + 1 == rows and not depth else 0]
 
 
 @kernel
 def _scalar_length(data: np.ndarray) -> int:
-    """That of the number, `true`, `false` or `null` at the start, if more follows it; or else 0."""
+    """Return the length of the number, `true`, `false` or `null` that begins `data`, if more follows; else 0."""
     for first in (0, 5, 11):
         at = 0
         while at + 1 < len(data) and data[at] == _WORDS[first + at] != 32:

@@ -43,7 +43,7 @@ SECOND_ROW = re.compile(rb"\}\s*\{\s*\"[^\"]*\"\s*:")
 
 
 def is_squad(head: bytes) -> bool:
-    """Whether the first bytes of a JSON file are those of nested questions."""
+    """Return whether the first bytes of a JSON file are those of nested questions."""
     return b'"paragraphs"' in head and bool(_HEAD.match(head)) and not SECOND_ROW.search(head)
 
 
@@ -61,8 +61,8 @@ class SquadFile(BlockFile):
         questions, self._paragraph_of = _children(paragraphs.field("qas"))
         self._titles = articles.field("title").fill_null("")
         self._contexts = paragraphs.field("context")
-        self._own = {"id": questions.field("id"), "question": questions.field("question")}
-        self._own["answers"] = _answers(questions)
+        self._question_columns = {"id": questions.field("id"), "question": questions.field("question")}
+        self._question_columns["answers"] = _answers(questions)
         self._block_rows = rows = handle.session.block_sizes.squad_rows
         self.blocks: list[int] = [min(rows, len(questions) - start) for start in range(0, len(questions), rows)]
         self.nbytes = 4 * KB + articles.get_total_buffer_size() + self._article_of.nbytes + self._paragraph_of.nbytes
@@ -74,7 +74,7 @@ class SquadFile(BlockFile):
         for start in range(first, first + count, rows):
             span = slice(start, min(start + rows, first + count))
             paragraphs = self._paragraph_of[span]
-            arrays = {name: array[span] for name, array in self._own.items()}
+            arrays = {name: array[span] for name, array in self._question_columns.items()}
             arrays["context"] = self._contexts.take(paragraphs)
             arrays["title"] = self._titles.take(self._article_of.take(paragraphs))
             yield pa.RecordBatch.from_arrays([arrays[name] for name in self._columns], self._columns)
@@ -83,12 +83,13 @@ class SquadFile(BlockFile):
         return self._handle.batch_bytes
 
     def locate(self, block: int, row: int) -> str:
-        paragraph, question = _within_parent(self._paragraph_of, block * self._block_rows + row)
-        article, paragraph = _within_parent(self._article_of, paragraph)
+        paragraph, question = _parent_and_place(self._paragraph_of, block * self._block_rows + row)
+        article, paragraph = _parent_and_place(self._article_of, paragraph)
         return f"data[{article}].paragraphs[{paragraph}].qas[{question}]"
 
 
 def read_whole(handle: Handle, what: str) -> bytes:
+    """Return all the decompressed bytes of a file, or refuse one that is too large. `what` names its layout."""
     parts, size = [], 0
     with handle.inflate([(0, handle.file.size)]) as stream:
         while max(size, handle.file.size) <= MAX_BYTES:
@@ -104,10 +105,14 @@ def read_whole(handle: Handle, what: str) -> bytes:
 
 
 def _parse(text: bytes, file: str) -> pa.StructArray:
-    """The articles, with every required field present."""
+    """Return the articles, with every required field present."""
     try:
         # Arrow's own JSON parser refuses a single object of several megabytes.
-        return _converted(_with_all_levels(_values(text.decode().removeprefix("\ufeff")))).field("data").flatten()
+        return (
+            _convert_document(_add_missing_levels(_values(text.decode().removeprefix("\ufeff"))))
+            .field("data")
+            .flatten()
+        )
     except UnicodeDecodeError as error:
         raise Damage(f"{file}, byte {error.start}: {NOT_UTF8}") from None
     except json.JSONDecodeError as error:
@@ -120,8 +125,8 @@ def _parse(text: bytes, file: str) -> pa.StructArray:
 
 
 def _values(text: str) -> Any:
-    """The JSON value of a file, or a list of them if it has several."""
-    decoder, end = json.JSONDecoder(parse_float=_whole_or_text), 0
+    """Return the JSON value of a file, or a list of them if it has several."""
+    decoder, end = json.JSONDecoder(parse_float=_parse_float), 0
     values: list[Any] = []
     while (start := _FILLED.search(text, end)) or not values:
         value, end = decoder.raw_decode(text, start.start() if start else 0)
@@ -129,7 +134,7 @@ def _values(text: str) -> Any:
     return values if len(values) > 1 else values[0]
 
 
-def _with_all_levels(document: Any) -> Any:
+def _add_missing_levels(document: Any) -> Any:
     """Some files leave out the object around the articles, or the articles around the paragraphs."""
     if isinstance(document, dict) and "data" not in document and document.keys() & {"paragraphs", "qas"}:
         document = [document]
@@ -145,17 +150,17 @@ def _with_all_levels(document: Any) -> Any:
     }
 
 
-def _whole_or_text(number: str) -> int | str:
-    """Keeps floats away from Arrow, which would round an `answer_start` of 1.5 without a word."""
+def _parse_float(number: str) -> int | str:
+    """Return a whole number as an int and any other as text, since Arrow would silently round a start of 1.5."""
     return int(float(number)) if float(number).is_integer() else number
 
 
-def _converted(document: Any) -> pa.StructArray:
+def _convert_document(document: Any) -> pa.StructArray:
     with contextlib.suppress(*REFUSALS, OverflowError, TypeError, ValueError):
         if _is_complete(converted := pa.array([document], _DOCUMENT)):
             return converted
     # Arrow names no place, and also refuses ids that are numbers.
-    return pa.array([_checked(document, _DOCUMENT, "")], _DOCUMENT)
+    return pa.array([_check_value(document, _DOCUMENT, "")], _DOCUMENT)
 
 
 def _is_complete(values: pa.Array, *, optional: bool = False) -> bool:
@@ -166,19 +171,22 @@ def _is_complete(values: pa.Array, *, optional: bool = False) -> bool:
     return not pa.types.is_list(values.type) or _is_complete(values.flatten())
 
 
-def _checked(value: Any, kind: pa.DataType, path: str) -> Any:
-    """The part of a JSON value that `kind` describes. Raises `ValueError` with the path of the first misfit."""
+def _check_value(value: Any, kind: pa.DataType, path: str) -> Any:
+    """Return the part of a JSON value that `kind` describes. Raises `ValueError` with the path of the first misfit."""
     key = path.rpartition(".")[2]
     if value is None and key in _OPTIONAL:
         return None
     if pa.types.is_struct(kind):
         wanted = "an object"
         if isinstance(value, dict):
-            return {f.name: _checked(value.get(f.name), f.type, f"{path}.{f.name}".lstrip(".")) for f in kind}
+            return {
+                field.name: _check_value(value.get(field.name), field.type, f"{path}.{field.name}".lstrip("."))
+                for field in kind
+            }
     elif pa.types.is_list(kind):
         wanted = "a list"
         if isinstance(value, list):
-            return [_checked(item, kind.value_type, f"{path}[{index}]") for index, item in enumerate(value)]
+            return [_check_value(item, kind.value_type, f"{path}[{index}]") for index, item in enumerate(value)]
     elif pa.types.is_string(kind):
         wanted = "Unicode text"
         if key == "id" and type(value) is int:
@@ -194,17 +202,17 @@ def _checked(value: Any, kind: pa.DataType, path: str) -> Any:
         value = int(value) if isinstance(value, str) and re.fullmatch("[0-9]{1,10}", value) else value
         if type(value) is int and -(2**31) <= value < 2**31:
             return value
-    found = "missing" if value is None else ascii(value)[:60]
-    raise ValueError(f"{path or 'the top level'} should be {wanted} but is {found}")
+    actual = "missing" if value is None else ascii(value)[:60]
+    raise ValueError(f"{path or 'the top level'} should be {wanted} but is {actual}")
 
 
 def _children(lists: pa.ListArray) -> tuple[pa.StructArray, pa.Int64Array]:
-    """The items of all the lists, and the index of the list that each came from."""
+    """Return the items of all the lists, and the index of the list that each came from."""
     return lists.flatten(), pc.list_parent_indices(lists)
 
 
 def _answers(questions: pa.StructArray) -> pa.StructArray:
-    """Each question's list of answers as a struct of two lists, both empty if it is marked impossible."""
+    """Return each question's list of answers as a struct of two lists, both empty if it is marked impossible."""
     nothing = pa.scalar([], _ANSWERS)
     lists = pc.if_else(questions.field("is_impossible").fill_null(False), nothing, questions.field("answers"))
     lists = lists.fill_null(nothing)
@@ -213,6 +221,7 @@ def _answers(questions: pa.StructArray) -> pa.StructArray:
     return pa.StructArray.from_arrays(fields, names)
 
 
-def _within_parent(parents: pa.Int64Array, index: int) -> tuple[int, int]:
+def _parent_and_place(parents: pa.Int64Array, index: int) -> tuple[int, int]:
+    """Return the index of an item's parent, and the item's place among that parent's children."""
     parent = parents[index].as_py()
     return parent, index - int(np.searchsorted(parents, parent))

@@ -27,23 +27,24 @@ _TOKEN_COLUMNS = frozenset(["tokens", "words", "input_ids"])
 
 
 def may_be_table(head: bytes, size: int) -> bool:
+    """Return whether a file of `size` bytes that begins with `head` may hold a table in one object."""
     is_like_one = _HEAD.match(head) or (_NESTED.match(head) and size < _MOST_DOUBTFUL_BYTES)
     return bool(is_like_one) and not SECOND_ROW.search(head)
 
 
 def is_named_by_line(handle: Handle) -> bool:
-    """Whether the file's name says that each line is a row."""
+    """Return whether the file's name says that each line is a row."""
     return ".jsonl" in handle.file.name.lower()
 
 
 def table_lines(
     handle: Handle, head: bytes, columns: Sequence[str] | None, json_columns: Sequence[str]
 ) -> Lines | None:
-    """Return the rows of such a file, which is parsed whole, or None for any other file."""
+    """Return the rows of a file with a table in one object, which is parsed whole, or None for any other file."""
     is_lenient, size = handle.session.block_sizes.is_lenient, handle.file.size
     if not (is_lenient or handle.file.compression) and size <= MAX_BYTES and _LIST_OF_SCALARS.match(head):
         size = 0  # Columns that are lists look like one row at any size.
-    if not may_be_table(head, size) or is_named_by_line(handle) or not (table := _parsed(handle)):
+    if not may_be_table(head, size) or is_named_by_line(handle) or not (table := _parse_whole_object(handle)):
         return None
     rows = _rows(table)
     if rows is None and _is_square(table) and not (is_lenient or table.keys() & {*json_columns}):
@@ -53,18 +54,18 @@ def table_lines(
 
 def table_under(handle: Handle, field: str) -> Lines | None:
     """Return the rows of the table that the top-level key `field` holds as an object, or None if it holds none."""
-    whole = _parsed(handle) if handle.file.size <= MAX_BYTES else {}
+    whole = _parse_whole_object(handle) if handle.file.size <= MAX_BYTES else {}
     table = whole.get(field, whole if field == _WHOLE_OBJECT else None)
     if not (isinstance(table, dict) and table):
         return None
     rows = _rows(table)
     if rows is None and _is_square(table):
         is_by_columns = isinstance(next(iter(table.values())), list) or table.keys() & CONTENT_COLUMNS
-        rows = _transposed(table) if is_by_columns else _rows_by_index(table)
+        rows = _rows_by_columns(table) if is_by_columns else _rows_by_index(table)
     return None if rows is None else _HeldLines(handle, rows)
 
 
-def _parsed(handle: Handle) -> dict[str, Any]:
+def _parse_whole_object(handle: Handle) -> dict[str, Any]:
     """Return the object that is the whole file, or an empty one if the file is anything else."""
     try:
         table = json.loads(read_whole(handle, "JSON with a table in one object").decode("utf-8-sig"))
@@ -82,13 +83,14 @@ def _rows(table: dict[str, Any]) -> list[Any] | None:
             return None
     if table.keys() == {"schema", "data"} and isinstance(table["data"], list):
         return table["data"]
-    is_numbered, first = all(map(_NUMBER.fullmatch, table)), next(iter(table.values()))
+    is_numbered = all(map(_NUMBER.fullmatch, table))
+    first = next(iter(table.values()))
     if is_numbered and len(table) > 1 and all(isinstance(inner, str) for inner in table.values()):
         return [{"text": text} for text in table.values()]
     if not all(isinstance(inner, dict) for inner in table.values()):
         return None
     if _is_square(table) and all(map(_NUMBER.fullmatch, first)):
-        return _transposed(table)
+        return _rows_by_columns(table)
     return list(table.values()) if is_numbered else None
 
 
@@ -100,12 +102,12 @@ def _rows_by_names(table: dict[str, Any], columns: Sequence[str] | None, file: s
         if any(
             (name in TEXT_COLUMNS and isinstance(cell, str)) or is_conversation(cell) for cell in _cells(table[name])
         ):
-            return _transposed(table)
+            return _rows_by_columns(table)
     # One example has a single label, and its lists hold words rather than whole texts.
     if columns and table.keys() >= {*columns}:
         cells = (cell for name in columns for cell in _cells(table[name]))
         if "label" in columns or any(isinstance(cell, str) and " " in cell.strip() for cell in cells):
-            return _transposed(table)
+            return _rows_by_columns(table)
     if rows := _rows_by_index(table):
         return rows
     # A column that is missing has an error of its own, which suggests `field=`.
@@ -132,14 +134,14 @@ def _rows_by_index(table: dict[str, Any]) -> list[Any] | None:
 
 
 def _is_square(table: dict[str, Any]) -> bool:
-    """Whether the values are all lists of one length, or all objects with the same keys, and not empty."""
+    """Return whether the values are all lists of one length, or all objects with the same keys, and not empty."""
     first = next(iter(table.values()))
     if isinstance(first, dict):
         return bool(first) and all(isinstance(inner, dict) and inner.keys() == first.keys() for inner in table.values())
     return all(isinstance(inner, list) and 0 < len(inner) == len(first) for inner in table.values())
 
 
-def _transposed(table: dict[str, Any]) -> list[dict[str, Any]]:
+def _rows_by_columns(table: dict[str, Any]) -> list[dict[str, Any]]:
     """Return the rows of a square object whose values are its columns."""
     first = next(iter(table.values()))
     index = first if isinstance(first, dict) else range(len(first))
@@ -147,10 +149,13 @@ def _transposed(table: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 class _HeldLines(Lines):
+    """Rows that are already parsed, held in memory as one block of JSON Lines."""
+
     def __init__(self, handle: Handle, rows: list[Any]) -> None:
         super().__init__(handle)
         lines = (f"{json.dumps(row, ensure_ascii=False)}\n" for row in rows)
-        self.block_count, self._text = 1, "".join(lines).encode(errors="backslashreplace")
+        self.block_count = 1
+        self._text = "".join(lines).encode(errors="backslashreplace")
         self.nbytes = len(self._text)
 
     def byte_ranges(self, block: int) -> list[Range]:

@@ -64,7 +64,7 @@ class RecordBlocks(ByteBlocks):
         return [(self.start(block), self.start(block + 1) + 2 * _SEARCH_BYTES)]
 
     def chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool = True) -> Iterator[RecordChunk]:
-        """The records of a block, with their checksums verified."""
+        """Yield the records of a block, with their checksums verified."""
         ranges = self.byte_ranges(block) if read_ahead else []
         stop = min(self.stop(block), self._size)
         for chunk in self._follow(self._first_record(block), stop, chunk_bytes, ranges):
@@ -85,11 +85,12 @@ class RecordBlocks(ByteBlocks):
         return Damage.at(self._handle, self.place(position), message)
 
     def _first_record(self, block: int) -> int:
+        """Return the position of the first record that begins at or after the first byte of a block."""
         known = block
         while known not in self._starts:
-            found = self._search(known, self.byte_ranges(known))
-            if found is not None and self._is_unbroken(found, self.byte_ranges(known)):
-                self._starts[known] = found
+            candidate = self._search(known, self.byte_ranges(known))
+            if candidate is not None and self._is_unbroken(candidate, self.byte_ranges(known)):
+                self._starts[known] = candidate
             else:
                 known -= 1
         for earlier in range(known, block):
@@ -100,16 +101,17 @@ class RecordBlocks(ByteBlocks):
         return self._starts[block]
 
     def _search(self, block: int, ranges: list[Range]) -> int | None:
-        """The first place in a block that looks like a header."""
+        """Return the first place in a block that looks like a header."""
         with self._handle.open(ranges) as stored:
             for position in range(self.start(block), min(self.start(block + 1), stored.size()), _SEARCH_BYTES):
                 stored.seek(position)
-                found = find_header(np.frombuffer(stored.read(_SEARCH_BYTES + HEADER_BYTES - 1), np.uint8))
-                if found >= 0:
-                    return position + found
+                offset = find_header(np.frombuffer(stored.read(_SEARCH_BYTES + HEADER_BYTES - 1), np.uint8))
+                if offset >= 0:
+                    return position + offset
         return None
 
     def _is_unbroken(self, position: int, ranges: list[Range]) -> bool:
+        """Return whether sound headers follow one another from `position` for the length of a block."""
         try:
             for chunk in self._follow(position, position + self.block_bytes, 4 * _SEARCH_BYTES, ranges):
                 # In records of equal size, stray headers can form a chain of their own.
@@ -123,17 +125,17 @@ class RecordBlocks(ByteBlocks):
         """Refuse the last record of a block if a later block would take a part of it for a record."""
         end = last.start_of(-1)
         for later in range(block + 1, min(end // self.block_bytes + 1, self.block_count)):
-            found = self._search(later, ranges)
-            if found is not None and found < end and self._is_unbroken(found, ranges):
+            candidate = self._search(later, ranges)
+            if candidate is not None and candidate < end and self._is_unbroken(candidate, ranges):
                 raise LazyDataError(
                     f"{shown(self._handle.file.location)}, {self.place(last.start_of(-2))}: the record holds megabytes "
-                    f"of other records from byte {found} on, so the file cannot be divided into blocks; "
+                    f"of other records from byte {candidate} on, so the file cannot be divided into blocks; "
                     "compress it with gzip, and it is read as one"
                 )
             self._starts[later] = end
 
     def _follow(self, position: int, stop: float, chunk_bytes: int, ranges: list[Range]) -> Iterator[RecordChunk]:
-        """The records that begin from `position` to `stop`. The header after the last one is checked too."""
+        """Yield the records that begin from `position` to `stop`. The header after the last one is checked too."""
         with self._handle.inflate(ranges) as stream:
             if position:
                 stream.seek(position)

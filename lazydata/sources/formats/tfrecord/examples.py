@@ -36,15 +36,18 @@ class Examples:
             try:
                 yield name.decode()
             except UnicodeDecodeError:
-                raise _malformed(self._entries[self._named(name)[0], RECORD]) from None
+                raise _malformed_error(self._entries[self._entry_indices(name)[0], RECORD]) from None
 
     def kind(self, name: str) -> int:
-        """The kind of list in the first record that has one under `name`."""
-        kinds = self._entries[self._named(name.encode()), KIND]
+        """Return the kind of list in the first record that has one under `name`."""
+        kinds = self._entries[self._entry_indices(name.encode()), KIND]
         return int(kinds[np.argmax(kinds != NO_KIND)]) if len(kinds) else NO_KIND
 
     def batch(self, columns: Sequence[str] | None, kinds: Mapping[str, int]) -> pa.RecordBatch:
-        """`columns`, or else all features here and in `kinds`, which says what each held earlier in the file."""
+        """Return a batch of `columns`, or else of all features here and in `kinds`.
+
+        `kinds` says what kind of list each feature held earlier in the file.
+        """
         names = sorted({*kinds, *self.names()}) if columns is None else list(dict.fromkeys(columns))
         if columns is None and len(names) * self._rows > _MAX_CELLS:
             raise RowError(f"the records from here on have {len(names)} different features; pick some with columns=")
@@ -52,8 +55,8 @@ class Examples:
             return pa.record_batch([pa.nulls(self._rows)], ["rows"]).select([])
         return pa.record_batch([self._column(name, kinds.get(name) or self.kind(name)) for name in names], names)
 
-    def _named(self, name: bytes) -> NDArray[np.intp]:
-        """The indices of a feature's entries, in order."""
+    def _entry_indices(self, name: bytes) -> NDArray[np.intp]:
+        """Return the indices of a feature's entries, in order."""
         code = self._codes.get(name)
         if code is None:
             return self._by_code[:0]
@@ -62,7 +65,7 @@ class Examples:
     def _column(self, name: str, kind: int) -> pa.Array:
         if kind == NO_KIND:
             return pa.nulls(self._rows)
-        entries = proto.by_record(self._entries, self._named(name.encode()), self._rows)
+        entries = proto.by_record(self._entries, self._entry_indices(name.encode()), self._rows)
         present = entries[:, KIND] != NO_KIND
         if len(others := np.flatnonzero(present & (entries[:, KIND] != kind))):
             raise RowError(
@@ -73,19 +76,19 @@ class Examples:
         offsets = np.zeros(self._rows + 1, np.int32)
         room = int((entries[:, STOP] - entries[:, START]).sum()) + 1
         if kind == INT64:
-            values = _empty(room, np.int64)
+            values = _allocate(room, np.int64)
             malformed = proto.read_ints(self._data, entries, offsets, values)
             buffers = [values[: offsets[-1]]]
         elif kind == FLOAT:
-            values = _empty(room, np.uint8)
+            values = _allocate(room, np.uint8)
             malformed = proto.read_floats(self._data, entries, offsets, values)
             buffers = [values[: 4 * offsets[-1]]]
         else:
-            values, ends = _empty(room, np.uint8), _empty(room // 2 + 1, np.int32)
+            values, ends = _allocate(room, np.uint8), _allocate(room // 2 + 1, np.int32)
             malformed = proto.read_bytes(self._data, entries, offsets, values, ends)
             buffers = [ends[: offsets[-1] + 1].copy(), values]
         if malformed >= 0:
-            raise _malformed(malformed)
+            raise _malformed_error(malformed)
         items = _array(_VALUE_TYPES[kind], int(offsets[-1]), *buffers)
         validity = None if present.all() else pa.py_buffer(np.packbits(present, bitorder="little"))
         return pa.Array.from_buffers(
@@ -99,7 +102,7 @@ def _entries(chunk: RecordChunk) -> Entries:
         entries = np.empty((room, proto.NAME_STOP + 1), np.int32)
         count, malformed = proto.find_entries(chunk.data, chunk.bounds, entries)
         if malformed >= 0:
-            raise _malformed(malformed)
+            raise _malformed_error(malformed)
         if count <= room:
             return entries[:count]
         if count > _MAX_CELLS // 8:
@@ -107,8 +110,8 @@ def _entries(chunk: RecordChunk) -> Entries:
         room = count
 
 
-def _empty(length: int, dtype: type) -> np.ndarray:
-    """Arrow's pool reuses memory, where NumPy would have the system clear fresh pages for each batch."""
+def _allocate(length: int, dtype: type) -> np.ndarray:
+    """Return an uninitialised array from Arrow's pool. NumPy would have the system clear fresh pages for each batch."""
     return np.frombuffer(pa.allocate_buffer(length * np.dtype(dtype).itemsize), dtype)
 
 
@@ -116,5 +119,5 @@ def _array(kind: pa.DataType, length: int, *buffers: np.ndarray) -> pa.Array:
     return pa.Array.from_buffers(kind, length, [None, *map(pa.py_buffer, buffers)])
 
 
-def _malformed(record: int) -> RowError:
+def _malformed_error(record: int) -> RowError:
     return RowError("the record is not a tf.Example; write the file again with tf.Example records only", int(record))

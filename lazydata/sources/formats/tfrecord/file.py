@@ -35,7 +35,7 @@ class TFRecordFile(ByteBlockFile):
         kinds = dict(self._kinds)
         # Small integers take several times the room once decoded.
         for chunk in self._records.chunks(block, self._handle.batch_bytes // 2):
-            yield from self._around_faults(chunk, lambda part: self._batch(part, kinds))
+            yield from self._decode_around_faults(chunk, lambda part: self._batch(part, kinds))
 
     def decoder_bytes(self, block: int) -> int:
         return MB + 5 * self._handle.batch_bytes + self._handle.buffer_bytes
@@ -45,20 +45,20 @@ class TFRecordFile(ByteBlockFile):
         return locate_among(row, starts, self._records.place)
 
     def _batch(self, chunk: RecordChunk, kinds: dict[str, int]) -> pa.RecordBatch:
-        """The stored lists of a chunk. `kinds` learns what the chunk adds."""
+        """Return the stored lists of a chunk. `kinds` learns what the chunk adds."""
         examples = Examples(chunk)
         batch = examples.batch(self._columns, kinds)
         kinds.update({name: examples.kind(name) for name in batch.schema.names if not kinds.get(name)})
         return batch
 
     def _sample_kinds(self) -> dict[str, int]:
-        """The kind of each feature in the head of the file, which is read until the needed ones have turned up."""
+        """Return the kind of each feature in the file's head, which is read until the needed ones have turned up."""
         kinds: dict[str, int] = {}
         seen = 0
         head = (self._records.chunks(block, _SAMPLE_BYTES, read_ahead=False) for block in self._records.head_blocks)
         for chunk in chain.from_iterable(head):
-            for found in self._around_faults(chunk, _kinds_in):
-                kinds.update({name: kind for name, kind in found.items() if not kinds.get(name)})
+            for part_kinds in self._decode_around_faults(chunk, _kinds_in):
+                kinds.update({name: kind for name, kind in part_kinds.items() if not kinds.get(name)})
             seen = chunk.start_of(-1)
             if all(map(kinds.get, self._columns or ())) or seen >= HEAD_BYTES:
                 break
@@ -66,20 +66,20 @@ class TFRecordFile(ByteBlockFile):
             require(self._columns, sorted(kinds))
         return kinds
 
-    def _around_faults(self, chunk: RecordChunk, decode: Callable[[RecordChunk], _Result]) -> Iterator[_Result]:
-        """`decode` of the chunk, or of the parts between the records that it refuses if those are skipped."""
+    def _decode_around_faults(self, chunk: RecordChunk, decode: Callable[[RecordChunk], _Result]) -> Iterator[_Result]:
+        """Yield `decode` of the chunk, or of the parts between the records that it refuses if those are skipped."""
         parts = [chunk]
         while parts:
             part = parts.pop()
             try:
                 result = decode(part)
             except RowError as error:
-                fault = error.index, str(error)
+                bad_record, cause = error.index, str(error)
             else:
                 yield result
                 continue
-            damaged(self._handle, self._records.place(part.start_of(fault[0])), fault[1])
-            parts += filter(len, [part.part(fault[0] + 1, len(part)), part.part(0, fault[0])])
+            damaged(self._handle, self._records.place(part.start_of(bad_record)), cause)
+            parts += filter(len, [part.part(bad_record + 1, len(part)), part.part(0, bad_record)])
 
 
 def _kinds_in(chunk: RecordChunk) -> dict[str, int]:

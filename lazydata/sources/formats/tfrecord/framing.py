@@ -44,7 +44,7 @@ def _store32(data: Bytes, at: int, value: int) -> None:
 
 @kernel
 def masked_crc(data: Bytes, at: int, stop: int) -> int:
-    """The CRC-32C of `data[at:stop]`, eight bytes at a time, rotated and offset as the format demands."""
+    """Return the CRC-32C of `data[at:stop]`, eight bytes at a time, rotated and offset as the format demands."""
     crc = 0xFFFFFFFF
     while at + 8 <= stop:
         low, high = crc ^ load32(data, at), load32(data, at + 4)
@@ -78,7 +78,7 @@ def _is_usable_header(data: Bytes, at: int) -> bool:
 
 @kernel
 def find_header(data: Bytes) -> int:
-    """The first place that looks like the start of a record, or -1."""
+    """Return the first place that looks like the start of a record, or -1."""
     for at in range(len(data) - HEADER_BYTES + 1):
         if _is_usable_header(data, at):
             return at
@@ -87,7 +87,7 @@ def find_header(data: Bytes) -> int:
 
 @kernel
 def record_bounds(data: Bytes, stop: int) -> Offsets:
-    """The starts of the whole records with sound headers that follow one another from 0 to `stop`, and their end."""
+    """Return the starts of the unbroken run of whole records with sound headers from 0 to `stop`, and its end."""
     bounds = np.empty(len(data) // (HEADER_BYTES + FOOTER_BYTES) + 1, np.int64)
     bounds[0] = count = at = 0
     while at < stop and _is_usable_header(data, at):
@@ -101,7 +101,7 @@ def record_bounds(data: Bytes, stop: int) -> Offsets:
 
 @kernel
 def first_damaged(data: Bytes, bounds: Offsets) -> int:
-    """The first record whose payload does not match its checksum, or -1."""
+    """Return the first record whose payload does not match its checksum, or -1."""
     for record in range(len(bounds) - 1):
         footer = bounds[record + 1] - FOOTER_BYTES
         if masked_crc(data, bounds[record] + HEADER_BYTES, footer) != load32(data, footer):
@@ -111,7 +111,7 @@ def first_damaged(data: Bytes, bounds: Offsets) -> int:
 
 @kernel
 def frame(payloads: Bytes, offsets: Offsets) -> Bytes:
-    """The payloads, of at most `MAX_RECORD_BYTES` each, as the bytes of a file."""
+    """Return the payloads, of at most `MAX_RECORD_BYTES` each, as the bytes of a file."""
     framed = np.zeros(len(payloads) + (len(offsets) - 1) * (HEADER_BYTES + FOOTER_BYTES), np.uint8)
     at = 0
     for record in range(len(offsets) - 1):

@@ -18,7 +18,7 @@ _BAD = -1
 
 @kernel
 def _varint(data: Bytes, at: int, stop: int) -> tuple[int, int]:
-    """A number and the place after it, which is `_BAD` if the number is cut off or too long."""
+    """Return a number and the place after it, which is `_BAD` if the number is cut off or too long."""
     value = shift = 0
     byte = 128
     while byte >= 128 and at < stop and shift < 70:
@@ -31,7 +31,10 @@ def _varint(data: Bytes, at: int, stop: int) -> tuple[int, int]:
 
 @kernel
 def _field(data: Bytes, at: int, stop: int) -> tuple[int, int, int, int]:
-    """The number, the wire type and the span of the value of the field at `at`. The number is `_BAD` on a fault."""
+    """Return the number, the wire type and the span of the value of the field at `at`.
+
+    The number is `_BAD` on a fault.
+    """
     tag, start = _varint(data, at, stop)
     wire, end = tag & 7, _BAD
     if start != _BAD and tag >= 8:
@@ -50,7 +53,7 @@ def _field(data: Bytes, at: int, stop: int) -> tuple[int, int, int, int]:
 
 @kernel
 def _entry(data: Bytes, at: int, stop: int) -> tuple[int, int, int, int, int]:
-    """The fields of an entry from KIND on. The kind is `_BAD` on a fault, which a second list is too."""
+    """Return the fields of an entry from KIND on. The kind is `_BAD` on a fault, which a second list is too."""
     kind, list_start, list_stop, name_start, name_stop = NO_KIND, 0, 0, 0, 0
     while at < stop:
         number, wire, start, at = _field(data, at, stop)
@@ -101,6 +104,7 @@ def _copy(source: Bytes, start: int, stop: int, target: Bytes, at: int) -> int:
 
 @kernel
 def entry_names(data: Bytes, entries: Entries) -> tuple[Bytes, Offsets]:
+    """Return the names of the entries end to end, and their offsets."""
     offsets = np.zeros(len(entries) + 1, np.int64)
     names = np.empty(len(data), np.uint8)
     for index in range(len(entries)):
@@ -110,7 +114,7 @@ def entry_names(data: Bytes, entries: Entries) -> tuple[Bytes, Offsets]:
 
 @kernel
 def by_record(entries: Entries, chosen: NDArray[np.intp], records: int) -> Entries:
-    """One of the `chosen` entries for each record: the last, as in protobuf, or else an empty one."""
+    """Return one of the `chosen` entries for each record: the last, as in protobuf, or else an empty one."""
     spread = np.zeros((records, entries.shape[1]), np.int32)
     for index in chosen:
         for part in range(entries.shape[1]):
@@ -185,7 +189,10 @@ def read_floats(data: Bytes, entries: Entries, offsets: NDArray[np.int32], value
 def read_bytes(
     data: Bytes, entries: Entries, offsets: NDArray[np.int32], values: Bytes, ends: NDArray[np.int32]
 ) -> int:
-    """`ends` gets the offsets into `values`, and needs a place for every two bytes, and one more."""
+    """Decode a list of bytes for each record, and return the first malformed record or -1.
+
+    `ends` gets the offsets into `values`, and needs a place for every two bytes, and one more.
+    """
     ends[0] = count = 0
     for record in range(len(entries)):
         at, stop = entries[record, START], entries[record, STOP]
@@ -213,7 +220,7 @@ def _put_varint(target: Bytes, at: int, value: int) -> int:
 
 @kernel
 def pack_ints(values: NDArray[np.int64], offsets: Offsets) -> tuple[Bytes, Offsets]:
-    """Each list as packed varints."""
+    """Return each list as packed varints."""
     packed = np.empty(10 * len(values), np.uint8)
     ends = np.zeros(len(offsets), np.int64)
     at = 0
@@ -226,7 +233,7 @@ def pack_ints(values: NDArray[np.int64], offsets: Offsets) -> tuple[Bytes, Offse
 
 @kernel
 def delimit(data: Bytes, offsets: Offsets, number: int, prefix: Bytes) -> tuple[Bytes, Offsets]:
-    """Each string of `data` as `prefix`, then the string as field `number` of a message."""
+    """Return each string of `data` as `prefix`, then the string as field `number` of a message."""
     fields = np.empty(len(data) + (len(offsets) - 1) * (len(prefix) + 11), np.uint8)
     ends = np.zeros(len(offsets), np.int64)
     at = 0

@@ -32,7 +32,7 @@ _REMEDY = (
 @dataclass(frozen=True)
 class Feature:
     stored: str
-    """Its name in the records."""
+    """The feature's name in the records."""
     dtype: str
     shape: tuple[int | None, ...]
 
@@ -60,17 +60,17 @@ class SeqioFile(TFRecordFile):
         stored = super()._batch(chunk, kinds)
         if not self._features:
             return stored
-        return pa.record_batch({name: _shaped(stored, feature) for name, feature in self._features.items()})
+        return pa.record_batch({name: _shaped_column(stored, feature) for name, feature in self._features.items()})
 
 
 def _length_columns(feature: Feature) -> list[str]:
-    """Where the lengths of dimensions 1, 2, ... are stored, as far as the last one of unknown size."""
+    """Return where the lengths of dimensions 1, 2, ... are stored, as far as the last one of unknown size."""
     ragged = max((dimension for dimension, size in enumerate(feature.shape) if size is None), default=0)
     return [f"_rl:{dimension}:{feature.stored}" for dimension in range(ragged)]
 
 
-def _shaped(batch: pa.RecordBatch, feature: Feature) -> pa.Array:
-    """Wraps the values in lists from the innermost dimension out. `counts` are each record's items at that level."""
+def _shaped_column(batch: pa.RecordBatch, feature: Feature) -> pa.Array:
+    """Wrap the values in lists from the innermost dimension out. `counts` are each record's items at that level."""
 
     def check(fits: NDArray[np.bool_]) -> None:
         if not fits.all():
@@ -79,7 +79,7 @@ def _shaped(batch: pa.RecordBatch, feature: Feature) -> pa.Array:
                 int(fits.argmin()),
             )
 
-    values, counts = _flat(batch, feature.stored, feature.dtype)
+    values, counts = _flat_values(batch, feature.stored, feature.dtype)
     if not feature.shape:
         check(counts == 1)
         return values
@@ -89,7 +89,7 @@ def _shaped(batch: pa.RecordBatch, feature: Feature) -> pa.Array:
         check(counts % size == 0)
         values, counts = _lists(values, np.full(len(values) // size, size)), counts // size
     for name in reversed(length_columns):
-        stored_lengths, rows = _flat(batch, name, "uint32")
+        stored_lengths, rows = _flat_values(batch, name, "uint32")
         lengths = stored_lengths.to_numpy().astype(np.int64)
         check(np.diff(_offsets(lengths)[_offsets(rows)]) == counts)
         values, counts = _lists(values, lengths), rows
@@ -98,8 +98,8 @@ def _shaped(batch: pa.RecordBatch, feature: Feature) -> pa.Array:
     return _lists(values, counts)
 
 
-def _flat(batch: pa.RecordBatch, name: str, dtype: str) -> tuple[pa.Array, Counts]:
-    """All values of a stored feature as `dtype`, and how many each record has. An absent feature has none."""
+def _flat_values(batch: pa.RecordBatch, name: str, dtype: str) -> tuple[pa.Array, Counts]:
+    """Return all values of a stored feature as `dtype`, and how many each record has. An absent feature has none."""
     stored_type, wanted = _TYPES[dtype]
     column = batch.column(name)
     if column.null_count == len(column):

@@ -38,7 +38,7 @@ def write_tfrecord(path: str | os.PathLike[str], record_batches: Iterable[pa.Rec
         raise LazyDataError(f"{shown(location)} is a folder; name a file in it")
     # Folders and globs leave out names that begin with a dot.
     partial = target.parent / f".{uuid.uuid4().hex}.partial"
-    with _writing(location):
+    with _explain_write_errors(location):
         file = pa.output_stream(str(partial), compression=COMPRESSIONS.get(target.suffix.lower()))
     rows = 0
     try:
@@ -52,7 +52,7 @@ def write_tfrecord(path: str | os.PathLike[str], record_batches: Iterable[pa.Rec
                 for first in range(0, len(batch), step):
                     file.write(_records(batch[first : first + step], rows + first))
                 rows += len(batch)
-        with _writing(location):
+        with _explain_write_errors(location):
             partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
@@ -60,7 +60,7 @@ def write_tfrecord(path: str | os.PathLike[str], record_batches: Iterable[pa.Rec
 
 
 @contextmanager
-def _writing(location: str) -> Iterator[None]:
+def _explain_write_errors(location: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -71,6 +71,7 @@ def _writing(location: str) -> Iterator[None]:
 
 
 def _records(batch: pa.RecordBatch, first_row: int) -> Bytes:
+    """Return the rows of `batch` as framed records. `first_row` numbers them in messages."""
     names = batch.schema.names
     if not names or len(set(names)) < len(names):
         raise LazyDataError(f"a batch has the columns {names}; give it at least one, and each a name of its own")
@@ -83,7 +84,7 @@ def _records(batch: pa.RecordBatch, first_row: int) -> Bytes:
 
 
 def _entries(name: str, column: pa.Array) -> pa.Array:
-    """For each row, the field that the column adds to the `Features` message; null where the row is."""
+    """Return, for each row, the field that the column adds to the `Features` message; null for a null row."""
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if column.null_count == len(column):
@@ -102,7 +103,7 @@ def _entries(name: str, column: pa.Array) -> pa.Array:
 
 
 def _feature(name: str, values: pa.Array, offsets: Offsets) -> Strings:
-    """A `Feature` message for each list."""
+    """Return a `Feature` message for each list."""
     if values.type == pa.null():  # Lists that are all empty tell no kind.
         return np.empty(0, np.uint8), offsets
     if values.type in _TEXT_TYPES or pa.types.is_fixed_size_binary(values.type):
@@ -124,6 +125,7 @@ def _feature(name: str, values: pa.Array, offsets: Offsets) -> Strings:
 
 
 def _field(number: int, strings: Strings, prefix: bytes = b"") -> Strings:
+    """Return each of `strings` as field `number` of a message, after `prefix`."""
     data, offsets = strings
     data.flags.writeable = False  # Numba compiles a kernel again for each writability that it meets.
     return delimit(data, offsets, number, np.frombuffer(prefix, np.uint8))
