@@ -46,7 +46,10 @@ _SIGNING = re.compile(
 
 
 class DiskCache:
-    """Holds nothing open. Reading takes no lock; writers take turns. Trouble with the folder only costs a fetch."""
+    """A folder of fetched ranges, which holds nothing open.
+
+    Reading takes no lock; writers take turns. Trouble with the folder only costs a fetch.
+    """
 
     def __init__(self, folder: str | os.PathLike[str], max_bytes: int) -> None:
         # What is evicted is in a folder of its own, apart from anything else that the user keeps there.
@@ -54,22 +57,25 @@ class DiskCache:
         self._max_bytes = max_bytes
 
     def read(self, file: File, start: int, stop: int, fetch: Callable[[int, int], bytes]) -> tuple[bytes, int]:
-        """The bytes of a range, and how many of them came from the disk. `fetch` is called for each gap."""
+        """Return the bytes of a range, and how many of them came from the disk. `fetch` is called for each gap."""
         key = _key(file)
         if key is None:
             _warn_once("a server tells no ETag or modification time, so its files are not kept in the disk cache")
             return fetch(start, stop), 0
-        parts, position, found = [], start, 0
-        for first, data in [*self._held(key, start, stop), (stop, b"")]:
+        parts = []
+        position = start
+        bytes_from_disk = 0
+        for first, data in [*self._cached_parts(key, start, stop), (stop, b"")]:
             if position < first:
                 parts.append(fetch(position, first))
                 self._keep(key, position, parts[-1])
             parts.append(data)
-            position, found = first + len(data), found + len(data)
-        return b"".join(parts), found
+            position = first + len(data)
+            bytes_from_disk += len(data)
+        return b"".join(parts), bytes_from_disk
 
-    def _held(self, key: str, start: int, stop: int) -> Iterator[tuple[int, bytes]]:
-        """The sound bytes within a range, with their offsets, in order and without overlap."""
+    def _cached_parts(self, key: str, start: int, stop: int) -> Iterator[tuple[int, bytes]]:
+        """Yield the sound bytes within a range, with their offsets, in order and without overlap."""
         for stretch in range(start // _FOLDER_BYTES, (stop - 1) // _FOLDER_BYTES + 1):
             folder = self._root / f"{key}-{stretch}"
             for first, last in sorted(_entries(folder), key=lambda entry: (entry[0], -entry[1])):
@@ -85,7 +91,7 @@ class DiskCache:
             with FileLock(self._root / "lock").acquire(timeout=_LOCK_SECONDS, poll_interval=0.005):
                 for first, last in pairwise(cuts):
                     path = self._root / f"{key}-{first // _FOLDER_BYTES}" / f"{first}-{last}"
-                    if not path.exists() and self._reserve(_on_disk(last - first + _CHECKSUM_BYTES)):
+                    if not path.exists() and self._reserve(_size_on_disk(last - first + _CHECKSUM_BYTES)):
                         self._write(path, memoryview(data)[first - start : last - start])
         except OSError as error:
             cause = error.strerror or "another process does not let go of it"
@@ -129,7 +135,7 @@ class DiskCache:
             for first, last in _entries(folder):
                 with contextlib.suppress(FileNotFoundError):  # Another process has found it damaged.
                     status = os.stat(path := f"{folder}/{first}-{last}")
-                    entries.append((status.st_mtime_ns, _on_disk(status.st_size), path))
+                    entries.append((status.st_mtime_ns, _size_on_disk(status.st_size), path))
         used = sum(size for _, size, _ in entries)
         for _, size, path in sorted(entries):
             if used <= target:
@@ -144,7 +150,10 @@ class DiskCache:
 
 
 def _key(file: File) -> str | None:
-    """Names this version of the file, whatever credentials reach it. None if its versions cannot be told apart."""
+    """Return a name for this version of the file, whatever credentials reach it.
+
+    The result is None if the file's versions cannot be told apart.
+    """
     if not (file.version or _AT_A_COMMIT.search(file.resolver or file.location)):
         return None
     # Any other parameter may choose the file. So may a `token`, unless the path names a data file.
@@ -168,7 +177,7 @@ def _entries(folder: Path) -> list[Range]:
 
 
 def _load(path: Path, size: int) -> bytes | None:
-    """The `size` bytes in a file, which is marked as used. None if it is gone or damaged."""
+    """Return the `size` bytes in a file, which is marked as used. None if it is gone or damaged."""
     try:
         with path.open("rb") as stream:
             data, checksum = stream.read(min(size, _ENTRY_BYTES)), stream.read(_CHECKSUM_BYTES)
@@ -184,11 +193,11 @@ def _load(path: Path, size: int) -> bytes | None:
 
 
 def _checksum(path: Path, data: bytes | memoryview) -> bytes:
-    """Covers the name too, so that bytes in the wrong place count as damage."""
+    """Return a checksum of `data` and of its file's name, so that bytes in the wrong place count as damage."""
     return zlib.crc32(data, zlib.crc32(f"{path.parent.name}/{path.name}".encode())).to_bytes(_CHECKSUM_BYTES)
 
 
-def _on_disk(size: int) -> int:
+def _size_on_disk(size: int) -> int:
     return -(-size // _DISK_BLOCK_BYTES) * _DISK_BLOCK_BYTES
 
 

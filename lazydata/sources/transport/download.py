@@ -23,10 +23,13 @@ class Downloader:
     policy: Policy = field(compare=False)
 
     def divide(self, ranges: Iterable[Range]) -> list[Range]:
-        """The ranges to `fetch` for `ranges`: neighbours are merged, and long ones cut evenly near a request's size."""
+        """Return the ranges to `fetch` for `ranges`.
+
+        Neighbours are merged, and long ones cut evenly near a request's size.
+        """
         inside = [(start, min(stop, self.file.size)) for start, stop in ranges if start < min(stop, self.file.size)]
         divided: list[Range] = []
-        for start, stop in _merged(inside, lambda size: _GAP_IN_BLOCK):
+        for start, stop in _merge_ranges(inside, lambda size: _GAP_IN_BLOCK):
             count = max(1, round((stop - start) / self.session.request_bytes))
             divided += pairwise(start + (stop - start) * cut // count for cut in range(count + 1))
         return divided
@@ -35,9 +38,10 @@ class Downloader:
         """Request in the background those of `ranges` that are not at hand, neighbours together."""
         requests = []
         with self.session.requesting:
-            missing = [each for each in ranges if not self.is_at_hand(each)]
-            for request in _merged(missing, self._gap_between_blocks, self.session.request_bytes):
-                requests.append(partial(self._send, request, answer := Cache()))
+            missing = [wanted for wanted in ranges if not self.is_at_hand(wanted)]
+            for request in _merge_ranges(missing, self._gap_between_blocks, self.session.request_bytes):
+                answer = Cache()
+                requests.append(partial(self._send, request, answer))
                 for start, stop in missing:
                     if request[0] <= start and stop <= request[1]:
                         self.session.unread.put((self.file, (start, stop)), (request, answer), stop - start + KB)
@@ -45,10 +49,12 @@ class Downloader:
             self.session.read_ahead(send)
 
     def is_at_hand(self, wanted: Range) -> bool:
-        """Or on its way."""
+        """Return whether a range has been fetched, or is on its way."""
         return (self.file, wanted) in self.session.unread or (self.file, wanted) in self.session.fetched
 
     def fetch(self, wanted: Range) -> bytes:
+        """Return the bytes of a range, from a request that was made ahead if there is one."""
+
         def take() -> bytes:
             request, answer = self.session.unread.pop((self.file, wanted)) or (wanted, Cache())
             data = answer.get(request) or self.session.call(partial(self._send, request, answer))
@@ -62,7 +68,10 @@ class Downloader:
         return max(size // _GAP_SHARE, _HEADER_BYTES) if self.policy.cache is None else 0
 
     def _send(self, request: Range, answer: Cache) -> bytes:
-        """Whichever thread comes first makes the request, so that a needed one never waits in the backlog."""
+        """Return the bytes of `request`, which threads share through `answer`.
+
+        Whichever thread comes first makes the request, so that a needed one never waits in the backlog.
+        """
         return answer.load(request, partial(self._download, *request))
 
     def _download(self, start: int, stop: int) -> bytes:
@@ -70,8 +79,10 @@ class Downloader:
             return self._request(start, stop)
         from lazydata.sources.transport.disk_cache import DiskCache
 
-        data, found = DiskCache(self.policy.cache, self.policy.cache_bytes).read(self.file, start, stop, self._request)
-        self.session.count("bytes_from_cache", found)
+        data, bytes_from_disk = DiskCache(self.policy.cache, self.policy.cache_bytes).read(
+            self.file, start, stop, self._request
+        )
+        self.session.count("bytes_from_cache", bytes_from_disk)
         return data
 
     def _request(self, start: int, stop: int) -> bytes:
@@ -83,8 +94,8 @@ class Downloader:
         return self.session.client(HttpClient).read(self.file, start, stop, self.policy.patience)
 
 
-def _merged(ranges: Iterable[Range], max_gap: Callable[[int], int], max_bytes: float = math.inf) -> list[Range]:
-    """`ranges` in order, each joined to the one before across a gap of up to `max_gap` of its size."""
+def _merge_ranges(ranges: Iterable[Range], max_gap: Callable[[int], int], max_bytes: float = math.inf) -> list[Range]:
+    """Return `ranges` in order, each joined to the one before across a gap of up to `max_gap` of its size."""
     merged: list[Range] = []
     for start, stop in sorted(ranges):
         if merged and start <= merged[-1][1] + max_gap(stop - start) and stop - merged[-1][0] <= max_bytes:

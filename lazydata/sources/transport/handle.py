@@ -30,7 +30,7 @@ class Handle:
     """The bytes of one file. It holds nothing open itself."""
 
     encoding: str | None = None
-    """That of a text file which is not in UTF-8."""
+    """The encoding of a text file which is not in UTF-8."""
 
     def __init__(self, file: File, session: Session, policy: Policy | None = None) -> None:
         self.file = file
@@ -40,7 +40,7 @@ class Handle:
         self.batch_bytes = session.batch_bytes
 
     def open(self, ranges: Iterable[Range] = ()) -> pa.NativeFile:
-        """The stored bytes, seekable. `ranges` announces what will be read, so that it is fetched ahead.
+        """Return the stored bytes, seekable. `ranges` announces what will be read, so that it is fetched ahead.
 
         Read it on the calling thread only: Arrow's own threads can hang at exit when they call into Python.
         """
@@ -55,7 +55,7 @@ class Handle:
         return not (self.file.compression or self.encoding)
 
     def inflate(self, ranges: Iterable[Range] = ()) -> pa.NativeFile:
-        """Like `open`, but decompressed, and converted to UTF-8 from any other `encoding`."""
+        """Return a stream as `open` does, but decompressed, and converted to UTF-8 from any other `encoding`."""
         stream = self.open(ranges)
         if self.file.compression == "xz":
             stream = pa.PythonFile(lzma.LZMAFile(stream), mode="r")  # noqa: SIM115 - The caller closes it.
@@ -66,7 +66,7 @@ class Handle:
         return pa.transcoding_input_stream(stream, self.encoding, "utf-8") if self.encoding else stream
 
     def _only_member(self, archive: zipfile.ZipFile) -> IO[bytes]:
-        members = [each for each in archive.infolist() if not re.search(r"/$|(^|/)(\.|__MACOSX)", each.filename)]
+        members = [member for member in archive.infolist() if not re.search(r"/$|(^|/)(\.|__MACOSX)", member.filename)]
         if len(members) != 1:
             raise LazyDataError(f"{shown(self.file.location)} holds {len(members)} files; {zip_remedy(self.file)}")
         try:
@@ -92,7 +92,7 @@ class Handle:
 
 
 def read_metadata(file: File) -> bytes:
-    """All the stored bytes of a small file."""
+    """Return all the stored bytes of a small file."""
     with store_errors(file.location), closing(Session()) as session, Handle(file, session).open() as stored:
         return bytes(stored.read(file.size))
 
@@ -118,7 +118,9 @@ class _RemoteFile(PositionedReader):
     def __init__(self, downloader: Downloader, ranges: Iterable[Range]) -> None:
         super().__init__(downloader.file.size)
         self._downloader = downloader
-        self._divided = [Wanted(turn, downloader, each) for turn, each in enumerate(downloader.divide(ranges))]
+        self._divided = [
+            Wanted(turn, downloader, byte_range) for turn, byte_range in enumerate(downloader.divide(ranges))
+        ]
         self._ahead = ReadAhead(lambda: downloader.session.stream_ahead_bytes)
         downloader.session.streams.add(self)
         self._taken: set[int] = set()
@@ -136,7 +138,7 @@ class _RemoteFile(PositionedReader):
         return b"".join(parts)
 
     def _next_range(self, stop: int) -> Range:
-        """The range that holds the position. If it was announced, those after it are requested as well."""
+        """Return the range that holds the position. If it was announced, those after it are requested as well."""
         turn = bisect_right(self._divided, self._position, key=lambda wanted: wanted.range[0]) - 1
         if turn < 0 or self._position >= self._divided[turn].range[1]:
             return self._position, min(max(stop, self._position + _MIN_REQUEST), self._size)

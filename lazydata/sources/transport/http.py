@@ -111,8 +111,8 @@ def probe(urls: Sequence[str], patience: float = Policy.patience) -> list[File]:
     """Ask for the size of each file."""
     with contextlib.closing(Session()) as session:
         stat = partial(session.client(HttpClient).stat, patience=patience)
-        found = Cache()
-        loads = [partial(found.load, url, partial(stat, url)) for url in urls]
+        files_by_url = Cache()
+        loads = [partial(files_by_url.load, url, partial(stat, url)) for url in urls]
         for load in loads:
             session.read_ahead(load)
         return [session.call(load) for load in loads]
@@ -175,7 +175,7 @@ class HttpClient:
         self._client.close()
 
     def _read(self, file: File, start: int, stop: int, *, may_renew: bool = True) -> bytes:
-        target = (_targets.get(file) or self._renewed(file, None)) if file.resolver else None
+        target = (_targets.get(file) or self._renew_target(file, None)) if file.resolver else None
         url = target.url if target else file.location
         headers = _credentials(file, url) | {"Range": f"bytes={start}-{stop - 1}"}
         try:
@@ -190,17 +190,17 @@ class HttpClient:
                     return data
         except Transient:
             if target and target.is_old:  # The host that we were sent to may be gone for good.
-                self._renewed(file, target)
+                self._renew_target(file, target)
             raise
         if may_renew and (target.has_worked or target.is_old or not target.is_renewal):  # It has probably expired.
-            self._renewed(file, target)
+            self._renew_target(file, target)
             return self._read(file, start, stop, may_renew=False)
         if response.status_code != 403:
             _raise_if_refused(response, file.location)
         raise Transient("HTTP 403 from the host that a new signed URL leads to")
 
-    def _renewed(self, file: File, stale: _Target | None) -> _Target:
-        """Of all the threads that have found `stale` or none, one resolves the file."""
+    def _renew_target(self, file: File, stale: _Target | None) -> _Target:
+        """Return a fresh target for `file`. Of all the threads that have found `stale` or none, one resolves it."""
 
         def resolve() -> _Target:
             if (target := _targets.get(file)) in (None, stale):
@@ -211,7 +211,10 @@ class HttpClient:
         return self._resolving.load(file, resolve)
 
     def _resolve(self, file: File) -> str:
-        """It asks for no range, because the Hub would sign a URL that serves only that one."""
+        """Return the URL that the file's resolver redirects to.
+
+        No range is asked for, because the Hub would sign a URL that serves only that one.
+        """
         url = str(file.resolver)
         method = "HEAD" if file.headers else "GET"  # Other hosts may sign for the method.
         for _ in range(_MOST_REDIRECTS):
@@ -245,6 +248,7 @@ class HttpClient:
             raise LazyDataError(f"cannot read {shown(origin)}: {type(error).__name__}; check the URL") from None
 
     def _body(self, response: httpx2.Response, file: File, start: int, stop: int) -> bytes:
+        """Return bytes `start:stop` from a response, after checking that it is for that range of the same file."""
         is_page = response.status_code == 200 and response.headers.get("Content-Type", "").startswith("text/html")
         if is_page and _size(response) != file.size:
             raise Transient("a web page came in place of the data")  # A proxy's error, or a network's login.
@@ -260,7 +264,7 @@ class HttpClient:
                 "from a server that honours them"
             )
         position, parts = start if ranged else 0, []
-        for data in _unless_stalled(response.iter_raw()):
+        for data in _watch_for_stall(response.iter_raw()):
             self._session.count("bytes_fetched", len(data))
             parts.append(data[max(0, start - position) : max(0, stop - position)])
             position += len(data)
@@ -271,6 +275,7 @@ class HttpClient:
         return b"".join(parts)
 
     def _trace(self, event: str, details: dict[str, Any]) -> None:
+        """Note each new socket, so that `interrupt` can shut it down."""
         if event.endswith(("connect_tcp.complete", "start_tls.complete")):
             stream = details["return_value"]
             with self._lock:
@@ -282,8 +287,11 @@ class HttpClient:
                 raise
 
 
-def _unless_stalled(body: Iterator[bytes]) -> Iterator[bytes]:
-    """The socket's timeout starts again with every byte, so it never ends a trickle."""
+def _watch_for_stall(body: Iterator[bytes]) -> Iterator[bytes]:
+    """Yield the parts of `body`, and raise `Transient` if they come too slowly.
+
+    The socket's timeout starts again with every byte, so it never ends a trickle.
+    """
     since, received = time.monotonic(), 0
     for data in body:
         received += len(data)
@@ -295,6 +303,7 @@ def _unless_stalled(body: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _credentials(file: File, url: str) -> dict[str, str]:
+    """Return the file's credentials if `url` is on the host that they are meant for, and else no headers."""
     return file.headers() if file.headers and urlsplit(url)[:2] == urlsplit(file.resolver or "")[:2] else {}
 
 

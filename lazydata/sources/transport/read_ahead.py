@@ -17,7 +17,7 @@ _MOST_RANGES_AT_ONCE = 3
 
 class Wanted(NamedTuple):
     turn: int
-    """When it will be read."""
+    """When the range will be read."""
     downloader: Downloader
     range: Range
 
@@ -71,7 +71,7 @@ class ComingBlocks:
         self._busy = threading.Lock()
 
     def reach(self, turn: int) -> None:
-        """The lane is reading block number `turn` of `coming`. Never blocks."""
+        """Note that the lane is reading block number `turn` of `coming`, and fetch further ahead. This never blocks."""
         self._turn = turn
         if self._finished or not self._busy.acquire(blocking=False):
             return
@@ -93,7 +93,7 @@ class ComingBlocks:
             # Each list is requested before the next is drawn, which may wait for a footer.
             while not self._finished:
                 self._drop_reached()
-                self._ahead.request(self._upcoming())
+                self._ahead.request(self._upcoming_ranges())
                 if self._divided or self._blocks:
                     return
                 blocks = next(self._coming, None)
@@ -102,7 +102,7 @@ class ComingBlocks:
         finally:
             self._busy.release()
 
-    def _upcoming(self) -> Iterator[Wanted]:
+    def _upcoming_ranges(self) -> Iterator[Wanted]:
         while (self._divided or self._blocks) and len(self._ahead.pending) < _MOST_RANGES_AHEAD:
             if self._divided:
                 # What another lane has asked for takes none of this one's room, so together they look further ahead.

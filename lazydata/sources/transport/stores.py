@@ -61,17 +61,17 @@ class Store:
         return [shown(str(options[name])) for name in _ADDRESS_OPTIONS if name in options]
 
     def list_files(self) -> tuple[str, dict[str, File]]:
-        """What kind of thing the URL is, and its files; those of a folder by their path inside it."""
+        """Return what kind of thing the URL is, and its files; those of a folder by their path inside it."""
         with closing(Session()) as session:
             kind, entries = self._attempt(entries_at, self._url, session, first_contact=True)
         filesystem, path = self._open()
         # fsspec's paths leave out what else the URL holds, such as a host, a user or a chained store.
-        before, found, after = self._url.partition(path.lstrip("/"))
+        before, path_in_url, after = self._url.partition(path.lstrip("/"))
         tail = after if "::" in after else ""
         files = {}
         for name, entry in entries.items():
             if entry["type"] != "directory" and not name.endswith("/"):  # Consoles make such objects for folders.
-                location = before + name.lstrip("/") + tail if found else filesystem.unstrip_protocol(name)
+                location = before + name.lstrip("/") + tail if path_in_url else filesystem.unstrip_protocol(name)
                 inside = name.removeprefix(path).lstrip("/") if kind == "folder" else name
                 stored = self, name
                 files[inside] = File(location, entry["size"], posixpath.basename(name), _version(entry), stored=stored)
@@ -104,6 +104,8 @@ class Store:
     def _attempt(
         self, work: Callable[[Any, str], T], location: str, session: Session, *, first_contact: bool = False
     ) -> T:
+        """Return `work(filesystem, path)`, trying again after failures that may pass."""
+
         def attempt() -> T:
             try:
                 return work(*self._open())
@@ -150,7 +152,7 @@ def _require_package(scheme: str, url: str) -> None:
 
 
 def entries_at(filesystem: Any, path: str) -> tuple[str, dict[str, Entry]]:
-    """What kind of thing a path is, and what is there."""
+    """Return what kind of thing a path is, and what is there."""
     # fsspec's `isfile`, `isdir` and `glob` are not used, because they take a failed request for "nothing there".
     try:
         entry = filesystem.info(path)
@@ -166,16 +168,16 @@ def _matches(filesystem: Any, pattern: str) -> dict[str, Entry]:
     if "**" in parts:
         matches = re.compile(glob_translate(pattern)).match
         return {name: entry for name, entry in filesystem.find(root, detail=True).items() if matches(name)}
-    found: dict[str, Entry] = {root: {"type": "directory"}}
+    entries: dict[str, Entry] = {root: {"type": "directory"}}
     for part in parts[len(plain) :]:
-        folders = [name for name, entry in found.items() if entry["type"] == "directory"]
-        found = {
+        folders = [name for name, entry in entries.items() if entry["type"] == "directory"]
+        entries = {
             entry["name"].rstrip("/"): entry
             for folder in folders
             for entry in _children(filesystem, folder)
             if fnmatchcase(entry["name"].rstrip("/").rpartition("/")[2], part)
         }
-    return found
+    return entries
 
 
 def _children(filesystem: Any, folder: str) -> list[Entry]:
@@ -192,7 +194,7 @@ def _version(entry: Entry) -> str | None:
 
 
 def _status(error: BaseException) -> int | None:
-    """The HTTP status behind an error, if there is one."""
+    """Return the HTTP status behind an error, if there is one."""
     for cause in error, error.__cause__:
         response = getattr(cause, "response", None)
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
@@ -203,7 +205,10 @@ def _status(error: BaseException) -> int | None:
 
 
 def _explain(error: Exception, location: str) -> Exception:
-    """The error to raise. The client's own message may quote a key or a signature, so only its kind is passed on."""
+    """Return the error to raise.
+
+    The client's own message may quote a key or a signature, so only its kind is passed on.
+    """
     status = _status(error)
     kinds = {kind.__name__ for cause in (error, error.__cause__) for kind in type(cause).__mro__}
     cause = f"HTTP {status}" if status else type(error).__name__

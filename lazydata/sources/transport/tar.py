@@ -20,20 +20,20 @@ HEAD_BYTES = _MAGIC_PLACE.stop
 
 
 def begins_like_tar(head: bytes) -> bool:
-    """Tell from the first `HEAD_BYTES` of a file. The zero bytes that pad a header's fields are in no text."""
+    """Return whether a file's first `HEAD_BYTES` are a tar header. The zero bytes that pad one are in no text."""
     return head[_MAGIC_PLACE] in (b"ustar\0", b"ustar ") and b"\0" in head[: _MAGIC_PLACE.start]
 
 
 def list_members(archive: Handle) -> dict[str, tuple[int, int]]:
     """Return the number and size of each file by its path. Of two with one path the later counts, as on unpacking."""
-    with _opened(archive, ()) as tar:
+    with _open_archive(archive, ()) as tar:
         members = enumerate(_files_in(tar, archive))
         return {_path_of(member): (number, member.size) for number, member in members}
 
 
 def open_members(archive: Handle, numbers: Collection[int]) -> Iterator[tuple[str, Handle]]:
     """Yield the path and a handle of each file with one of these numbers. A handle lasts until the next is taken."""
-    with _opened(archive, [(0, archive.file.size)]) as tar:
+    with _open_archive(archive, [(0, archive.file.size)]) as tar:
         for number, member in enumerate(_files_in(tar, archive)):
             if number in numbers:
                 stored = tar.extractfile(member)
@@ -60,8 +60,11 @@ class _StrictHeader(tarfile.TarInfo):
 
 
 @contextmanager
-def _opened(archive: Handle, ranges: Iterable[Range]) -> Iterator[tarfile.TarFile]:
-    """Reading on past zeros reaches archives that were joined with `cat`, and the checksum of a compressed one."""
+def _open_archive(archive: Handle, ranges: Iterable[Range]) -> Iterator[tarfile.TarFile]:
+    """Open an archive for one pass, and report its faults as damage.
+
+    Reading on past zeros reaches archives that were joined with `cat`, and the checksum of a compressed one.
+    """
     mode: Any = "r:*" if archive.seekable else "r|*"
     try:
         with (
@@ -91,7 +94,9 @@ class _Member(Handle):
     def __init__(self, archive: Handle, path: str, size: int, copy: IO[bytes]) -> None:
         file = File(f"{shown(archive.file.location)}, member {path}", size, posixpath.basename(path))
         super().__init__(file, archive.session, archive.policy)
-        self.remote, self.batch_bytes, self._copy = False, archive.batch_bytes, copy
+        self.remote = False
+        self.batch_bytes = archive.batch_bytes
+        self._copy = copy
 
     def open(self, ranges: Iterable[Range] = ()) -> pa.NativeFile:
         if isinstance(self._copy, io.BytesIO):
