@@ -48,6 +48,8 @@ _NEAR_BLOCKS, _NEAR_BYTES = 64, 4 * MB
 
 @dataclass(eq=False, repr=False)
 class FileReader:
+    """The `Reader` of a source made of files. See that protocol for what each method promises."""
+
     _name: str
     _files: Sequence[File]
     _policy: Policy
@@ -79,9 +81,10 @@ class FileReader:
     def blocks(self, file: int) -> Sequence[int | None]:
         if self.is_small(file):
             return SmallFile.blocks
-        return [] if self._is_skipped(file) else self._opened(file).blocks
+        return [] if self._is_skipped(file) else self._block_file(file).blocks
 
     def _is_skipped(self, file: int) -> bool:
+        """Return whether a file is too damaged to open and so is left out, charging it to the budget of errors."""
         if not (damage := self._damage_at_opening(file)):
             return False
         # Counting only the files that this process has met would make the budget depend on its lanes.
@@ -96,12 +99,12 @@ class FileReader:
         if self._small is not None and self.is_small(file):
             plain = self._small.plain[file : file + 1]
             return Extents(self._small.stored[file : file + 1], plain, plain)
-        return self._opened(file).extents() if self.blocks(file) else Extents.none()
+        return self._block_file(file).extents() if self.blocks(file) else Extents.none()
 
     def read(self, file: int, block: int, rows: slice, pattern: Pattern = None) -> Iterator[pa.RecordBatch]:
         if self._is_skipped(file):
             return iter(())
-        opened = self._opened(file)
+        opened = self._block_file(file)
         with self.naming(file):
             decoder_bytes = opened.decoder_bytes(block)
         with self._lock:
@@ -123,8 +126,12 @@ class FileReader:
             return None
         try:
             contents = contents_of([self._files[file] for file in files]) if all(map(self.is_small, files)) else None
-            found = contents and self._opened(files[0]).decode_alike(contents)
-            return found._replace(rows=self.columns.deliver(with_class_names(found.rows, classes))) if found else None
+            together = contents and self._block_file(files[0]).decode_alike(contents)
+            return (
+                together._replace(rows=self.columns.deliver(with_class_names(together.rows, classes)))
+                if together
+                else None
+            )
         except (BadData, RowError, OSError, ValueError, MemoryError, pa.ArrowException):
             # `read` will name the file and the place, or skip it.
             return None
@@ -132,15 +139,17 @@ class FileReader:
     def prefetch(self, file: int) -> None:
         # The system reads ahead in local files by itself.
         if (self, file) not in self._session.block_files and file < len(self._files) and self._is_url(file):
-            self._session.read_ahead(partial(self._opened, file))
+            self._session.read_ahead(partial(self._block_file, file))
 
     def prefetch_blocks(self, blocks: Sequence[tuple[int, int]], size: int) -> None:
         if not self.is_remote:
             return
-        each_block, wanted = [deque(self._wanted_of(*block, 0)) for block in blocks], []
-        while size > 0 and (each_block := list(filter(None, each_block))):
-            wanted += (ranges := [own.popleft() for own in each_block])
-            size -= sum(each.size for each in ranges)
+        queues = [deque(self._wanted_of(*block, 0)) for block in blocks]
+        wanted = []
+        while size > 0 and (queues := list(filter(None, queues))):
+            ranges = [queue.popleft() for queue in queues]
+            wanted += ranges
+            size -= sum(byte_range.size for byte_range in ranges)
         ReadAhead(lambda: sys.maxsize).request(wanted)
 
     def follow(self, coming: Iterator[Sequence[tuple[int, int]]]) -> Callable[[int], None]:
@@ -157,13 +166,13 @@ class FileReader:
             with self.naming(file):
                 if self._session.hurried and (place := self._rough_place(file, block, row)):
                     return place
-                return self._opened(file).locate(block, row)
+                return self._block_file(file).locate(block, row)
         except LazyDataError:  # This is called to explain an error, which a second one must not hide.
             return f"row {row} of block {block}"
 
     def _rough_place(self, file: int, block: int, row: int) -> str | None:
-        """A place without a line number, where finding that would mean reading much of a large file."""
-        blocks = self._opened(file).blocks
+        """Return a place without a line number, where finding that would mean reading much of a large file."""
+        blocks = self._block_file(file).blocks
         if blocks[block] is not None:
             return None
         if len(blocks) == 1:
@@ -174,10 +183,14 @@ class FileReader:
         return is_url(self._files[file].location)
 
     def _wanted_of(self, file: int, block: int, turn: int) -> list[Wanted]:
+        """Return the byte ranges to fetch ahead for a block that will be read at `turn`."""
         if (file, block) in self._shared or not self._is_url(file) or self._damage_at_opening(file):
             return []
         downloader = Downloader(self._files[file], self._session, self._policy)
-        return [Wanted(turn, downloader, each) for each in downloader.divide(self._opened(file).byte_ranges(block))]
+        return [
+            Wanted(turn, downloader, byte_range)
+            for byte_range in downloader.divide(self._block_file(file).byte_ranges(block))
+        ]
 
     def _handle(self, file: int) -> Handle:
         handle = Handle(self._files[file], self._session, self._policy)
@@ -185,7 +198,8 @@ class FileReader:
             handle.batch_bytes = _SKIPPING_BATCH_BYTES
         return handle
 
-    def _opened(self, file: int) -> BlockFile:
+    def _block_file(self, file: int) -> BlockFile:
+        """Return a file as blocks, from the session's cache if it was opened before."""
         self._session.check()
         return self._session.block_files.load((self, file), partial(self._open, file), lambda opened: opened.nbytes)
 
@@ -201,19 +215,20 @@ class FileReader:
             raise
 
     def _damage_at_opening(self, file: int) -> Damage | None:
-        """The reason to skip a whole file, if there is one."""
+        """Return the reason to skip a whole file, if there is one."""
         if self._skips and file not in self._unopenable:
             try:
-                self._opened(file)
+                self._block_file(file)
                 self._unopenable[file] = None
             except Damage as damage:
                 self._unopenable[file] = Damage(str(damage))  # Without its traceback, which holds the bytes read.
         return self._unopenable.get(file)
 
     def _decode(self, file: int, block: int) -> Iterator[pa.RecordBatch]:
-        handle, opened = self._handle(file), self._opened(file)
-        places: dict[str, int] = {}
-        row = given = 0
+        """Yield the rows of a block with their delivered columns, skipping or raising the damage in it."""
+        handle, opened = self._handle(file), self._block_file(file)
+        lost_by_place: dict[str, int] = {}
+        row = rows_given = 0
 
         def bad_row(index: int, cause: str) -> None:
             damaged(handle, self._place(file, block, row + index), cause)
@@ -239,19 +254,21 @@ class FileReader:
         batches = decoded()
         while True:
             # The next step may run on another thread, so the budget is entered for each.
-            with budget(places):
+            with budget(lost_by_place):
                 batch = next(batches, None)
             if batch is None:
                 break
-            if places:
+            if lost_by_place:
                 self._shortened.add((file, block))
-            given += len(batch)
+            rows_given += len(batch)
             yield batch
         if isinstance(handle.file, Shard):
-            self._tally_shard(file, block, given + sum(places.values()), len(opened.blocks))
+            self._tally_shard(file, block, rows_given + sum(lost_by_place.values()), len(opened.blocks))
 
     def _tally_shard(self, file: int, block: int, rows: int, block_count: int) -> None:
-        """A shard cut between two records is well formed. Only the total of its whole split can tell.
+        """Count a block's rows, and once all shards are read, compare their total with the declared one.
+
+        A shard cut between two records is well formed. Only the total of its whole split can tell.
 
         `rows` includes those of the block that were skipped and counted.
         """
@@ -263,21 +280,21 @@ class FileReader:
             self._shards_read += len(blocks) == block_count
             if self._shards_read < len(self._files):
                 return
-        found = sum(sum(blocks.values()) for blocks in self._shard_rows.values())
-        if found >= (declared := declared_rows(self._files) or 0):
+        rows_read = sum(sum(blocks.values()) for blocks in self._shard_rows.values())
+        if rows_read >= (declared := declared_rows(self._files) or 0):
             return
         damage = Damage(
-            f"source {self._name} has {found} records, but its stats file declares {declared}; a shard may be cut "
+            f"source {self._name} has {rows_read} records, but its stats file declares {declared}; a shard may be cut "
             "short, so copy it again, or pass on_error='skip' to go on without them"
         )
         if self._session.block_sizes.is_lenient and not self._skips:
             _log.warning("%s", damage)
         else:
-            skip(self._handle(file), damage, "rows", rows=declared - found)
+            skip(self._handle(file), damage, "rows", rows=declared - rows_read)
 
     @contextmanager
     def naming(self, file: int, where: Callable[[], str] | None = None) -> Iterator[None]:
-        """Turns what a format or a store raises into an error that names the source and the file."""
+        """Turn what a format or a store raises into an error that names the source and the file."""
         try:
             yield
         except MissingColumn as error:

@@ -65,7 +65,7 @@ class FileSource:
     _options: Mapping[str, Any]
     policy: Policy
     _where: Conditions | None = None
-    """By stored names. Blocks that surely have no such row are left out."""
+    """Conditions on columns, by their stored names. Blocks that surely have no such row are left out."""
     _release: int | None = None
     """The earlier release whose way of reading a stored run goes on with."""
     _is_for_documents: bool = False
@@ -103,7 +103,7 @@ class FileSource:
 
     @property
     def _all_options(self) -> dict[str, Any]:
-        """The user's take precedence over the card's."""
+        """The options of the format. The user's take precedence over the card's."""
         return {**self._declared, **self._options}
 
     def for_documents(self, row_step: str | None) -> "FileSource":
@@ -111,16 +111,16 @@ class FileSource:
 
         Such pieces are no rows to choose among or to change, so with a `row_step` plain text is refused instead.
         """
-        other = copy.copy(self)
-        other._is_for_documents, other._row_step = True, row_step
-        return other
+        source = copy.copy(self)
+        source._is_for_documents, source._row_step = True, row_step
+        return source
 
     def resumed(self, stored: Mapping[str, Any]) -> "FileSource":
         if (piece_bytes := stored.get("running_text")) not in PIECE_SIZES:
             return self
-        other = self.for_documents(self._row_step)
-        other._piece_bytes = piece_bytes
-        return other
+        source = self.for_documents(self._row_step)
+        source._piece_bytes = piece_bytes
+        return source
 
     def as_released(self, release: int) -> "FileSource":
         return replace(self, _origin=self._origin.as_released(release), _release=release)
@@ -152,7 +152,10 @@ class FileSource:
         return description
 
     def files_of(self, description: dict[str, Any]) -> NDArray[np.int64] | None:
-        """A description has no names, so the new files are found only as one run, or as the first and last ones."""
+        """Return the numbers here of the files in `description`, if this is that source with further files.
+
+        A description has no names, so the new files are found only as one run, or as the first and last ones.
+        """
         total, count = len(self.files), description.get("files")
         if type(count) is not int or not 0 < count < total:
             return None
@@ -162,9 +165,11 @@ class FileSource:
         return next((files for files in candidates if self.only(files).describe() == description), None)
 
     def only(self, files: NDArray[np.int64]) -> "FileSource":
-        listed, other = self.files, copy.copy(self)
-        other._files, other._piece_bytes = [listed[file] for file in files.tolist()], self._piece_size()
-        return other
+        listed = self.files
+        subset = copy.copy(self)
+        subset._files = [listed[file] for file in files.tolist()]
+        subset._piece_bytes = self._piece_size()
+        return subset
 
     def count(self) -> int | None:
         if (declared := declared_rows(self.files)) is not None:
@@ -203,6 +208,7 @@ class FileSource:
         return FileReader(self.name, self.files, self.policy, self.open_file, session, narrowed)
 
     def open_file(self, handle: Handle, columns: Columns) -> BlockFile:
+        """Return the file behind `handle` as blocks, in the format and with the options that apply to it."""
         name = self._format_of(handle.file)
         # Parquet surely fails on a page or a pointer, and has no other use for the head of the file.
         if name != "parquet":
@@ -243,8 +249,10 @@ class FileSource:
     def _option_without_effect(self, formats: set[str]) -> str | None:
         """Return the refusal of an option that shows that the user takes the files for another format."""
         # A format without these two has no other encoding or unit that could have been meant.
-        given = self._options.keys() - {"encoding", "unit"}
-        if _TAR in formats or not (unused := given - {option for name in formats for option in FORMATS[name].options}):
+        given_options = self._options.keys() - {"encoding", "unit"}
+        if _TAR in formats or not (
+            unused := given_options - {option for name in formats for option in FORMATS[name].options}
+        ):
             return None
         return (
             f"{min(unused)}= does not apply to {self.name}, whose files have the formats {sorted(formats)}; leave it "

@@ -43,7 +43,7 @@ class ObjectSource:
         return f"{type(self._dataset).__name__}({self._dataset.info.dataset_name or ''})".removesuffix("()")
 
     def pin(self) -> None:
-        """There is nothing to resolve."""
+        """Do nothing, since a dataset has no revision to resolve."""
 
     def resumed(self, stored: object) -> "ObjectSource":
         return self
@@ -61,7 +61,7 @@ class ObjectSource:
         return {"rows": rows, "digest": digest, "columns": self._columns.describe()}
 
     def files_of(self, description: dict[str, Any]) -> None:
-        """It counts as one file."""
+        """Return None, since a dataset counts as one file and so cannot have gained any."""
 
     def only(self, files: object) -> "ObjectSource":
         return self
@@ -105,10 +105,10 @@ class _ObjectReader:
         return None
 
     def prefetch(self, file: int) -> None:
-        """The hint is of no use here."""
+        """Ignore the hint, since there is no file to fetch."""
 
     def prefetch_blocks(self, blocks: Sequence[tuple[int, int]], size: int) -> None:
-        """Nor is this."""
+        """Ignore the hint, since there are no blocks to fetch."""
 
     def locate(self, file: int, block: int, row: int) -> str:
         return f"{self._name}, row {block * self._block_rows + row}"
@@ -120,7 +120,7 @@ class _ObjectReader:
             raise LazyDataError(f"source {self._name} {error}") from None
 
     def _deliver(self, rows: pa.Table | dict[str, list[Any]], positions: Sequence[int]) -> pa.RecordBatch:
-        """Rows as `datasets` gives them, as one batch. `positions` are their numbers in the dataset."""
+        """Turn rows as `datasets` gives them into one batch. `positions` are their numbers in the dataset."""
         try:
             self._require(list(rows) if isinstance(rows, dict) else rows.column_names)
             if isinstance(rows, dict):
@@ -193,17 +193,17 @@ class _IterableReader(_ObjectReader):
     def _decode(self) -> Iterator[pa.RecordBatch]:
         # Without declared features Arrow would have to guess at columns that nobody asked for.
         dataset = self._dataset.with_format("arrow" if self._dataset.features else None)
-        dataset._ex_iterable = _unshared(dataset._ex_iterable)
+        dataset._ex_iterable = _copy_iterables(dataset._ex_iterable)
         batches = dataset.iter(_ITERABLE_BATCH_ROWS)
         start = 0
-        while rows := self._next(batches, start):
+        while rows := self._next_batch(batches, start):
             count = len(next(iter(rows.values())) if isinstance(rows, dict) else rows)
             if start and isinstance(rows, dict):  # A key that the first rows have may be left out of later ones.
                 rows = {name: [None] * count for name in self._columns.stored or ()} | rows
             yield self._deliver(rows, range(start, start + count))
             start += count
 
-    def _next(self, batches: Iterator[Any], start: int) -> Any:
+    def _next_batch(self, batches: Iterator[Any], start: int) -> Any:
         try:
             return self._session.call(lambda: next(batches, None))
         except LazyDataError:
@@ -215,16 +215,16 @@ class _IterableReader(_ObjectReader):
             ) from error
 
 
-def _unshared(node: Any) -> Any:
-    """A copy of a dataset's tree of iterables, not of their data.
+def _copy_iterables(node: Any) -> Any:
+    """Return a copy of a dataset's tree of iterables, not of their data.
 
     They keep their position on themselves, so two passes over the same tree at once would lose and repeat rows.
     """
     if type(node) is list:
-        return [_unshared(item) for item in node]
+        return [_copy_iterables(item) for item in node]
     if isinstance(node, datasets.iterable_dataset._BaseExamplesIterable):
         node = copy.copy(node)
-        vars(node).update({name: _unshared(value) for name, value in vars(node).items()})
+        vars(node).update({name: _copy_iterables(value) for name, value in vars(node).items()})
     return node
 
 

@@ -43,7 +43,11 @@ def make_source(
     where: Conditions | None = None,
     **format_options: Any,
 ) -> Source:
-    """The rows of a Hub repo, a path, glob, folder or URL, a list of those, or a `datasets` object. Opens nothing.
+    """Return a source for a Hub repo, a path, glob, folder or URL, a list of those, or a `datasets` object.
+
+    Nothing is opened yet.
+
+    Opens nothing.
 
     `where` only lets blocks be passed over: the rows of the others still have to be checked.
     """
@@ -58,10 +62,10 @@ def make_source(
         )
     if not isinstance(token, str | bool | None) or (isinstance(token, str) and not re.fullmatch(r"[!-~]+", token)):
         raise LazyDataError("token= is not usable; pass a Hub access token as a string without spaces or line breaks")
-    chosen = Columns.parse(columns)
+    chosen_columns = Columns.parse(columns)
     format = None if format is None else format_named(format)
-    reading = {name: format_options.pop(name) for name in POLICY_OPTIONS if name in format_options}
-    policy = Policy(**reading)
+    policy_options = {name: format_options.pop(name) for name in POLICY_OPTIONS if name in format_options}
+    policy = Policy(**policy_options)
     check_options(format_options, format)
     hub_options = {"config": config, "revision": revision, "token": token}
     choice = FileChoice.checked(data_files, data_dir, split)
@@ -70,11 +74,11 @@ def make_source(
         from lazydata.sources.objects import ObjectSource
 
         file_options = {"format": format, "data_files": data_files, "data_dir": data_dir}
-        _refuse({**hub_options, **file_options, **format_options, **reading}, "a datasets object")
-        return ObjectSource(what, split, chosen)
+        _refuse({**hub_options, **file_options, **format_options, **policy_options}, "a datasets object")
+        return ObjectSource(what, split, chosen_columns)
     if is_hub_repo(what):
         origin = HubSplit(HubRepo(what, revision, token, policy), config, split, choice)
-        return FileSource(origin, chosen, format, format_options, policy, where)
+        return FileSource(origin, chosen_columns, format, format_options, policy, where)
     locations = tuple(map(location_of, what if isinstance(what, list | tuple) else [what]))
     if not locations:
         raise LazyDataError("the list of files is empty; check the code that made it")
@@ -92,7 +96,7 @@ def make_source(
         if choice.patterns:
             split, split_of_matches = DEFAULT_SPLIT, split if split == "train" else ALL
     listed = Locations(locations, split, format, policy, token, revision, config, card_folder, split_of_matches)
-    return FileSource(listed, chosen, format, format_options, policy, where)
+    return FileSource(listed, chosen_columns, format, format_options, policy, where)
 
 
 def read_in_order(source: Source, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
@@ -105,7 +109,7 @@ def read_in_order(source: Source, columns: Sequence[str] | None = None) -> Itera
 
 
 def is_hub_repo(what: object) -> bool:
-    """Whether `what` is an `owner/name` that is neither on disk nor plainly the name of a file."""
+    """Return whether `what` is an `owner/name` that is neither on disk nor plainly the name of a file."""
     return (
         isinstance(what, str)
         and _REPO_ID.fullmatch(what) is not None
@@ -121,7 +125,7 @@ def _is_datasets_object(what: object) -> bool:
 
 
 def location_of(what: object) -> str:
-    """A URL as it is, or else an absolute path."""
+    """Return a URL as it is, or else an absolute path."""
     location = os.fspath(what) if isinstance(what, os.PathLike) else what
     if isinstance(location, str) and location.startswith("file://"):
         location = _path_in(location)
@@ -135,12 +139,13 @@ def location_of(what: object) -> str:
 
 
 def _path_in(file_url: str) -> str:
-    """Not `urlsplit`, which would take the `?` of a glob for a query."""
+    """Return the path in a `file://` URL. `urlsplit` would take the `?` of a glob for a query."""
     path = unquote(re.sub("^file://(localhost(?=/))?", "", file_url), errors="surrogateescape")
     return re.sub("^/(?=[A-Za-z]:)", "", path) if sys.platform == "win32" else path
 
 
 def _refuse(options: dict[str, Any], subject: str) -> None:
+    """Raise an error if any of `options` is set, as none applies to `subject`."""
     for option, value in options.items():
         if value is not None:
             raise LazyDataError(f"{option}= does not apply to {subject}; leave it out")

@@ -40,7 +40,10 @@ class _Watched(Handle):
 def survey(
     source: Source, columns: Sequence[str] | None, budget: int, block_sizes: BlockSizes = BlockSizes()
 ) -> Survey:
-    """Opens a few files, evenly spread. Where metadata gives no count, it decodes about `budget` bytes of rows."""
+    """Measure a source by a few files, evenly spread.
+
+    Where metadata gives no count, about `budget` bytes of rows are decoded.
+    """
     if not isinstance(source, FileSource):
         return _survey_object(source, columns, budget)
     files = source.files
@@ -58,20 +61,26 @@ def survey(
             if head is None and (filled := [block for block, rows in enumerate(sizes) if rows != 0]):
                 head = next(reader.read(file, filled[0], slice(0, None)), None)
             if None not in sizes:
-                rows, covered = rows + sum(filter(None, sizes)), covered + files[file].size
+                rows += sum(filter(None, sizes))
+                covered += files[file].size
             elif budget > 0:
-                found, used, decoded = _read_start(source, reader, session, file, budget)
-                rows, covered, budget = rows + found, covered + used, budget - decoded
+                start_rows, start_bytes, decoded = _read_start(source, reader, session, file, budget)
+                rows += start_rows
+                covered += start_bytes
+                budget -= decoded
     counted = covered == total
     return Survey(len(files), total, rows if counted else rows * total // max(covered, 1), counted, most_blocks, head)
 
 
 def _survey_object(source: Source, columns: Sequence[str] | None, budget: int) -> Survey:
-    """An iterable tells no size, so its rows are counted only as far as the budget goes."""
+    """Measure a `datasets` object. An iterable tells no size, so its rows are counted only within the budget."""
     with closing(Session()) as session:
-        reader, rows, head = source.open(session, columns), 0, None
+        reader = source.open(session, columns)
+        rows = 0
+        head = None
         for batch in reader.read(0, 0, slice(0, None)) if reader.blocks(0) else ():
-            head, rows = head or batch, rows + len(batch)
+            head = head or batch
+            rows += len(batch)
             if (budget := budget - batch.nbytes) < 0:
                 break
         known = source.count()
@@ -81,24 +90,27 @@ def _survey_object(source: Source, columns: Sequence[str] | None, budget: int) -
 
 
 def _read_start(source: FileSource, reader: FileReader, session: Session, file: int, budget: int) -> tuple[int, ...]:
-    """The rows at the start of a file, the stored bytes that they take, and their bytes once decoded."""
+    """Return the rows at the start of a file, the stored bytes that they take, and their bytes once decoded."""
     size, blocks = source.files[file].size, len(reader.blocks(file))
     rows = decoded = 0
     for block in range(blocks):
         for batch in reader.read(file, block, slice(0, None)):
-            rows, decoded = rows + len(batch), decoded + batch.nbytes
+            rows += len(batch)
+            decoded += batch.nbytes
             if blocks == 1 and decoded > budget:
                 return rows, _stored_bytes(source, reader, session, file, rows), decoded
         if decoded > budget:
             # Blocks are equal ranges of bytes with a short last one, or else record batches of about one size.
             ranges = session.block_sizes.stream_bytes, session.block_sizes.tfrecord_bytes
-            block_bytes = next((each for each in ranges if blocks == -(-size // each)), size / blocks)
+            block_bytes = next(
+                (range_bytes for range_bytes in ranges if blocks == -(-size // range_bytes)), size / blocks
+            )
             return rows, min(size, round((block + 1) * block_bytes)), decoded
     return rows, size, decoded
 
 
 def _stored_bytes(source: FileSource, reader: FileReader, session: Session, file: int, rows: int) -> int:
-    """How much of a file that cannot seek is read for its first `rows` rows."""
+    """Return how much of a file that cannot seek is read for its first `rows` rows."""
     handle = _Watched(source.files[file], session, source.policy)
     with reader.naming(file):
         for batch in source.open_file(handle, reader.columns).decode(0):

@@ -24,7 +24,7 @@ def is_http(location: str) -> bool:
 
 
 def shown(location: str) -> str:
-    """A location as messages give it: without a password, a signed query or control characters."""
+    """Return a location as messages give it: without a password, a signed query or control characters."""
     if is_url(location):
         location = re.sub(r"://[^/]*@", "://", location)
         location = re.sub(r"(?is)(https?://[^?#]*).*", r"\1", location)
@@ -47,7 +47,7 @@ class File:
     version: str | None = None
     """An ETag or a modification time, by which a change during the run is noticed."""
     headers: Callable[[], dict[str, str]] | None = field(default=None, compare=False, repr=False)
-    """Gives the credentials for the host of `location`."""
+    """A function that gives the credentials for the host of `location`."""
     stored: tuple[FileStore, str] | None = field(default=None, compare=False, repr=False)
     """For a file that is read through fsspec: its store, and its path there."""
     resolver: str | None = field(default=None, repr=False)
@@ -68,12 +68,13 @@ class File:
                 raise self.changed()
 
     def changed(self) -> LazyDataError:
+        """Return the error for a file that changed while it was being read."""
         return LazyDataError(f"{shown(self.location)} changed while it was being read; restore it, or start a new run")
 
 
 @contextmanager
 def store_errors(location: str) -> Iterator[None]:
-    """Names the location in whatever a file system raises."""
+    """Turn whatever a file system raises into an error that names `location`."""
     try:
         yield
     except LazyDataError:

@@ -9,7 +9,7 @@ COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zlib": "gzip", ".zst": "zstd",
 COMPRESSIONS |= {".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
 TAR_COMPRESSIONS = {".tgz": "gzip", ".tbz": "bz2", ".tbz2": "bz2", ".txz": "xz", ".tzst": "zstd"}
 _TAR_ENDINGS = (".tar", *TAR_COMPRESSIONS, *(f".tar{ending}" for ending in COMPRESSIONS))
-IDS_ENDING = "_ids.npy"  # That of a token store.
+IDS_ENDING = "_ids.npy"  # The ending of a token store's file of ids.
 PROSE_ENDINGS = (".md", ".markdown", ".rst")
 _EXTENSIONS = {
     "parquet": (".parquet", ".parq", ".pq"),

@@ -27,7 +27,9 @@ def _clamp(value: int, low: int, high: int) -> int:
 
 
 class Session:
-    """Create one in the process that uses it. `open_blocks` is how many blocks will be read at once.
+    """The caches, threads and connections that readers share. Create a session in the process that uses it.
+
+    `open_blocks` is how many blocks will be read at once.
 
     If `interleaved`, each of those stands for up to some dozens that are read side by side. A `hurried` one is asked
     for the places of many rows, and may name them roughly.
@@ -41,7 +43,9 @@ class Session:
         interleaved: bool = False,
         hurried: bool = False,
     ) -> None:
-        self.block_sizes, self.interleaved, self.hurried = block_sizes, interleaved, hurried
+        self.block_sizes = block_sizes
+        self.interleaved = interleaved
+        self.hurried = hurried
         open_blocks = whole_number("open_blocks", open_blocks)
         fetch_budget = _clamp(open_blocks * 32 * MB, (128 if interleaved else 64) * MB, 256 * MB)
         self.batch_bytes = _clamp(256 * MB // open_blocks, 32 * KB, MB // 2 if interleaved else MB)
@@ -74,6 +78,7 @@ class Session:
         self._http: Any = None
 
     def check(self) -> None:
+        """Raise `Closed` if the session has been closed."""
         if self._closed:
             raise Closed("the loader was closed; iterate over it again to read on")
 
@@ -96,17 +101,21 @@ class Session:
 
     @property
     def stream_ahead_bytes(self) -> int:
-        """The same within one of `streams`, which share the room of `open_blocks` but can each have a request out."""
+        """How far to fetch ahead within one of `streams`.
+
+        The streams share the room of `open_blocks`, but each can have a request out.
+        """
         shared = self.read_ahead_bytes * self._open_blocks // max(len(self.streams), 1)
         return min(self.read_ahead_bytes, max(shared, self.request_bytes * 3 // 2))
 
     def note_use(self, size: int) -> None:
+        """Count `size` fetched bytes as read, which lets `read_ahead_bytes` grow."""
         with self._changed:
             self._bytes_used += size
 
     @contextlib.contextmanager
     def incident(self) -> Iterator[bool]:
-        """Held while a request is failing. Gives whether it is the first, as overlapping failures are one incident."""
+        """Mark a request as failing, and yield whether it is the first, as overlapping failures are one incident."""
         with self._changed:
             self._failing += 1
             is_first = self._failing == 1
@@ -122,7 +131,10 @@ class Session:
         self.check()
 
     def client(self, connect: Callable[["Session"], T]) -> T:
-        """The session's one HTTP client, which `connect` makes. `close` calls its `interrupt`, then its `close`."""
+        """Return the session's one HTTP client, which `connect` makes.
+
+        `close` calls its `interrupt`, then its `close`.
+        """
         with self._changed:
             self.check()
             self._http = self._http or connect(self)
@@ -142,20 +154,23 @@ class Session:
 
         with self._changed:
             self.check()
-            self._start(attempt)
+            self._start_thread(attempt)
             self._changed.wait_for(lambda: self._closed or outcome.done())
         self.check()
         return outcome.result()
 
     def read_ahead(self, work: Callable[[], object]) -> bool:
-        """Do `work` in the background, if True. A failure is dropped: the read that needs the data will meet it."""
+        """Queue `work` for the background, and return whether it was taken.
+
+        A failure is dropped: the read that needs the data will meet it.
+        """
         with self._changed:
             if self._closed or len(self._backlog) >= _READ_AHEAD_BACKLOG:
                 return False
             self._backlog.append(work)
             if self._reading_ahead < _READ_AHEAD_THREADS:
                 self._reading_ahead += 1
-                self._start(self._work_off_backlog)
+                self._start_thread(self._work_off_backlog)
             return True
 
     def close(self) -> None:
@@ -175,7 +190,7 @@ class Session:
         for cache in self.decoders, self.batches, self.unread, self.fetched, self.block_files:
             cache.close()
 
-    def _start(self, target: Callable[[], None]) -> None:
+    def _start_thread(self, target: Callable[[], None]) -> None:
         thread = threading.Thread(target=target, name=THREAD_NAME, daemon=True)
         thread.start()
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]

@@ -62,8 +62,8 @@ class SharedBlock:
                     taken = self._take(row, rows.stop, pattern)
                 if taken is None:
                     return
-                row = taken[1]
-                yield taken[0]
+                batch, row = taken
+                yield batch
         finally:
             self._reads.remove(token)
             if not self._reads:
@@ -71,7 +71,7 @@ class SharedBlock:
                     self._resume(index)
 
     def _take(self, row: int, stop: int | None, pattern: Pattern) -> tuple[pa.RecordBatch, int] | None:
-        """The wanted rows of `row:stop` that one batch holds, and where it ends; None past the end of the block."""
+        """Return the wanted rows of `row:stop` that one batch holds, and where it ends; None past the block's end."""
         self._session.check()
         if self.rows is not None and row >= self.rows:
             if pattern is not None and self._paused and self._starts[-1] < self.rows:
@@ -95,6 +95,7 @@ class SharedBlock:
         return batch, end
 
     def _decode_up_to(self, row: int) -> _Decoded | None:
+        """Decode and cache batches up to the one that holds `row`, and return that one; None past the block's end."""
         index, decoder = self._nearest_decoder(bisect_right(self._starts, row) - 1)
         for batch in filter(len, decoder):
             self._session.check()
@@ -117,12 +118,14 @@ class SharedBlock:
         return None
 
     def _nearest_decoder(self, wanted: int) -> tuple[int, Iterator[pa.RecordBatch]]:
+        """Return the index of a batch and a decoder that gives it next, as close before batch `wanted` as can be."""
         for index in sorted(self._paused, reverse=True):
             if index <= wanted and (decoder := self._resume(index)):
                 return index, decoder
         return 0, self._decode()
 
     def _resume(self, index: int) -> Iterator[pa.RecordBatch] | None:
+        """Take the decoder that is paused before batch `index` out of the cache, or return None if it was evicted."""
         self._paused.discard(index)
         return self._session.decoders.pop((self, index))
 

@@ -9,7 +9,7 @@ from lazydata.base.machine import Pointer, find64, helper, pointers, reach64
 
 
 def is_utf8(texts: pa.Array) -> bool:
-    """Whether every text of a `large_string` array is well formed."""
+    """Return whether every text of a `large_string` array is well formed."""
     if texts.null_count:  # Without its validity bitmap, the array is not copied to fill in nulls.
         buffers = [None, *texts.buffers()[1:]]
         texts = pa.Array.from_buffers(texts.type, len(texts), buffers, offset=texts.offset)
@@ -18,7 +18,10 @@ def is_utf8(texts: pa.Array) -> bool:
 
 @kernel
 def _all_well_formed(data: np.ndarray, offsets: Offsets, tail: np.ndarray) -> bool:
-    """`tail` is 65 zeros. The end is copied there, so that wide loads stay in bounds and a cut character shows."""
+    """Return whether each text between `offsets` is UTF-8.
+
+    `tail` is 65 zeros. The end is copied there, so that wide loads stay in bounds and a cut character shows.
+    """
     text, rest = pointers((data, tail))
     whole = max(len(data) - 1, 0) // 64 * 64
     for at in range(whole, len(data)):
@@ -35,8 +38,9 @@ def _all_well_formed(data: np.ndarray, offsets: Offsets, tail: np.ndarray) -> bo
 
 @helper
 def _check(text: Pointer, at: int, owed: int) -> tuple[int, int]:
-    """A bit for each fault in 64 bytes. `owed` marks the first bytes that must continue a character; so does the second
-    result, for the next 64.
+    """Return a bit for each fault in 64 bytes, and the `owed` of the next 64.
+
+    `owed` marks the first bytes, which must continue a character that began earlier.
     """
     two, three, four = reach64(text, at, 0xC0), reach64(text, at, 0xE0), reach64(text, at, 0xF0)
     faults = reach64(text, at, 0x80) & ~two ^ (owed | two << 1 | three << 2 | four << 3)
