@@ -24,7 +24,7 @@ class RunChanged(LazyDataError):
 
 
 class Closed(LazyDataError):
-    """Unwinds a background thread whose loader was closed."""
+    """The error that unwinds a background thread whose loader was closed."""
 
 
 def whole_number(name: str, value: object, minimum: int = 1) -> int:

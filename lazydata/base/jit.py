@@ -101,7 +101,7 @@ def _source_digest(module: str) -> str:
 
 
 class _Announcer(event.Listener):
-    """Explains the pause of a first-ever run. Loading from the cache raises no event."""
+    """A listener that explains the pause of a first-ever run. Loading from the cache raises no event."""
 
     announced = False
     message = "lazydata: compiling kernels; later runs load them from a cache"

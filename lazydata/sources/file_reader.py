@@ -233,15 +233,15 @@ class FileReader:
         def bad_row(index: int, cause: str) -> None:
             damaged(handle, self._place(file, block, row + index), cause)
 
-        def reached() -> str:
+        def place_reached() -> str:
             return f"{self._place(file, block, row)} or later"
 
-        def decoded() -> Iterator[pa.RecordBatch]:
+        def decode_stored_blocks() -> Iterator[pa.RecordBatch]:
             nonlocal row
             for stored, stored_block in opened.stored_blocks(block):
                 first_row = row
                 try:
-                    with self.naming(file, reached):
+                    with self.naming(file, place_reached):
                         for batch in stored.decode(stored_block):
                             handle.file.check_unchanged()
                             delivered = self.columns.deliver(with_class_names(batch, handle.file.classes), bad_row)
@@ -251,7 +251,7 @@ class FileReader:
                     declared = stored.blocks[stored_block]
                     skip(handle, damage, "blocks", rows=declared and max(0, declared - (row - first_row)))
 
-        batches = decoded()
+        batches = decode_stored_blocks()
         while True:
             # The next step may run on another thread, so the budget is entered for each.
             with budget(lost_by_place):

@@ -75,7 +75,7 @@ class ObjectSource:
 
 
 class _ObjectReader:
-    """One file, with nothing to fetch."""
+    """The base of the readers of `datasets` objects, which count as one file with nothing to fetch."""
 
     file_count = 1
     is_remote = False
@@ -166,7 +166,7 @@ class _DatasetReader(_ObjectReader):
 
 
 class _IterableReader(_ObjectReader):
-    """One block, which is replayed from its start to reach a position."""
+    """A reader of an `IterableDataset` as one block, which is replayed from its start to reach a position."""
 
     file_sizes = (UNKNOWN_BYTES,)
 

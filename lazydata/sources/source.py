@@ -100,7 +100,7 @@ def make_source(
 
 
 def read_in_order(source: Source, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-    """Every row once, file after file, without lanes."""
+    """Yield every row once, file after file, without lanes."""
     with closing(Session()) as session:
         reader = source.open(session, columns)
         for file in range(reader.file_count):

@@ -28,7 +28,7 @@ class Survey(NamedTuple):
 
 
 class _Watched(Handle):
-    """Remembers the stream that it opened last, whose position tells how far a decoder has got."""
+    """A handle that remembers the stream that it opened last, whose position tells how far a decoder has got."""
 
     stream: pa.NativeFile
 

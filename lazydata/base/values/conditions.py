@@ -139,6 +139,7 @@ class Conditions(NamedTuple):
 
 
 def _parse_condition(triple: Any) -> Condition:
+    """Return the condition for a user's `[column, operator, value]`, or refuse it."""
     if not (isinstance(triple, list | tuple) and len(triple) == 3 and isinstance(triple[0], str)):
         raise _unusable_error(triple)
     column, name, value = triple

@@ -29,6 +29,7 @@ def item_bytes(items: pa.RecordBatch, columns: Iterable[str], number_bytes: int 
 
 
 def _value_bytes(values: pa.Array, number_bytes: int) -> NDArray[np.int64] | int:
+    """Return the size of each value, at any depth, or a single number if that is the size of them all."""
     if values.type == JSON:  # The same values may have a type of Arrow's in another batch.
         return _json_bytes(*utf8(values.storage), number_bytes)
     if isinstance(values, pa.ExtensionArray):

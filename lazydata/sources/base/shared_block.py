@@ -26,7 +26,7 @@ class _Decoded:
 
 @dataclass(eq=False)
 class SharedBlock:
-    """Serves slices of a block that can only be decoded from its start.
+    """A block that can only be decoded from its start, of which several lanes read slices.
 
     A batch waits in the session's cache until each of its rows has been taken, or with `keep` until the space is
     needed. Paused decoders wait in a cache too. Whatever was evicted is decoded again, so `decode` must give
@@ -48,6 +48,7 @@ class SharedBlock:
         self._lock = threading.Lock()
 
     def read(self, rows: slice, pattern: Pattern = None) -> Iterator[pa.RecordBatch]:
+        """Yield the chosen rows of the block in batches. `rows` and `pattern` are as for `Reader.read`."""
         row, step = rows.start or 0, rows.step or 1
         pattern = np.arange(step) == row % step if step > 1 else pattern
         token = object()

@@ -13,6 +13,7 @@ _WORDS = ("train", "training"), ("validation", "valid", "val", "dev"), ("test", 
 
 
 def chosen_files(listed: Iterable[str], place: str, format: str | None, split: str, *, in_folder: bool) -> list[str]:
+    """Return the names among `listed` that the first release took for the data of `split`."""
     names = [name for name in listed if not _NOT_DATA.fullmatch(os.path.basename(name))]
     if not in_folder:
         return without_indexes([name for name in names if _format(name) or os.path.basename(name)[0] != "_"], place)

@@ -95,6 +95,7 @@ class HubRepo:
         raise FileNotFoundError(path)
 
     def _tree(self, folder: str, *, recursive: bool) -> list[Entry]:
+        """Return the entries of a folder in the repo, or none if the folder does not exist."""
         from huggingface_hub import HfApi, RepoFile
         from huggingface_hub.errors import EntryNotFoundError
 

@@ -12,7 +12,7 @@ from lazydata.sources.transport.handle import Handle
 
 
 class ArchiveFile(BlockFile):
-    """One block, with the members in the order in which they are stored.
+    """An archive is one block, with the members in the order in which they are stored.
 
     `choose` takes the size of each member by its path, and returns the paths of those that are data.
     """

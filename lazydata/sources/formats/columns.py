@@ -18,7 +18,7 @@ _TEXT_NAMES = ("text", "content", "body", "document", "article", "raw_content", 
 
 
 class MissingColumn(LazyDataError):
-    """Raised by a format. The reader, which knows the names of the source and the file, puts them in front."""
+    """A format lacks a wanted column. The reader puts the names of the source and the file before the message."""
 
 
 def require(wanted: Iterable[str] | None, present: Sequence[str]) -> None:

@@ -47,6 +47,7 @@ def _may_nest_beyond(data: NDArray[np.uint8], opens: NDArray[np.bool_], limit: i
 
 @kernel
 def _nests_beyond(data: NDArray[np.uint8], limit: int) -> bool:
+    """Return whether the brackets outside strings nest more deeply than `limit`."""
     depth = at = 0
     while at < len(data):
         byte = data[np.uint64(at)]

@@ -47,6 +47,7 @@ class ParquetFile(BlockFile):
         return (stamped(batch, self._footer.facts) for batch in self._batches(block))
 
     def _batches(self, block: int) -> Iterator[pa.RecordBatch]:
+        """Yield the rows of a row group, in batches that stay near `handle.batch_bytes` once decoded."""
         if not self.blocks[block]:
             return
         metadata, group = self._footer.of_group(block)

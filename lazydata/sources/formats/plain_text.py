@@ -73,6 +73,7 @@ class TextFile(ByteBlockFile):
                 yield _texts_between(edges, chunk), first + numbers
 
     def _texts_by_separator(self, block: int) -> Iterator[tuple[pa.Array, np.ndarray]]:
+        """Yield the texts between separators that are not blank, and the line of the block on which each begins."""
         line, is_foreign = 0, block > 0
         for pieces in self._pieces(block):
             texts, numbers = [], []

@@ -84,6 +84,7 @@ class DiskCache:
                     start = last
 
     def _keep(self, key: str, start: int, data: bytes) -> None:
+        """Store `data` as the entries from byte `start` on. A failure to write is only logged."""
         stop = start + len(data)
         cuts = [start, *range(start - start % _ENTRY_BYTES + _ENTRY_BYTES, stop, _ENTRY_BYTES), stop]
         try:

@@ -80,7 +80,7 @@ def retry(
         return state.seconds_since_start + max(failure(state).delay or 0, _BACKOFF.multiplier) > limit
 
     def pause(state: Any) -> float:
-        """The last pause is cut short, so that one attempt comes at the very end of the patience."""
+        """Return the seconds to wait. The last pause is cut short, so that one attempt comes as the patience ends."""
         return max(min(_BACKOFF(state), patience - state.seconds_since_start), failure(state).delay or 0)
 
     def report(state: Any) -> None:
@@ -148,6 +148,8 @@ class HttpClient:
         self._lock = threading.Lock()
 
     def stat(self, url: str, patience: float) -> File:
+        """Return the file at `url` with its size and version, learned by asking for its first byte."""
+
         def attempt() -> File:
             # A signed URL is often good for GET only.
             with self._request(url, url, {"Range": "bytes=0-0"}) as response:
@@ -175,6 +177,7 @@ class HttpClient:
         self._client.close()
 
     def _read(self, file: File, start: int, stop: int, *, may_renew: bool = True) -> bytes:
+        """Make one attempt to read a range. If a signed URL seems to have expired, renew it and try once more."""
         target = (_targets.get(file) or self._renew_target(file, None)) if file.resolver else None
         url = target.url if target else file.location
         headers = _credentials(file, url) | {"Range": f"bytes={start}-{stop - 1}"}
@@ -231,6 +234,7 @@ class HttpClient:
     def _request(
         self, url: str, origin: str, headers: dict[str, str], method: str = "GET", *, follow: bool = True
     ) -> Iterator[httpx2.Response]:
+        """Yield the response to one request. A failure that may pass is raised as `Transient`."""
         self._session.check()
         self._session.count("requests")
         options: dict[str, Any] = {"headers": headers, "follow_redirects": follow, "extensions": {"trace": self._trace}}

@@ -52,7 +52,7 @@ class ReadAhead:
 
 @dataclass(eq=False)
 class ComingBlocks:
-    """Feeds a `ReadAhead` with a lane's next blocks, in bursts, so that small neighbours can share a request.
+    """A lane's next blocks, which go to a `ReadAhead` in bursts, so that small neighbours can share a request.
 
     `coming` gives lists of (file, block) in the lane's order. It and `wanted_of` may block, so a thread runs them.
     """
@@ -89,6 +89,7 @@ class ComingBlocks:
         return self._ahead.room >= needed and len(self._ahead.pending) <= _MOST_RANGES_AHEAD // 2
 
     def _refill(self) -> None:
+        """Request the coming ranges until the room for them is used up, then release `_busy`."""
         try:
             # Each list is requested before the next is drawn, which may wait for a footer.
             while not self._finished:

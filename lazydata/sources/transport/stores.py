@@ -78,6 +78,8 @@ class Store:
         return kind, files
 
     def read(self, file: File, path: str, start: int, stop: int, session: Session) -> bytes:
+        """Return bytes `start:stop` of the file at `path`, and refuse them if the file has changed."""
+
         def fetch(filesystem: Any, _: str) -> bytes:
             session.check()
             session.count("requests")
@@ -162,6 +164,7 @@ def entries_at(filesystem: Any, path: str) -> tuple[str, dict[str, Entry]]:
 
 
 def _matches(filesystem: Any, pattern: str) -> dict[str, Entry]:
+    """Return the entries whose paths match the glob `pattern`, by path."""
     parts = pattern.split("/")
     plain = list(takewhile(lambda part: not glob.has_magic(part), parts))
     root = "/".join(plain)

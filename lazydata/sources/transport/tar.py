@@ -49,7 +49,7 @@ def _path_of(member: tarfile.TarInfo) -> str:
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """Raises an error at a bad header, which `tarfile` would pass over or take for the end of the archive."""
+    """A header that raises an error if it is bad, where `tarfile` would pass over it or take it for the end."""
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
@@ -105,7 +105,7 @@ class _Member(Handle):
 
 
 class _View(PositionedReader):
-    """Reads a shared file at a position of its own, and leaves the file open when it is closed."""
+    """A reader of a shared file with a position of its own, which leaves the file open when it is closed."""
 
     def __init__(self, shared: IO[bytes], size: int) -> None:
         super().__init__(size)

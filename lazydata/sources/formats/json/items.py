@@ -130,6 +130,7 @@ class JsonItems(Lines):
             yield _wrap_texts_in_objects(chunk) if are_texts else chunk
 
     def _chunks(self, block: int, chunk_bytes: int, ranges: list[Range]) -> Iterator[bytes]:
+        """Yield the file's items in chunks, one to a line, and report an item that is too large or a broken end."""
         state = np.zeros(_PHASE + 1, np.int64)
         state[_PHASE] = _BEFORE if self._depth else _INSIDE
         key = np.frombuffer(self._field.encode(), np.uint8)

@@ -172,6 +172,7 @@ def _has_only_utf8(table: pa.Table) -> bool:
 
 
 def _parse_with_arrow(chunk: bytes, schema: pa.Schema, columns: Sequence[str] | None) -> pa.Table:
+    """Return a chunk as Arrow parses it, with dates left as text. Raise `ArrowInvalid` where that is unsafe."""
     if not _STARTS_WITH_OBJECT.match(chunk) or is_too_deep(chunk):
         raise pa.ArrowInvalid("not safe for Arrow")
     # Arrow reads on a thread of its own, which must not end up holding memory that belongs to Python.

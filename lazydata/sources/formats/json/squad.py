@@ -135,7 +135,10 @@ def _values(text: str) -> Any:
 
 
 def _add_missing_levels(document: Any) -> Any:
-    """Some files leave out the object around the articles, or the articles around the paragraphs."""
+    """Return `document` in SQuAD's full layout.
+
+    Some files leave out the object around the articles, or the articles around the paragraphs.
+    """
     if isinstance(document, dict) and "data" not in document and document.keys() & {"paragraphs", "qas"}:
         document = [document]
     items = document.get("data") if isinstance(document, dict) else document

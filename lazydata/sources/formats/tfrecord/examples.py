@@ -18,7 +18,7 @@ _MAX_CELLS = 1 << 25
 
 
 class Examples:
-    """Finds the features of a chunk, and decodes them on request. The index of a `RowError` is one of its records."""
+    """The features of a chunk, which are decoded on request. The index of a `RowError` is a record of the chunk."""
 
     def __init__(self, chunk: RecordChunk) -> None:
         self._data = chunk.data
@@ -63,6 +63,7 @@ class Examples:
         return self._by_code[self._code_starts[code] : self._code_starts[code + 1]]
 
     def _column(self, name: str, kind: int) -> pa.Array:
+        """Return the feature `name` as a column of lists of `kind`, with a null for each record that lacks it."""
         if kind == NO_KIND:
             return pa.nulls(self._rows)
         entries = proto.by_record(self._entries, self._entry_indices(name.encode()), self._rows)

@@ -12,7 +12,7 @@ MAX_RECORD_BYTES = 256 << 20
 
 
 def _crc_tables() -> NDArray[np.uint32]:
-    """Row `k` holds the CRC-32C remainder of each byte followed by `k` zero bytes."""
+    """Return tables whose row `k` holds the CRC-32C remainder of each byte followed by `k` zero bytes."""
     tables = np.empty((8, 256), np.uint32)
     remainders = np.arange(256, dtype=np.uint32)
     for row in tables:
