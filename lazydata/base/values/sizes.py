@@ -21,7 +21,7 @@ _TEXTS = pa.StringArray, pa.LargeStringArray, pa.BinaryArray, pa.LargeBinaryArra
 
 
 def item_bytes(items: pa.RecordBatch, columns: Iterable[str], number_bytes: int = NUMBER_BYTES) -> NDArray[np.int64]:
-    """The size of each item: the bytes of its texts, and `number_bytes` for any other value that is not null."""
+    """Return the size of each item: the bytes of its texts, and `number_bytes` for any other value that is not null."""
     sizes = np.full(len(items), ITEM_BYTES)
     for name in columns:
         sizes += _value_bytes(items[name], number_bytes)
@@ -29,6 +29,7 @@ def item_bytes(items: pa.RecordBatch, columns: Iterable[str], number_bytes: int 
 
 
 def _value_bytes(values: pa.Array, number_bytes: int) -> NDArray[np.int64] | int:
+    """Return the size of each value, at any depth, or a single number if that is the size of them all."""
     if values.type == JSON:  # The same values may have a type of Arrow's in another batch.
         return _json_bytes(*utf8(values.storage), number_bytes)
     if isinstance(values, pa.ExtensionArray):
@@ -54,6 +55,7 @@ def _value_bytes(values: pa.Array, number_bytes: int) -> NDArray[np.int64] | int
 
 @kernel
 def _json_bytes(data: np.ndarray, offsets: Offsets, number_bytes: int) -> NDArray[np.int64]:
+    """Return the size of each JSON text, counted as `_value_bytes` would count the parsed value."""
     sizes = np.zeros(len(offsets) - 1, np.int64)
     for row in range(len(sizes)):
         at, size, is_inside = offsets[row], 0, False
