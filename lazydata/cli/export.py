@@ -5,7 +5,7 @@ from pathlib import Path
 import lazydata as ld
 from lazydata.base.terminal import print_table, progress_bar
 from lazydata.export import Exported, export_instances, export_rows, export_tokens
-from lazydata.plan.build import Build, with_running_text
+from lazydata.plan.build import Build
 from lazydata.stream import Stream
 from lazydata.text.encoder import Encoder
 
@@ -41,5 +41,5 @@ def _text_of(stream: Stream) -> tuple[Stream, Encoder, str]:
             "sources that reads one column of text, such as mlm or causal, and do not mix by tokens"
         )
     task = builds[0].task
-    rows = with_running_text(builds[0].input, "the export") if task._joins_documents else builds[0].input
+    rows = builds[0].input_for("the export")
     return Stream(rows), task._encoder, task.columns[0]  # type: ignore[attr-defined]

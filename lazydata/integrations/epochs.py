@@ -16,7 +16,7 @@ from lazydata.plan.state import State, sound_state
 
 def has_equal_epochs(plan: Stage) -> bool:
     """Whether each has equally many items. In a mix, an epoch of every source would also override the weights."""
-    is_fixed = all(task._at_most_one for task in tasks_of(plan)) and len(sources_of(plan)) == 1
+    is_fixed = all(task._has_equal_epochs() for task in tasks_of(plan)) and len(sources_of(plan)) == 1
     return is_fixed and not any(isinstance(stage, Pack) for _, stage in plan.walk())
 
 

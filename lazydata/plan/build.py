@@ -8,25 +8,20 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from lazydata.base.errors import LazyDataError, RowError
-from lazydata.base.values.json_text import typed_rows
-from lazydata.order.carryover.spans import unused_instances, unused_tokens
-from lazydata.order.chunk import FACTS, KEPT, MEMBERS, Chunk, members_column
+from lazydata.order.chunk import KEPT, Chunk
 from lazydata.order.lane import Lane
 from lazydata.order.stage import Settings, Stage, Words
-from lazydata.order.stages.cut import Cut
 from lazydata.order.stages.lengths import Lengths
-from lazydata.order.stages.mix import Mix, Turns
-from lazydata.order.stages.read import Read
-from lazydata.order.stages.rename import Rename
+from lazydata.order.stages.mix import Turns
 from lazydata.order.stages.shuffle import Shuffle
 from lazydata.order.stages.take import Take
 from lazydata.order.stages.transform import Made, Transform, require_columns
-from lazydata.order.stages.where import Where
 from lazydata.plan.fingerprint import settings_of
-from lazydata.sources.file_source import FileSource
-from lazydata.tasks.parts.seams import without_seams
+from lazydata.tasks.joining import Joining
+from lazydata.tasks.joining import Pack as Pack
 from lazydata.tasks.task import Task
 from lazydata.tasks.tokenizing import TokenizingTask
 from lazydata.text.encoder import Encoder
@@ -45,8 +40,17 @@ class Build(Transform):
     name = "build"
     is_built = True
 
+    @property
+    def joining(self) -> Joining:
+        """How the task's instances fill the rows of a batch."""
+        return self.task._joining
+
+    def input_for(self, row_step: str) -> Stage:
+        """Return the rows that the task is given, for another use that looks at each row and is named `row_step`."""
+        return self.task._reading.input_stage(self.input, row_step)
+
     def needs(self, columns: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        return None if self.task._reads_whole_rows else tuple(dict.fromkeys((*self.task.columns, *self.keep)))
+        return self.task._reading.columns_to_read((*self.task.columns, *self.keep))
 
     def requires(self, columns: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(self.task.columns)
@@ -54,12 +58,22 @@ class Build(Transform):
     def apply(self, rows: Chunk, lane: Lane) -> Made:
         require_columns(rows, (*self.task.columns, *self.keep))
         lane.count_by_source("built_rows", rows.sources)
-        name, data = type(self.task).__name__, rows.data if self.task._reads_whole_rows else typed_rows(rows.data)
-        if rows.origins[:, FACTS].any():
-            data = self.task._with_facts(data, rows.origins[:, FACTS], lane.order)
+        instances, parents = self._checked_instances(rows, lane)
+        if lane.runtime.tracer:
+            lane.runtime.tracer(self.task, lane, rows, instances, parents)
+        made = self.joining.unused(rows, instances, parents, lane)
+        instances = made.data
+        for column in self.keep:
+            values = self.task._reading.kept_column(rows.data, column)
+            instances = instances.append_column(KEPT + column, values.take(made.parents))
+        return made._replace(data=instances)
+
+    def _checked_instances(self, rows: Chunk, lane: Lane) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
+        """Return the task's instances and the row of each. Any fault of the task becomes a `RowError`."""
+        name = type(self.task).__name__
+        rows = replace(rows, data=self.task._reading.rows_for_task(rows.data))
         try:
-            task = self.task._in_order(lane.order)._keeping(self.keep)
-            instances, parents = task.build(data, rows.keys, lane.counts)
+            instances, parents = self.task._build_chunk(rows, lane.order, self.keep, lane.counts)
         except RowError:
             raise
         except LazyDataError as error:
@@ -71,17 +85,10 @@ class Build(Transform):
         parents = np.asarray(parents, np.int64)
         if len(parents) != len(instances) or (np.diff(parents, prepend=0, append=len(rows) - 1) < 0).any():
             raise RowError(f"{name}.build must return one row index for each instance, in ascending order")
-        if lane.runtime.tracer:
-            lane.runtime.tracer(self.task, lane, rows, instances, parents)
-        unused = unused_tokens if self.task._cut_length else unused_instances
-        instances, parents, spans, whole_lengths = unused(rows, instances, parents, lane)
-        for column in self.keep:
-            values = without_seams(rows.data, column)[0][column] if self.task._joins_documents else rows.data[column]
-            instances = instances.append_column(KEPT + column, values.take(parents))
-        return Made(instances, parents, spans, whole_lengths)
+        return instances, parents
 
     def describe(self) -> dict[str, Any]:
-        return self.task.describe() | (self._tokenizers if self.names_tokenizers else {})
+        return self.task.describe() | self._described_tokenizers()
 
     @classmethod
     def from_settings(cls, settings: Settings, inputs: dict[str, Stage], model: Stage | None) -> Stage | None:
@@ -101,13 +108,16 @@ class Build(Transform):
 
     def division(self) -> Settings:
         """Return the settings that decide how a row divides into instances."""
-        return {name: value for name, value in self.describe().items() if name not in self.task._later_options}
+        return self.task._division() | self._described_tokenizers()
 
     def resumed(self, stored: Mapping[str, Any]) -> "Build":
         return self if (task := self.task._resumed(stored)) is self.task else replace(self, task=task)
 
     def as_released(self, release: int) -> "Build":
         return replace(self, names_tokenizers=release > 1)
+
+    def _described_tokenizers(self) -> dict[str, str]:
+        return self._tokenizers if self.names_tokenizers else {}
 
     @cached_property
     def _tokenizers(self) -> dict[str, str]:
@@ -131,56 +141,9 @@ def _tokenizer_in(value: Any) -> Tokenizer | None:
     return Tokenizer(owner) if is_tokenizer(owner) else None
 
 
-@dataclass(frozen=True)
-class Pack(Transform):
-    """Lets a task pack fixed groups of its instances. Kept columns come from a pack's first member."""
-
-    task: Task
-
-    name = "pack"
-    added_by = removed_by = ("task",)
-
-    def describe(self) -> Settings:
-        """The task is described where it builds."""
-        return {}
-
-    @classmethod
-    def from_settings(cls, settings: Settings, inputs: dict[str, Stage], model: Stage | None) -> Stage | None:
-        tasks = tasks_of(inputs[""])
-        return cls(inputs[""], tasks[0]) if tasks else None
-
-    @property
-    def group(self) -> int | None:
-        return self.task._pack_group
-
-    def apply(self, rows: Chunk, lane: Lane) -> Made:
-        kept = [name for name in rows.data.schema.names if name.startswith(KEPT)]
-        packed, members, bounds = self.task._pack(rows.data.drop_columns(kept))
-        firsts = members[bounds[:-1]]
-        if lane.runtime.tracer:
-            packed = packed.append_column(MEMBERS, members_column(np.split(rows.origins[members], bounds[1:-1])))
-        for name in kept:
-            packed = packed.append_column(name, rows.data[name].take(firsts))
-        return Made(packed, firsts)
-
-
 def built(rows: Stage, task: Task, keep: tuple[str, ...]) -> Stage:
-    instances = Build(with_running_text(rows) if task._joins_documents else rows, task, keep)
-    if task._cut_length:
-        return Cut(instances, task._cut_length)
-    return Pack(instances, task) if task._pack_group else instances
-
-
-def with_running_text(rows: Stage, row_step: str | None = None) -> Stage:
-    """Have the sources of `rows` give their plain text as it runs, unless a `row_step` above them looks at its rows."""
-    if isinstance(rows, Read):
-        source = rows.source
-        return replace(rows, source=source.for_documents(row_step)) if isinstance(source, FileSource) else rows
-    if not isinstance(rows, Mix | Rename | Shuffle):
-        row_step = "where=" if isinstance(rows, Where) else f".{rows.name}"
-    if isinstance(rows, Mix):
-        rows = replace(rows, idle={name: with_running_text(idle, row_step) for name, idle in rows.idle.items()})
-    return rows.with_inputs({name: with_running_text(below, row_step) for name, below in rows.inputs().items()})
+    """Return the plan that makes the task's instances of `rows`, and joins them as the task asks."""
+    return task._joining.stage_over(Build(task._reading.input_stage(rows), task, keep))
 
 
 def within_lengths(plan: Stage, least: int, most: int | None) -> Stage:

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -13,11 +14,13 @@ from lazydata.base.buffers import Offsets, list_array
 from lazydata.base.errors import LazyDataError, switch, whole_number
 from lazydata.base.rng import Keys
 from lazydata.order.versions import Order
+from lazydata.tasks.joining import EndToEnd, Packed
 from lazydata.tasks.layout import IDS, Layout
 from lazydata.tasks.packing import PACK_GROUP, packed_sequences
 from lazydata.tasks.parts.document_end import end_of_text
 from lazydata.tasks.parts.seams import without_seams
 from lazydata.tasks.parts.token_columns import count_rows, ids_of
+from lazydata.tasks.reading import RunningText
 from lazydata.tasks.tokenizing import TokenizingTask, column_name
 
 
@@ -38,7 +41,7 @@ class Causal(TokenizingTask):
     """
 
     _name = "causal"
-    _joins_documents = True
+    _reading = RunningText()
 
     def __init__(
         self,
@@ -55,8 +58,11 @@ class Causal(TokenizingTask):
         self._length = whole_number("max_length", max_length, 2)
         if packing not in ("cut", "best_fit"):
             raise LazyDataError(f"packing={packing!r} is not known; pass 'cut' or 'best_fit'")
-        self._cut_length, self._pack_group = (self._length, None) if packing == "cut" else (None, PACK_GROUP)
-        self._later_options += ("max_length",) if self._cut_length else ()
+        self._is_best_fit = packing == "best_fit"
+        if self._is_best_fit:
+            self._joining = Packed(partial(packed_sequences, length=self._length), PACK_GROUP)
+        else:
+            self._joining = EndToEnd(self._length)
         super().__init__(tokenizer)
         vocabulary = self._vocabulary
         end = vocabulary.end_id() if eos is None else vocabulary.id_of("eos", eos)
@@ -89,15 +95,18 @@ class Causal(TokenizingTask):
         if self._start is not None:
             lacking = begins[filled] & (ids[bounds[:-1]] != self._start)
             ids, bounds = _with_token(ids, bounds, self._start, bounds[:-1], lacking)
-        if self._pack_group:
+        if self._is_best_fit:
             pieces = -(-np.diff(bounds) // self._length)
             within = np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
             bounds = np.append(np.repeat(bounds[:-1], pieces) + within * self._length, len(ids))
             filled = np.repeat(filled, pieces)
         return pa.record_batch({IDS: list_array(ids, bounds)}), filled
 
-    def _pack(self, instances: pa.RecordBatch) -> tuple[pa.RecordBatch, Offsets, Offsets]:
-        return packed_sequences(instances, self._length)
+    def _division(self) -> dict[str, Any]:
+        division = super()._division()
+        if not self._is_best_fit:  # Documents are built whole, and only cut as they are joined.
+            division.pop("max_length", None)
+        return division
 
     def _resumed(self, stored: Mapping[str, Any]) -> "Causal":
         """A stored run may have ended its documents with the tokenizer's EOS, whatever that was."""

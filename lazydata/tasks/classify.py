@@ -34,7 +34,6 @@ class Classify(TokenizingTask):
     """
 
     _name = "classify"
-    _at_most_one = True
 
     def __init__(
         self,
@@ -91,6 +90,9 @@ class Classify(TokenizingTask):
             values = rows[label].to_pylist()
             columns["labels"] = pa.array([self._place(values[row], row) for row in parents.tolist()], pa.int64())
         return pa.record_batch(columns), parents
+
+    def _has_equal_epochs(self) -> bool:
+        return True
 
     def _in_order(self, order: Order) -> "Classify":
         if order.accounts_for_rows:

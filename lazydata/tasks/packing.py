@@ -15,7 +15,7 @@ PACK_GROUP = 1024
 
 
 def packed_sequences(instances: pa.RecordBatch, length: int) -> tuple[pa.RecordBatch, Offsets, Offsets]:
-    """`Task._pack` for instances whose columns each have a value for every token. It adds their positions."""
+    """Pack, as a `Packer` does, instances whose columns each have a value for every token, and add their positions."""
     lengths = list_lengths(instances[IDS])
     rows = _best_fit(lengths, np.argsort(-lengths, kind="stable"), length)
     _, firsts, rows = np.unique(rows, return_index=True, return_inverse=True)

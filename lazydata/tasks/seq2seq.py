@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from lazydata.base.buffers import Offsets, list_array, list_lengths, ragged
 from lazydata.base.errors import LazyDataError, switch, whole_number
 from lazydata.base.rng import Keys
 from lazydata.order.versions import Order
+from lazydata.tasks.joining import Packed
 from lazydata.tasks.layout import IDS, Layout, Padding, padded_length
 from lazydata.tasks.masking import IGNORED
 from lazydata.tasks.packing import PACK_GROUP, plan_rows
@@ -64,7 +66,7 @@ class Seq2Seq(TokenizingTask):
             _Side(inputs, IDS, "encoder", "input", whole_number("max_input", max_input, 2)),
             _Side(targets, "labels", "decoder", "target", whole_number("max_target", max_target, 2)),
         )
-        self._pack_group = PACK_GROUP if switch("pack", pack) else None
+        switch("pack", pack)
         super().__init__(tokenizer)
         vocabulary = self._vocabulary
         self._end = vocabulary.end_id()
@@ -72,6 +74,7 @@ class Seq2Seq(TokenizingTask):
         input_length, target_length = (padded_length(padding, side.limit) for side in self._sides)
         others = [Padding(column="labels", value=IGNORED, length=target_length)]
         if pack:
+            self._joining = Packed(partial(_packed_examples, sides=self._sides), PACK_GROUP)
             for stack, length in (("encoder", input_length), ("decoder", target_length)):
                 others += [Padding(column=f"{stack}_{name}", length=length) for name in ("segment_ids", "positions")]
         self.layout = Layout(pad_id=vocabulary.filler_id, length=input_length, others=tuple(others))
@@ -102,7 +105,7 @@ class Seq2Seq(TokenizingTask):
 
     def prepare(self) -> None:
         super().prepare()
-        if self._pack_group:
+        if self._options["pack"]:
             plan_rows(np.ones(1, np.int64), np.ones(1, np.int64), 1, 1)
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
@@ -155,21 +158,23 @@ class Seq2Seq(TokenizingTask):
             offsets = offsets + len(added) * np.arange(len(offsets))
         return list_array(ended, offsets)
 
-    def _pack(self, instances: pa.RecordBatch) -> tuple[pa.RecordBatch, Offsets, Offsets]:
-        inputs, targets = (list_lengths(instances.column(side.key)) for side in self._sides)
-        order, bounds = plan_rows(inputs, targets, *(side.limit for side in self._sides))
-        segments = np.arange(1, len(order) + 1) - np.repeat(bounds[:-1], np.diff(bounds))
-        columns: dict[str, pa.Array] = {}
-        for side in self._sides:
-            ids, offsets = ragged(instances.column(side.key).take(order))
-            lengths, narrow = np.diff(offsets), np.min_scalar_type(side.limit)
-            flat = {
-                side.key: ids,
-                f"{side.stack}_segment_ids": np.repeat(segments.astype(narrow), lengths),
-                f"{side.stack}_positions": (np.arange(len(ids)) - np.repeat(offsets[:-1], lengths)).astype(narrow),
-            }
-            columns |= {name: list_array(values, offsets[bounds]) for name, values in flat.items()}
-        return pa.record_batch(columns), order, bounds
+
+def _packed_examples(instances: pa.RecordBatch, sides: tuple[_Side, ...]) -> tuple[pa.RecordBatch, Offsets, Offsets]:
+    """Pack a group of examples as a `Packer` does, and add the segment ids and positions of both sides."""
+    inputs, targets = (list_lengths(instances.column(side.key)) for side in sides)
+    order, bounds = plan_rows(inputs, targets, *(side.limit for side in sides))
+    segments = np.arange(1, len(order) + 1) - np.repeat(bounds[:-1], np.diff(bounds))
+    columns: dict[str, pa.Array] = {}
+    for side in sides:
+        ids, offsets = ragged(instances.column(side.key).take(order))
+        lengths, narrow = np.diff(offsets), np.min_scalar_type(side.limit)
+        flat = {
+            side.key: ids,
+            f"{side.stack}_segment_ids": np.repeat(segments.astype(narrow), lengths),
+            f"{side.stack}_positions": (np.arange(len(ids)) - np.repeat(offsets[:-1], lengths)).astype(narrow),
+        }
+        columns |= {name: list_array(values, offsets[bounds]) for name, values in flat.items()}
+    return pa.record_batch(columns), order, bounds
 
 
 def _without_frame(ids: NDArray[np.int32], bounds: Offsets, side: _Side) -> tuple[NDArray[np.int32], Offsets]:

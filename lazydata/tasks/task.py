@@ -10,12 +10,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.base.buffers import Offsets
 from lazydata.base.errors import LazyDataError
 from lazydata.base.rng import Keys
-from lazydata.base.values.column_facts import FactNumbers
+from lazydata.order.chunk import Chunk
 from lazydata.order.versions import Order
+from lazydata.tasks.joining import Joining
 from lazydata.tasks.layout import Layout
+from lazydata.tasks.reading import Reading
 
 
 class Task(ABC):
@@ -33,13 +34,11 @@ class Task(ABC):
     layout: Layout = Layout()
     """How instances become a batch."""
 
-    # Ways for built-in tasks to join the instances of several rows.
-    _cut_length: int | None = None  # Lay `input_ids` end to end and cut them at this length.
-    _pack_group: int | None = None  # Hand them to `_pack`, this many at a time.
-    _joins_documents = False  # Whether it gets plain text as it runs, and must remove each `SEAM`.
-    _reads_whole_rows = False  # Whether it gets all columns, with JSON values as they are.
-    _at_most_one = False  # Whether a row gives one instance or none, whatever its key.
-    _later_options: tuple[str, ...] = ()  # The described options that have no bearing on what `build` returns.
+    _reading: Reading = Reading()
+    """How the task takes its rows: as typed columns, as whole rows, or as running text."""
+
+    _joining: Joining = Joining()
+    """How instances fill the rows of a batch: apart, end to end, or packed."""
 
     def __repr__(self) -> str:
         options = (f"{name}={value!r}" for name, value in self.describe().items() if name != "task")
@@ -53,43 +52,6 @@ class Task(ABC):
         Add to `counts["tokens"]` and, for whatever is left out, to `counts["dropped.<reason>_<unit>"]`.
         Raise `RowError(message, index)` for a bad row.
         """
-
-    def _pack(self, instances: pa.RecordBatch) -> tuple[pa.RecordBatch, Offsets, Offsets]:
-        """The packs of a group, and `members, bounds`: pack `i` holds `members[bounds[i]:bounds[i + 1]]`.
-
-        The first members ascend.
-        """
-        raise NotImplementedError
-
-    def _in_order(self, order: Order) -> "Task":
-        """The task as it builds in an order version."""
-        return self
-
-    def _keeping(self, columns: tuple[str, ...]) -> "Task":
-        """Return the task as it builds when the user has named these columns in `keep=`."""
-        return self
-
-    def _with_facts(self, rows: pa.RecordBatch, facts: FactNumbers, order: Order) -> pa.RecordBatch:
-        """Return the rows for `build`, given what each one's file says about its columns, or refuse them."""
-        return rows
-
-    def _resumed(self, stored: Mapping[str, Any]) -> "Task":
-        """The task with what it chose by itself, such as the date, as in the `describe()` of a stored run."""
-        return self
-
-    def _as_described(self, stored: Mapping[str, Any]) -> "Task":
-        """A task of this class with the options in a stored `describe()`, if its constructor takes them by name."""
-        arguments, current = self._arguments(), self.describe()
-        for name in inspect.signature(type(self)).parameters:
-            if name not in stored and name in current:
-                arguments.pop(name, None)
-            elif stored.get(name) != current.get(name):
-                arguments[name] = stored[name]
-        return type(self)(**arguments)._resumed(stored)
-
-    def _arguments(self) -> dict[str, Any]:
-        """Those of its constructor, as far as it keeps them under their names."""
-        return {name: vars(self)[name] for name in inspect.signature(type(self)).parameters if name in vars(self)}
 
     def describe(self) -> dict[str, Any]:
         """Flat JSON of whatever shapes the instances. A saved state is refused when this differs.
@@ -110,6 +72,40 @@ class Task(ABC):
     def info(self) -> dict[str, Any]:
         """Facts for `stats()` that are not counts."""
         return {}
+
+    # The plan asks a task the following. The defaults suit any task that defines only the public members.
+
+    def _build_chunk(
+        self, rows: Chunk, order: Order, keep: tuple[str, ...], counts: Counter[str]
+    ) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
+        """Do as `build` for a chunk of a run in this `order` version, where the user named `keep` in `.build`."""
+        return self.build(rows.data, rows.keys, counts)
+
+    def _has_equal_epochs(self) -> bool:
+        """Tell whether a row gives one instance or none, whatever its key, so that all epochs build equally many."""
+        return False
+
+    def _division(self) -> dict[str, Any]:
+        """Return the part of `describe()` that bears on what `build` returns, and not just on joining or collating."""
+        return self.describe()
+
+    def _resumed(self, stored: Mapping[str, Any]) -> "Task":
+        """Return the task with what it chose by itself, such as the date, as in the `describe()` of a stored run."""
+        return self
+
+    def _as_described(self, stored: Mapping[str, Any]) -> "Task":
+        """Return a task of this class with the options in a stored `describe()`, which its constructor must take."""
+        arguments, current = self._constructor_arguments(), self.describe()
+        for name in inspect.signature(type(self)).parameters:
+            if name not in stored and name in current:
+                arguments.pop(name, None)
+            elif stored.get(name) != current.get(name):
+                arguments[name] = stored[name]
+        return type(self)(**arguments)._resumed(stored)
+
+    def _constructor_arguments(self) -> dict[str, Any]:
+        """Return the arguments that made the task, as far as it keeps them under their names."""
+        return {name: vars(self)[name] for name in inspect.signature(type(self)).parameters if name in vars(self)}
 
 
 def text_column(rows: pa.RecordBatch, name: str) -> pa.Array:

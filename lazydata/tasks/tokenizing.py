@@ -6,9 +6,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from lazydata.base.errors import LazyDataError
 from lazydata.base.values.column_facts import FactNumbers, StoreTokenizer, rows_by_facts
+from lazydata.order.chunk import FACTS, Chunk
 from lazydata.order.versions import Order
 from lazydata.tasks.layout import Layout, padded_length
 from lazydata.tasks.masking import masking_for
@@ -17,13 +19,17 @@ from lazydata.tasks.task import Task
 from lazydata.text.encoder import Encoder
 from lazydata.text.vocabulary import Vocabulary
 
+_COLLATING_OPTIONS = ("mask", "whole_word", "views", "padding", "isolate")
+
 
 class TokenizingTask(Task):
+    """The base of the built-in tasks. A subclass sets `_name` and `_options`, which make up its `describe()`."""
+
     _name: ClassVar[str]
     _options: dict[str, Any]
     """Flat JSON of all that shapes the instances, besides the tokenizer."""
     _given: dict[str, Any]
-    _later_options: tuple[str, ...] = ("mask", "whole_word", "views", "padding", "isolate")
+    """The options that the constructor was given by name, besides the tokenizer."""
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
         task = super().__new__(cls)
@@ -47,7 +53,10 @@ class TokenizingTask(Task):
     def describe(self) -> dict[str, Any]:
         return {"task": self._name, "tokenizer": self._encoder.tokenizer.fingerprint, **self._options}
 
-    def _arguments(self) -> dict[str, Any]:
+    def _division(self) -> dict[str, Any]:
+        return {name: value for name, value in self.describe().items() if name not in _COLLATING_OPTIONS}
+
+    def _constructor_arguments(self) -> dict[str, Any]:
         return {"tokenizer": self._encoder.tokenizer, **self._given}
 
     def info(self) -> dict[str, Any]:
@@ -60,7 +69,19 @@ class TokenizingTask(Task):
         self.build(rows, np.zeros(1, np.uint64), Counter())
         self.layout.prepare(self._vocabulary.id_type)
 
+    def _build_chunk(
+        self, rows: Chunk, order: Order, keep: tuple[str, ...], counts: Counter[str]
+    ) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
+        facts = rows.origins[:, FACTS]
+        data = self._with_facts(rows.data, facts, order) if facts.any() else rows.data
+        return self._in_order(order).build(data, rows.keys, counts)
+
+    def _in_order(self, order: Order) -> "TokenizingTask":
+        """Return the task as it builds in an order version. A task whose instances have changed overrides this."""
+        return self
+
     def _with_facts(self, rows: pa.RecordBatch, facts: FactNumbers, order: Order) -> pa.RecordBatch:
+        """Return the rows for `build`, given what each row's file says about its columns, or refuse them."""
         if order.block_sizes.is_lenient:  # A stored run goes on with whatever store it had.
             return rows
         for by_column, indices in rows_by_facts(facts):

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.base.buffers import Offsets, list_array
+from lazydata.base.buffers import list_array
 from lazydata.base.errors import LazyDataError, switch
 from lazydata.base.rng import Keys
 from lazydata.tasks.chat.audit import Audit, is_empty
@@ -16,6 +17,7 @@ from lazydata.tasks.chat.fields import WEIGHTS, is_trained, texts_in
 from lazydata.tasks.chat.shapes import Continuation, Conversation, Message, Row, example_of
 from lazydata.tasks.chat.templated import MUTED, Example, TemplatedTask, Text, one_of
 from lazydata.tasks.chat.turns import Span
+from lazydata.tasks.joining import Packed
 from lazydata.tasks.layout import IDS, Layout, padded_length
 from lazydata.tasks.masking import IGNORED
 from lazydata.tasks.packing import PACK_GROUP, packed_sequences
@@ -60,7 +62,8 @@ class Chat(TemplatedTask):
         options["long_rows"] = one_of("long_rows", long_rows, "cut", "drop")
         super().__init__(tokenizer, max_length, template, variables, date, control_tokens)
         self._options |= options
-        self._pack_group = PACK_GROUP if pack else None
+        if pack:
+            self._joining = Packed(partial(packed_sequences, length=self._length), PACK_GROUP)
         length = padded_length(padding, self._length)
         self.layout = Layout(
             pad_id=self._vocabulary.filler_id,
@@ -93,9 +96,6 @@ class Chat(TemplatedTask):
         labels = np.where(trained[taken], ids[taken].astype(np.int32), np.int32(IGNORED))
         columns = {IDS: list_array(ids[taken], offsets), "labels": list_array(labels, offsets)}
         return pa.record_batch(columns), np.array(indices, np.int64)[is_kept]
-
-    def _pack(self, instances: pa.RecordBatch) -> tuple[pa.RecordBatch, Offsets, Offsets]:
-        return packed_sequences(instances, self._length)
 
     def _examples(self, row: Row, audit: Audit) -> list[Example]:
         return [example_of(row, has_calls=self._template.has_calls, is_strict=self._is_strict)]

@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from lazydata.base.buffers import Offsets, utf8
 from lazydata.base.errors import LazyDataError, RowError, whole_number
+from lazydata.order.chunk import Chunk
 from lazydata.order.versions import Order
 from lazydata.tasks.chat.audit import Audit, LeftOut
 from lazydata.tasks.chat.controls import GUARD, ControlTokens
@@ -34,6 +35,7 @@ from lazydata.tasks.chat.shapes import (
 )
 from lazydata.tasks.chat.template import ChatTemplate
 from lazydata.tasks.chat.turns import Span, TurnFinder
+from lazydata.tasks.reading import WholeRows
 from lazydata.tasks.tokenizing import TokenizingTask
 from lazydata.text.encoder import Encoder
 
@@ -58,7 +60,7 @@ class Text(NamedTuple):
 
 class TemplatedTask(TokenizingTask):
     columns = ()
-    _reads_whole_rows = _at_most_one = True
+    _reading = WholeRows()
     _is_strict = True  # See `Order.accounts_for_rows`.
     _kept: tuple[str, ...] = ()
 
@@ -123,10 +125,15 @@ class TemplatedTask(TokenizingTask):
         task._is_strict = order.accounts_for_rows
         return task
 
-    def _keeping(self, columns: tuple[str, ...]) -> Self:
-        task = copy.copy(self)
-        task._kept = columns
-        return task
+    def _build_chunk(
+        self, rows: Chunk, order: Order, keep: tuple[str, ...], counts: Counter[str]
+    ) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
+        task = self._in_order(order)  # This is always a copy.
+        task._kept = keep
+        return task.build(rows.data, rows.keys, counts)
+
+    def _has_equal_epochs(self) -> bool:
+        return True
 
     @abstractmethod
     def _examples(self, row: Row, audit: Audit) -> list[Example]:

@@ -165,8 +165,8 @@ def tasks(rng):
         ld.Seq2Seq(tokenizer, pack=rng.random() < 0.7, padding=padding, **sides),
     ):
         instances, _ = task.build(rows, random_keys(rng, len(rows)), Counter())
-        if task._pack_group and len(instances):
-            instances, *_ = task._pack(instances)
+        if task.describe().get("pack") and len(instances):
+            instances, *_ = task._joining.pack(instances)
         if len(instances):
             ids = task.layout.collate(instances, random_keys(rng, len(instances)))["input_ids"]
             assert ids.shape[1] <= length and ids.min() >= 0 and ids.max() < tokenizer.get_vocab_size()
