@@ -121,9 +121,8 @@ class Layout:
         replace(self, isolate=False, paired=False).collate(pa.record_batch({IDS: ids}), np.zeros(1, np.uint64))
 
     def to_json(self) -> dict[str, Any]:
-        """A dict for `json.dumps`. A peer of the first release can read it unless it has one of the later switches."""
-        later = "isolate", "paired", "running_positions"
-        return {name: value for name, value in asdict(self).items() if name not in later or value}
+        """Return all fields as a dict for `json.dumps`."""
+        return asdict(self)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Layout":
