@@ -197,7 +197,7 @@ class _ClassesSeen:
 
 
 class _StoredIds(Task):
-    """Text to the rows of a store. As a task, its faults name their source, file and row."""
+    """Turns text into the rows of a token store. It is a task so that its faults name their source, file and row."""
 
     def __init__(self, tokenizer: Any, text: str, words: str | Words | None) -> None:
         self.columns = (text,)
@@ -232,6 +232,7 @@ class _StoredIds(Task):
 
 
 def _target(out: str | os.PathLike[str], format: str) -> Path:
+    """Return the file to write, given a file or a folder, or refuse a name that does not suit the format."""
     if is_url(os.fspath(out)):
         raise LazyDataError(f"cannot write to {shown(os.fspath(out))}; export to a local path and upload the result")
     path = Path(os.path.expanduser(out))
@@ -248,7 +249,7 @@ def _target(out: str | os.PathLike[str], format: str) -> Path:
 
 @contextmanager
 def _publishing(*targets: Path) -> Iterator[list[Path]]:
-    """Hidden files to write, which take the names of `targets`, in order, once all are complete and on disk."""
+    """Yield hidden files to write, which take the names of `targets`, in order, once all are complete and on disk."""
 
     def refuse_existing() -> None:
         for target in filter(os.path.lexists, targets):
@@ -283,6 +284,7 @@ def _record_batch(values: dict[str, Any]) -> pa.RecordBatch:
 
 
 def _column(values: Any, count: int) -> pa.Array:
+    """Return one value of a batch as an Arrow column of `count` rows."""
     if isinstance(values, str):  # The name of a batch's task.
         return pa.repeat(values, count)
     if isinstance(values, list):
@@ -306,7 +308,7 @@ def _write_json_lines(path: Path, batches: Iterable[pa.RecordBatch]) -> None:
 def _write_parquet(
     path: Path, batches: Iterable[pa.RecordBatch], group_bytes: int, metadata: Callable[[], dict[bytes, bytes]] = dict
 ) -> None:
-    """A file has one schema. If a later row needs a wider one, what was written is written again with that.
+    """Write the batches to one Parquet file, which is written again if a later row needs a wider schema.
 
     `metadata` is called once `batches` have ended.
     """
@@ -336,6 +338,7 @@ def _write_group(writer: pq.ParquetWriter, batches: list[pa.RecordBatch]) -> Non
 
 
 def _row_groups(batches: Iterable[pa.RecordBatch], group_bytes: int) -> Iterator[list[pa.RecordBatch]]:
+    """Yield the batches in groups of about `group_bytes`. The last group may be empty."""
     group, size = [], 0
     for batch in batches:
         group.append(batch)

@@ -49,25 +49,25 @@ class Stream:
         return html_view(expression(self._plan), self.head())
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        """One epoch of rows, or of instances as a model gets them, as dicts of plain values. Every rank gets all."""
+        """Yield one epoch of rows, or of instances as a model gets them, as plain dicts. Every rank gets all items."""
         return plain_items(self._plan)
 
     def head(self, n: int = 5) -> list[dict[str, Any]]:
-        """The first `n` items of `iter(stream)`."""
+        """Return the first `n` items of `iter(stream)`."""
         with closing(plain_items(self._plan)) as items:
             return list(islice(items, whole_number("n", n, 0)))
 
     def count(self) -> int:
-        """The exact number of items of `iter(stream)`. Where metadata does not tell, it reads, and shows progress."""
+        """Return the exact number of items of `iter(stream)`. Where metadata does not tell, read, and show progress."""
         return count_items(self._plan)
 
     @property
     def column_names(self) -> list[str]:
-        """Those of the first items."""
+        """The names of the columns that the first items have."""
         return list({name: None for item in self.head(_ROWS_FOR_NAMES) for name in item})
 
     def take(self, n: int) -> "Stream":
-        """A stream of the items of `head(n)`: the same ones in every epoch, for any seed and on any number of ranks."""
+        """Keep the items of `head(n)`: the same ones in every epoch, for any seed and on any number of ranks."""
         if isinstance(self._plan, Turns):
             raise LazyDataError(".take does not work on tasks that take turns; call it on each stream of the mix")
         return Stream(Take(self._plan, whole_number("n", n)))
@@ -88,7 +88,7 @@ class Stream:
         It gets a dict. With `batched=True` it gets a dict of lists, and with `batched="arrow"` an Arrow batch, and
         returns one boolean per row.
         """
-        return Stream(Filter(self._rows("filter"), _function("filter", fn, batched), batched))
+        return Stream(Filter(self._rows("filter"), _checked_function("filter", fn, batched), batched))
 
     def map(self, fn: Callable[[Any], Any], *, batched: Batched = False) -> "Stream":
         """Update each row with the dict that the pure function `fn` returns for it.
@@ -96,7 +96,7 @@ class Stream:
         With `batched=True`, `fn` gets a dict of lists, and with `batched="arrow"` an Arrow batch. It returns a dict of
         columns, which updates the batch, or an Arrow batch of any length, which replaces it.
         """
-        return Stream(Map(self._rows("map"), _function("map", fn, batched), batched))
+        return Stream(Map(self._rows("map"), _checked_function("map", fn, batched), batched))
 
     def holdout(self, fraction: float, *, key: str, seed: int | None = None) -> tuple["Stream", "Stream"]:
         """Split into `(train, held_out)` by a hash of the column `key`. No loader's seed or release changes the split.
@@ -108,7 +108,8 @@ class Stream:
             raise LazyDataError(f"fraction={fraction!r} is not usable; pass the share to hold out, between 0 and 1")
         if not isinstance(key, str):
             raise LazyDataError(f"key={key!r} is not usable; pass the name of one column")
-        rows, seed = self._rows("holdout"), None if seed is None else whole_number("seed", seed, -(2**63))
+        rows = self._rows("holdout")
+        seed = None if seed is None else whole_number("seed", seed, -(2**63))
         train, held_out = (Stream(Holdout(rows, float(fraction), key, side, seed)) for side in (False, True))
         return train, held_out
 
@@ -158,7 +159,7 @@ class Stream:
         drop_last: bool = False,
         order: int = NEWEST_ORDER,
     ) -> "Loader":
-        """The loader: a torch `IterableDataset` of dicts. Making it pins Hub revisions and loads the kernels.
+        """Return the loader: a torch `IterableDataset` of dicts. Making it pins Hub revisions and loads the kernels.
 
         Args:
             batch_size: Items per batch on each rank.
@@ -186,7 +187,7 @@ class Stream:
         return Loader(job, Ranks(rank, world_size, group))
 
     def samples(self, batch_size: int = 1, **options: Any) -> "Loader":
-        """`.batches`, with the same options, flattened for a `DataLoader` or Trainer that makes the batches itself."""
+        """Return `.batches`, with the same options, flattened for a `DataLoader` or Trainer that batches by itself."""
         if isinstance(self._plan, Turns) and batch_size != 1:
             raise LazyDataError("samples of different tasks cannot be batched again; use .batches, or batch_size=1")
         if any(task.layout.isolate for task in tasks_of(self._plan)):
@@ -194,6 +195,7 @@ class Stream:
         return self.batches(batch_size, **options)._flattened()
 
     def _rows(self, verb: str) -> Stage:
+        """Return the plan, or refuse `verb` if the stream gives instances and not rows."""
         if tasks_of(self._plan):
             raise LazyDataError(f".{verb} works on rows, and this stream is already built; put it before .build")
         return self._plan
@@ -210,7 +212,7 @@ def source(
     where: Sequence[Any] | None = None,
     **options: Any,
 ) -> Stream:
-    """The rows of a Hub repo, path, glob, folder, URL, list of those, or `datasets` object.
+    """Return a stream of the rows of a Hub repo, path, glob, folder, URL, list of those, or `datasets` object.
 
     `columns` picks and renames: `["text"]` or `{"content": "text"}`. `where` keeps the rows that meet conditions such
     as `[["score", ">", 0.5]]`. Further options are `token`, `data_files`, `data_dir` and those of the file format.
@@ -234,7 +236,11 @@ def mix(
     of all ranks together) to the weights from then on. A stream gives nothing while its weight is 0. With finite
     `epochs`, a stream that ends drops out and the others go on, or with `until="first"` the mix ends there.
     """
-    if not isinstance(streams, Mapping) or not streams or not all(isinstance(s, Stream) for s in streams.values()):
+    if (
+        not isinstance(streams, Mapping)
+        or not streams
+        or not all(isinstance(value, Stream) for value in streams.values())
+    ):
         raise LazyDataError("ld.mix needs a dict of named streams, such as {'wiki': ld.source(...), 'web': ...}")
     for name in streams:
         if not isinstance(name, str) or not name:
@@ -252,7 +258,7 @@ def weights_by_size(
     cap: int | None = None,
     datasets: Mapping[str, str] | None = None,
 ) -> dict[str, float]:
-    """Weights for `mix`, in proportion to `size ** (1 / temperature)`.
+    """Return weights for `mix`, in proportion to `size ** (1 / temperature)`.
 
     A size is a number, or a stream whose rows are counted now: from metadata, or by reading if a filter leaves some
     out. With T0's `cap` (500,000 there), a larger size counts as `cap // templates`, where `datasets` maps each stream
@@ -265,7 +271,7 @@ def weights_by_size(
 
 
 def _row_count(name: str, stage: Stage) -> float:
-    """The rows that reach `stage`. A step that leaves out instances is taken to leave out that share of the rows."""
+    """Return how many rows reach `stage`. A step that leaves out instances leaves out the same share of the rows."""
     if isinstance(stage, Read):
         if (rows := stage.source.count()) is None:
             raise LazyDataError(
@@ -281,7 +287,7 @@ def _row_count(name: str, stage: Stage) -> float:
     return share * sum(_row_count(name, below) for below in stage.inputs().values())
 
 
-def _function(verb: str, fn: Callable[[Any], Any], batched: object) -> Callable[[Any], Any]:
+def _checked_function(verb: str, fn: Callable[[Any], Any], batched: object) -> Callable[[Any], Any]:
     if not callable(fn):
         raise LazyDataError(f".{verb} needs a function, not {fn!r:.80}")
     if isinstance(batched, str) and batched not in ("dict", "arrow"):

@@ -21,12 +21,15 @@ _LONGEST_VALUE = 100
 _POOR_QUALITY = 0.6
 
 
-def in_batches(runtime: Runtime, batches: Sequence[Chunk], seconds: float) -> Iterator[str]:
-    """Reads the columns again, also those that the task does not. A source that takes too long is passed over."""
+def cluster_warnings(runtime: Runtime, batches: Sequence[Chunk], seconds: float) -> Iterator[str]:
+    """Yield a warning for each column whose values come in clusters in these batches.
+
+    The columns are read again, also those that the task does not read. A source that takes too long is passed over.
+    """
     deadline = time.monotonic() + seconds
     for path, number in runtime.numbers.items():
-        own = (each.origins[each.origins[:, SOURCE] == number, FILE : ROW + 1] for each in batches)
-        places = [set(map(tuple, origins.tolist())) for origins in own]
+        origins = (batch.origins[batch.origins[:, SOURCE] == number, FILE : ROW + 1] for batch in batches)
+        places = [set(map(tuple, batch_origins.tolist())) for batch_origins in origins]
         if max(map(len, places), default=0) < 4:
             continue
         with suppress(LazyDataError, TimeoutError):  # A column that the run never reads may be unreadable.
@@ -37,8 +40,8 @@ def in_batches(runtime: Runtime, batches: Sequence[Chunk], seconds: float) -> It
             rows, overall = _rows_at(reader, set().union(*places), deadline), _sample(reader, deadline)
             for name in names:
                 shares = np.array(list(Counter(row[name] for row in overall).values())) / len(overall)
-                found = np.mean([len({rows[place][name] for place in own}) for own in places if own])
-                perfect = np.mean([np.sum(1 - (1 - shares) ** len(own)) for own in places if own])
+                found = np.mean([len({rows[place][name] for place in in_batch}) for in_batch in places if in_batch])
+                perfect = np.mean([np.sum(1 - (1 - shares) ** len(in_batch)) for in_batch in places if in_batch])
                 if perfect >= 1.5 and found - 1 < _POOR_QUALITY * (perfect - 1):
                     yield (
                         f"The column '{name}' of '{runtime.label(path)}' is clustered: a batch has {found:.1f} of its "
@@ -48,6 +51,7 @@ def in_batches(runtime: Runtime, batches: Sequence[Chunk], seconds: float) -> It
 
 
 def _short_columns(reader: Reader, file: int, block: int) -> list[str]:
+    """Return the names of a block's columns that hold integers, booleans or short texts."""
     rows = next(reader.read(file, block, slice(0, 256)))
     return [
         name
@@ -59,6 +63,7 @@ def _short_columns(reader: Reader, file: int, block: int) -> list[str]:
 
 
 def _rows_at(reader: Reader, places: set[_Place], deadline: float) -> dict[_Place, dict[str, Any]]:
+    """Return the row at each place, or raise `TimeoutError` at the deadline."""
     by_block, found = defaultdict(list), dict[_Place, dict[str, Any]]()
     for file, block, row in sorted(places):
         by_block[file, block].append(row)
@@ -76,7 +81,7 @@ def _rows_at(reader: Reader, places: set[_Place], deadline: float) -> dict[_Plac
 
 
 def _sample(reader: Reader, deadline: float) -> list[dict[str, Any]]:
-    """Rows from all over a source, as far as they can be reached quickly."""
+    """Return rows from all over a source, as far as they can be reached quickly."""
     files = _spread(reader.file_count, _SAMPLED_FILES)
     blocks = [(file, block) for file in files for block in range(len(reader.blocks(file)))]
     picks, batches = _spread(len(blocks), _SAMPLED_BLOCKS), []
@@ -97,6 +102,6 @@ def _sample(reader: Reader, deadline: float) -> list[dict[str, Any]]:
 
 
 def _spread(size: int, count: int) -> list[int]:
-    """Up to `count` of `range(size)`: one at random from each of equal stretches, so that no period can match."""
+    """Return up to `count` of `range(size)`: one at random from each of equal stretches, so that no period matches."""
     edges = np.unique(np.arange(count + 1) * size // count)
     return np.random.default_rng(0).integers(edges[:-1], edges[1:]).tolist()

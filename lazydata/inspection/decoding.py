@@ -22,7 +22,10 @@ _CELL_CHARACTERS = 400
 
 @dataclass
 class Stretch:
-    """`first` and `second` are plain text of alternating segments. A `masked` stretch is followed by its `label`."""
+    """Some text with one role.
+
+    `first` and `second` are plain text of alternating segments. A `masked` stretch is followed by its `label`.
+    """
 
     role: Role
     text: str
@@ -30,6 +33,8 @@ class Stretch:
 
 @dataclass
 class Instance:
+    """An item of a batch as people are shown it: where its rows are, facts about it, and its text."""
+
     title: str
     places: list[str]
     facts: list[str]
@@ -37,7 +42,7 @@ class Instance:
 
 
 def decode_row(values: dict[str, Any], index: int) -> dict[str, list[Stretch]]:
-    """The columns of a row, or of an instance that a user's own task has built."""
+    """Return the columns of a row, or of an instance that a user's own task has built, as text."""
     cells = {name: str(_cell(column, index)) for name, column in values.items() if not isinstance(column, str)}
     return {
         name: [Stretch("first", cell[:_CELL_CHARACTERS] + "…" * (len(cell) > _CELL_CHARACTERS))]
@@ -52,7 +57,7 @@ def _cell(column: Any, index: int) -> Any:
 def decode_instance(
     task: TokenizingTask, values: dict[str, Any], index: int, length: int, kept: list[str]
 ) -> tuple[list[str], dict[str, list[Stretch]]]:
-    """Facts about row `index` of a batch, which has `length` tokens before its padding, and its text."""
+    """Return facts about row `index` of a batch, which has `length` tokens before its padding, and its text."""
     if task.layout.paired:
         return _decode_pair(task, values, index, kept)
     row = {name: column[index].numpy() for name, column in values.items() if name not in (*kept, *BATCH_KEYS, "task")}
@@ -109,12 +114,12 @@ def _kept_facts(values: dict[str, Any], index: int, kept: list[str]) -> list[str
 
 
 def _documents(ids: np.ndarray, end_id: int) -> np.ndarray:
-    """The number of the document that each token belongs to."""
+    """Return the number of the document that each token belongs to."""
     return np.append(0, np.cumsum(ids[:-1] == end_id))
 
 
 def _segments(row: dict[str, np.ndarray], stack: str) -> np.ndarray:
-    """A number for each position, which is even and odd in turn from one segment to the next."""
+    """Return a number for each position, which is even and odd in turn from one segment to the next."""
     if f"{stack}_segment_ids" in row:
         return row[f"{stack}_segment_ids"] - 1
     if "position_ids" in row:
@@ -130,7 +135,10 @@ def _roles(task: TokenizingTask, ids: np.ndarray, segments: np.ndarray) -> np.nd
 
 
 def _stretches(task: TokenizingTask, ids: np.ndarray, seen: np.ndarray, roles: np.ndarray) -> list[Stretch]:
-    """A token's text depends on its neighbours, so each stretch is cut out of the text of the whole."""
+    """Return the text of `ids` in stretches of one role. `seen` has the ids as the model sees them, with masks.
+
+    A token's text depends on its neighbours, so each stretch is cut out of the text of the whole.
+    """
     decode = task._encoder.tokenizer.decode
     whole, stretches, start, done = decode(ids.tolist()), [], 0, 0
     for role, members in groupby(roles):

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from lazydata.base.values.json_text import JSON
 from lazydata.inspection.report import Dropped, Figures, SourceFigures
@@ -10,6 +11,14 @@ from lazydata.inspection.tally import Tally
 from lazydata.order.lane import counts_under
 from lazydata.order.stages.where import HIDDEN
 from lazydata.sources.survey import Survey
+
+
+class _EpochSize(NamedTuple):
+    """The size of one epoch of a source. None stands for a figure that the sample does not tell."""
+
+    rows: int
+    instances: int | None
+    tokens: int | None
 
 
 def figures_of(
@@ -21,7 +30,10 @@ def figures_of(
     step: int,
     steps: int | None,
 ) -> Figures:
-    """`epoch` covers every row once, where that was quick. The run has `steps` of `step` instances each."""
+    """Return the figures for a run that has `steps` of `step` instances each.
+
+    `epoch` covers every row once, where that was quick.
+    """
     numbers = range(len(surveys))
     sizes = [_epoch_size(number, survey.rows, sample, epoch) for number, survey in enumerate(surveys.values())]
     if built_together:
@@ -29,10 +41,10 @@ def figures_of(
         rows = [float(sample.counts[f"built_rows.{number}"]) for number in numbers]
         tokens = [sample.counts[f"built_tokens.{number}"] for number in numbers]
     else:
-        rows = [sample.instances[n] * _ratio(size[0], size[1] or 0) for n, size in enumerate(sizes)]
+        rows = [sample.instances[number] * _ratio(size.rows, size.instances or 0) for number, size in enumerate(sizes)]
         tokens = [sample.tokens[number] for number in numbers]
-    passes = [_ratio(read, size[0]) for read, size in zip(rows, sizes, strict=True)]
-    steps_so_far = sum(share * (size[1] or 0) for share, size in zip(passes, sizes, strict=True)) / step
+    passes = [_ratio(read, size.rows) for read, size in zip(rows, sizes, strict=True)]
+    steps_so_far = sum(share * (size.instances or 0) for share, size in zip(passes, sizes, strict=True)) / step
     scale = 1 / min(filter(None, passes), default=1) if steps is None else _ratio(steps, steps_so_far)
     sources = [
         SourceFigures(
@@ -45,9 +57,9 @@ def figures_of(
             token_share=_share(tokens, number),
             unknown_share=_ratio(sample.counts[f"built_unknown.{number}"], sample.counts[f"built_tokens.{number}"]),
             rows_counted=survey.counted or epoch is not None,
-            epoch_rows=sizes[number][0],
-            epoch_instances=sizes[number][1],
-            epoch_tokens=sizes[number][2],
+            epoch_rows=sizes[number].rows,
+            epoch_instances=sizes[number].instances,
+            epoch_tokens=sizes[number].tokens,
             passes=passes[number] * scale,
             steps_for_a_pass=math.ceil(round(steps_so_far / passes[number], 6)) if passes[number] else None,
         )
@@ -69,25 +81,27 @@ def figures_of(
 
 
 def estimated_instances(surveys: dict[str, Survey], sample: Tally) -> int | None:
-    """In one epoch of all sources; None if the sample has not reached them all."""
-    sizes = [_epoch_size(number, survey.rows, sample, None)[1] for number, survey in enumerate(surveys.values())]
+    """Return the instances in one epoch of all sources, or None if the sample has not reached every source."""
+    sizes = [_epoch_size(number, survey.rows, sample, None).instances for number, survey in enumerate(surveys.values())]
     return None if None in sizes else sum(filter(None, sizes))
 
 
-def _epoch_size(number: int, rows: int, sample: Tally, epoch: Tally | None) -> tuple[int, int | None, int | None]:
-    """A source's rows, instances and tokens."""
+def _epoch_size(number: int, rows: int, sample: Tally, epoch: Tally | None) -> _EpochSize:
+    """Return the size of an epoch of source `number`: counted in `epoch`, or else estimated from `sample`."""
     if sample.tasks[number] is None:
         rows = epoch.instances[number] if epoch else rows
-        return rows, rows, None
+        return _EpochSize(rows, rows, None)
     if epoch:
-        return epoch.counts[f"built_rows.{number}"], epoch.instances[number], epoch.counts[f"built_tokens.{number}"]
+        return _EpochSize(
+            epoch.counts[f"built_rows.{number}"], epoch.instances[number], epoch.counts[f"built_tokens.{number}"]
+        )
     if not sample.instances[number]:
-        return rows, None, None
+        return _EpochSize(rows, None, None)
     if not sample.tokens[number]:  # A user's task may make no ids.
         made = _ratio(sample.counts[f"built_instances.{number}"], sample.counts[f"built_rows.{number}"])
-        return rows, round(rows * made), 0
+        return _EpochSize(rows, round(rows * made), 0)
     tokens = rows * _ratio(sample.counts[f"built_tokens.{number}"], sample.counts[f"built_rows.{number}"])
-    return rows, round(tokens * sample.instances[number] / sample.tokens[number]), round(tokens)
+    return _EpochSize(rows, round(tokens * sample.instances[number] / sample.tokens[number]), round(tokens))
 
 
 def _columns(survey: Survey) -> dict[str, str]:

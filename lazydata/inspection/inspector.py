@@ -46,7 +46,7 @@ _CLUSTER_BATCHES, _CLUSTER_SECONDS = 16, 10
 
 @dataclass(frozen=True, repr=False)
 class Inspection:
-    """Prints as the command does, and shows as its page in a notebook."""
+    """The result of `ld.inspect`. It prints as the command does, and shows as its page in a notebook."""
 
     report: Report
 
@@ -79,7 +79,7 @@ def inspect(
     batches: int = 256,
     seconds: float = 5,
 ) -> Inspection:
-    """What `lazydata inspect` reports, for any stream. The options are its flags; `state` may also be a dict."""
+    """Return what `lazydata inspect` reports, for any stream. The options are its flags; `state` may be a dict."""
     if not isinstance(stream, Stream):
         raise LazyDataError(f"ld.inspect needs a stream, not a {type(stream).__name__}; leave out .batches")
     given = {
@@ -97,16 +97,18 @@ def inspect(
         job = Job.checked(stream._plan, batch_size or 32, seed=seed or 0, lanes=lanes, order=order or NEWEST_ORDER)
         show = 4 if show is None else show
         return Inspection(
-            _from_start(job, world_size or 1, workers, steps, show=show, batches=batches, seconds=seconds)
+            _report_from_start(job, world_size or 1, workers, steps, show=show, batches=batches, seconds=seconds)
         )
     if state is None or (seed, lanes, order, steps, workers) != (None, None, None, None, 0):
         raise LazyDataError("skip= needs state=, and a state settles seed, lanes, order, steps and workers by itself")
     saved = read_state(Path(state)) if isinstance(state, str | os.PathLike) else state
-    return Inspection(_after(stream._plan, saved, batch_size=batch_size, world_size=world_size, skip=skip, show=show))
+    return Inspection(
+        _report_after_state(stream._plan, saved, batch_size=batch_size, world_size=world_size, skip=skip, show=show)
+    )
 
 
 def stream_at(place: str, *, config: str | None, split: str | None, held_out: bool) -> Stream:
-    """That of a recipe, which is any file without the name of a data format, or else the rows of the data there."""
+    """Return the stream of a recipe, which is any file without the name of a data format, or else of the data there."""
     is_data = format_of(place) or is_tar(place) or place.lower().endswith((".zip", ".gz"))
     if not is_data and (
         place.lower().endswith((".yaml", ".yml")) or (os.path.exists(place) and not os.path.isdir(place))
@@ -119,17 +121,18 @@ def stream_at(place: str, *, config: str | None, split: str | None, held_out: bo
     return source(place, config, split=split or DEFAULT_SPLIT)
 
 
-def _from_start(
+def _report_from_start(
     job: Job, world_size: int, workers: int, steps: int | None, *, show: int, batches: int, seconds: float
 ) -> Report:
-    """Looks at the first `batches` of all ranks, and at a whole epoch if that takes at most twice as long."""
+    """Report on the first `batches` of all ranks, and on a whole epoch if that takes at most twice as long."""
     job.prepare()
     tasks, lanes = _tasks_by_source(job.plan), len(job.start(Consumer(0, world_size)).places)
     sample, candidates = Tally(tasks), dict[int, list[tuple[int, Chunk, int]]]()
     first_lane: list[Chunk] = []
     with closing(Trace(job, Position.start(lanes, job.order))) as trace:
         for slot, items in sample.follow(trace, batches, seconds):
-            first_lane += [items] * (slot % lanes == 0 and len(first_lane) < _CLUSTER_BATCHES)
+            if slot % lanes == 0 and len(first_lane) < _CLUSTER_BATCHES:
+                first_lane.append(items)
             for index, number in enumerate(items.sources.tolist()):
                 if len(candidates.setdefault(number, [])) < show:
                     candidates[number].append((slot, items, index))
@@ -138,7 +141,10 @@ def _from_start(
         instances: list[Instance] = []
         for slot, items, index in chosen:
             instances += _instances(trace, tasks, items, [index], f"Batch {slot}")
-        found = [*trace.runtime.warnings.values(), *clusters.in_batches(trace.runtime, first_lane, _CLUSTER_SECONDS)]
+        found = [
+            *trace.runtime.warnings.values(),
+            *clusters.cluster_warnings(trace.runtime, first_lane, _CLUSTER_SECONDS),
+        ]
         surveys = dict(zip(job.labels.values(), _surveys(job.plan, trace.runtime.lane(0), sample.counts), strict=True))
 
     epoch = None
@@ -151,53 +157,59 @@ def _from_start(
     step = world_size * job.batch_size
     figures = figures_of(surveys, sample, epoch, built_together=built_together, step=step, steps=steps)
     warnings = chain(
-        traps.in_tokenizers(surveys, tasks),
-        traps.in_figures(figures, job.batch_size),
-        traps.in_chats((epoch or sample).counts),
+        traps.tokenizer_warnings(surveys, tasks),
+        traps.figure_warnings(figures, job.batch_size),
+        traps.chat_warnings((epoch or sample).counts),
         found,
-        traps.in_lanes(surveys, job, lanes, world_size * max(workers, 1)),
+        traps.lane_warnings(surveys, job, lanes, world_size * max(workers, 1)),
     )
     return replace(_report(job, lanes, world_size, instances), figures=figures, warnings=list(dict.fromkeys(warnings)))
 
 
 def _surveys(stage: Stage, lane: Lane, counts: Counter[str]) -> list[Survey]:
-    """One for each source. Its rows are those that are left after `stage`, going by the `counts` of a sample."""
+    """Return a survey of each source, with the rows that are left after `stage` by the `counts` of a sample."""
     if isinstance(stage, Read):
         return [survey(stage.source, lane.demand.columns, _SURVEY_BYTES // max(len(lane.runtime.sources), 2))]
     found = [
-        own for name, below in stage.inputs().items() for own in _surveys(below, stage.input_lane(lane, name), counts)
+        source_survey
+        for name, below in stage.inputs().items()
+        for source_survey in _surveys(below, stage.input_lane(lane, name), counts)
     ]
     numbers = [lane.runtime.numbers[subpath(lane.path, path)] for path in sources_of(stage)]
-    shares = [
-        counts[f"out_of.{id(stage)}.{n}"] / seen if (seen := counts[f"into.{id(stage)}.{n}"]) else 1 for n in numbers
-    ]
+    shares = []
+    for number in numbers:
+        seen = counts[f"into.{id(stage)}.{number}"]
+        shares.append(counts[f"out_of.{id(stage)}.{number}"] / seen if seen else 1)
     if isinstance(stage, Take):
-        shares = [min(1, stage.count / max(sum(own.rows for own in found), 1))] * len(found)
+        shares = [min(1, stage.count / max(sum(source_survey.rows for source_survey in found), 1))] * len(found)
     return [
-        own if share == 1 else own._replace(rows=round(own.rows * share), counted=False)
-        for own, share in zip(found, shares, strict=True)
+        source_survey if share == 1 else source_survey._replace(rows=round(source_survey.rows * share), counted=False)
+        for source_survey, share in zip(found, shares, strict=True)
     ]
 
 
-def _after(
+def _report_after_state(
     plan: Stage, state: State, *, batch_size: int | None, world_size: int | None, skip: int, show: int | None
 ) -> Report:
-    """The batches of the step that comes `skip` steps after `state`: one rank's, or all for a merged state."""
+    """Report the batches of the step that comes `skip` steps after `state`: one rank's, or all for a merged state."""
     state = sound_state(state)
     settings = {name: state["recipe"].get(name) for name in ("seed", "epochs", "peer")}
     wording = Wording(allowing=lambda words: "inspect a state that was saved after the change")
     job, position = resumed(Job.checked(plan, batch_size or state["batch_size"], **settings), state, wording=wording)
     if position.consumer == ALONE and skip and world_size is None:
         raise LazyDataError("this state does not tell how many ranks went on from it; pass --world-size with --skip")
-    is_guess, world_size = position.consumer == ALONE and world_size is None, world_size or position.consumer.total
+    is_guess = position.consumer == ALONE and world_size is None
+    world_size = world_size or position.consumer.total
     if position.consumer != ALONE and world_size != position.consumer.total:
         raise LazyDataError(f"this is the state of one rank of {position.consumer.total}; leave out --world-size")
     job.prepare()
-    tasks, at_once = _tasks_by_source(job.plan), world_size if position.consumer == ALONE else 1
+    tasks = _tasks_by_source(job.plan)
+    at_once = world_size if position.consumer == ALONE else 1
     instances, found = list[Instance](), False
     with closing(Trace(job, position)) as trace:
         for slot, items in islice(trace, skip * at_once, (skip + 1) * at_once):
-            title, found = f"Batch {slot}" + (f" on rank {slot % world_size}" if world_size > 1 else ""), True
+            found = True
+            title = f"Batch {slot} on rank {slot % world_size}" if world_size > 1 else f"Batch {slot}"
             instances += _instances(trace, tasks, items, range(len(items))[:show], title)
     if not found:
         raise LazyDataError("the stream ends before that step; pass an earlier state, or a smaller --skip")
@@ -213,6 +225,7 @@ def _report(job: Job, lanes: int, ranks: int, instances: Iterable[Instance]) -> 
 def _instances(
     trace: Trace, tasks: list[Task | None], items: Chunk, indices: Iterable[int], batch: str
 ) -> Iterator[Instance]:
+    """Yield the items at `indices` of the batch with the title `batch`, decoded for people."""
     values, _, lengths, *_ = trace.batch(items)
     kept = [name.removeprefix(KEPT) for name in items.data.schema.names if name.startswith(KEPT)]
     for index in indices:
@@ -225,6 +238,6 @@ def _instances(
 
 
 def _tasks_by_source(plan: Stage) -> list[Task | None]:
-    """Either all the sources of a plan have a task, or none has."""
+    """Return the task of each source, by its number. Either all the sources of a plan have a task, or none has."""
     tasks = [stage.task for _, stage in plan.walk() if isinstance(stage, Build) for _ in sources_of(stage)]
     return [*tasks] or [None] * len(sources_of(plan))

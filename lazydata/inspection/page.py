@@ -26,6 +26,7 @@ def write_page(report: Report, title: str, path: Path) -> None:
 
 
 def page(report: Report, title: str) -> str:
+    """Return the report as the text of an HTML page."""
     style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
     parts = [
         f"{_HEAD}<title>lazydata: {_text(title)}</title><style>{style}</style>",

@@ -32,7 +32,7 @@ _LEGEND = {
 
 
 def legend_of(report: Report) -> list[list[Stretch]]:
-    """Samples of the roles that occur."""
+    """Return a sample of each role that occurs in the report's instances."""
     roles = {stretch.role for instance in report.instances for line in instance.lines.values() for stretch in line}
     return [sample for role, sample in _LEGEND.items() if role in roles]
 
@@ -41,7 +41,7 @@ def print_report(report: Report, file: IO[str] | None = None) -> None:
     console = Console(file=file, soft_wrap=True, highlight=False, force_jupyter=False)
     console.print(Text(one_line(report.stream), "bold"), Text(one_line(settings_of(report))), sep="\n")
     # Without colour, only the roles that have marks of their own can be told.
-    if legend := [each for each in legend_of(report) if console.color_system or _LOOKS[each[0].role][1] != "{}"]:
+    if legend := [sample for sample in legend_of(report) if console.color_system or _LOOKS[sample[0].role][1] != "{}"]:
         console.print(Text("Shown: ") + Text(", ").join(map(_text, legend)))
     for instance in report.instances:
         _print_instance(console, instance)

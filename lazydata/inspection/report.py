@@ -10,7 +10,7 @@ from lazydata.inspection.decoding import Instance
 class SourceFigures:
     name: str
     columns: dict[str, str]
-    """The type of each that is read."""
+    """The type of each column that is read."""
     files: int
     stored_bytes: int
     row_share: float
@@ -20,12 +20,12 @@ class SourceFigures:
     rows_counted: bool
     epoch_rows: int
     epoch_instances: int | None
-    """None, like `epoch_tokens`, for a source that the sample did not reach."""
+    """This is None, like `epoch_tokens`, for a source that the sample did not reach."""
     epoch_tokens: int | None
     passes: float
-    """How often it is read during the run or, without the run's length, while the slowest source is read once."""
+    """How often the source is read during the run or, without the run's length, while the slowest is read once."""
     steps_for_a_pass: int | None
-    """The batches on each rank in which it is read once, under the weights."""
+    """The batches on each rank in which the source is read once, under the weights."""
 
 
 @dataclass
@@ -33,12 +33,15 @@ class Dropped:
     reason: str
     count: int
     share: float | None
-    """Of the rows or tokens that were read."""
+    """The share of the rows or tokens that were read."""
 
 
 @dataclass
 class Figures:
-    """Shares and lengths are those of the first `sampled_batches`. With `counted`, the rest is of one whole epoch."""
+    """The figures of a stream.
+
+    Shares and lengths are those of the first `sampled_batches`. With `counted`, the rest is of one whole epoch.
+    """
 
     sampled_batches: int
     counted: bool
@@ -67,4 +70,4 @@ class Report:
     figures: Figures | None = None
     warnings: list[str] = field(default_factory=list)
     changes: list[dict[str, Any]] = field(default_factory=list)
-    """Those that a state records."""
+    """The changes of the run that a state records."""

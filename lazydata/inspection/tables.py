@@ -57,24 +57,25 @@ class Table(NamedTuple):
 
 
 def settings_of(report: Report) -> str:
+    """Return the sentence that gives the batch size, lanes, ranks and tokenizer path of a report."""
     tokenizer = f"; tokenizer path: {report.tokenizer}" if report.tokenizer else ""
     return f"Batch size: {report.batch_size}; lanes: {report.lanes}; ranks: {report.ranks}{tokenizer}."
 
 
 def tables_of(report: Report) -> Iterator[Table]:
     if report.changes:
-        yield _changes(report.changes)
+        yield _changes_table(report.changes)
     if (figures := report.figures) is None:
         return
-    yield _columns(figures)
-    yield _mix(figures)
+    yield _columns_table(figures)
+    yield _mix_table(figures)
     if figures.lengths:
-        yield _lengths(figures)
-    yield _dropped(figures)
-    yield _epoch(figures, report.batch_size)
+        yield _lengths_table(figures)
+    yield _dropped_table(figures)
+    yield _epoch_table(figures, report.batch_size)
 
 
-def _changes(changes: list[dict[str, Any]]) -> Table:
+def _changes_table(changes: list[dict[str, Any]]) -> Table:
     rows: list[tuple[str, ...]] = []
     for change in changes:
         batch = f"{change['slot']:,}" + f" of epoch {change['epoch']}" * bool(change["epoch"])
@@ -90,7 +91,7 @@ def _changes(changes: list[dict[str, Any]]) -> Table:
     return Table("Changes", "Batches count those of all ranks.", header, [[*map(Cell, row)] for row in rows])
 
 
-def _columns(figures: Figures) -> Table:
+def _columns_table(figures: Figures) -> Table:
     rows = [
         [*map(Cell, (name, kind, source.name))] for source in figures.sources for name, kind in source.columns.items()
     ]
@@ -98,7 +99,7 @@ def _columns(figures: Figures) -> Table:
     return Table("Columns", "Those that are read.", ("Name", "Type", "Source")[:shown], [row[:shown] for row in rows])
 
 
-def _mix(figures: Figures) -> Table:
+def _mix_table(figures: Figures) -> Table:
     header = ("Source", "Rows", "Instances", "Tokens", "Unknown", "Passes", "Steps for a pass")
     rows = [
         [
@@ -115,10 +116,11 @@ def _mix(figures: Figures) -> Table:
         f"In the first {figures.sampled_batches:,} batches, each of which draws on {figures.rows_per_batch:.1f} rows "
         f"in {figures.files_per_batch:.1f} files. Passes are counted {figures.span_of_passes}."
     )
-    return Table("Realised mix", note, tuple(header[n] for n in shown), [[row[n] for n in shown] for row in rows])
+    cells = [[row[column] for column in shown] for row in rows]
+    return Table("Realised mix", note, tuple(header[column] for column in shown), cells)
 
 
-def _lengths(figures: Figures) -> Table:
+def _lengths_table(figures: Figures) -> Table:
     lengths = np.repeat(list(figures.lengths), list(figures.lengths.values()))
     width = -(-int(lengths[-1]) // _BINS)
     shares = np.bincount((lengths - 1) // width) / len(lengths)
@@ -133,7 +135,7 @@ def _lengths(figures: Figures) -> Table:
     return Table("Lengths and padding", note, ("Tokens", "Instances"), rows)
 
 
-def _dropped(figures: Figures) -> Table:
+def _dropped_table(figures: Figures) -> Table:
     rows = [
         [
             Cell(f"{dropped.reason}: {_WHY[dropped.reason]}" if dropped.reason in _WHY else dropped.reason),
@@ -148,7 +150,7 @@ def _dropped(figures: Figures) -> Table:
     return Table("Dropped", note, ("Reason", "Count", "Share"), rows)
 
 
-def _epoch(figures: Figures, batch_size: int) -> Table:
+def _epoch_table(figures: Figures, batch_size: int) -> Table:
     def total(amounts: list[int | None], *, counted: bool) -> Cell:
         if None in amounts:
             return Cell("not sampled")
@@ -160,13 +162,14 @@ def _epoch(figures: Figures, batch_size: int) -> Table:
             Cell(name),
             total([source.files for source in sources], counted=True),
             Cell(f"{sum(source.stored_bytes for source in sources) / 1e6:,.1f}"),
-            total([source.epoch_rows for source in sources], counted=all(each.rows_counted for each in sources)),
+            total([source.epoch_rows for source in sources], counted=all(source.rows_counted for source in sources)),
             total([source.epoch_instances for source in sources], counted=figures.counted),
             total([source.epoch_tokens for source in sources], counted=figures.counted),
         ]
 
     rows = [row(source.name, [source]) for source in figures.sources]
-    rows += [row("All", figures.sources)] * (len(rows) > 1)
+    if len(rows) > 1:
+        rows.append(row("All", figures.sources))
     note = "Every row once, counted." if figures.counted else "Every row once; ~ marks an estimate from a sample."
     instances = [source.epoch_instances for source in figures.sources]
     if len(figures.sources) > 1:

@@ -15,7 +15,7 @@ from lazydata.tasks.task import Task
 
 @dataclass
 class Tally:
-    """`tasks` has the task of each source, by its number, and the counters of sources go by that number too."""
+    """The sums over the batches of a trace. `tasks` and the counters of sources go by the source's number."""
 
     tasks: list[Task | None]
     batches: int = 0
@@ -28,7 +28,7 @@ class Tally:
     counts: Counter[str] = field(default_factory=Counter)
 
     def follow(self, trace: Trace, batches: float, seconds: float) -> Iterator[tuple[int, Chunk]]:
-        """Add and pass on that many batches, or as many as come within `seconds` of the first."""
+        """Add to the sums, and yield, up to `batches` batches, or as many as come within `seconds` of the first."""
         deadline = None
         for slot, items in trace:
             self._add(trace, items)

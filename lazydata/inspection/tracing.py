@@ -18,27 +18,27 @@ from lazydata.tasks.tokenizing import TokenizingTask
 
 
 class Trace:
-    """The batches of `job` from `position` on. Close it."""
+    """Iterates over the batches of `job` from `position` on. The caller must close it."""
 
     def __init__(self, job: Job, position: Position) -> None:
         self._job, self._position, self._collator = job, position, Collator(forms_of(job.plan))
         self.runtime = job.open(position, tracer=_count_built)
 
     def __iter__(self) -> Iterator[tuple[int, Chunk]]:
-        """Each slot with its items."""
+        """Yield each slot with its items."""
         lanes = [self.runtime.lane(index) for index in self._position.consumer.lanes(self.runtime.lane_count)]
         for slot, _, _, items in slot_items(self._job.plan, lanes, self._position, self._job.batch_size):
             if items is not None:
                 yield slot, items
 
     def batch(self, items: Chunk) -> Batch:
-        """As the training loop gets it."""
+        """Return the items as the batch that the training loop would get."""
         data = items.data.drop_columns(MEMBERS) if MEMBERS in items.data.schema.names else items.data
         with self.runtime.blaming(items, "making a batch"):
             return self._collator.collate(data, items.keys, items.sources)
 
     def places(self, items: Chunk, index: int) -> list[str]:
-        """The source, file and row of all that went into an item."""
+        """Return the source, file and row of everything that went into an item."""
         return [self.runtime.locate(origin) for origin in items.slice(index, index + 1).members]
 
     def close(self) -> None:

@@ -29,7 +29,8 @@ _SAMPLE_CHARACTERS = 50_000
 _INDIC_WORD = re.compile("[\u0900-\u0fff]+")  # Devanagari to Tibetan: here a combining mark is a letter, not an accent.
 
 
-def in_figures(figures: Figures, batch_size: int) -> Iterator[str]:
+def figure_warnings(figures: Figures, batch_size: int) -> Iterator[str]:
+    """Yield warnings about unknown tokens, repeated sources, narrow batches, padding and dropped data."""
     for source in figures.sources:
         if source.unknown_share > UNKNOWN_SHARE:
             yield (
@@ -57,7 +58,8 @@ def in_figures(figures: Figures, batch_size: int) -> Iterator[str]:
             yield f"{dropped.share:.0%} is dropped as {dropped.reason}. Check the data and the task's options."
 
 
-def in_chats(counts: Counter[str]) -> Iterator[str]:
+def chat_warnings(counts: Counter[str]) -> Iterator[str]:
+    """Yield warnings about control tokens in conversations, and about texts that do not reach the model."""
     if rows := counts[CONTROL_ROWS]:
         yield (
             f"{rows:,} of the rows that were read spell a control token, which stays text. If it is meant as the "
@@ -72,7 +74,8 @@ def in_chats(counts: Counter[str]) -> Iterator[str]:
         )
 
 
-def in_tokenizers(surveys: dict[str, Survey], tasks: list[Task | None]) -> Iterator[str]:
+def tokenizer_warnings(surveys: dict[str, Survey], tasks: list[Task | None]) -> Iterator[str]:
+    """Yield warnings about tokenizers that take the slow path, or strip the marks of a script."""
     for (name, survey), task in zip(surveys.items(), tasks, strict=True):
         if not isinstance(task, TokenizingTask) or survey.head is None or not (text := _text_of(survey.head)):
             continue
@@ -82,7 +85,8 @@ def in_tokenizers(surveys: dict[str, Survey], tasks: list[Task | None]) -> Itera
             yield f"In '{name}', {loss}. Use a tokenizer that keeps them, such as a cased one or strip_accents=False."
 
 
-def in_lanes(surveys: dict[str, Survey], job: Job, lanes: int, consumers: int) -> Iterator[str]:
+def lane_warnings(surveys: dict[str, Survey], job: Job, lanes: int, consumers: int) -> Iterator[str]:
+    """Yield warnings about work that several processes would repeat."""
     if message := repeated_work(lanes, consumers):
         yield f"{message}."
     enough = lanes * (_FILES_PER_LANE if job.is_shuffled else 1)
@@ -102,7 +106,7 @@ def _text_of(rows: pa.RecordBatch) -> str:
 
 
 def _stripped_marks(tokenizer: Tokenizer, text: str) -> str | None:
-    """Says how many of the text's vowel signs the normalizer removes, if that is many."""
+    """Return a clause that says how many of the text's vowel signs the normalizer removes, or None if few go."""
     if tokenizer.backend is None:
         return None
     words = {word: tokenizer.backend.normalize(word) for word in _INDIC_WORD.findall(text)}

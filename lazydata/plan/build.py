@@ -32,10 +32,12 @@ _MOST_HELD = 256  # A larger collection is a vocabulary or the like, and is not 
 
 @dataclass(frozen=True)
 class Build(Transform):
+    """The stage that has a task turn rows into instances, and copies the columns `keep` onto them."""
+
     task: Task
     keep: tuple[str, ...]
     names_tokenizers: bool = True
-    """Whether its description has those that a user's own task holds. The first release left them out."""
+    """Whether the description names the tokenizers that a user's task holds. The first release left them out."""
 
     name = "build"
     is_built = True
@@ -92,7 +94,7 @@ class Build(Transform):
 
     @classmethod
     def from_settings(cls, settings: Settings, inputs: dict[str, Stage], model: Stage | None) -> Stage | None:
-        """The model lends its task's class and tokenizer."""
+        """Return the stage with the stored settings, whose task has the class and the tokenizer of the model's."""
         if not isinstance(model, Build) or model.describe().get("task") != settings.get("task"):
             return None
         options = {name: value for name, value in settings.items() if not name.startswith("tokenizer in ")}
@@ -121,19 +123,20 @@ class Build(Transform):
 
     @cached_property
     def _tokenizers(self) -> dict[str, str]:
+        """The fingerprint of each tokenizer among the task's attributes, by where the task holds it."""
         held = {**vars(type(self.task)), **vars(self.task)}
         if isinstance(self.task, TokenizingTask):
             held.pop("_encoder", None)
         for name, value in list(held.items()):
             if isinstance(value, dict | list | tuple) and len(value) <= _MOST_HELD:
                 items = value.items() if isinstance(value, dict) else enumerate(value)
-                held |= {f"{name}[{key!r}]": own for key, own in items}
+                held |= {f"{name}[{key!r}]": item for key, item in items}
         found = {name: _tokenizer_in(value) for name, value in held.items()}
-        return {f"tokenizer in {name}": own.fingerprint for name, own in found.items() if own}
+        return {f"tokenizer in {name}": tokenizer.fingerprint for name, tokenizer in found.items() if tokenizer}
 
 
 def _tokenizer_in(value: Any) -> Tokenizer | None:
-    """A tokenizer or encoder may also be held as one of its methods."""
+    """Return the tokenizer in a value that is a tokenizer, an encoder, or a method of either. Otherwise, None."""
     owner = value.func if isinstance(value, partial) else value
     owner = owner.__self__ if inspect.ismethod(owner) else owner
     if isinstance(owner, Encoder):
@@ -147,35 +150,38 @@ def built(rows: Stage, task: Task, keep: tuple[str, ...]) -> Stage:
 
 
 def within_lengths(plan: Stage, least: int, most: int | None) -> Stage:
-    """Instances are measured as their task makes them, before they are packed."""
+    """Return the plan with a filter on the length of instances as their task makes them, before they are packed."""
     if isinstance(plan, Build | Take):
         return Lengths(plan, least, most)
-    return plan.with_inputs({name: within_lengths(own, least, most) for name, own in plan.inputs().items()})
+    return plan.with_inputs({name: within_lengths(below, least, most) for name, below in plan.inputs().items()})
 
 
 def tasks_of(plan: Stage) -> list[Task]:
-    """Each task of a plan once, however many branches use it."""
+    """Return each task of a plan once, however many branches use it."""
     return list({id(stage.task): stage.task for _, stage in plan.walk() if isinstance(stage, Build)}.values())
 
 
 def is_reordered(plan: Stage) -> bool:
-    """Whether a shuffle gives each epoch another order. One that only chooses the items of `.take` does not."""
+    """Tell whether a shuffle gives each epoch another order. One that only chooses the items of `.take` does not."""
     if isinstance(plan, Shuffle | Take):
         return isinstance(plan, Shuffle)
     return any(map(is_reordered, plan.inputs().values()))
 
 
 def unshuffled(plan: Stage) -> Stage:
-    """A shuffle stays if it decides which items are taken."""
+    """Return the plan without its shuffles, except for those that decide which items `.take` takes."""
     if isinstance(plan, Shuffle):
         return unshuffled(plan.input)
     if isinstance(plan, Take):
         return plan
-    return plan.with_inputs({name: unshuffled(own) for name, own in plan.inputs().items()})
+    return plan.with_inputs({name: unshuffled(below) for name, below in plan.inputs().items()})
 
 
 def shuffled(plan: Stage, size: int, max_bytes: int | None = None) -> Stage:
-    """Tasks that take turns are shuffled apart, since a window would put their instances in one batch."""
+    """Return the plan with a shuffle on top.
+
+    Tasks that take turns are shuffled apart, since a window would put their instances in one batch.
+    """
     if isinstance(plan, Turns):
         branches = {name: shuffled(branch, size, max_bytes) for name, branch in plan.branches.items()}
         return replace(plan, branches=branches)

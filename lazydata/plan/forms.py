@@ -16,45 +16,52 @@ from lazydata.tasks.layout import Layout
 
 
 class Form(NamedTuple):
+    """How the items of one source are collated."""
+
     layout: Layout | None
-    """None for rows."""
+    """The layout of the source's task, or None if the source gives rows."""
     task: str | None = None
     """What a batch says under "task", where tasks take turns."""
 
     def tokens(self, items: pa.RecordBatch) -> NDArray[np.int64]:
+        """Return the number of tokens of each item before padding. Rows have none."""
         return self.layout.tokens(items) if self.layout else np.zeros(len(items), np.int64)
 
 
 def kind_of(plan: Stage) -> Hashable:
-    """Equal for streams that can share a batch: rows, or one task with the same tokenizer and switches."""
+    """Return a value that is equal for streams that can share a batch.
+
+    Those are streams of rows, or streams of one task with the same tokenizer and switches.
+    """
     if isinstance(plan, Turns):
         return object()
     for _, stage in plan.walk():
         if isinstance(stage, Build):
             options = stage.task.describe()
             switches = tuple(name for name, value in options.items() if value is True)
-            layout = _widened(stage.task.layout, [Layout()])
+            layout = _widen_layout(stage.task.layout, [Layout()])
             return type(stage.task), str(options.get("tokenizer")), frozenset(stage.keep), switches, layout
     return None
 
 
 def forms_of(plan: Stage, task: str | None = None) -> list[Form]:
-    """The form of each source, by its number."""
+    """Return the form of each source, by its number."""
     if isinstance(plan, Turns):
         names = {name: name if task is None else f"{task}/{name}" for name in plan.branches}
         return [form for name, branch in plan.branches.items() for form in forms_of(branch, names[name])]
-    layouts = [each.layout for each in tasks_of(plan)]
-    return [Form(_widened(layouts[0], layouts) if layouts else None, task)] * len(sources_of(plan))
+    layouts = [source_task.layout for source_task in tasks_of(plan)]
+    return [Form(_widen_layout(layouts[0], layouts) if layouts else None, task)] * len(sources_of(plan))
 
 
-def _widened(layout: Layout, layouts: list[Layout]) -> Layout:
-    """`layout`, padding each column as far as any of `layouts` does; to the longest in the batch if any does that."""
+def _widen_layout(layout: Layout, layouts: list[Layout]) -> Layout:
+    """Return `layout` with each column padded as far as any of `layouts` pads it, or to the longest if any does so."""
 
     def longest(lengths: list[int | None]) -> int | None:
         return None if None in lengths else max(filter(None, lengths), default=None)
 
+    paddings = [padding for other in layouts for padding in other.others]
     others = tuple(
-        replace(own, length=longest([o.length for each in layouts for o in each.others if o.column == own.column]))
-        for own in layout.others
+        replace(padding, length=longest([other.length for other in paddings if other.column == padding.column]))
+        for padding in layout.others
     )
-    return replace(layout, length=longest([each.length for each in layouts]), others=others)
+    return replace(layout, length=longest([other.length for other in layouts]), others=others)

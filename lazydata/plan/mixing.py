@@ -18,6 +18,7 @@ Weights = Mapping[str, float]
 def mixed(
     plans: dict[str, Stage], weights: Weights | None, by: str, schedule: Mapping[int, Weights] | None, until: str
 ) -> Stage:
+    """Return the stage for `ld.mix`: a `Mix` of plans that can share batches, or else `Turns` between such mixes."""
     if until not in ("all", "first"):
         raise LazyDataError(f"until={until!r} is not known; use 'all' or 'first'")
     options: dict[str, Any] = {"by_tokens": by == "tokens", "ends_with_first": until == "first"}
@@ -39,21 +40,23 @@ def mixed(
             f"{kinds[None]} are rows, which have no tokens and cannot mix with instances; call .build on each stream"
         )
 
-    def shared(group: list[str]) -> Mix:
-        own = {start: tuple(phase[name] for name in group) for start, phase in shares.items()}
-        return Mix({name: plans[name] for name in group}, own, of_rows=None in kinds, **options)
+    def mix_of(group: list[str]) -> Mix:
+        group_shares = {start: tuple(phase[name] for name in group) for start, phase in shares.items()}
+        return Mix({name: plans[name] for name in group}, group_shares, of_rows=None in kinds, **options)
 
     groups = list(kinds.values())
     idle = {name: plans[name] for name in names if not any(phase[name] for phase in shares.values())}
     if len(groups) == 1 and not isinstance(plans[groups[0][0]], Turns):
-        return replace(shared(groups[0]), idle=idle)
-    turns = {"+".join(group): shared(group) if len(group) > 1 else plans[group[0]] for group in groups}
-    totals = {start: tuple(math.fsum(phase[n] for n in group) for group in groups) for start, phase in shares.items()}
+        return replace(mix_of(groups[0]), idle=idle)
+    turns = {"+".join(group): mix_of(group) if len(group) > 1 else plans[group[0]] for group in groups}
+    totals = {
+        start: tuple(math.fsum(phase[name] for name in group) for group in groups) for start, phase in shares.items()
+    }
     return Turns(turns, totals, idle=idle, **options)
 
 
 def _shares(weights: Weights, names: list[str]) -> dict[str, float]:
-    """The weights, scaled to sum to 1 and rounded so that 23:77 and 0.23:0.77 are the same mix."""
+    """Return the weights, scaled to sum to 1 and rounded so that 23:77 and 0.23:0.77 are the same mix."""
     if not isinstance(weights, Mapping) or set(weights) != set(names):
         raise LazyDataError(f"weights={weights!r} does not match the streams; give one weight for each of {names}")
     for name, weight in weights.items():
@@ -66,6 +69,7 @@ def _shares(weights: Weights, names: list[str]) -> dict[str, float]:
 
 
 def tempered(sizes: Weights, temperature: float, cap: int | None, datasets: Mapping[str, str]) -> dict[str, float]:
+    """Return the weights for `ld.weights_by_size`, given the size of each stream."""
     _shares(sizes, sorted(sizes))
     if not isinstance(temperature, Real) or not 0 < float(temperature) < math.inf:
         raise LazyDataError(f"temperature={temperature!r} is not usable; pass a positive number, such as 2")

@@ -20,35 +20,42 @@ _BRANCHES_SHOWN, _CELL_CHARACTERS = 6, 300
 
 
 def expression(stage: Stage) -> str:
+    """Return the chain of calls that makes a plan."""
     if isinstance(stage, Read):
         return f"source({stage.source.name!r})"
     if isinstance(stage, Where):
         return f"{expression(stage.input)[:-1]}, where={repr(stage.conditions).replace(HIDDEN, ''):.300})"
     if isinstance(stage, Mix):
-        return _mix(stage)
-    return expression(stage.inputs()[""]) + _verb(stage)
+        return _mix_expression(stage)
+    return expression(stage.inputs()[""]) + _verb_call(stage)
 
 
-def _mix(mix: Mix) -> str:
+def _mix_expression(mix: Mix) -> str:
     weights = mix.schedule[0]
     if len(weights) == 1:
         return expression(*mix.branches.values())
     named = list(zip(mix.branches.items(), weights, strict=True))
     parts = [f"{name!r}: {weight:.3g} * {expression(branch)}" for (name, branch), weight in named[:_BRANCHES_SHOWN]]
-    parts += [f"and {len(named) - _BRANCHES_SHOWN} more"] * (len(named) > _BRANCHES_SHOWN)
-    parts += ["by='tokens'"] * mix.by_tokens
-    parts += ["until='first'"] * mix.ends_with_first
-    parts += [f"weights change at {list(mix.schedule)[1:]}"] * (len(mix.schedule) > 1)
+    if len(named) > _BRANCHES_SHOWN:
+        parts.append(f"and {len(named) - _BRANCHES_SHOWN} more")
+    if mix.by_tokens:
+        parts.append("by='tokens'")
+    if mix.ends_with_first:
+        parts.append("until='first'")
+    if len(mix.schedule) > 1:
+        parts.append(f"weights change at {list(mix.schedule)[1:]}")
     return f"mix({', '.join(parts)})"
 
 
-def _verb(stage: Stage) -> str:
+def _verb_call(stage: Stage) -> str:
+    """Return the call of the verb that adds a stage, such as `.take(5)`."""
     match stage:
         case Filter() | Map():
             name = getattr(stage.function, "__name__", type(stage.function).__name__)
-            return f".{stage.name}({name}{f', batched={stage.batched!r}' * bool(stage.batched)})"
+            batched = f", batched={stage.batched!r}" if stage.batched else ""
+            return f".{stage.name}({name}{batched})"
         case Holdout():
-            seed = f", seed={stage.seed}" * (stage.seed is not None)
+            seed = f", seed={stage.seed}" if stage.seed is not None else ""
             return f".holdout({stage.fraction}, key={stage.key!r}{seed})[{int(stage.held_out)}]"
         case Rename() if None in stage.names.values():
             return f".remove_columns({list(stage.names)})"
@@ -59,14 +66,16 @@ def _verb(stage: Stage) -> str:
         case Lengths():
             return f".filter_length(min_tokens={stage.min_tokens}, max_tokens={stage.max_tokens})"
         case Build():
-            return f".build({stage.task!r}{f', keep={stage.keep}' * bool(stage.keep)})"
+            keep = f", keep={stage.keep}" if stage.keep else ""
+            return f".build({stage.task!r}{keep})"
         case Shuffle():
-            return f".shuffle({stage.size}{f', max_bytes={stage.max_bytes}' * bool(stage.max_bytes)})"
+            max_bytes = f", max_bytes={stage.max_bytes}" if stage.max_bytes else ""
+            return f".shuffle({stage.size}{max_bytes})"
     return ""  # Cutting and packing are part of their task.
 
 
 def html_view(title: str, items: list[dict[str, Any]]) -> str:
-    """A table for a notebook."""
+    """Return the items as an HTML table for a notebook, under a title."""
 
     def cell(tag: str, value: Any) -> str:
         text = str(value)

@@ -19,7 +19,8 @@ _MOST_LOCATIONS, _MOST_CHARACTERS = 64, 2000
 
 
 def sourced(what: Any, *, columns: Any = None, where: Any = None, **options: Any) -> Stage:
-    arguments = _storable(what, options | {"columns": columns, "where": where})
+    """Return the stages that read the source which these arguments of `ld.source` describe."""
+    arguments = _storable_arguments(what, options | {"columns": columns, "where": where})
     if where is None:
         return Read(make_source(what, columns=columns, **options), arguments)
     conditions, chosen = Conditions.parse(where), Columns.parse(columns)
@@ -31,18 +32,18 @@ def sourced(what: Any, *, columns: Any = None, where: Any = None, **options: Any
 
 
 def sourced_again(arguments: Any) -> Stage:
-    """From those that a state holds."""
+    """Return the stages that read a source, given the arguments of `ld.source` as a state holds them."""
     if not isinstance(arguments, dict) or "what" not in arguments or arguments.keys() & set(_UNSTORED):
         raise LazyDataError("the state lacks its path, being in order 1 or unable to hold its options")
     return sourced(**arguments)
 
 
-def _storable(what: Any, options: dict[str, Any]) -> dict[str, Any] | None:
-    """As JSON that is short and has no credentials, if there is such."""
+def _storable_arguments(what: Any, options: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the arguments of `ld.source` as JSON, or None if that would be long or might hold credentials."""
     listed = what if isinstance(what, list | tuple) else [what]
     given = {name: value for name, value in options.items() if value is not None and name not in _UNSTORED}
     with suppress(LazyDataError, TypeError, ValueError):
-        locations = [what] if is_hub_repo(what) else [location_of(own) for own in listed[: _MOST_LOCATIONS + 1]]
+        locations = [what] if is_hub_repo(what) else [location_of(place) for place in listed[: _MOST_LOCATIONS + 1]]
         text = json.dumps({"what": what if is_hub_repo(what) else locations, **given}, allow_nan=False)
         if len(listed) <= _MOST_LOCATIONS and len(text) <= _MOST_CHARACTERS and locations == [*map(shown, locations)]:
             return json.loads(text)

@@ -68,7 +68,8 @@ class Causal(TokenizingTask):
         end = vocabulary.end_id() if eos is None else vocabulary.id_of("eos", eos)
         text_end = end_of_text(self._encoder.tokenizer, end) if eos is None else end
         self._end, self._ends_turns = (end, True) if text_end is None else (text_end, False)
-        self._start = vocabulary.bos_id if (vocabulary.adds_bos if bos == "auto" else switch("bos", bos)) else None
+        wants_bos = vocabulary.adds_bos if bos == "auto" else switch("bos", bos)
+        self._start = vocabulary.bos_id if wants_bos else None
         if bos is True and self._start is None:
             raise LazyDataError("the tokenizer has no BOS token; add one to it, or leave bos= out")
         self.layout = Layout(
@@ -79,9 +80,14 @@ class Causal(TokenizingTask):
             isolate=switch("isolate", isolate),
             running_positions=not isolate,
         )
-        later = {"bos": (bos, "auto"), "eos": (eos, None), "isolate": (isolate, False), "packing": (packing, "cut")}
+        values_and_defaults = {
+            "bos": (bos, "auto"),
+            "eos": (eos, None),
+            "isolate": (isolate, False),
+            "packing": (packing, "cut"),
+        }
         self._options = {"max_length": self._length, "text": text}
-        self._options |= {name: value for name, (value, default) in later.items() if value != default}
+        self._options |= {name: value for name, (value, default) in values_and_defaults.items() if value != default}
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"eos": self._end}
@@ -91,11 +97,12 @@ class Causal(TokenizingTask):
         ids, bounds = ids_of(rows, self.columns[0], self._encoder, self._vocabulary.size)
         filled = count_rows(rows, self.columns[0], bounds, counts)
         ids, bounds = ids.astype(self._vocabulary.id_type), np.append(0, bounds[filled + 1])
-        ids, bounds = _with_token(ids, bounds, self._end, bounds[1:], ends[filled] & (ids[bounds[1:] - 1] != self._end))
+        lacking = ends[filled] & (ids[bounds[1:] - 1] != self._end)
+        ids, bounds = _insert_token(ids, bounds, self._end, bounds[1:], lacking)
         if self._start is not None:
             lacking = begins[filled] & (ids[bounds[:-1]] != self._start)
-            ids, bounds = _with_token(ids, bounds, self._start, bounds[:-1], lacking)
-        if self._is_best_fit:
+            ids, bounds = _insert_token(ids, bounds, self._start, bounds[:-1], lacking)
+        if self._is_best_fit:  # A document that is longer than a sequence becomes several instances.
             pieces = -(-np.diff(bounds) // self._length)
             within = np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
             bounds = np.append(np.repeat(bounds[:-1], pieces) + within * self._length, len(ids))
@@ -109,7 +116,7 @@ class Causal(TokenizingTask):
         return division
 
     def _resumed(self, stored: Mapping[str, Any]) -> "Causal":
-        """A stored run may have ended its documents with the tokenizer's EOS, whatever that was."""
+        """Keep the tokenizer's EOS, whatever that is, if the stored run ended its documents with it."""
         if "eos" in self._options or stored.get("eos") == self._end or stored.get("eos") != self._vocabulary.end_id():
             return self
         with_eos = copy.copy(self)
@@ -130,7 +137,7 @@ class Causal(TokenizingTask):
         return without
 
 
-def _with_token(
+def _insert_token(
     ids: np.ndarray, bounds: Offsets, token: int, places: Offsets, lacking: np.ndarray
 ) -> tuple[np.ndarray, Offsets]:
     """Insert `token` at the place of each document that is `lacking` it."""

@@ -72,19 +72,19 @@ class Classify(TokenizingTask):
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         texts = [text_column(rows, name) for name in self._texts]
         tokens = [self._encoder.tokenize(column) for column in texts]
-        lengths = np.array([np.diff(own.bounds) for own in tokens])
+        lengths = np.array([np.diff(text_tokens.bounds) for text_tokens in tokens])
         is_null = np.any([column.is_null().to_numpy(zero_copy_only=False) for column in texts], axis=0)
         parents = np.flatnonzero(~is_null & (lengths.sum(axis=0) + self._template.size > 0))
-        taken = _longest_first(lengths[:, parents], self._options["max_length"] - self._template.size)
+        taken = _kept_lengths(lengths[:, parents], self._options["max_length"] - self._template.size)
         counts.update({"tokens": int(lengths.sum()), "dropped.null_rows": int(is_null.sum())})
         counts["dropped.blank_rows"] += len(rows) - len(parents) - int(is_null.sum())
         counts["dropped.long_row_tokens"] += int((lengths[:, parents] - taken).sum())
         counts["dropped.end_of_long_rows"] += int((lengths[:, parents] > taken).any(axis=0).sum())
-        starts = np.array([own.bounds[parents] for own in tokens])
+        starts = np.array([text_tokens.bounds[parents] for text_tokens in tokens])
         starts[1:] += len(tokens[0].ids)
         starts += (lengths[:, parents] - taken) * self._options["cuts_start"]
         spans = np.stack([starts, starts + taken]).T.reshape(len(parents), 2 * len(tokens))
-        ids = np.concatenate([own.ids for own in tokens])
+        ids = np.concatenate([text_tokens.ids for text_tokens in tokens])
         columns = frame(self._template, ids, np.zeros(len(ids), np.uint8), spans, self._vocabulary.id_type)
         if (label := self._options["label"]) is not None:
             values = rows[label].to_pylist()
@@ -119,6 +119,7 @@ class Classify(TokenizingTask):
         return rows.set_column(rows.schema.get_field_index(label), label, spelled)
 
     def _place(self, value: Any, row: int) -> int:
+        """Return the place of a row's label among the classes, or refuse the row."""
         if value is None or (place := self._classes.place_of(value)) is None:
             raise RowError(
                 f"the label {value!r:.80} is not one of {self._options['labels']!r:.300}; add it to labels=, or "
@@ -128,8 +129,11 @@ class Classify(TokenizingTask):
         return place
 
 
-def _longest_first(lengths: Offsets, room: int) -> Offsets:
-    """What is kept of each text. Of a pair the longer is cut first, and it gets the odd token if both are."""
+def _kept_lengths(lengths: Offsets, room: int) -> Offsets:
+    """Return how many tokens of each text are kept.
+
+    Of a pair the longer text is cut first, and it gets the odd token if both are cut.
+    """
     if len(lengths) == 1:
         return np.minimum(lengths, room)
     shorter = np.minimum(lengths.min(axis=0), room // 2)

@@ -9,7 +9,7 @@ from lazydata.tasks.masking import IGNORED
 
 POSITIONS = "position_ids"
 BATCH_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "use_cache")
-"""Their values belong to the whole batch, and have no row for each instance."""
+"""The keys whose values belong to the whole batch, and have no row for each instance."""
 
 
 def isolate(batch: dict[str, Any], lengths: Offsets) -> None:
@@ -22,7 +22,7 @@ def isolate(batch: dict[str, Any], lengths: Offsets) -> None:
 
 
 def batch_values(positions: np.ndarray) -> dict[str, Any]:
-    """The bounds of the documents with all rows end to end, as flash attention takes them.
+    """Return the bounds of the documents with all rows end to end, as flash attention takes them.
 
     Other kinds of attention go by the positions, but only if the model builds no cache.
     """

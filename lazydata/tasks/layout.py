@@ -68,11 +68,11 @@ class Layout:
 
     @property
     def rows(self) -> int:
-        """How many a batch has for each instance."""
+        """The number of rows that a batch has for each instance."""
         return 2 if self.paired else self.views
 
     def collate(self, instances: pa.RecordBatch, keys: Keys) -> dict[str, Any]:
-        """One array per key, a row per instance and view.
+        """Return the batch: one array for each key, with a row for each instance and view.
 
         An instance's masks depend on itself and its key alone, unless the whole batch would be left with no label.
         """
@@ -86,7 +86,7 @@ class Layout:
         batch: dict[str, Any] = {}
         id_offsets = None
         if IDS in columns:
-            ids, id_offsets = _lists(IDS, columns.pop(IDS))
+            ids, id_offsets = _values_and_offsets(IDS, columns.pop(IDS))
             batch = self._collate_ids(ids, id_offsets, columns.pop(FLAGS, None), keys)
             if self.running_positions:
                 columns.pop(POSITIONS, None)
@@ -95,7 +95,7 @@ class Layout:
             if not _is_list(column):
                 batch[name] = _widen(column.to_numpy(zero_copy_only=False))
                 continue
-            values, offsets = _lists(name, column)
+            values, offsets = _values_and_offsets(name, column)
             padding = next((other for other in self.others if other.column == name), None)
             if padding is None:
                 aligned = id_offsets is not None and offsets.tobytes() == id_offsets.tobytes()
@@ -110,7 +110,7 @@ class Layout:
         return batch
 
     def tokens(self, instances: pa.RecordBatch) -> NDArray[np.int64]:
-        """The length of each instance's `input_ids` before padding; zeros for a task without that column."""
+        """Return the length of each instance's `input_ids` before padding, or zeros for a task without that column."""
         if IDS not in instances.schema.names:
             return np.zeros(instances.num_rows, np.int64)
         return list_lengths(_list_column(IDS, instances.column(IDS)))
@@ -126,7 +126,7 @@ class Layout:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Layout":
-        """The inverse of `to_json`."""
+        """Return the layout whose `to_json` gave these fields."""
         masking = fields["masking"]
         nested = {
             "masking": masking and Masking(**{**masking, "special_ids": tuple(masking["special_ids"])}),
@@ -135,57 +135,61 @@ class Layout:
         return cls(**{**fields, **nested})
 
     def _collate_pairs(self, instances: pa.RecordBatch, keys: Keys) -> dict[str, Any]:
+        """Return a batch with the first sequence of every instance, and then the second of every instance."""
         if not {IDS, *PAIR_LENGTHS}.issubset(instances.schema.names):
             raise LazyDataError(f"paired needs the columns {[IDS, *PAIR_LENGTHS]}")
-        ids, offsets = _lists(IDS, instances[IDS])
+        ids, offsets = _values_and_offsets(IDS, instances[IDS])
         prompts, firsts = (instances[name].to_numpy().astype(np.int64) for name in PAIR_LENGTHS)
         middles = np.clip(offsets[:-1] + firsts, offsets[:-1], offsets[1:])
         in_turns = self._collate_ids(ids, np.sort(np.append(offsets, middles)), None, np.repeat(keys, 2))
         batch = {name: np.concatenate([rows[::2], rows[1::2]]) for name, rows in in_turns.items()}
-        positions, ends = np.arange(batch[IDS].shape[1]), np.append(middles - offsets[:-1], offsets[1:] - middles)
-        batch["completion_mask"] = _widen((np.tile(prompts, 2)[:, None] <= positions) & (positions < ends[:, None]))
+        positions = np.arange(batch[IDS].shape[1])
+        lengths = np.append(middles - offsets[:-1], offsets[1:] - middles)
+        is_after_prompt = np.tile(prompts, 2)[:, None] <= positions
+        batch["completion_mask"] = _widen(is_after_prompt & (positions < lengths[:, None]))
         return batch
 
     def _collate_ids(
         self, ids: np.ndarray, offsets: Offsets, flag_lists: pa.Array | None, keys: Keys
     ) -> dict[str, np.ndarray]:
+        """Return the arrays that are derived from `input_ids`. Under masking, the batch gets a label if it can."""
         count = len(offsets) - 1
         if len(ids) and ids.dtype.kind not in "iu":
             raise LazyDataError(f"{IDS} holds values that are not whole numbers; make the task give token ids")
         if flag_lists is None:
             flags = np.full(len(ids), WORD_START, np.uint8)
         else:
-            flags, flag_offsets = _lists(FLAGS, flag_lists)
+            flags, flag_offsets = _values_and_offsets(FLAGS, flag_lists)
             flags = flags.astype(np.uint8, copy=False)
             if flag_offsets.tobytes() != offsets.tobytes():
                 raise LazyDataError(f"{FLAGS} and {IDS} differ in length; make the task give one flag for each id")
         if len(keys) != count:
             raise LazyDataError(f"{len(keys)} keys came with {count} instances; pass one key for each")
         width = _width(IDS, offsets, self.length)
-        batch, has_label = self._filled(ids, flags, offsets, keys, width)
+        batch, has_label = self._arrays_from_ids(ids, flags, offsets, keys, width)
         if has_label or self.masking is None:
             return batch
         # A model's loss on a batch with no label is NaN.
         insistent = replace(self, masking=replace(self.masking, at_least_one=True))
         if (flags & SPECIAL_TOKEN).all():  # The text is nothing but unknown tokens, say.
             flags = np.where(flags & TEMPLATE, flags, flags & ~np.uint8(SPECIAL_TOKEN) | WORD_START)
-        return insistent._filled(ids, flags, offsets, keys, width)[0]
+        return insistent._arrays_from_ids(ids, flags, offsets, keys, width)[0]
 
-    def _filled(
+    def _arrays_from_ids(
         self, ids: np.ndarray, flags: np.ndarray, offsets: Offsets, keys: Keys, width: int
     ) -> tuple[dict[str, np.ndarray], bool]:
-        """The arrays that are derived from `input_ids`, and whether any token was masked."""
+        """Return the arrays that are derived from `input_ids`, and whether any token was masked."""
         count, (wanted, settings) = len(keys), self._kernel_settings
         outputs = [np.empty((count * is_wanted, width), np.int64) for is_wanted in wanted.values()]
-        ids = _frozen(ids, np.uint16 if ids.dtype == np.uint16 else np.int32)
+        ids = _read_only_view(ids, np.uint16 if ids.dtype == np.uint16 else np.int32)
         scratch = np.empty(width + 1, np.int64)
-        flags, keys = _frozen(flags, np.uint8), _frozen(keys, np.uint64)
+        flags, keys = _read_only_view(flags, np.uint8), _read_only_view(keys, np.uint64)
         has_label = _fill(ids, flags, offsets, keys, scratch, *settings, *outputs)
         return {name: output for name, output in zip(wanted, outputs, strict=True) if wanted[name]}, has_label
 
     @cached_property
     def _kernel_settings(self) -> tuple[dict[str, bool], tuple[Any, ...]]:
-        """Which outputs `_fill` writes, and its arguments that are the same for every batch."""
+        """The outputs that `_fill` writes, and those of its arguments that are the same for every batch."""
         masking = self.masking
         wanted = {
             IDS: True,
@@ -194,18 +198,16 @@ class Layout:
             "special_tokens_mask": self.special_tokens_mask,
             "labels": self.labels or masking is not None,
         }
-        return wanted, (
-            (int(self.pad_id), self.pad_type),
-            self.labels,
-            (float(masking.rate), masking.whole_word, masking.mask_id, masking.vocabulary_size, masking.at_least_one)
-            if masking
-            else (0.0, False, 0, 0, False),
-            np.array(masking.special_ids if masking else (), np.int64),
-        )
+        mask_settings = (0.0, False, 0, 0, False)
+        if masking:
+            rate, size = float(masking.rate), masking.vocabulary_size
+            mask_settings = (rate, masking.whole_word, masking.mask_id, size, masking.at_least_one)
+        special_ids = np.array(masking.special_ids if masking else (), np.int64)
+        return wanted, ((int(self.pad_id), self.pad_type), self.labels, mask_settings, special_ids)
 
 
 def padded_length(padding: str, max_length: int) -> int | None:
-    """The `Layout.length` for a task's option `padding`."""
+    """Return the `Layout.length` for a task's option `padding`."""
     if padding not in ("max_length", "longest"):
         raise LazyDataError(f'padding={padding!r} is not known; pass "max_length" or "longest"')
     return max_length if padding == "max_length" else None
@@ -215,7 +217,7 @@ def _is_list(column: pa.Array) -> bool:
     return isinstance(column, _LISTS)
 
 
-def _lists(name: str, column: pa.Array) -> tuple[np.ndarray, Offsets]:
+def _values_and_offsets(name: str, column: pa.Array) -> tuple[np.ndarray, Offsets]:
     return ragged(_list_column(name, column))
 
 
@@ -227,8 +229,8 @@ def _list_column(name: str, column: pa.Array) -> pa.Array:
     return column
 
 
-def _frozen(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
-    """A contiguous read-only view, so that the kernel is compiled for one kind of array only."""
+def _read_only_view(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """Return a contiguous read-only view, so that the kernel is compiled for one kind of array only."""
     view = np.ascontiguousarray(values, dtype)
     if not view.flags.writeable:
         return view
@@ -238,11 +240,12 @@ def _frozen(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
 
 
 def _widen(values: np.ndarray) -> np.ndarray:
-    """A copy that the caller may write to."""
+    """Return a copy that the caller may write to, with integers and booleans as int64."""
     return values.astype(np.int64 if values.dtype.kind in "biu" else values.dtype)
 
 
 def _width(name: str, offsets: Offsets, length: int | None) -> int:
+    """Return the length to which a column is padded, or refuse an instance that is longer than `length`."""
     longest = max((offsets[1:] - offsets[:-1]).tolist(), default=0)
     if length is not None and longest > length:
         raise LazyDataError(
@@ -285,15 +288,15 @@ def _fill(
     width, has_label = input_ids.shape[1], False
     for row in range(len(keys)):
         start, length = offsets[row], offsets[row + 1] - offsets[row]
-        own_ids, own_flags, specials, starts = pointers((ids[start:], flags[start:], special_ids, scratch))
+        row_ids, row_flags, specials, starts = pointers((ids[start:], flags[start:], special_ids, scratch))
         (out,) = pointers((input_ids[row],))
         for position in range(length):
-            out[position] = own_ids[position]
+            out[position] = row_ids[position]
         _repeat(out, length, width, pad[0])
         if len(token_type_ids):
             (types,) = pointers((token_type_ids[row],))
             for position in range(length):
-                types[position] = own_flags[position] >> TYPE_SHIFT
+                types[position] = row_flags[position] >> TYPE_SHIFT
             _repeat(types, length, width, pad[1])
         if len(attention_mask):
             (attended,) = pointers((attention_mask[row],))
@@ -302,16 +305,16 @@ def _fill(
         if len(special_tokens_mask):
             (added,) = pointers((special_tokens_mask[row],))
             for position in range(length):
-                added[position] = own_flags[position] & TEMPLATE != 0
+                added[position] = row_flags[position] & TEMPLATE != 0
             _repeat(added, length, width, 1)
         if len(labels):
-            (own_labels,) = pointers((labels[row],))
-            _repeat(own_labels, length if copies_labels else 0, width, IGNORED)
+            (row_labels,) = pointers((labels[row],))
+            _repeat(row_labels, length if copies_labels else 0, width, IGNORED)
             if copies_labels:
                 for position in range(length):
-                    own_labels[position] = out[position]
+                    row_labels[position] = out[position]
             else:
-                arrays = out, own_labels, own_flags, specials, starts
+                arrays = out, row_labels, row_flags, specials, starts
                 has_label |= mask_instance(arrays, length, keys[row], settings, len(special_ids))
     return has_label
 

@@ -37,7 +37,7 @@ class Masking:
 
 
 def masking_for(vocabulary: Vocabulary, *, mask: float, whole_word: bool) -> Masking | None:
-    """The masking that a task's options ask for; None for `mask=0`."""
+    """Return the masking that a task's options ask for, or None for `mask=0`."""
     if isinstance(mask, bool) or not isinstance(mask, Real) or not 0 <= mask <= 1:
         raise LazyDataError(f"mask={mask!r} is not usable; pass the share of tokens to mask, from 0 to 1, such as 0.15")
     switch("whole_word", whole_word)
@@ -59,7 +59,7 @@ def masking_for(vocabulary: Vocabulary, *, mask: float, whole_word: bool) -> Mas
 
 @kernel
 def below(bits: np.uint64, limit: int) -> int:
-    """A uniform number below `limit` from the high half of a draw."""
+    """Return a uniform number below `limit`, made from the high half of a draw."""
     return np.int64(((bits >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32))  # type: ignore[return-value]
 
 

@@ -73,7 +73,7 @@ class MLM(TokenizingTask):
         return earlier
 
     def _tokenize(self, rows: pa.RecordBatch) -> tuple[NDArray[np.int32], Offsets, NDArray[np.int64]]:
-        """The ids, the rows' bounds, and the places that continue a word although their tokens do not say so."""
+        """Return the ids, the rows' bounds, and the places that continue a word although their tokens do not say so."""
         name = self.columns[0]
         if self._continuations is None:
             return marked_ids_of(rows, name, self._encoder, self._vocabulary.size)
@@ -87,7 +87,7 @@ class MLM(TokenizingTask):
 
 
 def single_template(vocabulary: Vocabulary) -> Template:
-    """The tokenizer's own; BERT's for one that has those tokens but no template, as after training."""
+    """Return the tokenizer's template for one text, or BERT's if it has those tokens but none, as after training."""
     cls_id, sep_id = vocabulary.cls_id, vocabulary.sep_id
     if vocabulary.single.size or cls_id is None or sep_id is None:
         return vocabulary.single
@@ -96,7 +96,7 @@ def single_template(vocabulary: Vocabulary) -> Template:
 
 @kernel
 def cut_at_words(traits: NDArray[np.uint8], bounds: Offsets, room: int) -> Offsets:
-    """Ascending (start, stop) pairs that cover every text. Only a word longer than `room` is cut inside."""
+    """Return ascending (start, stop) pairs that cover every text. Only a word longer than `room` is cut inside."""
     # Any two neighbouring spans of a text hold more than `room` tokens.
     spans = np.empty((2 * len(traits) // room + len(bounds), 2), np.int64)
     count = 0

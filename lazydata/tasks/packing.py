@@ -1,4 +1,4 @@
-"""Which examples share a row."""
+"""Decides which examples share a row."""
 
 import numpy as np
 import pyarrow as pa
@@ -31,7 +31,7 @@ def packed_sequences(instances: pa.RecordBatch, length: int) -> tuple[pa.RecordB
 
 @kernel
 def _best_fit(lengths: Offsets, longest_first: Offsets, length: int) -> Offsets:
-    """The row of each example: the fullest that has room for it, or else a new one."""
+    """Return the row of each example: the fullest that has room for it, or else a new one."""
     rows, rooms, count = np.empty_like(lengths), np.full(len(lengths), length), 0
     for example in longest_first:
         best = count

@@ -27,7 +27,7 @@ _TOKEN_COLUMNS = {"offset_starts": -1, "offset_ends": -1, "max_context": 0, "par
 
 
 class _Windows(NamedTuple):
-    """A value for each window."""
+    """The windows over some contexts. Each field has a value for each window."""
 
     rows: Offsets
     starts: Offsets  # In the tokens of the row's context.
@@ -95,7 +95,7 @@ class QA(TokenizingTask):
         self._step = whole_number("step", 128 if step is None else step)
         self._max_question = None if max_question is None else whole_number("max_question", max_question)
         if self._room - (self._max_question or 1) <= (self._overlap or 0):
-            raise LazyDataError(self._no_room(self._max_question or 1))
+            raise LazyDataError(self._no_room_message(self._max_question or 1))
 
         if token_type_ids is None:
             token_type_ids = self._context_first or takes_types(self._encoder.tokenizer.settings, self._template)
@@ -125,23 +125,25 @@ class QA(TokenizingTask):
         texts, context_of, contexts = self._tokenize_contexts(text_column(rows, self.columns[1]))
         ids = np.concatenate([contexts.ids, questions.ids])
         traits = self._vocabulary.token_traits(ids)
-        asked, lengths = np.diff(questions.bounds), np.diff(contexts.bounds)[context_of]
+        question_lengths, lengths = np.diff(questions.bounds), np.diff(contexts.bounds)[context_of]
         counts["tokens"] += len(questions.ids) + int(lengths.sum())
 
-        kept, held = np.arange(len(rows)), None
+        kept, answer_spans = np.arange(len(rows)), None
         if not self._evaluation:
             answers = first_answers(rows, self.columns[2])
             outcomes, firsts, lasts = locate_answers(*answers, texts, context_of, contexts, traits)
-            kept = _labelled_rows(asked, lengths, outcomes, counts)
-            held = np.stack([firsts, lasts]) if self._holds_answers else None
-        sizes = np.minimum(asked, self._max_question) if self._max_question else asked
-        if held is not None and len(long := kept[(lasts - firsts >= self._room - sizes)[kept] & (firsts[kept] >= 0)]):
-            counts["dropped.long_answer_rows"] += len(long)
-            kept = np.setdiff1d(kept, long)
-        if cut := int((asked - sizes)[kept].sum()):
+            kept = _labelled_rows(question_lengths, lengths, outcomes, counts)
+            answer_spans = np.stack([firsts, lasts]) if self._holds_answers else None
+        sizes = np.minimum(question_lengths, self._max_question) if self._max_question else question_lengths
+        if answer_spans is not None:
+            is_too_long = (firsts >= 0) & (lasts - firsts >= self._room - sizes)
+            if len(long := kept[is_too_long[kept]]):
+                counts["dropped.long_answer_rows"] += len(long)
+                kept = np.setdiff1d(kept, long)
+        if cut := int((question_lengths - sizes)[kept].sum()):
             counts["dropped.long_question_tokens"] += cut
 
-        windows = self._plan(kept, sizes, lengths, contexts.bounds[context_of], held)
+        windows = self._plan_windows(kept, sizes, lengths, contexts.bounds[context_of], answer_spans)
         question_firsts = len(contexts.ids) + questions.bounds[windows.rows]
         question = [question_firsts, question_firsts + sizes[windows.rows]]
         window = [windows.firsts, windows.firsts + windows.stops - windows.starts]
@@ -162,7 +164,7 @@ class QA(TokenizingTask):
         return earlier
 
     def _tokenize_contexts(self, column: pa.Array) -> tuple[pa.Array, Offsets, Tokens]:
-        """The distinct contexts, which of them each row has, and their tokens."""
+        """Return the distinct contexts, the index among them of each row's context, and their tokens."""
         distinct = column.fill_null("").dictionary_encode()
         context_of = distinct.indices.to_numpy().astype(np.int64)
         try:
@@ -171,31 +173,44 @@ class QA(TokenizingTask):
             error.index = int(np.argmax(context_of == error.index))
             raise
 
-    def _plan(
-        self, kept: Offsets, question_sizes: Offsets, lengths: Offsets, context_firsts: Offsets, held: Offsets | None
+    def _plan_windows(
+        self,
+        kept: Offsets,
+        question_sizes: Offsets,
+        lengths: Offsets,
+        context_firsts: Offsets,
+        answer_spans: Offsets | None,
     ) -> _Windows:
-        """`held` has the first and the last token of each row's answer, if some window must hold all of it."""
+        """Return the windows over the contexts of the rows `kept`.
+
+        `answer_spans` has the first and the last token of each row's answer, if some window must hold all of it.
+        """
         capacities = self._room - question_sizes[kept]
         steps = np.full(len(kept), self._step) if self._overlap is None else capacities - self._overlap
         stuck = kept[(lengths[kept] > capacities) & (np.minimum(steps, capacities) < 1)]
         if len(stuck):
-            raise RowError(self._no_room(question_sizes[stuck[0]]), int(stuck[0]))
+            raise RowError(self._no_room_message(question_sizes[stuck[0]]), int(stuck[0]))
         owners, starts, stops = plan_windows(lengths[kept], capacities, steps)
-        if held is not None:
+        if answer_spans is not None:
             owners, starts, stops = _with_answer_windows(
-                (owners, starts, stops), held[:, kept], lengths[kept], capacities
+                (owners, starts, stops), answer_spans[:, kept], lengths[kept], capacities
             )
         rows = kept[owners]
 
         before, between, after = self._template.ids
-        asked = question_sizes[rows]
-        shifts = np.full(len(rows), len(before)) if self._context_first else len(before) + asked + len(between)
+        question_lengths = question_sizes[rows]
+        shifts = (
+            np.full(len(rows), len(before)) if self._context_first else len(before) + question_lengths + len(between)
+        )
         class_indices = np.zeros(len(rows), np.int64)
         if self._vocabulary.cls_id in after and self._vocabulary.cls_id not in before:
-            class_indices += asked + stops - starts + len(before + between) + after.index(self._vocabulary.cls_id)
+            class_indices += (
+                question_lengths + stops - starts + len(before + between) + after.index(self._vocabulary.cls_id)
+            )
         return _Windows(rows, starts, stops, context_firsts[rows] + starts, shifts, class_indices)
 
     def _labels(self, windows: _Windows, firsts: Offsets, lasts: Offsets) -> dict[str, pa.Array]:
+        """Return the label columns, given the first and the last token of the answer for each window."""
         inside = (firsts >= windows.starts) & (lasts < windows.stops)
         columns = {
             name: pa.array(np.where(inside, token - windows.starts + windows.shifts, windows.class_indices), pa.int32())
@@ -204,6 +219,7 @@ class QA(TokenizingTask):
         return {**columns, "is_impossible": pa.array(~inside)} if self._features else columns
 
     def _token_columns(self, windows: _Windows, contexts: Tokens, offsets: Offsets) -> dict[str, pa.Array]:
+        """Return the columns with a value for each token that `features` and `evaluation` add."""
         sizes = windows.stops - windows.starts
         ranks = ranks_within(sizes)
         places = np.repeat(offsets[:-1] + windows.shifts, sizes) + ranks
@@ -221,7 +237,7 @@ class QA(TokenizingTask):
             columns[name] = list_array(column, offsets)
         return columns
 
-    def _no_room(self, question_size: int) -> str:
+    def _no_room_message(self, question_size: int) -> str:
         problem = f"max_length={self._room + self._template.size} leaves no room for the context"
         if self._overlap:
             return (
@@ -231,12 +247,12 @@ class QA(TokenizingTask):
         return f"{problem} beside a question of {question_size} tokens; raise max_length or lower max_question"
 
 
-def _labelled_rows(asked: Offsets, lengths: Offsets, outcomes: Offsets, counts: Counter[str]) -> Offsets:
-    """The rows to train on. Each of the others is counted under its first fault."""
+def _labelled_rows(question_lengths: Offsets, lengths: Offsets, outcomes: Offsets, counts: Counter[str]) -> Offsets:
+    """Return the indices of the rows to train on, and count every other row under its first fault."""
     kept = np.ones(len(outcomes), bool)
     faults = {
         "blank_context": lengths == 0,
-        "blank_question": asked == 0,
+        "blank_question": question_lengths == 0,
         "missing_answer": outcomes == MISSING,
         "ambiguous_answer": outcomes == AMBIGUOUS,
         "tokenless_answer": outcomes == TOKENLESS,
@@ -271,6 +287,7 @@ def _with_answer_windows(
 
 
 def _template(vocabulary: Vocabulary, order: str) -> Template:
+    """Return the template that puts the question and the context in the `order` of BERT or of XLNet."""
     if order == "bert":
         return pair_template(vocabulary)
     if order != "xlnet":

@@ -32,7 +32,7 @@ class _Side(NamedTuple):
     opening: tuple[int, ...] = ()
     """What the tokenizer puts before a text, such as BART's `<s>` or the code of a language."""
     closing: tuple[int, ...] = ()
-    """What it puts after the EOS."""
+    """What the tokenizer puts after the EOS."""
 
 
 class Seq2Seq(TokenizingTask):
@@ -70,7 +70,7 @@ class Seq2Seq(TokenizingTask):
         super().__init__(tokenizer)
         vocabulary = self._vocabulary
         self._end = vocabulary.end_id()
-        self._sides = (self._framed(self._sides[0]), self._framed(self._sides[1]))
+        self._sides = (self._side_with_frame(self._sides[0]), self._side_with_frame(self._sides[1]))
         input_length, target_length = (padded_length(padding, side.limit) for side in self._sides)
         others = [Padding(column="labels", value=IGNORED, length=target_length)]
         if pack:
@@ -82,7 +82,7 @@ class Seq2Seq(TokenizingTask):
         for side in self._sides:
             self._options |= {f"{side.noun}s": side.column, f"max_{side.noun}": side.limit}
 
-    def _framed(self, side: _Side) -> _Side:
+    def _side_with_frame(self, side: _Side) -> _Side:
         """Return the side with the tokens that the tokenizer puts around it, besides EOS."""
         vocabulary, tokenizer = self._vocabulary, self._encoder.tokenizer
         before, after = vocabulary.single.ids
@@ -118,12 +118,13 @@ class Seq2Seq(TokenizingTask):
         counts.update({"dropped.null_rows": int(null.sum()), "dropped.blank_rows": int(blank.sum())})
         kept = np.flatnonzero(~null & ~blank)
         columns = {
-            side.key: self._ended(side, ids, bounds, kept, counts)
+            side.key: self._side_column(side, ids, bounds, kept, counts)
             for side, (ids, bounds) in zip(self._sides, tokens, strict=True)
         }
         return pa.record_batch(columns), kept
 
     def _check_frame(self, side: _Side) -> None:
+        """Refuse a side whose language is unknown, or whose limit leaves no room inside its frame."""
         if self._vocabulary.unknown_id in (*side.opening, *side.closing):
             raise LazyDataError(
                 f"the tokenizer marks each {side.noun} with its language, but knows none for it; "
@@ -131,10 +132,10 @@ class Seq2Seq(TokenizingTask):
             )
         whole_number(f"max_{side.noun}", side.limit, 2 + len(side.opening) + len(side.closing))
 
-    def _ended(
+    def _side_column(
         self, side: _Side, ids: NDArray[np.int32], bounds: Offsets, kept: NDArray[np.int64], counts: Counter[str]
     ) -> pa.Array:
-        """The rows `kept`, cleared of every EOS, cut, and given one at the end, inside the side's frame."""
+        """Return the ids of the rows `kept`: cleared of every EOS, cut, given one EOS at the end, and framed."""
         if side.opening or side.closing:
             ids, bounds = _without_frame(ids, bounds, side)
         ends = np.flatnonzero(ids == self._end)

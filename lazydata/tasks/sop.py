@@ -83,6 +83,7 @@ class SOP(TokenizingTask):
         return earlier
 
     def _tokenize(self, texts: pa.Array, keys: Keys) -> Tokens:
+        """Return the tokens of the texts, with a mark at the end of each sentence."""
         if not self._vocabulary.keeps_spacing:
             return self._encoder.tokenize(texts, marks=self._sentence_ends(texts))
         # With this tokenizer a document's first sentence would stand out as the one with no whitespace before it.

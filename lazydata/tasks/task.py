@@ -54,7 +54,7 @@ class Task(ABC):
         """
 
     def describe(self) -> dict[str, Any]:
-        """Flat JSON of whatever shapes the instances. A saved state is refused when this differs.
+        """Return flat JSON of whatever shapes the instances. A saved state is refused when this differs.
 
         The default is the class's name and the public attributes that are numbers or strings.
         """
@@ -66,11 +66,11 @@ class Task(ABC):
         return {"task": type(self).__name__, **options}
 
     def prepare(self) -> None:
-        """Build tables and load kernels. Called before any thread starts, possibly more than once."""
+        """Build tables and load kernels. This is called before any thread starts, possibly more than once."""
         self.layout.prepare()
 
     def info(self) -> dict[str, Any]:
-        """Facts for `stats()` that are not counts."""
+        """Return the facts for `stats()` that are not counts."""
         return {}
 
     # The plan asks a task the following. The defaults suit any task that defines only the public members.
@@ -109,7 +109,7 @@ class Task(ABC):
 
 
 def text_column(rows: pa.RecordBatch, name: str) -> pa.Array:
-    """Column `name` as `large_string`, refusing a column that holds anything but text and nulls."""
+    """Return column `name` as `large_string`, or refuse it if it holds anything but text and nulls."""
     if name not in rows.schema.names:
         raise LazyDataError(f"there is no column {name!r}, only {rows.schema.names}; pass the task one of those names")
     column = rows.column(name)

@@ -41,7 +41,7 @@ class TokenizingTask(Task):
         self._vocabulary = Vocabulary(self._encoder.tokenizer)
 
     def __repr__(self) -> str:
-        """With the lengths, and the other options that differ from their defaults."""
+        """Show the tokenizer, the lengths, and the other options that differ from their defaults."""
         parameters = inspect.signature(type(self)).parameters
         options = [
             f"{name}={value!r}"
@@ -100,6 +100,7 @@ class TokenizingTask(Task):
 
 
 def column_name(option: str, name: object) -> str:
+    """Return the value of an option that names a column, or refuse it if it is no string."""
     if not isinstance(name, str):
         raise LazyDataError(f"{option}={name!r} is not usable; pass the name of a column")
     return name

@@ -122,6 +122,7 @@ class Audit(NamedTuple):
             self._leave_unread(name, unread[name], _unread_column_cause(name, examples))
 
     def _leave_unread(self, name: str, value: Any, cause: str) -> None:
+        """Count a value that does not reach the model, and refuse it for `cause` if an answer may depend on it."""
         if value:
             if is_needed(name, value):
                 self.refuse(cause)
@@ -163,21 +164,19 @@ class Audit(NamedTuple):
             if not isinstance(content, str) and not all(is_written(text, rendered) for text in _content_texts(content)):
                 self.refuse(f"the template leaves out a part of a {message['role']!r} message; {_OTHER_TEMPLATE}")
             for arguments in _arguments_of(message):
-                if (
-                    isinstance(arguments, str)
-                    and '"' in arguments
-                    and json.dumps(arguments, ensure_ascii=False) in rendered
-                ):
-                    self.refuse(
-                        "the template encodes a call's arguments, which are JSON text, again; parse them with .map"
-                    )
-                elif not isinstance(arguments, str) and not all(
-                    is_written(text, rendered) for text in texts_in(arguments)
-                ):
-                    self.refuse(f"the template leaves out an argument of a tool call; {_OTHER_TEMPLATE}")
+                self._check_arguments(arguments, rendered)
             self._check_written(message, message.keys() - _SAID - {"role"}, rendered, "a message's")
 
+    def _check_arguments(self, arguments: Any, rendered: str) -> None:
+        """Refuse a tool call whose arguments the template encodes twice or leaves out."""
+        if isinstance(arguments, str):
+            if '"' in arguments and json.dumps(arguments, ensure_ascii=False) in rendered:
+                self.refuse("the template encodes a call's arguments, which are JSON text, again; parse them with .map")
+        elif not all(is_written(text, rendered) for text in texts_in(arguments)):
+            self.refuse(f"the template leaves out an argument of a tool call; {_OTHER_TEMPLATE}")
+
     def _check_written(self, fields: dict[str, Any], names: set[str], rendered: str, holder: str) -> None:
+        """Account for those of the fields `names` that are missing from the rendered text."""
         for name in sorted(names):
             texts = notable_texts(name, fields[name])
             if kind_of(name) == "media" or not all(is_written(text, rendered) for text in texts):
@@ -251,10 +250,11 @@ def _content_texts(content: Any) -> list[str]:
 
 
 def _arguments_of(message: Message) -> list[Any]:
+    """Return the arguments of each tool call in a message."""
     calls = message.get("tool_calls")
-    functions = (
-        [call.get("function", call) for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
-    )
+    if not isinstance(calls, list):
+        return []
+    functions = [call.get("function", call) for call in calls if isinstance(call, dict)]
     return [
         function.get("arguments", function.get("parameters", function.get("args", function.get("input"))))
         for function in functions

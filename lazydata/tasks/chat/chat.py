@@ -74,7 +74,7 @@ class Chat(TemplatedTask):
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         texts, indices = self._texts_of_rows(rows, counts)
-        ids, bounds, uses = self._tokenized(texts, indices)
+        ids, bounds, uses = self._tokenize(texts, indices)
         lengths, owners = np.diff(bounds), np.repeat(np.arange(len(texts)), np.diff(bounds))
         positions = np.arange(len(ids)) - bounds[owners]
         fits, is_long = positions < self._length, lengths > self._length
@@ -107,7 +107,7 @@ class Chat(TemplatedTask):
                 audit.leave_out("empty_answer_rows")
             return [self._plain_text(example)]
         messages, is_all = example.messages, self._options["loss"] == "all"
-        text = self._rendered(messages, variables, audit)
+        text = self._render(messages, variables, audit)
         if is_all:
             unrendered = self._finder.unrendered(messages, variables, text)
             written = {turn: text for turn, message in enumerate(messages) if message["role"] == "assistant"}
@@ -120,16 +120,13 @@ class Chat(TemplatedTask):
         muted = self._muted_turns(messages, turns, written, audit)
         ending = self._missing_ending(messages, text, audit)
         if is_all:
-            turns, spans = muted, self._spans_of_messages(messages, variables, text, audit) if muted else {}
+            turns = muted  # Every token is trained on, so only the exceptions need spans.
+            spans = self._spans_of_messages(messages, variables, text, audit) if muted else {}
         if ending and (last := len(messages) - 1) in spans:
             spans[last] = spans[last][0], len(text) + len(ending)
-        return [
-            Text(
-                text + ending,
-                [spans[turn] for turn in turns if turn in spans],
-                [spans[turn] for turn in muted if turn in spans],
-            )
-        ]
+        spans_in_loss = [spans[turn] for turn in turns if turn in spans]
+        muted_spans = [spans[turn] for turn in muted if turn in spans]
+        return [Text(text + ending, spans_in_loss, muted_spans)]
 
     def _turns_in_loss(self, example: Conversation, answers: list[int]) -> list[int]:
         """Return the indices of the messages that `loss` covers."""

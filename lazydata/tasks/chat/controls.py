@@ -51,18 +51,18 @@ class ControlTokens:
             self.are_in(message.get("content", message) if len(message) == 2 else message) for message in messages
         )
 
-    def guarded(self, value: Any) -> Any:
+    def guard(self, value: Any) -> Any:
         """Return a JSON value in which all control tokens stay text."""
-        return _guarded(value, self._all)
+        return _guard_matches(value, self._all)
 
-    def guarded_message(self, message: Message) -> Message:
+    def guard_message(self, message: Message) -> Message:
         """Return a message in which the tags that its writer may use, such as an assistant's `<think>`, are free."""
         content = message.get("content")
         is_wrapped_result = isinstance(content, str) and content.lstrip().startswith("<tool_response>")
         uses_tags = is_wrapped_result or message["role"] in ("assistant", "system", "developer")
-        return dict(_guarded(message, self._framing if uses_tags else self._all))
+        return dict(_guard_matches(message, self._framing if uses_tags else self._all))
 
-    def guarded_continuation(self, example: Continuation) -> Continuation:
+    def guard_continuation(self, example: Continuation) -> Continuation:
         """Return plain text with its guards. A prompt that a template has already made needs its tokens."""
         prompt, completion = example
         opening, header = self._all.match(prompt), self._header
@@ -73,8 +73,8 @@ class ControlTokens:
             return example
         matches, size = self._framing.finditer(completion), len(completion.rstrip())
         stop = next((match.start() for match in matches if match.end() == size), size)  # It may bring its own EOS.
-        body = _guarded(completion[:stop], self._framing)
-        return Continuation(_guarded(prompt, self._framing), body + completion[stop:])
+        body = _guard_matches(completion[:stop], self._framing)
+        return Continuation(_guard_matches(prompt, self._framing), body + completion[stop:])
 
     def encode(self, text: str, encoder: Encoder) -> list[int]:
         """Return the ids of a text with guards, as transformers gives them under `sanitize_control_tokens=True`."""
@@ -83,14 +83,15 @@ class ControlTokens:
         texts = ["\n", first, *stretches, *(f"\n{stretch}" for stretch in stretches)]
         newline, ids, *encoded = encoder.encode(texts).to_pylist()
         for token, alone, continued in zip(pieces[::2], encoded, encoded[len(stretches) :], strict=False):
-            ids += (self._spelled(token) if token else []) + _in_mid_text(newline, continued, alone)
+            ids += (self._ids_as_text(token) if token else []) + _in_mid_text(newline, continued, alone)
         return list(ids)
 
-    def _spelled(self, token: str) -> list[int]:
+    def _ids_as_text(self, token: str) -> list[int]:
+        """Return the ids that spell a control token as ordinary text."""
         if token not in self._spellings:
             ids = _in_mid_text(*map(self._encode_plainly, ("\n", f"\n{token}", token)))
             if self._tokenizer.id_of(token) in ids:  # A Unigram model has its control tokens among its pieces.
-                ids = [*self._spelled(token[0]), *self._spelled(token[1:])] if len(token) > 1 else ids
+                ids = [*self._ids_as_text(token[0]), *self._ids_as_text(token[1:])] if len(token) > 1 else ids
             self._spellings[token] = ids
         return self._spellings[token]
 
@@ -139,7 +140,7 @@ class ControlTokens:
 
     @cached_property
     def _framing(self) -> re.Pattern[str]:
-        """Matches the control tokens that begin or end a turn or a text."""
+        """The pattern of the control tokens that begin or end a turn or a text."""
         vocabulary, written = self._vocabulary, ""
         for roles in ("user", "assistant", "user"), ("system", "user", "assistant"), ("user", "assistant", "tool"):
             with suppress(LazyDataError):
@@ -161,25 +162,23 @@ class ControlTokens:
     def _header(self) -> str:
         """What the template writes after a question to prompt for the answer."""
         try:
-            return (
-                self._template.render([{"role": "user", "content": GUARD}], {}, prompts=True)
-                .partition(GUARD)[2]
-                .strip()
-            )
+            text = self._template.render([{"role": "user", "content": GUARD}], {}, prompts=True)
         except LazyDataError:
             return ""
+        return text.partition(GUARD)[2].strip()
 
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
-def _guarded(value: Any, tokens: re.Pattern[str]) -> Any:
+def _guard_matches(value: Any, tokens: re.Pattern[str]) -> Any:
+    """Return a JSON value in which each match of `tokens` stands between two guards."""
     if isinstance(value, str):
         return tokens.sub(rf"{_OPENING}\g<0>{_CLOSING}", value)
     if isinstance(value, dict):
-        return {_guarded(key, tokens): _guarded(inner, tokens) for key, inner in value.items()}
-    return [_guarded(inner, tokens) for inner in value] if isinstance(value, list) else value
+        return {_guard_matches(key, tokens): _guard_matches(inner, tokens) for key, inner in value.items()}
+    return [_guard_matches(inner, tokens) for inner in value] if isinstance(value, list) else value
 
 
 def _in_mid_text(newline: list[int], after_newline: list[int], alone: list[int]) -> list[int]:

@@ -103,6 +103,7 @@ def is_trained(message: Mapping[str, Any], names: frozenset[str] = MARKS) -> boo
 
 
 def _verdicts(fields: Mapping[str, Any], names: frozenset[str]) -> set[bool]:
+    """Return what the marks with these `names` say: True for training, and False against it."""
     verdicts = set()
     for name in names.intersection(fields):
         value = fields[name]

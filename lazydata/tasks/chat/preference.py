@@ -53,8 +53,10 @@ class Preference(TemplatedTask):
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         row_texts, indices = self._texts_of_rows(rows, counts)
-        ids, bounds, _ = self._tokenized(row_texts, indices)
-        texts, parents, pairs, lengths = np.split(ids, bounds[1:-1]), [], [ids[:0]], []
+        ids, bounds, _ = self._tokenize(row_texts, indices)
+        texts = np.split(ids, bounds[1:-1])
+        parents, lengths = [], []
+        pairs = [ids[:0]]  # The empty array sets the type where no row is kept.
         for number, row in enumerate(indices):
             prompt, *answers = texts[3 * number : 3 * number + 3]
             given = min(shared_length(prompt, answer) for answer in answers)
@@ -66,7 +68,8 @@ class Preference(TemplatedTask):
                 counts["dropped.unlabelled_rows"] += 1
             else:
                 counts.update({"dropped.end_of_long_rows": bool(beyond), "dropped.long_row_tokens": beyond})
-                pairs += (cut := [answer[: self._length] for answer in answers])
+                cut = [answer[: self._length] for answer in answers]
+                pairs += cut
                 lengths.append([given, *map(len, cut)])
                 parents.append(row)
         prompts, chosen, rejected = np.array(lengths, np.int32).reshape(-1, 3).T.copy()
@@ -92,7 +95,7 @@ class Preference(TemplatedTask):
             return [Text(chosen.prompt, [], is_plain=True), *plain]
         texts = [self._template.render(chosen.messages[: chosen.given], variables, prompts=True)]
         for messages, given in (example for example in examples if isinstance(example, Conversation)):
-            text = self._rendered(messages, variables, audit)
+            text = self._render(messages, variables, audit)
             unrendered = self._finder.unrendered(messages, variables, text)
             answers = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
             completion = [messages[turn] for turn in answers if turn >= given]

@@ -42,6 +42,8 @@ _RENAME = (
 
 
 class Conversation(NamedTuple):
+    """The messages of one example, which a template turns into text."""
+
     messages: list[Message]
     given: int = 0
     """How many of them are a prompt, and so not to be trained on."""
@@ -65,6 +67,7 @@ def rows_of(batch: pa.RecordBatch, kept: Collection[str]) -> Iterator[Row]:
 
 
 def _may_matter(column: pa.Field) -> bool:
+    """Tell whether a column that no shape has may still bear on training, so that it must be accounted for."""
     kind, holds_text = kind_of(column.name), re.search("string|json", str(column.type)) is not None
     return column.name in ROW_MARKS | ANSWERS or kind == "media" or (holds_text and kind != "metadata")
 
@@ -76,16 +79,16 @@ def _values(column: pa.Array) -> list[Any]:
 
 
 def _as_written(value: Any, kind: pa.DataType) -> Any:
-    """A table gives every object the keys of all others, as nulls. Those are taken out again."""
+    """Return a value without the nulls that a table adds to give every object the keys of all others."""
     if value is None:
         return None
     if isinstance(kind, pa.JsonType):
         return json.loads(value)
     if pa.types.is_struct(kind):
-        return {name: _as_written(own, kind.field(name).type) for name, own in value.items() if own is not None}
+        return {name: _as_written(inner, kind.field(name).type) for name, inner in value.items() if inner is not None}
     if pa.types.is_map(kind):
-        return {name: _as_written(own, kind.item_type) for name, own in value}
-    return [_as_written(own, kind.value_type) for own in value] if isinstance(value, list) else value
+        return {name: _as_written(inner, kind.item_type) for name, inner in value}
+    return [_as_written(inner, kind.value_type) for inner in value] if isinstance(value, list) else value
 
 
 def has_null_answer(row: Row, columns: Collection[str], *, is_pair: bool) -> bool:
@@ -132,7 +135,7 @@ def _messages_in_text(text: str, name: str) -> Any:
 
 
 def variables_of(row: Row) -> dict[str, Any]:
-    """What a template gets besides the messages. An empty list of tools would make some announce tools."""
+    """Return what a template gets besides the messages. It gets no empty list of tools, which some would announce."""
     variables = _take_parsed(row, "chat_template_kwargs", dict)
     if tools := _take_parsed(row, "tools", list):
         if not all(isinstance(tool, dict) for tool in tools):
@@ -142,13 +145,16 @@ def variables_of(row: Row) -> dict[str, Any]:
 
 
 def example_of(row: Row, *, has_calls: bool, is_strict: bool) -> Conversation | Continuation:
-    """`has_calls` says whether the template can write tool calls. `is_strict` is false in orders 1 and 2."""
+    """Return the example in a row of any of the shapes of a chat.
+
+    `has_calls` says whether the template can write tool calls. `is_strict` is false in orders 1 and 2.
+    """
     if (messages := _take_messages(row, has_calls)) is not None:
         return Conversation(_take_system(row, messages) + messages if "system" in row else messages)
     if "prompt" in row and "completion" in row:
-        return _with_each_answer(row, row.pop("prompt"), ["completion"], has_calls, is_strict)[0]
+        return _take_examples(row, row.pop("prompt"), ["completion"], has_calls, is_strict)[0]
     if "instruction" in row and "output" in row:
-        [example] = _with_each_answer(row, _take_alpaca_prompt(row, "instruction"), ["output"], has_calls, is_strict)
+        [example] = _take_examples(row, _take_alpaca_prompt(row, "instruction"), ["output"], has_calls, is_strict)
         return example._replace(given=0)  # type: ignore[call-arg]
     raise LazyDataError(
         "the row has none of the shapes of a chat: messages, conversations, prompt and completion, or instruction and "
@@ -161,9 +167,9 @@ def pair_of(row: Row, *, has_calls: bool, is_strict: bool) -> list[Conversation 
     if "chosen" not in row or "rejected" not in row:
         raise LazyDataError(f"the row needs values in 'chosen' and 'rejected', and has them in {list(row)}; {_RENAME}")
     names = ["chosen", "rejected"]
-    asked = (
-        "instruction" if "instruction" in row else next((name for name in ("question", "input") if row.get(name)), None)
-    )
+    asked = next((name for name in ("question", "input") if row.get(name)), None)
+    if "instruction" in row:
+        asked = "instruction"
     if all(isinstance(row[name], str) for name in names):
         shared = commonprefix([row[name] for name in names]).removesuffix(" ")  # noqa: RUF071 - By characters.
         if shared and not asked and not row.keys() & {"prompt", *LISTS}:
@@ -179,7 +185,7 @@ def pair_of(row: Row, *, has_calls: bool, is_strict: bool) -> list[Conversation 
         raise LazyDataError(f"'chosen' and 'rejected' begin differently, and the row has no 'prompt'; {_RENAME}")
     elif prompt[-1]["role"] == "assistant":
         raise LazyDataError("the messages before 'chosen' end with an answer already; take it off with .map")
-    return _with_each_answer(row, prompt, names, has_calls, is_strict)
+    return _take_examples(row, prompt, names, has_calls, is_strict)
 
 
 def _take_whole_pair(row: Row, has_calls: bool) -> list[Conversation] | None:
@@ -212,7 +218,9 @@ def _take_whole_pair_of_order_2(row: Row, has_calls: bool) -> list[Conversation]
     if isinstance(prompt := row.get("prompt"), list) and prompt != row["chosen"][: len(prompt)]:
         raise LazyDataError("'chosen' is a whole conversation that does not begin with 'prompt'; remove one")
     del row["chosen"], row["rejected"]
-    system, given = _take_system(row, first), [*map(dict.__eq__, first[:-1], second[:-1]), False].index(False)
+    system = _take_system(row, first)
+    are_equal = map(dict.__eq__, first[:-1], second[:-1])
+    given = [*are_equal, False].index(False)
     return [Conversation(system + side, len(system) + given) for side in (first, second)]
 
 
@@ -226,10 +234,10 @@ def _gist(message: Message) -> list[str]:
 
 def _shared_count(first: list[Message], second: list[Message]) -> int:
     """Count the messages with which both lists begin."""
-    return [
-        *(one == other or _gist(one) == _gist(other) for one, other in zip(first, second, strict=False)),
-        False,
-    ].index(False)
+    for count, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other and _gist(one) != _gist(other):
+            return count
+    return min(len(first), len(second))
 
 
 def _take_messages(row: Row, has_calls: bool) -> list[Message] | None:
@@ -239,7 +247,7 @@ def _take_messages(row: Row, has_calls: bool) -> list[Message] | None:
     return None
 
 
-def _with_each_answer(
+def _take_examples(
     row: Row, prompt: Any, names: list[str], has_calls: bool, is_strict: bool
 ) -> list[Conversation | Continuation]:
     """Return an example of `prompt` with the answer in each of the columns `names`."""
@@ -254,9 +262,8 @@ def _with_each_answer(
         after = _answer_messages(answer, name, has_calls)
         if is_strict and after[0]["role"] in _ASKING_ROLES:  # A whole conversation, whose start the prompt repeats.
             starts = range(min(2, len(after) - len(before)))
-            if (
-                start := next((at for at in starts if _shared_count(before, after[at:]) == len(before)), None)
-            ) is not None:
+            start = next((at for at in starts if _shared_count(before, after[at:]) == len(before)), None)
+            if start is not None:
                 before, after = after[: start + len(before)], after[start + len(before) :]
         examples.append(Conversation(system + before + after, len(system) + len(before)))
     return list(examples)
@@ -268,6 +275,7 @@ def _answer_messages(answer: Any, name: str, has_calls: bool) -> list[Message]:
 
 
 def _take_alpaca_prompt(row: Row, name: str) -> list[Message]:
+    """Return the messages of Alpaca's `history`, and a last question made of the columns `name` and `input`."""
     history, parts = _take_parsed(row, "history", list), [row.pop(name), row.pop("input", "")]
     if not all(isinstance(part, str) for part in parts):
         raise LazyDataError(f"'instruction' and 'input' hold {parts!r:.80}; give them text")
@@ -278,11 +286,13 @@ def _take_alpaca_prompt(row: Row, name: str) -> list[Message]:
 
 
 def _take_system(row: Row, messages: list[Message]) -> list[Message]:
+    """Return the column `system` as a list of one message, or no message if `messages` begin with such a one."""
     is_new = row.get("system") and messages[0]["role"] != "system"
     return [{"role": "system", "content": row.pop("system")}] if is_new else []
 
 
 def _messages(values: Any, name: str, has_calls: bool) -> list[Message]:
+    """Return the messages in the value of the column `name`, each in the usual form."""
     if not isinstance(values, list) or not values:
         raise LazyDataError(f"{name!r} holds {values!r:.80}; give it a list of messages, or filter the row out")
     if isinstance(values[0], dict) and "input" in values[0] and not values[0].keys() & {"role", "from"}:
@@ -301,18 +311,18 @@ def _messages_in_exchange(exchange: Any) -> list[Any]:
 
 
 def _message(value: Any, has_calls: bool) -> Message:
-    """Nulls are left out and reasoning gets its other names, as in `apply_chat_template`."""
+    """Return a message in the usual form. As in `apply_chat_template`, nulls go and reasoning gets its other names."""
     if not isinstance(value, dict):
         raise LazyDataError(f"{value!r:.80} is no message; write one as {{'role': 'user', 'content': '...'}}")
     if len(value) == 2 and value.get("role") in _KNOWN_ROLES and type(value.get("content")) is str:
         return value
-    message = {key: own for key, own in value.items() if own is not None}
+    message = {key: field for key, field in value.items() if field is not None}
     if "role" not in message and "from" in message:
-        message = {{"from": "role", "value": "content"}.get(key, key): own for key, own in message.items()}
+        message = {{"from": "role", "value": "content"}.get(key, key): field for key, field in message.items()}
     if "role" not in message:
         raise LazyDataError(f"the message {value!r:.80} has no 'role'; give it one, and a 'content', with .map")
     if (role := str(message["role"]).lower()) == "function_call":
-        message |= {"role": "assistant"} | (_calls(message.get("content")) if has_calls else {})
+        message |= {"role": "assistant"} | (_tool_call_fields(message.get("content")) if has_calls else {})
     elif (role := _ROLES.get(role, role)) in _KNOWN_ROLES:
         message["role"] = role
     else:  # Were it another word for the assistant, its turns would not be trained.
@@ -323,8 +333,8 @@ def _message(value: Any, has_calls: bool) -> Message:
     return message if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
 
 
-def _calls(text: Any) -> Message:
-    """ShareGPT keeps a turn's calls as JSON text."""
+def _tool_call_fields(text: Any) -> Message:
+    """Return the fields of a message that makes the calls in `text`, which is JSON as ShareGPT keeps it."""
     calls = parsed_json(text, "function_call")
     calls = calls if isinstance(calls, list) else [calls]
     if not all(isinstance(call, dict) and isinstance(call.get("name"), str) for call in calls):
@@ -333,7 +343,7 @@ def _calls(text: Any) -> Message:
 
 
 def _take_parsed(row: Row, name: str, kind: type) -> Any:
-    """A list or object, which may be stored as JSON text."""
+    """Take a list or an object out of the column `name`, where it may be stored as JSON text."""
     value = parsed_json(row.pop(name, None) or None, name) or kind()
     if not isinstance(value, kind):
         raise LazyDataError(f"{name!r} holds {value!r:.80}; give it a {kind.__name__}, or that as JSON text")

@@ -20,45 +20,46 @@ class ChatTemplate:
         self, tokenizer: Tokenizer, vocabulary: Vocabulary, text: str | None, variables: dict[str, Any], now: datetime
     ) -> None:
         wrapper = tokenizer.wrapper
-        own = getattr(wrapper, "chat_template", None)
-        named = own if isinstance(own, dict) else {"default": own}
+        templates = getattr(wrapper, "chat_template", None)
+        named = templates if isinstance(templates, dict) else {"default": templates}
         if text is not None and text not in named and not re.search(r"\{[{%]", text):
             raise LazyDataError(f"template={text!r:.80} is no Jinja text; pass that, or one of the names {list(named)}")
         plain = named.get("default") if text is None else named.get(text, text)
-        self.texts: tuple[str, ...] = (plain or "", (named.get("tool_use") if text is None else None) or plain or "")
-        """For rows without tools, and with them. They are empty if there is no template."""
+        for_tools = named.get("tool_use") if text is None else None
+        self.texts: tuple[str, ...] = (plain or "", for_tools or plain or "")
+        """The Jinja texts for rows without tools, and with them. Both are empty if there is no template."""
         if wrapper is None:
             pieces = {"bos_token": vocabulary.bos_id, "eos_token": vocabulary.eos_id}
-            tokens = {name: tokenizer.decode([own]) for name, own in pieces.items() if own is not None}
+            tokens = {name: tokenizer.decode([token]) for name, token in pieces.items() if token is not None}
         else:
             tokens = dict(wrapper.special_tokens_map)
         self.variables: dict[str, Any] = tokens | variables
         self.now = now
         self.has_calls = "tool_calls" in self.texts[1]
-        self.reads_clock = any("strftime_now" in own for own in self.texts)
+        self.reads_clock = any("strftime_now" in text for text in self.texts)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "compiled"}
 
     @property
     def digest(self) -> str:
-        """Of the texts and of those variables that they name."""
-        used = {name: value for name, value in self.variables.items() if any(name in own for own in self.texts)}
+        """A hash of the Jinja texts, and of the variables that those texts name."""
+        used = {name: value for name, value in self.variables.items() if any(name in text for text in self.texts)}
         return hashlib.sha256(json.dumps([self.texts, used], sort_keys=True).encode()).hexdigest()[:16]
 
     @cached_property
     def compiled(self) -> list[tuple[Any, dict[str, Any]]]:
-        """Each template with its globals."""
+        """The compiled form of each Jinja text, with its globals."""
         from jinja2 import TemplateError
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         try:
-            return [(own, dict(own.globals)) for own in map(_compile_jinja_template, self.texts)]
+            return [(template, dict(template.globals)) for template in map(_compile_jinja_template, self.texts)]
         except TemplateError as error:
             raise LazyDataError(f"the chat template is not valid ({error}); correct it") from error
 
     def render(self, messages: list[Message], variables: dict[str, Any], *, prompts: bool = False) -> str:
-        """With `prompts`, the text ends where the assistant would begin to write."""
+        """Return the text of a conversation. With `prompts`, it ends where the assistant would begin to write."""
         if not self.texts[0]:
             raise LazyDataError(
                 "the tokenizer has no chat template; use that of an instruct model, or pass Jinja text as template="

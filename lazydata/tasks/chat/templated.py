@@ -42,13 +42,15 @@ from lazydata.text.encoder import Encoder
 CONTROL_ROWS = "control_token_rows"
 """The count of rows in which a control token that the row spells was kept as text."""
 IN_SPAN, MUTED = 1, 2
-"""What `_tokenized` says of a token that overlaps a span, and of one whose span is muted."""
+"""What `_tokenize` says of a token that overlaps a span, and of one whose span is muted."""
 _CHOSEN = "control_tokens chosen"
 
 Example = Conversation | Continuation
 
 
 class Text(NamedTuple):
+    """A text to tokenize, with the stretches of it that the loss is concerned with."""
+
     text: str
     spans: list[Span]
     """The characters of each turn that the loss is concerned with, in order."""
@@ -59,6 +61,8 @@ class Text(NamedTuple):
 
 
 class TemplatedTask(TokenizingTask):
+    """The base of the tasks on conversations. A subclass finds the examples in a row, and makes their texts."""
+
     columns = ()
     _reading = WholeRows()
     _is_strict = True  # See `Order.accounts_for_rows`.
@@ -83,11 +87,11 @@ class TemplatedTask(TokenizingTask):
         self._default_way = "text" if getattr(tokenizer.wrapper, "sanitize_control_tokens", False) else "tokens"
         way = self._default_way if control_tokens is None else control_tokens
         one_of("control_tokens", way, "tokens", "text")
-        self._use(ChatTemplate(tokenizer, self._vocabulary, template, _plain_json(variables), _moment(date)))
+        self._use_template(ChatTemplate(tokenizer, self._vocabulary, template, _plain_json(variables), _moment(date)))
         self._has_own_date = date is not None
         self._options = {"max_length": self._length, "control_tokens": way}
 
-    def _use(self, template: ChatTemplate) -> None:
+    def _use_template(self, template: ChatTemplate) -> None:
         self._template, self._finder, self._forms = template, TurnFinder(template), Forms(template)
         self._controls = ControlTokens(self._encoder, self._vocabulary, template)
 
@@ -104,7 +108,7 @@ class TemplatedTask(TokenizingTask):
     def prepare(self) -> None:
         self._encoder.prepare()
         _ = self._template.compiled
-        self._tokenized([[Text("", [])]], [0])
+        self._tokenize([[Text("", [])]], [0])
         self.layout.prepare(self._vocabulary.id_type)
 
     def _resumed(self, stored: Mapping[str, Any]) -> Self:
@@ -117,7 +121,7 @@ class TemplatedTask(TokenizingTask):
         if not self._has_own_date and self._template.reads_clock and isinstance(stored.get("date"), str):
             task, template = copy.copy(task), copy.copy(self._template)
             template.now = _moment(stored["date"])
-            task._use(template)
+            task._use_template(template)
         return task
 
     def _in_order(self, order: Order) -> Self:
@@ -168,7 +172,7 @@ class TemplatedTask(TokenizingTask):
         examples, variables = self._examples(row, audit), {}
         is_plain = isinstance(examples[0], Continuation)
         if self._is_strict and not is_plain:
-            examples = [self._forms.fitted(example) for example in examples if isinstance(example, Conversation)]
+            examples = [self._forms.fit(example) for example in examples if isinstance(example, Conversation)]
         if row:
             variables = {} if is_plain else variables_of(row)
             audit.check_marks(row)
@@ -184,7 +188,7 @@ class TemplatedTask(TokenizingTask):
         if (self._chooses_control_tokens and way == "tokens") or not self._spells_control_token(*given):
             return given
         guards_all = way == "text" and (self._chooses_control_tokens or not self._is_strict)
-        guarded = [self._guarded(example, guards_all) for example in examples], self._controls.guarded(variables)
+        guarded = [self._guard_example(example, guards_all) for example in examples], self._controls.guard(variables)
         if guarded != given and not (self._is_strict or guards_all):
             audit.refuse("it spells a control token, which can end a turn or open another")
             return given
@@ -198,14 +202,15 @@ class TemplatedTask(TokenizingTask):
                 return True
         return bool(variables) and controls.are_in(variables)
 
-    def _guarded(self, example: Example, guards_all: bool) -> Example:
+    def _guard_example(self, example: Example, guards_all: bool) -> Example:
         controls = self._controls
         if isinstance(example, Conversation):
-            guard = controls.guarded if guards_all else controls.guarded_message
+            guard = controls.guard if guards_all else controls.guard_message
             return Conversation(list(map(guard, example.messages)), example.given)
-        return Continuation(*map(controls.guarded, example)) if guards_all else controls.guarded_continuation(example)
+        return Continuation(*map(controls.guard, example)) if guards_all else controls.guard_continuation(example)
 
-    def _rendered(self, messages: list[Message], variables: dict[str, Any], audit: Audit) -> str:
+    def _render(self, messages: list[Message], variables: dict[str, Any], audit: Audit) -> str:
+        """Return the template's text for the messages, and account for the fields that it leaves out."""
         text = self._template.render(messages, variables)
         audit.check_fields(messages, text)
         return text
@@ -247,6 +252,7 @@ class TemplatedTask(TokenizingTask):
         return self._encoder.tokenizer.decode([self._vocabulary.end_id()])
 
     def _plain_text(self, example: Continuation) -> Text:
+        """Return the text of an example that needs no template, ended by EOS, with its completion as the span."""
         text, end = "".join(example), self._end_token()
         text += "" if text.endswith(end) else end
         return Text(text, [(len(example.prompt), len(text))], is_plain=True)
@@ -254,7 +260,7 @@ class TemplatedTask(TokenizingTask):
     def _is_blank(self, answer: str) -> bool:
         return not answer.removesuffix(self._end_token()).strip()
 
-    def _tokenized(self, rows: list[list[Text]], indices: list[int]) -> tuple[np.ndarray, Offsets, NDArray[np.int8]]:
+    def _tokenize(self, rows: list[list[Text]], indices: list[int]) -> tuple[np.ndarray, Offsets, NDArray[np.int8]]:
         """Return the ids of all texts, their bounds, and 0, `IN_SPAN` or `MUTED` for each token.
 
         Rows have equally many texts, and `indices` has the place of each row in its batch.
@@ -266,12 +272,12 @@ class TemplatedTask(TokenizingTask):
         try:
             strings = pa.array([text.text for text in texts], pa.large_string())
         except UnicodeError:
-            number = next(n for n, text in enumerate(texts) if re.search("[\ud800-\udfff]", text.text))
+            number = next(index for index, text in enumerate(texts) if re.search("[\ud800-\udfff]", text.text))
             raise RowError(
                 "the row holds half of a surrogate pair; correct it", indices[number // len(rows[0])]
             ) from None
         offsets = utf8(strings)[1]
-        spans = [(number, *span) for number, text in enumerate(texts) for span in _in_bytes(text)]
+        spans = [(number, *span) for number, text in enumerate(texts) for span in _spans_in_bytes(text)]
         owners, starts, ends, is_muted = np.array(spans, np.int64).reshape(-1, 4).T
         starts, ends, limits = starts + offsets[owners], ends + offsets[owners], offsets[owners + 1]
         # Several tokens may spell a span's last character, and one may reach beyond it.
@@ -291,18 +297,28 @@ class TemplatedTask(TokenizingTask):
             uses[firsts[span] : stops[span]] = MUTED
         opening = self._vocabulary.single.ids[0]
         if any((text.is_plain and opening) or GUARD in text.text for text in texts):
-            parts = list(zip(np.split(ids, bounds[1:-1]), np.split(uses, bounds[1:-1]), strict=True))
-            for number, text in enumerate(texts):
-                if GUARD in text.text:
-                    parts[number] = self._tokenized_with_guards(text, encoder)
-                if text.is_plain and tuple(parts[number][0][: len(opening)]) != opening:
-                    parts[number] = np.insert(parts[number][0], 0, opening), np.pad(parts[number][1], (len(opening), 0))
-            ids, uses = map(np.concatenate, zip(*parts, strict=True))
-            bounds = np.cumsum([0, *(len(part[0]) for part in parts)])
+            ids, bounds, uses = self._mend_texts(texts, ids, bounds, uses, encoder)
         return ids.astype(self._vocabulary.id_type), bounds, uses
 
-    def _tokenized_with_guards(self, text: Text, encoder: Encoder) -> tuple[np.ndarray, NDArray[np.int8]]:
-        """Such a text is encoded in pieces, so each edge of a span is found by encoding up to it."""
+    def _mend_texts(
+        self, texts: list[Text], ids: np.ndarray, bounds: Offsets, uses: NDArray[np.int8], encoder: Encoder
+    ) -> tuple[np.ndarray, Offsets, NDArray[np.int8]]:
+        """Encode the texts with guards again, and begin each plain text as the tokenizer begins any text."""
+        opening = self._vocabulary.single.ids[0]
+        ids_by_text, uses_by_text = np.split(ids, bounds[1:-1]), np.split(uses, bounds[1:-1])
+        for number, text in enumerate(texts):
+            if GUARD in text.text:
+                ids_by_text[number], uses_by_text[number] = self._tokenize_with_guards(text, encoder)
+            if text.is_plain and tuple(ids_by_text[number][: len(opening)]) != opening:
+                ids_by_text[number] = np.insert(ids_by_text[number], 0, opening)
+                uses_by_text[number] = np.pad(uses_by_text[number], (len(opening), 0))
+        return np.concatenate(ids_by_text), np.cumsum([0, *map(len, ids_by_text)]), np.concatenate(uses_by_text)
+
+    def _tokenize_with_guards(self, text: Text, encoder: Encoder) -> tuple[np.ndarray, NDArray[np.int8]]:
+        """Return the ids of a text with guards, and the use of each id.
+
+        Such a text is encoded in pieces, so each edge of a span is found by encoding up to it.
+        """
         ids = self._controls.encode(text.text, encoder)
         uses = np.zeros(len(ids), np.int8)
         for span in text.spans:
@@ -313,18 +329,19 @@ class TemplatedTask(TokenizingTask):
 
 
 def shared_length(first: ArrayLike, second: ArrayLike) -> int:
-    """That of the ids with which both begin."""
+    """Return the number of ids with which both sequences begin."""
     size = min(np.size(first), np.size(second))
     return int(np.append(np.asarray(first)[:size] != np.asarray(second)[:size], True).argmax())
 
 
 def one_of(name: str, value: Any, *known: str) -> str:
+    """Return the value of the option `name`, or refuse it if it is not among the `known` ones."""
     if value not in known:
         raise LazyDataError(f"{name}={value!r} is not known; pass one of {list(known)}")
     return str(value)
 
 
-def _in_bytes(text: Text) -> list[tuple[int, int, bool]]:
+def _spans_in_bytes(text: Text) -> list[tuple[int, int, bool]]:
     """Return the bytes of each span that is not empty, and whether it is muted."""
     spans = [(start, end, (start, end) in text.muted) for start, end in text.spans if start < end]
     if text.text.isascii():
@@ -338,6 +355,7 @@ def _in_bytes(text: Text) -> list[tuple[int, int, bool]]:
 
 
 def _moment(date: str | None) -> datetime:
+    """Return the time that the option `date` names, or else the start of today."""
     try:
         return datetime.fromisoformat(Date.today().isoformat() if date is None else date)
     except (TypeError, ValueError):

@@ -29,6 +29,8 @@ Span = tuple[int, int]
 
 
 class Turns(NamedTuple):
+    """Where a template has put the messages of one conversation."""
+
     spans: dict[int, Span]
     """The characters of each assistant's message, by its index."""
     unrendered: list[str]
@@ -36,6 +38,8 @@ class Turns(NamedTuple):
 
 
 class _Text(NamedTuple):
+    """A text that has a marker: the index of its message, its kind, and whether a template may leave it out."""
+
     message: int
     kind: str
     may_vanish: bool
@@ -49,8 +53,8 @@ class _Outline(NamedTuple):
     places: dict[int, tuple[Span, Span]]
     unrendered: list[str]
 
-    def filled(self, fillings: list[str] | None, text: str) -> Turns | None:
-        """None unless `text` results when each marker is replaced by its filling, or by nothing."""
+    def fill(self, fillings: list[str] | None, text: str) -> Turns | None:
+        """Return the turns, or None unless `text` results when each marker is replaced by its filling or removed."""
         pieces = [""] * (2 * len(self.parts) - 1)
         pieces[::2] = self.parts
         if fillings is not None:
@@ -58,11 +62,16 @@ class _Outline(NamedTuple):
         if "".join(pieces) != text:
             return None
         starts = [0, *accumulate(map(len, pieces))][::2]
-        spans = {turn: (starts[a] + into, starts[b] + upto) for turn, ((a, into), (b, upto)) in self.places.items()}
+        spans = {
+            turn: (starts[first_part] + start, starts[last_part] + end)
+            for turn, ((first_part, start), (last_part, end)) in self.places.items()
+        }
         return Turns(spans, self.unrendered)
 
 
 class TurnFinder:
+    """Finds the assistant's turns in the texts of one template."""
+
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._of_shape = lru_cache(_SHAPES_KEPT)(self._outline_of_shape)
@@ -72,14 +81,14 @@ class TurnFinder:
         return TurnFinder, (self._template,)
 
     def find(self, messages: list[Message], variables: dict[str, Any], text: str) -> Turns:
-        """`text` is what the template makes of the two."""
+        """Return the turns in `text`, which is what the template makes of the messages and the variables."""
         # Most templates only copy the texts, so conversations that differ in nothing else share an outline.
         fillings: list[str] = []
-        shape, texts = _marked(messages, partial(_replaced, fillings))
+        shape, texts = _mark_texts(messages, partial(_replace_with_marker, fillings))
         outline = self._of_shape(json.dumps([shape, variables], default=str), tuple(texts))
-        if outline and (turns := outline.filled(fillings, text)):
+        if outline and (turns := outline.fill(fillings, text)):
             return turns
-        if turns := self._outline(*_marked(messages, _inserted), variables).filled(None, text):
+        if turns := self._outline(*_mark_texts(messages, _insert_marker), variables).fill(None, text):
             return turns
         raise LazyDataError(f"the template changes this row's text so that its turns cannot be told apart{_UNPROVED}")
 
@@ -87,7 +96,7 @@ class TurnFinder:
         """Return `Turns.unrendered` where no spans are wanted. The template must still write every answer."""
         if all(len(message) == 2 and str(message.get("content")).strip() in text for message in messages):
             return []
-        marked, texts = _marked(messages, _inserted)
+        marked, texts = _mark_texts(messages, _insert_marker)
         return _unwritten_roles(marked, texts, _Marked(self._template.render(marked, variables)))
 
     @cached_property
@@ -115,6 +124,7 @@ class TurnFinder:
             return None
 
     def _outline(self, messages: list[Message], texts: list[_Text], variables: dict[str, Any]) -> _Outline:
+        """Return where the template puts each answer among marked messages, or refuse if that cannot be proved."""
         render = partial(self._template.render, variables=variables)
         whole = _Marked(render(messages))
         if any(marker >= len(texts) for marker in whole.ends):
@@ -133,18 +143,19 @@ class TurnFinder:
     def _span(
         self, render: Callable[..., str], messages: list[Message], texts: list[_Text], whole: "_Marked", turn: int
     ) -> Span:
+        """Return the characters of the assistant's message `turn` in the `whole` marked text."""
         # All that came before would make the cost grow with the square of the turns.
-        asked = [own.message for own in texts if own.message < turn and messages[own.message]["role"] == "user"]
-        opening = next((index for index, own in enumerate(messages) if own["role"] == "user"), 0)
+        asked = [text.message for text in texts if text.message < turn and messages[text.message]["role"] == "user"]
+        opening = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
         before = messages[:opening] + messages[asked[-1] : turn] if asked else messages[:turn]
         if before:
             start = self._start(render, before, whole, turn)
         else:  # No template can prompt for a first message, so its header is found after a question of ours.
-            start = _matched(self._header, whole.text, max(whole.text.find(self._header), 0))
+            start = _end_of_match(self._header, whole.text, max(whole.text.find(self._header), 0))
             if not self._header.strip() or self._header not in whole.text[:start]:
                 raise LazyDataError(f"the template does not show where a first message by the assistant is{_UNPROVED}")
         ending, at = _Marked(render([*before, messages[turn]])).after_last_of(whole)
-        end = max(start, _matched(ending.removesuffix(self._unasked_prompt), whole.text, at))
+        end = max(start, _end_of_match(ending.removesuffix(self._unasked_prompt), whole.text, at))
         # The tag that ends a turn may be another at the end of a conversation, or be the one that opens the next turn.
         tag, written = _CLOSING.match(whole.text, end), whole.text[start:end].rstrip()
         if tag and self._closing in (None, tag[1]) and not written.endswith(tag[1]):
@@ -152,58 +163,60 @@ class TurnFinder:
         return start, end
 
     def _start(self, render: Callable[..., str], before: list[Message], whole: "_Marked", turn: int) -> int:
+        """Return where the template's prompt for the message `turn` ends in the `whole` marked text."""
         prompt, at = _Marked(render(before, prompts=True)).after_last_of(whole)
-        start = _matched(prompt, whole.text, at)
+        start = _end_of_match(prompt, whole.text, at)
         if whole.text[at:start].rstrip() != prompt.rstrip():
             # A prompt may open a thought that this turn lacks. It must at least have come to the assistant's header.
-            closed = _matched(_Marked(render(before)).after_last_of(whole)[0], whole.text, at)
+            closed = _end_of_match(_Marked(render(before)).after_last_of(whole)[0], whole.text, at)
             header = whole.text[closed:start].strip()
             if start <= closed or not (header and self._is_header(header, whole.text, start)):
                 raise LazyDataError(f"the template's prompt for message {turn + 1} is not in its text{_UNPROVED}")
-        return _matched(self._unprompted_header, whole.text, start)
+        return _end_of_match(self._unprompted_header, whole.text, start)
 
     def _is_header(self, header: str, text: str, end: int) -> bool:
-        """A tag that opens any turn, with no name after it, is not yet the assistant's."""
+        """Tell whether `header` opens the assistant's turn. A tag that opens any turn does not until a name follows."""
         return not (_TAG.fullmatch(header) and self._probe.text.count(header) > 2 and text[end : end + 1].isalpha())
 
     @cached_property
     def _probe(self) -> "_Marked":
+        """The template's text for a sample conversation of two questions and two answers."""
         return _Marked(self._template.render(_PROBE, {}))
 
     @cached_property
     def _header(self) -> str:
+        """The text that the template adds to prompt for an answer."""
         render = partial(self._template.render, _PROBE[:1], {})
         prompt = render(prompts=True)
-        return prompt[_matched(render(), prompt, 0) :]
+        return prompt[_end_of_match(render(), prompt, 0) :]
 
     @cached_property
     def _ending(self) -> str:
-        """What follows the last answer."""
+        """The text that the template writes after the last answer."""
         return _Marked(self._template.render(_PROBE[:2], {})).after_last_of(self._probe)[0]
 
     @cached_property
     def _unprompted_header(self) -> str:
-        """What comes before every answer, in a template that cannot prompt for one."""
+        """The text that comes before every answer, in a template that cannot prompt for one."""
         try:
             if self._header.strip() or 1 not in self._probe.ends:
                 return ""
             question, at = _Marked(self._template.render(_PROBE[:1], {}, prompts=True)).after_last_of(self._probe)
         except LazyDataError:
             return ""
-        return self._probe.text[_matched(question, self._probe.text, at) : self._probe.text.index(_marker(1))].rstrip(
-            " "
-        )
+        probe = self._probe.text
+        return probe[_end_of_match(question, probe, at) : probe.index(_marker(1))].rstrip(" ")
 
     @cached_property
     def _unasked_prompt(self) -> str:
-        """Some templates end every conversation with the header of one more answer."""
+        """The header of one more answer, with which some templates end every conversation. Otherwise it is empty."""
         rest = self._ending[tag.end() :] if (tag := _CLOSING.search(self._ending)) else ""
         is_prompt = self._template.render(_PROBE[:1], {}, prompts=True).endswith(rest)
         return rest if is_prompt and not self._probe.text.startswith(self._ending, self._probe.ends.get(1, 0)) else ""
 
     @cached_property
     def _closing(self) -> str | None:
-        """What first follows an answer when the conversation goes on. None if the template has no end for a turn."""
+        """The tag or word that follows an answer when the conversation goes on. None if turns have no end."""
         if self.last_ending == "":
             return None
         following = _ATOM.match(self._probe.text[self._probe.ends.get(1, 0) :].lstrip())
@@ -231,19 +244,20 @@ class _Marked:
         self.ends = {int(match[1]): match.end() for match in reversed(self._found)}
 
     def after_last_of(self, other: "_Marked") -> tuple[str, int]:
-        """What follows the last marker that both have, and where `other` has that marker."""
+        """Return the text after the last marker that `other` has too, and where that marker ends in `other`."""
         if not (shared := self.ends.keys() & other.ends.keys()):
             return self.text, 0
         last = max(shared, key=self.ends.__getitem__)
         return self.text[self.ends[last] :], other.ends[last]
 
     def place(self, offset: int) -> Span:
+        """Return the part between markers that holds `offset`, and the offset within that part."""
         ends = [0, *(match.end() for match in self._found if match.end() <= offset)]
         return len(ends) - 1, offset - ends[-1]
 
 
-def _matched(expected: str, text: str, start: int) -> int:
-    """How far `text` agrees with `expected` from `start` on, in whole tags and words."""
+def _end_of_match(expected: str, text: str, start: int) -> int:
+    """Return how far `text` agrees with `expected` from `start` on, in whole tags and words."""
     if text.startswith(expected, start):
         return start + len(expected)
     for ours, theirs in zip(_ATOM.finditer(expected), _ATOM.finditer(text, start), strict=False):
@@ -257,52 +271,50 @@ def _marker(number: int) -> str:
     return f"QZXJ{number}JXZQ"
 
 
-def _replaced(fillings: list[str], text: str, number: int) -> str:
-    """The whitespace at its ends stays, since a template may trim it."""
+def _replace_with_marker(fillings: list[str], text: str, number: int) -> str:
+    """Replace a text by its marker, and add it to `fillings`. Its outer whitespace stays, for a template to trim."""
     fillings.append(core := text.strip())
     return _marker(number) if len(core) == len(text) else text.replace(core, _marker(number), 1)
 
 
-def _inserted(text: str, number: int) -> str:
-    """Not at the very end, where a template may look for a tag."""
+def _insert_marker(text: str, number: int) -> str:
+    """Return a text with its marker after the last word. At the very end a template may look for a tag."""
     at = match.end() if (match := _UP_TO_A_WORD.match(text)) else len(text.rstrip())
     return text[:at] + _marker(number) + text[at:]
 
 
-def _marked(messages: list[Message], mark: Callable[[str, int], str]) -> tuple[list[Message], list[_Text]]:
-    """A copy in which `mark` has been applied to each text that is not blank, and what those texts are."""
+def _mark_texts(messages: list[Message], mark: Callable[[str, int], str]) -> tuple[list[Message], list[_Text]]:
+    """Return a copy of the messages with `mark` applied to each text that is not blank, and what those texts are."""
     texts: list[_Text] = []
 
-    def marked(value: Any, index: int, kind: str) -> Any:
+    def mark_text(value: Any, index: int, kind: str) -> Any:
         if not isinstance(value, str) or not value or value.isspace():
             return value
         texts.append(_Text(index, kind, kind == "reasoning" or value.rstrip().endswith("</think>")))
         return mark(value, len(texts) - 1)
 
-    def inner(values: list[Any], index: int, key: str, kind: str) -> Iterator[Any]:
+    def mark_field(values: list[Any], index: int, key: str, kind: str) -> Iterator[Any]:
         for value in values:
             if isinstance(value, dict) and isinstance(value.get("function"), dict):
-                yield value | {"function": next(inner([value["function"]], index, key, kind))}
+                yield value | {"function": next(mark_field([value["function"]], index, key, kind))}
+            elif isinstance(value, dict) and key in value:
+                yield value | {key: mark_text(value[key], index, kind)}
             else:
-                yield (
-                    value | {key: marked(value[key], index, kind)}
-                    if isinstance(value, dict) and key in value
-                    else value
-                )
+                yield value
 
     copies = [dict(message) for message in messages]
-    for index, own in enumerate(copies):
-        if isinstance(content := own.get("content"), list):
-            own["content"] = list(inner(content, index, "text", "content"))
+    for index, message in enumerate(copies):
+        if isinstance(content := message.get("content"), list):
+            message["content"] = list(mark_field(content, index, "text", "content"))
         elif content is not None:
-            own["content"] = marked(content, index, "content")
-        if reasoning := own.get("reasoning_content"):
-            names = [name for name in REASONING if own.get(name) == reasoning]
-            own |= dict.fromkeys(names, marked(reasoning, index, "reasoning"))
-        if isinstance(calls := own.get("tool_calls"), list):
-            own["tool_calls"] = list(inner(calls, index, "name", "tool call"))
-        if "function_call" in own:
-            own["function_call"] = next(inner([own["function_call"]], index, "name", "function_call"))
+            message["content"] = mark_text(content, index, "content")
+        if reasoning := message.get("reasoning_content"):
+            names = [name for name in REASONING if message.get(name) == reasoning]
+            message |= dict.fromkeys(names, mark_text(reasoning, index, "reasoning"))
+        if isinstance(calls := message.get("tool_calls"), list):
+            message["tool_calls"] = list(mark_field(calls, index, "name", "tool call"))
+        if "function_call" in message:
+            message["function_call"] = next(mark_field([message["function_call"]], index, "name", "function_call"))
     return copies, texts
 
 

@@ -16,7 +16,7 @@ UNANSWERABLE, FOUND, REPAIRED, MISSING, AMBIGUOUS, TOKENLESS = range(6)
 
 
 def first_answers(rows: pa.RecordBatch, name: str) -> tuple[pa.Array, Offsets]:
-    """Each row's first answer without surrounding whitespace ("" for none), and its start (negative for none)."""
+    """Return each row's first answer without surrounding whitespace ("" for none), and its start (negative if none)."""
     column = rows.column(name)
     if column.null_count == len(column):
         return pa.repeat(pa.scalar("", pa.large_string()), len(column)), np.full(len(column), -1, np.int64)
@@ -35,7 +35,7 @@ def first_answers(rows: pa.RecordBatch, name: str) -> tuple[pa.Array, Offsets]:
 def locate_answers(
     answers: pa.Array, starts: Offsets, contexts: pa.Array, context_of: Offsets, tokens: Tokens, traits: np.ndarray
 ) -> tuple[Offsets, Offsets, Offsets]:
-    """For each answer: its outcome, and its first and last token counted from the start of the context, or -1.
+    """Return each answer's outcome, and its first and last token counted from the start of the context, or -1.
 
     Answer `i` belongs to `contexts[context_of[i]]`; `tokens` and `traits` are those of `contexts`. An answer that is
     not at its start is repaired if the context holds its text exactly once.
@@ -47,7 +47,7 @@ def locate_answers(
 
 
 def _field(answers: pa.Array, name: str) -> pa.Array:
-    """A list for each row, from an object of lists, a list of objects or a single object."""
+    """Return the field `name` as a list for each row, from an object of lists, a list of objects or one object."""
     if isinstance(answers, pa.ListArray | pa.LargeListArray):
         if answers.type.value_type == pa.null():
             return answers
@@ -59,7 +59,7 @@ def _field(answers: pa.Array, name: str) -> pa.Array:
 
 
 def _firsts(lists: pa.Array, kind: pa.DataType) -> pa.Array:
-    """The first item of each list; null where the list is empty or null."""
+    """Return the first item of each list, or null where the list is empty or null."""
     lists = lists.cast(pa.large_list(kind))
     filled = pc.list_value_length(lists).fill_null(0).to_numpy() > 0
     return lists.values.take(pa.array(lists.offsets.to_numpy()[:-1], mask=~filled))
@@ -74,7 +74,7 @@ def _place(
     context_offsets: Offsets,
     context_of: Offsets,
 ) -> tuple[Offsets, Offsets]:
-    """Each answer's outcome, and the character at which it really starts."""
+    """Return each answer's outcome, and the character at which it really starts."""
     outcomes, starts = np.full(len(claimed), UNANSWERABLE, np.int64), np.zeros(len(claimed), np.int64)
     for row in range(len(claimed)):
         answer = answers[answer_offsets[row] : answer_offsets[row + 1]]
@@ -94,7 +94,7 @@ def _place(
 
 @kernel
 def _search(answer: NDArray[np.uint8], context: NDArray[np.uint8]) -> tuple[int, int]:
-    """The outcome for a misplaced answer, and the character at which it starts if that is REPAIRED.
+    """Return the outcome for a misplaced answer, and the character at which it starts if that is REPAIRED.
 
     Knuth, Morris and Pratt's method: a plain search is quadratic when a long answer nearly matches everywhere.
     """
@@ -130,7 +130,7 @@ def _cover(
     token_ends: NDArray[np.int32],
     traits: NDArray[np.uint8],
 ) -> tuple[Offsets, Offsets]:
-    """The first and last token that share a character with each answer. Marks those with none in `outcomes`."""
+    """Return the first and last token that share a character with each answer. Mark those with none in `outcomes`."""
     firsts, lasts = np.full(len(starts), -1, np.int64), np.full(len(starts), -1, np.int64)
     for row in range(len(starts)):
         if outcomes[row] != FOUND and outcomes[row] != REPAIRED:

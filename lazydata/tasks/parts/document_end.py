@@ -21,7 +21,7 @@ _END_OF_TURN = re.compile(r"im_end|role_end|turn|\|(eo[mt](_id)?|end|user)\|", r
 
 
 def end_of_text(tokenizer: Tokenizer, eos_id: int) -> int | None:
-    """The id that ends a document: `eos_id` unless that ends a turn. None if it does and no other token is known."""
+    """Return the id that ends a document: `eos_id`, or if that ends a turn another that is known, or else None."""
     added = {token.content: token_id for token_id, token in tokenizer.added_tokens().items()}
     known = next((added[spelling] for spelling in _ENDS_OF_TEXT if spelling in added), None)
     spelling = tokenizer.decode([eos_id])

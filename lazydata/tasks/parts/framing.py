@@ -14,7 +14,7 @@ from lazydata.text.vocabulary import SPECIAL_TOKEN, WORD_START, Template, Vocabu
 
 
 def pair_template(vocabulary: Vocabulary) -> Template:
-    """The tokenizer's own; BERT's for one that has those tokens but no template, as after training."""
+    """Return the tokenizer's template for a pair, or BERT's if it has those tokens but none, as after training."""
     cls_id, sep_id = vocabulary.cls_id, vocabulary.sep_id
     if vocabulary.pair.size or cls_id is None or sep_id is None:
         return vocabulary.pair
@@ -22,13 +22,14 @@ def pair_template(vocabulary: Vocabulary) -> Template:
 
 
 def takes_types(settings: dict[str, Any] | None, template: Template) -> bool:
+    """Tell whether the model takes `token_type_ids`, by the tokenizer's settings or else by its template."""
     return "token_type_ids" in settings["model_input_names"] if settings else any(template.text_types)
 
 
 def frame(
     template: Template, ids: NDArray[np.int32], traits: NDArray[np.uint8], spans: Offsets, id_type: DTypeLike
 ) -> dict[str, pa.Array]:
-    """The columns `input_ids` and `token_flags`. A row of `spans` has a start and a stop in `ids` for each text."""
+    """Return the columns `input_ids` and `token_flags`. A row of `spans` has a start and a stop for each text."""
     offsets = np.zeros(len(spans) + 1, np.int64)
     np.cumsum((spans[:, 1::2] - spans[:, ::2]).sum(axis=1) + template.size, out=offsets[1:])
     framed, flags = np.empty(offsets[-1], id_type), np.empty(offsets[-1], np.uint8)
@@ -58,6 +59,7 @@ def _copy(
     framed: np.ndarray,
     flags: NDArray[np.uint8],
 ) -> None:
+    """Write each instance's texts, and the template's tokens around them, to `framed` and `flags`."""
     size = span = 0
     while span < len(spans):
         for part in range(len(text_types) + 1):
@@ -67,13 +69,13 @@ def _copy(
                 size += 1
             if part == len(text_types):
                 break
-            own_ids, own_traits = ids[spans[span] : spans[span + 1]], traits[spans[span] : spans[span + 1]]
+            text_ids, text_traits = ids[spans[span] : spans[span + 1]], traits[spans[span] : spans[span + 1]]
             new_ids, new_flags = framed[size:], flags[size:]
             type_bits = text_types[part] << TYPE_SHIFT
-            for position in range(len(own_ids)):
-                new_ids[position] = own_ids[position]
-                new_flags[position] = own_traits[position] & (WORD_START | SPECIAL_TOKEN) | type_bits
-            if len(own_ids):
+            for position in range(len(text_ids)):
+                new_ids[position] = text_ids[position]
+                new_flags[position] = text_traits[position] & (WORD_START | SPECIAL_TOKEN) | type_bits
+            if len(text_ids):
                 new_flags[0] |= WORD_START
-            size += len(own_ids)
+            size += len(text_ids)
             span += 2

@@ -25,7 +25,7 @@ class Classes:
             raise LazyDataError(f"labels={labels!r:.80} is not usable; pass a list that has each class once")
         self._exact = {name: place for place, name in enumerate(self.names)}
         self._loose: dict[str, int | None] = {}
-        for place, spelling in enumerate(map(_loosely, self.names)):
+        for place, spelling in enumerate(map(_loose_spelling, self.names)):
             self._loose[spelling] = None if spelling in self._loose else place
         self._has_numbers = any(map(_NUMBER.fullmatch, self._loose))
         self._indices = {} if self._has_numbers else {str(place): place for place in range(len(self.names))}
@@ -41,11 +41,11 @@ class Classes:
         return earlier
 
     def place_of(self, label: Any) -> int | None:
-        """Return None for a label that is no class."""
+        """Return the place of the class that `label` stands for, or None if it stands for no class."""
         name = name_of(label)
         if name in self._exact or (not self._has_numbers and name in self._indices):
             return self._exact.get(name, self._indices.get(name))
-        spelling = _loosely(name)
+        spelling = _loose_spelling(name)
         return self._loose.get(spelling, self._indices.get(spelling))
 
     def name_for(self, label: Any, stored: ClassNames, row: int) -> Any:
@@ -78,12 +78,12 @@ class Classes:
 
     def _places_of(self, stored: tuple[str, ...]) -> list[int | None]:
         """Return the place of each of a file's classes. One that is abbreviated is found too."""
-        places = [self._exact.get(name, self._loose.get(_loosely(name))) for name in stored]
+        places = [self._exact.get(name, self._loose.get(_loose_spelling(name))) for name in stored]
         if self._has_numbers or None not in places:
             return places
-        free = {place: _loosely(name) for place, name in enumerate(self.names) if place not in places}
+        free = {place: _loose_spelling(name) for place, name in enumerate(self.names) if place not in places}
         guessed = list(places)
-        for index, name in enumerate(map(_loosely, stored)):
+        for index, name in enumerate(map(_loose_spelling, stored)):
             if places[index] is None:
                 alike = [place for place, other in free.items() if _abbreviates(*sorted((name, other), key=len))]
                 guessed[index] = alike[0] if len(alike) == 1 else None
@@ -98,7 +98,8 @@ class Classes:
 
 
 def _only_count(names: Sequence[str]) -> bool:
-    matches = (_PLACEHOLDER.fullmatch(_loosely(name)) for name in names)
+    """Tell whether the names only count from 0, as "LABEL_0", "LABEL_1" and so on do."""
+    matches = (_PLACEHOLDER.fullmatch(_loose_spelling(name)) for name in names)
     return all(match and int(match[1]) == place for place, match in enumerate(matches))
 
 
@@ -107,11 +108,11 @@ def _abbreviates(short: str, long: str) -> bool:
 
 
 def name_of(label: Any) -> str:
-    """Return the same text whether a file holds the label as text or as a number."""
+    """Return a label as text, which is the same whether a file holds the label as text or as a number."""
     return str(int(label) if isinstance(label, float) and label.is_integer() else label)
 
 
-def _loosely(name: str) -> str:
+def _loose_spelling(name: str) -> str:
     """Return a spelling without capitals, stray spaces and quotes, idle zeros, or more digits than a float32 has."""
     if not _NUMBER.fullmatch(name := name.strip().strip('"')):
         return " ".join(name.casefold().replace("_", " ").split())

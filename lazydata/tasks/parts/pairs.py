@@ -29,7 +29,7 @@ def plan_pairs(
     room: int,
     split_closers: NDArray[np.int32],
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """A row for each pair of at most `room` tokens, and the counts of what was left out.
+    """Return a plan with a row for each pair of at most `room` tokens, and the counts of what was left out.
 
     Document `i` is the tokens `bounds[i]:bounds[i + 1]`, and `marks` are the ascending sentence boundaries.
     """
@@ -62,7 +62,7 @@ def plan_pairs(
         if sign < 0:
             for low in range(sentences // 2 + 1):
                 edges[low], edges[sentences - low] = -edges[sentences - low], -edges[low]
-        start, following, own = edges[0], 1, planned
+        start, following, first_pair = edges[0], 1, planned
         while following <= sentences:
             chance = draw(key, _PAIRS + abs(start - edges[0]))
             split, stop, whole = _next_pair(traits, edges[following : sentences + 1], start, room, sign, chance)
@@ -88,8 +88,8 @@ def plan_pairs(
             while following <= sentences and edges[following] <= start:
                 following += 1
         if sign < 0:
-            for turn in range((planned - own) // 2):
-                ahead, behind = plan[own + turn], plan[planned - 1 - turn]
+            for turn in range((planned - first_pair) // 2):
+                ahead, behind = plan[first_pair + turn], plan[planned - 1 - turn]
                 for column in range(6):
                     ahead[column], behind[column] = behind[column], ahead[column]
     return plan[:planned], counts
@@ -99,7 +99,7 @@ def plan_pairs(
 def _next_pair(
     traits: Traits, ends: Offsets, start: int, room: int, sign: int, chance: np.uint64
 ) -> tuple[int, int, bool]:
-    """The split and the stop of the pair that begins at `start`, and whether both are among the sentence `ends`.
+    """Return the split and the stop of the pair that begins at `start`, and whether both are among sentence `ends`.
 
     A split equal to `start` means that the tokens up to the stop cannot be paired.
     """
@@ -142,7 +142,7 @@ def _next_pair(
 
 @kernel
 def _word_start(traits: Traits, low: int, high: int, target: int, sign: int) -> int:
-    """The start of a word strictly between `low` and `high` that is nearest to `target`, or else `low`."""
+    """Return the start of a word strictly between `low` and `high` that is nearest to `target`, or else `low`."""
     for distance in range(high - low):
         for position in (target - distance, target + distance):
             if low < position < high and 0 < sign * position < len(traits):
@@ -156,7 +156,7 @@ def _word_start(traits: Traits, low: int, high: int, target: int, sign: int) -> 
 def _before_closers(
     ids: NDArray[np.int32], traits: Traits, start: int, stop: int, split_closers: NDArray[np.int32]
 ) -> int:
-    """Where a segment would stop without its final punctuation. At most four marks go, and never all its tokens."""
+    """Return where a segment stops without its final punctuation. At most four marks go, and never all its tokens."""
     for _ in range(4):
         size = 1 if traits[stop - 1] & CLOSING else 0
         for closer in split_closers:
@@ -174,7 +174,7 @@ def _before_closers(
 def borrow_spacing(
     data: NDArray[np.uint8], offsets: Offsets, ends: Offsets, keys: Keys
 ) -> tuple[NDArray[np.uint8], Offsets]:
-    """For each text, the whitespace after one of its sentence `ends` at random; a space if it has a lone sentence."""
+    """Return for each text the whitespace after a random one of its sentence `ends`, or a space if it has no end."""
     limit = 8
     spacing = np.empty(limit * len(keys), np.uint8)
     bounds = np.zeros(len(offsets), np.int64)

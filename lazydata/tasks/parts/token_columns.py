@@ -19,12 +19,13 @@ _CHARACTER_IDS: WeakKeyDictionary[Tokenizer, NDArray[np.int32]] = WeakKeyDiction
 
 
 def holds_ids(column: pa.Array) -> bool:
+    """Tell whether a column holds lists of ids, as opposed to text."""
     is_list = isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)
     return is_list and (pa.types.is_integer(column.type.value_type) or pa.types.is_null(column.type.value_type))
 
 
 def ids_of(rows: pa.RecordBatch, name: str, encoder: Encoder, limit: int) -> tuple[NDArray[np.int32], Offsets]:
-    """A writable copy of the flat ids of column `name`, and the rows' bounds. A null row has none.
+    """Return a writable copy of the flat ids of column `name`, and the rows' bounds. A null row has no ids.
 
     Ready-made ids come back below `limit`, the size of the vocabulary, because kernels index tables with them.
     """
@@ -34,7 +35,10 @@ def ids_of(rows: pa.RecordBatch, name: str, encoder: Encoder, limit: int) -> tup
 def marked_ids_of(
     rows: pa.RecordBatch, name: str, encoder: Encoder, limit: int
 ) -> tuple[NDArray[np.int32], Offsets, NDArray[np.int64]]:
-    """As `ids_of`, and the places that held a token store's suffix id: a Chinese character that continues a word."""
+    """Do as `ids_of`, and also return the places that held a token store's suffix id.
+
+    Such an id stands for a Chinese character that continues a word.
+    """
     column = rows.column(name)
     if not holds_ids(column):
         tokens = encoder.tokenize(text_column(rows, name))
@@ -48,7 +52,7 @@ def marked_ids_of(
 def resolve_suffixes(
     stored: np.ndarray, bounds: Offsets, tokenizer: Tokenizer, limit: int, holder: str
 ) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
-    """A copy of `stored` with each suffix id replaced by its character's id, and the places of those.
+    """Return a copy of `stored` with each suffix id replaced by its character's id, and the places of those ids.
 
     Any other id outside the vocabulary is refused, naming `holder`.
     """
@@ -71,7 +75,7 @@ def resolve_suffixes(
 
 
 def _character_ids(tokenizer: Tokenizer) -> NDArray[np.int32]:
-    """The id of each of `SUFFIX_CHARACTERS`, or -1."""
+    """Return the id of each of `SUFFIX_CHARACTERS`, or -1 for one that the tokenizer lacks."""
     if tokenizer not in _CHARACTER_IDS:
         known = tokenizer.ids_by_piece()
         _CHARACTER_IDS[tokenizer] = np.array([known.get(chr(code), -1) for code in SUFFIX_CHARACTERS], np.int32)
@@ -79,7 +83,7 @@ def _character_ids(tokenizer: Tokenizer) -> NDArray[np.int32]:
 
 
 def count_rows(rows: pa.RecordBatch, name: str, bounds: Offsets, counts: Counter[str]) -> NDArray[np.int64]:
-    """Count the tokens, and the rows with none as dropped. Returns the indices of the other rows."""
+    """Count the tokens, count the rows without any as dropped, and return the indices of the other rows."""
     filled, nulls = np.flatnonzero(np.diff(bounds)), rows.column(name).null_count
     counts.update({"tokens": int(bounds[-1]), "dropped.null_rows": nulls})
     counts["dropped.blank_rows"] += len(rows) - len(filled) - nulls

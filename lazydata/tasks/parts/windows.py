@@ -11,7 +11,7 @@ from lazydata.base.jit import kernel
 
 
 def window_spans(length: int, capacity: int, step: int) -> list[tuple[int, int]]:
-    """The (start, stop) of the windows over `length` tokens; none for an empty text.
+    """Return the (start, stop) of the windows over `length` tokens. An empty text has none.
 
     Starts advance by `step`, or by `capacity` if that is less, until a window reaches the end.
     """
@@ -21,7 +21,7 @@ def window_spans(length: int, capacity: int, step: int) -> list[tuple[int, int]]
 
 
 def max_context_windows(spans: Sequence[tuple[int, int]], length: int) -> NDArray[np.int64]:
-    """For each of `length` tokens, the index of its max-context window among `spans`; -1 if none holds it.
+    """Return for each of `length` tokens the index of its max-context window among `spans`, or -1 if none holds it.
 
     That window has the greatest min(tokens to the left, tokens to the right) + 0.01 * size. The earliest wins a tie.
     """
@@ -30,7 +30,7 @@ def max_context_windows(spans: Sequence[tuple[int, int]], length: int) -> NDArra
 
 
 def plan_windows(lengths: Offsets, capacities: Offsets, steps: Offsets) -> tuple[Offsets, Offsets, Offsets]:
-    """`window_spans` for many texts: each window's text, start and stop. An empty text gets one empty window."""
+    """Return the text, start and stop of each window over many texts. An empty text gets one empty window."""
     steps = np.clip(steps, 1, np.maximum(capacities, 1))
     counts = 1 + (np.maximum(lengths - capacities, 0) + steps - 1) // steps
     texts = np.repeat(np.arange(len(lengths)), counts)
@@ -39,13 +39,13 @@ def plan_windows(lengths: Offsets, capacities: Offsets, steps: Offsets) -> tuple
 
 
 def ranks_within(counts: Offsets) -> Offsets:
-    """0 to `count - 1` for each of `counts`, joined."""
+    """Return the numbers from 0 to `count - 1` for each of `counts`, end to end."""
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
 
 
 @kernel
 def max_context_flags(starts: Offsets, stops: Offsets) -> NDArray[np.int8]:
-    """For the windows of `plan_windows`, a flag for each of their tokens: 1 in the token's max-context window."""
+    """Return a flag for each token of each window of `plan_windows`, which is 1 in the token's max-context window."""
     flags = np.empty((stops - starts).sum(), np.int8)
     size = first = 0
     while first < len(starts):
