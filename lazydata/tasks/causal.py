@@ -18,9 +18,9 @@ from lazydata.tasks.joining import EndToEnd, Packed
 from lazydata.tasks.layout import IDS, Layout
 from lazydata.tasks.packing import PACK_GROUP, packed_sequences
 from lazydata.tasks.parts.document_end import end_of_text
-from lazydata.tasks.parts.seams import without_seams
 from lazydata.tasks.parts.token_columns import count_rows, ids_of
 from lazydata.tasks.reading import RunningText
+from lazydata.tasks.seams import without_seams
 from lazydata.tasks.tokenizing import TokenizingTask, column_name
 
 

@@ -12,7 +12,7 @@ from lazydata.order.stages.rename import Rename
 from lazydata.order.stages.shuffle import Shuffle
 from lazydata.order.stages.where import Where
 from lazydata.sources.file_source import FileSource
-from lazydata.tasks.parts.seams import without_seams
+from lazydata.tasks.seams import without_seams
 
 
 class Reading:
