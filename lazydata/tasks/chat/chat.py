@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.base.buffers import Offsets, list_array
+from lazydata.base.buffers import list_array
 from lazydata.base.errors import LazyDataError, switch
 from lazydata.base.rng import Keys
 from lazydata.tasks.chat.audit import Audit, is_empty
@@ -16,6 +17,7 @@ from lazydata.tasks.chat.fields import WEIGHTS, is_trained, texts_in
 from lazydata.tasks.chat.shapes import Continuation, Conversation, Message, Row, example_of
 from lazydata.tasks.chat.templated import MUTED, Example, TemplatedTask, Text, one_of
 from lazydata.tasks.chat.turns import Span
+from lazydata.tasks.joining import Packed
 from lazydata.tasks.layout import IDS, Layout, padded_length
 from lazydata.tasks.masking import IGNORED
 from lazydata.tasks.packing import PACK_GROUP, packed_sequences
@@ -60,7 +62,8 @@ class Chat(TemplatedTask):
         options["long_rows"] = one_of("long_rows", long_rows, "cut", "drop")
         super().__init__(tokenizer, max_length, template, variables, date, control_tokens)
         self._options |= options
-        self._pack_group = PACK_GROUP if pack else None
+        if pack:
+            self._joining = Packed(partial(packed_sequences, length=self._length), PACK_GROUP)
         length = padded_length(padding, self._length)
         self.layout = Layout(
             pad_id=self._vocabulary.filler_id,
@@ -71,7 +74,7 @@ class Chat(TemplatedTask):
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         texts, indices = self._texts_of_rows(rows, counts)
-        ids, bounds, uses = self._tokenized(texts, indices)
+        ids, bounds, uses = self._tokenize(texts, indices)
         lengths, owners = np.diff(bounds), np.repeat(np.arange(len(texts)), np.diff(bounds))
         positions = np.arange(len(ids)) - bounds[owners]
         fits, is_long = positions < self._length, lengths > self._length
@@ -94,9 +97,6 @@ class Chat(TemplatedTask):
         columns = {IDS: list_array(ids[taken], offsets), "labels": list_array(labels, offsets)}
         return pa.record_batch(columns), np.array(indices, np.int64)[is_kept]
 
-    def _pack(self, instances: pa.RecordBatch) -> tuple[pa.RecordBatch, Offsets, Offsets]:
-        return packed_sequences(instances, self._length)
-
     def _examples(self, row: Row, audit: Audit) -> list[Example]:
         return [example_of(row, has_calls=self._template.has_calls, is_strict=self._is_strict)]
 
@@ -107,7 +107,7 @@ class Chat(TemplatedTask):
                 audit.leave_out("empty_answer_rows")
             return [self._plain_text(example)]
         messages, is_all = example.messages, self._options["loss"] == "all"
-        text = self._rendered(messages, variables, audit)
+        text = self._render(messages, variables, audit)
         if is_all:
             unrendered = self._finder.unrendered(messages, variables, text)
             written = {turn: text for turn, message in enumerate(messages) if message["role"] == "assistant"}
@@ -120,16 +120,13 @@ class Chat(TemplatedTask):
         muted = self._muted_turns(messages, turns, written, audit)
         ending = self._missing_ending(messages, text, audit)
         if is_all:
-            turns, spans = muted, self._spans_of_messages(messages, variables, text, audit) if muted else {}
+            turns = muted  # Every token is trained on, so only the exceptions need spans.
+            spans = self._spans_of_messages(messages, variables, text, audit) if muted else {}
         if ending and (last := len(messages) - 1) in spans:
             spans[last] = spans[last][0], len(text) + len(ending)
-        return [
-            Text(
-                text + ending,
-                [spans[turn] for turn in turns if turn in spans],
-                [spans[turn] for turn in muted if turn in spans],
-            )
-        ]
+        spans_in_loss = [spans[turn] for turn in turns if turn in spans]
+        muted_spans = [spans[turn] for turn in muted if turn in spans]
+        return [Text(text + ending, spans_in_loss, muted_spans)]
 
     def _turns_in_loss(self, example: Conversation, answers: list[int]) -> list[int]:
         """Return the indices of the messages that `loss` covers."""
