@@ -2,12 +2,12 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
-from functools import partial
 from typing import Any
 
 from lazydata.base.errors import BadData
 from lazydata.base.values.json_text import dicts_of
 from lazydata.order.chunk import Chunk
+from lazydata.order.cutter import BatchCutter
 from lazydata.order.lane import Runtime
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import Stage
@@ -36,7 +36,7 @@ def one_epoch(
     with closing(job.open(job.start(ALONE))) as runtime:
         lane = runtime.lane(0).asking(columns=columns)
         if isinstance(plan, Turns):
-            yield runtime, iter(partial(plan.open(lane, None).take, 1), None)
+            yield runtime, iter(BatchCutter(plan, lane, None, batch_size=1))
         else:
             yield runtime, plan.read(lane, None)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from lazydata.order.carryover.history import History
 from lazydata.order.chunk import Chunk, Cursor, CursorAt
+from lazydata.order.cutter import BatchCutter
 from lazydata.order.lane import Lane
 from lazydata.order.stage import Stage
 
@@ -150,28 +151,29 @@ class Position:
 
 
 class SlotBatcher:
-    """Cuts one lane into the batches of its slots."""
+    """Assigns the batches of one lane to its slots."""
 
     def __init__(self, plan: Stage, lane: Lane, position: Position, batch_size: int) -> None:
         place = position.places[lane.seat.index]
-        self._batcher, self._lanes, self._batch_size = plan.open(lane, place.cursor()), lane.seat.count, batch_size
-        self._slot, self._taken = place.slot, place.taken % batch_size
-        self._lane, self.room = lane, batch_size
+        self.cutter = BatchCutter(plan, lane, place.cursor(), batch_size, place.taken)
+        self._lane, self._next_slot = lane, place.slot
 
     def start(self) -> None:
-        self._batcher.fill(1)
+        self.cutter.start()
 
     def batch(self, slot: int) -> Chunk | None:
-        """The batch of `slot`, passing over those of other consumers before it. None once the lane is dry."""
-        while True:
-            self.room = self._batch_size - self._taken
-            chunk = self._batcher.take(self.room)
-            self._slot, self._taken = self._slot + self._lanes, 0
-            if chunk is not None and len(chunk) < self.room and self._lane.runtime.drop_last:
-                self._lane.counts["dropped.short_batch_items"] += len(chunk) * (self._slot > slot)
+        """Return the batch of `slot`, passing over those of other consumers before it, or None if the lane is dry."""
+        lane, cutter = self._lane, self.cutter
+        while (chunk := cutter.cut()) is not None:
+            self._next_slot += lane.seat.count
+            is_wanted = self._next_slot > slot
+            if lane.runtime.drop_last and len(chunk) < cutter.room:
+                # Only the consumer whose batch this is counts the loss.
+                lane.counts["dropped.short_batch_items"] += len(chunk) if is_wanted else 0
                 return None
-            if chunk is None or self._slot > slot:
+            if is_wanted:
                 return chunk
+        return None
 
 
 def slot_items(
@@ -197,6 +199,6 @@ def slot_items(
                 unstarted.remove(lane.seat.index)
             if (items := batcher.batch(slot)) is None:
                 live.remove(lane.seat.index)
-            yield slot, lane, batcher.room, items
+            yield slot, lane, batcher.cutter.room, items
     finally:
         batchers.clear()  # They refer to themselves through `start_others`, which would keep their windows in memory.

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable
 
 from lazydata.base.errors import BadData, Closed, LazyDataError
-from lazydata.order.batcher import Batcher
 from lazydata.order.chunk import Chunk, Cursor
+from lazydata.order.cutter import BatchCutter
 from lazydata.order.lane import Lane, Runtime
 from lazydata.order.stage import Stage
 from lazydata.service.ledger import LaneRecord
@@ -21,7 +21,7 @@ class Builder:
     def __init__(self, plan: Stage, lane: Lane) -> None:
         self._plan, self._lane = plan, lane
         self._lock = threading.Lock()
-        self._batcher: Batcher | None = None
+        self._cutter: BatchCutter | None = None
         self._offset = self._fence = 0
         self._cursors: dict[int, Callable[[], Cursor]] = {}  # At the end of each batch not yet acknowledged.
 
@@ -47,36 +47,35 @@ class Builder:
     def _known(self, record: LaneRecord, offset: int) -> Callable[[], Cursor] | None:
         return self._cursors.get(offset) if self._fence == record.fence else None
 
-    def _seek(self, record: LaneRecord, offset: int) -> Batcher:
+    def _seek(self, record: LaneRecord, offset: int) -> BatchCutter:
         if record.fence < self._fence:
             raise LazyDataError("the lease has passed to another peer")
-        is_new = record.fence != self._fence
-        if self._batcher is None or not record.acknowledged <= self._offset <= (
-            record.acknowledged if is_new else offset
-        ):
-            self._batcher = self._plan.open(self._lane, json.loads(record.cursor))
+        # A new holder's batches may end elsewhere, so they are cut again from the acknowledged offset.
+        furthest_usable = offset if record.fence == self._fence else record.acknowledged
+        if self._cutter is None or not record.acknowledged <= self._offset <= furthest_usable:
+            self._cutter = BatchCutter(self._plan, self._lane, json.loads(record.cursor), record.batch_size)
             self._offset, self._cursors = record.acknowledged, {}
         self._cursors = {end: cursor for end, cursor in self._cursors.items() if end > record.acknowledged}
-        self._fence = record.fence
+        self._fence, self._cutter.batch_size = record.fence, record.batch_size
         while self._offset < offset and self._take(record) is not None:
             pass
         if self._offset != offset:
             raise LazyDataError(f"no batch of lane {record.lane} ends at offset {offset}")
-        return self._batcher
+        return self._cutter
 
     def _take(self, record: LaneRecord) -> Chunk | None:
-        batcher, self._batcher = self._batcher, None  # A stage that has raised would look like one that has ended.
-        assert batcher is not None
+        cutter, self._cutter = self._cutter, None  # A stage that has raised would look like one that has ended.
+        assert cutter is not None
         try:
-            chunk = batcher.take(record.batch_size)
+            chunk = cutter.cut()
         except LazyDataError as error:
             if not isinstance(error, Closed | BadData):
                 logging.getLogger("lazydata").warning("lazydata: lane %d failed: %r", record.lane, str(error))
             raise
         if chunk is not None:
             self._offset += len(chunk)
-            self._cursors[self._offset] = batcher.cursor
-        self._batcher = batcher
+            self._cursors[self._offset] = cutter.cursor
+        self._cutter = cutter
         return chunk
 
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from lazydata.base.errors import BadData, LazyDataError
 from lazydata.order.carryover.history import History
+from lazydata.order.cutter import BatchCutter
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import fits
 from lazydata.order.versions import is_known
@@ -90,10 +91,10 @@ class BuiltItems:
         job, grant, offset = self._job, lease.grant, lease.grant.offset
         if not fits(job.plan, grant.cursor):
             raise LazyDataError("the server sent a cursor that does not match its recipe")
-        batcher = job.plan.open(self._runtime.lane(grant.lane), grant.cursor)
+        cutter = BatchCutter(job.plan, self._runtime.lane(grant.lane), grant.cursor, job.batch_size)
         try:
-            while (chunk := batcher.take(job.batch_size)) is not None:
+            for chunk in cutter:
                 offset += len(chunk)
-                yield wire.Items.of(chunk), (offset, batcher.cursor)
+                yield wire.Items.of(chunk), (offset, cutter.cursor)
         except BadData as error:
             lease.fault = str(error)
