@@ -4,6 +4,7 @@ import json
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
@@ -63,7 +64,7 @@ class Loader(IterableDataset):
 
     def gather_state(self) -> State:
         """The merged state of all ranks, which resumes on any number of them. Every rank must call it at one step."""
-        return merge_states(json.loads(text) for text in self._ranks.gather(json.dumps(self._own_state())))
+        return LoaderView(self).merge_with_other_ranks(self._own_state())
 
     def load_state_dict(self, state: State, allow: Iterable[str] = ()) -> None:
         """Go on from a merged state, or from this rank's own state on the same number of ranks.
@@ -141,9 +142,6 @@ class Loader(IterableDataset):
         self._refuse_unknown_position()
         return self._job.state(self._passes.latest.position)
 
-    def _start_of(self, epoch: int) -> State:
-        return self._job.state(self._passes.latest.position.restarted(epoch).of_consumer(self._ranks.consumer))
-
     def _refuse_unknown_position(self) -> None:
         if self._passes.workers.hold_position:
             raise LazyDataError(
@@ -169,6 +167,55 @@ class _SizedLoader(Loader):
     def __len__(self) -> int:
         assert self._job.steps is not None
         return self._job.steps * (self._job.batch_size if self._flat else 1)
+
+
+@dataclass(frozen=True)
+class LoaderView:
+    """All that a trainer may ask of a loader beyond its public methods. Asking never moves the loader's position.
+
+    A trainer that needs other options makes a new loader: `Loader(replace(view.job, ...), view.ranks)`.
+    """
+
+    _loader: Loader
+
+    @property
+    def job(self) -> Job:
+        """The loader's plan and options. Loading a state may replace them."""
+        return self._loader._job
+
+    @property
+    def ranks(self) -> Ranks:
+        """The ranks that share the loader's stream, and this process's place among them."""
+        return self._loader._ranks
+
+    @property
+    def gives_samples(self) -> bool:
+        """Whether the loader was made by `.samples`, and so gives single items."""
+        return self._loader._flat
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the loader's position, numbered as for `set_epoch`."""
+        return self._loader._passes.latest.position.epoch
+
+    @property
+    def is_changed_run(self) -> bool:
+        """Whether the run has ever gone on from a state with a stream that differed from the state's."""
+        return self._loader._passes.latest.position.history is not None
+
+    @property
+    def has_loaded_position(self) -> bool:
+        """Whether the next `iter()` goes on from where `load_state_dict` or `skip` has put the loader."""
+        return self._loader._passes.is_loaded
+
+    def state_at_start_of(self, epoch: int) -> State:
+        """Return the state that this rank would have at the start of `epoch`."""
+        start = self._loader._passes.latest.position.restarted(epoch)
+        return self.job.state(start.of_consumer(self.ranks.consumer))
+
+    def merge_with_other_ranks(self, state: State) -> State:
+        """Return the whole job's state, given this rank's. Every rank must call it, with states of the same step."""
+        return merge_states(json.loads(text) for text in self.ranks.gather(json.dumps(state)))
 
 
 def _changes_in(state: State) -> int:

@@ -1,6 +1,5 @@
 """A Lightning data module that splits a stream by rank, and resumes it exactly on any number of ranks."""
 
-import json
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,14 +7,14 @@ from importlib.util import find_spec
 from typing import Any
 
 from lazydata.base.errors import LazyDataError
-from lazydata.feed.loader import Loader
+from lazydata.feed.loader import Loader, LoaderView
 from lazydata.integrations.epochs import epoch_steps, for_training
 from lazydata.order.stage import Stage
 from lazydata.order.stages.read import sources_of
 from lazydata.order.versions import NEWEST_ORDER
 from lazydata.plan.build import unshuffled
 from lazydata.plan.changing.resuming import allowed_words
-from lazydata.plan.state import State, merge_states, sound_state
+from lazydata.plan.state import State, sound_state
 from lazydata.stream import Stream
 
 if find_spec("lightning") is None:
@@ -103,8 +102,7 @@ class DataModule(lightning.LightningDataModule):
         """That of all ranks, after the last batch that was trained on."""
         if self._batches is None or self.train_loader is None:
             return self._loaded or {}
-        own = json.dumps(self._batches.trained_state())
-        return merge_states(map(json.loads, self.train_loader._ranks.gather(own)))
+        return LoaderView(self.train_loader).merge_with_other_ranks(self._batches.trained_state())
 
     def load_state_dict(self, state_dict: State) -> None:
         self._loaded, self._batches = sound_state(state_dict), None
@@ -140,12 +138,12 @@ class _Batches:
     """
 
     def __init__(self, loader: Loader, trainer: Any) -> None:
-        self._loader, self._trainer = loader, trainer
+        self._loader, self._view, self._trainer = loader, LoaderView(loader), trainer
         self._states = deque([loader.state_dict()], maxlen=2)
         self._has_begun = False
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        if self._has_begun and not self._loader._job.endless:
+        if self._has_begun and not self._view.job.endless:
             self._loader.set_epoch(self._states[-1]["epoch"] + 1)
         elif self._has_begun:  # Such as after `limit_train_batches`. The batch that was fetched ahead comes again.
             self._loader.load_state_dict(self._states[0 if self._is_ahead else -1])
@@ -166,8 +164,8 @@ class _Batches:
         return hasattr(fetcher, "batches") and fetcher.length is None
 
     def trained_state(self) -> State:
-        if self._has_begun and not self._loader._job.endless and self._epoch_is_over:
-            return self._loader._start_of(self._states[-1]["epoch"] + 1)
+        if self._has_begun and not self._view.job.endless and self._epoch_is_over:
+            return self._view.state_at_start_of(self._states[-1]["epoch"] + 1)
         return self._states[0 if self._has_begun and self._is_ahead else -1]
 
     @property

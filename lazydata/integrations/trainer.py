@@ -13,7 +13,7 @@ import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from lazydata.base.errors import LazyDataError
-from lazydata.feed.loader import Loader
+from lazydata.feed.loader import Loader, LoaderView
 from lazydata.feed.ranks import Ranks
 from lazydata.integrations.epochs import epoch_steps, for_training, has_equal_epochs
 from lazydata.integrations.evaluation import EvaluationBatches, with_label_in_each
@@ -70,8 +70,9 @@ class TrainerMixin:
             loader.load_state_dict(stored, self._allow)
         if not hasattr(loader, "__len__") and self.args.max_steps > 0:
             return _Endless(loader, finish)
-        steps = len(loader) if hasattr(loader, "__len__") else self._steps(loader._job)
-        if loader._passes.latest.position.history is None:
+        view = LoaderView(loader)
+        steps = len(loader) if hasattr(loader, "__len__") else self._steps(view.job)
+        if not view.is_changed_run:
             return _Epochs(loader, finish, steps)
         if self.args.max_steps <= 0:
             warnings.warn(
@@ -81,7 +82,7 @@ class TrainerMixin:
             )
         if isinstance(self.train_dataset, Stream):  # Its counted steps no longer end where an epoch does.
             state = loader.state_dict()
-            self.train_loader = loader = Loader(replace(loader._job, steps=None), loader._ranks)
+            self.train_loader = loader = Loader(replace(view.job, steps=None), view.ranks)
             loader.load_state_dict(state)
         return _ChangedEpochs(iter(_Endless(loader, finish)), steps)
 
@@ -138,19 +139,25 @@ class TrainerMixin:
         return self.args.seed if self.args.data_seed is None else self.args.data_seed
 
     def _rank_loader(self: Any, stored: State | None) -> Loader:
-        given, size, ranks = self.train_dataset, self._train_batch_size, self._data_ranks()
-        total = ranks.consumer.total
-        if isinstance(given, Stream):
-            plan, order = for_training(given._plan, stored)
-            job = replace(Job.checked(plan, size, seed=self._data_seed()), order=order)
-            if self.args.max_steps > 0:
-                return Loader(job, ranks)
-            # With a lane for each rank, an epoch has one short batch on each and no more.
-            job = replace(job, lanes=total if stored is None else None)
-            if has_equal_epochs(job.plan):
-                return Loader(replace(job, epochs=1, tail="repeat"), ranks)
-            return Loader(replace(job, steps=self._steps(job)), ranks)
-        job = given._job
+        if isinstance(self.train_dataset, Stream):
+            return self._rank_loader_from_stream(self.train_dataset, stored)
+        return self._rank_loader_from_loader(self.train_dataset)
+
+    def _rank_loader_from_stream(self: Any, stream: Stream, stored: State | None) -> Loader:
+        ranks = self._data_ranks()
+        plan, order = for_training(stream._plan, stored)
+        job = replace(Job.checked(plan, self._train_batch_size, seed=self._data_seed()), order=order)
+        if self.args.max_steps > 0:
+            return Loader(job, ranks)
+        # With a lane for each rank, an epoch has one short batch on each and no more.
+        job = replace(job, lanes=ranks.consumer.total if stored is None else None)
+        if has_equal_epochs(job.plan):
+            return Loader(replace(job, epochs=1, tail="repeat"), ranks)
+        return Loader(replace(job, steps=self._steps(job)), ranks)
+
+    def _rank_loader_from_loader(self: Any, given: Loader) -> Loader:
+        view, size, ranks = LoaderView(given), self._train_batch_size, self._data_ranks()
+        job, total = view.job, ranks.consumer.total
         if job.steps is None and self.args.max_steps <= 0:
             raise LazyDataError(
                 "num_train_epochs needs the length of an epoch; pass the stream itself, which is then counted, give "
@@ -158,14 +165,14 @@ class TrainerMixin:
             )
         if job.tail == "uneven" and total > 1:
             raise LazyDataError("tail='uneven' would leave ranks waiting for each other; train with tail='repeat'")
-        if given._ranks.consumer == ranks.consumer and not given._flat:
+        if view.ranks.consumer == ranks.consumer and not view.gives_samples:
             return given
-        if given._flat:
+        if view.gives_samples:
             job = replace(job, batch_size=size, steps=job.steps and -(-job.steps * job.batch_size // size))
-        if given._ranks.consumer == ALONE:  # The steps were those of the whole job.
+        if view.ranks.consumer == ALONE:  # The steps were those of the whole job.
             job = replace(job, steps=job.steps and -(-job.steps // total), tail=job.tail or "repeat")
         loader = Loader(job, ranks)
-        if given._passes.is_loaded:
+        if view.has_loaded_position:
             loader.load_state_dict(given.state_dict())
         return loader
 
@@ -180,10 +187,11 @@ class TrainerMixin:
         size = self.args.eval_batch_size * ranks
         if isinstance(given, Stream):
             job = Job.checked(given._plan, size, seed=self._data_seed(), epochs=1)
-        elif (job := given._job).endless:
+        elif (view := LoaderView(given)).job.endless:
             raise LazyDataError("an endless loader cannot be evaluated; pass the stream, or give it epochs or steps")
         else:
-            steps = job.steps and -(-job.steps * job.batch_size * given._ranks.consumer.total // size)
+            job = view.job
+            steps = job.steps and -(-job.steps * job.batch_size * view.ranks.consumer.total // size)
             job = replace(job, batch_size=size, steps=steps, tail=None)
         if in_order and job.steps and job.is_shuffled:
             raise LazyDataError("results for some steps of a shuffle would match no rows; predict on the stream itself")
@@ -192,7 +200,7 @@ class TrainerMixin:
         return EvaluationBatches(Loader(job, Ranks(0, 1)), self._finisher(given), self, is_for_rows=in_order)
 
     def _finisher(self: Any, given: Stream | Loader) -> Callable[[dict[str, Any]], Any]:
-        if isinstance(given, Loader) and given._flat:
+        if gives_samples(given):
             return self._collate_samples
         pads = type(self.data_collator) is transformers.DataCollatorWithPadding
         if self._has_plain_collator() and (plan_of(given).is_built or not pads):
@@ -247,7 +255,7 @@ class _Endless(_Batches):
     def __iter__(self) -> Iterator[Any]:
         while True:
             yield from map(self._finish, self._loader)
-            self._loader.set_epoch(self._loader._passes.latest.position.epoch + 1)
+            self._loader.set_epoch(LoaderView(self._loader).epoch + 1)
 
 
 @dataclass(eq=False)
@@ -279,7 +287,11 @@ class _ChangedEpochs:
 
 
 def plan_of(given: Stream | Loader) -> Stage:
-    return given._plan if isinstance(given, Stream) else given._job.plan
+    return given._plan if isinstance(given, Stream) else LoaderView(given).job.plan
+
+
+def gives_samples(given: Stream | Loader) -> bool:
+    return isinstance(given, Loader) and LoaderView(given).gives_samples
 
 
 def _read_state(checkpoint: Path) -> Any:

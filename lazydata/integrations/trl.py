@@ -22,7 +22,7 @@ if find_spec("trl") is None:
 import datasets
 import trl
 
-from lazydata.integrations.trainer import TrainerMixin, plan_of
+from lazydata.integrations.trainer import TrainerMixin, gives_samples, plan_of
 
 __all__ = ["DPOTrainer", "SFTTrainer"]
 
@@ -80,7 +80,7 @@ class _OnStreams(TrainerMixin):
         if not tasks or any(task.layout.paired != self._takes_pairs or isinstance(task, Classify) for task in tasks):
             task = "Preference" if self._takes_pairs else "Chat"
             raise LazyDataError(f"{type(self).__name__} needs another task; use rows.build(ld.{task}(tokenizer))")
-        if isinstance(given, Loader) and given._flat and not self._has_own_collator:
+        if gives_samples(given) and not self._has_own_collator:
             raise LazyDataError("TRL's collator does not take these samples; pass the stream itself")
         for name, value in settings.items():
             if value is None or all(_does_already(task, name, value) for task in tasks):
