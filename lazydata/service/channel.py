@@ -7,7 +7,7 @@ import re
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import pydantic
@@ -16,7 +16,7 @@ from pyarrow import flight
 
 from lazydata.base.errors import Closed, LazyDataError, RunChanged
 from lazydata.service.access import TOKEN_VARIABLE, checked_token
-from lazydata.service.wire import SAME_RELEASE, Message
+from lazydata.service.wire import RELEASE, SAME_RELEASE, Hello, Message
 
 _Reply = TypeVar("_Reply", bound=pydantic.BaseModel)
 _log = logging.getLogger("lazydata")
@@ -57,13 +57,19 @@ class Channel:
         self._client = flight.FlightClient(
             endpoint.address, tls_root_certs=endpoint.certificate, generic_options=_grpc_options(int(1000 * ping))
         )
-        self._reached = self._is_down = False
+        self._reached = self._is_down = self._has_greeted = False
         self.stopped = threading.Event()
 
     def close(self) -> None:
         """Let go of the connection. It ends with the last call, since closing it under one would crash."""
         self.stopped.set()
         self._client = None
+
+    def greet(self) -> Hello:
+        """Return the server's description of its run. A server of another release is refused, also after an outage."""
+        hello, _ = self.call("hello", None, Hello)
+        self._has_greeted = True
+        return hello
 
     def call(
         self, verb: str, request: Message | None, reply: type[_Reply], *, timeout: float = 10, once: bool = False
@@ -85,6 +91,8 @@ class Channel:
             if "error" in (fields := json.loads(first.to_pybytes())):
                 kind = RunChanged if "changed" in fields else LazyDataError
                 raise kind(f"the server at {self._address} says: {fields['error']!r}")
+            if reply is Hello:  # This comes first, as the other fields of another release may not be understood.
+                self._check_release(fields)
             return reply.model_validate(fields, strict=False), rest
         except pydantic.ValidationError:
             raise LazyDataError(f"the answer of {self._address} is not understood; {SAME_RELEASE}") from None
@@ -103,9 +111,23 @@ class Channel:
         if (client := self._client) is None:
             raise Closed("the loader was closed")
         options = flight.FlightCallOptions(timeout=timeout, headers=self._headers)
+        if self._is_down and self._has_greeted:  # The server may have been stopped in order to upgrade it.
+            hello, *_ = client.do_action(flight.Action("hello", b""), options)
+            self._check_release(json.loads(hello.body.to_pybytes()))
         results = [result.body for result in client.do_action(flight.Action(verb, body), options)]
         self._reached, self._is_down = True, False
         return results
+
+    def _check_release(self, hello: Any) -> None:
+        release = hello.get("release") if isinstance(hello, dict) else None
+        if release != RELEASE:
+            served = (
+                f"lazydata {str(release)[:40]!r}" if release else "an older lazydata that does not name its release"
+            )
+            raise LazyDataError(
+                f"the server at {self._address} runs {served}, and this peer runs lazydata {RELEASE!r}; "
+                f"{SAME_RELEASE}. An upgraded server goes on from its ledger"
+            )
 
     def _pause(self, seconds: float) -> None:
         if self._reached and not self._is_down and not self.stopped.is_set():

@@ -59,6 +59,7 @@ class CallHandler:
         history = self._history and History(self._history.changes[-1:], self._history.pasts)
         self.hello = wire.Hello(
             protocol=wire.PROTOCOL,
+            release=wire.RELEASE,
             run=f"{self._run_id}.{history.count}" if history else self._run_id,
             lease_seconds=settings.lease_seconds,
             turn_items=settings.turn_items,

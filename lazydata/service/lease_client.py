@@ -43,9 +43,7 @@ def _now() -> tuple[float, float]:
 class LeaseClient:
     def __init__(self, channel: Channel, name: str, batch_size: int) -> None:
         self.channel, self._name, self._batch_size = channel, name, batch_size
-        self.hello, _ = channel.call("hello", None, wire.Hello)
-        if self.hello.protocol != wire.PROTOCOL:
-            raise LazyDataError(f"the server speaks another protocol; {wire.SAME_RELEASE}")
+        self.hello = channel.greet()
         self.identity: dict[str, Any] = {"run": self.hello.run, "peer": secrets.token_hex(16)}
         self.granted = self.lost = 0
         self._leases: list[Lease] = []

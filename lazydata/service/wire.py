@@ -3,6 +3,7 @@
 The first result of a call is its JSON reply. After that of `fetch` come the batches, each an Arrow IPC stream.
 """
 
+from importlib.metadata import version
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from lazydata.base.rng import Keys
 from lazydata.order.chunk import Chunk
 
 PROTOCOL = 1
+RELEASE = version("lazydata")
 SAME_RELEASE = "use the same release of lazydata on both sides"
 MAX_MESSAGE_BYTES = 1 << 20
 MAX_FETCH_ITEMS = 8192
@@ -34,6 +36,8 @@ class Hello(Message):
     """What a peer needs to know of the run. With a `recipe`, it reads the data itself."""
 
     protocol: int
+    release: str
+    """A peer works only with a server of its own release, since they share layouts, cursors and fingerprints."""
     run: str
     lease_seconds: float
     turn_items: int

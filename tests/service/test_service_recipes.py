@@ -8,7 +8,9 @@ from pyarrow import flight
 
 import lazydata as ld
 from corpus import ids, take, write_rows
-from servers import RawPeer, Served, in_process, rows_recipe, status_of
+from launch import free_port
+from lazydata.service import wire
+from servers import RawPeer, Served, in_process, rows_recipe, status_of, wait_until
 from standin_hub import StandinHub
 from toy import toy_tokenizer
 
@@ -46,11 +48,13 @@ def test_a_server_does_not_hand_out_local_paths(tmp_path):
 
 
 @contextmanager
-def mock_server(**changes):
-    """Answers hello with `changes`, grants a lane, and sends bytes that are no batch."""
+def mock_server(*, without=(), **changes):
+    """Answers hello with `changes` and `without` some fields, grants a lane, and sends bytes that are no batch."""
     times = {"lease_seconds": 30, "turn_items": 1000, "turn_seconds": 600}
     run = {"protocol": 1, "run": "r", "lanes": 1, "seed": 0, "epochs": None, "labels": {"": "rows"}, "info": {}}
-    hello = times | run | {"forms": [[None, None]], "recipe": None, "fingerprint": None} | changes
+    stream = {"forms": [[None, None]], "recipe": None, "fingerprint": None, "order": 2, "history": None}
+    hello = times | run | stream | {"release": ld.__version__} | changes
+    hello = {name: value for name, value in hello.items() if name not in without}
     replies = {"hello": hello, "acquire": {"outcome": "granted"}, "fetch": {"outcome": "more"}}
 
     class Mock(flight.FlightServerBase):
@@ -82,10 +86,39 @@ def test_recipes_that_name_files_urls_or_code_are_refused(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    "hello", [{}, {"protocol": 2}, {"protocol": 2, "forms": None}, {"forms": [[{"masking": 3}, None]]}], ids=str
+    ("hello", "named"),
+    [
+        ({"release": "9.1.0"}, "'9.1.0'"),
+        ({"release": "9.1.0", "protocol": 2, "forms": None}, "'9.1.0'"),
+        ({"without": ["release"]}, "does not name its release"),
+        ({"without": ["release", "order", "history"]}, "does not name its release"),
+    ],
+    ids=str,
 )
-def test_a_server_of_another_release_is_named_as_the_cause(hello):
-    with mock_server(**hello) as address, pytest.raises(ld.LazyDataError, match="same release"):
+def test_a_server_of_another_release_is_refused_with_both_releases(hello, named):
+    with mock_server(**hello) as address, pytest.raises(ld.LazyDataError, match="same release") as caught:
+        take(ld.connect(address, 4), 1)
+    assert named in str(caught.value) and f"this peer runs lazydata {ld.__version__!r}" in str(caught.value)
+
+
+def test_a_peer_refuses_a_server_that_comes_back_with_another_release(tmp_path, monkeypatch, caplog):
+    recipe, network = rows_recipe(tmp_path), {"port": free_port()}
+    with in_process(recipe, network=network, lease_seconds=1) as address:
+        loader = ld.connect(address, 64)
+        take(loader, 1)
+    wait_until(lambda: "does not answer" in caplog.text)
+    monkeypatch.setattr(wire, "RELEASE", "9.1.0")  # The peer has imported the name, and so keeps its release.
+    with in_process(recipe, network=network), pytest.raises(ld.LazyDataError, match=r"'9\.1\.0'.*same release"):
+        take(loader, 1000)
+
+
+@pytest.mark.parametrize(
+    ("hello", "problem"),
+    [({}, "damaged batch"), ({"forms": None}, "not understood"), ({"forms": [[{"masking": 3}, None]]}, "layout")],
+    ids=str,
+)
+def test_answers_that_make_no_sense_are_refused(hello, problem):
+    with mock_server(**hello) as address, pytest.raises(ld.LazyDataError, match=problem):
         take(ld.connect(address, 4), 1)
 
 
