@@ -11,6 +11,7 @@ from typing import Any
 
 from lazydata.base.errors import BadData, LazyDataError, RunChanged
 from lazydata.order.carryover.history import History
+from lazydata.order.checks import MARK
 from lazydata.order.chunk import Cursor
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import fits
@@ -99,7 +100,7 @@ class CallHandler:
             if record and report.fault and self._settings.peers_read:
                 self._leases.note_fault(record.lane, f"{record.name} reports: {report.fault}")
         kept = [
-            record is not None and self._leases.settle(record, report, self._checked_cursor(record, report))
+            record is not None and self._settle(record, report)
             for record, report in zip(records, request.reports, strict=True)
         ]
         return wire.Renewal(lost=[index for index, is_kept in enumerate(kept) if not is_kept])
@@ -172,6 +173,18 @@ class CallHandler:
             raise LazyDataError("the server now runs with another ledger; connect again")
         return digest(request.peer)
 
+    def _settle(self, record: LaneRecord, report: wire.Report) -> bool:
+        """Check and apply a report, and return whether the lease was still the peer's."""
+        try:
+            cursor = self._checked_cursor(record, report)
+        except BadData as error:
+            # After a restart the reported batches are built again, and the data may have changed meanwhile.
+            self._leases.note_fault(record.lane, str(error))
+            release = report.model_copy(update={"acknowledged": record.acknowledged, "ending": "release"})
+            self._leases.settle(record, release, None)
+            return False
+        return self._leases.settle(record, report, cursor)
+
     def _checked_cursor(self, record: LaneRecord, report: wire.Report) -> Cursor:
         """The cursor that a report moves its lane to; None if it moves nothing."""
         possible = record.acknowledged + wire.MAX_CLAIM if self._settings.peers_read else record.sent
@@ -183,19 +196,27 @@ class CallHandler:
             return None
         if not self._settings.peers_read:
             return self._builders.of(record.lane).cursor(record, report.acknowledged)
-        plan = self._job.plan
-        if report.cursor is None or not fits(plan, report.cursor):
+        return self._vetted_cursor(record, report.cursor)
+
+    def _vetted_cursor(self, record: LaneRecord, claimed: Cursor) -> Cursor:
+        """Return what to store of the cursor from a peer that reads for itself, or refuse it."""
+        plan, lane, stored = self._job.plan, self._runtime.lane(record.lane), json.loads(record.cursor)
+        if claimed is None or not fits(plan, claimed):
             raise LazyDataError(f"the cursor for lane {record.lane} does not match the recipe")
-        stored = json.loads(record.cursor)
-        if _largest(report.cursor) > _largest(stored) + wire.MAX_CLAIM:
+        # The server cannot verify a check without reading, and a wrong one would stop the lane for every later holder.
+        cursor = _without_checks(claimed)
+        if _largest_number(cursor) > _largest_number(stored) + wire.MAX_CLAIM:
             raise LazyDataError(f"the cursor for lane {record.lane} is further on than one report can take it")
-        before, after = (source_cursors(plan, self._runtime.lane(record.lane), own) for own in (stored, report.cursor))
-        for (*_, old), (*_, new) in zip(before, after, strict=True):
-            if new[4:] not in ([], old[4:]):
+        before, after = source_cursors(plan, lane, stored), source_cursors(plan, lane, cursor)
+        for (_, _, old), (_, _, new) in zip(before, after, strict=True):
+            old_place, old_remainder = old[:4], old[4:]
+            place, remainder = new[:4], new[4:]
+            if remainder not in ([], old_remainder):
                 raise LazyDataError(f"the cursor for lane {record.lane} does not match the recipe")
-            if new[:4] < old[:4] or (self._job.epochs is not None and new[0] >= self._job.epochs):
+            is_past_end = self._job.epochs is not None and place[0] >= self._job.epochs
+            if place < old_place or is_past_end:
                 raise LazyDataError(f"the cursor for lane {record.lane} goes backwards or past the last epoch")
-        return report.cursor
+        return cursor
 
     def _may_finish(self, record: LaneRecord, report: wire.Report) -> bool:
         if self._job.epochs is None or report.acknowledged < max(report.delivered, record.sent):
@@ -215,5 +236,13 @@ def _try_first_item(job: Job) -> None:
         job.is_empty(job.start(ALONE))
 
 
-def _largest(cursor: Cursor) -> int:
-    return max(map(_largest, cursor)) if isinstance(cursor, list) else cursor if isinstance(cursor, int) else 0
+def _without_checks(cursor: Cursor) -> Cursor:
+    if not isinstance(cursor, list):
+        return cursor
+    return [_without_checks(part) for part in cursor if not (isinstance(part, str) and part.startswith(MARK))]
+
+
+def _largest_number(cursor: Cursor) -> int:
+    if isinstance(cursor, list):
+        return max(map(_largest_number, cursor), default=0)
+    return cursor if isinstance(cursor, int) else 0

@@ -16,7 +16,8 @@ from lazydata.service.wire import MAX_LEASES, MAX_UNACKNOWLEDGED, Acquire, Grant
 _log = logging.getLogger("lazydata")
 REMEDY = (
     "For damage in a file, add 'on_error: skip' to that source in the recipe and restart the server with the same "
-    "ledger. A file that is replaced needs a new ledger, or a source of another name and --allow sources"
+    "ledger. A file that is replaced needs a new ledger, or a source of another name and --allow sources. A file that "
+    "was edited in place must be restored"
 )
 
 

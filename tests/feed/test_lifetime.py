@@ -39,7 +39,7 @@ def test_closing_frees_the_windows_without_a_garbage_collection(tmp_path):
     try:
         with loader:
             take(loader, 16)
-        assert not [own for own in gc.get_objects() if type(own) is SlotBatcher]
+        assert not [found for found in gc.get_objects() if type(found) is SlotBatcher]
     finally:
         gc.enable()
 

@@ -12,7 +12,7 @@ import lazydata as ld
 from corpus import ids, take, write_rows
 from lazydata.base.errors import BadData
 from lazydata.cli.service import status
-from servers import Served, in_process, rows_recipe, status_of
+from servers import RawPeer, Served, in_process, rows_recipe, status_of
 from standin_hub import StandinHub
 
 
@@ -48,6 +48,46 @@ def test_the_remedy_finishes_the_epoch_over_the_same_ledger(tmp_path):
     with in_process(recipe, lanes=4, epochs=1) as address:
         seen += ids(ld.connect(address, 4))
     assert sorted(seen) == [id for id in range(1000, 1400) if id != 1249]
+
+
+def edit_row(folder, id):
+    """Change the text of one row, and not the size of its file."""
+    for path in folder.iterdir():
+        path.write_text(path.read_text().replace(f'"row {id}"', f'"ROW {id}"'))
+
+
+def test_a_restarted_server_does_not_serve_a_lane_whose_data_was_edited(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("lazydata.order.in_memory._FILE_BYTES", 1 << 40)  # All lanes would share a source in memory.
+    recipe = rows_recipe(tmp_path, [100] * 2, "shuffle: 50", format="jsonl")
+    lanes = [ids(take(ld.load(recipe).batches(4, lanes=2, epochs=1))[lane::2]) for lane in range(2)]
+    with in_process(recipe, lanes=2, epochs=1) as address, ld.connect(address, 4) as loader:
+        assert ids(take(loader, 1)) == lanes[0][:4]
+        loader.acknowledge()
+    edit_row(tmp_path / "rows", lanes[0][4])
+    seen = []
+    with in_process(recipe, lanes=2, epochs=1) as address:
+        with pytest.raises(ld.LazyDataError, match=r"not those that the state was saved with.*edited in place"):
+            for batch in ld.connect(address, 4):
+                seen += ids([batch])
+        [fault] = status_of(address)["faults"]
+    assert seen == lanes[1]
+    assert fault["lanes"] == [0] and "has changed" in fault["error"] and "lane 0 has stopped" in caplog.text
+
+
+def test_a_peer_that_outlives_the_restart_loses_the_edited_lane(tmp_path):
+    recipe = rows_recipe(tmp_path, [100], "shuffle: 50", format="jsonl")
+    with in_process(recipe, lanes=1) as address:
+        peer = RawPeer(address)
+        peer.acquire()
+        peer.fetch(batches=2)
+        peer.report(4)
+    edit_row(tmp_path / "rows", ids(take(ld.load(recipe).batches(4, lanes=1), 2))[-1])
+    with in_process(recipe, lanes=1) as address:
+        peer.client = RawPeer(address).client
+        assert peer.report(8) == {"lost": [0]}
+        found = status_of(address)
+    assert (found["acknowledged"], found["lanes"]["stopped"]) == (4, 1)
+    assert "has changed" in found["faults"][0]["error"]
 
 
 def test_a_peer_that_reads_for_itself_reports_bad_data_and_moves_on(tmp_path):
@@ -101,10 +141,10 @@ def proxied(address):
         try:
             yield proxy
         finally:
-            for each in listener, *proxy.sockets:
+            for end in listener, *proxy.sockets:
                 with suppress(OSError):
-                    each.shutdown(socket.SHUT_RDWR)
-                each.close()
+                    end.shutdown(socket.SHUT_RDWR)
+                end.close()
 
 
 def test_a_peer_leaves_a_silent_connection_for_a_new_one_and_gives_up_if_all_are_silent(tmp_path):

@@ -1,5 +1,6 @@
 """Status, metrics, stopping, and the ledger file."""
 
+import json
 import sqlite3
 import urllib.request
 from contextlib import closing
@@ -14,12 +15,22 @@ from lazydata.service.handler import Settings
 from lazydata.service.ledger import LaneRecord, Ledger
 from lazydata.service.server import serving
 from servers import Served, in_process, rows_recipe, status_of
+from toy import toy_tokenizer
 
-VERSION_1 = """
+FLAT_KEYS = {
+    "seed": 0,
+    "epochs": None,
+    "peer": None,
+    "stages": "data",
+    "data.files": "f",
+    "lanes": 2,
+    "order version": 1,
+}
+VERSION_1 = f"""
 PRAGMA application_id = 1280984148;
 PRAGMA user_version = 1;
 CREATE TABLE run (id TEXT NOT NULL, recipe TEXT NOT NULL);
-INSERT INTO run VALUES ('0123456789abcdef', '{"seed": 0, "order version": 1}');
+INSERT INTO run VALUES ('0123456789abcdef', '{json.dumps(FLAT_KEYS)}');
 CREATE TABLE lanes (
     lane INTEGER PRIMARY KEY, acknowledged INTEGER NOT NULL, cursor TEXT NOT NULL, sent INTEGER NOT NULL,
     repeats INTEGER NOT NULL, expiries INTEGER NOT NULL, finished INTEGER NOT NULL, fence INTEGER NOT NULL,
@@ -81,13 +92,15 @@ def test_a_ledger_of_another_run_is_refused(tmp_path, change):
 
 
 def test_a_version_1_ledger_opens_and_other_files_do_not(tmp_path):
-    for name, script in ("old", VERSION_1), ("new", VERSION_1 + "PRAGMA user_version = 3"), ("db", "CREATE TABLE t(a)"):
+    for name, script in ("old", VERSION_1), ("new", VERSION_1 + "PRAGMA user_version = 4"), ("db", "CREATE TABLE t(a)"):
         with closing(sqlite3.connect(tmp_path / name)) as db:
             db.executescript(script)
     (tmp_path / "text").write_text("notes " * 100)
     with closing(Ledger(tmp_path / "old")) as ledger:
         assert (ledger.run_id, ledger.order, ledger.notes) == ("0123456789abcdef", 1, {})
-        assert ledger.fingerprint == {"seed": 0, "order version": 1}
+        fingerprint = ledger.fingerprint
+        assert fingerprint.pop("plan") == {"name": "data", "settings": {"files": "f"}, "inputs": {}}
+        assert fingerprint == {"seed": 0, "epochs": None, "peer": None, "lanes": 2, "order version": 1}
         assert ledger.lanes(2) == [
             LaneRecord(0),
             LaneRecord(1, 8, "[0, 0, 0, 8]", 12, 5, 2, False, 3, "h", "token ann", "ann", 4),
@@ -97,6 +110,21 @@ def test_a_version_1_ledger_opens_and_other_files_do_not(tmp_path):
         with pytest.raises(ld.LazyDataError, match=problem):
             Ledger(tmp_path / name)
     assert (tmp_path / "text").read_text() == "notes " * 100
+
+
+def test_a_new_filter_needs_its_word_and_holds_from_the_restart(tmp_path):
+    task = "task: {name: mlm, tokenizer: tokenizer, max_length: 64}"
+    recipe = rows_recipe(tmp_path, [60], f"{task}\nshuffle: 20", documents=True)
+    toy_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    with in_process(recipe, lanes=1) as address, ld.connect(address, 4) as loader:
+        take(loader, 1)
+        loader.acknowledge()
+    recipe.write_text(recipe.read_text().replace("max_length: 64", "max_length: 64, min_tokens: 50"))
+    with pytest.raises(ld.LazyDataError, match="--allow"), in_process(recipe, lanes=1):
+        pass
+    with in_process(recipe, lanes=1, allow=["filters"]) as address, ld.connect(address, 4) as loader:
+        assert min(sum(row) for batch in take(loader, 30) for row in batch["attention_mask"]) >= 50
+        assert status_of(address)["changes"][0]["words"] == ["filters"]
 
 
 def test_a_wrong_column_stops_the_server_before_its_ledger_is_fixed(tmp_path):

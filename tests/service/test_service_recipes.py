@@ -180,6 +180,24 @@ def test_lying_reports_are_refused(recipe):
         assert take(ld.connect(address, 4)) == take(ld.load(recipe).batches(4, epochs=1, lanes=1))[offset // 4 :]
 
 
+def with_checks(cursor, check):
+    """`cursor` with `check` at the end of each list in it but the pairs, since a mix's pairs are no cursors."""
+    if not isinstance(cursor, list):
+        return cursor
+    parts = [with_checks(part, check) for part in cursor]
+    return parts if len(parts) == 2 else [*parts, check]
+
+
+@pytest.mark.parametrize("check", ["#00000000", "#" * 10_000], ids=["wrong", "long"])
+def test_a_wrong_check_is_not_passed_to_the_next_holder(recipe, check):
+    with in_process(recipe, peers_read=True, lanes=1) as address:
+        honest, liar = honest_cursor(address), RawPeer(address)
+        offset = liar.acquire()["offset"]
+        assert "does not match" in liar.report(offset + 1, cursor=[*honest, check, check])["error"]
+        assert liar.report(offset + 1, cursor=with_checks(honest, check), ending="release") == {"lost": []}
+        assert RawPeer(address).acquire()["cursor"] == honest
+
+
 def test_a_cursor_cannot_go_back_in_a_source(recipe):
     with in_process(recipe, peers_read=True, lanes=1) as address:
         honest, liar = honest_cursor(address), RawPeer(address)
