@@ -20,7 +20,7 @@ class Batch(NamedTuple):
     sources: NDArray[np.intp]
     tokens: NDArray[np.int64]
     copied: Any
-    """What `Transfer.receive` waits for."""
+    """`Transfer.receive` waits for this event of the copy to the device."""
     nbytes: int
 
 
@@ -33,38 +33,43 @@ class Collator:
 
     def collate(self, items: pa.RecordBatch, keys: Keys, sources: NDArray[np.intp]) -> Batch:
         form = self._forms[sources[0]]
-        values = _values(items, keys, form)
+        values = _batch_values(items, keys, form)
         sizes = [value.nbytes for value in values.values() if isinstance(value, torch.Tensor)]
         nbytes = sum(sizes) + (items.nbytes if len(sizes) < len(values) else 0)
         return Batch(values, sources, form.tokens(items), self.transfer.send(values), nbytes)
 
 
-def _values(items: pa.RecordBatch, keys: Keys, form: Form) -> dict[str, Any]:
-    """Instances follow their layout. Row columns become tensors where they are numbers with no nulls, else lists."""
+def _batch_values(items: pa.RecordBatch, keys: Keys, form: Form) -> dict[str, Any]:
+    """Return a batch's values: instances by their layout, and rows' columns as tensors if all numbers, else lists."""
     names, layout = items.schema.names, form.layout
     if layout is None:
-        return {name: _plain(column) for name, column in zip(names, items.columns, strict=True)}
+        return {name: _column_values(column) for name, column in zip(names, items.columns, strict=True)}
     kept = [name for name in names if name.startswith(KEPT)]
     arrays = layout.collate(items.drop_columns(kept) if kept else items, keys)
-    batch = {name: _converted(array) for name, array in arrays.items()}
-    added = {name.removeprefix(KEPT): _plain(pa.concat_arrays([items[name]] * layout.rows)) for name in kept}
-    for name, values in [*added.items(), *([("task", form.task)] if form.task else [])]:
+    batch = {name: _tensor_or_list(array) for name, array in arrays.items()}
+    added = [(name.removeprefix(KEPT), _column_values(pa.concat_arrays([items[name]] * layout.rows))) for name in kept]
+    if form.task:
+        added.append(("task", form.task))
+    for name, values in added:
         if name in batch:
             raise LazyDataError(f"a batch would have two values under '{name}'; rename the column that you keep")
         batch[name] = values
     return batch
 
 
-def _converted(array: Any) -> Any:
+def _tensor_or_list(array: Any) -> Any:
     if not isinstance(array, np.ndarray):
         return array
     return array.tolist() if array.dtype == object else torch.from_numpy(array)
 
 
-def _plain(column: pa.Array) -> Any:
+def _column_values(column: pa.Array) -> Any:
     if column.type == JSON:
         values = values_of(column)
-        if not all(type(value) in (int, float) for value in values) or (column := typed(column)).type == JSON:
+        if not all(type(value) in (int, float) for value in values):
+            return values
+        column = typed(column)
+        if column.type == JSON:
             return values
     kind = column.type
     if column.null_count or kind == pa.uint64():
@@ -76,8 +81,8 @@ def _plain(column: pa.Array) -> Any:
     return column.to_pylist()
 
 
-def of_item(values: Any, index: int, size: int) -> Any:
-    """A task's name is the whole batch's, and an instance with several views has a row for each."""
+def item_values(values: Any, index: int, size: int) -> Any:
+    """Return one item's part of a batch's values: the task's name as it is, or one row for each of its views."""
     if isinstance(values, str):
         return values
     return values[index] if len(values) == size else values[index::size]

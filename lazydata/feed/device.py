@@ -8,7 +8,7 @@ from lazydata.base.errors import LazyDataError
 
 
 def checked_device(device: Any) -> Any:
-    """`device` as a `torch.device`; None for the CPU."""
+    """Return `device` as a `torch.device`, or None for the CPU."""
     if device is None:
         return None
     try:

@@ -30,7 +30,7 @@ _ITEMS_AT_ONCE = 64
 def one_epoch(
     plan: Stage, columns: tuple[str, ...] | None = None, order: int = NEWEST_ORDER
 ) -> Iterator[tuple[Runtime, Iterator[Chunk]]]:
-    """The items of `.batches(1, epochs=1, lanes=1)`."""
+    """Open a runtime, and give it with the items of `.batches(1, epochs=1, lanes=1)`."""
     job = Job(plan, 1, epochs=1, lanes=1, order=order)
     job.prepare()
     with closing(job.open(job.start(ALONE))) as runtime:
@@ -52,14 +52,14 @@ def plain_items(plan: Stage) -> Generator[dict[str, Any], None, None]:
 
 
 def _instances(plan: Stage, runtime: Runtime, chunks: Iterator[Chunk]) -> Iterator[dict[str, Any]]:
-    from lazydata.feed.collate import Collator, of_item
+    from lazydata.feed.collate import Collator, item_values
 
     collator = Collator(forms_of(plan))
     for item in (chunk.slice(index, index + 1) for chunk in chunks for index in range(len(chunk))):
         with runtime.blaming(item, "making a batch"):
             values = collator.collate(item.data, item.keys, item.sources).values
-        own = {name: of_item(column, 0, 1) for name, column in values.items() if name not in BATCH_KEYS}
-        yield {name: value.tolist() if hasattr(value, "tolist") else value for name, value in own.items()}
+        instance = {name: item_values(column, 0, 1) for name, column in values.items() if name not in BATCH_KEYS}
+        yield {name: value.tolist() if hasattr(value, "tolist") else value for name, value in instance.items()}
 
 
 def count_items(plan: Stage, order: int = NEWEST_ORDER) -> int:
@@ -67,7 +67,7 @@ def count_items(plan: Stage, order: int = NEWEST_ORDER) -> int:
         if (known := _known_count(plan)) is not None:
             return known
     # What a task or a map makes may depend on the order, and on random choices.
-    is_fixed = all(not isinstance(own, Build | Map) and _gives_all(own) for _, own in plan.walk())
+    is_fixed = all(not isinstance(stage, Build | Map) and _gives_all(stage) for _, stage in plan.walk())
     if is_fixed and isinstance(plan, Shuffle | Rename | Mix):
         return sum(count_items(stage, order) for stage in plan.inputs().values())
     from tqdm.auto import tqdm
@@ -84,7 +84,7 @@ def count_items(plan: Stage, order: int = NEWEST_ORDER) -> int:
 
 
 def _known_count(plan: Stage) -> int | None:
-    """The items of an epoch, where metadata tells."""
+    """Return the number of items in an epoch, or None if metadata does not tell it."""
     if isinstance(plan, Read):
         return None if plan.source.may_skip else plan.source.count()
     if isinstance(plan, Take) and (known := _known_count(plan.input)) is not None:
@@ -93,4 +93,8 @@ def _known_count(plan: Stage) -> int | None:
 
 
 def _gives_all(stage: Stage) -> bool:
-    return not isinstance(stage, Mix) or (not stage.ends_with_first and all(stage.schedule[max(stage.schedule)]))
+    """Return False for a mix that may end before it has given every item of its branches."""
+    if not isinstance(stage, Mix):
+        return True
+    last_weights = stage.schedule[max(stage.schedule)]
+    return not stage.ends_with_first and all(last_weights)

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from torch.utils.data import get_worker_info
 
 from lazydata.base.errors import Closed, LazyDataError
-from lazydata.feed.collate import of_item
+from lazydata.feed.collate import item_values
 from lazydata.feed.ranks import Ranks
 from lazydata.feed.slot_producer import SlotBatch, SlotProducer
 from lazydata.feed.stats import Stats
@@ -24,11 +24,11 @@ class Pass:
 
     position: Position
     phase: Literal["loaded", "running", "spent"] = "running"
-    """A loaded one waits for the next `iter()` to go on with it. A spent one was iterated to its end."""
+    """A loaded pass waits for the next `iter()` to go on with it. A spent pass was iterated to its end."""
     is_epoch_named: bool = False
     """Whether `set_epoch` has named the epoch of the next pass."""
     start: Position | None = field(init=False)
-    """Where to begin again if it is abandoned, unless that is the start of its epoch."""
+    """An abandoned pass begins again here, or at the start of its epoch if this is None."""
 
     def __post_init__(self) -> None:
         self.move_to(self.position)
@@ -38,7 +38,7 @@ class Pass:
         self.start = position.of_consumer(position.consumer) if position.pass_slot else None
 
     def is_complete(self, job: Job, rank: Consumer) -> bool:
-        """Whether it is known to have given all its batches."""
+        """Return whether the pass is known to have given all its batches."""
         if job.steps is not None:
             return self.position.has_taken(job.steps, rank.total)
         # Under `tail="repeat"`, a rank whose own batches have ended may still owe some.
@@ -46,7 +46,7 @@ class Pass:
 
 
 class BatchIterator:
-    """Threads start when a batch is asked for, and end when this is dropped. After `stop` or an error they restart."""
+    """An iterator's threads start at the next batch, also after `stop` or an error, and end when it is dropped."""
 
     def __init__(self, job: Job, ranks: Ranks, stats: Stats, current: Pass, *, flat: bool) -> None:
         self.job, self._ranks, self._stats, self._flat = job, ranks, stats, flat
@@ -73,10 +73,11 @@ class BatchIterator:
             self._deliver(made, 0, size)
             return made.batch.values
         # Whoever batches the samples again needs equally many from each rank, so a short batch is gone through again.
-        self._unfinished = (made, start + 1) if start + 1 < (made.room if self._repeats else size) else None
+        samples = made.room if self._repeats else size
+        self._unfinished = (made, start + 1) if start + 1 < samples else None
         if start < size:
             self._deliver(made, start, start + 1)
-        return {name: of_item(values, start % size, size) for name, values in made.batch.values.items()}
+        return {name: item_values(values, start % size, size) for name, values in made.batch.values.items()}
 
     def skip(self, batches: int) -> None:
         for _ in range(batches):
@@ -88,7 +89,8 @@ class BatchIterator:
                 self._move(made, start, len(made.batch.sources))
 
     def stop(self) -> None:
-        producers, self._producer, self._repeater, self._unfinished = (self._producer, self._repeater), None, None, None
+        producers = self._producer, self._repeater
+        self._producer = self._repeater = self._unfinished = None
         for producer in filter(None, producers):
             producer.close()
 
@@ -99,7 +101,7 @@ class BatchIterator:
     def _take(self) -> SlotBatch | None:
         asked, position = time.perf_counter(), self.current.position
         try:
-            made = self._take_or_repeat(position) if self._repeats else self._take_own(position)
+            made = self._take_or_repeat(position) if self._repeats else self._take_new(position)
         except BaseException:
             self.stop()
             raise
@@ -109,14 +111,14 @@ class BatchIterator:
             self._stats.waited_since(asked)
         return made
 
-    def _take_own(self, position: Position) -> SlotBatch | None:
+    def _take_new(self, position: Position) -> SlotBatch | None:
         if position.ended or (self.job.steps is not None and position.has_taken(self.job.steps, self._rank.total)):
             return None
         producer = self._producer = self._producer or SlotProducer(self.job, position, self._stats)
         made = producer.take()
         if made is None and not position.slot and (position.consumer == ALONE or self.job.is_empty(position)):
             self.stop()
-            raise self._empty()
+            raise self._empty_stream_error()
         position.ended = made is None
         return made
 
@@ -124,7 +126,7 @@ class BatchIterator:
         asks_others = self._ranks.connected and get_worker_info() is None
         if not asks_others and position.owed is None:
             position.owed = batches_owed(self.job, position, self._rank)
-        made = self._take_own(position)
+        made = self._take_new(position)
         goes_on = self._ranks.any(made is not None) if asks_others else position.owed
         if made is not None or not goes_on:
             return made
@@ -135,14 +137,17 @@ class BatchIterator:
                 self._repeater.take()
         return self._repeater.take()
 
-    def _empty(self) -> LazyDataError:
-        return LazyDataError(
+    def _empty_stream_error(self) -> LazyDataError:
+        dropped = self._stats.report()["dropped"]
+        message = (
             "the stream is empty: its sources have no rows, or nothing is left of them "
-            f"(dropped: {self._stats.report()['dropped']}); check the files, the split and any filter"
-            + ". If these rows are one side of an earlier holdout, give this one a seed="
-            * ("other_split_rows" in self._stats.report()["dropped"])
-            + ", and that a lane has a whole batch for drop_last" * self.job.drop_last
+            f"(dropped: {dropped}); check the files, the split and any filter"
         )
+        if "other_split_rows" in dropped:
+            message += ". If these rows are one side of an earlier holdout, give this one a seed="
+        if self.job.drop_last:
+            message += ", and that a lane has a whole batch for drop_last"
+        return LazyDataError(message)
 
     def _deliver(self, made: SlotBatch, start: int, stop: int) -> None:
         self._stats.add(made.batch, start, stop, repeated=self.current.position.ended)

@@ -24,7 +24,7 @@ _PACKED = "lazydata"  # The only key of the state that `torch.distributed.checkp
 
 
 class Loader(IterableDataset):
-    """Made by `.batches` and `.samples`.
+    """A loader is what `.batches` and `.samples` return, and what a training loop iterates.
 
     On a second `iter()`, an endless loader goes on. So does a shuffled one whose pass was completed, to its next epoch
     or its next `steps` batches. Any other begins its pass again.
@@ -50,21 +50,21 @@ class Loader(IterableDataset):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if self._passes.workers.missed_load:
-            return _missed_load()
+            return _refuse_missed_load()
         self._check_ranks()
         refuse_second_split(self._ranks.consumer)
         return self._passes.begin(flat=self._flat)
 
     def state_dict(self) -> State:
-        """This rank's position after the last batch delivered, as small plain JSON. It waits for no other rank."""
+        """Return this rank's position after the last batch delivered, as small plain JSON. No other rank is asked."""
         if inside_distributed_checkpoint():
             # It keeps one rank's copy of each plain value and loads by key, so it gets the whole job under one key.
             return {_PACKED: json.dumps(self.gather_state())}
-        return self._own_state()
+        return self._rank_state()
 
     def gather_state(self) -> State:
-        """The merged state of all ranks, which resumes on any number of them. Every rank must call it at one step."""
-        return LoaderView(self).merge_with_other_ranks(self._own_state())
+        """Return the merged state of all ranks, which resumes on any number. Every rank must call it at one step."""
+        return LoaderView(self).merge_with_other_ranks(self._rank_state())
 
     def load_state_dict(self, state: State, allow: Iterable[str] = ()) -> None:
         """Go on from a merged state, or from this rank's own state on the same number of ranks.
@@ -78,7 +78,7 @@ class Loader(IterableDataset):
                 state = json.loads(state[_PACKED])
         job, position = resumed(self._job, state, allow, ranks=self._ranks.consumer.total)
         self._passes.load(position, job)
-        if position.history and position.history.count != _changes_in(state) and self._ranks.consumer.number == 0:
+        if position.history and position.history.count != _change_count(state) and self._ranks.consumer.number == 0:
             lost = position.history.changes[-1]["counts"]
             self._passes.stats.note({f"dropped.{name}": lost[name] for name in lost if name.endswith("_rows")})
 
@@ -98,7 +98,7 @@ class Loader(IterableDataset):
             self._passes.workers.post_epoch(epoch)
 
     def stats(self) -> dict[str, Any]:
-        """What this process has read, dropped and delivered, and how long it waited for batches."""
+        """Return what this process has read, dropped and delivered, and how long it waited for batches."""
         if self._passes.workers.hold_position:
             warnings.warn("stats() leaves out DataLoader workers; use num_workers=0 to count everything", stacklevel=2)
         history = self._passes.peek().history
@@ -138,7 +138,7 @@ class Loader(IterableDataset):
         self._check_ranks()
         return self
 
-    def _own_state(self) -> State:
+    def _rank_state(self) -> State:
         self._refuse_unknown_position()
         return self._job.state(self._passes.latest.position)
 
@@ -218,11 +218,11 @@ class LoaderView:
         return merge_states(json.loads(text) for text in self.ranks.gather(json.dumps(state)))
 
 
-def _changes_in(state: State) -> int:
+def _change_count(state: State) -> int:
     return state["history"]["changes"][-1]["number"] if "history" in state else 0
 
 
-def _missed_load() -> Iterator[dict[str, Any]]:
-    """Raises from `next`, because an error from `iter` kills a persistent worker and loses the message."""
+def _refuse_missed_load() -> Iterator[dict[str, Any]]:
+    """Raise from `next`, because an error from `iter` kills a persistent worker and loses the message."""
     yield from ()
     raise LazyDataError("persistent workers cannot see a state loaded after they started; make a new DataLoader")

@@ -32,7 +32,7 @@ class Passes:
 
     @property
     def latest(self) -> Pass:
-        """The first is made late, because the process group may start after the loader."""
+        """The latest pass. The first pass is made late, because the process group may start after the loader."""
         self._enter_process()
         self._latest = self._latest or Pass(self.job.start(self.ranks.consumer))
         return self._latest
@@ -43,7 +43,7 @@ class Passes:
         return self._stats
 
     def peek(self) -> Position:
-        """The latest position, without settling the ranks if there is none yet."""
+        """Return the latest position, without settling the ranks if there is none yet."""
         return self._latest.position if self._latest else self.job.start(self.ranks.consumer)
 
     def begin(self, *, flat: bool) -> BatchIterator:
@@ -98,7 +98,7 @@ class Passes:
     def enter_epoch(self, epoch: int) -> None:
         current = self.latest.position.epoch
         if epoch > current or (epoch < current and not self.is_loaded):
-            self._move_to(self._restarted(epoch))
+            self._move_to(self._start_of_epoch(epoch))
             if get_worker_info() is None:
                 self.workers.forget_passes()
         else:
@@ -122,13 +122,16 @@ class Passes:
 
     def _iterator(self) -> BatchIterator | None:
         latest = self.latest
-        return next((each for each in self._iterators if each.current is latest and not each.is_closed), None)
+        for iterator in self._iterators:
+            if iterator.current is latest and not iterator.is_closed:
+                return iterator
+        return None
 
     def _stop_iterator(self) -> None:
         if iterator := self._iterator():
             iterator.stop()
 
-    def _restarted(self, epoch: int) -> Position:
+    def _start_of_epoch(self, epoch: int) -> Position:
         return self.latest.position.restarted(epoch).of_consumer(self.ranks.consumer)
 
     def _move_to(self, position: Position) -> None:
@@ -148,24 +151,24 @@ class Passes:
         return ORDERS[self.latest.position.order].moves_on and is_reordered(self.job.plan)
 
     def _next_start(self) -> Position:
-        """Where the next pass begins, as far as this process knows."""
+        """Return where the next pass begins, as far as this process knows."""
         latest, position = self.latest, self.latest.position
         if self.is_loaded or self.job.endless:
             return position
         if latest.is_epoch_named or not self._moves_on:
-            return self._restarted(position.epoch)
+            return self._start_of_epoch(position.epoch)
         if not latest.is_complete(self.job, self.ranks.consumer):
-            return latest.start or self._restarted(position.epoch)
+            return latest.start or self._start_of_epoch(position.epoch)
         if self.job.steps is None:
-            return self._restarted(position.epoch + 1)
+            return self._start_of_epoch(position.epoch + 1)
         return replace(position, pass_slot=position.slot)
 
-    def _in_epoch(self, start: Position, epoch: int | None) -> Position:
-        """`start`, unless the passes of DataLoader workers have moved the loader on to another epoch."""
-        return start if epoch is None or epoch == start.epoch or not self._moves_on else self._restarted(epoch)
+    def _start_after_workers(self, start: Position, epoch: int | None) -> Position:
+        """Return `start`, unless the passes of DataLoader workers have moved the loader on to another epoch."""
+        return start if epoch is None or epoch == start.epoch or not self._moves_on else self._start_of_epoch(epoch)
 
     def _start_in_parent(self) -> Position:
-        return self._in_epoch(self._next_start(), self.workers.next_epoch())
+        return self._start_after_workers(self._next_start(), self.workers.next_epoch())
 
     def _start_in_worker(self, worker: int) -> Position:
         """Catch up with what the parent has done since it made this copy, and with the passes of earlier workers."""
@@ -188,4 +191,4 @@ class Passes:
                 "keep one iterator, call set_epoch, or use num_workers=0",
                 stacklevel=4,
             )
-        return self._in_epoch(start, shared.epoch)
+        return self._start_after_workers(start, shared.epoch)

@@ -53,7 +53,7 @@ class Prefetcher(Generic[_Item]):
     def __init__(self, items: Iterable[_Item], depth: int, size: Callable[[_Item], int]) -> None:
         self._stopped = threading.Event()
         self._taken: deque[_Item] = deque()
-        self._thread = BackgroundGenerator(_guarded(items, depth, size, self._stopped))
+        self._thread = BackgroundGenerator(_run_ahead(items, depth, size, self._stopped))
         self._thread.name = "lazydata-prefetch"
 
     def __iter__(self) -> "Prefetcher[_Item]":
@@ -82,10 +82,10 @@ class Prefetcher(Generic[_Item]):
         thread.queue.put((False, StopIteration))  # Wakes a consumer that waits in another thread.
 
 
-def _guarded(
+def _run_ahead(
     items: Iterable[_Item], depth: int, size: Callable[[_Item], int], stopped: threading.Event
 ) -> Iterator[_Item]:
-    """Runs on a `BackgroundGenerator`, and fits the length of its queue to each item."""
+    """Yield `items` on the thread of a `BackgroundGenerator`, and fit the length of its queue to each item."""
     queue = cast(BackgroundGenerator, threading.current_thread()).queue
     with suppress(AttributeError, OSError):
         # On Linux this keeps the thread, when it is woken, from taking the core of the training loop that woke it.

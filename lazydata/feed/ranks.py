@@ -11,13 +11,13 @@ from lazydata.base.errors import LazyDataError, whole_number
 from lazydata.order.slots import Consumer
 
 
-def _initialized() -> bool:
+def _has_process_group() -> bool:
     return bool(dist.is_available() and dist.is_initialized())
 
 
 def world_rank() -> Consumer:
-    """This process's rank in the whole job. torchrun's variables tell it before the process group exists."""
-    if _initialized():
+    """Return this process's rank in the whole job. torchrun's variables tell it before the process group exists."""
+    if _has_process_group():
         return Consumer(dist.get_rank(), dist.get_world_size())
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return Consumer(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
@@ -37,7 +37,7 @@ class Ranks:
             raise LazyDataError("pass both rank and world_size, or group, or none of the three")
         if self.rank is not None and whole_number("rank", self.rank, 0) >= whole_number("world_size", self.world_size):
             raise LazyDataError(f"rank={self.rank} is not below world_size={self.world_size}; ranks count from 0")
-        if self.group is not None and not _initialized():
+        if self.group is not None and not _has_process_group():
             raise LazyDataError("group= needs torch.distributed to be initialized; or pass rank and world_size")
         if self.group is not None and dist.get_rank(self.group) < 0:
             raise LazyDataError("this process is not in the given group; pass its own data-parallel group")
@@ -55,26 +55,26 @@ class Ranks:
     @property
     def connected(self) -> bool:
         """Whether the ranks that share the stream are exactly those of a live process group."""
-        return _initialized() and (self.group is not None or self.consumer == world_rank())
+        return _has_process_group() and (self.group is not None or self.consumer == world_rank())
 
     def any(self, flag: bool) -> bool:
-        """Whether `flag` is true on any rank. Every rank must call it."""
-        return bool(self._largest(int(flag)))
+        """Return whether `flag` is true on any rank. Every rank must call it."""
+        return bool(self._largest_of_ranks(int(flag)))
 
     def gather(self, text: str) -> list[str]:
-        """Every rank's `text`, sent as bytes since `all_gather_object` would unpickle. Every rank must call it."""
+        """Return every rank's `text`. Every rank must call it. Bytes are sent, as `all_gather_object` unpickles."""
         if self.consumer.total == 1:
             return [text]
-        if not _initialized():
+        if not _has_process_group():
             raise LazyDataError("there is no process group to gather from; collect the states and use ld.merge_states")
         encoded = text.encode()
-        padded = bytearray(encoded.ljust(self._largest(len(encoded)), b"\0"))
+        padded = bytearray(encoded.ljust(self._largest_of_ranks(len(encoded)), b"\0"))
         mine = torch.frombuffer(padded, dtype=torch.uint8).to(self._device)
         everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size(self.group))]
         dist.all_gather(everyone, mine, group=self.group)
         return [part.cpu().numpy().tobytes().rstrip(b"\0").decode() for part in everyone]
 
-    def _largest(self, number: int) -> int:
+    def _largest_of_ranks(self, number: int) -> int:
         largest = torch.tensor([number], device=self._device)
         dist.all_reduce(largest, op=dist.ReduceOp.MAX, group=self.group)
         return int(largest.item())

@@ -25,12 +25,12 @@ class SlotBatch(NamedTuple):
     batch: Batch
     slot: int
     room: int
-    """The items that were asked for. The last batch of a lane may have fewer."""
+    """The batch had room for this many items. The last batch of a lane may have fewer."""
     at: CursorAt
 
 
 class SlotProducer(Producer):
-    """Starts at `position`. Each thread runs its own lanes, so timing cannot change the batches."""
+    """Makes the batches from `position` on. Each thread runs its own lanes, so timing cannot change them."""
 
     def __init__(self, job: Job, position: Position, stats: Stats, *, repeating: bool = False) -> None:
         _ = job.fingerprint  # Lists the files here, where Ctrl-C can end the wait.
@@ -45,12 +45,14 @@ class SlotProducer(Producer):
         self._slots = position.slots(self._live)
         threads = min(job.threads or _default_threads(), len(lanes))
         depth = min(ITEMS_AHEAD // job.batch_size, MOST_BATCHES_AHEAD)
-        batches = (_produce(job, position, lanes[first::threads], self._collator) for first in range(threads))
-        queues = [self.start(own, depth, lambda made: made.batch.nbytes if made else 0) for own in batches]
+        queues = []
+        for thread in range(threads):
+            batches = _produce(job, position, lanes[thread::threads], self._collator)
+            queues.append(self.start(batches, depth, lambda made: made.batch.nbytes if made else 0))
         self._queue_of = {lane.seat.index: queues[number % threads] for number, lane in enumerate(lanes)}
 
     def take(self) -> SlotBatch | None:
-        """The next batch, or None at the end."""
+        """Return the next batch, or None at the end."""
         for slot in self._slots:
             lane = slot % self._runtime.lane_count
             made = next(self._queue_of[lane], None)
@@ -63,7 +65,7 @@ class SlotProducer(Producer):
 
 
 def _produce(job: Job, position: Position, lanes: list[Lane], collator: Collator) -> Iterator[SlotBatch | None]:
-    """The batch of each slot of `lanes`, or None for the slot where a lane runs dry."""
+    """Yield the batch of each slot of `lanes`, or None for the slot where a lane runs dry."""
     for slot, lane, room, chunk in slot_items(job.plan, lanes, position, job.batch_size):
         if chunk is None:
             yield None
@@ -74,7 +76,7 @@ def _produce(job: Job, position: Position, lanes: list[Lane], collator: Collator
 
 
 def _default_threads() -> int:
-    """This consumer's share of the cores."""
+    """Return the number of threads that fits this consumer's share of the cores."""
     worker = get_worker_info()
     consumers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * (worker.num_workers if worker else 1)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -78,12 +78,12 @@ class Stats:
         sources = {
             label: {
                 "rows": counts[f"rows.{path}"],
-                "instances": int(own_instances),
-                "tokens": int(own_tokens),
-                "instance_share": int(own_instances) / (instances or 1),
-                "token_share": int(own_tokens) / (tokens or 1),
+                "instances": int(source_instances),
+                "tokens": int(source_tokens),
+                "instance_share": int(source_instances) / (instances or 1),
+                "token_share": int(source_tokens) / (tokens or 1),
             }
-            for (path, label), own_instances, own_tokens in zip(
+            for (path, label), source_instances, source_tokens in zip(
                 self.labels.items(), self._instances, self._tokens, strict=True
             )
         }
@@ -92,8 +92,8 @@ class Stats:
         built = [counts[f"built_rows.{number}"] for number in range(len(sources))]
         used = built if any(built) or tokens else self._instances.tolist()
         total = sum(used) or 1
-        for source, own in zip(sources.values(), used, strict=True):
-            source["row_share"] = own / total
+        for source, rows_used in zip(sources.values(), used, strict=True):
+            source["row_share"] = rows_used / total
         return {
             "batches": counts["batches"],
             "repeated_batches": counts["repeated_batches"],

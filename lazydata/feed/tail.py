@@ -9,7 +9,7 @@ from lazydata.plan.job import Job
 
 
 def batches_owed(job: Job, position: Position, rank: Consumer) -> int:
-    """How many extra batches this consumer must add for its rank to match the longest. Reads the rest of the stream."""
+    """Return how many batches this consumer must add for its rank to match the longest, by reading to the end."""
     if position.step:
         raise LazyDataError(
             "with tail='repeat', one rank's state resumes only under the process group and without workers, "

@@ -20,15 +20,15 @@ class _Mark(NamedTuple):
     """What a worker says of its latest pass. It fills one cell, so that no other worker reads half of it."""
 
     number: int
-    """Passes count from 1, since the parent last moved or took over the position."""
+    """Passes are numbered from 1, since the parent last moved or took over the position."""
     team: int
-    """The same for the workers that a DataLoader started together."""
+    """The workers that a DataLoader started together have the same team."""
 
     @classmethod
-    def unpacked(cls, cell: int) -> "_Mark":
+    def unpack(cls, cell: int) -> "_Mark":
         return cls(*divmod(cell, 1 << 32))
 
-    def packed(self) -> int:
+    def pack(self) -> int:
         return self.number << 32 | self.team
 
 
@@ -38,7 +38,7 @@ class WorkerPass(NamedTuple):
     is_first: bool
     """Whether no workers have gone on from the parent's position before."""
     epoch: int
-    """The epoch in which it should be, if the loader moves on from pass to pass."""
+    """The pass should be in this epoch, if the loader moves on from pass to pass."""
 
 
 class WorkerMemory:
@@ -60,10 +60,10 @@ class WorkerMemory:
         self._epoch_calls += 1
         cells = self._cells
         cells[_EPOCH], cells[_EPOCH_CALLS] = epoch, self._epoch_calls
-        cells[_PASSES_AT_SET_EPOCH] = _Mark.unpacked(int(cells[_MARKS:].max())).number
+        cells[_PASSES_AT_SET_EPOCH] = _Mark.unpack(int(cells[_MARKS:].max())).number
 
     def new_epoch(self) -> int | None:
-        """The epoch that the parent has set since this copy was made or last asked."""
+        """Return the epoch that the parent has set since this copy was made or last asked, if it has set one."""
         known, self._epoch_calls = self._epoch_calls, int(self._cells[_EPOCH_CALLS])
         return None if known == self._epoch_calls else int(self._cells[_EPOCH])
 
@@ -88,27 +88,29 @@ class WorkerMemory:
             number, epoch = latest.number, int(cells[_PASS_EPOCHS + latest.number % 2])
         else:
             number, later = latest.number + 1, self._epoch_after(latest.number)
-            cells[_PASS_EPOCHS + number % 2] = epoch = first_epoch if later is None else later
-        cells[_MARKS + worker.id], cells[_ANY_STARTED] = _Mark(number, team).packed(), 1
+            epoch = first_epoch if later is None else later
+            cells[_PASS_EPOCHS + number % 2] = epoch
+        cells[_MARKS + worker.id], cells[_ANY_STARTED] = _Mark(number, team).pack(), 1
         return WorkerPass(number == 1, epoch)
 
     def post_pass_epoch(self, epoch: int) -> None:
         """Say in which epoch this worker's pass is. A state that the worker has loaded may have decided that."""
-        self._cells[_PASS_EPOCHS + self._marks()[get_worker_info().id].number % 2] = epoch
+        mark = self._marks()[get_worker_info().id]
+        self._cells[_PASS_EPOCHS + mark.number % 2] = epoch
 
     def next_epoch(self) -> int | None:
-        """The epoch after the workers' last pass. None if there was none, or `set_epoch` has named one since."""
+        """Return the epoch after the workers' last pass, or None if there was none or `set_epoch` came since."""
         return self._epoch_after(max(self._marks()).number) if self._any_started.value else None
 
     def _epoch_after(self, number: int) -> int | None:
         return None if number == self._cells[_PASSES_AT_SET_EPOCH] else int(self._cells[_PASS_EPOCHS + number % 2]) + 1
 
     def _marks(self) -> list[_Mark]:
-        return [_Mark.unpacked(cell) for cell in self._cells[_MARKS:].tolist()]
+        return [_Mark.unpack(cell) for cell in self._cells[_MARKS:].tolist()]
 
     @property
     def _any_started(self) -> ctypes.c_int64:
-        """Read without torch, whose indexing would be a large part of `state_dict()`."""
+        """The cell that says whether a worker has started. Torch's indexing would be much of `state_dict()`."""
         return ctypes.c_int64.from_address(self._shared.data_ptr() + 8 * _ANY_STARTED)
 
     @property

@@ -15,38 +15,40 @@ from lazydata.plan.state import State, sound_state
 
 
 def has_equal_epochs(plan: Stage) -> bool:
-    """Whether each has equally many items. In a mix, an epoch of every source would also override the weights."""
+    """Return whether all epochs have equally many items. For a mix, whole epochs would override the weights."""
     is_fixed = all(task._at_most_one for task in tasks_of(plan)) and len(sources_of(plan)) == 1
     return is_fixed and not any(isinstance(stage, Pack) for _, stage in plan.walk())
 
 
 def epoch_steps(plan: Stage, items_per_step: int, order: int) -> int:
-    """Those in which all ranks together get as many items as an epoch has."""
+    """Return the number of steps in which all ranks together get as many items as an epoch has."""
     if not (items := count_items(plan, order)):
         raise LazyDataError("the stream is empty; check the files, the split and any filter")
     return -(-items // items_per_step)
 
 
-def for_training(plan: Stage, state: State | None, order: int = NEWEST_ORDER) -> tuple[Stage, int]:
-    """The plan and order version to train with.
+def training_plan(plan: Stage, state: State | None, order: int = NEWEST_ORDER) -> tuple[Stage, int]:
+    """Return the plan and order version to train with.
 
     Trainers shuffle a dataset, so a new run shuffles what the user has not. A stored run goes on as it began.
     """
     if state is None:
-        return _fully_shuffled(plan) if is_known(order) and ORDERS[order].shuffles_for_trainers else plan, order
+        if is_known(order) and ORDERS[order].shuffles_for_trainers:
+            plan = _shuffle_every_source(plan)
+        return plan, order
     state = sound_state(state)
     stored = stored_plan(state["recipe"]["plan"])
     if is_reordered(stored):
-        plan, _ = for_training(plan, None, state["order"])
+        plan, _ = training_plan(plan, None, state["order"])
     return as_stored(plan, stored, state["order"]), state["order"]
 
 
-def _fully_shuffled(plan: Stage) -> Stage:
-    """The plan with a shuffle above each part whose sources have none."""
+def _shuffle_every_source(plan: Stage) -> Stage:
+    """Return the plan with a shuffle above each part whose sources have none."""
     if isinstance(plan, Shuffle):
         return plan
     # A window above a schedule would bring later weights forward.
     has_schedule = any(isinstance(stage, Mix) and len(stage.schedule) > 1 for _, stage in plan.walk())
     if not is_reordered(plan) and (isinstance(plan, Take) or not has_schedule):
         return shuffled(plan, USUAL_WINDOW)
-    return plan.with_inputs({name: _fully_shuffled(stage) for name, stage in plan.inputs().items()})
+    return plan.with_inputs({name: _shuffle_every_source(stage) for name, stage in plan.inputs().items()})

@@ -39,17 +39,14 @@ class EvaluationBatches:
         trainer.gather_function = lambda outputs: nested_truncate(gather(nested_truncate(outputs, share)), counted)
         try:
             for batch in self._loader:
-                own = {name: values for name, values in batch.items() if name not in BATCH_KEYS}
-                sides = 2 if "completion_mask" in own else 1
-                count = max(len(values) for values in own.values() if not isinstance(values, str)) // sides
-                each = count // ranks
-                steps = [(range(rank * each, (rank + 1) * each), each * ranks)] if each else []
-                steps += [(range(left, left + 1), 1) for left in range(each * ranks, count)]
-                for examples, total in steps:
+                columns = {name: values for name, values in batch.items() if name not in BATCH_KEYS}
+                sides = 2 if "completion_mask" in columns else 1
+                count = max(len(values) for values in columns.values() if not isinstance(values, str)) // sides
+                for examples, total in _rank_steps(count, rank, ranks):
                     share, counted = len(examples), total
                     rows = [side * count + example for side in range(sides) for example in examples]
-                    taken = {name: _taken(values, rows) for name, values in own.items()}
-                    if len(own) < len(batch):
+                    taken = {name: _select_rows(values, rows) for name, values in columns.items()}
+                    if len(columns) < len(batch):
                         taken |= default_convert(batch_values(taken[POSITIONS].cpu().numpy()))
                     yield self._finish(taken)
             dropped = self._loader.stats()["dropped"]
@@ -63,10 +60,19 @@ class EvaluationBatches:
             self._loader.close()
 
 
-def with_label_in_each(plan: Stage) -> Stage:
-    """The plan with a masked token in every instance. A rank may get one alone, and its loss would else be NaN."""
+def _rank_steps(count: int, rank: int, ranks: int) -> Iterator[tuple[range, int]]:
+    """Yield this rank's examples at each step over a batch of `count`, with how many all ranks count at that step."""
+    per_rank = count // ranks
+    if per_rank:
+        yield range(rank * per_rank, (rank + 1) * per_rank), per_rank * ranks
+    for left_over in range(per_rank * ranks, count):
+        yield range(left_over, left_over + 1), 1
+
+
+def ensure_masked_tokens(plan: Stage) -> Stage:
+    """Return the plan with a masked token in every instance, as the loss of a lone one without it is NaN."""
     if not isinstance(plan, Build):
-        return plan.with_inputs({name: with_label_in_each(stage) for name, stage in plan.inputs().items()})
+        return plan.with_inputs({name: ensure_masked_tokens(stage) for name, stage in plan.inputs().items()})
     if (masking := plan.task.layout.masking) is None:
         return plan
     task = copy.copy(plan.task)
@@ -74,7 +80,7 @@ def with_label_in_each(plan: Stage) -> Stage:
     return replace(plan, task=task)
 
 
-def _taken(values: Any, rows: list[int]) -> Any:
+def _select_rows(values: Any, rows: list[int]) -> Any:
     if isinstance(values, str):  # The name of the batch's task.
         return values
     return values[rows] if isinstance(values, torch.Tensor) else [values[row] for row in rows]

@@ -8,7 +8,7 @@ from typing import Any
 
 from lazydata.base.errors import LazyDataError
 from lazydata.feed.loader import Loader, LoaderView
-from lazydata.integrations.epochs import epoch_steps, for_training
+from lazydata.integrations.epochs import epoch_steps, training_plan
 from lazydata.order.stage import Stage
 from lazydata.order.stages.read import sources_of
 from lazydata.order.versions import NEWEST_ORDER
@@ -50,7 +50,7 @@ class DataModule(lightning.LightningDataModule):
     ) -> None:
         super().__init__()
         for given in train, val, test, predict:
-            if not all(isinstance(own, Stream | None) for own in _each(given)):
+            if not all(isinstance(stream, Stream | None) for stream in _streams_in(given)):
                 raise LazyDataError("DataModule needs streams; leave out .batches, and pass its options here")
         if taken := options.keys() & {"rank", "world_size", "group", "tail", "device"}:
             raise LazyDataError(f"the trainer decides {sorted(taken)}; leave that out")
@@ -64,22 +64,24 @@ class DataModule(lightning.LightningDataModule):
         if self._train is None:
             raise LazyDataError("this DataModule has no stream to train on; pass one as its first argument")
         if self._batches is None:
-            plan, order = for_training(self._train._plan, self._loaded, self._options.get("order", NEWEST_ORDER))
+            plan, order = training_plan(self._train._plan, self._loaded, self._options.get("order", NEWEST_ORDER))
             has_length = self._options.keys() & {"epochs", "steps"}
-            options = self._options if has_length else self._options | self._epoch(plan, order)
-            self.train_loader = Stream(plan).batches(self.batch_size, tail="repeat", **self._ranks(), **options)
+            options = self._options if has_length else self._options | self._epoch_options(plan, order)
+            self.train_loader = Stream(plan).batches(self.batch_size, tail="repeat", **self._rank_options(), **options)
             if self._loaded:
                 self.train_loader.load_state_dict(self._loaded, self._allow)
             self._batches = (_SizedBatches if "steps" in options else _Batches)(self.train_loader, self._trainer)
         return self._batches
 
-    def _epoch(self, plan: Stage, order: int) -> dict[str, Any]:
-        """The options that give an epoch its end."""
+    def _epoch_options(self, plan: Stage, order: int) -> dict[str, Any]:
+        """Return the options that give an epoch its end."""
         trainer = self._trainer
         has_epochs = trainer.max_epochs not in (None, -1)
         if has_epochs and len(sources_of(plan)) > 1:  # Every row once would override the weights.
-            return {"steps": epoch_steps(plan, self.batch_size * self._ranks()["world_size"], order)}
-        epochs = self._loaded["recipe"].get("epochs") if self._loaded else 1 if has_epochs else None
+            return {"steps": epoch_steps(plan, self.batch_size * self._rank_options()["world_size"], order)}
+        epochs = 1 if has_epochs else None
+        if self._loaded:
+            epochs = self._loaded["recipe"].get("epochs")
         limits = trainer.val_check_interval, trainer.limit_train_batches
         if not epochs and self._evaluated["val"] and all(isinstance(limit, float) for limit in limits):
             warnings.warn(
@@ -90,16 +92,16 @@ class DataModule(lightning.LightningDataModule):
         return {"epochs": epochs}
 
     def val_dataloader(self) -> Any:
-        return self._once("val")
+        return self._evaluation_loaders("val")
 
     def test_dataloader(self) -> Any:
-        return self._once("test")
+        return self._evaluation_loaders("test")
 
     def predict_dataloader(self) -> Any:
-        return self._once("predict")
+        return self._evaluation_loaders("predict")
 
     def state_dict(self) -> State:
-        """That of all ranks, after the last batch that was trained on."""
+        """Return the state of all ranks after the last batch that was trained on."""
         if self._batches is None or self.train_loader is None:
             return self._loaded or {}
         return LoaderView(self.train_loader).merge_with_other_ranks(self._batches.trained_state())
@@ -117,14 +119,14 @@ class DataModule(lightning.LightningDataModule):
             raise LazyDataError("a DataModule gets its ranks from the trainer; pass it to trainer.fit as datamodule=")
         return self.trainer
 
-    def _ranks(self) -> dict[str, Any]:
+    def _rank_options(self) -> dict[str, Any]:
         found = self._trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
         return {"rank": found["rank"], "world_size": found["num_replicas"]}
 
-    def _once(self, name: str) -> Any:
+    def _evaluation_loaders(self, name: str) -> Any:
         def loader(stream: Stream) -> Loader:
             plain, seed = Stream(unshuffled(stream._plan)), self._options.get("seed", 0)
-            return plain.batches(self.batch_size, seed=seed, epochs=1, tail="uneven", **self._ranks())
+            return plain.batches(self.batch_size, seed=seed, epochs=1, tail="uneven", **self._rank_options())
 
         if isinstance(given := self._evaluated[name], Stream):
             return loader(given)
@@ -174,7 +176,7 @@ class _Batches:
         return bool(progress.is_last_batch or progress.current.ready >= self._trainer.num_training_batches)
 
     def state_dict(self) -> State:
-        """Lightning warns of a loader without this. The data module has the state, as it is restored earlier."""
+        """Return nothing, only to avoid Lightning's warning. The data module, restored earlier, has the state."""
         return {}
 
     def load_state_dict(self, state: State) -> None:
@@ -186,5 +188,5 @@ class _SizedBatches(_Batches):
         return len(self._loader)
 
 
-def _each(given: Any) -> list[Any]:
+def _streams_in(given: Any) -> list[Any]:
     return list(given.values()) if isinstance(given, Mapping) else [given]

@@ -19,10 +19,10 @@ _PACKING_KEYS = ("encoder_segment_ids", "encoder_positions", "decoder_segment_id
 
 
 class _DecoderMasks(NamedTuple):
-    """Travels as `decoder_attention_mask`, which the model hands to its decoder untouched."""
+    """Both masks travel as `decoder_attention_mask`, which the model hands to its decoder untouched."""
 
-    own: torch.Tensor
-    cross: torch.Tensor
+    self_attention: torch.Tensor
+    cross_attention: torch.Tensor
 
 
 def accept_packed(model: _Model) -> _Model:
@@ -55,10 +55,11 @@ def _separate_examples(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     previous = labels.masked_fill(labels == IGNORED, model.config.pad_token_id).roll(1, -1)
     starts = kwargs["decoder_positions"] == 0
     return args, {name: value for name, value in kwargs.items() if name not in _PACKING_KEYS} | {
-        "attention_mask": _additive(_visible(inputs, inputs), model.dtype),
+        "attention_mask": _additive_mask(_visibility(inputs, inputs), model.dtype),
         "decoder_input_ids": previous.masked_fill(starts, model.config.decoder_start_token_id),
         "decoder_attention_mask": _DecoderMasks(
-            _additive(_visible(targets, targets).tril(), model.dtype), _additive(_visible(targets, inputs), model.dtype)
+            _additive_mask(_visibility(targets, targets).tril(), model.dtype),
+            _additive_mask(_visibility(targets, inputs), model.dtype),
         ),
         "use_cache": False,
     }
@@ -77,14 +78,14 @@ def _hand_out_masks(decoder: torch.nn.Module, args: tuple[Any, ...], kwargs: dic
     masks = kwargs.get("attention_mask")
     if not isinstance(masks, _DecoderMasks):
         return None
-    return args, kwargs | {"attention_mask": masks.own, "encoder_attention_mask": masks.cross}
+    return args, kwargs | {"attention_mask": masks.self_attention, "encoder_attention_mask": masks.cross_attention}
 
 
-def _visible(queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-    """(rows, 1, queries, keys), from segment ids. Padding sees everything, since seeing nothing can give NaN."""
+def _visibility(queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+    """Return a mask of shape (rows, 1, queries, keys) from segment ids. Padding sees all, to avoid NaN."""
     asking = queries[:, None, :, None]
     return (asking == keys[:, None, None, :]) | (asking == 0)
 
 
-def _additive(visible: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _additive_mask(visible: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.full_like(visible, torch.finfo(dtype).min, dtype=dtype).masked_fill_(visible, 0)

@@ -15,8 +15,8 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from lazydata.base.errors import LazyDataError
 from lazydata.feed.loader import Loader, LoaderView
 from lazydata.feed.ranks import Ranks
-from lazydata.integrations.epochs import epoch_steps, for_training, has_equal_epochs
-from lazydata.integrations.evaluation import EvaluationBatches, with_label_in_each
+from lazydata.integrations.epochs import epoch_steps, has_equal_epochs, training_plan
+from lazydata.integrations.evaluation import EvaluationBatches, ensure_masked_tokens
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import Stage
 from lazydata.plan.build import unshuffled
@@ -145,7 +145,7 @@ class TrainerMixin:
 
     def _rank_loader_from_stream(self: Any, stream: Stream, stored: State | None) -> Loader:
         ranks = self._data_ranks()
-        plan, order = for_training(stream._plan, stored)
+        plan, order = training_plan(stream._plan, stored)
         job = replace(Job.checked(plan, self._train_batch_size, seed=self._data_seed()), order=order)
         if self.args.max_steps > 0:
             return Loader(job, ranks)
@@ -168,9 +168,9 @@ class TrainerMixin:
         if view.ranks.consumer == ranks.consumer and not view.gives_samples:
             return given
         if view.gives_samples:
-            job = replace(job, batch_size=size, steps=job.steps and -(-job.steps * job.batch_size // size))
+            job = replace(job, batch_size=size, steps=_scaled_steps(job.steps, job.batch_size, size))
         if view.ranks.consumer == ALONE:  # The steps were those of the whole job.
-            job = replace(job, steps=job.steps and -(-job.steps // total), tail=job.tail or "repeat")
+            job = replace(job, steps=_scaled_steps(job.steps, 1, total), tail=job.tail or "repeat")
         loader = Loader(job, ranks)
         if view.has_loaded_position:
             loader.load_state_dict(given.state_dict())
@@ -191,12 +191,12 @@ class TrainerMixin:
             raise LazyDataError("an endless loader cannot be evaluated; pass the stream, or give it epochs or steps")
         else:
             job = view.job
-            steps = job.steps and -(-job.steps * job.batch_size * view.ranks.consumer.total // size)
+            steps = _scaled_steps(job.steps, job.batch_size * view.ranks.consumer.total, size)
             job = replace(job, batch_size=size, steps=steps, tail=None)
         if in_order and job.steps and job.is_shuffled:
             raise LazyDataError("results for some steps of a shuffle would match no rows; predict on the stream itself")
         job = replace(job, plan=unshuffled(job.plan), lanes=1) if in_order else job
-        job = replace(job, plan=with_label_in_each(job.plan)) if ranks > 1 else job
+        job = replace(job, plan=ensure_masked_tokens(job.plan)) if ranks > 1 else job
         return EvaluationBatches(Loader(job, Ranks(0, 1)), self._finisher(given), self, is_for_rows=in_order)
 
     def _finisher(self: Any, given: Stream | Loader) -> Callable[[dict[str, Any]], Any]:
@@ -212,16 +212,17 @@ class TrainerMixin:
             "stream.samples(rank=0, world_size=1) to have it collate the instances"
         )
         others = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
-        if all(isinstance(own, Stream | Loader | None) for own in (self.train_dataset, *others)):
+        if all(isinstance(dataset, Stream | Loader | None) for dataset in (self.train_dataset, *others)):
             raise LazyDataError(message)
         warnings.warn(message, stacklevel=2)  # It is probably meant for the other dataset.
         return self._model_inputs
 
     def _has_plain_collator(self: Any) -> bool:
-        """Whether it would only pad and stack, as a loader has done already."""
-        if type(own := self.data_collator) is transformers.DataCollatorWithPadding:
-            return own.padding in (True, "longest") and not own.pad_to_multiple_of
-        return own is transformers.default_data_collator or type(own) is transformers.DefaultDataCollator
+        """Return whether `data_collator` would only pad and stack, as a loader has done already."""
+        collator = self.data_collator
+        if type(collator) is transformers.DataCollatorWithPadding:
+            return collator.padding in (True, "longest") and not collator.pad_to_multiple_of
+        return collator is transformers.default_data_collator or type(collator) is transformers.DefaultDataCollator
 
     def _model_inputs(self: Any, batch: dict[str, Any]) -> dict[str, Any]:
         if not self.args.remove_unused_columns:
@@ -292,6 +293,11 @@ def plan_of(given: Stream | Loader) -> Stage:
 
 def gives_samples(given: Stream | Loader) -> bool:
     return isinstance(given, Loader) and LoaderView(given).gives_samples
+
+
+def _scaled_steps(steps: int | None, old_size: int, new_size: int) -> int | None:
+    """Return how many steps of `new_size` hold as much as `steps` of `old_size`, rounded up."""
+    return None if steps is None else -(-steps * old_size // new_size)
 
 
 def _read_state(checkpoint: Path) -> Any:

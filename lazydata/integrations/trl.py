@@ -56,9 +56,9 @@ class _OnStreams(TrainerMixin):
         self._has_own_collator = given.get("data_collator") is not None
         train, held_out = given.get("train_dataset"), given.get("eval_dataset")
         used = [train, *(held_out.values() if isinstance(held_out, dict) else [held_out])]
-        for own in used:
-            if isinstance(own, Stream | Loader):
-                self._check(own, _changed(given.get("args")) | given)
+        for dataset in used:
+            if isinstance(dataset, Stream | Loader):
+                self._check(dataset, _changed_settings(given.get("args")) | given)
         self._stand_in = None
         if isinstance(train, Stream | Loader):
             # From a conversation TRL learns to let generation stop at the template's end of a turn.
@@ -68,7 +68,7 @@ class _OnStreams(TrainerMixin):
         # The task has its own masks, but for this setting TRL would ask for a template with tags.
         settings = given.get("args")
         wants_tags = getattr(settings, "assistant_only_loss", False)
-        if settings and wants_tags and all(isinstance(own, Stream | Loader | None) for own in used):
+        if settings and wants_tags and all(isinstance(dataset, Stream | Loader | None) for dataset in used):
             given["args"] = copy.copy(settings)
             given["args"].assistant_only_loss = False
         super().__init__(**given, allow=allow)
@@ -105,8 +105,8 @@ class _OnStreams(TrainerMixin):
         return {name: value for name, value in batch.items() if name in _MODEL_KEYS or not is_narrowed}
 
 
-def _changed(settings: Any) -> dict[str, Any]:
-    """Those that differ from their defaults."""
+def _changed_settings(settings: Any) -> dict[str, Any]:
+    """Return the trainer's settings for preparing data that differ from their defaults."""
     values = {} if settings is None else vars(settings)
     names = values.keys() & {*_REFUSED, *_OTHERWISE, "pad_to_multiple_of"}
     return {name: values[name] for name in names if values[name] != getattr(type(settings), name, None)}

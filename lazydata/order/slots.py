@@ -37,7 +37,7 @@ ALONE = Consumer(0, 1)
 
 
 def repeated_work(lanes: int, consumers: int) -> str | None:
-    """A warning, if consumers must build the batches of others in order to pass over them."""
+    """Return a warning if consumers must build the batches of others in order to pass over them."""
     if lanes % consumers == 0:
         return None
     return (
@@ -72,57 +72,58 @@ class LanePosition:
 
 @dataclass
 class Position:
-    """How far a consumer has got. That of `ALONE` speaks for the whole job, and any consumer can go on from it."""
+    """A position says how far a consumer has got. Any consumer can go on from that of `ALONE`, the whole job."""
 
     places: list[LanePosition]
     order: int
-    """The order version, which stays the same for a whole run."""
+    """The order version stays the same for a whole run."""
     epoch: int = 0
-    """As given to `set_epoch`."""
+    """This is the epoch that `set_epoch` names."""
     slot: int = 0
     """The consumer has passed all of its slots below this one. It moves in whole rounds of all consumers."""
     consumer: Consumer = ALONE
     step: int = 0
-    """Batches delivered since this consumer took over."""
+    """This counts the batches delivered since the consumer took over."""
     ended: bool = False
     repeats: dict[str, int] = field(default_factory=dict)
-    """Batches added by `tail="repeat"`, by consumer."""
+    """This counts the batches that `tail="repeat"` has added, by the name of the consumer."""
     owed: int | None = None
-    """How many of those this consumer still has to add, once that has been counted."""
+    """The consumer still has to add this many repeated batches. It is None until they have been counted."""
     history: History | None = None
-    """None unless the run has been changed."""
+    """A run has a history only once it has been changed."""
     pass_slot: int = 0
-    """The slot at which the present pass of `steps` batches began."""
+    """The present pass of `steps` batches began at this slot."""
 
     @classmethod
     def start(cls, lanes: int, order: int, epoch: int = 0) -> "Position":
         return cls([LanePosition.of(lane, 0, None) for lane in range(lanes)], order, epoch)
 
     def restarted(self, epoch: int) -> "Position":
-        """The start of `epoch`, with the same lanes, order version and list of changes."""
+        """Return the start of `epoch`, with the same lanes, order version and list of changes."""
         start = Position.start(len(self.places), self.order, epoch)
         return replace(start, history=self.history and History(self.history.changes))
 
     def of_consumer(self, consumer: Consumer) -> "Position":
-        """An independent copy for `consumer`."""
+        """Return an independent copy for `consumer`."""
         copy = replace(self, places=list(self.places), repeats=dict(self.repeats))
         return copy if consumer == self.consumer else replace(copy, consumer=consumer, step=0, owed=None)
 
     def of_worker(self, worker: int, workers: int) -> "Position":
-        """A copy for one of the workers that take turns at this rank's slots, worker 0 beginning with the next."""
+        """Return a copy for one of the workers that take turns at this rank's slots. Worker 0 takes the next."""
         consumers = self.consumer.total * workers
-        consumer = Consumer((self.consumer.first_slot(self.slot) + worker * self.consumer.total) % consumers, consumers)
+        first_slot = self.consumer.first_slot(self.slot) + worker * self.consumer.total
+        consumer = Consumer(first_slot % consumers, consumers)
         owed = None if self.owed is None else len(range(worker, self.owed, workers))
         return replace(self.of_consumer(consumer), step=self.step, owed=owed)
 
     def has_taken(self, steps: int, ranks: int) -> bool:
-        """Whether the consumer has had its share of the present pass, in which each rank gets `steps` batches."""
+        """Return whether the consumer has had its share of the present pass of `steps` batches for each rank."""
         # After a resume on more ranks, the slots so far may not be a multiple of their number. All still get as many.
         odd_slots = (self.slot - self.pass_slot) % ranks
         return self.consumer.first_slot(self.slot) >= self.pass_slot + steps * ranks + odd_slots
 
     def slots(self, lanes: set[int]) -> Iterator[int]:
-        """The consumer's coming slots in `lanes`. The caller removes lanes from the set as they run dry."""
+        """Yield the consumer's coming slots in `lanes`, from which the caller removes lanes as they run dry."""
         slot = self.consumer.first_slot(self.slot)
         floors = [place.slot for place in self.places]
         while lanes:
@@ -179,7 +180,7 @@ class SlotBatcher:
 def slot_items(
     plan: Stage, lanes: Sequence[Lane], position: Position, batch_size: int
 ) -> Iterator[tuple[int, Lane, int, Chunk | None]]:
-    """The consumer's coming slots in `lanes`: the slot, its lane, the items asked for and those that came.
+    """Yield the consumer's coming slots in `lanes`: the slot, its lane, the items asked for and those that came.
 
     None comes once for each lane, at the slot where it runs dry.
     """
@@ -187,7 +188,8 @@ def slot_items(
 
     def start_others() -> None:
         while unstarted:
-            batchers[unstarted.pop()][1].start()
+            _, batcher = batchers[unstarted.pop()]
+            batcher.start()
 
     lanes = [replace(lane, start_others=start_others) for lane in lanes]
     batchers = {lane.seat.index: (lane, SlotBatcher(plan, lane, position, batch_size)) for lane in lanes}

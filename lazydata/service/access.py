@@ -15,7 +15,7 @@ class Refused(LazyDataError):
 
 
 class Authenticator:
-    """Open only on loopback, and only while there is no shared token and none was ever issued."""
+    """Admits callers by their tokens. None is needed on loopback, unless one is shared or was ever issued."""
 
     def __init__(self, host: str, shared_token: str | None, ledger: Ledger) -> None:
         self._shared = digest(checked_token(shared_token)) if shared_token else None
@@ -27,7 +27,7 @@ class Authenticator:
             )
 
     def admit(self, authorization: str | None) -> str | None:
-        """The name on the caller's own token; None for any other caller that may come in."""
+        """Return the name on the caller's own token, or None for any other caller that may come in."""
         if not self._shared and not self._ledger.has_tokens:
             return None
         token = (authorization or "").removeprefix("Bearer ")

@@ -16,7 +16,7 @@ _IDLE_BUILDERS = 8  # Lanes with no holder whose shuffle windows are kept for th
 
 
 class Builder:
-    """One lane. Any offset from the acknowledged one on can be reached, so a call may be repeated."""
+    """Builds one lane. Any offset from the acknowledged one on can be reached, so a call may be repeated."""
 
     def __init__(self, plan: Stage, lane: Lane) -> None:
         self._plan, self._lane = plan, lane
@@ -26,7 +26,7 @@ class Builder:
         self._cursors: dict[int, Callable[[], Cursor]] = {}  # At the end of each batch not yet acknowledged.
 
     def batches(self, record: LaneRecord, offset: int, count: int) -> tuple[list[Chunk], str | None]:
-        """Up to `count` batches from `offset`. Fewer come only at the lane's end, or with the fault that stops it."""
+        """Return `count` batches from `offset`: fewer at the lane's end, or with the fault that stops the lane."""
         with self._lock:
             chunks: list[Chunk] = []
             try:
@@ -39,12 +39,12 @@ class Builder:
 
     def cursor(self, record: LaneRecord, offset: int) -> Cursor:
         # Usually known, and then a heartbeat does not wait for a fetch that is building.
-        if (found := self._known(record, offset)) is None:
+        if (found := self._known_cursor(record, offset)) is None:
             with self._lock:  # After a restart, the fetch that held the lock has often just passed this offset.
-                found = self._known(record, offset) or self._seek(record, offset).cursor
+                found = self._known_cursor(record, offset) or self._seek(record, offset).cursor
         return found()
 
-    def _known(self, record: LaneRecord, offset: int) -> Callable[[], Cursor] | None:
+    def _known_cursor(self, record: LaneRecord, offset: int) -> Callable[[], Cursor] | None:
         return self._cursors.get(offset) if self._fence == record.fence else None
 
     def _seek(self, record: LaneRecord, offset: int) -> BatchCutter:
@@ -85,7 +85,7 @@ class Builders:
         self._lock = threading.Lock()
         self._builders: dict[int, Builder] = {}  # Least recently used first.
 
-    def of(self, lane: int) -> Builder:
+    def builder(self, lane: int) -> Builder:
         with self._lock:
             builder = self._builders.pop(lane, None) or Builder(self._plan, self._runtime.lane(lane))
             self._builders[lane] = builder
@@ -93,5 +93,6 @@ class Builders:
 
     def trim(self, records: list[LaneRecord]) -> None:
         with self._lock:
-            for lane in [lane for lane in self._builders if not records[lane].holder][:-_IDLE_BUILDERS]:
+            idle_lanes = [lane for lane in self._builders if not records[lane].holder]
+            for lane in idle_lanes[:-_IDLE_BUILDERS]:
                 del self._builders[lane]

@@ -46,7 +46,7 @@ class Endpoint:
 
 
 class Channel:
-    """Threads may share it. Setting `stopped` ends their retries."""
+    """A channel is a connection to the server that threads may share. Setting `stopped` ends their retries."""
 
     def __init__(self, endpoint: Endpoint, patience: float) -> None:
         self._address, self._patience = endpoint.address, patience
@@ -74,20 +74,21 @@ class Channel:
     def call(
         self, verb: str, request: Message | None, reply: type[_Reply], *, timeout: float = 10, once: bool = False
     ) -> tuple[_Reply, list[pa.Buffer]]:
-        """The reply, and the results after it."""
-        patience = 0 if once else self._patience if self._reached else min(self._patience, _FIRST_CONTACT_SECONDS)
+        """Call the server, and return its reply and the results that follow the reply."""
+        patience = self._patience if self._reached else min(self._patience, _FIRST_CONTACT_SECONDS)
+        if once:
+            patience = 0
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_is_passing),
+            retry=tenacity.retry_if_exception(_is_transient),
             # A peer that was frozen in a call for longer than its patience has not yet tried at all.
             stop=tenacity.stop_after_delay(patience) & tenacity.stop_after_attempt(1 if once else 2),
             wait=tenacity.wait_random_exponential(0.1, max=1),
             sleep=self._pause,
             reraise=True,
         )
+        body = request.model_dump_json().encode() if request else b""
         try:
-            first, *rest = retrying(
-                self._attempt, verb, request.model_dump_json().encode() if request else b"", timeout
-            )
+            first, *rest = retrying(self._attempt, verb, body, timeout)
             if "error" in (fields := json.loads(first.to_pybytes())):
                 kind = RunChanged if "changed" in fields else LazyDataError
                 raise kind(f"the server at {self._address} says: {fields['error']!r}")
@@ -151,6 +152,6 @@ def _grpc_options(ping_ms: int) -> list[tuple[str, int]]:
     ]
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     refusals = flight.FlightUnauthenticatedError, flight.FlightUnauthorizedError
     return isinstance(error, flight.FlightError | OSError | pa.ArrowCancelled) and not isinstance(error, refusals)

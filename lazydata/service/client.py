@@ -47,7 +47,7 @@ def connect(
     tls_ca: str | os.PathLike[str] | None = None,
     device: Any = None,
 ) -> "RemoteLoader":
-    """A loader fed by `lazydata serve`. It connects at the first batch, and again by itself after an outage.
+    """Return a loader fed by `lazydata serve`. It connects at the first batch, and again by itself after an outage.
 
     Args:
         address: `grpc://host:port`, or `grpc+tls://host:port`.
@@ -67,13 +67,21 @@ def connect(
     if whole_number("batch_size", batch_size) > MAX_FETCH_ITEMS or whole_number("lanes", lanes) > MAX_LEASES // 2:
         raise LazyDataError(f"a peer may have batch_size up to {MAX_FETCH_ITEMS} and lanes up to {MAX_LEASES // 2}")
     check_patience(patience)
-    name = str(name or f"{socket.gethostname()}:{os.getpid()}")[:100]
-    options = int(batch_size), acknowledge == "auto", name, int(lanes), wait, patience, checked_device(device)
-    return RemoteLoader(_Options(Endpoint.checked(address, token, tls_ca), *options))
+    options = _Options(
+        device=checked_device(device),
+        endpoint=Endpoint.checked(address, token, tls_ca),
+        batch_size=int(batch_size),
+        automatic=acknowledge == "auto",
+        name=str(name or f"{socket.gethostname()}:{os.getpid()}")[:100],
+        lanes=int(lanes),
+        wait=wait,
+        patience=patience,
+    )
+    return RemoteLoader(options)
 
 
 class RemoteLoader(IterableDataset):
-    """It keeps its lanes from one `iter()` to the next, and gives them back when it is closed or dropped."""
+    """A remote loader keeps its lanes from one `iter()` to the next, until it is closed or dropped."""
 
     def __init__(self, options: _Options) -> None:
         self._options = options
@@ -99,7 +107,7 @@ class RemoteLoader(IterableDataset):
                 self._leave_changed_run()
 
     def stats(self) -> dict[str, Any]:
-        """As for a local loader, with `leases` granted and lost. Rows and drops count only if this peer reads."""
+        """Return a local loader's stats, and `leases` granted and lost. Rows and drops count if this peer reads."""
         leases = {name: self._stats.counts()[f"leases.{name}"] for name in ("granted", "lost")}
         return self._info | self._stats.report() | {"leases": leases}
 
@@ -121,7 +129,7 @@ class RemoteLoader(IterableDataset):
         return RemoteLoader, (self._options,)
 
     def _next(self, closes: int) -> dict[str, Any]:
-        """The next batch for an iterator that was made when the loader had been closed `closes` times."""
+        """Return the next batch for an iterator that was made when the loader had been closed `closes` times."""
         if closes != self._closes:
             raise Closed(CLOSED)
         asked = time.perf_counter()
@@ -163,7 +171,7 @@ class RemoteLoader(IterableDataset):
             raise
 
     def _leave_changed_run(self) -> None:
-        """What was not acknowledged before the change comes again, as after a lost lease."""
+        """Disconnect from a run that has changed. What was not acknowledged comes again, as after a lost lease."""
         logging.getLogger("lazydata").warning("lazydata: the server's recipe has changed; going on with the new one")
         self._disconnect()
 

@@ -24,7 +24,7 @@ from lazydata.service import wire
 from lazydata.service.builders import Builders
 from lazydata.service.leases import REMEDY, Leases, check_lead
 from lazydata.service.ledger import LaneRecord, Ledger, digest
-from lazydata.service.runs import taken_up
+from lazydata.service.runs import take_up_run
 from lazydata.sources.formats.damage import Damage
 
 _EXPECTED_PEERS = 16
@@ -45,7 +45,7 @@ class Settings:
 
 
 class CallHandler:
-    """Thread-safe. `account` is the name on the caller's own token, if it has one."""
+    """Answers calls from any thread. `account` is the name on the caller's own token, if it has one."""
 
     def __init__(self, recipe: str | os.PathLike[str], ledger: Ledger, settings: Settings) -> None:
         handed_out = portable(Path(recipe)) if settings.peers_read else None
@@ -54,7 +54,7 @@ class CallHandler:
         job = Job.checked(plan, 1, seed=settings.seed, epochs=settings.epochs, lanes=settings.lanes, order=order)
         if not (settings.peers_read or ledger.has_run):
             _try_first_item(job)
-        job, position = taken_up(job, ledger, settings.allow)
+        job, position = take_up_run(job, ledger, settings.allow)
         job.prepare()
         self._job, self._settings, self._run_id, self._history = job, settings, ledger.run_id, position.history
         history = self._history and History(self._history.changes[-1:], self._history.pasts)
@@ -115,13 +115,13 @@ class CallHandler:
         if request.batches * record.batch_size > wire.MAX_FETCH_ITEMS:
             raise LazyDataError(f"one call fetches at most {wire.MAX_FETCH_ITEMS} items")
         check_lead(record, request.offset + request.batches * record.batch_size)
-        chunks, fault = self._builders.of(record.lane).batches(record, request.offset, request.batches)
+        chunks, fault = self._builders.builder(record.lane).batches(record, request.offset, request.batches)
         if fault:
             self._leases.note_fault(record.lane, fault)
         if not self._leases.note_sent(record, request.offset + sum(map(len, chunks))):
             return wire.Fetched(outcome="lost"), []
         outcome = wire.Fetched(outcome="more" if len(chunks) == request.batches else "dry", fault=fault)
-        return outcome, [wire.Items.of(chunk) for chunk in chunks]
+        return outcome, [wire.Items.from_chunk(chunk) for chunk in chunks]
 
     def status(self) -> dict[str, Any]:
         records, rates = self._leases.snapshot()
@@ -135,10 +135,7 @@ class CallHandler:
             peer["items_per_second"] += rate
             peer["silent_seconds"] = silences.get(lane, 0.0)
         faults = self._leases.faults()
-        states = Counter(
-            "finished" if r.finished else "leased" if r.holder else "stopped" if r.lane in faults else "free"
-            for r in records
-        )
+        states = Counter(_lane_state(record, faults) for record in records)
         by_fault = {fault: sorted(lane for lane in faults if faults[lane] == fault) for fault in set(faults.values())}
         return {
             "mode": "recipe" if self._settings.peers_read else "instances",
@@ -156,15 +153,18 @@ class CallHandler:
         covered: dict[str, list[float]] = {label: [] for label in self._job.labels.values()}
         for record in records:
             lane = self._runtime.lane(record.lane)
-            for read, own, cursor in source_cursors(self._job.plan, lane, json.loads(record.cursor)):
+            for read, source_lane, cursor in source_cursors(self._job.plan, lane, json.loads(record.cursor)):
                 if record.finished or not any(cursor):
                     epochs = float((self._job.epochs or 0) if record.finished else 0)
                 else:
                     epochs = float(cursor[0])
                     with suppress(BadData):
-                        epochs = read.epochs_covered(own, cursor)
-                covered[self._runtime.label(own.path)].append(epochs)
-        return {name: {"epochs": sum(own) / len(own), "slowest_lane": min(own)} for name, own in covered.items()}
+                        epochs = read.epochs_covered(source_lane, cursor)
+                covered[self._runtime.label(source_lane.path)].append(epochs)
+        return {
+            name: {"epochs": sum(by_lane) / len(by_lane), "slowest_lane": min(by_lane)}
+            for name, by_lane in covered.items()
+        }
 
     def _holder(self, request: wire.Acquire | wire.Heartbeat | wire.Fetch) -> str:
         if request.run != self.hello.run and request.run.partition(".")[0] == self._run_id:
@@ -186,7 +186,7 @@ class CallHandler:
         return self._leases.settle(record, report, cursor)
 
     def _checked_cursor(self, record: LaneRecord, report: wire.Report) -> Cursor:
-        """The cursor that a report moves its lane to; None if it moves nothing."""
+        """Return the cursor to which a report moves its lane, or None if it moves nothing."""
         possible = record.acknowledged + wire.MAX_CLAIM if self._settings.peers_read else record.sent
         if not report.acknowledged <= report.delivered <= possible:
             raise LazyDataError(f"a report on lane {record.lane} claims more than was sent or delivered")
@@ -195,7 +195,7 @@ class CallHandler:
         if report.acknowledged <= record.acknowledged:
             return None
         if not self._settings.peers_read:
-            return self._builders.of(record.lane).cursor(record, report.acknowledged)
+            return self._builders.builder(record.lane).cursor(record, report.acknowledged)
         return self._vetted_cursor(record, report.cursor)
 
     def _vetted_cursor(self, record: LaneRecord, claimed: Cursor) -> Cursor:
@@ -223,11 +223,19 @@ class CallHandler:
             return False
         if self._settings.peers_read:
             return True
-        return self._builders.of(record.lane).batches(record, report.acknowledged, 1) == ([], None)
+        return self._builders.builder(record.lane).batches(record, report.acknowledged, 1) == ([], None)
+
+
+def _lane_state(record: LaneRecord, faults: dict[int, str]) -> str:
+    if record.finished:
+        return "finished"
+    if record.holder:
+        return "leased"
+    return "stopped" if record.lane in faults else "free"
 
 
 def _try_first_item(job: Job) -> None:
-    """A wrong column should stop the server, and not each peer, and should not be fixed in a new ledger.
+    """Build one item, so that a wrong column stops the server, and not each peer, before a ledger records it.
 
     A damaged file is left to the lane that meets it.
     """

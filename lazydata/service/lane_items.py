@@ -29,18 +29,20 @@ class FetchedItems:
     def __init__(self, client: LeaseClient, batch_size: int) -> None:
         self._client, self._batch_size = client, batch_size
         try:
-            self.forms = [Form(Layout.from_json(own) if own else None, task) for own, task in client.hello.forms]
+            self.forms = [
+                Form(Layout.from_json(layout) if layout else None, task) for layout, task in client.hello.forms
+            ]
         except (KeyError, TypeError, ValueError):
             raise LazyDataError(f"the server's batches have an unknown layout; {wire.SAME_RELEASE}") from None
         for layout in {form.layout for form in self.forms if form.layout}:
             layout.prepare()
 
-    def of_lease(self, lease: Lease) -> Iterator[tuple[wire.Items, Mark]]:
-        """The lane's batches, each with the mark after it, until the lane is dry or the lease is over."""
-        grant, offset, batches = lease.grant, lease.grant.offset, 1
+    def batches(self, lease: Lease) -> Iterator[tuple[wire.Items, Mark]]:
+        """Yield the lane's batches, each with the mark after it, until the lane is dry or the lease is over."""
+        grant, offset, count = lease.grant, lease.grant.offset, 1
         while True:
             request = wire.Fetch(
-                **self._client.identity, lane=grant.lane, fence=grant.fence, offset=offset, batches=batches
+                **self._client.identity, lane=grant.lane, fence=grant.fence, offset=offset, batches=count
             )
             fetched, encoded = self._client.channel.call("fetch", request, wire.Fetched, timeout=_FETCH_SECONDS)
             for items in map(self._decode, encoded):
@@ -51,7 +53,7 @@ class FetchedItems:
                 self._client.report()
             if fetched.outcome != "more":
                 return
-            batches = max(1, min(2 * batches, FETCH_ITEMS // self._batch_size, 64))
+            count = max(1, min(2 * count, FETCH_ITEMS // self._batch_size, 64))
 
     def _decode(self, encoded: pa.Buffer) -> wire.Items:
         try:
@@ -87,7 +89,7 @@ class BuiltItems:
         self._runtime = job.open(replace(job.start(ALONE), history=history), active_lanes=lanes)
         self.counts, self.close = self._runtime.counts, self._runtime.close
 
-    def of_lease(self, lease: Lease) -> Iterator[tuple[wire.Items, Mark]]:
+    def batches(self, lease: Lease) -> Iterator[tuple[wire.Items, Mark]]:
         job, grant, offset = self._job, lease.grant, lease.grant.offset
         if not fits(job.plan, grant.cursor):
             raise LazyDataError("the server sent a cursor that does not match its recipe")
@@ -95,6 +97,6 @@ class BuiltItems:
         try:
             for chunk in cutter:
                 offset += len(chunk)
-                yield wire.Items.of(chunk), (offset, cutter.cursor)
+                yield wire.Items.from_chunk(chunk), (offset, cutter.cursor)
         except BadData as error:
             lease.fault = str(error)

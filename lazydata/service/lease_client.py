@@ -25,14 +25,14 @@ Mark = tuple[int, Callable[[], Cursor]]
 class Lease:
     grant: wire.Grant
     confirmed: tuple[float, float]
-    """When the last call that renewed it was sent, by both clocks."""
+    """The last call that renewed the lease was sent at this time, by both clocks."""
     delivered: Mark
     acknowledged: Mark
     last: tuple[int, Literal["release", "finish"]] | None = None
-    """The offset after which it gives nothing more, and what becomes of it once that is acknowledged."""
+    """The lease gives nothing after this offset, and ends in this way once the offset is acknowledged."""
     is_over: bool = False
     fault: str | None = None
-    """The bad data at which its lane stops."""
+    """The lease's lane stops at the bad data that this describes."""
 
 
 def _now() -> tuple[float, float]:
@@ -54,7 +54,7 @@ class LeaseClient:
         self._heart.start()
 
     def acquire(self, behind: int | None = None) -> Lease | str:
-        """A new lease, or why there is none."""
+        """Return a new lease, or the server's reason why there is none."""
         request = wire.Acquire(**self.identity, name=self._name, batch_size=self._batch_size, behind=behind)
         asked = _now()
         grant, _ = self.channel.call("acquire", request, wire.Grant)
@@ -66,7 +66,7 @@ class LeaseClient:
         return lease
 
     def holds(self, lease: Lease) -> bool:
-        """Whether the lease is still this peer's. If it may have run out, as after a freeze, the server is asked."""
+        """Return whether the lease is still this peer's. The server is asked if it may have run out."""
         if self._fault is not None:
             raise self._fault
         age = max(now - then for now, then in zip(_now(), lease.confirmed, strict=True))
@@ -138,7 +138,9 @@ class LeaseClient:
 
 def _report(lease: Lease, leaving: bool) -> wire.Report:
     acknowledged, cursor = lease.acknowledged
-    ending = lease.last[1] if lease.last and lease.last[0] == acknowledged else "release" if leaving else None
+    ending: Literal["release", "finish"] | None = "release" if leaving else None
+    if lease.last and lease.last[0] == acknowledged:
+        ending = lease.last[1]
     place = {"lane": lease.grant.lane, "fence": lease.grant.fence, "delivered": lease.delivered[0]}
     fault = lease.fault and lease.fault[: wire.MAX_FAULT_CHARACTERS]
     return wire.Report(**place, acknowledged=acknowledged, cursor=cursor(), ending=ending, fault=fault)

@@ -42,17 +42,18 @@ class LeaseProducer(Producer):
         )
 
     def take(self) -> Batch | None:
-        """The next batch, or None when this peer has nothing more to do."""
+        """Return the next batch, or None when this peer has nothing more to do."""
         while True:
             if len(self._active) < self._lanes and not self._add_lane():
                 return None
             if not self._active:
                 continue
-            made = next(self._active[0][1], None)
+            leased, collated = self._active[0]
+            made = next(collated, None)
             if self.client.channel.stopped.is_set():
                 raise Closed("the loader was closed")
             if made is None:
-                leased, collated = self._active.popleft()
+                self._active.popleft()
                 self.stop(collated)
                 self.stop(leased)
             elif self.client.holds(made[0]):
@@ -63,7 +64,7 @@ class LeaseProducer(Producer):
                 return batch
 
     def _add_lane(self) -> bool:
-        """Start on another lane if there is one. False if there is nothing to wait for."""
+        """Start on another lane if there is one. Return False if there is nothing to wait for."""
         if self._active and time.monotonic() < self._asked + _ASK_SECONDS:
             return True
         if not self._active:
@@ -72,8 +73,10 @@ class LeaseProducer(Producer):
         if isinstance(answer, str):
             return bool(self._active) or self._waits_after(answer)
         self._is_waiting = False
-        leased = self.start(_rotating(self.client, self._items, answer), self._depth, lambda made: made[1].data.nbytes)
-        collated = self.start(_collated(leased, self._collator), self._depth, lambda made: made[1].nbytes)
+        leased = self.start(
+            _rotate_leases(self.client, self._items, answer), self._depth, lambda made: made[1].data.nbytes
+        )
+        collated = self.start(_collate_batches(leased, self._collator), self._depth, lambda made: made[1].nbytes)
         self._active.append((leased, collated))
         return True
 
@@ -99,14 +102,14 @@ class LeaseProducer(Producer):
         return True
 
 
-def _rotating(client: LeaseClient, origin: FetchedItems | BuiltItems, lease: Lease | str) -> Iterator[_Leased]:
-    """Batches of one lease after another. After each turn, it changes to a free lane that is further behind."""
+def _rotate_leases(client: LeaseClient, origin: FetchedItems | BuiltItems, lease: Lease | str) -> Iterator[_Leased]:
+    """Yield the batches of one lease after another, changing after each turn to a free lane further behind."""
     hello = client.hello
     while isinstance(lease, Lease):
         following: Lease | str = ""
         offset = turn_start = lease.grant.offset
         turn_end = time.monotonic() + hello.turn_seconds
-        for items, mark in origin.of_lease(lease):
+        for items, mark in origin.batches(lease):
             if lease.is_over:
                 break
             offset = mark[0]
@@ -122,7 +125,7 @@ def _rotating(client: LeaseClient, origin: FetchedItems | BuiltItems, lease: Lea
         lease = following if isinstance(following, Lease) else client.acquire()
 
 
-def _collated(leased: Iterator[_Leased], collator: Collator) -> Iterator[_Collated]:
+def _collate_batches(leased: Iterator[_Leased], collator: Collator) -> Iterator[_Collated]:
     for lease, items, mark in leased:
         yield lease, collator.collate(*items), mark
 

@@ -76,23 +76,23 @@ class Leases:
             )
 
     def renew(self, lane: int, fence: int, holder: str) -> LaneRecord | None:
-        """The lane's record, or None if that lease is over."""
+        """Return the lane's record, or None if that lease is over."""
         with self._lock:
-            if (record := self._held(lane, fence, holder)) is not None:
+            if (record := self._held_record(lane, fence, holder)) is not None:
                 self._terms[lane].renewed = self._clock()
             return record
 
     def note_sent(self, seen: LaneRecord, offset: int) -> bool:
-        """Record that the holder is about to get the items up to `offset`. False if its lease ended meanwhile."""
+        """Record that the holder will get the items up to `offset`. Return False if its lease ended meanwhile."""
         with self._lock:
-            if (record := self._held(seen.lane, seen.fence, seen.holder)) is not None and offset > record.sent:
+            if (record := self._held_record(seen.lane, seen.fence, seen.holder)) is not None and offset > record.sent:
                 self._save(record, sent=offset)
             return record is not None
 
     def settle(self, seen: LaneRecord, report: Report, cursor: Cursor) -> bool:
-        """Apply a checked report. False if the lease ended meanwhile."""
+        """Apply a checked report. Return False if the lease ended meanwhile."""
         with self._lock:
-            if (record := self._held(seen.lane, seen.fence, seen.holder)) is None:
+            if (record := self._held_record(seen.lane, seen.fence, seen.holder)) is None:
                 return False
             changes: dict[str, Any] = {"sent": report.delivered} if report.delivered > record.sent else {}
             if report.acknowledged > record.acknowledged:
@@ -112,7 +112,7 @@ class Leases:
             self._faults[lane] = fault, self._clock() + self._stall_seconds
 
     def faults(self) -> dict[int, str]:
-        """Also those of lanes that may be tried again, until one has been."""
+        """Return the fault of each stopped lane. A lane that may be tried again keeps its fault until it is."""
         with self._lock:
             return {lane: fault for lane, (fault, _) in self._faults.items()}
 
@@ -120,7 +120,7 @@ class Leases:
         return {lane: fault for lane, (fault, until) in self._faults.items() if self._clock() < until}
 
     def snapshot(self) -> tuple[list[LaneRecord], dict[int, float]]:
-        """All records, and for each held lane the items acknowledged per second under its lease."""
+        """Return all records, and for each held lane the items acknowledged per second under its lease."""
         with self._lock:
             self._expire_all()
             now = self._clock()
@@ -131,11 +131,11 @@ class Leases:
             return list(self._records), rates
 
     def silences(self) -> dict[int, float]:
-        """For each held lane, the seconds since its holder last called."""
+        """Return the seconds since the holder of each held lane last called."""
         with self._lock:
             return {lane: self._clock() - term.renewed for lane, term in self._terms.items()}
 
-    def _held(self, lane: int, fence: int, holder: str | None) -> LaneRecord | None:
+    def _held_record(self, lane: int, fence: int, holder: str | None) -> LaneRecord | None:
         if lane >= len(self._records):
             raise LazyDataError(f"there is no lane {lane}")
         self._expire(lane, self._clock())

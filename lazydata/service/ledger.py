@@ -38,17 +38,17 @@ class LaneRecord:
     lane: int
     acknowledged: int = 0
     cursor: str = "null"
-    """JSON of the cursor after the acknowledged items."""
+    """This is the cursor after the acknowledged items, as JSON."""
     sent: int = 0
-    """How far the present holder may have got."""
+    """The present holder may have got as far as this offset."""
     repeats: int = 0
     expiries: int = 0
     finished: bool = False
     fence: int = 0
-    """Grows with each grant, so that calls under an earlier lease can be told apart."""
+    """The fence grows with each grant, so that calls under an earlier lease can be told apart."""
     holder: str | None = None
     account: str = ""
-    """Whose limit of leases this one counts against."""
+    """The lease counts against this account's limit of leases."""
     name: str = ""
     batch_size: int = 1
 
@@ -110,7 +110,7 @@ class Ledger:
 
     @property
     def notes(self) -> dict[str, str]:
-        """JSON of what a state has under "sources" and "history", where there is such."""
+        """The notes are what a state has under "sources" and "history", if anything, each as JSON."""
         has_notes = self._query("SELECT 1 FROM sqlite_master WHERE name = 'notes'")
         return dict(self._query("SELECT name, value FROM notes")) if has_notes else {}
 
@@ -136,7 +136,7 @@ class Ledger:
         self._query(f"REPLACE INTO lanes VALUES ({', '.join('?' * len(fields(record)))})", *astuple(record))
 
     def issue_token(self, name: str) -> str:
-        """A new token for the peer `name`. Only its digest is kept."""
+        """Return a new token for the peer `name`. Only its digest is kept."""
         if not (name.isprintable() and 0 < len(name) <= 100):
             raise LazyDataError("a peer's name must have 1 to 100 printable characters")
         token = secrets.token_hex(24)
@@ -149,7 +149,7 @@ class Ledger:
         self._query("UPDATE tokens SET revoked = 1 WHERE name = ?", name)
 
     def token_names(self) -> dict[str, bool]:
-        """For each peer that was ever given a token, whether one is still valid."""
+        """Return whether each peer that was ever given a token still has a valid one."""
         return {
             name: not revoked for name, revoked in self._query("SELECT name, MIN(revoked) FROM tokens GROUP BY name")
         }

@@ -17,8 +17,8 @@ _LABEL_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 
 
 def metrics(status: dict[str, Any]) -> str:
-    """Prometheus's text format. Peers' names are left out: peers choose them, and could make any number of series."""
-    coverage = {name.translate(_LABEL_ESCAPES): own["epochs"] for name, own in status["coverage"].items()}
+    """Return `status` in Prometheus's text format, without peers' names, which could make any number of series."""
+    coverage = {name.translate(_LABEL_ESCAPES): covered["epochs"] for name, covered in status["coverage"].items()}
     families = [
         ("peers", "gauge", {"": len(status["peers"])}),
         ("lanes", "gauge", {f'{{state="{state}"}}': count for state, count in status["lanes"].items()}),
@@ -57,7 +57,7 @@ def monitoring(host: str, port: int, handler: CallHandler, authenticator: Authen
         def log_message(self, *_: Any) -> None:
             pass
 
-    # http.server's own looks up the host's name as it binds, which can take half a minute on macOS.
+    # http.server's covered looks up the host's name as it binds, which can take half a minute on macOS.
     class Server(ThreadingTCPServer):
         daemon_threads = True
         allow_reuse_address = sys.platform != "win32"  # There it would take a port that is in use.

@@ -12,11 +12,11 @@ from lazydata.plan.state import dump
 from lazydata.service.ledger import ORDER_KEY, LaneRecord, Ledger
 
 
-def taken_up(job: Job, ledger: Ledger, allow: Sequence[str]) -> tuple[Job, Position]:
-    """The job and its position, with which the ledger then agrees. The ledger alone has the lanes' later progress."""
+def take_up_run(job: Job, ledger: Ledger, allow: Sequence[str]) -> tuple[Job, Position]:
+    """Return the job and its position, and record both in the ledger, which alone has the lanes' later progress."""
     records: list[LaneRecord] = []
     if ledger.has_run:
-        job, position, records = _resumed(job, ledger, allow)
+        job, position, records = _resume_run(job, ledger, allow)
     else:
         position = job.start(ALONE)
     notes = {"sources": job.source_arguments, "history": position.history and position.history.text}
@@ -25,8 +25,8 @@ def taken_up(job: Job, ledger: Ledger, allow: Sequence[str]) -> tuple[Job, Posit
     return job, position
 
 
-def _resumed(job: Job, ledger: Ledger, allow: Sequence[str]) -> tuple[Job, Position, list[LaneRecord]]:
-    """The ledger is read as a state with batches of one item. Also returns the lanes' records, if they change."""
+def _resume_run(job: Job, ledger: Ledger, allow: Sequence[str]) -> tuple[Job, Position, list[LaneRecord]]:
+    """Resume the ledger as a state with batches of one item. Also return the lanes' records, if they change."""
     fingerprint, notes = ledger.fingerprint, ledger.notes
     records, order = ledger.lanes(fingerprint.pop("lanes")), fingerprint.pop(ORDER_KEY)
     history = History.from_json(json.loads(notes["history"])) if "history" in notes else None
@@ -41,11 +41,14 @@ def _resumed(job: Job, ledger: Ledger, allow: Sequence[str]) -> tuple[Job, Posit
     job, position = resumed(job, state, allow, wording=wording)
     if position.history is None or position.history.count == (history.count if history else 0):
         return job, position, []
-    return job, position, [_changed(records, position, lane) for lane in range(len(position.places))]
+    return job, position, [_record_after_change(records, position, lane) for lane in range(len(position.places))]
 
 
-def _changed(records: list[LaneRecord], position: Position, lane: int) -> LaneRecord:
-    """Leases end as if they had expired. Siblings share their parent's count of items, so totals stay as they were."""
+def _record_after_change(records: list[LaneRecord], position: Position, lane: int) -> LaneRecord:
+    """Return a lane's record after a change, which ends its lease as if that had expired.
+
+    The lanes that one lane is split into share its count of items, so totals stay as they were.
+    """
     child, parent = divmod(lane, len(records))
     old, siblings = records[parent], len(range(parent, len(position.places), len(records)))
     items = len(range(child, old.acknowledged, siblings))

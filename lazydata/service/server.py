@@ -110,7 +110,9 @@ def serving(
         try:
             server = _Server(f"{place}:{port}", handler, authenticator, tls)
         except pa.ArrowException as error:
-            remedy = "choose a free port with --port" + ", and a matching PEM certificate and key" * bool(tls)
+            remedy = "choose a free port with --port"
+            if tls:
+                remedy += ", and a matching PEM certificate and key"
             raise LazyDataError(f"cannot listen on {place}:{port}, which may be in use; {remedy}") from error
         stack.callback(_stop, server, handler)
         web = None if http_port is None else stack.enter_context(monitoring(host, http_port, handler, authenticator))

@@ -56,9 +56,9 @@ class Hello(Message):
 
 class _FromPeer(Message):
     run: str = Field(max_length=64)
-    """Names the ledger and its latest change, so that a peer notices when its address comes to serve another run."""
+    """This names the ledger and its latest change, so that a peer notices when the server has another run."""
     peer: str = Field(min_length=16, max_length=64)
-    """A random secret of one loader. Only the loader that was granted a lease can use it."""
+    """Each loader has a random secret, so that only the loader that was granted a lease can use it."""
 
 
 class Acquire(_FromPeer):
@@ -86,7 +86,7 @@ class Report(Message):
     cursor: Any = None
     ending: Literal["release", "finish"] | None = None
     fault: str | None = Field(None, max_length=MAX_FAULT_CHARACTERS)
-    """From a peer that reads for itself: the bad data at which the lane stops."""
+    """A peer that reads for itself reports here the bad data at which the lane stops."""
 
 
 class Heartbeat(_FromPeer):
@@ -95,7 +95,7 @@ class Heartbeat(_FromPeer):
 
 class Renewal(Message):
     lost: list[int]
-    """The indices of the reports whose leases are no longer the peer's."""
+    """These are the indices of the reports whose leases are no longer the peer's."""
 
 
 class Fetch(_FromPeer):
@@ -122,7 +122,7 @@ class Items(NamedTuple):
     sources: NDArray[np.intp]
 
     @classmethod
-    def of(cls, chunk: Chunk) -> "Items":
+    def from_chunk(cls, chunk: Chunk) -> "Items":
         return cls(chunk.data, chunk.keys, chunk.sources)
 
     def encode(self) -> pa.Buffer:
