@@ -13,10 +13,10 @@ import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from lazydata.base.errors import LazyDataError
-from lazydata.feed.loader import Loader
+from lazydata.feed.loader import Loader, LoaderView
 from lazydata.feed.ranks import Ranks
-from lazydata.integrations.epochs import epoch_steps, for_training, has_equal_epochs
-from lazydata.integrations.evaluation import EvaluationBatches, with_label_in_each
+from lazydata.integrations.epochs import epoch_steps, has_equal_epochs, training_plan
+from lazydata.integrations.evaluation import EvaluationBatches, ensure_masked_tokens
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import Stage
 from lazydata.plan.build import unshuffled
@@ -70,8 +70,9 @@ class TrainerMixin:
             loader.load_state_dict(stored, self._allow)
         if not hasattr(loader, "__len__") and self.args.max_steps > 0:
             return _Endless(loader, finish)
-        steps = len(loader) if hasattr(loader, "__len__") else self._steps(loader._job)
-        if loader._passes.latest.position.history is None:
+        view = LoaderView(loader)
+        steps = len(loader) if hasattr(loader, "__len__") else self._steps(view.job)
+        if not view.is_changed_run:
             return _Epochs(loader, finish, steps)
         if self.args.max_steps <= 0:
             warnings.warn(
@@ -81,7 +82,7 @@ class TrainerMixin:
             )
         if isinstance(self.train_dataset, Stream):  # Its counted steps no longer end where an epoch does.
             state = loader.state_dict()
-            self.train_loader = loader = Loader(replace(loader._job, steps=None), loader._ranks)
+            self.train_loader = loader = Loader(replace(view.job, steps=None), view.ranks)
             loader.load_state_dict(state)
         return _ChangedEpochs(iter(_Endless(loader, finish)), steps)
 
@@ -138,19 +139,25 @@ class TrainerMixin:
         return self.args.seed if self.args.data_seed is None else self.args.data_seed
 
     def _rank_loader(self: Any, stored: State | None) -> Loader:
-        given, size, ranks = self.train_dataset, self._train_batch_size, self._data_ranks()
-        total = ranks.consumer.total
-        if isinstance(given, Stream):
-            plan, order = for_training(given._plan, stored)
-            job = replace(Job.checked(plan, size, seed=self._data_seed()), order=order)
-            if self.args.max_steps > 0:
-                return Loader(job, ranks)
-            # With a lane for each rank, an epoch has one short batch on each and no more.
-            job = replace(job, lanes=total if stored is None else None)
-            if has_equal_epochs(job.plan):
-                return Loader(replace(job, epochs=1, tail="repeat"), ranks)
-            return Loader(replace(job, steps=self._steps(job)), ranks)
-        job = given._job
+        if isinstance(self.train_dataset, Stream):
+            return self._rank_loader_from_stream(self.train_dataset, stored)
+        return self._rank_loader_from_loader(self.train_dataset)
+
+    def _rank_loader_from_stream(self: Any, stream: Stream, stored: State | None) -> Loader:
+        ranks = self._data_ranks()
+        plan, order = training_plan(stream._plan, stored)
+        job = replace(Job.checked(plan, self._train_batch_size, seed=self._data_seed()), order=order)
+        if self.args.max_steps > 0:
+            return Loader(job, ranks)
+        # With a lane for each rank, an epoch has one short batch on each and no more.
+        job = replace(job, lanes=ranks.consumer.total if stored is None else None)
+        if has_equal_epochs(job.plan):
+            return Loader(replace(job, epochs=1, tail="repeat"), ranks)
+        return Loader(replace(job, steps=self._steps(job)), ranks)
+
+    def _rank_loader_from_loader(self: Any, given: Loader) -> Loader:
+        view, size, ranks = LoaderView(given), self._train_batch_size, self._data_ranks()
+        job, total = view.job, ranks.consumer.total
         if job.steps is None and self.args.max_steps <= 0:
             raise LazyDataError(
                 "num_train_epochs needs the length of an epoch; pass the stream itself, which is then counted, give "
@@ -158,14 +165,14 @@ class TrainerMixin:
             )
         if job.tail == "uneven" and total > 1:
             raise LazyDataError("tail='uneven' would leave ranks waiting for each other; train with tail='repeat'")
-        if given._ranks.consumer == ranks.consumer and not given._flat:
+        if view.ranks.consumer == ranks.consumer and not view.gives_samples:
             return given
-        if given._flat:
-            job = replace(job, batch_size=size, steps=job.steps and -(-job.steps * job.batch_size // size))
-        if given._ranks.consumer == ALONE:  # The steps were those of the whole job.
-            job = replace(job, steps=job.steps and -(-job.steps // total), tail=job.tail or "repeat")
+        if view.gives_samples:
+            job = replace(job, batch_size=size, steps=_scaled_steps(job.steps, job.batch_size, size))
+        if view.ranks.consumer == ALONE:  # The steps were those of the whole job.
+            job = replace(job, steps=_scaled_steps(job.steps, 1, total), tail=job.tail or "repeat")
         loader = Loader(job, ranks)
-        if given._passes.is_loaded:
+        if view.has_loaded_position:
             loader.load_state_dict(given.state_dict())
         return loader
 
@@ -180,19 +187,20 @@ class TrainerMixin:
         size = self.args.eval_batch_size * ranks
         if isinstance(given, Stream):
             job = Job.checked(given._plan, size, seed=self._data_seed(), epochs=1)
-        elif (job := given._job).endless:
+        elif (view := LoaderView(given)).job.endless:
             raise LazyDataError("an endless loader cannot be evaluated; pass the stream, or give it epochs or steps")
         else:
-            steps = job.steps and -(-job.steps * job.batch_size * given._ranks.consumer.total // size)
+            job = view.job
+            steps = _scaled_steps(job.steps, job.batch_size * view.ranks.consumer.total, size)
             job = replace(job, batch_size=size, steps=steps, tail=None)
         if in_order and job.steps and job.is_shuffled:
             raise LazyDataError("results for some steps of a shuffle would match no rows; predict on the stream itself")
         job = replace(job, plan=unshuffled(job.plan), lanes=1) if in_order else job
-        job = replace(job, plan=with_label_in_each(job.plan)) if ranks > 1 else job
+        job = replace(job, plan=ensure_masked_tokens(job.plan)) if ranks > 1 else job
         return EvaluationBatches(Loader(job, Ranks(0, 1)), self._finisher(given), self, is_for_rows=in_order)
 
     def _finisher(self: Any, given: Stream | Loader) -> Callable[[dict[str, Any]], Any]:
-        if isinstance(given, Loader) and given._flat:
+        if gives_samples(given):
             return self._collate_samples
         pads = type(self.data_collator) is transformers.DataCollatorWithPadding
         if self._has_plain_collator() and (plan_of(given).is_built or not pads):
@@ -204,16 +212,17 @@ class TrainerMixin:
             "stream.samples(rank=0, world_size=1) to have it collate the instances"
         )
         others = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
-        if all(isinstance(own, Stream | Loader | None) for own in (self.train_dataset, *others)):
+        if all(isinstance(dataset, Stream | Loader | None) for dataset in (self.train_dataset, *others)):
             raise LazyDataError(message)
         warnings.warn(message, stacklevel=2)  # It is probably meant for the other dataset.
         return self._model_inputs
 
     def _has_plain_collator(self: Any) -> bool:
-        """Whether it would only pad and stack, as a loader has done already."""
-        if type(own := self.data_collator) is transformers.DataCollatorWithPadding:
-            return own.padding in (True, "longest") and not own.pad_to_multiple_of
-        return own is transformers.default_data_collator or type(own) is transformers.DefaultDataCollator
+        """Return whether `data_collator` would only pad and stack, as a loader has done already."""
+        collator = self.data_collator
+        if type(collator) is transformers.DataCollatorWithPadding:
+            return collator.padding in (True, "longest") and not collator.pad_to_multiple_of
+        return collator is transformers.default_data_collator or type(collator) is transformers.DefaultDataCollator
 
     def _model_inputs(self: Any, batch: dict[str, Any]) -> dict[str, Any]:
         if not self.args.remove_unused_columns:
@@ -247,7 +256,7 @@ class _Endless(_Batches):
     def __iter__(self) -> Iterator[Any]:
         while True:
             yield from map(self._finish, self._loader)
-            self._loader.set_epoch(self._loader._passes.latest.position.epoch + 1)
+            self._loader.set_epoch(LoaderView(self._loader).epoch + 1)
 
 
 @dataclass(eq=False)
@@ -279,7 +288,16 @@ class _ChangedEpochs:
 
 
 def plan_of(given: Stream | Loader) -> Stage:
-    return given._plan if isinstance(given, Stream) else given._job.plan
+    return given._plan if isinstance(given, Stream) else LoaderView(given).job.plan
+
+
+def gives_samples(given: Stream | Loader) -> bool:
+    return isinstance(given, Loader) and LoaderView(given).gives_samples
+
+
+def _scaled_steps(steps: int | None, old_size: int, new_size: int) -> int | None:
+    """Return how many steps of `new_size` hold as much as `steps` of `old_size`, rounded up."""
+    return None if steps is None else -(-steps * old_size // new_size)
 
 
 def _read_state(checkpoint: Path) -> Any:

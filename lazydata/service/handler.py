@@ -11,6 +11,7 @@ from typing import Any
 
 from lazydata.base.errors import BadData, LazyDataError, RunChanged
 from lazydata.order.carryover.history import History
+from lazydata.order.checks import MARK
 from lazydata.order.chunk import Cursor
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import fits
@@ -23,7 +24,7 @@ from lazydata.service import wire
 from lazydata.service.builders import Builders
 from lazydata.service.leases import REMEDY, Leases, check_lead
 from lazydata.service.ledger import LaneRecord, Ledger, digest
-from lazydata.service.runs import taken_up
+from lazydata.service.runs import take_up_run
 from lazydata.sources.formats.damage import Damage
 
 _EXPECTED_PEERS = 16
@@ -44,7 +45,7 @@ class Settings:
 
 
 class CallHandler:
-    """Thread-safe. `account` is the name on the caller's own token, if it has one."""
+    """Answers calls from any thread. `account` is the name on the caller's own token, if it has one."""
 
     def __init__(self, recipe: str | os.PathLike[str], ledger: Ledger, settings: Settings) -> None:
         handed_out = portable(Path(recipe)) if settings.peers_read else None
@@ -53,12 +54,13 @@ class CallHandler:
         job = Job.checked(plan, 1, seed=settings.seed, epochs=settings.epochs, lanes=settings.lanes, order=order)
         if not (settings.peers_read or ledger.has_run):
             _try_first_item(job)
-        job, position = taken_up(job, ledger, settings.allow)
+        job, position = take_up_run(job, ledger, settings.allow)
         job.prepare()
         self._job, self._settings, self._run_id, self._history = job, settings, ledger.run_id, position.history
         history = self._history and History(self._history.changes[-1:], self._history.pasts)
         self.hello = wire.Hello(
             protocol=wire.PROTOCOL,
+            release=wire.RELEASE,
             run=f"{self._run_id}.{history.count}" if history else self._run_id,
             lease_seconds=settings.lease_seconds,
             turn_items=settings.turn_items,
@@ -98,7 +100,7 @@ class CallHandler:
             if record and report.fault and self._settings.peers_read:
                 self._leases.note_fault(record.lane, f"{record.name} reports: {report.fault}")
         kept = [
-            record is not None and self._leases.settle(record, report, self._checked_cursor(record, report))
+            record is not None and self._settle(record, report)
             for record, report in zip(records, request.reports, strict=True)
         ]
         return wire.Renewal(lost=[index for index, is_kept in enumerate(kept) if not is_kept])
@@ -113,13 +115,13 @@ class CallHandler:
         if request.batches * record.batch_size > wire.MAX_FETCH_ITEMS:
             raise LazyDataError(f"one call fetches at most {wire.MAX_FETCH_ITEMS} items")
         check_lead(record, request.offset + request.batches * record.batch_size)
-        chunks, fault = self._builders.of(record.lane).batches(record, request.offset, request.batches)
+        chunks, fault = self._builders.builder(record.lane).batches(record, request.offset, request.batches)
         if fault:
             self._leases.note_fault(record.lane, fault)
         if not self._leases.note_sent(record, request.offset + sum(map(len, chunks))):
             return wire.Fetched(outcome="lost"), []
         outcome = wire.Fetched(outcome="more" if len(chunks) == request.batches else "dry", fault=fault)
-        return outcome, [wire.Items.of(chunk) for chunk in chunks]
+        return outcome, [wire.Items.from_chunk(chunk) for chunk in chunks]
 
     def status(self) -> dict[str, Any]:
         records, rates = self._leases.snapshot()
@@ -133,10 +135,7 @@ class CallHandler:
             peer["items_per_second"] += rate
             peer["silent_seconds"] = silences.get(lane, 0.0)
         faults = self._leases.faults()
-        states = Counter(
-            "finished" if r.finished else "leased" if r.holder else "stopped" if r.lane in faults else "free"
-            for r in records
-        )
+        states = Counter(_lane_state(record, faults) for record in records)
         by_fault = {fault: sorted(lane for lane in faults if faults[lane] == fault) for fault in set(faults.values())}
         return {
             "mode": "recipe" if self._settings.peers_read else "instances",
@@ -154,15 +153,18 @@ class CallHandler:
         covered: dict[str, list[float]] = {label: [] for label in self._job.labels.values()}
         for record in records:
             lane = self._runtime.lane(record.lane)
-            for read, own, cursor in source_cursors(self._job.plan, lane, json.loads(record.cursor)):
+            for read, source_lane, cursor in source_cursors(self._job.plan, lane, json.loads(record.cursor)):
                 if record.finished or not any(cursor):
                     epochs = float((self._job.epochs or 0) if record.finished else 0)
                 else:
                     epochs = float(cursor[0])
                     with suppress(BadData):
-                        epochs = read.epochs_covered(own, cursor)
-                covered[self._runtime.label(own.path)].append(epochs)
-        return {name: {"epochs": sum(own) / len(own), "slowest_lane": min(own)} for name, own in covered.items()}
+                        epochs = read.epochs_covered(source_lane, cursor)
+                covered[self._runtime.label(source_lane.path)].append(epochs)
+        return {
+            name: {"epochs": sum(by_lane) / len(by_lane), "slowest_lane": min(by_lane)}
+            for name, by_lane in covered.items()
+        }
 
     def _holder(self, request: wire.Acquire | wire.Heartbeat | wire.Fetch) -> str:
         if request.run != self.hello.run and request.run.partition(".")[0] == self._run_id:
@@ -171,8 +173,20 @@ class CallHandler:
             raise LazyDataError("the server now runs with another ledger; connect again")
         return digest(request.peer)
 
+    def _settle(self, record: LaneRecord, report: wire.Report) -> bool:
+        """Check and apply a report, and return whether the lease was still the peer's."""
+        try:
+            cursor = self._checked_cursor(record, report)
+        except BadData as error:
+            # After a restart the reported batches are built again, and the data may have changed meanwhile.
+            self._leases.note_fault(record.lane, str(error))
+            release = report.model_copy(update={"acknowledged": record.acknowledged, "ending": "release"})
+            self._leases.settle(record, release, None)
+            return False
+        return self._leases.settle(record, report, cursor)
+
     def _checked_cursor(self, record: LaneRecord, report: wire.Report) -> Cursor:
-        """The cursor that a report moves its lane to; None if it moves nothing."""
+        """Return the cursor to which a report moves its lane, or None if it moves nothing."""
         possible = record.acknowledged + wire.MAX_CLAIM if self._settings.peers_read else record.sent
         if not report.acknowledged <= report.delivered <= possible:
             raise LazyDataError(f"a report on lane {record.lane} claims more than was sent or delivered")
@@ -181,31 +195,47 @@ class CallHandler:
         if report.acknowledged <= record.acknowledged:
             return None
         if not self._settings.peers_read:
-            return self._builders.of(record.lane).cursor(record, report.acknowledged)
-        plan = self._job.plan
-        if report.cursor is None or not fits(plan, report.cursor):
+            return self._builders.builder(record.lane).cursor(record, report.acknowledged)
+        return self._vetted_cursor(record, report.cursor)
+
+    def _vetted_cursor(self, record: LaneRecord, claimed: Cursor) -> Cursor:
+        """Return what to store of the cursor from a peer that reads for itself, or refuse it."""
+        plan, lane, stored = self._job.plan, self._runtime.lane(record.lane), json.loads(record.cursor)
+        if claimed is None or not fits(plan, claimed):
             raise LazyDataError(f"the cursor for lane {record.lane} does not match the recipe")
-        stored = json.loads(record.cursor)
-        if _largest(report.cursor) > _largest(stored) + wire.MAX_CLAIM:
+        # The server cannot verify a check without reading, and a wrong one would stop the lane for every later holder.
+        cursor = _without_checks(claimed)
+        if _largest_number(cursor) > _largest_number(stored) + wire.MAX_CLAIM:
             raise LazyDataError(f"the cursor for lane {record.lane} is further on than one report can take it")
-        before, after = (source_cursors(plan, self._runtime.lane(record.lane), own) for own in (stored, report.cursor))
-        for (*_, old), (*_, new) in zip(before, after, strict=True):
-            if new[4:] not in ([], old[4:]):
+        before, after = source_cursors(plan, lane, stored), source_cursors(plan, lane, cursor)
+        for (_, _, old), (_, _, new) in zip(before, after, strict=True):
+            old_place, old_remainder = old[:4], old[4:]
+            place, remainder = new[:4], new[4:]
+            if remainder not in ([], old_remainder):
                 raise LazyDataError(f"the cursor for lane {record.lane} does not match the recipe")
-            if new[:4] < old[:4] or (self._job.epochs is not None and new[0] >= self._job.epochs):
+            is_past_end = self._job.epochs is not None and place[0] >= self._job.epochs
+            if place < old_place or is_past_end:
                 raise LazyDataError(f"the cursor for lane {record.lane} goes backwards or past the last epoch")
-        return report.cursor
+        return cursor
 
     def _may_finish(self, record: LaneRecord, report: wire.Report) -> bool:
         if self._job.epochs is None or report.acknowledged < max(report.delivered, record.sent):
             return False
         if self._settings.peers_read:
             return True
-        return self._builders.of(record.lane).batches(record, report.acknowledged, 1) == ([], None)
+        return self._builders.builder(record.lane).batches(record, report.acknowledged, 1) == ([], None)
+
+
+def _lane_state(record: LaneRecord, faults: dict[int, str]) -> str:
+    if record.finished:
+        return "finished"
+    if record.holder:
+        return "leased"
+    return "stopped" if record.lane in faults else "free"
 
 
 def _try_first_item(job: Job) -> None:
-    """A wrong column should stop the server, and not each peer, and should not be fixed in a new ledger.
+    """Build one item, so that a wrong column stops the server, and not each peer, before a ledger records it.
 
     A damaged file is left to the lane that meets it.
     """
@@ -214,5 +244,13 @@ def _try_first_item(job: Job) -> None:
         job.is_empty(job.start(ALONE))
 
 
-def _largest(cursor: Cursor) -> int:
-    return max(map(_largest, cursor)) if isinstance(cursor, list) else cursor if isinstance(cursor, int) else 0
+def _without_checks(cursor: Cursor) -> Cursor:
+    if not isinstance(cursor, list):
+        return cursor
+    return [_without_checks(part) for part in cursor if not (isinstance(part, str) and part.startswith(MARK))]
+
+
+def _largest_number(cursor: Cursor) -> int:
+    if isinstance(cursor, list):
+        return max(map(_largest_number, cursor), default=0)
+    return cursor if isinstance(cursor, int) else 0
