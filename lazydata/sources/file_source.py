@@ -123,6 +123,7 @@ class FileSource:
         return other
 
     def as_released(self, release: int) -> "FileSource":
+        release = min(release, self._release or release)
         return replace(self, _origin=self._origin.as_released(release), _release=release)
 
     def pin(self) -> None:
