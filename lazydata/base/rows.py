@@ -132,6 +132,9 @@ class Source(Protocol):
         See `Stage.as_released`.
         """
 
+    def with_all_blocks(self) -> "Source":
+        """Return the source without the conditions by which it passes over whole blocks."""
+
     def pin(self) -> None:
         """Resolve a Hub repo to a commit and its files now, so that worker processes need no API call."""
 

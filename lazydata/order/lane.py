@@ -44,8 +44,8 @@ class Runtime:
     """For each source of a changed run, the deals of the epochs that had begun."""
     needs_checks: bool = False
     """Whether a cursor that is part way through some items must have a check of them."""
-    widened_paths: frozenset[str] = frozenset()
-    """The sources of which every column is read, whichever are asked for."""
+    replaced_columns: Mapping[str, tuple[str, ...] | None] = field(default_factory=dict)
+    """The columns to read from some sources, by their paths, in place of those that are asked for."""
 
     def __post_init__(self) -> None:
         self.numbers = {path: number for number, path in enumerate(self.sources)}

@@ -122,6 +122,13 @@ class FileSource:
         source._piece_bytes = piece_bytes
         return source
 
+    def with_all_blocks(self) -> "FileSource":
+        if self._where is None:
+            return self
+        other = copy.copy(self)
+        other._where = None
+        return other
+
     def as_released(self, release: int) -> "FileSource":
         release = min(release, self._release or release)
         return replace(self, _origin=self._origin.as_released(release), _release=release)

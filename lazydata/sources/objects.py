@@ -48,6 +48,9 @@ class ObjectSource:
     def resumed(self, stored: object) -> "ObjectSource":
         return self
 
+    def with_all_blocks(self) -> "ObjectSource":
+        return self
+
     def as_released(self, release: int) -> "ObjectSource":
         return self
 

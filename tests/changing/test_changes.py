@@ -249,14 +249,22 @@ def test_a_source_without_a_name_returns_by_its_files(sources, first, last):
     assert sorted(id for id in ids(before) + ids(changed(loader(last), state)) if id < 1000) == list(range(600))
 
 
-@pytest.mark.parametrize("fate", ["filtered", "shortened"])
+@pytest.mark.parametrize("fate", ["mapped", "shortened"])
 def test_a_paused_source_must_return_as_it_was(sources, tmp_path, fate):
     _, state = state_after(mix(sources, a=1, b=1).batches(8), 10)
     _, state = state_after(changed(mix(sources, a=0, b=1).batches(8), state), 3)
     fewer = sorted((tmp_path / "a").iterdir())[1:]
-    sources["a"] = sources["a"].filter(lambda row: True) if fate == "filtered" else ld.source(fewer)
+    sources["a"] = sources["a"].map(lambda row: row) if fate == "mapped" else ld.source(fewer)
     with pytest.raises(ld.LazyDataError, match="source 'a' was read before, with other files"):
         changed(mix(sources, a=1, b=1).batches(8), state)
+
+
+def test_a_paused_source_may_return_with_a_further_filter(sources):
+    before, state = state_after(mix(sources, a=1, b=1).batches(8, epochs=1), 10)
+    _, state = state_after(changed(mix(sources, a=0, b=1).batches(8, epochs=1), state), 3)
+    sources["a"] = sources["a"].filter(lambda row: row["id"] % 2)
+    after = [id for id in ids(changed(mix(sources, a=1, b=1).batches(8, epochs=1), state)) if id < 1000]
+    assert after == [id for id in range(1, 600, 2) if id not in ids(before)]
 
 
 def test_a_source_whose_task_was_gone_returns_only_with_repeats_and_not_to_its_start(tmp_path):

@@ -191,3 +191,24 @@ def test_a_state_without_checks_cannot_tell_which_filter_is_new(rows):
     del state["checks"]
     with pytest.raises(ld.LazyDataError, match="cannot tell which of the filters is new"):
         rest(loader(old.filter(lambda row: row["id"] % 5), 50), state | _checksums(state), ["filters"])
+
+
+@pytest.mark.parametrize("is_held", [True, False])
+def test_conditions_can_be_added_although_they_rule_out_whole_row_groups(rows, tmp_path, monkeypatch, is_held):
+    if not is_held:
+        monkeypatch.setattr(in_memory, "memory_for", lambda lane: 0)
+    before, state = stop(loader(rows, 50))
+    chosen = ld.source(tmp_path / "rows", where=[["id", ">", 1255]])
+    second = loader(chosen, 50)
+    second.load_state_dict(state, allow=["filters"])
+    between, state = stop(second)
+    after = ids(between + rest(loader(chosen, 50), state))
+    assert sorted(after) == sorted(set(range(1256, 1800)) - set(ids(before)))
+
+
+def test_a_filter_that_would_skip_more_damaged_rows_is_refused(tmp_path):
+    lines = [{"id": id, "text": "ba", "label": [] if id == 3 else "a"} for id in range(400)]
+    source, task = ld.source(write_jsonl(tmp_path / "rows.jsonl", lines), on_error="skip"), ld.MLM(toy_tokenizer())
+    _, state = stop(loader(source.build(task), 50))
+    with pytest.raises(ld.LazyDataError, match=REFUSAL):
+        rest(loader(source.filter(lambda row: row["id"] % 5).build(task), 50), state, ["filters"])

@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
-from itertools import islice
+from itertools import islice, product
 from pkgutil import walk_packages
 
 import numpy as np
@@ -108,7 +108,7 @@ def test_going_from_any_stream_to_any_other_is_refused_or_exact(path):
                 passed_over = Counter() if old != "lengths" else whole - tokens_in(make(path).batches(3, epochs=1))
                 assert tokens_in(second) - passed_over == whole - before - passed_over, (old, new)
     both_ways = [("data", "mix"), ("build", "lengths"), ("cut", "pack")]
-    assert accepted == {*both_ways, *(pair[::-1] for pair in both_ways), ("data", "filter"), ("mix", "filter")}
+    assert accepted == {*both_ways, *(pair[::-1] for pair in both_ways), *product(["data", "mix"], ["filter", "where"])}
 
 
 @dataclass(frozen=True)

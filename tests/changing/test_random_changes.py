@@ -125,8 +125,9 @@ class Run:
                 self.lanes = rng.choice([self.lanes * 2, self.lanes * 3, self.lanes + 1])
 
 
+# Seed 225 has two half-used rows with one key, in a source's old and new files.
 @pytest.mark.filterwarnings("ignore:.*no multiple of", "ignore:.*cannot be shuffled well")
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sorted({*SEEDS, 225}))
 def test_no_token_is_lost_or_repeated(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
     if rng.random() < 0.7:  # As if the sources were large.

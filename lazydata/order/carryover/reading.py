@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from lazydata.base.rng import derive
 from lazydata.base.rows import Reader
 from lazydata.order.carryover.remainder import WHOLE_ROW, Remainder, place_of
 from lazydata.order.chunk import BLOCK, FILE, HALF_USED, KEY, Chunk, Cursor
@@ -60,7 +61,8 @@ def _apply(
             return
         is_due[row] = (edges := remainder.rows.get(place)) is not None
         if edges not in (None, WHOLE_ROW):
-            origins[row, HALF_USED] = name = origins.item(row, KEY) | 1
+            # Not the row's key, which a row in the files that the source has gained may have too.
+            origins[row, HALF_USED] = name = derive(lane.path, lane.seat.index, place) | 1
             lane.runtime.half_used[name] = edges
 
 

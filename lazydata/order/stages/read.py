@@ -55,8 +55,8 @@ class Read(Stage):
 
     def _opened(self, lane: Lane, cursor: Cursor) -> tuple[Lane, Reader]:
         """Return the lane to read with and its reader, once any check in `cursor` has been verified."""
-        if lane.path in lane.runtime.widened_paths:
-            lane = lane.asking(columns=None, measures_required=lane.demand.measured is not None)
+        if lane.path in (replaced := lane.runtime.replaced_columns):
+            lane = lane.asking(columns=replaced[lane.path], measures_required=lane.demand.measured is not None)
         reader = lane.runtime.reader(lane.path, lane.demand.columns)
         if check := split_check(cursor)[1]:
             held = held_rows(lane, reader)

@@ -1,6 +1,6 @@
 """The stage that keeps the rows which meet the conditions of `where=`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -9,6 +9,7 @@ from lazydata.base.values.conditions import Conditions
 from lazydata.order.chunk import FILE, Chunk
 from lazydata.order.lane import Lane
 from lazydata.order.stage import Settings, Stage
+from lazydata.order.stages.read import Read
 from lazydata.order.stages.transform import Made, Transform, kept
 
 HIDDEN = "where:"  # Marks the columns that are read for conditions alone.
@@ -19,6 +20,11 @@ class Where(Transform):
     conditions: Conditions
 
     name = "where"
+    added_by = ("filters",)
+
+    def __post_init__(self) -> None:
+        if self.is_added and isinstance(self.input, Read):  # The run's deal rests on the blocks that it began with.
+            object.__setattr__(self, "input", replace(self.input, source=self.input.source.with_all_blocks()))
 
     def needs(self, columns: tuple[str, ...] | None) -> tuple[str, ...] | None:
         return None if columns is None else tuple(dict.fromkeys((*columns, *self.conditions.columns)))

@@ -106,9 +106,9 @@ def _replays(
     runtime.marks_places, runtime.needs_checks = True, needs_checks
     removed = runtime.sources.keys() - new_lanes.keys()
     # Reading more columns may skip more damaged rows, which would move the others. The checks then show that.
-    runtime.widened_paths = frozenset(
-        path for path, lane in new_lanes.items() if lane.demand.columns is None and runtime.sources[path].may_skip
-    )
+    runtime.replaced_columns = {
+        path: lane.demand.columns for path, lane in new_lanes.items() if runtime.sources[path].may_skip
+    }
 
     def replay(lane: int) -> Replay:
         return Replay(job.plan, runtime.lane(lane), position.places[lane].cursor(), removed, may_repeat=may_repeat)

@@ -31,6 +31,9 @@ class StandInSource:
     def resumed(self, stored: object) -> "StandInSource":
         return self
 
+    def with_all_blocks(self) -> "StandInSource":
+        return self
+
     def as_released(self, release: int) -> "StandInSource":
         return self
 
