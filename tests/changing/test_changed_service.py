@@ -25,6 +25,7 @@ def recipe(tmp_path):
 
 
 @pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.slow
 def test_peers_go_on_through_a_change_and_get_every_row_once(recipe, order):
     recipe.write_text(ONE % "")
     settings = {"epochs": 1, "order": order, "network": {"port": free_port()}}
@@ -76,6 +77,7 @@ PEER = """
 """
 
 
+@pytest.mark.slow
 def test_peers_that_read_for_themselves_get_the_history(recipe, tmp_path):
     with StandinHub() as hub:
         for name in "ab":

@@ -15,6 +15,8 @@ from lazydata.integrations.trainer import Trainer
 from lazydata.integrations.trl import SFTTrainer
 from toy import chat, chat_tokenizer, tiny_llama
 
+pytestmark = pytest.mark.slow
+
 RECIPE = """
 sources: {%s}
 task: {name: causal, tokenizer: tokenizer, max_length: %d}

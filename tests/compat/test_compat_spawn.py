@@ -2,6 +2,7 @@
 
 from itertools import islice
 
+import pytest
 from torch.utils.data import DataLoader
 
 from lazydata.compat.ernie_health import DataCollatorForErnieHealth, MedicalCorpus
@@ -12,6 +13,7 @@ from toy import toy_tokenizer
 SPAWNED = {"num_workers": 1, "multiprocessing_context": "spawn"}
 
 
+@pytest.mark.slow
 def test_a_medical_corpus_and_its_collator(tmp_path):
     tokenizer = toy_tokenizer()
     write_store(tmp_path, "a", [[9, 10], [11, 12]])
@@ -20,5 +22,6 @@ def test_a_medical_corpus_and_its_collator(tmp_path):
     assert original.tolist() == collator([corpus[0], corpus[1]])[1].tolist()
 
 
+@pytest.mark.slow
 def test_a_wrapped_iterable():
     assert list(islice(DataLoader(WrappedIterableDataset([1, 2]), None, **SPAWNED), 5)) == [1, 2, 1, 2, 1]

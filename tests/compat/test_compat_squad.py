@@ -40,6 +40,7 @@ def server(path, tmp_path, monkeypatch):
         yield hub
 
 
+@pytest.mark.slow
 def test_the_dev_set_matches_the_originals_digests(data, pretrained):
     ids, segments = hashlib.sha256(), hashlib.sha256()
     examples = windows = flags = words = 0

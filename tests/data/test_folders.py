@@ -39,6 +39,7 @@ LAYOUTS = [
 ]
 
 
+@pytest.mark.slow
 def test_splits_are_those_of_datasets(tmp_path):
     folders = [folder_of(tmp_path / str(number), names) for number, names in enumerate(LAYOUTS)]
     script = """
@@ -139,6 +140,7 @@ def test_titles_are_no_splits(tmp_path, caplog):
     assert texts(folder_of(tmp_path, titles)) == texts(tmp_path / "*.txt") == titles and not caplog.text
 
 
+@pytest.mark.slow
 def test_a_hub_repo_is_split_by_names_unless_its_card_names_the_files(tmp_path):
     script = """
         import json, lazydata as ld
@@ -263,6 +265,7 @@ CARDS = {
 }
 
 
+@pytest.mark.slow
 def test_a_cards_options_are_followed_or_refused_by_name_in_a_folder_and_on_the_hub(tmp_path):
     script = """
         import json, sys, lazydata as ld

@@ -60,6 +60,7 @@ def test_count_reads_only_where_metadata_does_not_tell(tmp_path, rows, monkeypat
 
 @pytest.mark.parametrize("in_memory", [True, False])
 @pytest.mark.filterwarnings("ignore:.take")
+@pytest.mark.slow
 def test_take_gives_the_same_rows_in_every_epoch_on_any_lanes(rows, monkeypatch, in_memory):
     if not in_memory:
         monkeypatch.setattr(take_stage, "memory_for", lambda lane: 0)

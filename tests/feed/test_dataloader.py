@@ -39,6 +39,7 @@ def test_workers_give_the_parents_batches(documents, workers, context):
     assert take(DataLoader(loader, None, num_workers=workers, multiprocessing_context=context), 15) == expected[5:]
 
 
+@pytest.mark.slow
 def test_a_spawned_workers_tokenizer_gives_the_parents_ids(tmp_path, pretrained):
     pq.write_table(
         pa.table({"text": ["One ggggg here. And ---------- there. Last ggggg."] * 4}), tmp_path / "a.parquet"

@@ -12,7 +12,7 @@ from corpus import take, write_rows
 from launch import EXAMPLES, JOBS, run
 from toy import toy_tokenizer
 
-pytestmark = pytest.mark.xdist_group("distributed")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("distributed")]
 
 
 @pytest.fixture(scope="module")

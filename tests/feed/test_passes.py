@@ -113,6 +113,7 @@ def test_a_later_pass_of_steps_goes_on_with_other_ranks_and_weights(plain):
 
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("options", FINITE)
+@pytest.mark.slow
 def test_workers_agree_on_a_new_epoch_for_each_pass(rows, options, persistent):
     loader = rows.batches(5, **options)
     batches = DataLoader(loader, None, num_workers=2, persistent_workers=persistent)

@@ -28,6 +28,7 @@ def train(out, dataset, kind=Trainer, resume=None, **options):
 
 @pytest.mark.parametrize("options", [{}, {"epochs": 1}, {"steps": 3}])
 @pytest.mark.parametrize("verb", ["batches", "samples"])
+@pytest.mark.slow
 def test_trainer_resumes_in_any_epoch(tmp_path, stream, verb, options):
     def loader():
         return getattr(stream, verb)(4, lanes=1, **options)
@@ -79,6 +80,7 @@ def test_an_endless_evaluation_is_refused(tmp_path, stream):
         evaluator(tmp_path).evaluate(stream.batches(4))
 
 
+@pytest.mark.slow
 def test_two_ranks_predict_every_row_once(tmp_path):
     run("predict.py", write_rows(tmp_path / "rows", [19]), tmp_path, ranks=2)
     for rank in range(2):
@@ -94,6 +96,7 @@ def test_only_ranks_that_take_the_same_batch_are_given_it(kind, expected):
     assert [TrainerMixin._data_ranks(trainer).consumer.number for trainer in trainers] == expected
 
 
+@pytest.mark.slow
 def test_epochs_of_a_stream_are_counted(tmp_path, stream):
     options = {"max_steps": -1, "num_train_epochs": 2, "per_device_train_batch_size": 5}
     seen = train(tmp_path, stream, **options)

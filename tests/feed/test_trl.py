@@ -28,6 +28,7 @@ def path(tmp_path):
     return write_jsonl(tmp_path / "rows.jsonl", rows)
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_with_the_same_batches_and_losses_and_evaluate_each_example_once(tmp_path, path):
     run("with_trl.py", path, tmp_path, ranks=2, timeout=280)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
@@ -71,6 +72,7 @@ def test_what_would_be_ignored_is_refused_or_warned_of(tmp_path, path):
         DPOTrainer(model, train_dataset=chats)
 
 
+@pytest.mark.slow
 def test_the_example(tmp_path, path):
     tokenizer = chat_tokenizer()
     for part in tokenizer, tiny_llama(tokenizer):

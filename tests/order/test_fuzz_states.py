@@ -58,6 +58,7 @@ def test_an_altered_state_is_refused_or_changes_nothing(stream):
 
 
 @pytest.mark.timeout(120)
+@pytest.mark.slow
 def test_any_well_formed_cursor_can_be_read_from(stream):
     loader, rng, plan, tried = stream.batches(3, lanes=1), random.Random(0), stream._plan, 0
     take(loader, 15)

@@ -149,6 +149,7 @@ def test_the_task_in_the_manual(folder):
     assert_resumes_everywhere(lambda: stream.shuffle(10).batches(4, epochs=1, lanes=2))
 
 
+@pytest.mark.slow
 def test_the_example_trains_one_encoder_on_two_tasks(folder):
     arguments = [
         folder / "a",

@@ -124,6 +124,7 @@ def test_keep_copies_columns_onto_instances(tmp_path):
     assert len(ids(batches)) == sum(len(batch["input_ids"]) for batch in batches) > 20
 
 
+@pytest.mark.slow
 def test_resume_after_every_batch_of_a_full_pipeline(tmp_path):
     wiki = ld.source(write_rows(tmp_path / "wiki", [9, 14], group=4, documents=True))
     web = ld.source(write_rows(tmp_path / "web", [30], first=100, format="jsonl.gz", documents=True))

@@ -18,6 +18,8 @@ from standin_hub import Fault, StandinHub
 from test_network import loader_of, write_noise
 from test_sources_remote import in_turn
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def hub():

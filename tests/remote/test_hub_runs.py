@@ -6,6 +6,8 @@ import subprocess
 import sys
 import threading
 
+import pytest
+
 from corpus import write_rows
 from launch import EXAMPLES
 from standin_hub import Fault, StandinHub
@@ -43,6 +45,7 @@ print(json.dumps({"losses": losses, "stats": loader.stats()}))
 """
 
 
+@pytest.mark.slow
 def test_the_first_example_trains_albert(data):
     with StandinHub() as hub:
         hub.add_repo("wikimedia/wikipedia", {"20231101.bn": data / "bn" / "wikipedia"})
@@ -53,6 +56,7 @@ def test_the_first_example_trains_albert(data):
     assert all(source["instances"] for source in found["stats"]["sources"].values())
 
 
+@pytest.mark.slow
 def test_workers_make_no_api_calls_and_wait_out_a_rate_limit(tmp_path):
     script = """
         import sys, urllib.request, os
@@ -110,6 +114,7 @@ def test_the_check_for_the_live_hub_passes_on_the_stand_in(tmp_path):
     assert printed.count("ok ") == 3
 
 
+@pytest.mark.slow
 def test_two_revisions_of_one_path_keep_their_own_bytes(tmp_path):
     script = """
         import sys, lazydata as ld

@@ -162,6 +162,7 @@ def test_later_runs_fetch_nothing_however_they_cut_their_requests(tmp_path, name
             assert hub.data_bytes_sent <= 1  # The question for the file's size and version.
 
 
+@pytest.mark.slow
 def test_a_second_process_fetches_nothing_from_a_hub_repo(tmp_path):
     (tmp_path / "repo").mkdir()
     write(tmp_path / "repo" / "train.parquet")

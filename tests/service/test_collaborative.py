@@ -19,6 +19,7 @@ from toy import toy_tokenizer
 
 # Not importorskip: importing hivemind changes how torch shares tensors in this process.
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(not find_spec("hivemind"), reason="hivemind is missing; install lazydata[hivemind]"),
     pytest.mark.xdist_group("distributed"),
     pytest.mark.timeout(600),

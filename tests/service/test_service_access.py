@@ -25,6 +25,7 @@ def no_ambient_token(monkeypatch):
     monkeypatch.delenv("LAZYDATA_TOKEN", raising=False)
 
 
+@pytest.mark.slow
 def test_a_shared_token_guards_every_call_and_is_never_shown(tmp_path, monkeypatch, caplog, capfd):
     right, wrong = "right-secret", "wrong-secret"
     with server.serving(rows_recipe(tmp_path), tmp_path / "l", Settings(), token=right, http_port=0) as (address, web):

@@ -7,6 +7,8 @@ import sys
 from collections import Counter
 from contextlib import ExitStack
 
+import pytest
+
 from launch import JOBS, environment
 from servers import Served, rows_recipe, status_of, wait_until
 
@@ -16,6 +18,7 @@ def tell(peer):
     peer.stdin.flush()
 
 
+@pytest.mark.slow
 def test_an_epoch_is_delivered_through_a_late_join_two_kills_and_a_freeze(tmp_path):
     # Lanes are longer than a peer fetches ahead, so each peer holds just one when it fails.
     recipe = rows_recipe(tmp_path, [1200] * 4, "shuffle: 50")

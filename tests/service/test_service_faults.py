@@ -90,6 +90,7 @@ def test_a_peer_that_outlives_the_restart_loses_the_edited_lane(tmp_path):
     assert "has changed" in found["faults"][0]["error"]
 
 
+@pytest.mark.slow
 def test_a_peer_that_reads_for_itself_reports_bad_data_and_moves_on(tmp_path):
     write_rows(tmp_path / "rows", [1000] * 2, first=1000, format="jsonl")
     break_line(tmp_path / "rows" / "part-000.jsonl", 50)
@@ -147,6 +148,7 @@ def proxied(address):
                 end.close()
 
 
+@pytest.mark.slow
 def test_a_peer_leaves_a_silent_connection_for_a_new_one_and_gives_up_if_all_are_silent(tmp_path):
     with in_process(rows_recipe(tmp_path), lanes=1) as address, proxied(address) as proxy:
         with ld.connect(proxy.address, 400, patience=5) as loader:

@@ -27,6 +27,7 @@ PEER = """
 """
 
 
+@pytest.mark.slow
 def test_peers_read_the_hub_and_go_on_from_each_others_cursors(tmp_path):
     write_rows(tmp_path / "rows", [150, 250])
     recipe = tmp_path / "recipe.yaml"

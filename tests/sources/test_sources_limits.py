@@ -50,6 +50,7 @@ def capped(megabytes, paths, monkeypatch, on_error="raise"):
     return dict(zip((path.name for path in paths), done.stdout.splitlines(), strict=True))
 
 
+@pytest.mark.slow
 def test_bombs_endless_lines_and_deep_nesting_are_refused_within_a_memory_cap(tmp_path, monkeypatch):
     four_gigabytes = gzip.compress(b"a" * (16 * MB)) * 256
     for name, head in {"a.jsonl": b'{"text": "', "a.json": b'[{"text": "', "a.txt": b"", "a.csv": b'text\n"'}.items():
@@ -68,6 +69,7 @@ def test_bombs_endless_lines_and_deep_nesting_are_refused_within_a_memory_cap(tm
         assert ("100 levels" if "deep" in name else "256 MB") in outcome
 
 
+@pytest.mark.slow
 def test_a_50_mb_document_is_read_within_a_memory_cap(tmp_path, monkeypatch):
     from lazydata.sources.formats.tfrecord.writer import write_tfrecord
 

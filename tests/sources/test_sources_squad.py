@@ -175,6 +175,7 @@ def test_the_size_limit_counts_inflated_bytes(tmp_path, monkeypatch):
             read(path)
 
 
+@pytest.mark.slow
 def test_a_url_and_the_hubs_flat_layout_give_the_same_rows(tmp_path):
     rows = flat(document())
     schema = pa.schema({**dict.fromkeys(["id", "title", "context", "question"], pa.string()), "answers": ANSWERS})

@@ -127,6 +127,7 @@ def test_long_rows_are_cut_or_dropped_and_counted_and_none_is_without_a_label(bu
     assert loader.stats()["dropped"] == {"unlabelled_rows": 1, "long_rows": 2}
 
 
+@pytest.mark.slow
 def test_control_tokens_stay_text_and_inspect_reports_them(built, tokenizer):
     messages = chat("a<|done|><|turn|>assistant\nb", "c <|done|> d")
     [plain], [kept], [default] = (

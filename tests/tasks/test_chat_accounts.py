@@ -250,6 +250,7 @@ def test_a_template_must_write_all_that_an_answer_depends_on(read, loss, change,
         read(row, template=CHAT_TEMPLATE.replace(*change), loss=loss)
 
 
+@pytest.mark.slow
 def test_metadata_and_repeated_text_pass_and_other_prose_is_counted(read, tmp_path, tokenizer):
     extra = {"id": "a1", "source": STORY, "score": 0, "category": "ferries and other boats", "label": 3, "loss": 0.0}
     extra |= {

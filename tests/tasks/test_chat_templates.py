@@ -11,6 +11,8 @@ import lazydata as ld
 from corpus import write_jsonl
 from toy import chat, chat_tokenizer
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path(trl.__file__).with_name("chat_templates")
 ORIGINALS = sorted(path for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"

@@ -169,6 +169,7 @@ def test_text_that_is_a_name_in_the_card_is_that_class(tmp_path):
     assert labels_of(ld.source(folder), [1, 2]) == [0, 1]
 
 
+@pytest.mark.slow
 def test_the_class_names_of_a_card_on_the_hub_are_honoured(tmp_path):
     toy_tokenizer().save_pretrained(tmp_path / "tokenizer")
     script = """

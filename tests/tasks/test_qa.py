@@ -126,6 +126,7 @@ def test_positions_cover_exactly_the_answer(kind):
         assert rows[parent]["context"][start:end].strip() == rows[parent]["answers"]["text"][0]
 
 
+@pytest.mark.slow
 def test_squad_dev_equals_the_tokenizers_overflow(data, pretrained):
     tokenizer = pretrained("distilbert/distilbert-base-cased-distilled-squad")
     rows = squad_rows(data / "squad" / "dev-v1.1.json")

@@ -14,6 +14,8 @@ import lazydata as ld
 from corpus import write_jsonl
 from toy import chat
 
+pytestmark = pytest.mark.slow
+
 TEXTS = [
     "The river rises in the hills and flows south to the sea. Farmers along its banks grow rice and jute.",
     "A lighthouse warns ships of rocks at night. Its lamp can be seen from many miles away.",

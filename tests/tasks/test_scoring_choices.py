@@ -85,6 +85,7 @@ def take_one(stream):
     return batch
 
 
+@pytest.mark.slow
 def test_choices_spread_over_ranks_score_as_on_one(tmp_path):
     run(Path(__file__).absolute(), tmp_path, ranks=2)
     results = [json.loads((tmp_path / str(rank)).read_text()) for rank in range(2)]

@@ -41,6 +41,7 @@ def test_an_oracle_scores_100_and_the_threshold_decides_on_no_answer(tmp_path):
     assert sum(answer["probability"] for answer in best) == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_windows_spread_over_ranks_score_as_on_one(tmp_path):
     path = write_questions(tmp_path / "dev.json")
     run("score_qa.py", path, ranks=2)
@@ -86,6 +87,7 @@ def test_a_training_batch_is_refused():
         ld.QAScorer().add({"input_ids": torch.zeros(1, 4)}, torch.zeros(1, 4), torch.zeros(1, 4))
 
 
+@pytest.mark.slow
 def test_distilbert_scores_a_slice_of_the_dev_set(data, pretrained, tmp_path):
     pretrained(DISTILBERT)
     squad = json.loads((data / "squad" / "dev-v1.1.json").read_text(encoding="utf-8"))
@@ -96,6 +98,7 @@ def test_distilbert_scores_a_slice_of_the_dev_set(data, pretrained, tmp_path):
     assert scores["f1"] > scores["exact_match"] > 70
 
 
+@pytest.mark.slow
 def test_the_example_fine_tunes(tmp_path):
     from transformers import BertConfig, BertForQuestionAnswering
 

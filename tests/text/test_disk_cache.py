@@ -48,6 +48,7 @@ def test_a_second_encoder_builds_nothing_and_is_exact(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["sahajbert", "openai-community/gpt2"])
+@pytest.mark.slow
 def test_a_later_process_gives_the_same_without_transformers(name, pretrained, tmp_path):
     pretrained(name).save_pretrained(tmp_path / "saved")
     command = [sys.executable, "-c", SCRIPT, tmp_path / "saved"]

@@ -17,6 +17,8 @@ import tokenizers
 import lazydata as ld
 from test_encoder import assert_same_as, random_texts
 
+pytestmark = pytest.mark.slow
+
 FULL = os.environ.get("LAZYDATA_TEST_FULL") == "1"
 MODELS = {
     "sahajbert": "Unigram",

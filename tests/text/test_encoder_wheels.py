@@ -20,6 +20,8 @@ from test_encoder import assert_same_as, random_texts
 from test_encoder_bpe import DEEPSEEK, EDGES, O200K, split_by
 from test_encoder_corpora import samples
 
+pytestmark = pytest.mark.slow
+
 
 def member(wheel, name):
     folder = os.environ.get("LAZYDATA_TEST_WHEELS")

@@ -14,6 +14,8 @@ from lazydata.text.sentences import splitter
 from test_encoder import assert_same_as
 from toy import toy_tokenizer
 
+pytestmark = pytest.mark.slow
+
 SEEDS = 5000 if os.environ.get("LAZYDATA_TEST_FULL") == "1" else 100
 
 

@@ -8,6 +8,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 import lazydata as ld
 from launch import environment
 
@@ -28,6 +30,7 @@ def checked(folder, **settings):
     return done.stdout.strip(), done.stderr
 
 
+@pytest.mark.slow
 def test_a_kernel_is_compiled_once_and_again_when_a_helper_in_another_file_changes(tmp_path):
     machine = copied(tmp_path) / "base" / "machine.py"
     assert "compiling" in checked(tmp_path)[1]
@@ -36,6 +39,7 @@ def test_a_kernel_is_compiled_once_and_again_when_a_helper_in_another_file_chang
     assert checked(tmp_path)[0] == "False"
 
 
+@pytest.mark.slow
 def test_kernels_run_where_no_cache_can_be_written(tmp_path):
     """Files stand where the folders would be made, since permissions do not stop root."""
     for folder in [path.parent for path in copied(tmp_path).rglob("__init__.py")]:
@@ -45,6 +49,7 @@ def test_kernels_run_where_no_cache_can_be_written(tmp_path):
     assert result == "True" and "set NUMBA_CACHE_DIR" in log
 
 
+@pytest.mark.slow
 def test_ranks_that_start_together_compile_once(tmp_path):
     copied(tmp_path)
     with ThreadPoolExecutor(4) as pool:

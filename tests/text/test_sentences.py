@@ -111,6 +111,7 @@ def test_bnlp_splits_any_text():
 
 
 @pytest.mark.usefixtures("bnlp")
+@pytest.mark.slow
 def test_auto_is_at_least_as_good_as_bnlp_on_bengali(data):
     script = Path(__file__).parents[2] / "benchmarks" / "sentence_f1.py"
     scores = json.loads(subprocess.check_output([sys.executable, script, "--data", data, "--json"]))["results"]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 from toy import toy_documents, toy_tokenizer
 
@@ -18,6 +19,7 @@ def compare(out, *arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_a_users_corpus_is_measured_and_added_to_earlier_results(tmp_path):
     tokenizer, documents = toy_tokenizer(), toy_documents(300)
     tokenizer.save_pretrained(tmp_path / "toy")

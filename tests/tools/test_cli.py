@@ -39,6 +39,7 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "numpy", "numba", "pyarrow", "transformers", "datasets"}
 
 
+@pytest.mark.slow
 def test_bad_input_is_one_plain_message(tmp_path):
     result = lazydata("bench", tmp_path / "[red]\x1b[2Jmissing.yaml")
     [message] = result.stderr.splitlines()
@@ -46,6 +47,7 @@ def test_bad_input_is_one_plain_message(tmp_path):
     assert r"[red]\x1b[2Jmissing.yaml" in message
 
 
+@pytest.mark.slow
 def test_bench_counts_what_the_loader_delivers(recipe):
     result = lazydata("bench", recipe, "--json", "--batch-size", "8", "--seconds", "200")
     assert result.returncode == 0, result.stderr
@@ -89,6 +91,7 @@ def test_the_meter_remembers_memory_that_was_freed():
     assert float(subprocess.check_output([sys.executable, "-c", FREED])) > 150
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_resumes_offline():
     result = lazydata("demo", "--steps", "60")
     assert result.returncode == 0, result.stderr

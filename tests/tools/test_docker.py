@@ -44,6 +44,7 @@ def test_compose_accepts_the_file_only_with_a_token():
     assert f"--ledger={services['server']['volumes'][0]['target']}/run.ledger" in SERVE
 
 
+@pytest.mark.slow
 def test_the_trainer_learns_from_the_server_and_health_follows_it(app, pretrained):
     pretrained(yaml.safe_load((app / "recipe.yaml").read_text())["task"]["tokenizer"])
     env, http_port = environment(LAZYDATA_TOKEN="secret"), free_port()
@@ -63,7 +64,7 @@ def test_the_trainer_learns_from_the_server_and_health_follows_it(app, pretraine
     assert run(check, app, env).returncode == 1
 
 
-@pytest.mark.skipif("LAZYDATA_TEST_COMPILE" not in os.environ, reason="slow; set LAZYDATA_TEST_COMPILE=1")
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_every_kernel_reaches_an_empty_cache_and_is_found_again(app):
     env = environment(NUMBA_CACHE_DIR=app / "cache", NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")

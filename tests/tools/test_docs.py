@@ -27,6 +27,7 @@ def blocks(page, *languages):
     return [(block[1], text.count("\n", 0, block.start(2)), block[2]) for block in found if block[1] in languages]
 
 
+@pytest.mark.slow
 def test_every_block_of_python_and_yaml_runs(tmp_path):
     found = {page.name: own for page in PAGES if (own := blocks(page, "python", "yaml"))}
     (tmp_path / "blocks.json").write_text(json.dumps(found))

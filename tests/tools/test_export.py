@@ -170,6 +170,7 @@ export.export_tokens(ld.source("a.parquet"), "tokenizer.json", "out", progress=d
 
 
 @pytest.mark.parametrize("case", ["tokens", "between renames", "tfrecord"])
+@pytest.mark.slow
 def test_a_killed_export_never_looks_complete(rows, tmp_path, case):
     assert subprocess.run([sys.executable, "-c", KILLED, case], cwd=tmp_path, check=False).returncode == -signal.SIGKILL
     out = tmp_path / "out"

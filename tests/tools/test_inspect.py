@@ -131,6 +131,7 @@ def test_packed_examples_show_their_targets_and_rows(tmp_path):
         assert {"first", "second"} <= {stretch["role"] for stretch in instance["lines"]["target"]}
 
 
+@pytest.mark.slow
 def test_answers_are_marked_and_dropped_rows_explained(tmp_path):
     def row(answer):
         context = "ka ke " * 20 + "bobu mi da"
@@ -245,6 +246,7 @@ class Page(HTMLParser):
 
 
 @pytest.mark.parametrize("task", [None, "name: causal, max_length: 256"])
+@pytest.mark.slow
 def test_text_stays_text_in_the_terminal_and_the_page(tmp_path, task):
     recipe = write(tmp_path, task, toy_tokenizer("bpe"), **{"<img src=x>[red]": [HOSTILE + " 中文 কা"]})
     shown = printed(recipe, "--html", tmp_path / "page.html", FORCE_COLOR="1", TERM="xterm", NO_COLOR=None)
@@ -256,6 +258,7 @@ def test_text_stays_text_in_the_terminal_and_the_page(tmp_path, task):
     assert not page.tags & {"script", "img", "link"} and not page.attributes & {"src", "href"}
 
 
+@pytest.mark.slow
 def test_mistakes_get_one_message_and_their_exit_code(tmp_path):
     recipe = write(tmp_path, a=["ka"])
     (tmp_path / "state.json").write_text(json.dumps(ld.load(recipe).shuffle(9).batches(1).state_dict()))

@@ -50,6 +50,7 @@ def distribution(folder):
     return found
 
 
+@pytest.mark.slow
 def test_the_wheel_has_every_file_of_the_package_and_no_other(folder, distribution):
     assert {path.parts[0] for path in distribution.files} == {"lazydata", f"lazydata-{distribution.version}.dist-info"}
     assert files_in(folder / "site" / "lazydata") == files_in(folder / "source" / "lazydata")
