@@ -106,6 +106,19 @@ def test_a_held_source_whose_rows_changed_size_is_refused_between_two_windows_to
         rest(loader(ld.source(path), 16), state)
 
 
+@pytest.mark.parametrize("allow", [[], ["lanes"]])
+@pytest.mark.parametrize("window", [None, 16])
+def test_a_streamed_file_whose_rows_were_reordered_is_refused_with_nothing_open(tmp_path, monkeypatch, window, allow):
+    monkeypatch.setattr(in_memory, "memory_for", lambda lane: 0)
+    texts = [{"text": "a" * (1 + id)} for id in range(400)]
+    _, state = stop(loader(ld.source(path := write_jsonl(tmp_path / "rows.jsonl", texts)), window), 4)
+    options = {"lanes": 4} if allow else {}
+    assert len(rest(loader(ld.source(path), window, **options), state, allow)) >= 46
+    write_jsonl(tmp_path / "rows.jsonl", texts[::-1])
+    with pytest.raises(ld.LazyDataError, match=REFUSAL):
+        rest(loader(ld.source(path), window, **options), state, allow)
+
+
 @pytest.mark.parametrize("task", [ld.MLM, ld.Causal])
 def test_an_unshuffled_document_that_is_half_used_is_checked(tmp_path, task):
     def unshuffled(lengths):

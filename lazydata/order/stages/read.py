@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from lazydata.base.errors import LazyDataError
-from lazydata.base.rows import Reader, Source
+from lazydata.base.rows import Source
 from lazydata.order.carryover.reading import as_dealt, read_past
 from lazydata.order.carryover.remainder import Remainder, place_of
 from lazydata.order.carryover.spans import with_places
@@ -16,6 +16,7 @@ from lazydata.order.chunk import Chunk, Cursor, is_count
 from lazydata.order.deal.past import Past
 from lazydata.order.in_memory import dealt_rows, held_rows
 from lazydata.order.lane import Lane
+from lazydata.order.last_row import checked_rows
 from lazydata.order.stage import Progress, Settings, Stage
 
 _MANY_POOLS = 64
@@ -25,7 +26,8 @@ _MANY_POOLS = 64
 class Read(Stage):
     """Cursor: `[epoch, pool, round, rows taken from the round]`. A source that is held in memory is one round.
 
-    For a while after a change, the text of a `Remainder` follows those numbers. For a held source, a check does.
+    For a while after a change, the text of a `Remainder` follows those numbers. Otherwise a check does: of all
+    the rows of a held source, or else of the last row that was taken.
     """
 
     source: Source
@@ -35,16 +37,22 @@ class Read(Stage):
     name = "data"
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
-        lane, reader = self._opened(lane, cursor)
-        cursor = split_check(cursor)[0]
+        if lane.path in (replaced := lane.runtime.replaced_columns):
+            lane = lane.asking(columns=replaced[lane.path], measures_required=lane.demand.measured is not None)
+        reader = lane.runtime.reader(lane.path, lane.demand.columns)
+        cursor, check = split_check(cursor)
+        if check and (held := held_rows(lane, reader)):
+            verify(check, held.check, lane, "reading")
         (epoch, *place), past = place_of(cursor), lane.seat.pasts.get(lane.path, Past())
         last_found = max(epoch if cursor else -1, past.until - 1)
         while lane.seat.epochs is None or epoch < lane.seat.epochs:
             lane.runtime.check()
             if epoch < past.until:
                 chunks = read_past(lane, past, epoch, place, Remainder.at(cursor))
-            else:
+            elif held_rows(lane, reader):
                 chunks = dealt_rows(lane, reader, epoch, place)
+            else:
+                chunks = checked_rows(lane, reader, epoch, place, check)
             for chunk in chunks:
                 lane.counts[f"rows.{lane.path}"] += len(chunk)
                 last_found = max(last_found, epoch)
@@ -53,19 +61,9 @@ class Read(Stage):
                 raise LazyDataError(f"source '{lane.runtime.label(lane.path)}' has no rows; check its files and split")
             epoch, place = epoch + 1, [0, 0, 0]
 
-    def _opened(self, lane: Lane, cursor: Cursor) -> tuple[Lane, Reader]:
-        """Return the lane to read with and its reader, once any check in `cursor` has been verified."""
-        if lane.path in (replaced := lane.runtime.replaced_columns):
-            lane = lane.asking(columns=replaced[lane.path], measures_required=lane.demand.measured is not None)
-        reader = lane.runtime.reader(lane.path, lane.demand.columns)
-        if check := split_check(cursor)[1]:
-            held = held_rows(lane, reader)
-            verify(check, held.check if held else None, lane, "reading")
-        return lane, reader
-
     def unfinished(self, lane: Lane, cursor: Cursor) -> None:
         if split_check(cursor)[1]:
-            self._opened(lane, cursor)
+            next(self.read(lane, cursor), None)  # That verifies the check.
 
     def cursor_after_change(self, lane: Lane, inputs: dict[str, Cursor], progress: Progress) -> Cursor:
         return progress.source_cursor

@@ -59,6 +59,8 @@ class Replay:
             self._visit(input_stage, stage.input_lane(lane, branch), cursors[branch], input_name(stage, name, branch))
 
     def _unfinished(self, stage: Stage, lane: Lane, cursor: Cursor) -> Unfinished | None:
+        if isinstance(stage, Read) and lane.path in self._removed:  # It has nothing unfinished, and may be gone.
+            return None
         try:
             unfinished = stage.unfinished(lane, cursor)
             if unfinished and (unfinished.members[:, START] >= unfinished.members[:, STOP]).any():
