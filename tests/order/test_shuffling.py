@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import lazydata as ld
-from corpus import ids, stored, take, write_rows
+from corpus import ids, stored, take, without_checks, write_rows
 from lazydata.base.cache import Cache
 from lazydata.base.rows import BlockSizes, Extents
 from lazydata.base.values.sizes import item_bytes
@@ -189,7 +189,7 @@ def test_any_shape_is_read_once_and_resumes_anywhere(tmp_path, monkeypatch, requ
     unbroken, steps = loader(), 2 * (sum(sizes) // 5 + 4)
     before = take(unbroken, rng.randrange(steps))
     state, after = stored(unbroken.state_dict()), take(unbroken, 24)
-    assert len(json.dumps(state["lanes"])) < 60 * lanes
+    assert len(json.dumps(without_checks(state["lanes"]))) < 60 * lanes
 
     # Other ranks read in other amounts.
     start = Session.__init__

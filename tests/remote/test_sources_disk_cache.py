@@ -13,8 +13,8 @@ from lazydata.sources.base.files import File
 from lazydata.sources.base.session import KB, MB, Session
 from lazydata.sources.source import make_source
 from lazydata.sources.transport.disk_cache import DiskCache
+from reading import rows_of, write
 from standin_hub import StandinHub
-from test_sources_files import rows_of, write
 
 DATA = random.Random(0).randbytes(3 * MB)
 URL = "http://127.0.0.1/a.parquet"  # Only a name: these tests hand the cache its bytes.

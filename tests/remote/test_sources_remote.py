@@ -15,8 +15,8 @@ from lazydata.base.rows import BlockSizes
 from lazydata.sources.base.session import THREAD_NAME, Session
 from lazydata.sources.source import make_source
 from lazydata.sources.transport import http
+from reading import ALL, ROWS, read, rows_of, write
 from standin_hub import Fault, StandinHub
-from test_sources_files import ALL, ROWS, read, rows_of, write
 
 TOKEN = "hf_madeUpForThisTest"
 
@@ -162,7 +162,7 @@ from lazydata import LazyDataError
 from lazydata.sources.catalog import hub
 from lazydata.sources.base.session import Session
 from lazydata.sources.source import make_source
-from test_sources_files import rows_of
+from reading import rows_of
 
 # Shows whether lazydata would set off the two calls that ignore HF_ENDPOINT, without letting them out.
 strays = []

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 import lazydata as ld
 from lazydata.sources.base.session import Session
 from lazydata.sources.source import make_source
+from reading import ALL, ROWS, read, rows_of, write
 from seaweed import BUCKET, KEY, SECRET, Seaweed, isolate_client
-from test_sources_files import ALL, ROWS, read, rows_of, write
 
 pytestmark = pytest.mark.xdist_group("s3")
 

@@ -11,8 +11,8 @@ from lazydata.sources.base.session import KB, Session
 from lazydata.sources.formats.tfrecord.writer import write_tfrecord
 from lazydata.sources.source import make_source
 from lazydata.sources.survey import survey
+from reading import read, rows_of, write
 from standin_hub import StandinHub
-from test_sources_files import read, rows_of, write
 from test_sources_formats import as_arrow
 from test_sources_squad import document
 

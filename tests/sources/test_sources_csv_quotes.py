@@ -9,8 +9,8 @@ import pytest
 import lazydata as ld
 from lazydata.base.errors import LazyDataError
 from lazydata.base.rows import BlockSizes
+from reading import force_block_sizes
 from test_sources_damage import read
-from test_sources_files import force_block_sizes
 from test_sources_formats import as_csv, saved
 
 LENIENT = BlockSizes(is_lenient=True)

@@ -18,8 +18,8 @@ from lazydata.sources.formats.tfrecord.framing import frame
 from lazydata.sources.formats.tfrecord.writer import write_tfrecord
 from lazydata.sources.source import make_source
 from lazydata.sources.transport.download import Downloader
+from reading import force_block_sizes
 from seqio_cache import write_numbers
-from test_sources_files import force_block_sizes
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
 HTML = b"\n<!DOCTYPE html>\n<html><body>Please sign in</body></html>\n"

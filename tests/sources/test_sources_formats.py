@@ -18,7 +18,7 @@ from lazydata.sources.formats import lines, plain_text
 from lazydata.sources.formats.csv import scan as delimited_scan
 from lazydata.sources.formats.json import items as json_items
 from lazydata.sources.source import make_source
-from test_sources_files import read
+from reading import read
 
 ROWS = [{"id": str(i), "text": f'বাক্য {i}, "quoted"\n[{{\\' * (i % 5)} for i in range(300)]
 TABLE = pa.Table.from_pylist(ROWS)

@@ -9,7 +9,7 @@ import lazydata as ld
 from lazydata.base.errors import LazyDataError
 from lazydata.sources.base.session import Session
 from lazydata.sources.source import make_source
-from test_sources_files import ROWS, read, rows_of
+from reading import ROWS, read, rows_of
 
 
 def table():

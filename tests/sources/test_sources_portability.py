@@ -12,7 +12,7 @@ from lazydata.sources.base.files import File
 from lazydata.sources.base.session import MB
 from lazydata.sources.catalog import listing
 from lazydata.sources.transport.disk_cache import DiskCache
-from test_sources_files import ROWS, read, write
+from reading import ROWS, read, write
 
 
 def test_a_file_url_is_decoded_and_may_be_a_glob(tmp_path):

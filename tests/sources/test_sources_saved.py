@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lazydata.base.errors import LazyDataError
-from test_sources_files import read
+from reading import read
 from test_sources_formats import as_csv, saved
 
 ROWS = [

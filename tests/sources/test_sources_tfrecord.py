@@ -20,8 +20,8 @@ from lazydata.sources.base.session import Session
 from lazydata.sources.formats.tfrecord.framing import masked_crc
 from lazydata.sources.formats.tfrecord.writer import write_tfrecord
 from lazydata.sources.source import make_source
+from reading import force_block_sizes
 from standin_hub import StandinHub
-from test_sources_files import force_block_sizes
 
 SMALL_BLOCK = 2048
 
