@@ -13,13 +13,12 @@ from lazydata.order.stages.filter import Filter
 from lazydata.order.stages.holdout import Holdout
 from lazydata.order.stages.lengths import Lengths
 from lazydata.order.stages.map import Map
-from lazydata.order.stages.mix import Turns
+from lazydata.order.stages.mix import Mix, Turns
 from lazydata.order.stages.read import Read, sources_of
 from lazydata.order.stages.rename import Rename
-from lazydata.order.stages.shuffle import USUAL_WINDOW
+from lazydata.order.stages.shuffle import USUAL_WINDOW, Shuffle
 from lazydata.order.stages.take import Take
 from lazydata.order.stages.user_code import Batched
-from lazydata.order.stages.where import Where
 from lazydata.order.versions import NEWEST_ORDER
 from lazydata.plan.build import built, shuffled, tasks_of, within_lengths
 from lazydata.plan.job import Job
@@ -281,7 +280,8 @@ def _row_count(name: str, stage: Stage) -> float:
         return rows
     if isinstance(stage, Take | Lengths) and stage.is_built:
         return _row_count(name, stage.input) * count_items(stage) / (count_items(stage.input) or 1)
-    if isinstance(stage, Where | Take | Filter) or (isinstance(stage, Map) and stage.batched):
+    is_known = isinstance(stage, Rename | Shuffle | Mix | Holdout) or (isinstance(stage, Map) and not stage.batched)
+    if not (is_known or stage.is_built):
         return count_items(stage)
     share = stage.share if isinstance(stage, Holdout) else 1  # Its fraction spares reading the source.
     return share * sum(_row_count(name, below) for below in stage.inputs().values())

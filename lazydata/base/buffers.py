@@ -53,7 +53,7 @@ def list_array(values: np.ndarray, offsets: Offsets) -> pa.LargeListArray:
 
 def stored_offsets(array: pa.Array, buffer: pa.Buffer) -> np.ndarray:
     """Return the offsets of texts or lists as they stand in `buffer`, which need not start at 0."""
-    kind = np.int64 if isinstance(array, (pa.LargeListArray, pa.LargeStringArray)) else np.int32
+    kind = np.int64 if isinstance(array, (pa.LargeListArray, pa.LargeStringArray, pa.LargeBinaryArray)) else np.int32
     return frozen_view(buffer, kind, array.offset, array.offset + len(array) + 1) if len(array) else np.zeros(1, kind)
 
 

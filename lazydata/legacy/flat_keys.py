@@ -31,7 +31,7 @@ def _tree(flat: Mapping[str, Any], path: str) -> dict[str, Any]:
     for name in flat[f"{path} stages".lstrip()].split(" > "):
         seen[name] += 1
         prefix = f"{path} {name}{seen[name] if seen[name] > 1 else ''}.".lstrip()
-        settings = {key.removeprefix(prefix): value for key, value in flat.items() if key.startswith(prefix)}
+        settings = _settings(flat, prefix)
         if name in _MIXES:
             settings = _mix_settings(settings)
             inputs = {branch: _tree(flat, f"{path}/{branch}" if path else branch) for branch in settings["weights"]}
@@ -41,6 +41,13 @@ def _tree(flat: Mapping[str, Any], path: str) -> dict[str, Any]:
             settings = {"length": max_length}
         inputs = {"": {"name": name, "settings": settings, "inputs": inputs}}
     return inputs[""]
+
+
+def _settings(flat: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """Return the settings under `prefix`, without those of a branch whose name begins like it, such as "mix.v2"."""
+    keys = [key for key in flat if key.startswith(prefix)]
+    branches = tuple(key.removesuffix("stages") for key in keys if key.endswith(" stages"))
+    return {key.removeprefix(prefix): flat[key] for key in keys if not key.startswith(branches)}
 
 
 def _mix_settings(flat: dict[str, Any]) -> dict[str, Any]:

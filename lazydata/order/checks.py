@@ -6,7 +6,7 @@ hold the digests, so the way they are computed can never change.
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from lazydata.base.buffers import ragged, utf8
+from lazydata.base.buffers import utf8
 from lazydata.base.errors import BadData, LazyDataError
 from lazydata.base.values.json_text import JSON
 from lazydata.order.chunk import Chunk, Cursor
@@ -22,6 +22,10 @@ from lazydata.order.lane import Lane
 
 MARK = "#"
 """Begins a check. No other text in a cursor begins with it."""
+
+_LISTS = pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray
+_OTHER_TEXTS = pa.BinaryArray, pa.LargeBinaryArray, pa.FixedSizeBinaryArray, pa.StringViewArray, pa.BinaryViewArray
+_OBJECTS = r'^[^"\d]*\{'  # JSON of an object or a list of objects, which need not be parsed.
 
 
 class ItemsChanged(BadData):
@@ -48,7 +52,8 @@ def verify(stored: str | None, current: str | None, lane: Lane, step: str) -> No
             f"the items at the {step} step{source} are not those that the state was saved with, so going on would lose "
             "some rows and repeat others. The data, or the code of a filter, map or task, has changed or is random: "
             "restore it. To leave out more rows, keep each filter as it was, add a new .filter and allow 'filters'. "
-            "If the old code or data is gone, allow 'repeats', which begins each lane's open window again"
+            "If the old code or data is gone, load the merged state of all ranks and allow 'repeats', which gives "
+            "some rows again"
         )
 
 
@@ -67,7 +72,8 @@ def check_of_items(chunks: Sequence[Chunk], lane: Lane, *, built: bool) -> str:
         keys.update(chunk.keys.data)
         sizes.update(lane.sizes(chunk.data, built=built).data)
         for name in lane.measured_names(chunk.data):
-            for kind, content in _contents(chunk.data[name], is_ids=built and name == "input_ids"):
+            column = chunk.data[name]
+            for kind, content in _instance_contents(name, column) if built else _contents(column):
                 if len(content):
                     by_column[name, kind].update(content)
     parts = [keys, sizes, *(by_column[column] for column in sorted(by_column))]
@@ -78,24 +84,46 @@ def _as_check(hasher: Any) -> str:
     return MARK + hasher.hexdigest()[:8]
 
 
-def _contents(column: pa.Array, *, is_ids: bool) -> Iterator[tuple[str, Any]]:
-    """Yield the bytes of a column's values that are not null, by their kind. Nested values count only by size."""
+def _contents(column: pa.Array) -> Iterator[tuple[str, Any]]:
+    """Yield the bytes of the texts and numbers in a column, also inside lists. Other values count only by size."""
     column = column.drop_null() if column.null_count else column
     kind = column.type
     if kind == JSON:
         texts = column.storage
-        scalars = map(json.loads, texts.filter(pc.match_substring_regex(texts, r'^["\d-]')).to_pylist())
-        for value in scalars:
-            is_text = isinstance(value, str)
-            yield ("text", value.encode(errors="replace")) if is_text else ("number", _numbers([float(str(value))]))
+        for text in texts.filter(pc.invert(pc.match_substring_regex(texts, _OBJECTS))).to_pylist():
+            yield from _json_contents(json.loads(text))
     elif pa.types.is_dictionary(kind):
-        yield from _contents(column.dictionary_decode(), is_ids=is_ids)
-    elif pa.types.is_string(kind) or pa.types.is_large_string(kind):
+        yield from _contents(column.dictionary_decode())
+    elif isinstance(column, _LISTS):
+        yield from _contents(column.flatten())
+    elif isinstance(column, pa.StringArray | pa.LargeStringArray):
         yield "text", utf8(column)[0]
-    elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
-        yield "number", _numbers(column.to_numpy())
-    elif is_ids and isinstance(column, pa.ListArray | pa.LargeListArray) and pa.types.is_integer(kind.value_type):
-        yield "ids", ragged(column)[0].astype("<u2", copy=False)
+    elif isinstance(column, _OTHER_TEXTS):
+        yield "text", utf8(column.cast(pa.large_binary()).view(pa.large_string()))[0]
+    elif pa.types.is_integer(kind):
+        yield "number", column.to_numpy().astype("<f8")
+    elif pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+        yield "number", _numbers(column.cast(pa.float64()).to_numpy())
+
+
+def _json_contents(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield what `_contents` would if the value had a type of Arrow's, as it may have among other neighbours."""
+    if isinstance(value, list):
+        for element in value:
+            yield from _json_contents(element)
+    elif isinstance(value, str):
+        yield "text", value.encode(errors="replace")
+    elif type(value) in (int, float):
+        yield "number", _numbers([float(str(value))])
+
+
+def _instance_contents(name: str, column: pa.Array) -> Iterable[tuple[str, Any]]:
+    """Do as `_contents` for a column of instances. Of their lists only the ids count, since that takes less time."""
+    if not isinstance(column, _LISTS):
+        return _contents(column)
+    if name != "input_ids" or not pa.types.is_integer(column.type.value_type):
+        return ()
+    return [("ids", column.flatten().drop_null().to_numpy().astype("<u2", copy=False))]
 
 
 def _numbers(values: Any) -> np.ndarray:

@@ -54,6 +54,8 @@ class Stage(ABC):
 
     def __init_subclass__(cls) -> None:
         if isinstance(name := vars(cls).get("name"), str):
+            if (other := _KINDS.get(name, cls)).__qualname__ != cls.__qualname__:
+                raise TypeError(f"{other.__qualname__} already has the name {name!r}; give {cls.__qualname__} another")
             _KINDS[name] = cls
 
     @abstractmethod

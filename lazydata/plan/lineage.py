@@ -17,6 +17,10 @@ class Step(NamedTuple):
     """The input of `stage` by which the rows come."""
 
 
+StepPlace = tuple[str, int]
+"""The path of a step, and the number of steps above it. It is the same for all sources that share the step."""
+
+
 class Lineage(NamedTuple):
     steps: list[Step]
     """The stages that the source's rows pass through, from the source up."""
@@ -30,6 +34,10 @@ class Lineage(NamedTuple):
     @property
     def read(self) -> Read:
         return cast(Read, self.steps[0].stage)
+
+    def by_place(self) -> dict[StepPlace, Step]:
+        """Return the steps above the source, from the lowest up."""
+        return {(step.path, len(self.steps) - number): step for number, step in enumerate(self.steps[1:], 2)}
 
     def named(self, *names: str) -> list[Stage]:
         return [step.stage for step in self.steps if step.stage.name in names]

@@ -4,6 +4,7 @@ from html import escape
 from typing import Any
 
 from lazydata.order.stage import Stage
+from lazydata.order.stages.cut import Cut
 from lazydata.order.stages.filter import Filter
 from lazydata.order.stages.holdout import Holdout
 from lazydata.order.stages.lengths import Lengths
@@ -14,7 +15,7 @@ from lazydata.order.stages.rename import Rename
 from lazydata.order.stages.shuffle import Shuffle
 from lazydata.order.stages.take import Take
 from lazydata.order.stages.where import HIDDEN, Where
-from lazydata.plan.build import Build
+from lazydata.plan.build import Build, Pack
 
 _BRANCHES_SHOWN, _CELL_CHARACTERS = 6, 300
 
@@ -71,7 +72,9 @@ def _verb_call(stage: Stage) -> str:
         case Shuffle():
             max_bytes = f", max_bytes={stage.max_bytes}" if stage.max_bytes else ""
             return f".shuffle({stage.size}{max_bytes})"
-    return ""  # Cutting and packing are part of their task.
+        case Cut() | Pack():  # They are part of their task.
+            return ""
+    return f".{stage.name}({', '.join(f'{name}={value!r}' for name, value in stage.describe().items())})"
 
 
 def html_view(title: str, items: list[dict[str, Any]]) -> str:

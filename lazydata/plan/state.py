@@ -29,7 +29,7 @@ _COUNTS = ("epoch", "batch_size", "slot", "step", "reader", "readers")
 
 
 def dump(position: Position, *, fingerprint: str, batch_size: int, sources: str = "") -> State:
-    """`fingerprint` is JSON, and so is `sources`, which has the arguments of each source of a mix."""
+    """Return the state of a position. `fingerprint` and `sources`, the arguments of a mix's sources, are JSON text."""
     # One parse for all lanes, since a state may be asked for at every batch.
     lanes = ",".join(f"[{place.slot},{place.taken},{place.cursor_json()}]" for place in position.places)
     state = {

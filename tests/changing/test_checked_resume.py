@@ -4,11 +4,14 @@ import json
 from collections import Counter
 from itertools import islice
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import lazydata as ld
 from corpus import ids, stored, take, without_checks, write_jsonl, write_rows
 from counted import Corpus, counting_tokenizer, tokens_in
+from lazydata.legacy.flat_keys import fingerprint_from
 from lazydata.order import in_memory
 from lazydata.plan.state import _checksums
 from toy import toy_tokenizer
@@ -133,6 +136,7 @@ def test_an_unshuffled_document_that_is_half_used_is_checked(tmp_path, task):
 def test_a_check_is_the_same_however_neighbours_widen_a_column(tmp_path, monkeypatch):
     monkeypatch.setattr(in_memory, "memory_for", lambda lane: 0)
     values = {"a": [1, 2, None], "b": [0.5, 7.0], "c": ["x", "é"], "d": [[1], {"k": "v"}, True]}
+    values |= {"e": [[1, None], []], "f": [[["{"], None]], "g": [[{"k": 1}]]}
     for name, kinds in values.items():
         lines = [{"id": id, "other": kinds[id % len(kinds)], name: id} for id in range(150)]
         write_jsonl(tmp_path / f"{name}.jsonl", lines)
@@ -225,3 +229,81 @@ def test_a_filter_that_would_skip_more_damaged_rows_is_refused(tmp_path):
     _, state = stop(loader(source.build(task), 50))
     with pytest.raises(ld.LazyDataError, match=REFUSAL):
         rest(loader(source.filter(lambda row: row["id"] % 5).build(task), 50), state, ["filters"])
+
+
+def test_a_filter_that_would_move_rows_is_refused_with_nothing_open(tmp_path):
+    lines = [{"id": id, "text": "ba " * id, "label": [] if id == 3 else "a"} for id in range(1, 100)]
+    source, task = ld.source(write_jsonl(tmp_path / "rows.jsonl", lines), on_error="skip"), ld.MLM(toy_tokenizer())
+    _, state = stop(loader(source.build(task), lanes=1))
+    with pytest.raises(ld.LazyDataError, match=REFUSAL):
+        rest(loader(source.filter(lambda row: row["id"] % 5).build(task), lanes=1), state, ["filters"])
+
+
+@pytest.mark.parametrize("window", [None, 50])
+def test_a_map_that_reorders_lists_of_one_length_is_refused(tmp_path, window):
+    source = ld.source(write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [1, id, 2]} for id in range(400)]))
+    _, state = stop(loader(source.map(dict, batched=True), window))
+    with pytest.raises(ld.LazyDataError, match=REFUSAL):
+        rest(loader(source.map(reversed_rows, batched=True), window), state)
+
+
+def test_a_column_of_text_in_one_source_and_bytes_in_another_resumes(tmp_path, monkeypatch):
+    monkeypatch.setattr(in_memory, "memory_for", lambda lane: 0)
+    for name, kind, first in ("a", pa.string(), 0), ("b", pa.binary(), 300):
+        table = pa.table({"id": range(first, first + 300), "tag": pa.array(map(str, range(300)), kind)})
+        pq.write_table(table, tmp_path / f"{name}.parquet", row_group_size=7)
+    stream = ld.mix({name: ld.source(tmp_path / f"{name}.parquet") for name in "ab"}, weights={"a": 9, "b": 1})
+    for count in range(1, 30, 3):
+        before, state = stop(loader(stream, 20), count)
+        assert sorted(ids(before + rest(loader(stream, 20), state))) == list(range(600))
+
+
+@pytest.mark.filterwarnings("ignore:at this change")
+@pytest.mark.parametrize(("window", "is_held"), [(None, False), (50, False), (50, True)])
+def test_repeats_loses_no_row_of_a_file_whose_rows_have_moved(tmp_path, monkeypatch, window, is_held):
+    if not is_held:
+        monkeypatch.setattr(in_memory, "memory_for", lambda lane: 0)
+    lines = [{"id": id, "text": "a" * id} for id in range(400)]
+    before, state = stop(loader(ld.source(path := write_jsonl(tmp_path / "rows.jsonl", lines)), window), 25)
+    write_jsonl(tmp_path / "rows.jsonl", lines[::-1])
+    assert len(ids(before)) == 200
+    assert sorted(ids(rest(loader(ld.source(path), window), state, ["repeats"]))) == list(range(400))
+
+
+def filtered(stream, divisors):
+    for divisor in divisors:
+        stream = stream.filter(lambda row, divisor=divisor: row["id"] % divisor)
+    return stream
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ([[3, 7], [], []], [[3, 5, 7], [], []]),
+        ([[3], [], []], [[5, 3, 7], [], []]),
+        ([[3], [3], []], [[5, 3], [3, 5], []]),
+        ([[], [], [3]], [[5], [], [3]]),
+        ([[3], [], [7]], [[3, 11], [], [5, 7]]),
+    ],
+)
+def test_filters_can_be_added_anywhere_among_the_old_ones(tmp_path, old, new):
+    """Each case has the divisors of the filters on the first source, on the second, and on their mix."""
+    paths = write_rows(tmp_path / "a", [400]), write_rows(tmp_path / "b", [400], first=400)
+
+    def run(divisors):
+        sources = {name: filtered(ld.source(path), of) for name, path, of in zip("ab", paths, divisors, strict=False)}
+        return loader(filtered(ld.mix(sources), divisors[2]), 50)
+
+    before, state = stop(run(old))
+    second = run(new)
+    second.load_state_dict(state, allow=["filters"])
+    between, state = stop(second)
+    wanted = [id for id in range(800) if all(id % divisor for divisor in new[id // 400] + new[2])]
+    assert sorted(ids(between + rest(run(new), state))) == sorted(set(wanted) - set(ids(before)))
+
+
+def test_flat_keys_tell_a_branch_from_the_stage_that_it_is_named_after():
+    flat = {"seed": 0, "epochs": None, "peer": None, "stages": "mix", "mix.weights": {"mix.v2": 1.0}}
+    plan = fingerprint_from(flat | {"mix.v2 stages": "data", "mix.v2 data.files": 1})["plan"]
+    assert plan["settings"] == {"weights": {"mix.v2": 1.0}}
+    assert plan["inputs"]["mix.v2"]["settings"] == {"files": 1}

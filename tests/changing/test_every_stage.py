@@ -159,3 +159,12 @@ def test_a_new_stage_that_cannot_tell_what_it_has_given_of_a_row_refuses_a_chang
     take(first := mixed(Twice), 5)
     with pytest.raises(ld.LazyDataError, match="hides which of them were given"):
         mixed(Twice, weight=4).load_state_dict(first.state_dict(), allow=ALL)
+
+
+def test_a_new_stage_is_shown_and_counted_and_needs_a_name_of_its_own(tmp_path):
+    rows = ld.source(write_rows(tmp_path, [300]))
+    thirds = ld.Stream(Multiples(rows._plan, 3))
+    assert repr(thirds).endswith(".multiples(divisor=3)>")
+    assert ld.weights_by_size({"all": rows, "thirds": thirds}) == pytest.approx({"all": 0.75, "thirds": 0.25})
+    with pytest.raises(TypeError, match="Filter already has the name"):
+        type("Other", (Transform,), {"name": "filter"})

@@ -29,7 +29,7 @@ def place_of(cursor: Cursor) -> Place:
 
 
 class Remainder(NamedTuple):
-    """Of the rows before `front`, only `rows` are still to come. It stays in the cursor until that is past them."""
+    """Of the rows before `front`, only `rows` are still to come. A source's cursor holds it until they have come."""
 
     front: Place
     rows: Mapping[Place, Edges]

@@ -89,7 +89,7 @@ class Take(Stage):
         return len(cursor) == 3 and fits(self.input, cursor[0]) and all(map(is_count, cursor[1:]))
 
     def unfinished(self, lane: Lane, cursor: Cursor) -> NoReturn:
-        raise LazyDataError("a stream with .take cannot be changed; to use part of a source, choose it with .holdout")
+        raise LazyDataError("a stream with .take cannot be changed; resume it as it was, or start a new run")
 
     def cursor_after_change(self, lane: Lane, inputs: dict[str, Cursor], progress: Progress) -> Cursor:
         """Only a source that the change adds can have this stage."""

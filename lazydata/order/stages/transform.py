@@ -28,7 +28,8 @@ class Made(NamedTuple):
     data: pa.RecordBatch
     parents: NDArray[np.integer]
     spans: NDArray[np.int64] | None = None
-    """The START and STOP of each item, if it is not all of its parent. Both are 0 where the parent is a guess."""
+    """For each item that is not all of its row, where it starts and stops there, counted in the row's instances or
+    tokens: an array of shape (items, 2). Both are 0 for an item whose row is not known for sure."""
     whole_lengths: NDArray[np.integer] | None = None
     """For an item that is only the rest of a document, the tokens of the whole document. Otherwise 0."""
 
@@ -38,7 +39,7 @@ class Transform(Subdividing):
     """Cursor: `[the input's cursor at a row or group, items taken of those made from it, a check of those]`."""
 
     is_added: bool = field(default=False, kw_only=True)
-    """Whether a change added this step on rows. It then leaves them their keys and sizes, on which the run rests."""
+    """Whether a change added this step. It then keeps the rows' keys and sizes, so that the run's order stays."""
 
     @property
     def group(self) -> int | None:
@@ -58,7 +59,7 @@ class Transform(Subdividing):
         return columns
 
     def facts_after(self, rows: Chunk, items: pa.RecordBatch, parents: NDArray[np.integer]) -> FactNumbers:
-        """Return the facts of each item's columns. A stage that renames or rewrites columns must say what is left."""
+        """Return the facts of each item's columns. Override it if the stage renames or rewrites labels or ids."""
         return rows.origins[parents, FACTS]
 
     def input_lane(self, lane: Lane, name: str = "") -> Lane:
@@ -176,7 +177,10 @@ def with_added(stage: Stage, value: bool) -> Stage:
 def _cursor(
     rows_at: CursorAt, row_count: int, anchors: NDArray[np.integer], check_of: Callable[[int, int], str], index: int
 ) -> Cursor:
-    """`anchors` has the row at which each item's row or group begins, and `check_of` takes a range of the items."""
+    """Return the cursor before item `index`.
+
+    `anchors` has the row at which each item's row or group begins. `check_of` gives the check of a range of the items.
+    """
     if index == len(anchors):
         return [rows_at(row_count), 0]
     anchor = int(anchors[index])

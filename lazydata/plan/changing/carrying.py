@@ -34,7 +34,10 @@ def carried(
     may_repeat: bool,
     needs_checks: bool,
 ) -> Position:
-    """`names` has the new name of each source that is still there. `entry` joins the changes, with what is lost."""
+    """Return the position in the `new` job that follows on from `position` in the `old` one.
+
+    `names` has the new name of each source that is still there. `entry` describes the change for the state's history.
+    """
     history = position.history or History([])
     before = lineages(old.plan)
     after = {name: lineage for name, lineage in lineages(new.plan).items() if not lineage.is_idle}

@@ -13,7 +13,7 @@ from lazydata.order.stages.shuffle import Shuffle
 from lazydata.order.stages.transform import is_added, with_added
 from lazydata.plan.changing.matching import pair_steps
 from lazydata.plan.fingerprint import differing, settings_of
-from lazydata.plan.lineage import Lineage, Lineages, Step
+from lazydata.plan.lineage import Lineage, Lineages, Step, StepPlace
 
 
 class Difference(NamedTuple):
@@ -22,9 +22,13 @@ class Difference(NamedTuple):
 
 
 def differences(
-    old: Lineages, new: Lineages, names: dict[str, str], idle: Collection[str], *, from_top: bool
+    old: Lineages, new: Lineages, names: dict[str, str], idle: Collection[str], added: Collection[StepPlace]
 ) -> Iterator[Difference]:
-    """`names` is the result of `match_sources`. `idle` names the sources that the stored run gave no weight."""
+    """Yield every difference between the sources of a stored run and those of a new stream.
+
+    `names` has the new name of each old source, `idle` the sources that the stored run gave no weight, and `added` the
+    steps that are taken to be new.
+    """
     for name in old:
         if name not in names:
             yield Difference(("sources",), f"{_source_label(name)} was removed")
@@ -37,7 +41,7 @@ def differences(
             yield Difference(("sources",), f"{_source_label(name)} was added")
     for was, now in names.items():
         yield from _in_files(now, old[was], new[now])
-        yield from _in_steps(now, old[was], new[now], from_top=from_top)
+        yield from _in_steps(now, old[was], new[now], added)
         if new[now].is_idle:
             yield Difference(("weights",), f"{_source_label(now)} now has no weight")
     going_on = {was: now for was, now in names.items() if not new[now].is_idle}
@@ -55,10 +59,10 @@ def _in_files(name: str, old: Lineage, new: Lineage) -> Iterator[Difference]:
         yield from (Difference((), text) for text in differing(before, after, f"{new.path} data.".lstrip()))
 
 
-def _in_steps(name: str, old: Lineage, new: Lineage, *, from_top: bool) -> Iterator[Difference]:
+def _in_steps(name: str, old: Lineage, new: Lineage, added: Collection[StepPlace]) -> Iterator[Difference]:
     if bool(old.named(Shuffle.name)) != bool(new.named(Shuffle.name)):  # That decides how its rows are dealt.
         yield Difference((), f"{_source_label(name)} {'was' if old.named(Shuffle.name) else 'was not'} shuffled")
-    for before, after in pair_steps(old, new, from_top=from_top):
+    for before, after in pair_steps(old, new, added):
         if before and after:
             yield from _in_settings(before.stage, after)
         elif before and not isinstance(before.stage, Mix):

@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations, zip_longest
@@ -15,7 +15,7 @@ from lazydata.order.stages.read import Read
 from lazydata.order.stages.transform import is_added, with_added
 from lazydata.order.versions import NEWEST_ORDER
 from lazydata.plan.fingerprint import settings_of
-from lazydata.plan.lineage import Lineage, Lineages, Step, lineages
+from lazydata.plan.lineage import Lineage, Lineages, Step, StepPlace, lineages
 
 Pair = tuple[Step | None, Step | None]
 """A stored step and the new one in its place. One of them is None if the step was added or removed."""
@@ -31,15 +31,13 @@ def match_sources(old: Lineages, new: Lineages, releases: Iterable[int] = ()) ->
     return dict(candidates[:1])
 
 
-def pair_steps(old: Lineage, new: Lineage, *, from_top: bool = False) -> list[Pair]:
-    """Pair the steps above one source. Where several new steps could be a stored one, the lowest or topmost is."""
-    pairs: list[Pair] = []
-    for name in dict.fromkeys(_movable_name(step) for step in old.steps + new.steps):
-        before, after = ([step for step in side.steps[1:] if _movable_name(step) == name] for side in (old, new))
-        if name is None:
-            pairs += _in_order(before[::-1], after[::-1]) if from_top else _in_order(before, after)
-        else:
-            pairs += zip_longest(before, after)
+def pair_steps(old: Lineage, new: Lineage, added: Collection[StepPlace] = ()) -> list[Pair]:
+    """Pair the steps above one source. Those at the places `added` are taken to be new."""
+    pairs: list[Pair] = [(None, step) for place, step in new.by_place().items() if place in added]
+    old_steps, new_steps = old.steps[1:], [step for place, step in new.by_place().items() if place not in added]
+    for name in dict.fromkeys(map(_movable_name, old_steps + new_steps)):
+        before, after = ([step for step in steps if _movable_name(step) == name] for steps in (old_steps, new_steps))
+        pairs += _in_order(before, after) if name is None else zip_longest(before, after)
     return pairs
 
 
@@ -63,20 +61,30 @@ def _in_order(before: list[Step], after: list[Step]) -> Iterator[Pair]:
     yield from ((None, step) for step in after)
 
 
+def releases_of(order: int) -> range:
+    """Return the earlier releases under which a run in this order version may have begun, the latest first."""
+    return range(NEWEST_ORDER - 1, order - 1, -1)
+
+
 def as_stored(
-    plan: Stage, stored: Stage, order: int, *, paused: Mapping[str, Stop] | None = None, from_top: bool = False
+    plan: Stage,
+    stored: Stage,
+    order: int,
+    *,
+    paused: Mapping[str, Stop] | None = None,
+    added: Collection[StepPlace] = (),
 ) -> Stage:
     """Return `plan` with each stage in the form that the stored run had, where the user's stream leaves that open.
 
     That is the date that a task chose, say, or the files that an earlier release took from a folder.
     """
-    releases = range(NEWEST_ORDER - 1, order - 1, -1)  # A run may have begun under any release that knew its order.
+    releases = releases_of(order)
     old, new = lineages(stored), lineages(plan)
     forms: dict[tuple[str, int], Stage] = {}  # By the path and id of each new stage.
     additions: dict[tuple[str, int], Stage] = {}
     for was, now in match_sources(old, new, releases).items():
         forms[new[now].path, id(new[now].read)] = _stored_source(new[now], old[was].read, releases)
-        for before, step in pair_steps(old[was], new[now], from_top=from_top):
+        for before, step in pair_steps(old[was], new[now], added):
             if step and before:
                 forms.setdefault((step.path, id(step.stage)), _stored_form(step.stage, before.stage, releases))
             elif step and step.stage.added_by:

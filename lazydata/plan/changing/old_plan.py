@@ -1,6 +1,6 @@
 """The stored run's plan in working order, with the data and code of the new stream in place of the stand-ins."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from lazydata.base.errors import LazyDataError
@@ -11,14 +11,14 @@ from lazydata.order.versions import NEWEST_ORDER
 from lazydata.plan.build import Build
 from lazydata.plan.changing.matching import pair_steps
 from lazydata.plan.changing.stored_plan import StandIn, StandInSource
-from lazydata.plan.lineage import Lineage, Lineages, Step, lineages
+from lazydata.plan.lineage import Lineage, Lineages, Step, StepPlace, lineages
 from lazydata.plan.sourcing import sourced_again
 
 
 def old_plan(
-    stored: Stage, new: Lineages, names: dict[str, str], arguments: Mapping[str, Any], *, from_top: bool
+    stored: Stage, new: Lineages, names: dict[str, str], arguments: Mapping[str, Any], added: Collection[StepPlace]
 ) -> Stage:
-    """`arguments` are those of `ld.source` for each stored source.
+    """Return the stored plan in a form that can be read. `arguments` are those of `ld.source` for each of its sources.
 
     Stand-ins remain where a removed source cannot be had. They raise an error only if they are read.
     """
@@ -27,7 +27,7 @@ def old_plan(
     for name in sorted(old, key=lambda name: name not in names):
         counterpart = new[names[name]] if name in names else _removed_source(old[name], arguments.get(name))
         models[id(old[name].read)] = counterpart.read
-        for before, after in pair_steps(old[name], counterpart, from_top=from_top):
+        for before, after in pair_steps(old[name], counterpart, added if name in names else ()):
             if before and after:
                 models.setdefault(id(before.stage), after.stage)
     needed = {id(step.stage) for name in names for step in old[name].steps}

@@ -23,7 +23,11 @@ class _Untraceable(LazyDataError):
 
 
 class Replay:
-    """`removed` are the paths of sources that do not go on. With `may_repeat`, what cannot be read begins again."""
+    """What one lane of the stored run had read and not given.
+
+    `removed` are the paths of the sources that do not go on. With `may_repeat`, a window that cannot be made again is
+    taken as not yet begun.
+    """
 
     def __init__(self, plan: Stage, lane: Lane, cursor: Cursor, removed: Collection[str], *, may_repeat: bool) -> None:
         self._removed, self._may_repeat = removed, may_repeat
@@ -33,6 +37,8 @@ class Replay:
         """A number that no shuffle window has had."""
         self.unread: set[str] = set()
         """The paths of the sources for which it had to take something open as not yet begun."""
+        self.moved: set[str] = set()
+        """The paths of the sources whose rows are no longer where they were."""
         self._spans: dict[int, dict[Place, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
         self._fronts: dict[str, Place] = {}
         self._visit(plan, lane, cursor, "")
@@ -84,6 +90,8 @@ class Replay:
                     "window again"
                 ) from error
             self.unread.update(paths)
+            if isinstance(stage, Read):
+                self.moved.add(lane.path)
             return None
 
     def _note(self, members: NDArray[np.uint64]) -> None:
@@ -92,7 +100,7 @@ class Replay:
             self._spans[source][place_of(place)].append((start, stop))
 
     def _remainder(self, lane: Lane, earlier: Remainder) -> Remainder:
-        """`earlier` is what the lane still had left of a change before this one."""
+        """Return the rows of one source that are still to come. `earlier` is what was left of a previous change."""
         front = self._fronts[lane.path]
         rows = {place: edges for place, edges in earlier.rows.items() if place >= front}
         for place, spans in self._spans[lane.runtime.numbers[lane.path]].items():

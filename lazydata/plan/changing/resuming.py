@@ -12,21 +12,28 @@ from lazydata.order.carryover.history import History
 from lazydata.order.checks import ItemsChanged
 from lazydata.order.slots import Position
 from lazydata.order.stage import Stage, Words
+from lazydata.plan.changing.additions import possible_additions
 from lazydata.plan.changing.carrying import carried
 from lazydata.plan.changing.differences import Difference, differences
-from lazydata.plan.changing.matching import as_stored, match_sources, pair_steps
+from lazydata.plan.changing.matching import as_stored, match_sources, releases_of
 from lazydata.plan.changing.old_plan import old_plan
 from lazydata.plan.changing.stored_plan import stored_plan
 from lazydata.plan.fingerprint import JOB_SETTINGS, differing, fingerprint_differences
 from lazydata.plan.job import Job
-from lazydata.plan.lineage import lineages
+from lazydata.plan.lineage import StepPlace, lineages
 from lazydata.plan.state import State, restore, sound_state
 
 WORDS = "weights", "sources", "task", "filters", "lanes", "repeats"
 _DIFFERENCES_SHOWN = 8
 LOSSES = {
     "half_used_rows": "rows were half used, and lose the rest, as the new task divides rows in another way",
-    "rewound_lanes": "lanes give rows of their open window again, as nothing could tell which of those they had given",
+    "rewound_lanes": "lanes give rows of their open window again, or of their epoch if a file's rows have moved, "
+    "as nothing could tell which of those they had given",
+}
+_HINTS = {
+    "data.digest": ". The source's files have other names or sizes than they had, and it can only gain files whose "
+    "names sort next to each other. To read it from its first row, give it a new name in a mix and allow 'sources'",
+    "data.running_text": ". Plain text that a run began as running text has no rows to filter or change",
 }
 
 
@@ -53,27 +60,25 @@ def resumed(
     stored, stored_lanes = stored_plan(state["recipe"]["plan"]), len(state["lanes"])
     may_add_lanes = "lanes" in words and state["readers"] == 1
     lanes = job.lanes or (math.lcm(stored_lanes, ranks) if may_add_lanes else stored_lanes)
-    change = _Change(job, state, stored, lanes, words)
-    if lanes == stored_lanes and change.job.fingerprint == state["recipe"]:
-        return change.job, change.unchanged_position()
-    change.refuse_unless_allowed(wording or Wording())
-    if change.is_ambiguous:
-        change, position = _the_pairing_that_fits(change)
-    else:
-        position = change.position(may_repeat="repeats" in words)
+    matched = lineages(stored), lineages(job.plan)
+    ways = possible_additions(*matched, match_sources(*matched, releases_of(state["order"])))
+    changes = [_Change(job, state, stored, lanes, words, added) for added in ways]
+    if lanes == stored_lanes and changes[0].job.fingerprint == state["recipe"]:
+        return changes[0].job, changes[0].unchanged_position()
+    changes = [change for change in changes if change.is_possible] or changes[:1]
+    changes[0].refuse_unless_allowed(wording or Wording())
+    change, position = _the_change_that_fits(changes, may_repeat="repeats" in words)
     change.warn_of_costs(position)
     return change.job, position
 
 
-def _the_pairing_that_fits(change: "_Change") -> tuple["_Change", Position]:
-    """Nothing says whether a new filter stands before or after an old one, so the state's checks must tell."""
-    with suppress(ItemsChanged):
-        return change, change.position(may_repeat=False)
-    with suppress(ItemsChanged):
-        other = replace(change, from_top=True)
-        other.refuse_unless_allowed(Wording())
-        return other, other.position(may_repeat=False)
-    return change, change.position(may_repeat="repeats" in change.words)
+def _the_change_that_fits(changes: list["_Change"], *, may_repeat: bool) -> tuple["_Change", Position]:
+    """Return the one of `changes` that passes the state's checks. They differ in which filters they take to be new."""
+    if is_ambiguous := len(changes) > 1:
+        for change in changes:
+            with suppress(ItemsChanged):
+                return change, change.position(may_repeat=False, needs_checks=True)
+    return changes[0], changes[0].position(may_repeat=may_repeat, needs_checks=is_ambiguous)
 
 
 @dataclass
@@ -85,27 +90,21 @@ class _Change:
     stored: Stage
     lanes: int
     words: Words
-    from_top: bool = False
-    """See `pair_steps`."""
+    added: frozenset[StepPlace]
+    """The steps of the new job that are taken to be new."""
 
     def __post_init__(self) -> None:
         paused = History.from_json(self.state["history"]).paused if "history" in self.state else {}
-        plan = as_stored(self.given_job.plan, self.stored, self.state["order"], paused=paused, from_top=self.from_top)
+        plan = as_stored(self.given_job.plan, self.stored, self.state["order"], paused=paused, added=self.added)
         self.job = self.given_job if plan is self.given_job.plan else replace(self.given_job, plan=plan)
         self._old, self._new = lineages(self.stored), lineages(plan)
         self._names = match_sources(self._old, self._new)
         self._arguments = self.state["sources"] if isinstance(self.state.get("sources"), dict) else {}
 
     @property
-    def is_ambiguous(self) -> bool:
-        """Whether a stored step could be any of several new ones."""
-
-        def places_of_stored_steps(was: str, now: str, from_top: bool) -> set[int]:
-            pairs = pair_steps(self._old[was], self._new[now], from_top=from_top)
-            return {id(after) for before, after in pairs if before and after}
-
-        names = self._names.items()
-        return any(places_of_stored_steps(*pair, False) != places_of_stored_steps(*pair, True) for pair in names)
+    def is_possible(self) -> bool:
+        """Whether some word covers each difference."""
+        return all(difference.words for difference in self._differences())
 
     def unchanged_position(self) -> Position:
         """Return the stored position. If that fails its checks and the user allows repeats, return an earlier one."""
@@ -119,18 +118,18 @@ class _Change:
                 pass
         return restore(self.state, self.job.plan, self.job.batch_size)
 
-    def position(self, *, may_repeat: bool) -> Position:
+    def position(self, *, may_repeat: bool, needs_checks: bool = False) -> Position:
         """Return the position from which the new job gives just what the stored run had not."""
         if (readers := self.state["readers"]) > 1:
             raise LazyDataError(
                 f"a change needs to know where all ranks stand, and this is the state of one of {readers}; load "
                 "ld.merge_states([...]) of all of them, or one from loader.gather_state()"
             )
-        plan = old_plan(self.stored, self._new, self._names, self._arguments, from_top=self.from_top)
+        plan = old_plan(self.stored, self._new, self._names, self._arguments, self.added)
         stored_position = restore(self.state, plan, self.state["batch_size"])
         found = self._differences()
         entry = {"words": self._words_used(found), "differences": _texts(found)}
-        options = {"may_repeat": may_repeat, "needs_checks": self.is_ambiguous}
+        options = {"may_repeat": may_repeat, "needs_checks": needs_checks}
         return carried(
             replace(self.job, plan=plan), stored_position, self.job, self.lanes, self._names, entry, **options
         )
@@ -141,10 +140,8 @@ class _Change:
             return
         refused.sort(key=lambda difference: bool(difference.words))
         listed = [Difference((), f"{text} ({words[0] if words else 'no word allows that'})") for words, text in refused]
-        is_possible = all(difference.words for difference in refused)
-        remedy = wording.allowing(self._words_used(found)) if is_possible else wording.otherwise
-        if any(not words and "data." in text for words, text in refused):
-            remedy += ". A source can gain files whose names sort next to each other; give any other files a new name"
+        remedy = wording.allowing(self._words_used(found)) if self.is_possible else wording.otherwise
+        remedy += "".join(hint for setting, hint in _HINTS.items() if any(setting in text for _, text in refused))
         causes = "; ".join(_texts(listed))
         raise LazyDataError(f"{wording.what} belongs to another stream: {causes}. Restore those settings, or {remedy}")
 
@@ -155,7 +152,7 @@ class _Change:
     def _differences(self) -> list[Difference]:
         saved, current = self.state["recipe"], self.job.fingerprint
         idle = self._arguments.keys() - self._old.keys()
-        found = list(dict.fromkeys(differences(self._old, self._new, self._names, idle, from_top=self.from_top)))
+        found = list(dict.fromkeys(differences(self._old, self._new, self._names, idle, self.added)))
         before, after = ({name: fingerprint[name] for name in JOB_SETTINGS} for fingerprint in (saved, current))
         found += [Difference((), text) for text in differing(before, after)]
         if (was_shuffled := replace(self.job, plan=self.stored).is_shuffled) != self.job.is_shuffled:

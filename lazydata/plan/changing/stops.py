@@ -17,13 +17,16 @@ from lazydata.plan.lineage import Lineage
 def stopped(lineage: Lineage, lane: Lane, replays: Sequence[Replay]) -> Stop:
     """Return where a source stood. `lane` is any lane of the stored run, as the source sees it."""
     remainders = [replay.remainders[lane.path] for replay in replays]
+    rewound = sum(lane.path in replay.unread for replay in replays)
+    if any(lane.path in replay.moved for replay in replays):  # Any row of the epoch may now be one that was not given.
+        epoch = min(remainder.cursor()[0] for remainder in remainders)
+        remainders, rewound = [Remainder((epoch, 0, 0, 0), {})] * len(replays), len(replays)
     past, last = lane.seat.pasts.get(lane.path, Past()), max(remainder.front for remainder in remainders)
     if any(last) and last[0] >= past.until:
         segment = Segment(past.until, last[0] + 1, 0, lane.seat.key, lane.demand.share, lane.seat.count)
         past = past._replace(segments=[*past.segments, segment])
     cursors = [remainder.cursor() for remainder in remainders]
     past = past.since(min(cursor[0] for cursor in cursors))
-    rewound = sum(lane.path in replay.unread for replay in replays)
     facts = lineage.read.describe(), lineage.steps_digest(), _columns_of(lineage), _shape_of(lineage)
     return Stop(*facts, cursors, past, rewound)
 
