@@ -169,6 +169,7 @@ def test_inspect_shows_the_changes_and_traces_rows_of_old_and_new_files(sources,
     ("files", "format", "order"),
     [(1, "parquet", 2), (200, "jsonl.gz", 2), (300, "jsonl", 2), (6, "parquet", 1), (48, "jsonl", 1)],
 )
+@pytest.mark.slow
 def test_new_lanes_share_the_rows_evenly_and_decode_little_twice(tmp_path, monkeypatch, files, format, order, shuffle):
     monkeypatch.setattr(in_memory, "memory_for", lambda lane: 0)
     monkeypatch.setattr("lazydata.order.deal.by_size.ROUND_BLOCKS", 8)

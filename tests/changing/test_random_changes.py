@@ -9,7 +9,7 @@ from itertools import islice
 import pytest
 
 import lazydata as ld
-from corpus import stored
+from corpus import seeds, stored
 from counted import Corpus, counting_tokenizer, tokens_in
 from lazydata.order import in_memory
 from lazydata.order.deal import by_size
@@ -127,7 +127,7 @@ class Run:
 
 # Seed 225 has two half-used rows with one key, in a source's old and new files.
 @pytest.mark.filterwarnings("ignore:.*no multiple of", "ignore:.*cannot be shuffled well")
-@pytest.mark.parametrize("seed", sorted({*SEEDS, 225}))
+@pytest.mark.parametrize("seed", seeds(sorted({*SEEDS, 225})))
 def test_no_token_is_lost_or_repeated(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
     if rng.random() < 0.7:  # As if the sources were large.

@@ -29,6 +29,7 @@ def documents(tmp_path):
 
 
 @pytest.mark.parametrize(("workers", "context"), [(0, None), (1, "fork"), (2, "fork"), (3, "fork"), (2, "spawn")])
+@pytest.mark.slow
 def test_workers_give_the_parents_batches(documents, workers, context):
     stream = documents.map(lambda row: {"text": row["text"][:400]}).build(
         ld.SOP(toy_tokenizer("unigram"), max_length=48)
@@ -132,6 +133,7 @@ def test_a_loaded_state_applies_once_in_workers(rows, persistent):
 @pytest.mark.parametrize("workers", [0, 2, 3])
 @pytest.mark.parametrize("samples", [False, True])
 @pytest.mark.parametrize("options", [{}, {"epochs": 1, "rank": 1, "world_size": 2, "tail": "repeat"}])
+@pytest.mark.slow
 def test_stateful_dataloader_resumes(rows, workers, samples, options):
     def make():
         loader = rows.samples(2, **options) if samples else rows.batches(3, **options)

@@ -16,6 +16,7 @@ from launch import environment
 from lazydata.order.slots import SlotBatcher
 
 
+@pytest.mark.slow
 def test_dropped_loaders_leave_nothing_behind(tmp_path):
     stream = ld.source(write_rows(tmp_path, [200] * 20, group=100)).shuffle(50)
 
@@ -58,6 +59,7 @@ def test_a_fault_in_user_code_names_the_row(tmp_path, fault, workers):
 
 
 @pytest.mark.parametrize("format", ["parquet", "jsonl.gz"])
+@pytest.mark.slow
 def test_a_truncated_file_is_an_error_every_time(tmp_path, format):
     write_rows(tmp_path, [500, 500], format=format)
     cut = tmp_path / f"part-001.{format}"

@@ -9,7 +9,7 @@ from corpus import write_rows
 from jobs.with_lightning import fit
 from launch import run
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
 def epochs_of(steps):
@@ -57,7 +57,6 @@ def test_a_new_run_shuffles_a_stream_and_any_run_resumes(tmp_path, order):
     assert fit(*arguments, {"lanes": 1}, tmp_path / "out" / "step=2.ckpt")["steps"] == steps[2:]
 
 
-@pytest.mark.slow
 def test_two_ranks(tmp_path):
     run("with_lightning.py", write_rows(tmp_path / "rows", [19]), tmp_path, ranks=2)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))

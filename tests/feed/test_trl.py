@@ -11,6 +11,8 @@ from launch import EXAMPLES, run
 from lazydata.integrations.trl import DPOTrainer, SFTTrainer
 from toy import chat, chat_tokenizer, tiny_llama
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {"use_cpu": True, "bf16": False, "report_to": [], "max_steps": 1, "save_strategy": "no"}
 
 
@@ -28,7 +30,6 @@ def path(tmp_path):
     return write_jsonl(tmp_path / "rows.jsonl", rows)
 
 
-@pytest.mark.slow
 def test_two_ranks_resume_with_the_same_batches_and_losses_and_evaluate_each_example_once(tmp_path, path):
     run("with_trl.py", path, tmp_path, ranks=2, timeout=280)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
@@ -72,7 +73,6 @@ def test_what_would_be_ignored_is_refused_or_warned_of(tmp_path, path):
         DPOTrainer(model, train_dataset=chats)
 
 
-@pytest.mark.slow
 def test_the_example(tmp_path, path):
     tokenizer = chat_tokenizer()
     for part in tokenizer, tiny_llama(tokenizer):

@@ -39,6 +39,7 @@ def mutated(value, rng):
     return value
 
 
+@pytest.mark.slow
 def test_an_altered_state_is_refused_or_changes_nothing(stream):
     loader, rng = stream.batches(3, lanes=2), random.Random(0)
     take(loader, 15)

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import lazydata as ld
-from corpus import ids, stored, take, without_checks, write_rows
+from corpus import ids, seeds, stored, take, without_checks, write_rows
 from lazydata.base.cache import Cache
 from lazydata.base.rows import BlockSizes, Extents
 from lazydata.base.values.sizes import item_bytes
@@ -165,7 +165,7 @@ def test_a_window_gives_each_source_its_epochs_in_turn(tmp_path, either):
         assert epochs[0] != epochs[1]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", seeds(range(24)))
 def test_any_shape_is_read_once_and_resumes_anywhere(tmp_path, monkeypatch, request, seed):
     rng = random.Random(seed)
     if seed % 4:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import lazydata as ld
-from corpus import assert_resumes_everywhere, ids, plain, stored, take, write_rows
+from corpus import assert_resumes_everywhere, ids, plain, seeds, stored, take, write_rows
 from lazydata.order import in_memory
 from lazydata.sources.formats.parquet import ParquetFile
 from toy import toy_tokenizer
@@ -234,7 +234,7 @@ def random_stream(rng, folder):
     return stream.shuffle(rng.choice([1, 17, 400])) if rng.random() < 0.7 else stream, expected
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", seeds(range(25)))
 def test_random_pipelines_keep_the_promises(tmp_path, seed):
     rng = random.Random(seed)
     stream, expected = random_stream(rng, tmp_path)

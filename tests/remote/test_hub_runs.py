@@ -12,6 +12,8 @@ from corpus import write_rows
 from launch import EXAMPLES
 from standin_hub import Fault, StandinHub
 
+pytestmark = pytest.mark.slow
+
 FIRST_EXAMPLE = """
 import json, sys
 import torch
@@ -45,7 +47,6 @@ print(json.dumps({"losses": losses, "stats": loader.stats()}))
 """
 
 
-@pytest.mark.slow
 def test_the_first_example_trains_albert(data):
     with StandinHub() as hub:
         hub.add_repo("wikimedia/wikipedia", {"20231101.bn": data / "bn" / "wikipedia"})
@@ -56,7 +57,6 @@ def test_the_first_example_trains_albert(data):
     assert all(source["instances"] for source in found["stats"]["sources"].values())
 
 
-@pytest.mark.slow
 def test_workers_make_no_api_calls_and_wait_out_a_rate_limit(tmp_path):
     script = """
         import sys, urllib.request, os
@@ -114,7 +114,6 @@ def test_the_check_for_the_live_hub_passes_on_the_stand_in(tmp_path):
     assert printed.count("ok ") == 3
 
 
-@pytest.mark.slow
 def test_two_revisions_of_one_path_keep_their_own_bytes(tmp_path):
     script = """
         import sys, lazydata as ld

@@ -24,6 +24,8 @@ from lazydata.sources.transport import http
 from standin_hub import Fault, StandinHub
 from test_sources_remote import in_turn, until
 
+pytestmark = pytest.mark.slow
+
 ROWS, GROUP = 1200, 50
 
 
@@ -226,7 +228,6 @@ def test_a_late_resume_fetches_as_little_as_an_early_one(hub, tmp_path):
     assert max(fetched) < path.stat().st_size / 8
 
 
-@pytest.mark.slow
 def test_dropped_loaders_leave_no_thread_or_connection(hub, tmp_path):
     write_rows(tmp_path, [20] * 200)
     stream = ld.source([hub.add_file(file) for file in tmp_path.iterdir()]).shuffle(50)
@@ -238,7 +239,6 @@ def test_dropped_loaders_leave_no_thread_or_connection(hub, tmp_path):
     until(lambda: threading.active_count() <= threads and process.num_fds() <= files + 4)
 
 
-@pytest.mark.slow
 def test_a_script_exits_while_requests_hang(hub, path):
     code = "import sys, lazydata as ld; batches = iter(ld.source(sys.argv[1]).batches(4)); next(batches); sys.exit(7)"
     size = path.stat().st_size
@@ -250,7 +250,6 @@ def test_a_script_exits_while_requests_hang(hub, path):
     assert (done.returncode, done.stderr) == (7, "")
 
 
-@pytest.mark.slow
 def test_a_listing_of_25000_files_comes_in_pages_and_survives_a_failure(hub, tmp_path):
     script = """
         import lazydata as ld

@@ -50,6 +50,7 @@ def test_a_shared_token_guards_every_call_and_is_never_shown(tmp_path, monkeypat
     assert b"-secret" not in (tmp_path / "l").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_peers_own_token_is_revoked_in_mid_run(tmp_path):
     def command(*words):
         return CliRunner().invoke(tokens, [*words, f"--ledger={tmp_path / 'recipe.ledger'}"]).stdout.strip()

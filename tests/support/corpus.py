@@ -6,6 +6,7 @@ from itertools import islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import torch
 
 from toy import toy_documents
@@ -83,3 +84,8 @@ def without_checks(value):
     if not isinstance(value, list):
         return value
     return [without_checks(part) for part in value if not (isinstance(part, str) and part.startswith("#"))]
+
+
+def seeds(numbers, quick=8):
+    """Seeds for a property test, of which all but the first few are slow tests."""
+    return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= quick)) for seed in numbers]

@@ -80,6 +80,7 @@ def test_a_letter_keeps_its_bytes_and_its_vowel_sign(kind, expected):
 @pytest.mark.parametrize(
     "name", ["google-bert/bert-base-multilingual-cased", "FacebookAI/xlm-roberta-base", "FacebookAI/roberta-base"]
 )
+@pytest.mark.slow
 def test_real_tokenizers_give_short_words(pretrained, name):
     task = ld.MLM(pretrained(name))
     assert max(max(word_lengths(task, text * 2), default=0) for text in PHRASES.values()) <= 10

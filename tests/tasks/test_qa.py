@@ -145,6 +145,7 @@ def test_squad_dev_equals_the_tokenizers_overflow(data, pretrained):
         ("sahajbert", "tydiqa-goldp-dev-bengali.json"),
     ],
 )
+@pytest.mark.slow
 def test_real_answers_are_covered_in_every_script(data, pretrained, name, file):
     tokenizer, rows = pretrained(name), squad_rows(data / "squad" / file)[:300]
     assert_equals_overflow(tokenizer, rows, 384, 128, positions=False, types=None)
