@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from lazydata.base.buffers import utf8
+from lazydata.base.buffers import ragged, utf8
 from lazydata.base.errors import BadData, LazyDataError
 from lazydata.base.values.json_text import JSON
 from lazydata.order.chunk import Chunk, Cursor
@@ -23,6 +23,7 @@ from lazydata.order.lane import Lane
 MARK = "#"
 """Begins a check. No other text in a cursor begins with it."""
 
+_ID_COLUMNS = "input_ids", "labels"
 _LISTS = pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray
 _OTHER_TEXTS = pa.BinaryArray, pa.LargeBinaryArray, pa.FixedSizeBinaryArray, pa.StringViewArray, pa.BinaryViewArray
 _OBJECTS = r'^[^"\d]*\{'  # JSON of an object or a list of objects, which need not be parsed.
@@ -70,8 +71,10 @@ def check_of_items(chunks: Sequence[Chunk], lane: Lane, *, built: bool) -> str:
     by_column: dict[tuple[str, str], Any] = defaultdict(xxhash.xxh3_64)
     for chunk in chunks:
         keys.update(chunk.keys.data)
-        sizes.update(lane.sizes(chunk.data, built=built).data)
-        for name in lane.measured_names(chunk.data):
+        names = lane.measured_names(chunk.data)
+        if not (built and "input_ids" in names):  # The ids bring their own lengths.
+            sizes.update(lane.sizes(chunk.data, built=built).data)
+        for name in names:
             column = chunk.data[name]
             for kind, content in _instance_contents(name, column) if built else _contents(column):
                 if len(content):
@@ -118,12 +121,15 @@ def _json_contents(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _instance_contents(name: str, column: pa.Array) -> Iterable[tuple[str, Any]]:
-    """Do as `_contents` for a column of instances. Of their lists only the ids count, since that takes less time."""
+    """Do as `_contents` for a column of instances. Their other lists mostly follow from the ids and labels."""
     if not isinstance(column, _LISTS):
         return _contents(column)
-    if name != "input_ids" or not pa.types.is_integer(column.type.value_type):
+    if name not in _ID_COLUMNS:
         return ()
-    return [("ids", column.flatten().drop_null().to_numpy().astype("<u2", copy=False))]
+    if isinstance(column, pa.FixedSizeListArray) or not pa.types.is_integer(column.type.value_type):
+        return _contents(column)
+    ids, offsets = ragged(column.drop_null() if column.null_count else column)
+    return ("ids", ids.astype("<u2", copy=False)), ("lengths", offsets[1:] - offsets[:-1])
 
 
 def _numbers(values: Any) -> np.ndarray:
