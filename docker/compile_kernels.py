@@ -104,6 +104,7 @@ def run_text_formats(folder: Path) -> None:
     row = json.dumps({"text": TEXT, "lists": [[]] * 200})  # Enough brackets to have its nesting measured.
     contents = {
         "rows.csv": "id,text\n" + f'1,"{TEXT}"\n' * 20_000,  # Several blocks, so that a lane has to find its first row.
+        "lines.csv": "id,text\n" + f'1,"{TEXT}\n{TEXT}"\n' * 20,  # Quoted line breaks, which may be stray quotes.
         "rows.txt": f"{TEXT}\n" * 4,
         "rows.json": f"[\n{row},\n{row}\n]",
         "rows.jsonl": f"{row}\n" * 4,
