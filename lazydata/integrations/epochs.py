@@ -8,10 +8,11 @@ from lazydata.order.stages.read import sources_of
 from lazydata.order.stages.shuffle import USUAL_WINDOW, Shuffle
 from lazydata.order.stages.take import Take
 from lazydata.order.versions import NEWEST_ORDER, ORDERS, is_known
-from lazydata.plan.build import Pack, is_reordered, shuffled, tasks_of
+from lazydata.plan.build import is_reordered, shuffled, tasks_of
 from lazydata.plan.changing.matching import as_stored
 from lazydata.plan.changing.stored_plan import stored_plan
 from lazydata.plan.state import State, sound_state
+from lazydata.tasks.joining import Pack
 
 
 def has_equal_epochs(plan: Stage) -> bool:

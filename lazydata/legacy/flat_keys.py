@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lazydata.base.errors import LazyDataError
+from lazydata.order.stage import subpath
 
 FORMATS = (1, 2)
 _OF_THE_JOB = "seed", "epochs", "peer"
@@ -34,7 +35,7 @@ def _tree(flat: Mapping[str, Any], path: str) -> dict[str, Any]:
         settings = _settings(flat, prefix)
         if name in _MIXES:
             settings = _mix_settings(settings)
-            inputs = {branch: _tree(flat, f"{path}/{branch}" if path else branch) for branch in settings["weights"]}
+            inputs = {branch: _tree(flat, subpath(path, branch)) for branch in settings["weights"]}
         elif name == "build":
             max_length = settings.get("max_length")
         elif name == "cut":

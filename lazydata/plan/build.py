@@ -21,7 +21,6 @@ from lazydata.order.stages.take import Take
 from lazydata.order.stages.transform import Made, Transform, require_columns
 from lazydata.plan.fingerprint import settings_of
 from lazydata.tasks.joining import Joining
-from lazydata.tasks.joining import Pack as Pack
 from lazydata.tasks.task import Task
 from lazydata.tasks.tokenizing import TokenizingTask
 from lazydata.text.encoder import Encoder

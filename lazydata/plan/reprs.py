@@ -15,7 +15,8 @@ from lazydata.order.stages.rename import Rename
 from lazydata.order.stages.shuffle import Shuffle
 from lazydata.order.stages.take import Take
 from lazydata.order.stages.where import HIDDEN, Where
-from lazydata.plan.build import Build, Pack
+from lazydata.plan.build import Build
+from lazydata.tasks.joining import Pack
 
 _BRANCHES_SHOWN, _CELL_CHARACTERS = 6, 300
 

@@ -7,9 +7,8 @@ from lazydata.base.errors import LazyDataError
 from lazydata.order.stage import Stage, stage_kind
 from lazydata.order.stages.read import Read
 from lazydata.order.stages.transform import is_added, with_added
-from lazydata.order.versions import NEWEST_ORDER
 from lazydata.plan.build import Build
-from lazydata.plan.changing.matching import pair_steps
+from lazydata.plan.changing.matching import pair_steps, releases_of
 from lazydata.plan.changing.stored_plan import StandIn, StandInSource
 from lazydata.plan.lineage import Lineage, Lineages, Step, StepPlace, lineages
 from lazydata.plan.sourcing import sourced_again
@@ -57,7 +56,7 @@ def _removed_source(lineage: Lineage, arguments: Any) -> Lineage:
     description = lineage.read.describe()
     try:
         [source] = lineages(sourced_again(arguments)).values()
-        if read := source.read.resumed(description).form_with_rows_of(description, range(NEWEST_ORDER - 1, 0, -1)):
+        if read := source.read.resumed(description).form_with_rows_of(description, releases_of(1)):
             return Lineage([source.steps[0]._replace(stage=read), *source.steps[1:]])
         fault = "its files have changed"
     except (LazyDataError, TypeError) as error:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from lazydata.base.errors import LazyDataError
@@ -104,7 +105,7 @@ class _Change:
     @property
     def is_possible(self) -> bool:
         """Whether some word covers each difference."""
-        return all(difference.words for difference in self._differences())
+        return all(difference.words for difference in self._differences)
 
     def unchanged_position(self) -> Position:
         """Return the stored position. If that fails its checks and the user allows repeats, return an earlier one."""
@@ -127,7 +128,7 @@ class _Change:
             )
         plan = old_plan(self.stored, self._new, self._names, self._arguments, self.added)
         stored_position = restore(self.state, plan, self.state["batch_size"])
-        found = self._differences()
+        found = self._differences
         entry = {"words": self._words_used(found), "differences": _texts(found)}
         options = {"may_repeat": may_repeat, "needs_checks": needs_checks}
         return carried(
@@ -135,7 +136,7 @@ class _Change:
         )
 
     def refuse_unless_allowed(self, wording: Wording) -> None:
-        found = self._differences()
+        found = self._differences
         if not (refused := [difference for difference in found if set(difference.words).isdisjoint(self.words)]):
             return
         refused.sort(key=lambda difference: bool(difference.words))
@@ -149,6 +150,7 @@ class _Change:
         for message in self._costs(position):
             warnings.warn(message, stacklevel=4)
 
+    @cached_property
     def _differences(self) -> list[Difference]:
         saved, current = self.state["recipe"], self.job.fingerprint
         idle = self._arguments.keys() - self._old.keys()
