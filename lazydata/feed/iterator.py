@@ -4,14 +4,12 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from torch.utils.data import get_worker_info
-
 from lazydata.base.errors import Closed, LazyDataError
 from lazydata.feed.collate import item_values
 from lazydata.feed.ranks import Ranks
 from lazydata.feed.slot_producer import SlotBatch, SlotProducer
 from lazydata.feed.stats import Stats
-from lazydata.feed.tail import batches_owed
+from lazydata.feed.tail import batches_owed, evens_out
 from lazydata.order.slots import ALONE, Consumer, Position
 from lazydata.plan.job import Job
 
@@ -53,7 +51,7 @@ class BatchIterator:
         self.current = current
         self.is_closed = False
         self._rank = ranks.consumer
-        self._repeats = job.tail == "repeat" and job.epochs is not None and self._rank.total > 1
+        self._repeats = evens_out(job, self._rank)
         self._producer: SlotProducer | None = None
         self._repeater: SlotProducer | None = None
         self._unfinished: tuple[SlotBatch, int] | None = None  # A batch, and the next of its samples.
@@ -123,7 +121,7 @@ class BatchIterator:
         return made
 
     def _take_or_repeat(self, position: Position) -> SlotBatch | None:
-        asks_others = self._ranks.connected and get_worker_info() is None
+        asks_others = self._ranks.can_ask
         if not asks_others and position.owed is None:
             position.owed = batches_owed(self.job, position, self._rank)
         made = self._take_new(position)

@@ -1,5 +1,6 @@
 """The torch dataset that a training loop iterates, saves and restores."""
 
+import copy
 import json
 import warnings
 from collections.abc import Iterable, Iterator
@@ -14,11 +15,12 @@ from lazydata.base.errors import LazyDataError, whole_number
 from lazydata.feed.callers import inside_distributed_checkpoint, refuse_second_split
 from lazydata.feed.passes import Passes
 from lazydata.feed.ranks import Ranks, world_rank
+from lazydata.feed.tail import must_count
 from lazydata.order.slots import ALONE
 from lazydata.plan.changing.resuming import resumed
 from lazydata.plan.job import Job
 from lazydata.plan.reprs import expression
-from lazydata.plan.state import State, merge_states
+from lazydata.plan.state import State, gathered
 
 _PACKED = "lazydata"  # The only key of the state that `torch.distributed.checkpoint` gets.
 
@@ -76,11 +78,13 @@ class Loader(IterableDataset):
         if isinstance(state, dict) and set(state) == {_PACKED}:
             with suppress(TypeError, ValueError):  # What does not unpack is refused below.
                 state = json.loads(state[_PACKED])
-        job, position = resumed(self._job, state, allow, ranks=self._ranks.consumer.total)
+        rank = self._ranks.consumer
+        job, position = resumed(self._job, state, allow, rank=rank)
         self._passes.load(position, job)
-        if position.history and position.history.count != _change_count(state) and self._ranks.consumer.number == 0:
-            lost = position.history.changes[-1]["counts"]
-            self._passes.stats.note({f"dropped.{name}": lost[name] for name in lost if name.endswith("_rows")})
+        if position.history and position.history.count != _change_count(state):
+            # Ranks may share lanes, and only one of them counts a lane's rows.
+            dropped = sum(rows for lane, rows in position.history.half_used.items() if lane % rank.total == rank.number)
+            self._passes.stats.note({"dropped.half_used_rows": dropped})
 
     def skip(self, n: int) -> None:
         """Pass over this rank's next `n` batches. They are read and built, but not delivered."""
@@ -102,7 +106,7 @@ class Loader(IterableDataset):
         if self._passes.workers.hold_position:
             warnings.warn("stats() leaves out DataLoader workers; use num_workers=0 to count everything", stacklevel=2)
         history = self._passes.peek().history
-        changes = {"changes": json.loads(history.text)["changes"]} if history else {}
+        changes = {"changes": copy.deepcopy(history.summed().changes)} if history else {}
         return self._passes.stats.report() | self._job.info() | changes
 
     def close(self) -> None:
@@ -140,7 +144,14 @@ class Loader(IterableDataset):
 
     def _rank_state(self) -> State:
         self._refuse_unknown_position()
-        return self._job.state(self._passes.latest.position)
+        position = self._passes.latest.position
+        if (
+            must_count(self._job, position, self._ranks)
+            and not position.is_at_start
+            and (whole := position.with_all_lanes())
+        ):
+            return self._job.state(whole, all_lanes=True)
+        return self._job.state(position)
 
     def _refuse_unknown_position(self) -> None:
         if self._passes.workers.hold_position:
@@ -215,7 +226,7 @@ class LoaderView:
 
     def merge_with_other_ranks(self, state: State) -> State:
         """Return the whole job's state, given this rank's. Every rank must call it, with states of the same step."""
-        return merge_states(json.loads(text) for text in self.ranks.gather(json.dumps(state)))
+        return gathered(state, self.ranks.gather)
 
 
 def _change_count(state: State) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.data import get_worker_info
 
 from lazydata.base.errors import LazyDataError, whole_number
 from lazydata.order.slots import Consumer
@@ -56,6 +57,11 @@ class Ranks:
     def connected(self) -> bool:
         """Whether the ranks that share the stream are exactly those of a live process group."""
         return _has_process_group() and (self.group is not None or self.consumer == world_rank())
+
+    @property
+    def can_ask(self) -> bool:
+        """Whether this process can ask the other ranks, which a DataLoader worker never can."""
+        return self.connected and get_worker_info() is None
 
     def any(self, flag: bool) -> bool:
         """Return whether `flag` is true on any rank. Every rank must call it."""

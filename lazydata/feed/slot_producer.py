@@ -39,7 +39,7 @@ class SlotProducer(Producer):
         runtime = self._runtime = job.open(position, repeating=repeating)
         super().__init__(interrupt=[runtime.close], finish=[partial(stats.detach, runtime.counts)])
         stats.attach(runtime.counts)
-        lanes = [runtime.lane(index) for index in position.consumer.lanes(runtime.lane_count)]
+        lanes = [runtime.lane(index) for index in position.own_lanes]
         self._collator = Collator(forms_of(job.plan), job.device)
         self._live = {lane.seat.index for lane in lanes}
         self._slots = position.slots(self._live)

@@ -4,13 +4,16 @@ import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
+from lazydata.order.carryover.front import epochs_begun, fronts
 from lazydata.order.carryover.history import History
 from lazydata.order.chunk import Chunk, Cursor, CursorAt
 from lazydata.order.cutter import BatchCutter
 from lazydata.order.lane import Lane
 from lazydata.order.stage import Stage
+from lazydata.order.versions import ORDERS
 
 _MOST_STARTED_EARLY = 16  # Each may start the next from deep inside its own reading.
 
@@ -24,6 +27,13 @@ class Consumer(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.number}/{self.total}"
+
+    def keeps(self, name: str) -> bool:
+        """Return whether this consumer's state holds what is noted of the present or former consumer `name`.
+
+        Just one of all consumers does, and for a worker it is its rank.
+        """
+        return int(name.partition("/")[0]) % self.total == self.number
 
     def lanes(self, lane_count: int) -> range:
         stride = math.gcd(lane_count, self.total)
@@ -53,6 +63,9 @@ class LanePosition:
     slot: int
     taken: int
     _cursor: Callable[[], Cursor] | str
+    _live_cursor: Cursor = field(default=None, compare=False)
+    """The cursor as the stages gave it, which also tells what they hold unfinished. A stored one does not."""
+    _epochs_begun: list[int] | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, slot: int, taken: int, cursor: Cursor) -> "LanePosition":
@@ -63,11 +76,23 @@ class LanePosition:
 
     def cursor_json(self) -> str:
         if not isinstance(self._cursor, str):
-            self._cursor = json.dumps(self._cursor())
+            self._live_cursor = self._cursor()
+            self._cursor = json.dumps(self._live_cursor)
         return self._cursor
 
+    def epochs_begun(self, plan: Stage) -> list[int]:
+        """Return how many epochs of each source the lane has begun, or nothing if it has not moved since a load."""
+        if self._epochs_begun is None:
+            self.cursor_json()
+            self._epochs_begun = [*map(epochs_begun, fronts(plan, self._live_cursor))] if self._live_cursor else []
+        return self._epochs_begun
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return LanePosition.of, (self.slot, self.taken, self.cursor())
+        return LanePosition, (self.slot, self.taken, self.cursor_json(), self._live_cursor)
+
+
+ELSEWHERE = LanePosition(-1, 0, "")
+"""Stands for a lane of which only other consumers know the position. Its cursor cannot be read."""
 
 
 @dataclass
@@ -75,6 +100,7 @@ class Position:
     """A position says how far a consumer has got. Any consumer can go on from that of `ALONE`, the whole job."""
 
     places: list[LanePosition]
+    """There is one for each lane. Those that are not the consumer's stay as they were, and may be `ELSEWHERE`."""
     order: int
     """The order version stays the same for a whole run."""
     epoch: int = 0
@@ -93,15 +119,49 @@ class Position:
     """A run has a history only once it has been changed."""
     pass_slot: int = 0
     """The present pass of `steps` batches began at this slot."""
+    earlier_epochs: Sequence[int] | None = None
+    """The epochs of each source that had begun when the position was loaded. None if the run does not note those."""
+    whole: Callable[[], "Position"] | None = None
+    """After a change of only this consumer's lanes, it works out the position at that change in all lanes."""
 
     @classmethod
     def start(cls, lanes: int, order: int, epoch: int = 0) -> "Position":
-        return cls([LanePosition.of(lane, 0, None) for lane in range(lanes)], order, epoch)
+        places = [LanePosition(lane, 0, "null") for lane in range(lanes)]
+        return cls(places, order, epoch, earlier_epochs=() if ORDERS[order].changes_lanes_apart else None)
+
+    @property
+    def own_lanes(self) -> range:
+        return self.consumer.lanes(len(self.places))
+
+    @property
+    def is_at_start(self) -> bool:
+        """Whether the consumer stands at the start of an epoch, and so knows where all other lanes begin."""
+        return not self.slot and all(self.places[lane].cursor() is None for lane in self.own_lanes)
+
+    def with_all_lanes(self) -> "Position | None":
+        """Return the position at which the consumer took over, if it has not moved, and can know all other lanes."""
+        if self.step:
+            return None
+        if ELSEWHERE not in self.places:
+            return self
+        if not (self.whole or self.is_at_start):
+            return None
+        whole = self.whole() if self.whole else self.restarted(self.epoch)
+        places = [known if own == ELSEWHERE else own for own, known in zip(self.places, whole.places, strict=True)]
+        return replace(self, places=places, history=whole.history if self.whole else self.history)
+
+    def epochs_begun(self, plan: Stage) -> list[int] | None:
+        """Return how many epochs of each source any lane is known to have begun, if the run notes that."""
+        if self.earlier_epochs is None:
+            return None
+        by_lane = (self.places[lane].epochs_begun(plan) for lane in self.own_lanes)
+        earlier = self.earlier_epochs or [0 for _ in fronts(plan, None)]
+        return list(map(max, zip_longest(earlier, *by_lane, fillvalue=0)))
 
     def restarted(self, epoch: int) -> "Position":
         """Return the start of `epoch`, with the same lanes, order version and list of changes."""
         start = Position.start(len(self.places), self.order, epoch)
-        return replace(start, history=self.history and History(self.history.changes))
+        return replace(start, history=self.history and replace(self.history, pasts={}, paused={}))
 
     def of_consumer(self, consumer: Consumer) -> "Position":
         """Return an independent copy for `consumer`."""

@@ -40,6 +40,8 @@ class Order(NamedTuple):
     """Whether a completed pass over a shuffled loader is followed by other batches."""
     shuffles_for_trainers: bool
     """Whether a stream with no shuffle gets one when a trainer is given it."""
+    changes_lanes_apart: bool
+    """Whether a change carries each lane over by itself, and not by averages over all lanes."""
 
 
 def _growing_window(window: int, n: int) -> int:
@@ -64,6 +66,7 @@ _ORDER_3 = Order(
     takes_seeds=True,
     moves_on=True,
     shuffles_for_trainers=True,
+    changes_lanes_apart=True,
 )
 # Each earlier order is given by how it differs from the next.
 _ORDER_2 = _ORDER_3._replace(
@@ -75,6 +78,7 @@ _ORDER_2 = _ORDER_3._replace(
     takes_seeds=False,
     moves_on=False,
     shuffles_for_trainers=False,
+    changes_lanes_apart=False,
 )
 _ORDER_1 = _ORDER_2._replace(
     deal=CountDeal,

@@ -90,9 +90,15 @@ class Job:
         found = {name: lineage.read.arguments for name, lineage in lineages(self.plan).items()}
         return json.dumps(found) if len(found) > 1 else ""
 
-    def state(self, position: Position) -> State:
-        fingerprint, sources = self._fingerprint_json, self.source_arguments
-        return dump(position, fingerprint=fingerprint, batch_size=self.batch_size, sources=sources)
+    def state(self, position: Position, *, all_lanes: bool = False) -> State:
+        return dump(
+            position,
+            fingerprint=self._fingerprint_json,
+            batch_size=self.batch_size,
+            sources=self.source_arguments,
+            epochs_begun=position.epochs_begun(self.plan),
+            all_lanes=all_lanes,
+        )
 
     @property
     def labels(self) -> dict[str, str]:
@@ -127,7 +133,7 @@ class Job:
         and an order of their own, for `tail="repeat"`.
         """
         sources, order, count = sources_of(self.plan), ORDERS[position.order], len(position.places)
-        open_blocks = (active_lanes or len(position.consumer.lanes(count))) * len(sources)
+        open_blocks = (active_lanes or len(position.own_lanes)) * len(sources)
         interleaved = order.mixes_blocks and self.is_shuffled
         sizes = order.shuffled_block_sizes if self.is_shuffled else order.block_sizes
         key = derive(self.seed, self.peer, position.epoch)

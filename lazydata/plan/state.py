@@ -4,17 +4,18 @@ import copy
 import json
 import re
 import zlib
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from lazydata.base.errors import LazyDataError
+from lazydata.base.rng import derive
 from lazydata.legacy import flat_keys
 from lazydata.order.carryover.history import History
 from lazydata.order.checks import MARK
 from lazydata.order.chunk import is_count
-from lazydata.order.slots import ALONE, Consumer, LanePosition, Position
+from lazydata.order.slots import ALONE, ELSEWHERE, Consumer, LanePosition, Position
 from lazydata.order.stage import Stage, fits
 from lazydata.order.versions import ORDERS, is_known
 from lazydata.plan.fingerprint import JOB_SETTINGS, check_fingerprint, is_tree
@@ -28,47 +29,77 @@ _CHECKS = re.compile(f"(, '{MARK}[0-9a-f]+')")
 _COUNTS = ("epoch", "batch_size", "slot", "step", "reader", "readers")
 
 
-def dump(position: Position, *, fingerprint: str, batch_size: int, sources: str = "") -> State:
-    """Return the state of a position. `fingerprint` and `sources`, the arguments of a mix's sources, are JSON text."""
+def dump(
+    position: Position,
+    *,
+    fingerprint: str,
+    batch_size: int,
+    sources: str = "",
+    epochs_begun: list[int] | None = None,
+    all_lanes: bool = False,
+) -> State:
+    """Return the state of a position: that of its consumer's lanes, unless `all_lanes` are asked for.
+
+    `fingerprint` and `sources`, the arguments of a mix's sources, are JSON text.
+    """
+    consumer, count = position.consumer, len(position.places)
+    held = range(count) if all_lanes else position.own_lanes
+    places = (position.places[lane] for lane in held)
     # One parse for all lanes, since a state may be asked for at every batch.
-    lanes = ",".join(f"[{place.slot},{place.taken},{place.cursor_json()}]" for place in position.places)
+    lanes = ",".join(f"[{place.slot},{place.taken},{place.cursor_json()}]" for place in places)
     state = {
         "version": STATE_VERSION,
         "order": position.order,
         "recipe": json.loads(fingerprint),
         "epoch": position.epoch,
         "batch_size": batch_size,
-        "reader": position.consumer.number,
-        "readers": position.consumer.total,
+        "reader": consumer.number,
+        "readers": consumer.total,
         "slot": position.slot,
         "step": position.step,
         "ended": position.ended,
-        "repeats": dict(position.repeats),
+        "repeats": {name: batches for name, batches in position.repeats.items() if consumer.keeps(name)},
         "owed": position.owed,
         "lanes": json.loads(f"[{lanes}]"),
     }
+    if len(held) < count:
+        state["lane_count"] = count
+    if epochs_begun is not None:
+        state["epochs_begun"] = epochs_begun
     if position.pass_slot:
         state["pass_slot"] = position.pass_slot
     if sources:
         state["sources"] = json.loads(sources)
     if position.history:
-        state["history"] = json.loads(position.history.text)
+        state["history"] = json.loads(position.history.text(None if consumer == ALONE else held))
     return state | _checksums(state)
 
 
-def restore(state: State, plan: Stage, batch_size: int) -> Position:
-    """Return the position in a sound `state` with the fingerprint of this plan."""
-    if not all(fits(plan, cursor) for _, _, cursor in state["lanes"]):
+def lane_count(state: State) -> int:
+    """Return the number of the run's lanes, of which a rank's state may hold only some."""
+    return state.get("lane_count", len(state["lanes"]))
+
+
+def restore(state: State, plan: Stage, batch_size: int, rank: Consumer = ALONE) -> Position:
+    """Return the position in a sound `state` with the fingerprint of this plan.
+
+    Of a merged state, only the cursors that `rank` goes on from are examined.
+    """
+    consumer, count = Consumer(state["reader"], state["readers"]), lane_count(state)
+    used = (rank if consumer == ALONE else consumer).lanes(count)
+    if not all(fits(plan, cursor) for slot, _, cursor in state["lanes"] if slot % count in used):
         raise _damaged("a cursor does not match the stream")
-    if len(state["lanes"]) % state["readers"] and state["batch_size"] != batch_size:
+    if count % consumer.total and state["batch_size"] != batch_size:
         raise LazyDataError(
             f"this state of one rank was saved with batch_size={state['batch_size']} on lanes that ranks shared; "
             "to change the batch size, load ld.merge_states([...]) of all ranks"
         )
-    places = [LanePosition.of(*place) for place in state["lanes"]]
+    places = [ELSEWHERE] * count
+    for place in state["lanes"]:
+        places[place[0] % count] = LanePosition.of(*place)
     progress = {name: state[name] for name in ("order", "epoch", "slot", "step", "ended", "owed")}
     progress["pass_slot"] = state.get("pass_slot", 0)
-    consumer = Consumer(state["reader"], state["readers"])
+    progress["earlier_epochs"] = tuple(state["epochs_begun"]) if "epochs_begun" in state else None
     history = History.from_json(state["history"]) if "history" in state else None
     return Position(places, consumer=consumer, repeats=dict(state["repeats"]), history=history, **progress)
 
@@ -97,10 +128,9 @@ def merge_states(states: Iterable[State]) -> State:
         for name in ("order", "epoch", "batch_size", "readers", "pass_slot"):
             if (value := state.get(name, 0)) != first.get(name, 0):
                 raise LazyDataError(f"the states come from different runs: {name} is {first.get(name, 0)} and {value}")
-        if len(state["lanes"]) != len(first["lanes"]):
+        if lane_count(state) != lane_count(first):
             raise LazyDataError("the states come from different runs: their lane counts differ")
-        if state.get("history", {}).get("pasts") != first.get("history", {}).get("pasts"):
-            raise LazyDataError("the states come from different runs: they were changed at different steps")
+    history = _merged_history(states)
     present = {state["reader"] for state in states}
     if len(present) < first["readers"]:
         missing = next(rank for rank in range(first["readers"]) if rank not in present)
@@ -108,14 +138,66 @@ def merge_states(states: Iterable[State]) -> State:
             f"the state of rank {missing} of {first['readers']} is missing ({len(present)} were given); "
             "merge the states of all ranks"
         )
-    repeats: Counter[str] = Counter()
-    for state in states:
-        repeats |= Counter(state["repeats"])
-    lanes = [max(places, key=lambda place: place[:2]) for places in zip(*(s["lanes"] for s in states), strict=True)]
-    merged = first | {"reader": ALONE.number, "readers": ALONE.total, "step": 0, "owed": None, "lanes": lanes}
-    merged |= {"slot": _common_slot(states), "ended": all(s["ended"] for s in states), "repeats": dict(repeats)}
-    merged.pop("checks", None)
+    merged = first | {"reader": ALONE.number, "readers": ALONE.total, "step": 0, "owed": None}
+    merged |= {"slot": _common_slot(states), "ended": all(state["ended"] for state in states)}
+    merged |= {"lanes": _furthest_places(states), "repeats": _most_repeats(states)}
+    for name in "checks", "lane_count", "epochs_begun":
+        merged.pop(name, None)
+    if all("epochs_begun" in state for state in states):
+        merged["epochs_begun"] = list(map(max, zip(*(state["epochs_begun"] for state in states), strict=True)))
+    if history:
+        merged["history"] = json.loads(history.text())
     return copy.deepcopy(merged) | _checksums(merged)
+
+
+def gathered(state: State, gather: Callable[[str], list[str]]) -> State:
+    """Return the merged state, given this rank's. `gather` sends a text to all ranks, and returns theirs.
+
+    What all ranks have in common, such as the plan, is sent only as a digest.
+    """
+    common = {name: state[name] for name in ("recipe", "sources") if name in state}
+    own = {name: value for name, value in state.items() if name not in common}
+    changes = {"changes": state["history"]["changes"]} if "history" in state else {}
+    if changes:
+        own["history"] = state["history"] | {"changes": None}
+    digest = derive(json.dumps([state["recipe"], changes], sort_keys=True))
+    digests, states = zip(*map(json.loads, gather(json.dumps([digest, own]))), strict=True)
+    if len(set(digests)) > 1:  # All ranks see that, and the whole states let them say what differs.
+        return merge_states(map(json.loads, gather(json.dumps(state))))
+    return merge_states(
+        other | common | ({"history": other["history"] | changes} if changes else {}) for other in states
+    )
+
+
+def _merged_history(states: list[State]) -> History | None:
+    if not any("history" in state for state in states):
+        return None
+    # The list of changes is the longest part, and one copy of it is enough.
+    stored = [state.get("history") for state in states]
+    parts = [
+        History.from_json(part | {"changes": []} if number else part) for number, part in enumerate(stored) if part
+    ]
+    common = [(bare.pasts, bare.paused) for bare in (part.of_lanes(()) for part in parts)]
+    if common.count(common[0]) < len(states):
+        raise LazyDataError("the states come from different runs: they were changed at different steps")
+    return History.merged(parts)
+
+
+def _furthest_places(states: list[State]) -> list[Any]:
+    count = lane_count(states[0])
+    furthest: dict[int, Any] = {}
+    for place in chain.from_iterable(state["lanes"] for state in states):
+        lane = place[0] % count
+        if lane not in furthest or place[:2] > furthest[lane][:2]:
+            furthest[lane] = place
+    return [furthest[lane] for lane in range(count)]
+
+
+def _most_repeats(states: list[State]) -> dict[str, int]:
+    repeats: dict[str, int] = {}
+    for name, batches in chain.from_iterable(state["repeats"].items() for state in states):
+        repeats[name] = max(repeats.get(name, 0), batches)
+    return repeats
 
 
 def _common_slot(states: list[State]) -> int:
@@ -128,7 +210,7 @@ def _common_slot(states: list[State]) -> int:
     if len({state["slot" if in_rounds else "step"] for state in running}) > 1:
         steps = {state["reader"]: state["step"] for state in running}
         raise LazyDataError(f"the ranks are at different steps ({steps}); save every rank's state at the same step")
-    lanes, readers = len(states[0]["lanes"]), states[0]["readers"]
+    lanes, readers = lane_count(states[0]), states[0]["readers"]
     if lanes % readers and any(s["slot"] > slot or any(place[1] for place in s["lanes"]) for s in states):
         raise LazyDataError(
             f"{readers} ranks that share {lanes} lanes are at different points of one lane; give each rank its own "
@@ -149,7 +231,7 @@ def sound_state(state: State) -> State:
             f"the state has version {state['version']!r} and order version {state['order']!r}, but this release reads "
             f"up to {STATE_VERSION} and {max(ORDERS)}; upgrade lazydata"
         )
-    lanes, repeats = state.get("lanes"), state.get("repeats")
+    lanes, repeats, begun = state.get("lanes"), state.get("repeats"), state.get("epochs_begun", [])
     sound = {name: is_count(state.get(name)) for name in _COUNTS} | {
         "recipe": isinstance(state.get("recipe"), Mapping),
         "history": isinstance(state.get("history", {}), dict),
@@ -157,15 +239,17 @@ def sound_state(state: State) -> State:
         "ended": isinstance(state.get("ended"), bool),
         "repeats": isinstance(repeats, Mapping) and all(map(is_count, repeats.values())),
         "owed": state.get("owed", -1) is None or is_count(state.get("owed")),
-        "lanes": isinstance(lanes, list)
-        and bool(lanes)
-        and all(_is_place(p, i, len(lanes)) for i, p in enumerate(lanes)),
+        "lanes": isinstance(lanes, list) and bool(lanes) and all(map(_is_place, lanes)),
+        "lane_count": is_count(state.get("lane_count", 0)),
+        "epochs_begun": isinstance(begun, list) and all(map(is_count, begun)),
     }
     for name, is_sound in sound.items():
         if not is_sound:
             raise _damaged(f"'{name}' is missing or wrong")
     if state["reader"] >= state["readers"]:
         raise _damaged("'reader' is not below 'readers'")
+    if not _has_its_lanes(state):
+        raise _damaged("'lanes' is missing or wrong")
     if {name: state[name] for name in ("checksum", "checks") if name in state} != _checksums(state):
         raise _damaged("its position does not match its checksum")
     if state["version"] in flat_keys.FORMATS:
@@ -179,15 +263,22 @@ def _checksums(state: State) -> dict[str, int]:
     """Return a sum of the position, as any number is a possible one, and a sum of the checks in its cursors."""
     position = [state[name] for name in (*_COUNTS, "ended", "owed", "lanes")]
     position += [state["order"]] * (state["order"] != 1)  # Order 1 is left out.
-    position += [state["pass_slot"]] if "pass_slot" in state else []
+    position += [state[name] for name in ("pass_slot", "lane_count", "epochs_begun") if name in state]
     position += [json.dumps(state["history"], sort_keys=True)] if "history" in state else []
     parts = _CHECKS.split(repr([position, sorted(state["repeats"].items())]))
     position_sum, checks_sum = (zlib.crc32("".join(parts[first::2]).encode()) for first in (0, 1))
     return {"checksum": position_sum} | ({"checks": checks_sum} if parts[1:] else {})
 
 
-def _is_place(place: Any, lane: int, lanes: int) -> bool:
-    return isinstance(place, list) and len(place) == 3 and all(map(is_count, place[:2])) and place[0] % lanes == lane
+def _is_place(place: Any) -> bool:
+    return isinstance(place, list) and len(place) == 3 and all(map(is_count, place[:2]))
+
+
+def _has_its_lanes(state: State) -> bool:
+    """Return whether the state holds all lanes in their order, or else just those of its consumer."""
+    count, places = lane_count(state), state["lanes"]
+    held = range(count) if len(places) == count else Consumer(state["reader"], state["readers"]).lanes(count)
+    return len(held) == len(places) and [place[0] % count for place in places] == list(held)
 
 
 def _damaged(reason: str) -> LazyDataError:

@@ -74,7 +74,7 @@ class CallHandler:
             recipe=handed_out,
             fingerprint=handed_out and job.fingerprint,
             order=position.order,
-            history=json.loads(history.text) if handed_out and history else None,
+            history=json.loads(history.text()) if handed_out and history else None,
         )
         self._runtime = job.open(position, active_lanes=min(settings.lanes, _EXPECTED_PEERS))
         self._builders = Builders(job.plan, self._runtime)

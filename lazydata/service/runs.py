@@ -19,7 +19,7 @@ def take_up_run(job: Job, ledger: Ledger, allow: Sequence[str]) -> tuple[Job, Po
         job, position, records = _resume_run(job, ledger, allow)
     else:
         position = job.start(ALONE)
-    notes = {"sources": job.source_arguments, "history": position.history and position.history.text}
+    notes = {"sources": job.source_arguments, "history": position.history and position.history.text()}
     fingerprint = job.fingerprint | {"lanes": len(position.places), ORDER_KEY: position.order}
     ledger.record(fingerprint, {name: text for name, text in notes.items() if text}, records)
     return job, position
@@ -39,6 +39,7 @@ def _resume_run(job: Job, ledger: Ledger, allow: Sequence[str]) -> tuple[Job, Po
     )
     state = dump(before, fingerprint=json.dumps(fingerprint), batch_size=1, sources=notes.get("sources", ""))
     job, position = resumed(job, state, allow, wording=wording)
+    position.history = position.history and position.history.summed()
     if position.history is None or position.history.count == (history.count if history else 0):
         return job, position, []
     return job, position, [_record_after_change(records, position, lane) for lane in range(len(position.places))]

@@ -24,6 +24,10 @@ def comparable(record):
     if "digest" in record:
         return record | {"state": comparable(record["state"])}
     state = {name: value for name, value in sound_state(record).items() if name not in ("checks", "sources")}
+    if state["readers"] > 1:  # A rank now leaves out the lanes of the others, which alters the sum too.
+        count = state.pop("lane_count", len(state["lanes"]))
+        own = {slot % count for slot in range(state["reader"], count * state["readers"], state["readers"])}
+        state |= {"lanes": [place for place in state["lanes"] if place[0] % count in own], "checksum": count}
     return state | {"lanes": without_checks(state["lanes"])}
 
 

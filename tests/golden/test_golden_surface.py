@@ -74,7 +74,8 @@ def test_the_keys_of_the_statistics():
 def test_the_default_number_of_lanes(world_size, shuffled, plain):
     """A state carries its lane count, so no stored one can pin this."""
     for stream, lanes in (rows("names").shuffle(10), shuffled), (rows("names"), plain):
-        assert len(state_of(stream.batches(1, rank=0, world_size=world_size))["lanes"]) == lanes
+        states = [state_of(stream.batches(1, rank=rank, world_size=world_size)) for rank in range(world_size)]
+        assert len(ld.merge_states(states)["lanes"]) == lanes
 
 
 def test_a_stored_token_store(tmp_path):

@@ -47,6 +47,11 @@ class Remainder(NamedTuple):
         except (ValueError, zlib.error):
             return False
 
+    @property
+    def first(self) -> Place:
+        """The place of the first row that is still to come."""
+        return min(self.rows, default=self.front)
+
     def cursor(self) -> Cursor:
         """Return the cursor of `Read` that begins with the remainder's first row."""
         if not self.rows:

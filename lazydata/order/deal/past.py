@@ -1,6 +1,6 @@
 """How a source was dealt in the epochs that had begun when its run was changed. Those end as they began."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,11 +38,13 @@ class Split(NamedTuple):
     """New lane `j` is a child of lane `j mod` the old count, and shares what that had not read with its siblings."""
 
     lanes: int
-    untouched: Sequence[tuple[int, int, int]]
-    """For each old lane, the epoch, pool and round from which on it had read nothing."""
+    parents: int
+    """The number of old lanes."""
+    untouched: Mapping[int, Sequence[int]]
+    """By old lane, the epoch, pool and round from which on it had read nothing. A rank has only some."""
 
     def children(self, parent: int) -> range:
-        return range(parent, self.lanes, len(self.untouched))
+        return range(parent, self.lanes, self.parents)
 
 
 class Past(NamedTuple):
@@ -69,7 +71,7 @@ class Past(NamedTuple):
         for split in reversed(self.splits):
             if split.lanes > segment.lanes:
                 steps.insert(0, (split, lane))
-                lane %= len(split.untouched)
+                lane %= split.parents
         return lane, steps
 
     def since(self, epoch: int) -> "Past":
@@ -77,6 +79,23 @@ class Past(NamedTuple):
         segments = [segment for segment in self.segments if segment.until > epoch]
         splits = [split for split in self.splits if any(split.lanes > segment.lanes for segment in segments)]
         return Past(segments, splits)
+
+    def of_lanes(self, lanes: Collection[int]) -> "Past":
+        """Return this past without what only other lanes need."""
+        splits: list[Split] = []
+        for split in reversed(self.splits):
+            lanes = sorted({lane % split.parents for lane in lanes})
+            splits.insert(0, split._replace(untouched={lane: split.untouched[lane] for lane in lanes}))
+        return self._replace(splits=splits)
+
+    @classmethod
+    def merged(cls, pasts: Sequence["Past"]) -> "Past":
+        """Return the past of all the lanes of `pasts`, which are parts of one."""
+        splits = [
+            parts[0]._replace(untouched=of_all_lanes(part.untouched for part in parts))
+            for parts in zip(*(past.splits for past in pasts), strict=True)
+        ]
+        return pasts[0]._replace(splits=splits)
 
     def to_json(self) -> dict[str, Any]:
         # Many readers of JSON would round a 64-bit number.
@@ -89,5 +108,18 @@ class Past(NamedTuple):
         for fields in stored["segments"]:
             files = fields["files"] and Files(map(tuple, fields["files"]))
             segments.append(Segment(**fields | {"key": int(fields["key"], 16), "files": files}))
-        splits = [Split(fields["lanes"], list(map(tuple, fields["untouched"]))) for fields in stored["splits"]]
+        splits = [
+            Split(fields["lanes"], fields.get("parents", len(fields["untouched"])), by_lane(fields["untouched"]))
+            for fields in stored["splits"]
+        ]
         return cls(segments, splits)
+
+
+def by_lane(stored: list[Any] | dict[str, Any]) -> dict[int, Any]:
+    """Return stored values by the numbers of their lanes. Format 2 had a list with a value for every lane."""
+    return dict(enumerate(stored)) if isinstance(stored, list) else {int(lane): stored[lane] for lane in stored}
+
+
+def of_all_lanes(parts: Iterable[Mapping[int, Any]]) -> dict[int, Any]:
+    """Join values by lane, in the order of the lanes. Parts that share a lane have the same value for it."""
+    return dict(sorted({lane: value for part in parts for lane, value in part.items()}.items()))

@@ -28,9 +28,9 @@ class SplitDeal:
 
     def __init__(self, parent: Deal, reader: Reader, split: Split, lane: int, start: tuple[int, int]) -> None:
         self._parent, self._reader, self._start = parent, reader, start
-        siblings = split.children(lane % len(split.untouched))
+        siblings = split.children(lane % split.parents)
         self._child, self._count = siblings.index(lane), len(siblings)
-        self._untouched, self._key = split.untouched[siblings[0]], derive("split", split.lanes)
+        self._untouched, self._key = tuple(split.untouched[siblings[0]]), derive("split", split.lanes)
         self._unshared_blocks: set[int] = set()  # Blocks that no sibling has a row of, as rounds are worked out.
 
     def pools(self) -> list[Sequence[int]]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from lazydata.base.buffers import Offsets, list_array, ragged
 from lazydata.base.rng import draws
+from lazydata.order.carryover.front import PartWay
 from lazydata.order.checks import check_of_numbers, split_check, verify
 from lazydata.order.chunk import KEY, MEMBERS, START, STOP, Chunk, Cursor, CursorAt, members_column, stacked
 from lazydata.order.lane import Lane
@@ -104,14 +105,14 @@ def _members(documents: Chunk, bounds: Offsets, start: int, stop: int) -> NDArra
 
 
 def _after(rest: Chunk | None, documents: Chunk) -> Chunk:
-    """Return `rest`, then `documents`. Only the first of `rest` can begin a sequence, so only its cursor is kept.
+    """Return `rest`, then `documents`. Only the first of `rest` can begin a sequence, so only its cursors are kept.
 
     Keeping the others would chain every chunk's cursors to those of the one before, without end.
     """
     if rest is None:
         return documents
-    first, skipped, at = rest.at(0), len(rest), documents.at
-    return Chunk(*stacked([rest, documents]), lambda i: at(i - skipped) if i else first, rest.epoch)
+    edges, skipped, at = [*map(rest.at, range(len(rest))[:2])], len(rest), documents.at
+    return Chunk(*stacked([rest, documents]), lambda i: edges[i] if i < skipped else at(i - skipped), rest.epoch)
 
 
 def _traits(documents: Chunk, ids: np.ndarray, bounds: Offsets) -> NDArray[np.uint64]:
@@ -124,4 +125,5 @@ def _cursor(
     documents_at: CursorAt, owners: NDArray[np.intp], within: Offsets, traits: NDArray[np.uint64], index: int
 ) -> Cursor:
     document, taken = int(owners[index]), int(within[index])
-    return [documents_at(document), taken, check_of_numbers(traits[document])] if taken else [documents_at(document), 0]
+    start, after = documents_at(document), partial(documents_at, document + 1)
+    return PartWay([start, taken, check_of_numbers(traits[document])], after) if taken else [start, 0]

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from lazydata.base.rng import derive, permutation
 from lazydata.base.values.schemas import of_one_schema
 from lazydata.order.batcher import Batcher, Measure
+from lazydata.order.carryover.front import PartWay
 from lazydata.order.checks import check_of_items, split_check, verify
 from lazydata.order.chunk import EPOCH, SOURCE, Chunk, Cursor, is_count
 from lazydata.order.gather import Gatherer
@@ -142,4 +143,4 @@ def _cursor(
 ) -> Cursor:
     if (taken := start + index) == count:
         return [after(), window + 1, 0]
-    return [before(), window, taken, check] if taken else [before(), window, 0]
+    return PartWay([before(), window, taken, check], after) if taken else [before(), window, 0]

@@ -15,6 +15,7 @@ from lazydata.base.errors import LazyDataError, RowError
 from lazydata.base.rng import draws
 from lazydata.base.values.column_facts import FactNumbers
 from lazydata.order.batcher import Measure
+from lazydata.order.carryover.front import PartWay
 from lazydata.order.checks import check_of_items, check_of_numbers, split_check, verify
 from lazydata.order.chunk import FACTS, HALF_USED, KEY, START, STOP, Chunk, Cursor, CursorAt
 from lazydata.order.lane import Lane, counts_under
@@ -123,11 +124,11 @@ class Transform(Subdividing):
         items = Chunk(made.data, self._origins(rows, made, siblings, lane), rows.at, rows.epoch)
         if self.group is not None:
             check = check_of_items([items], lane, built=self.is_built)
-            at = partial(_cursor, rows.at, len(rows), np.zeros_like(made.parents), lambda first, stop: check)
+            at = partial(_cursor, rows.at, len(rows), len(rows), np.zeros_like(made.parents), lambda first, stop: check)
         else:  # A digest of each row's items would cost too much, so only their sizes are checked.
             sizes = lane.sizes(made.data, built=self.is_built) if siblings.any() else siblings
             at = partial(
-                _cursor, rows.at, len(rows), made.parents, lambda first, stop: check_of_numbers(sizes[first:stop])
+                _cursor, rows.at, len(rows), 1, made.parents, lambda first, stop: check_of_numbers(sizes[first:stop])
             )
         return replace(items, at=at)
 
@@ -175,7 +176,12 @@ def with_added(stage: Stage, value: bool) -> Stage:
 
 
 def _cursor(
-    rows_at: CursorAt, row_count: int, anchors: NDArray[np.integer], check_of: Callable[[int, int], str], index: int
+    rows_at: CursorAt,
+    row_count: int,
+    group_rows: int,
+    anchors: NDArray[np.integer],
+    check_of: Callable[[int, int], str],
+    index: int,
 ) -> Cursor:
     """Return the cursor before item `index`.
 
@@ -186,7 +192,8 @@ def _cursor(
     anchor = int(anchors[index])
     if (first := int(anchors.searchsorted(anchor))) == index:
         return [rows_at(anchor), 0]
-    return [rows_at(anchor), index - first, check_of(first, int(anchors.searchsorted(anchor, "right")))]
+    check = check_of(first, int(anchors.searchsorted(anchor, "right")))
+    return PartWay([rows_at(anchor), index - first, check], partial(rows_at, anchor + group_rows))
 
 
 def kept(rows: Chunk, keep: NDArray[np.bool_], lane: Lane, reason: str) -> Made:

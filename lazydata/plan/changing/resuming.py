@@ -3,18 +3,17 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from lazydata.base.errors import LazyDataError
 from lazydata.order.carryover.history import History
 from lazydata.order.checks import ItemsChanged
-from lazydata.order.slots import Position
+from lazydata.order.slots import ALONE, Consumer, Position
 from lazydata.order.stage import Stage, Words
 from lazydata.plan.changing.additions import possible_additions
-from lazydata.plan.changing.carrying import carried
+from lazydata.plan.changing.carrying import Carrying
 from lazydata.plan.changing.differences import Difference, differences
 from lazydata.plan.changing.matching import as_stored, match_sources, releases_of
 from lazydata.plan.changing.old_plan import old_plan
@@ -22,7 +21,7 @@ from lazydata.plan.changing.stored_plan import stored_plan
 from lazydata.plan.fingerprint import JOB_SETTINGS, differing, fingerprint_differences
 from lazydata.plan.job import Job
 from lazydata.plan.lineage import StepPlace, lineages
-from lazydata.plan.state import State, restore, sound_state
+from lazydata.plan.state import State, lane_count, restore, sound_state
 
 WORDS = "weights", "sources", "task", "filters", "lanes", "repeats"
 _DIFFERENCES_SHOWN = 8
@@ -54,16 +53,16 @@ def allowed_words(allow: object) -> Words:
 
 
 def resumed(
-    job: Job, state: State, allow: object = (), *, ranks: int = 1, wording: Wording | None = None
+    job: Job, state: State, allow: object = (), *, rank: Consumer = ALONE, wording: Wording | None = None
 ) -> tuple[Job, Position]:
-    """Return the job as the stored run needs it, and the position from which it goes on."""
+    """Return the job as the stored run needs it, and the position from which it goes on, at least in `rank`'s lanes."""
     words, state = allowed_words(allow), sound_state(state)
-    stored, stored_lanes = stored_plan(state["recipe"]["plan"]), len(state["lanes"])
+    stored, stored_lanes = stored_plan(state["recipe"]["plan"]), lane_count(state)
     may_add_lanes = "lanes" in words and state["readers"] == 1
-    lanes = job.lanes or (math.lcm(stored_lanes, ranks) if may_add_lanes else stored_lanes)
+    lanes = job.lanes or (math.lcm(stored_lanes, rank.total) if may_add_lanes else stored_lanes)
     matched = lineages(stored), lineages(job.plan)
     ways = possible_additions(*matched, match_sources(*matched, releases_of(state["order"])))
-    changes = [_Change(job, state, stored, lanes, words, added) for added in ways]
+    changes = [_Change(job, state, stored, lanes, words, added, rank) for added in ways]
     if lanes == stored_lanes and changes[0].job.fingerprint == state["recipe"]:
         return changes[0].job, changes[0].unchanged_position()
     changes = [change for change in changes if change.is_possible] or changes[:1]
@@ -75,11 +74,31 @@ def resumed(
 
 def _the_change_that_fits(changes: list["_Change"], *, may_repeat: bool) -> tuple["_Change", Position]:
     """Return the one of `changes` that passes the state's checks. They differ in which filters they take to be new."""
-    if is_ambiguous := len(changes) > 1:
+    if len(changes) == 1:
+        return changes[0], changes[0].position(may_repeat=may_repeat)
+    try:
+        change = _first_not_ruled_out(changes)
+        return change, change.position(may_repeat=False, needs_checks=True)
+    except ItemsChanged:
+        if not may_repeat:
+            raise
+    return changes[0], changes[0].position(may_repeat=True, needs_checks=True)
+
+
+def _first_not_ruled_out(changes: list["_Change"]) -> "_Change":
+    """Try the changes on more and more of the first lanes, so that all ranks choose alike, until only one is left."""
+    lanes, tried = range(lane_count(changes[0].state)), 0
+    while len(changes) > 1 and (next_lanes := lanes[tried : 2 * tried + 1]):
+        left = []
         for change in changes:
-            with suppress(ItemsChanged):
-                return change, change.position(may_repeat=False, needs_checks=True)
-    return changes[0], changes[0].position(may_repeat=may_repeat, needs_checks=is_ambiguous)
+            try:
+                change.carrying.verify(next_lanes)
+                left.append(change)
+            except ItemsChanged:
+                if change is changes[-1] and not left:
+                    raise
+        changes, tried = left, next_lanes.stop
+    return changes[0]
 
 
 @dataclass
@@ -93,6 +112,7 @@ class _Change:
     words: Words
     added: frozenset[StepPlace]
     """The steps of the new job that are taken to be new."""
+    rank: Consumer
 
     def __post_init__(self) -> None:
         paused = History.from_json(self.state["history"]).paused if "history" in self.state else {}
@@ -117,23 +137,31 @@ class _Change:
                 return position
             except LazyDataError:  # The stream cannot be changed, which it need not be.
                 pass
-        return restore(self.state, self.job.plan, self.job.batch_size)
+        return restore(self.state, self.job.plan, self.job.batch_size, self.rank)
 
     def position(self, *, may_repeat: bool, needs_checks: bool = False) -> Position:
         """Return the position from which the new job gives just what the stored run had not."""
+        entry = {"words": self._words_used(self._differences), "differences": _texts(self._differences)}
+        carried = partial(self.carrying.carried, entry=entry, may_repeat=may_repeat, needs_checks=needs_checks)
+        if self._replayed_for == ALONE:
+            return carried(ALONE)
+        return replace(carried(self.rank), whole=partial(carried, ALONE))
+
+    @cached_property
+    def carrying(self) -> Carrying:
         if (readers := self.state["readers"]) > 1:
             raise LazyDataError(
                 f"a change needs to know where all ranks stand, and this is the state of one of {readers}; load "
                 "ld.merge_states([...]) of all of them, or one from loader.gather_state()"
             )
         plan = old_plan(self.stored, self._new, self._names, self._arguments, self.added)
-        stored_position = restore(self.state, plan, self.state["batch_size"])
-        found = self._differences
-        entry = {"words": self._words_used(found), "differences": _texts(found)}
-        options = {"may_repeat": may_repeat, "needs_checks": needs_checks}
-        return carried(
-            replace(self.job, plan=plan), stored_position, self.job, self.lanes, self._names, entry, **options
-        )
+        stored_position = restore(self.state, plan, self.state["batch_size"], self.rank)
+        return Carrying(replace(self.job, plan=plan), stored_position, self.job, self.lanes, self._names)
+
+    @property
+    def _replayed_for(self) -> Consumer:
+        """The consumer whose lanes are read again. Under "repeats", what one lane finds can decide for all others."""
+        return self.rank if "epochs_begun" in self.state and "repeats" not in self.words else ALONE
 
     def refuse_unless_allowed(self, wording: Wording) -> None:
         found = self._differences
@@ -163,7 +191,7 @@ class _Change:
             texts = fingerprint_differences(saved, current)
             word = "weights" if all(".weights" in text or ".schedule" in text for text in texts) else "task"
             found += [Difference((word,), text) for text in texts]
-        if self.lanes != (stored_lanes := len(self.state["lanes"])):
+        if self.lanes != (stored_lanes := lane_count(self.state)):
             words = ("lanes",) if self.lanes > stored_lanes else ()
             found.append(Difference(words, f"lanes was {stored_lanes} and is now {self.lanes}"))
         return found
@@ -175,9 +203,10 @@ class _Change:
 
     def _costs(self, position: Position) -> Iterator[str]:
         assert position.history
-        for name, count in position.history.changes[-1]["counts"].items():
-            yield f"at this change {count:,} {LOSSES[name]}"
-        if self.lanes % (stored_lanes := len(self.state["lanes"])):
+        where = "" if self._replayed_for == ALONE else f", in the lanes of rank {self.rank.number},"
+        for name, count in position.history.summed().changes[-1]["counts"].items():
+            yield f"at this change{where} {count:,} {LOSSES[name]}"
+        if self.lanes % (stored_lanes := lane_count(self.state)):
             yield (
                 f"{self.lanes} lanes are no multiple of the {stored_lanes} before, so some will reach the next epoch "
                 "long before the others have ended this one; choose a multiple"

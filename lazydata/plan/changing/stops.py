@@ -1,12 +1,15 @@
 """Carrying one source's progress over a change: ending its deal, and fitting it to new files, lanes and tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
+from lazydata.base.errors import LazyDataError
 from lazydata.base.rng import derive
+from lazydata.order.carryover.front import epochs_begun
 from lazydata.order.carryover.history import Stop
-from lazydata.order.carryover.remainder import WHOLE_ROW, Remainder, place_of
+from lazydata.order.carryover.remainder import WHOLE_ROW, Remainder
 from lazydata.order.deal.past import SEGMENT_POOLS, Files, Past, Segment, Split
 from lazydata.order.lane import Lane
 from lazydata.plan.build import Build
@@ -14,21 +17,46 @@ from lazydata.plan.changing.replay import Replay
 from lazydata.plan.lineage import Lineage
 
 
-def stopped(lineage: Lineage, lane: Lane, replays: Sequence[Replay]) -> Stop:
-    """Return where a source stood. `lane` is any lane of the stored run, as the source sees it."""
-    remainders = [replay.remainders[lane.path] for replay in replays]
-    rewound = sum(lane.path in replay.unread for replay in replays)
-    if any(lane.path in replay.moved for replay in replays):  # Any row of the epoch may now be one that was not given.
-        epoch = min(remainder.cursor()[0] for remainder in remainders)
-        remainders, rewound = [Remainder((epoch, 0, 0, 0), {})] * len(replays), len(replays)
-    past, last = lane.seat.pasts.get(lane.path, Past()), max(remainder.front for remainder in remainders)
-    if any(last) and last[0] >= past.until:
-        segment = Segment(past.until, last[0] + 1, 0, lane.seat.key, lane.demand.share, lane.seat.count)
+class Epochs(NamedTuple):
+    """What the stored state tells of a source's epochs in all lanes, so that all ranks agree on it."""
+
+    earliest: int
+    """No lane has rows left of an epoch before this one."""
+    begun: int | None
+    """The number of epochs that any lane has begun. If the state lacks it, the replays of all lanes must tell."""
+
+
+def stopped(lineage: Lineage, lane: Lane, replays: Mapping[int, Replay], epochs: Epochs) -> Stop:
+    """Return where a source stood in the replayed lanes. `lane` is any of the stored run, as the source sees it."""
+    remainders = {index: replay.remainders[lane.path] for index, replay in replays.items()}
+    rewound = {index: 1 for index, replay in replays.items() if lane.path in replay.unread}
+    # Any row of the epoch may now be one that was not given. That takes "repeats", under which all lanes are replayed.
+    if any(lane.path in replay.moved for replay in replays.values()):
+        start = Remainder((min(remainder.first[0] for remainder in remainders.values()), 0, 0, 0), {})
+        remainders, rewound = dict.fromkeys(replays, start), dict.fromkeys(replays, 1)
+    past, begun = lane.seat.pasts.get(lane.path, Past()), epochs.begun
+    if begun is None:
+        begun = max(epochs_begun(remainder.front) for remainder in remainders.values())
+    if begun > past.until:
+        segment = Segment(past.until, begun, 0, lane.seat.key, lane.demand.share, lane.seat.count)
         past = past._replace(segments=[*past.segments, segment])
-    cursors = [remainder.cursor() for remainder in remainders]
-    past = past.since(min(cursor[0] for cursor in cursors))
+    cursors = {index: _within(remainder, past.until, lane).cursor() for index, remainder in remainders.items()}
     facts = lineage.read.describe(), lineage.steps_digest(), _columns_of(lineage), _shape_of(lineage)
-    return Stop(*facts, cursors, past, rewound)
+    return Stop(*facts, cursors, past.since(min(epochs.earliest, past.until - 1)), rewound)
+
+
+def _within(remainder: Remainder, epochs: int, lane: Lane) -> Remainder:
+    """Return the remainder with its front in the first `epochs` of the source, or just behind them.
+
+    A replay reads other chunks than the run did, so its front may lie behind more of the rows that were left out.
+    """
+    if any(place[0] >= epochs for place in remainder.rows):
+        raise LazyDataError(
+            f"a lane had read further into {lane.runtime.label(lane.path)!r} than its state says, so the ranks cannot "
+            "agree on the change; resume the stream as it was. A stage of your own that holds items back must give "
+            "cursors of the class PartWay"
+        )
+    return remainder._replace(front=min(remainder.front, (epochs, 0, 0, 0)))
 
 
 def fits(stop: Stop, lineage: Lineage) -> bool:
@@ -49,19 +77,23 @@ def _shape_of(lineage: Lineage) -> str:
     return f"{derive([stage.division() if isinstance(stage, Build) else stage.describe() for stage in builds]):x}"
 
 
-def with_lanes(stop: Stop, count: int) -> Stop:
-    """Siblings each get a stretch of their parent's remainder, so that pieces of one sequence stay together."""
-    if count == len(stop.cursors):
-        return stop
-    remainders = [Remainder.at(cursor) for cursor in stop.cursors]
-    split = Split(count, [(*front[:2], front[2] + (front[3] > 0)) for front, *_ in remainders])
-    cursors = [None] * count
-    for parent, (front, rows, _) in enumerate(remainders):
+def with_lanes(stop: Stop, parents: int, count: int, lanes: Collection[int]) -> Stop:
+    """Return the stop in some of `count` lanes, which were `parents` before.
+
+    Siblings each get a stretch of their parent's remainder, so that pieces of one sequence stay together.
+    """
+    if count == parents:
+        return stop.of_lanes(lanes)
+    remainders = {parent: Remainder.at(stop.cursors[parent]) for parent in sorted({lane % parents for lane in lanes})}
+    untouched = {parent: [*front[:2], front[2] + (front[3] > 0)] for parent, (front, *_) in remainders.items()}
+    split, cursors = Split(count, parents, untouched), {}
+    for parent, (front, rows, _) in remainders.items():
         places, children = sorted(rows), split.children(parent)
         for child, picks in zip(children, np.array_split(np.arange(len(places)), len(children)), strict=True):
-            cursors[child] = Remainder(front, {places[at]: rows[places[at]] for at in picks.tolist()}).cursor()
+            if child in lanes:
+                cursors[child] = Remainder(front, {places[at]: rows[places[at]] for at in picks.tolist()}).cursor()
     past = stop.past._replace(splits=[*stop.past.splits, split])
-    return stop._replace(cursors=cursors, past=past.since(min(place_of(cursor)[0] for cursor in cursors)))
+    return stop._replace(cursors=cursors, past=past.since(0)).of_lanes(lanes)
 
 
 def with_files(stop: Stop, lineage: Lineage, lane: Lane) -> Stop:
@@ -79,13 +111,13 @@ def with_files(stop: Stop, lineage: Lineage, lane: Lane) -> Stop:
     return stop._replace(past=stop.past._replace(segments=segments))
 
 
-def with_task(stop: Stop, lineage: Lineage) -> tuple[Stop, int]:
-    """If rows now divide in another way, what is left of the half-used ones is dropped. Also returns their number."""
+def with_task(stop: Stop, lineage: Lineage) -> tuple[Stop, dict[int, int]]:
+    """If rows now divide in another way, what is left of the half-used ones is dropped. Also count those by lane."""
     if stop.shape == _shape_of(lineage):
-        return stop, 0
-    cursors, dropped = [], 0
-    for front, rows, _ in map(Remainder.at, stop.cursors):
+        return stop, {}
+    cursors, dropped = {}, {}
+    for lane, cursor in stop.cursors.items():
+        front, rows, _ = Remainder.at(cursor)
         whole = {place: edges for place, edges in rows.items() if edges == WHOLE_ROW}
-        cursors.append(Remainder(front, whole).cursor())
-        dropped += len(rows) - len(whole)
+        cursors[lane], dropped[lane] = Remainder(front, whole).cursor(), len(rows) - len(whole)
     return stop._replace(cursors=cursors), dropped
