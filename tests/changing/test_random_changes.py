@@ -92,6 +92,10 @@ class Run:
         loaders = [stream.batches(self.batch_size, rank=rank, **options) for rank in range(ranks)]
         for loader in loaders * bool(state):
             loader.load_state_dict(stored(state), allow=allow)
+        if allow and ranks > 1:  # Each has changed only its own lanes.
+            alone = stream.batches(self.batch_size, lanes=self.lanes, **self.options)
+            alone.load_state_dict(stored(state), allow=allow)
+            assert ld.merge_states(loader.state_dict() for loader in loaders) == alone.state_dict()
         return loaders
 
     def change(self):
