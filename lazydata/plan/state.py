@@ -160,9 +160,9 @@ def gathered(state: State, gather: Callable[[str], list[str]]) -> State:
     changes = {"changes": state["history"]["changes"]} if "history" in state else {}
     if changes:
         own["history"] = state["history"] | {"changes": None}
-    digest = derive(json.dumps([state["recipe"], changes], sort_keys=True))
+    digest = derive(json.dumps([common, changes], sort_keys=True))
     digests, states = zip(*map(json.loads, gather(json.dumps([digest, own]))), strict=True)
-    if len(set(digests)) > 1:  # All ranks see that, and the whole states let them say what differs.
+    if len(set(digests)) > 1:  # All ranks see that. The whole states tell what differs, and whether it matters.
         return merge_states(map(json.loads, gather(json.dumps(state))))
     return merge_states(
         other | common | ({"history": other["history"] | changes} if changes else {}) for other in states

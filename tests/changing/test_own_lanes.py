@@ -207,6 +207,14 @@ def test_each_rank_counts_its_half_used_rows_and_the_merged_state_all(tmp_path):
     assert merged["history"]["changes"][-1]["counts"] == {"half_used_rows": half_used}
 
 
+def test_a_new_filter_may_rely_on_an_old_one(sources):
+    old = sources["a"].filter(lambda row: row["id"] % 5)
+    before, state = state_after(old.shuffle(20).batches(4, lanes=2, epochs=1), 4)
+    new = old.filter(lambda row: 4 // (row["id"] % 5) > 1).shuffle(20)
+    after = [id for loader in on_ranks(new, state, 2, epochs=1, tail="uneven") for id in ids(loader)]
+    assert sorted(after) == [id for id in range(4000) if id % 5 in (1, 2) and id not in ids(before)]
+
+
 def test_an_edit_that_one_lane_shows_stops_that_rank(sources):
     def stream(weight, banned=None):
         return mix(sources, a=weight, b=1).filter(lambda row: row["id"] != banned).shuffle(20)

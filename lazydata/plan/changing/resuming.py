@@ -94,8 +94,8 @@ def _first_not_ruled_out(changes: list["_Change"]) -> "_Change":
             try:
                 change.carrying.verify(next_lanes)
                 left.append(change)
-            except ItemsChanged:
-                if change is changes[-1] and not left:
+            except LazyDataError as error:  # A new filter may fail on rows that an old one keeps from it.
+                if not left and (change is changes[-1] or not isinstance(error, ItemsChanged)):
                     raise
         changes, tried = left, next_lanes.stop
     return changes[0]
