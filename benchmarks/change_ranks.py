@@ -78,8 +78,8 @@ def one_rank(meter: Meter, folder: Path, ranks: int) -> Figures:
     with loader(folder, ranks) as whole:
         whole.skip(STEPS * ranks)
         merged = whole.state_dict()
-    seconds, states = zip(*(loaded(folder, merged, rank) for rank in range(ranks)), strict=True)
     change_seconds, changed = loaded(folder, merged, 0, first_weight=5)
+    seconds, states = zip(*(loaded(folder, merged, rank) for rank in range(ranks)), strict=True)
     figures = {"load_seconds": median(seconds), "change_seconds": change_seconds, **gathering(list(states))}
     sizes = {"rank_kb": states[0], "merged_kb": merged, "changed_rank_kb": changed}
     return figures | {name: len(json.dumps(state)) / 1000 for name, state in sizes.items()}

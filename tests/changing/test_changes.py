@@ -132,7 +132,8 @@ def test_a_changed_state_is_an_ordinary_one(sources):
     assert first["version"] == 3 and first["history"]["changes"][0]["words"] == ["weights", "sources", "lanes"]
     assert_resumes_everywhere(lambda: changed(stream.batches(8), first, ()), 60, every=7)
     alone, last = state_after(changed(stream.batches(8), first, ()), 120)
-    assert len(json.dumps(last)) < len(json.dumps(first)) < 4000
+    assert max(len(json.dumps(last)), len(json.dumps(first))) < 4000
+    assert '"=' in json.dumps(first["lanes"]) and '"=' not in json.dumps(last["lanes"])  # The remainders are used up.
     for ranks in 2, 3:
         loaders = [changed(stream.batches(8, lanes=6, rank=n, world_size=ranks), state) for n in range(ranks)]
         found = [take(loader, 120 // ranks) for loader in loaders]
