@@ -15,6 +15,7 @@ from functools import partial
 
 import hivemind
 import torch
+from hivemind.optim.grad_averager import GradientAverager
 from transformers import AlbertConfig, AlbertForPreTraining, AutoTokenizer
 
 import lazydata as ld
@@ -123,6 +124,9 @@ def main() -> None:
     else:
         loader = ld.load(args.recipe).batches(args.batch_size, peer=args.name, device=device)
 
+    # Two peers that ask each other at once wait this long. Their round is lost unless that ends well before it does.
+    averaging = {"request_timeout": min(3, args.matchmaking_seconds / 3)}
+
     with ExitStack() as cleanup:
         dht = start_dht(args)
         cleanup.callback(dht.shutdown)
@@ -134,6 +138,8 @@ def main() -> None:
             target_batch_size=args.items_per_step,
             matchmaking_time=args.matchmaking_seconds,
             averaging_timeout=4 * args.matchmaking_seconds,
+            averager_opts=averaging,
+            grad_averager_factory=partial(GradientAverager, **averaging),
             delay_state_averaging=False,  # So that peers leave each step with the same weights.
             verbose=True,
         )

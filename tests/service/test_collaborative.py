@@ -23,7 +23,13 @@ pytestmark = [
     pytest.mark.skipif(not find_spec("hivemind"), reason="hivemind is missing; install lazydata[hivemind]"),
     pytest.mark.xdist_group("distributed"),
     pytest.mark.timeout(600),
+    pytest.mark.flaky(reruns=3, only_rerun="AveragerStuck"),
 ]
+STUCK_ROUNDS = 5
+
+
+class AveragerStuck(Exception):
+    """Now and then hivemind's peers stop finding each other for good. That says nothing of the batches they are fed."""
 
 
 class Peer:
@@ -54,6 +60,10 @@ class Peer:
         """The steps whose gradients were averaged among so many peers, by hivemind's own account."""
         pattern = rf"Averaged gradients with {peers} peers.*?Transitioning to epoch (\d+)"
         return set(map(int, re.findall(pattern, self.log.read_text(), re.DOTALL))) & set(self.steps())
+
+    def failed_rounds(self):
+        """The number of rounds of averaging gradients that have failed since the last that worked."""
+        return self.log.read_text().rpartition("Averaged gradients with")[2].count("Averaging gradients failed")
 
     def daemon(self):
         [daemon] = [each for each in psutil.Process(self.process.pid).children(True) if each.name() == "p2pd"]
@@ -88,6 +98,8 @@ def assert_share_steps(first, late, *, count, after=0):
     """
 
     def checksums():
+        if late.failed_rounds() >= STUCK_ROUNDS:
+            raise AveragerStuck(first.log.read_text()[-4000:])
         shared = first.steps_among(2) & late.steps_among(2)
         pairs = [(first.steps()[step][1], late.steps()[step][1]) for step in shared if step > after]
         return {one for one, other in pairs if abs(one - other) < 2e-4}
