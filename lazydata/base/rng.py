@@ -31,6 +31,11 @@ def draws(keys: int | Keys, counters: int | NDArray[np.integer]) -> Keys:
     return draw.py_func(np.atleast_1d(np.uint64(keys)), np.atleast_1d(counters))  # type: ignore[attr-defined]
 
 
+def fractions(keys: int | Keys, counters: int | NDArray[np.integer]) -> NDArray[np.float64]:
+    """Return `draws` as numbers in [0, 1). They have 20 bits, so that adding one to a count loses none."""
+    return (draws(keys, counters) >> np.uint64(44)) / 2**20
+
+
 def permutation(key: int, size: int) -> NDArray[np.intp]:
     """Return a uniform permutation of `range(size)`.
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.order.chunk import EPOCH, SOURCE, Chunk, Cursor, joined
+from lazydata.order.chunk import EPOCH, PHASE, SOURCE, Chunk, Cursor, joined
 
 
 class Batcher:
@@ -36,6 +36,17 @@ class Batcher:
             yield self._waiting[seen]
             seen += 1
 
+    def peek(self, count: int) -> list[Chunk]:
+        """Return what `take_chunks` would, without taking it."""
+        self.fill(count)
+        parts = []
+        for chunk in self._waiting:
+            if count <= 0:
+                break
+            parts.append(chunk.slice(0, min(count, len(chunk))))
+            count -= len(chunk)
+        return parts
+
     def take(self, count: int) -> Chunk | None:
         """Return the next `count` items: fewer at the end of the stream, and None after it."""
         return joined(parts) if (parts := self.take_chunks(count)) else None
@@ -60,8 +71,8 @@ class Batcher:
 class Measure:
     """Finds how many of a batcher's next items belong together, reading no further than it must. Take none meanwhile.
 
-    They end after `most` items, or with the item that reaches `most_bytes` by `sizes`, or before the item with which
-    each of the sources numbered in `sources` has gone on to another epoch.
+    They end after `most` items, or with the item that reaches `most_bytes` by `sizes`, or before an item of another
+    phase, or before the item with which each of the sources numbered in `sources` has gone on to another epoch.
     """
 
     def __init__(
@@ -75,6 +86,7 @@ class Measure:
         self._chunks, self._most, self._most_bytes, self._sizes = batcher.upcoming(), most, most_bytes, sizes
         self._first_epochs: dict[int, int | None] = dict.fromkeys(sources)  # Of the sources that have not gone on.
         self._count = self._bytes = 0
+        self._phase: int | None = None
         self._is_complete = False
 
     def fill(self, share: float = 1.0) -> int:
@@ -87,8 +99,16 @@ class Measure:
                 ends = self._bytes + np.cumsum(self._sizes(chunk.data.slice(0, count)))
                 count = min(count, int(ends.searchsorted(self._most_bytes)) + 1)
                 self._bytes = ends.item(count - 1)
-            self._count += self._before_new_epochs(chunk.origins[:count]) if self._first_epochs else count
+            origins = self._before_new_phase(chunk.origins[:count])
+            self._count += self._before_new_epochs(origins) if self._first_epochs else len(origins)
+            self._is_complete |= len(origins) < count
         return self._count
+
+    def _before_new_phase(self, origins: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        if self._phase is None:
+            self._phase = origins.item(0, PHASE)
+        others = np.flatnonzero(origins[:, PHASE] != self._phase)
+        return origins[: others[0]] if len(others) else origins
 
     def _before_new_epochs(self, origins: NDArray[np.uint64]) -> int:
         sources, epochs, end = origins[:, SOURCE], origins[:, EPOCH], 0

@@ -19,9 +19,12 @@ CursorAt = Callable[[int], Cursor]
 # HALF_USED is 0, unless part of the row was given before a change: then it is the row's entry in `Runtime.half_used`.
 # In an instance it is 0, unless that is the rest of a document: then it is the number of tokens in the whole one.
 # FACTS stands for what the row's file says about its columns; see `values/column_facts.py`.
-KEY, EPOCH, SOURCE, FILE, BLOCK, ROW, HALF_USED, FACTS = range(8)
+# PIECE is 0, unless lanes share the row: then it says which stretch is this lane's; see `deal/pieces.py`.
+# PHASE rises along a lane wherever a mix's weights change. Items of different phases never share a window or a group.
+ORIGIN_COLUMNS = 10
+KEY, EPOCH, SOURCE, FILE, BLOCK, ROW, HALF_USED, FACTS, PIECE, PHASE = range(ORIGIN_COLUMNS)
 # A runtime that `marks_places` adds the row's place in its lane's deal, and the span of the row that the item holds.
-DEALT_POOL, DEALT_ROUND, DEALT_INDEX, START, STOP = range(8, 13)
+DEALT_POOL, DEALT_ROUND, DEALT_INDEX, START, STOP = range(ORIGIN_COLUMNS, ORIGIN_COLUMNS + 5)
 END = 1 << 62  # The STOP of a span that reaches the end of its row.
 # In a traced runtime, a column with the origins, end to end, of all the rows that an item was packed from.
 MEMBERS = "members:"

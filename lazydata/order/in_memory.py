@@ -1,9 +1,10 @@
-"""Sources that are small enough to be held whole, and so to be permuted fully."""
+"""Rows that are held in memory: a shuffled source that fits, to be permuted fully, or the long rows of some lanes."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lazydata.base.errors import BadData
 from lazydata.base.rng import derive, draws, permutation
@@ -11,12 +12,14 @@ from lazydata.base.rows import Reader
 from lazydata.base.values.schemas import of_one_schema
 from lazydata.order.advice import check_fetching
 from lazydata.order.checks import check_of_numbers
-from lazydata.order.chunk import EPOCH, KEY, Chunk, Cursor
+from lazydata.order.chunk import EPOCH, KEY, PHASE, PIECE, Chunk, Cursor
 from lazydata.order.deal.by_count import CountDeal
-from lazydata.order.deal.dividing import even_hands
+from lazydata.order.deal.dividing import Numbers, even_hands
 from lazydata.order.deal.parts import Deal, DealOptions, Part
+from lazydata.order.deal.pieces import Cuts, Pieces, needs_cuts
 from lazydata.order.gather import Gatherer
 from lazydata.order.lane import Lane
+from lazydata.order.long_rows import lanes_per_group
 from lazydata.order.rounds import CHUNK_BYTES, open_early, read_epoch
 
 MEMORY_BYTES = 96 << 20  # For all sources together.
@@ -25,31 +28,58 @@ _FILE_BYTES = 192 << 10  # A file counts as at least this, since all must be ope
 
 
 class HeldRows:
-    """Lanes are dealt equally many rows, of about the same total size."""
+    """Lanes are dealt equally many rows, of about the same total size. If that cannot be, they share long rows.
 
-    def __init__(self, chunks: list[Chunk], sizes: np.ndarray) -> None:
-        self._gather = Gatherer(of_one_schema([chunk.data for chunk in chunks]))
-        self._origins, self._sizes = np.concatenate([chunk.origins for chunk in chunks]), sizes
+    `group` has the hands of a deal that divide these rows, unless all do.
+    """
+
+    def __init__(self, chunks: list[Chunk], sizes: Numbers, group: range | None = None) -> None:
+        self.sizes, self._group = sizes, group
+        self._name = object()  # For cached deals, which should not keep the rows alive.
+        if chunks:
+            self._gather = Gatherer(of_one_schema([chunk.data for chunk in chunks]))
+            self._origins = np.concatenate([chunk.origins for chunk in chunks])
+            self._origins[:, PHASE] = 0  # The rows leave in another order.
         self.check = check_of_numbers(sizes)
         """The deal rests on the size of every row, so a resume checks them all."""
 
-    def __len__(self) -> int:
-        return len(self._sizes)
-
     def read(self, lane: Lane, options: DealOptions, taken: int) -> Iterator[Chunk]:
         """Yield the lane's rows of an epoch, after the first `taken`."""
-        epoch, key = options.epoch, derive(options.key, options.rotation)
+        epoch = options.epoch
         with lane.timed("shuffle"):
-            deal = partial(even_hands, self._sizes, options.lanes, key)
-            hands = options.cache.load((self, options.lanes, key), deal, lambda hands: 4096 + hands.nbytes)
-            picks = np.flatnonzero(hands == options.hand)
-            picks = picks[permutation(derive(key, options.hand, epoch), len(picks))][taken:]
-            if not len(picks):
+            picks, pieces = self.hand(lane, options)
+            if not len(picks := picks[taken:]):
                 return
             origins = self._origins[picks]
-            origins[:, KEY], origins[:, EPOCH] = draws(derive(lane.seat.key, epoch), picks), epoch
+            origins[:, KEY] = draws(
+                derive(lane.seat.key, epoch), picks + (self._group.start << 32 if self._group else 0)
+            )
+            origins[:, EPOCH], origins[:, PIECE] = epoch, pieces[taken:]
             rows = Chunk(self._gather(picks), origins, partial(_cursor, epoch, self.check, taken), epoch)
         yield from rows.in_slices(CHUNK_BYTES)
+
+    def hand(self, lane: Lane, options: DealOptions) -> tuple[Numbers, Pieces]:
+        """Return the lane's rows of an epoch in their order, and its piece of each."""
+        key = None if options.key is None else derive(options.key, options.rotation)
+        hands = self._group or range(options.lanes)
+        terms, number = (len(hands), key, lane.demand.piece_bytes), hands.index(options.hand)
+        size = 4096 + 8 * len(self.sizes) + 16 * len(hands)
+        division = options.cache.load((self._name, terms), partial(self._divide, *terms), lambda _: size)
+        if isinstance(division, Cuts):  # In the next epoch the lane has the next hand, and so reads on in its last row.
+            return division.hand(number)
+        picks = np.flatnonzero(division == number)
+        if key is not None:
+            picks = picks[permutation(derive(key, options.hand, options.epoch), len(picks))]
+        return picks, np.zeros(len(picks), np.uint64)
+
+    def _divide(self, count: int, key: int | None, piece_bytes: int) -> NDArray[np.int32] | Cuts:
+        """Return the hand of each row, or else the cuts between the hands."""
+        sizes = self.sizes
+        hands = even_hands(sizes, count, key or 0)
+        if not needs_cuts(sizes, hands, count, piece_bytes):
+            return hands
+        order = np.arange(len(sizes)) if key is None else permutation(key, len(sizes))
+        return Cuts.of(sizes, order, count, piece_bytes)
 
 
 def _cursor(epoch: int, check: str, taken: int, index: int) -> Cursor:
@@ -60,8 +90,8 @@ def dealt_rows(
     lane: Lane, reader: Reader, epoch: int, place: Sequence[int], deal: Deal | None = None
 ) -> Iterator[Chunk]:
     """Return the lane's rows of an epoch from a pool, round and row on: from memory if held, and else by a deal."""
-    if held := held_rows(lane, reader):
-        return held.read(lane, lane.deal_options(epoch), len(held) if any(place[:2]) else place[2])
+    if held := held_rows(lane, reader, epoch):
+        return iter(()) if any(place[:2]) else held.read(lane, lane.deal_options(epoch), place[2])
     return read_epoch(lane, reader, deal or lane.order.deal(reader, lane.deal_options(epoch)), epoch, *place)
 
 
@@ -69,7 +99,27 @@ def memory_for(lane: Lane) -> float:
     return max(MEMORY_BYTES * lane.demand.share, _LEAST_BYTES)
 
 
-def held_rows(lane: Lane, reader: Reader) -> HeldRows | None:
+def held_rows(lane: Lane, reader: Reader, epoch: int) -> HeldRows | None:
+    """Return the rows in memory from which the lane is dealt its own in `epoch`, or None if it reads them by blocks."""
+    return _whole_source(lane, reader) or _rows_of_group(lane, reader, epoch)
+
+
+def _rows_of_group(lane: Lane, reader: Reader, epoch: int) -> HeldRows | None:
+    if (size := lanes_per_group(lane, reader)) == 1:
+        return None
+    group, groups = lane.deal_options(epoch).hand // size, lane.seat.count // size
+
+    def load() -> HeldRows:
+        deal = lane.order.deal(reader, DealOptions(group, groups, 0, None, 1.0, lane.runtime.deals))
+        chunks = list(read_epoch(lane.asking(window=0), reader, deal, 0))
+        sizes = np.concatenate([np.zeros(0, np.int64), *(lane.sizes(chunk.data) for chunk in chunks)])
+        return HeldRows(chunks, sizes, range(group * size, (group + 1) * size))
+
+    identity = reader, lane.demand.measured, group, groups, size
+    return lane.runtime.group_rows.load(identity, load, lambda held: int(held.sizes.sum()))
+
+
+def _whole_source(lane: Lane, reader: Reader) -> HeldRows | None:
     """Return all the rows of the lane's source, if it is shuffled and they fit. The first lane to ask reads them."""
     if not (lane.demand.window and lane.order.mixes_blocks):
         return None

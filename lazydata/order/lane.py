@@ -51,6 +51,7 @@ class Runtime:
         self.numbers = {path: number for number, path in enumerate(self.sources)}
         self.computed = Cache()  # What the first lane to need it works out for all.
         self.deals = Cache(64 << 20)  # The same, for what is outdated as the lanes go on.
+        self.group_rows = Cache(192 << 20)  # The long rows that groups of lanes share.
         self.warnings: dict[str, str] = {}
         self.half_used: dict[int, tuple[int, ...]] = {}  # Where the unused spans of such a row start and stop.
         self._readers: dict[int, Reader] = {}
@@ -120,6 +121,7 @@ class Runtime:
         self.session.close()
         self.computed.close()
         self.deals.close()
+        self.group_rows.close()
 
     def check(self) -> None:
         if self._stopped.is_set():
@@ -157,6 +159,8 @@ class Demand(NamedTuple):
     """The largest shuffle window downstream; 0 if there is none."""
     share: float = 1.0
     """The fraction of the memory for mixing that the sources upstream may take."""
+    piece_bytes: int = 0
+    """About the text in one instance, if lanes may share a long row by its instances. Otherwise 0."""
 
     @property
     def measured(self) -> tuple[str, ...] | None:

@@ -16,7 +16,7 @@ from lazydata.base.rows import UNKNOWN_BYTES, Reader, Together
 from lazydata.base.values.column_facts import stamp_of, stamped
 from lazydata.base.values.sizes import ITEM_BYTES
 from lazydata.order.advice import check_fetching, warn_of_poor_mixing
-from lazydata.order.chunk import FACTS, KEY, ROW, Chunk, Cursor, stacked
+from lazydata.order.chunk import FACTS, KEY, ORIGIN_COLUMNS, ROW, Chunk, Cursor, stacked
 from lazydata.order.deal.parts import WHOLE, Deal, Part, Round
 from lazydata.order.lane import Lane
 
@@ -164,7 +164,7 @@ def _read_part(lane: Lane, reader: Reader, part: Part, place: _Place, taken: int
 def _origin(lane: Lane, part: Part, epoch: int) -> tuple[int, ...]:
     """Return what the origins of a part's rows share. The rows' keys are drawn from this origin's KEY."""
     key = derive(lane.seat.key, epoch, part.file, part.block)
-    return key, epoch, lane.runtime.numbers[lane.path], part.file, part.block, 0, 0, 0
+    return key, epoch, lane.runtime.numbers[lane.path], part.file, part.block, *[0] * (ORIGIN_COLUMNS - ROW)
 
 
 def _due_times(rows: Chunk, amounts: NDArray[np.int64], ends: NDArray[np.int64]) -> np.ndarray:

@@ -40,6 +40,8 @@ class Order(NamedTuple):
     """Whether a completed pass over a shuffled loader is followed by other batches."""
     shuffles_for_trainers: bool
     """Whether a stream with no shuffle gets one when a trainer is given it."""
+    mixes_steps: bool
+    """Whether lanes are staggered in a mix, shuffles keep to its schedule, and lanes share rows that are too few."""
 
 
 def _growing_window(window: int, n: int) -> int:
@@ -64,6 +66,7 @@ _ORDER_3 = Order(
     takes_seeds=True,
     moves_on=True,
     shuffles_for_trainers=True,
+    mixes_steps=True,
 )
 # Each earlier order is given by how it differs from the next.
 _ORDER_2 = _ORDER_3._replace(
@@ -75,6 +78,7 @@ _ORDER_2 = _ORDER_3._replace(
     takes_seeds=False,
     moves_on=False,
     shuffles_for_trainers=False,
+    mixes_steps=False,
 )
 _ORDER_1 = _ORDER_2._replace(
     deal=CountDeal,

@@ -26,6 +26,7 @@ from lazydata.tasks.tokenizing import TokenizingTask
 from lazydata.text.encoder import Encoder
 from lazydata.text.tokenizer import Tokenizer, is_tokenizer
 
+_TOKEN_TEXT_BYTES = 4  # About the text in a token. Part of order 3.
 _MOST_HELD = 256  # A larger collection is a vocabulary or the like, and is not searched for tokenizers.
 
 
@@ -49,6 +50,10 @@ class Build(Transform):
     def input_for(self, row_step: str) -> Stage:
         """Return the rows that the task is given, for another use that looks at each row and is named `row_step`."""
         return self.task._reading.input_stage(self.input, row_step)
+
+    def input_lane(self, lane: Lane, name: str = "") -> Lane:
+        may_share = lane.order.mixes_steps and lane.seat.count > 1
+        return super().input_lane(lane).asking(piece_bytes=_TOKEN_TEXT_BYTES * self.task._cuts_rows_at * may_share)
 
     def needs(self, columns: tuple[str, ...] | None) -> tuple[str, ...] | None:
         return self.task._reading.columns_to_read((*self.task.columns, *self.keep))

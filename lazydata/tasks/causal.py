@@ -55,7 +55,7 @@ class Causal(TokenizingTask):
         packing: str = "cut",
     ) -> None:
         self.columns = (column_name("text", text),)
-        self._length = whole_number("max_length", max_length, 2)
+        self._length = self._cuts_rows_at = whole_number("max_length", max_length, 2)
         if packing not in ("cut", "best_fit"):
             raise LazyDataError(f"packing={packing!r} is not known; pass 'cut' or 'best_fit'")
         self._is_best_fit = packing == "best_fit"

@@ -31,7 +31,7 @@ class Joining:
         return instances
 
     def unused(self, rows: Chunk, instances: pa.RecordBatch, parents: NDArray[np.int64], lane: Lane) -> Made:
-        """Return the part of the instances of `rows` that was not given before the run was changed."""
+        """Return the part of the instances of `rows` that is still for this lane to give."""
         return Made(*unused_instances(rows, instances, parents, lane))
 
 

@@ -51,7 +51,7 @@ class MLM(TokenizingTask):
             raise LazyDataError("words= needs character offsets, which this tokenizer lacks; use a fast tokenizer")
         self._template = single_template(self._vocabulary)
         max_length = whole_number("max_length", max_length, self._template.size + 1)
-        self._room = max_length - self._template.size
+        self._room = self._cuts_rows_at = max_length - self._template.size
         self._set_masking(max_length, mask, whole_word, padding, views=whole_number("views", views))
         named = "callable" if callable(words) else words
         self._options |= {"views": self.layout.views, "words": named, "text": text, "padding": padding}

@@ -48,7 +48,7 @@ class SOP(TokenizingTask):
         super().__init__(tokenizer)
         self._template = pair_template(self._vocabulary)
         max_length = whole_number("max_length", max_length, self._template.size + 2)
-        self._room = max_length - self._template.size
+        self._room = self._cuts_rows_at = max_length - self._template.size
         self._set_masking(max_length, mask, whole_word, padding, token_type_ids=True)
         named = "callable" if callable(sentences) else sentences
         self._options |= {"sentences": named, "text": text, "padding": padding}

@@ -40,6 +40,9 @@ class Task(ABC):
     _joining: Joining = Joining()
     """How instances fill the rows of a batch: apart, end to end, or packed."""
 
+    _cuts_rows_at: int = 0
+    """The tokens in an instance, if the task gives all of a long row in many. Lanes may then share such a row."""
+
     def __repr__(self) -> str:
         options = (f"{name}={value!r}" for name, value in self.describe().items() if name != "task")
         return f"{type(self).__name__}({', '.join(options)})"

@@ -43,7 +43,8 @@ def as_dealt(lane: Lane, past: Past, segment: Segment) -> tuple[Lane, Reader]:
     """Return the lane that was dealt this one's rows of a segment, and the source as that lane saw it."""
     index, runtime = past.descent(segment, lane.seat.index)[0], lane.runtime
     reading = runtime.reader if segment.files is None else partial(runtime.reader_of, segment.files)
-    ancestor = lane.seated(index=index, count=segment.lanes, key=segment.key).asking(share=segment.share)
+    ancestor = lane.seated(index=index, count=segment.lanes, key=segment.key)
+    ancestor = ancestor.asking(share=segment.share, piece_bytes=segment.piece_bytes)
     return ancestor, reading(lane.path, lane.demand.columns)
 
 

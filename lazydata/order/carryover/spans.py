@@ -1,4 +1,4 @@
-"""Which part of its row an item holds, and leaving out the parts that were given before a change."""
+"""Which part of its row an item holds, and leaving out the parts that other lanes have or that were given before."""
 
 from bisect import bisect_right
 from dataclasses import replace
@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from lazydata.base.buffers import list_array, ragged
 from lazydata.order.carryover.remainder import WHOLE_ROW, Edges
-from lazydata.order.chunk import END, HALF_USED, Chunk
+from lazydata.order.chunk import END, HALF_USED, PIECE, Chunk
+from lazydata.order.deal.pieces import stretch
 from lazydata.order.lane import Lane
 
 Numbers = NDArray[np.int64]
@@ -25,8 +26,8 @@ def with_places(rows: Chunk) -> Chunk:
 def unused_instances(
     rows: Chunk, instances: pa.RecordBatch, parents: Numbers, lane: Lane
 ) -> tuple[pa.RecordBatch, Numbers, Numbers | None, Numbers | None]:
-    """Return the instances of `rows` that were not given before a change, as the fields of a `Made`."""
-    if (edges := _unused_edges(rows, parents, lane)) is None:
+    """Return the instances of `rows` that are still for this lane to give, as the fields of a `Made`."""
+    if (edges := _unused_edges(rows, parents, lane, len(parents))) is None:
         return instances, parents, None, None
     siblings = np.arange(len(parents)) - parents.searchsorted(parents)
     spans = np.stack([siblings, np.where(np.diff(parents, append=-1), END, siblings + 1)], 1)
@@ -38,23 +39,34 @@ def unused_tokens(
     rows: Chunk, instances: pa.RecordBatch, parents: Numbers, lane: Lane
 ) -> tuple[pa.RecordBatch, Numbers, Numbers | None, Numbers | None]:
     """Do as `unused_instances` where an instance is the ids of a whole row. Each unused stretch becomes an instance."""
-    if (edges := _unused_edges(rows, parents, lane)) is None:
-        return instances, parents, None, None
     ids, bounds = ragged(instances["input_ids"])
+    if (edges := _unused_edges(rows, parents, lane, len(ids))) is None:
+        return instances, parents, None, None
     listed = [
         (instance, start, stop)
         for instance, row_edges in enumerate(edges)
         for start, stop in zip_longest(row_edges[::2], row_edges[1::2], fillvalue=END)
     ]
     stretches = [ids[bounds[instance] : bounds[instance + 1]][start:stop] for instance, start, stop in listed]
-    column = list_array(np.concatenate(stretches), np.cumsum([0, *map(len, stretches)]))
-    table = np.array(listed, np.int64)
+    column = list_array(np.concatenate([ids[:0], *stretches]), np.cumsum([0, *map(len, stretches)]))
+    table = np.array(listed, np.int64).reshape(-1, 3)
     return pa.record_batch({"input_ids": column}), parents[table[:, 0]], table[:, 1:], np.diff(bounds)[table[:, 0]]
 
 
-def _unused_edges(rows: Chunk, parents: Numbers, lane: Lane) -> list[Edges] | None:
-    """Return the unused spans of each instance's row. None if all rows are whole and nobody asks for spans."""
-    names = rows.origins[:, HALF_USED]
-    if not len(parents) or not (lane.runtime.marks_places or names.any()):
+def _unused_edges(rows: Chunk, parents: Numbers, lane: Lane, count: int) -> list[Edges] | None:
+    """Return the unused spans of each instance's row. None if all rows are whole and nobody asks for spans.
+
+    `count` is the number of instances or tokens of all rows. A row of which the lane has a piece is the only one.
+    """
+    names, piece = rows.origins[:, HALF_USED], rows.origins.item(0, PIECE)
+    if not len(parents) or not (lane.runtime.marks_places or names.any() or piece):
         return None
-    return [lane.runtime.half_used[name] if name else WHOLE_ROW for name in names[parents].tolist()]
+    edges = [lane.runtime.half_used[name] if name else WHOLE_ROW for name in names[parents].tolist()]
+    return [_within(edges[0], *stretch(piece, count))] * len(parents) if piece else edges
+
+
+def _within(edges: Edges, start: int, stop: int) -> Edges:
+    """Return the parts of some spans that lie in `start:stop`."""
+    spans = zip_longest(edges[::2], edges[1::2], fillvalue=END)
+    narrowed = ((max(low, start), min(high, stop)) for low, high in spans)
+    return tuple(edge for span in narrowed if span[0] < span[1] for edge in span)

@@ -32,6 +32,7 @@ class Segment(NamedTuple):
     lanes: int
     files: Files | None = None
     """The segment's files, or None for all files of the source."""
+    piece_bytes: int = 0
 
 
 class Split(NamedTuple):

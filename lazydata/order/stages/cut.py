@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lazydata.base.buffers import Offsets, list_array, ragged
 from lazydata.base.rng import draws
 from lazydata.order.checks import check_of_numbers, split_check, verify
-from lazydata.order.chunk import KEY, MEMBERS, START, STOP, Chunk, Cursor, CursorAt, members_column, stacked
+from lazydata.order.chunk import KEY, MEMBERS, PHASE, START, STOP, Chunk, Cursor, CursorAt, members_column, stacked
 from lazydata.order.lane import Lane
 from lazydata.order.stage import Subdividing, Unfinished, Words
 
@@ -88,6 +88,8 @@ class Cut(Subdividing):
             columns[MEMBERS] = members_column(_members(documents, bounds, *span) for span in pairwise(edges.tolist()))
         origins = documents.origins[owners[:-1]]
         origins[:, KEY] = draws(origins[:, KEY], within[:-1])
+        # A sequence that spans a change of weights gets a phase between the two, so no shuffle moves it.
+        origins[:, PHASE] += documents.origins[bounds.searchsorted(edges[1:]) - 1, PHASE]
         at = partial(_cursor, documents.at, owners, within, _traits(documents, ids, bounds))
         return Chunk(pa.record_batch(columns), origins, at, documents.epoch), int(owners[-1]), int(within[-1])
 

@@ -12,8 +12,9 @@ from lazydata.order.carryover.reading import as_dealt, read_past
 from lazydata.order.carryover.remainder import Remainder, place_of
 from lazydata.order.carryover.spans import with_places
 from lazydata.order.checks import split_check, verify
-from lazydata.order.chunk import Chunk, Cursor, is_count
+from lazydata.order.chunk import PIECE, Chunk, Cursor, is_count
 from lazydata.order.deal.past import Past
+from lazydata.order.deal.pieces import begins_row
 from lazydata.order.in_memory import dealt_rows, held_rows
 from lazydata.order.lane import Lane
 from lazydata.order.last_row import checked_rows
@@ -41,20 +42,20 @@ class Read(Stage):
             lane = lane.asking(columns=replaced[lane.path], measures_required=lane.demand.measured is not None)
         reader = lane.runtime.reader(lane.path, lane.demand.columns)
         cursor, check = split_check(cursor)
-        if check and (held := held_rows(lane, reader)):
-            verify(check, held.check, lane, "reading")
         (epoch, *place), past = place_of(cursor), lane.seat.pasts.get(lane.path, Past())
+        if check and (held := held_rows(lane, reader, epoch)):
+            verify(check, held.check, lane, "reading")
         last_found = max(epoch if cursor else -1, past.until - 1)
         while lane.seat.epochs is None or epoch < lane.seat.epochs:
             lane.runtime.check()
             if epoch < past.until:
                 chunks = read_past(lane, past, epoch, place, Remainder.at(cursor))
-            elif held_rows(lane, reader):
+            elif held_rows(lane, reader, epoch):
                 chunks = dealt_rows(lane, reader, epoch, place)
             else:
                 chunks = checked_rows(lane, reader, epoch, place, check)
             for chunk in chunks:
-                lane.counts[f"rows.{lane.path}"] += len(chunk)
+                lane.counts[f"rows.{lane.path}"] += int(begins_row(chunk.origins[:, PIECE]).sum())
                 last_found = max(last_found, epoch)
                 yield with_places(chunk) if lane.runtime.marks_places else chunk
             if epoch - last_found >= 2 * lane.seat.count:  # Any such stretch holds a whole rotation of the deal.
@@ -76,8 +77,8 @@ class Read(Stage):
             if (segment := past.segment_at(epoch, pool)).first_pool:
                 return epoch + 1
             lane, reader = as_dealt(lane, past, segment)
-        if held := held_rows(lane, reader):
-            return epoch + min(taken * lane.seat.count / len(held), 1)
+        if held := held_rows(lane, reader, epoch):
+            return epoch + min(taken / (len(held.hand(lane, lane.deal_options(epoch))[0]) or 1), 1)
         deal = lane.order.deal(reader, lane.deal_options(epoch))
         pools, within = deal.pools(), 0.0
         if pool < len(pools) <= _MANY_POOLS and index < len(rounds := deal.rounds(pools[pool])):

@@ -11,8 +11,10 @@ from lazydata.base.errors import LazyDataError
 from lazydata.base.rng import derive, draws
 from lazydata.order.checks import split_check, verify
 from lazydata.order.chunk import EPOCH, KEY, Chunk, Cursor, CursorAt, is_count
+from lazydata.order.deal.pieces import has_long_rows
 from lazydata.order.in_memory import HeldRows, hold, memory_for
 from lazydata.order.lane import Lane
+from lazydata.order.long_rows import FEW_ROWS, GROUP_BYTES
 from lazydata.order.stage import Progress, Stage, fits
 from lazydata.order.stages.shuffle import Shuffle
 
@@ -23,7 +25,7 @@ _KEY = derive(0, None, 0)  # That of a job with the default seed, so that these 
 class Take(Stage):
     """The first `count` items of one lane that has all the data, whatever the run's seed and lanes.
 
-    Lanes take turns at them, so each reads them all, unless they are shuffled and fit in memory.
+    Lanes take turns at them, so each reads them all, unless they fit in memory and are shuffled or long.
     Cursor: `[the input's cursor, epoch, items passed]`.
     """
 
@@ -33,16 +35,14 @@ class Take(Stage):
     name = "take"
 
     def input_lane(self, lane: Lane, name: str = "") -> Lane:
-        whole = lane.seated(index=0, count=1, key=_KEY, epochs=1, pasts={}).asking(window=0, share=1.0)
+        whole = lane.seated(index=0, count=1, key=_KEY, epochs=1, pasts={}).asking(window=0, share=1.0, piece_bytes=0)
         # The columns that are read decide where a shuffle's windows end.
         is_shuffled = any(isinstance(stage, Shuffle) for _, stage in self.input.walk())
         return whole.asking(columns=None, required=(), measures_required=False) if is_shuffled else whole
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         (start, epoch, passed), check = split_check(cursor or [None, 0, 0])
-        held = (
-            lane.runtime.computed.load((id(self), lane.path), partial(self._held, lane)) if lane.demand.window else None
-        )
+        held = lane.runtime.computed.load((id(self), lane.path), partial(self._held, lane))
         if check:
             verify(check, held.check if held else None, lane, self.name)
         last_found = epoch
@@ -67,6 +67,10 @@ class Take(Stage):
             passed += len(chunk)
 
     def _held(self, lane: Lane) -> HeldRows | None:
+        if not lane.demand.window:
+            are_few = lane.demand.piece_bytes and self.count < FEW_ROWS * lane.seat.count
+            held = hold(lane, self._firsts(lane, None, 0), GROUP_BYTES) if are_few else None
+            return held if held and has_long_rows(held.sizes, lane.demand.piece_bytes) else None
         if (held := hold(lane, self._firsts(lane, None, 0), memory_for(lane))) is None:
             lane.runtime.warn(
                 "take",

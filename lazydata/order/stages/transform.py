@@ -2,9 +2,11 @@
 
 import math
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +18,8 @@ from lazydata.base.rng import draws
 from lazydata.base.values.column_facts import FactNumbers
 from lazydata.order.batcher import Measure
 from lazydata.order.checks import check_of_items, check_of_numbers, split_check, verify
-from lazydata.order.chunk import FACTS, HALF_USED, KEY, START, STOP, Chunk, Cursor, CursorAt
+from lazydata.order.chunk import FACTS, HALF_USED, KEY, PIECE, START, STOP, Chunk, Cursor, CursorAt
+from lazydata.order.deal.pieces import begins_row, stretch
 from lazydata.order.lane import Lane, counts_under
 from lazydata.order.stage import Stage, Subdividing, Unfinished, subpath
 from lazydata.order.stages.read import sources_of
@@ -107,15 +110,32 @@ class Transform(Subdividing):
         verify(check, split_check(items.at(min(taken, len(items))))[1], lane, self.name)
 
     def _rows(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
+        """Return the input's chunks or groups. A row that lanes share comes alone, so that it is the same for each."""
         if self.group is None:
-            return self.input.read(lane, cursor)
+            return chain.from_iterable(map(_with_pieces_apart, self.input.read(lane, cursor)))
         batcher, group = self.input.open(lane, cursor), self.group
         most_bytes = math.inf if self.is_built else lane.order.group_bytes
-        return iter(lambda: batcher.take(Measure(batcher, group, most_bytes, lane.sizes).fill()), None)
+
+        def next_group() -> Chunk | None:
+            count = Measure(batcher, group, most_bytes, lane.sizes).fill()
+            if count and lane.demand.piece_bytes:
+                pieces = np.flatnonzero(np.concatenate([rows.origins[:, PIECE] for rows in batcher.peek(count)]))
+                count = max(pieces.item(0), 1) if len(pieces) else count
+            return batcher.take(count)
+
+        return iter(next_group, None)
 
     def _items(self, rows: Chunk, lane: Lane) -> Chunk:
+        piece = rows.origins.item(0, PIECE)
+        if not begins_row(piece):
+            lane = replace(lane, counts=Counter())
         with lane.runtime.blaming(rows, f".{self.name}"):
             made = self.apply(rows, lane)
+        if piece and (self.is_built or len(made.parents) > 1):
+            # The piece ends here. Its items must not have the keys of the other pieces' items.
+            made = made if self.is_built else _share_of(made, piece)
+            rows = replace(rows, origins=rows.origins.copy())
+            rows.origins[0, [KEY, PIECE]] ^= np.uint64(piece)
         if lane.runtime.tracer and not self.is_built:
             lane.count_by_source(f"into.{id(self)}", rows.sources)
             lane.count_by_source(f"out_of.{id(self)}", rows.sources[made.parents])
@@ -161,6 +181,19 @@ class Transform(Subdividing):
                 "loosen that step, or check that the column holds what it expects"
             )
         return since
+
+
+def _with_pieces_apart(rows: Chunk) -> list[Chunk]:
+    if not len(pieces := np.flatnonzero(rows.origins[:, PIECE])):
+        return [rows]
+    edges = np.unique([0, *pieces, *(pieces + 1), len(rows)]).tolist()
+    return [rows.slice(start, stop) for start, stop in pairwise(edges)]
+
+
+def _share_of(made: Made, piece: int) -> Made:
+    """Return a piece's share of the rows that a step has made of its row."""
+    start, stop = stretch(piece, len(made.parents))
+    return Made(made.data[start:stop], made.parents[start:stop], None if made.spans is None else made.spans[start:stop])
 
 
 def is_added(stage: Stage) -> bool:

@@ -23,12 +23,17 @@ def stopped(lineage: Lineage, lane: Lane, replays: Sequence[Replay]) -> Stop:
         remainders, rewound = [Remainder((epoch, 0, 0, 0), {})] * len(replays), len(replays)
     past, last = lane.seat.pasts.get(lane.path, Past()), max(remainder.front for remainder in remainders)
     if any(last) and last[0] >= past.until:
-        segment = Segment(past.until, last[0] + 1, 0, lane.seat.key, lane.demand.share, lane.seat.count)
+        segment = _segment(lane, past.until, last[0] + 1)
         past = past._replace(segments=[*past.segments, segment])
     cursors = [remainder.cursor() for remainder in remainders]
     past = past.since(min(cursor[0] for cursor in cursors))
     facts = lineage.read.describe(), lineage.steps_digest(), _columns_of(lineage), _shape_of(lineage)
     return Stop(*facts, cursors, past, rewound)
+
+
+def _segment(lane: Lane, first: int, until: int, first_pool: int = 0, files: Files | None = None) -> Segment:
+    seat, demand = lane.seat, lane.demand
+    return Segment(first, until, first_pool, seat.key, demand.share, seat.count, files, demand.piece_bytes)
 
 
 def fits(stop: Stop, lineage: Lineage) -> bool:
@@ -75,7 +80,7 @@ def with_files(stop: Stop, lineage: Lineage, lane: Lane) -> Stop:
     ]
     until, gained = stop.past.until, Files.of(np.setdiff1d(np.arange(now["files"]), numbers))
     first_pool = stop.past.of_epoch(until - 1)[-1].first_pool + SEGMENT_POOLS
-    segments.append(Segment(until - 1, until, first_pool, lane.seat.key, lane.demand.share, lane.seat.count, gained))
+    segments.append(_segment(lane, until - 1, until, first_pool, gained))
     return stop._replace(past=stop.past._replace(segments=segments))
 
 

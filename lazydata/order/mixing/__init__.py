@@ -1,0 +1,1 @@
+"""Which branch of a mix gives each item."""
