@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.order.chunk import EPOCH, PHASE, SOURCE, Chunk, Cursor, joined
+from lazydata.order.chunk import EPOCH, PHASE, PIECE, SOURCE, Chunk, Cursor, joined
 
 
 class Batcher:
@@ -72,7 +72,8 @@ class Measure:
     """Finds how many of a batcher's next items belong together, reading no further than it must. Take none meanwhile.
 
     They end after `most` items, or with the item that reaches `most_bytes` by `sizes`, or before an item of another
-    phase, or before the item with which each of the sources numbered in `sources` has gone on to another epoch.
+    phase, or before the item with which each of the sources numbered in `sources` has gone on to another epoch. With
+    `pieces_apart`, a row that lanes share stays alone.
     """
 
     def __init__(
@@ -82,11 +83,14 @@ class Measure:
         most_bytes: float,
         sizes: Callable[[pa.RecordBatch], NDArray[np.int64]],
         sources: Iterable[int] = (),
+        *,
+        pieces_apart: bool = False,
     ) -> None:
         self._chunks, self._most, self._most_bytes, self._sizes = batcher.upcoming(), most, most_bytes, sizes
         self._first_epochs: dict[int, int | None] = dict.fromkeys(sources)  # Of the sources that have not gone on.
         self._count = self._bytes = 0
         self._phase: int | None = None
+        self._pieces_apart = pieces_apart
         self._is_complete = False
 
     def fill(self, share: float = 1.0) -> int:
@@ -99,16 +103,21 @@ class Measure:
                 ends = self._bytes + np.cumsum(self._sizes(chunk.data.slice(0, count)))
                 count = min(count, int(ends.searchsorted(self._most_bytes)) + 1)
                 self._bytes = ends.item(count - 1)
-            origins = self._before_new_phase(chunk.origins[:count])
+            if self._pieces_apart and not self._count and chunk.origins[0, PIECE]:
+                return 1
+            origins = self._before_stranger(chunk.origins[:count])
             self._count += self._before_new_epochs(origins) if self._first_epochs else len(origins)
             self._is_complete |= len(origins) < count
         return self._count
 
-    def _before_new_phase(self, origins: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    def _before_stranger(self, origins: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        """Return the origins before the first that is of another phase, or a piece that must stay alone."""
         if self._phase is None:
             self._phase = origins.item(0, PHASE)
-        others = np.flatnonzero(origins[:, PHASE] != self._phase)
-        return origins[: others[0]] if len(others) else origins
+        is_stranger = origins[:, PHASE] != self._phase
+        if self._pieces_apart:
+            is_stranger |= origins[:, PIECE] > 0
+        return origins[: is_stranger.argmax()] if is_stranger.any() else origins
 
     def _before_new_epochs(self, origins: NDArray[np.uint64]) -> int:
         sources, epochs, end = origins[:, SOURCE], origins[:, EPOCH], 0

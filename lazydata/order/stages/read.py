@@ -18,7 +18,7 @@ from lazydata.order.deal.pieces import begins_row
 from lazydata.order.in_memory import dealt_rows, held_rows
 from lazydata.order.lane import Lane
 from lazydata.order.last_row import checked_rows
-from lazydata.order.stage import Progress, Settings, Stage
+from lazydata.order.stage import Progress, Settings, Stage, subpath
 
 _MANY_POOLS = 64
 
@@ -125,6 +125,11 @@ class Read(Stage):
 def sources_of(stage: Stage) -> dict[str, Source]:
     """Return the sources of a plan by their paths through its mixes."""
     return {path: leaf.source for path, leaf in stage.walk() if isinstance(leaf, Read)}
+
+
+def source_numbers(stage: Stage, lane: Lane) -> list[int]:
+    """Return the numbers by which items' origins name the sources of a stage."""
+    return [lane.runtime.numbers[subpath(lane.path, path)] for path in sources_of(stage)]
 
 
 def source_cursors(stage: Stage, lane: Lane, cursor: Cursor) -> Iterator[tuple[Read, Lane, Cursor]]:

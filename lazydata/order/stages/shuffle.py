@@ -16,8 +16,8 @@ from lazydata.order.checks import check_of_items, split_check, verify
 from lazydata.order.chunk import EPOCH, SOURCE, Chunk, Cursor, is_count
 from lazydata.order.gather import Gatherer
 from lazydata.order.lane import Lane
-from lazydata.order.stage import Progress, Stage, Unfinished, Words, fits, subpath
-from lazydata.order.stages.read import sources_of
+from lazydata.order.stage import Progress, Stage, Unfinished, Words, fits
+from lazydata.order.stages.read import source_numbers
 
 USUAL_WINDOW = 10_000
 _COPIES = 4  # A window is copied in this many pieces, each of which is freed once it has been given out.
@@ -80,8 +80,7 @@ class Shuffle(Stage):
     def _measure(self, lane: Lane, batcher: Batcher) -> Callable[[int], Measure]:
         """Return a function that gives the measure of a window by its number."""
         order = lane.order
-        paths = sources_of(self) if order.keeps_epochs_apart else ()
-        sources = [lane.runtime.numbers[subpath(lane.path, path)] for path in paths]
+        sources = source_numbers(self, lane) if order.keeps_epochs_apart else []
         most_bytes = self.max_bytes or max(order.window_bytes * lane.demand.share, _LEAST_BYTES)
         size, sizes = self._window(lane), partial(lane.sizes, built=self.is_built)
         return lambda window: Measure(batcher, order.window_size(window, size), most_bytes, sizes, sources)

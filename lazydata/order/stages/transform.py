@@ -22,7 +22,7 @@ from lazydata.order.chunk import FACTS, HALF_USED, KEY, PIECE, START, STOP, Chun
 from lazydata.order.deal.pieces import begins_row, stretch
 from lazydata.order.lane import Lane, counts_under
 from lazydata.order.stage import Stage, Subdividing, Unfinished, subpath
-from lazydata.order.stages.read import sources_of
+from lazydata.order.stages.read import source_numbers, sources_of
 
 
 class Made(NamedTuple):
@@ -115,15 +115,10 @@ class Transform(Subdividing):
             return chain.from_iterable(map(_with_pieces_apart, self.input.read(lane, cursor)))
         batcher, group = self.input.open(lane, cursor), self.group
         most_bytes = math.inf if self.is_built else lane.order.group_bytes
-
-        def next_group() -> Chunk | None:
-            count = Measure(batcher, group, most_bytes, lane.sizes).fill()
-            if count and lane.demand.piece_bytes:
-                pieces = np.flatnonzero(np.concatenate([rows.origins[:, PIECE] for rows in batcher.peek(count)]))
-                count = max(pieces.item(0), 1) if len(pieces) else count
-            return batcher.take(count)
-
-        return iter(next_group, None)
+        # Packing reorders its group, and would bring instances of the next epoch forward.
+        sources = source_numbers(self, lane) if self.is_built and lane.order.mixes_steps else []
+        measure = partial(Measure, batcher, group, most_bytes, lane.sizes, sources, pieces_apart=True)
+        return iter(lambda: batcher.take(measure().fill()), None)
 
     def _items(self, rows: Chunk, lane: Lane) -> Chunk:
         piece = rows.origins.item(0, PIECE)
