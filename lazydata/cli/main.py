@@ -67,6 +67,9 @@ def inspect(
     world_size: Annotated[int | None, typer.Option(min=1, help="The run's ranks; by default 1.")] = None,
     workers: Annotated[int, typer.Option(min=0, help="The run's DataLoader workers on each rank.")] = 0,
     steps: Annotated[int | None, typer.Option(min=1, help="The run's batches on each rank, to count passes.")] = None,
+    by_step: Annotated[
+        int | None, typer.Option(min=1, help="Show only each source's share of this many steps.")
+    ] = None,
     batches: Annotated[int, typer.Option(min=1, help="Batches to take the figures from.")] = 256,
     seconds: Annotated[float, typer.Option(min=0, help="Take fewer if they need longer than this.")] = 5,
     as_json: _AsJson = False,
@@ -78,6 +81,8 @@ def inspect(
         raise typer.BadParameter(
             "it settles the run; leave out --seed, --lanes, --order, --steps and --workers", param_hint="--state"
         )
+    if by_step and (show, steps) != (None, None):
+        raise typer.BadParameter("it shows only the shares; leave out --show and --steps", param_hint="--by-step")
     from dataclasses import asdict
 
     from lazydata.inspection.inspector import inspect, stream_at
@@ -90,7 +95,7 @@ def inspect(
         bar.add_task("Inspecting", total=None)
         stream = stream_at(recipe, config=config, split=split, held_out=held_out)
         sample = {"steps": steps, "show": show, "state": state, "skip": skip, "batches": batches, "seconds": seconds}
-        report = inspect(stream, workers=workers, **run, **sample).report  # type: ignore[arg-type]
+        report = inspect(stream, workers=workers, by_step=by_step, **run, **sample).report  # type: ignore[arg-type]
     if html:
         write_page(report, Path(shown(recipe)).name, html)
     if as_json:

@@ -18,6 +18,7 @@ from lazydata.inspection.figures import estimated_instances, figures_of
 from lazydata.inspection.page import page
 from lazydata.inspection.printing import print_report
 from lazydata.inspection.report import Report
+from lazydata.inspection.steps import step_shares
 from lazydata.inspection.tally import Tally
 from lazydata.inspection.tracing import Trace
 from lazydata.order.chunk import KEPT, Chunk
@@ -42,6 +43,7 @@ from lazydata.tasks.tokenizing import TokenizingTask
 
 _SURVEY_BYTES = 32 << 20  # To decode of all sources together.
 _CLUSTER_BATCHES, _CLUSTER_SECONDS = 16, 10
+_ENDED = "the stream ends before that step; pass an earlier state, or a smaller --skip"
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,6 +78,7 @@ def inspect(
     world_size: int | None = None,
     workers: int = 0,
     steps: int | None = None,
+    by_step: int | None = None,
     batches: int = 256,
     seconds: float = 5,
 ) -> Inspection:
@@ -85,6 +88,7 @@ def inspect(
     given = {
         "world_size": world_size,
         "steps": steps,
+        "by_step": by_step,
         "batches": batches,
         "skip": skip,
         "show": show,
@@ -92,9 +96,14 @@ def inspect(
     }
     for name, value in given.items():
         if value is not None:
-            whole_number(name, value, int(name in ("world_size", "steps", "batches")))
+            whole_number(name, value, int(name in ("world_size", "steps", "by_step", "batches")))
+    if by_step and (show, steps) != (None, None):
+        raise LazyDataError("by_step= reports only the shares of each step; leave out show and steps")
     if state is None and not skip:
         job = Job.checked(stream._plan, batch_size or 32, seed=seed or 0, lanes=lanes, order=order or NEWEST_ORDER)
+        if by_step:
+            start = job.start(Consumer(0, world_size or 1)).of_consumer(ALONE)
+            return Inspection(_report_by_step(job, start, world_size or 1, range(by_step)))
         show = 4 if show is None else show
         return Inspection(
             _report_from_start(job, world_size or 1, workers, steps, show=show, batches=batches, seconds=seconds)
@@ -103,7 +112,9 @@ def inspect(
         raise LazyDataError("skip= needs state=, and a state settles seed, lanes, order, steps and workers by itself")
     saved = read_state(Path(state)) if isinstance(state, str | os.PathLike) else state
     return Inspection(
-        _report_after_state(stream._plan, saved, batch_size=batch_size, world_size=world_size, skip=skip, show=show)
+        _report_after_state(
+            stream._plan, saved, batch_size=batch_size, world_size=world_size, skip=skip, show=show, by_step=by_step
+        )
     )
 
 
@@ -127,9 +138,10 @@ def _report_from_start(
     """Report on the first `batches` of all ranks, and on a whole epoch if that takes at most twice as long."""
     job.prepare()
     tasks, lanes = _tasks_by_source(job.plan), len(job.start(Consumer(0, world_size)).places)
+    start = Position.start(lanes, job.order)
     sample, candidates = Tally(tasks), dict[int, list[tuple[int, Chunk, int]]]()
     first_lane: list[Chunk] = []
-    with closing(Trace(job, Position.start(lanes, job.order))) as trace:
+    with closing(Trace(job, start)) as trace:
         for slot, items in sample.follow(trace, batches, seconds):
             if slot % lanes == 0 and len(first_lane) < _CLUSTER_BATCHES:
                 first_lane.append(items)
@@ -150,7 +162,7 @@ def _report_from_start(
     epoch = None
     if (estimated_instances(surveys, sample) or math.inf) <= 2 * max(sample.instances.total(), 1000):
         epoch = Tally(tasks)
-        with closing(Trace(replace(job, epochs=1), Position.start(lanes, job.order))) as trace:
+        with closing(Trace(replace(job, epochs=1), start)) as trace:
             for _ in epoch.follow(trace, math.inf, math.inf):
                 pass
     built_together = sum(isinstance(stage, Build) for _, stage in job.plan.walk()) == 1
@@ -163,7 +175,7 @@ def _report_from_start(
         found,
         traps.lane_warnings(surveys, job, lanes, world_size * max(workers, 1)),
     )
-    return replace(_report(job, lanes, world_size, instances), figures=figures, warnings=list(dict.fromkeys(warnings)))
+    return replace(_report(job, start, world_size, instances), figures=figures, warnings=list(dict.fromkeys(warnings)))
 
 
 def _surveys(stage: Stage, lane: Lane, counts: Counter[str]) -> list[Survey]:
@@ -189,15 +201,30 @@ def _surveys(stage: Stage, lane: Lane, counts: Counter[str]) -> list[Survey]:
 
 
 def _report_after_state(
-    plan: Stage, state: State, *, batch_size: int | None, world_size: int | None, skip: int, show: int | None
+    plan: Stage,
+    state: State,
+    *,
+    batch_size: int | None,
+    world_size: int | None,
+    skip: int,
+    show: int | None,
+    by_step: int | None,
 ) -> Report:
-    """Report the batches of the step that comes `skip` steps after `state`: one rank's, or all for a merged state."""
+    """Report the batches of the step that comes `skip` steps after `state`, or the shares of `by_step` steps."""
     state = sound_state(state)
     settings = {name: state["recipe"].get(name) for name in ("seed", "epochs", "peer")}
     wording = Wording(allowing=lambda words: "inspect a state that was saved after the change")
     job, position = resumed(Job.checked(plan, batch_size or state["batch_size"], **settings), state, wording=wording)
-    if position.consumer == ALONE and skip and world_size is None:
-        raise LazyDataError("this state does not tell how many ranks went on from it; pass --world-size with --skip")
+    if position.consumer == ALONE and (skip or by_step) and world_size is None:
+        flag = "--by-step" if by_step else "--skip"
+        raise LazyDataError(f"this state does not tell how many ranks went on from it; pass --world-size with {flag}")
+    if position.consumer != ALONE and by_step:
+        raise LazyDataError(
+            f"--by-step needs the places of all ranks, and this is the state of one of {position.consumer.total}; "
+            "pass ld.merge_states([...]) of all of them, or a state from loader.gather_state()"
+        )
+    if by_step and world_size:
+        return _report_by_step(job, position, world_size, range(skip, skip + by_step))
     is_guess = position.consumer == ALONE and world_size is None
     world_size = world_size or position.consumer.total
     if position.consumer != ALONE and world_size != position.consumer.total:
@@ -212,14 +239,23 @@ def _report_after_state(
             title = f"Batch {slot} on rank {slot % world_size}" if world_size > 1 else f"Batch {slot}"
             instances += _instances(trace, tasks, items, range(len(items))[:show], title)
     if not found:
-        raise LazyDataError("the stream ends before that step; pass an earlier state, or a smaller --skip")
+        raise LazyDataError(_ENDED)
     warnings = ["If several ranks went on from this state, pass --world-size to see the batch of each."] * is_guess
+    return replace(_report(job, position, world_size, instances), warnings=warnings)
+
+
+def _report_by_step(job: Job, position: Position, world_size: int, steps: range) -> Report:
+    """Report each source's share of `steps`, which are counted from a position of the whole job."""
+    job.prepare()
+    if (shares := step_shares(job, position, world_size, steps)) is None:
+        raise LazyDataError(_ENDED)
+    return replace(_report(job, position, world_size, []), steps=shares)
+
+
+def _report(job: Job, position: Position, ranks: int, instances: list[Instance]) -> Report:
+    stream, tokenizer = expression(job.plan), job.info().get("tokenizer")
     changes = position.history.changes if position.history else []
-    return replace(_report(job, len(position.places), world_size, instances), warnings=warnings, changes=changes)
-
-
-def _report(job: Job, lanes: int, ranks: int, instances: Iterable[Instance]) -> Report:
-    return Report(expression(job.plan), job.info().get("tokenizer"), job.batch_size, lanes, ranks, list(instances))
+    return Report(stream, tokenizer, job.batch_size, len(position.places), ranks, instances, changes=changes)
 
 
 def _instances(

@@ -1,5 +1,6 @@
 """An inspection as one HTML page. It has no script and fetches nothing, and its own policy forbids both."""
 
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def page(report: Report, title: str) -> str:
         *(f"<p class=warning>{_text(warning)}</p>" for warning in report.warnings),
         "<div class=figures>",
         *map(_table, tables_of(report)),
-        "</div><h2>What the model sees</h2>",
+        "</div>" + "<h2>What the model sees</h2>" * bool(report.instances),
         f"<p class=note>{' &emsp; '.join(map(_line, legend_of(report)))}</p>",
         *map(_instance, report.instances),
         "</html>\n",
@@ -50,9 +51,18 @@ def _table(table: Table) -> str:
 
 
 def _cell(cell: Cell) -> str:
+    if cell.series:
+        return f"<td class=series>{_chart(cell.series)}"
     if cell.bar is None:
         return f"<td><bdi>{_text(cell.text)}</bdi>"
     return f'<td class=chart><div><span>{_text(cell.text)}</span><b><i style="width:{cell.bar:.1%}"></i></b></div>'
+
+
+def _chart(series: Sequence[float]) -> str:
+    """Return a picture with a column for each value, as high as its share of the largest."""
+    largest = max(series) or 1
+    outline = "".join(f"V{100 - 100 * value / largest:.0f}h1" for value in series)
+    return f'<svg viewBox="0 0 {len(series)} 100" preserveAspectRatio=none><path d="M0 100{outline}V100z"/></svg>'
 
 
 def _instance(instance: Instance) -> str:

@@ -1,16 +1,22 @@
 """An inspection's instances and figures in the terminal."""
 
+import math
+from collections.abc import Sequence
 from typing import IO
 
+import numpy as np
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
 from lazydata.base.terminal import one_line, print_table
 from lazydata.inspection.decoding import Instance, Stretch
 from lazydata.inspection.report import Report
-from lazydata.inspection.tables import Cell, settings_of, tables_of
+from lazydata.inspection.tables import Cell, Table, settings_of, tables_of
 
 _BAR = 8
+_HEIGHTS = "·▁▂▃▄▅▆▇█"
+_FEWEST_MARKS = 24
 # A role's style, and the marks that still tell it where there is no colour.
 _LOOKS = {
     "first": ("", "{}"),
@@ -48,7 +54,9 @@ def print_report(report: Report, file: IO[str] | None = None) -> None:
     for table in tables_of(report):
         console.print(Text.assemble("\n", (table.title, "bold underline"), "  ", one_line(table.note)))
         if table.rows:
-            print_table(table.header, ([_with_bar(cell) for cell in row] for row in table.rows), console)
+            marks = _room_for_marks(table, console.width)
+            rows = ([_drawn(cell, marks) for cell in row] for row in table.rows)
+            print_table([one_line(title) for title in table.header], rows, console)
     if report.figures:
         console.print(Text.assemble("\n", ("Warnings", "bold underline"), "" if report.warnings else "  None."))
     for warning in report.warnings:
@@ -67,6 +75,23 @@ def _text(line: list[Stretch]) -> Text:
     return Text.assemble(*((_LOOKS[part.role][1].format(one_line(part.text)), _LOOKS[part.role][0]) for part in line))
 
 
-def _with_bar(cell: Cell) -> str:
+def _room_for_marks(table: Table, width: int) -> int:
+    """Return how many characters the texts of a table's other columns leave for a chart in its last."""
+    columns = zip(table.header, *([cell.text for cell in row] for row in table.rows), strict=True)
+    widths = [max(cell_len(one_line(text)) for text in column) + 2 for column in columns]
+    return max(width - sum(widths[:-1]), _FEWEST_MARKS)
+
+
+def _chart(series: Sequence[float], marks: int) -> str:
+    """Return a mark for each value. If there are too many, each stretch shows its value furthest from the mean."""
+    values = np.array(series)
+    stretches = np.split(values, range(0, len(values), -(-len(values) // marks))[1:])
+    shown = [stretch[np.abs(stretch - values.mean()).argmax()] for stretch in stretches]
+    return "".join(_HEIGHTS[math.ceil(value / values.max() * (len(_HEIGHTS) - 1)) if value else 0] for value in shown)
+
+
+def _drawn(cell: Cell, marks: int) -> str:
+    if cell.series:
+        return _chart(cell.series, marks)
     bar = "" if cell.bar is None else "▇" * round(cell.bar * _BAR) + " "
     return bar + one_line(cell.text)

@@ -60,6 +60,41 @@ class Figures:
 
 
 @dataclass
+class SourceShares:
+    name: str
+    by_step: list[float]
+    mean: float
+    spread: float
+    """The standard deviation of the source's share between steps."""
+    independent_spread: float
+    """The spread that the same items would give if each step drew them independently."""
+
+
+@dataclass
+class Shares:
+    """The sources' shares of either the items or the tokens. The spreads are root mean squares over the sources."""
+
+    totals: list[int]
+    """The items or tokens in each step."""
+    sources: list[SourceShares]
+    spread: float
+    independent_spread: float
+
+
+@dataclass
+class StepShares:
+    """The sources' shares of consecutive steps, each of which is one batch on every rank."""
+
+    first_step: int
+    """The number of the first step, counted from the state if there is one."""
+    first_batch: int
+    takes_turns: bool
+    """Whether each batch is of one task, so that independent draws are of whole batches."""
+    items: Shares
+    tokens: Shares | None
+
+
+@dataclass
 class Report:
     stream: str
     tokenizer: str | None
@@ -71,3 +106,4 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     changes: list[dict[str, Any]] = field(default_factory=list)
     """The changes of the run that a state records."""
+    steps: StepShares | None = None

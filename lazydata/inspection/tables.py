@@ -1,15 +1,16 @@
 """A report's figures as headings and cells, worded once for the terminal and for the page."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazydata.inspection.report import Figures, Report, SourceFigures
+from lazydata.inspection.report import Figures, Report, Shares, SourceFigures, StepShares
 from lazydata.plan.changing.resuming import LOSSES
 
 _BINS = 8
+_MOST_LISTED_STEPS, _MOST_LISTED_SOURCES = 32, 8
 _WHY = {
     "null_rows": "The text is null",
     "blank_rows": "The text gives no tokens",
@@ -47,6 +48,8 @@ class Cell(NamedTuple):
     text: str
     bar: float | None = None
     """The length, from 0 to 1, of a bar to draw beside the text."""
+    series: Sequence[float] = ()
+    """Values to draw from left to right in place of a text, as heights from 0 to the largest of them."""
 
 
 class Table(NamedTuple):
@@ -65,6 +68,8 @@ def settings_of(report: Report) -> str:
 def tables_of(report: Report) -> Iterator[Table]:
     if report.changes:
         yield _changes_table(report.changes)
+    if report.steps:
+        yield from _step_tables(report.steps, report.ranks)
     if (figures := report.figures) is None:
         return
     yield _columns_table(figures)
@@ -89,6 +94,54 @@ def _changes_table(changes: list[dict[str, Any]]) -> Table:
         rows += zip_longest([str(change["number"])], [batch], [", ".join(change["words"])], texts, fillvalue="")
     header = "Change", "From batch", "Allowed", "What"
     return Table("Changes", "Batches count those of all ranks.", header, [[*map(Cell, row)] for row in rows])
+
+
+def _step_tables(steps: StepShares, ranks: int) -> Iterator[Table]:
+    for unit, shares in ("items", steps.items), ("tokens", steps.tokens):
+        if shares is None:
+            continue
+        yield _spread_table(unit, shares, steps, ranks)
+        if len(shares.totals) <= _MOST_LISTED_STEPS and len(shares.sources) <= _MOST_LISTED_SOURCES:
+            yield _each_step_table(unit, shares, steps.first_step)
+
+
+def _spread_table(unit: str, shares: Shares, steps: StepShares, ranks: int) -> Table:
+    """Return a row for each source, with a chart of its share in each step."""
+
+    def ratio(spread: float, independent: float) -> str:
+        return f"{spread / independent:.1f}x" if independent and len(shares.totals) > 1 else ""
+
+    rows = [
+        [
+            Cell(source.name),
+            *(Cell(f"{share:.1%}") for share in (source.mean, min(source.by_step), max(source.by_step))),
+            Cell(ratio(source.spread, source.independent_spread)),
+            Cell("", series=source.by_step),
+        ]
+        for source in shares.sources
+    ]
+    note = f"A step is {ranks:,} batch{'es' * (ranks > 1)}, and the first begins with batch {steps.first_batch:,}."
+    if times := ratio(shares.spread, shares.independent_spread):
+        note += (
+            f" Between steps, a share spreads by {100 * shares.spread:.2f} points. Independent draws of "
+            f"{'whole batches' if steps.takes_turns else 'items'} would give {100 * shares.independent_spread:.2f}, "
+            f"so that is {times}."
+        )
+    span = f"Steps {steps.first_step:,} to {steps.first_step + len(shares.totals) - 1:,}"
+    return Table(f"Shares of {unit}", note, ("Source", "Mean", "Least", "Most", "Spread", span), rows)
+
+
+def _each_step_table(unit: str, shares: Shares, first_step: int) -> Table:
+    rows = [
+        [
+            Cell(f"{first_step + step:,}"),
+            Cell(f"{total:,}"),
+            *(Cell(f"{source.by_step[step]:.1%}") for source in shares.sources),
+        ]
+        for step, total in enumerate(shares.totals)
+    ]
+    header = ("Step", unit.capitalize(), *(source.name for source in shares.sources))
+    return Table(f"{unit.capitalize()} in each step", "", header, rows)
 
 
 def _columns_table(figures: Figures) -> Table:
@@ -116,6 +169,7 @@ def _mix_table(figures: Figures) -> Table:
         f"In the first {figures.sampled_batches:,} batches, each of which draws on {figures.rows_per_batch:.1f} rows "
         f"in {figures.files_per_batch:.1f} files. Passes are counted {figures.span_of_passes}."
     )
+    note += " --by-step shows the shares of each step." * (len(rows) > 1)
     cells = [[row[column] for column in shown] for row in rows]
     return Table("Realised mix", note, tuple(header[column] for column in shown), cells)
 

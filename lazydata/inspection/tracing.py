@@ -9,7 +9,7 @@ from lazydata.base.buffers import ragged
 from lazydata.feed.collate import Batch, Collator
 from lazydata.order.chunk import MEMBERS, Chunk
 from lazydata.order.lane import Lane
-from lazydata.order.slots import Position, slot_items
+from lazydata.order.slots import Position, SlotBatcher, slot_items
 from lazydata.plan.forms import forms_of
 from lazydata.plan.job import Job
 from lazydata.tasks.layout import IDS
@@ -20,15 +20,26 @@ from lazydata.tasks.tokenizing import TokenizingTask
 class Trace:
     """Iterates over the batches of `job` from `position` on. The caller must close it."""
 
-    def __init__(self, job: Job, position: Position) -> None:
+    def __init__(self, job: Job, position: Position, active_lanes: int | None = None) -> None:
         self._job, self._position, self._collator = job, position, Collator(forms_of(job.plan))
-        self.runtime = job.open(position, tracer=_count_built)
+        self.runtime = job.open(position, active_lanes=active_lanes, tracer=_count_built)
 
     def __iter__(self) -> Iterator[tuple[int, Chunk]]:
         """Yield each slot with its items."""
         lanes = [self.runtime.lane(index) for index in self._position.consumer.lanes(self.runtime.lane_count)]
         for slot, _, _, items in slot_items(self._job.plan, lanes, self._position, self._job.batch_size):
             if items is not None:
+                yield slot, items
+
+    def lane_by_lane(self, slots: range) -> Iterator[tuple[int, Chunk]]:
+        """Yield those of the consecutive `slots` that have items, with one lane's window in memory at a time."""
+        lane_count = self.runtime.lane_count
+        for first_slot in slots[:lane_count]:
+            index = first_slot % lane_count
+            batcher = SlotBatcher(self._job.plan, self.runtime.lane(index), self._position, self._job.batch_size)
+            for slot in range(max(first_slot, self._position.places[index].slot), slots.stop, lane_count):
+                if (items := batcher.batch(slot)) is None:
+                    break
                 yield slot, items
 
     def batch(self, items: Chunk) -> Batch:

@@ -114,7 +114,8 @@ class Tiny:
             return list(pool.map(self.run, [f"{first}\nmeet(pathlib.Path('started'), {count})"] * count))
 
     def files(self, pattern):
-        assert (found := sorted(self.cache.rglob(pattern)))
+        found = sorted(self.cache.rglob(pattern))
+        assert found
         return found
 
 
