@@ -23,7 +23,7 @@ NAMES = {TOKENIZER.convert_tokens_to_ids(word): name for name, word in WORDS.ite
 EOS = TOKENIZER.eos_token_id
 
 
-def rows_of(name, count=300):
+def rows_of(name, count=2000):
     lengths = random.Random(name).choices(range(2, 6 if name == "a" else 14), k=count)
     texts = (" ".join([WORDS[name]] * length) for length in lengths)
     return [{"text": text, "inputs": text, "targets": WORDS[name]} for text in texts]
@@ -74,6 +74,12 @@ def members_in(batch):
         for part in filter(len, np.split(row, np.flatnonzero(row == EOS) + 1)):
             members.append((NAMES.get(part[0], name), len(part)))
     return members
+
+
+@pytest.fixture(autouse=True)
+def little_reading_ahead(monkeypatch):
+    """Loaders would otherwise build hundreds of batches that no test takes."""
+    monkeypatch.setattr("lazydata.feed.slot_producer.MOST_BATCHES_AHEAD", 2)
 
 
 def loaders_of(stream, ranks, **options):
@@ -142,9 +148,9 @@ def test_steps_go_on_from_a_merged_state_on_any_number_of_ranks(sources, ranks_a
 def test_the_steps_end_with_the_stream(sources):
     stream = STREAMS["rows"](sources)
     state = stream.batches(4, epochs=1, lanes=2).state_dict()
-    assert sum(ld.inspect(stream, state=state, world_size=2, by_step=10**9).report.steps.items.totals) == 900
+    assert sum(ld.inspect(stream, state=state, world_size=2, by_step=10**9).report.steps.items.totals) == 6000
     with pytest.raises(ld.LazyDataError, match="ends before"):
-        ld.inspect(stream, state=state, world_size=2, skip=500, by_step=1)
+        ld.inspect(stream, state=state, world_size=2, skip=1000, by_step=1)
 
 
 @pytest.mark.parametrize("kind", ["instances", "turns"])
