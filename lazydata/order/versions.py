@@ -42,6 +42,8 @@ class Order(NamedTuple):
     """Whether a stream with no shuffle gets one when a trainer is given it."""
     changes_lanes_apart: bool
     """Whether a change carries each lane over by itself, and not by averages over all lanes."""
+    mixes_steps: bool
+    """Whether lanes are staggered in a mix, shuffles keep to its schedule, and lanes share rows that are too few."""
 
 
 def _growing_window(window: int, n: int) -> int:
@@ -67,6 +69,7 @@ _ORDER_3 = Order(
     moves_on=True,
     shuffles_for_trainers=True,
     changes_lanes_apart=True,
+    mixes_steps=True,
 )
 # Each earlier order is given by how it differs from the next.
 _ORDER_2 = _ORDER_3._replace(
@@ -79,6 +82,7 @@ _ORDER_2 = _ORDER_3._replace(
     moves_on=False,
     shuffles_for_trainers=False,
     changes_lanes_apart=False,
+    mixes_steps=False,
 )
 _ORDER_1 = _ORDER_2._replace(
     deal=CountDeal,

@@ -38,7 +38,7 @@ def stopped(lineage: Lineage, lane: Lane, replays: Mapping[int, Replay], epochs:
     if begun is None:
         begun = max(epochs_begun(remainder.front) for remainder in remainders.values())
     if begun > past.until:
-        segment = Segment(past.until, begun, 0, lane.seat.key, lane.demand.share, lane.seat.count)
+        segment = _segment(lane, past.until, begun)
         past = past._replace(segments=[*past.segments, segment])
     cursors = {index: _within(remainder, past.until, lane).cursor() for index, remainder in remainders.items()}
     facts = lineage.read.describe(), lineage.steps_digest(), _columns_of(lineage), _shape_of(lineage)
@@ -57,6 +57,11 @@ def _within(remainder: Remainder, epochs: int, lane: Lane) -> Remainder:
             "cursors of the class PartWay"
         )
     return remainder._replace(front=min(remainder.front, (epochs, 0, 0, 0)))
+
+
+def _segment(lane: Lane, first: int, until: int, first_pool: int = 0, files: Files | None = None) -> Segment:
+    seat, demand = lane.seat, lane.demand
+    return Segment(first, until, first_pool, seat.key, demand.share, seat.count, files, demand.piece_bytes)
 
 
 def fits(stop: Stop, lineage: Lineage) -> bool:
@@ -107,7 +112,7 @@ def with_files(stop: Stop, lineage: Lineage, lane: Lane) -> Stop:
     ]
     until, gained = stop.past.until, Files.of(np.setdiff1d(np.arange(now["files"]), numbers))
     first_pool = stop.past.of_epoch(until - 1)[-1].first_pool + SEGMENT_POOLS
-    segments.append(Segment(until - 1, until, first_pool, lane.seat.key, lane.demand.share, lane.seat.count, gained))
+    segments.append(_segment(lane, until - 1, until, first_pool, gained))
     return stop._replace(past=stop.past._replace(segments=segments))
 
 
