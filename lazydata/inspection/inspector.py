@@ -254,7 +254,7 @@ def _report_by_step(job: Job, position: Position, world_size: int, steps: range)
 
 def _report(job: Job, position: Position, ranks: int, instances: list[Instance]) -> Report:
     stream, tokenizer = expression(job.plan), job.info().get("tokenizer")
-    changes = position.history.changes if position.history else []
+    changes = position.history.summed().changes if position.history else []
     return Report(stream, tokenizer, job.batch_size, len(position.places), ranks, instances, changes=changes)
 
 
