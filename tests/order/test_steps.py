@@ -151,6 +151,14 @@ def test_packing_brings_no_row_of_the_next_epoch_forward(tmp_path, shuffle):
     assert len(set(seen)) == len(seen) > 600
 
 
+def test_lanes_go_through_a_small_source_together_however_many_of_its_epochs_a_window_holds(sources):
+    stream = ld.mix({"a": sources["a"], "b": sources["b"].take(640)}).shuffle()
+    with stream.batches(4, lanes=32) as loader:
+        found = np.concatenate([batch["id"].numpy() for batch in islice(loader, 320)])
+    small = found[found >= ROWS][:576]
+    assert len(set(small)) == len(small) == 576
+
+
 def from_b(stream, lanes, size, batches, **options):
     """Whether each item holds any of source b."""
     with stream.batches(size, lanes=lanes, **options) as loader:

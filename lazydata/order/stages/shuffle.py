@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lazydata.base.rng import derive, permutation
+from lazydata.base.rng import derive, fractions, permutation
 from lazydata.base.values.schemas import of_one_schema
 from lazydata.order.batcher import Batcher, Measure
 from lazydata.order.carryover.front import PartWay
@@ -115,7 +115,10 @@ class Shuffle(Stage):
         at = partial(_cursor, before, batcher.cursor, window, count, check)
         gather = Gatherer(of_one_schema([chunk.data for chunk in chunks]))
         origins = np.concatenate([chunk.origins for chunk in chunks])
-        order = permutation(derive(derive(self._key(lane), "shuffle", lane.seat.index), window), count)
+        key = derive(derive(self._key(lane), "shuffle", lane.seat.index), window)
+        order = permutation(key, count)
+        if lane.order.mixes_steps:
+            _spread_sources(order, origins[order, SOURCE], derive(key, "spread"))
         if lane.order.keeps_epochs_apart:
             _sort_epochs(order, origins[order, SOURCE], origins[order, EPOCH])
         step = count if sum(chunk.data.nbytes for chunk in chunks) < _SLICE_BYTES else -(-count // _COPIES)
@@ -123,6 +126,20 @@ class Shuffle(Stage):
             picks = order[start : start + step]
             slices += Chunk(gather(picks), origins[picks], partial(at, start), chunks[0].epoch).in_slices(_SLICE_BYTES)
         return slices
+
+
+def _spread_sources(order: NDArray[np.intp], sources: NDArray[np.uint64], key: int) -> None:
+    """Move the items of each source in `order` to places that lie evenly over it, as those of a mix do.
+
+    At random places, some lanes would be through a small source's epoch long before others.
+    """
+    if sources.min() == sources.max():
+        return
+    counts = np.bincount(sources.astype(np.intp))
+    ranks = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
+    times = (ranks + fractions(key, np.arange(len(order)))) / np.repeat(counts, counts)
+    spread = order[np.argsort(sources, kind="stable")][np.argsort(times, kind="stable")]
+    order[:] = np.roll(spread, key % len(order))  # Otherwise all lanes would begin and end with their largest source.
 
 
 def _sort_epochs(order: NDArray[np.intp], sources: NDArray[np.uint64], epochs: NDArray[np.uint64]) -> None:
