@@ -20,6 +20,8 @@ _READ_AHEAD_THREADS = 32
 _READ_AHEAD_BACKLOG = 4096
 _FIRST_READ_AHEAD_BYTES = 256 * KB
 _JOIN_SECONDS = 1.0
+_MOST_OPEN_FILES = 400  # A process may usually have 1,024.
+_MANY_OPEN_BLOCKS = 64
 
 
 def _clamp(value: int, low: int, high: int) -> int:
@@ -65,7 +67,13 @@ class Session:
         self.unread = Cache(fetch_budget)
         self.fetched = Cache(fetch_budget // 2)
         self.batches = Cache(min(open_blocks, 8) * (48 if interleaved else 32) * MB)
-        self.decoders = Cache(640 * MB)
+        # Blocks are read in turn, so if one decoder is evicted then all are, and each starts again at its first byte.
+        decoder_budget = _clamp(open_blocks * 16 * MB, 1280 * MB, 4096 * MB)
+        self.decoders = Cache(decoder_budget)
+        self.keeps_files_open = open_blocks <= _MANY_OPEN_BLOCKS
+        """Whether a local file stays open between reads, which is a little quicker."""
+        self.least_decoder_bytes = decoder_budget // _MOST_OPEN_FILES if self.keeps_files_open else 0
+        """The least that a paused decoder is charged, which bounds the number of open files."""
         self.counts: Counter[str] = Counter(bytes_fetched=0, requests=0, retries=0)
         self.damage: Counter[str] = Counter()
         self._damaged_places: set[int] = set()

@@ -11,10 +11,8 @@ import pyarrow as pa
 
 from lazydata.base.errors import LazyDataError
 from lazydata.base.rows import Pattern
-from lazydata.sources.base.session import MB, Session
+from lazydata.sources.base.session import Session
 
-# A decoder may hold a file open, so this floor also bounds the number of open files.
-_MIN_DECODER_BYTES = 3 * MB // 2
 _BATCH_OVERHEAD_BYTES = 4096
 
 
@@ -111,7 +109,8 @@ class SharedBlock:
             if row < end:
                 if end != self.rows:
                     self._paused.add(index)
-                    self._session.decoders.put((self, index), decoder, max(self.decoder_bytes, _MIN_DECODER_BYTES))
+                    charge = max(self.decoder_bytes, self._session.least_decoder_bytes)
+                    self._session.decoders.put((self, index), decoder, charge)
                 return decoded
         if index + 1 != len(self._starts) or self.rows not in (None, self._starts[-1]):
             raise self._changed()

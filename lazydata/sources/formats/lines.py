@@ -91,10 +91,11 @@ class Lines(ByteBlocks):
                     _, newline, data = data.partition(b"\n")
                     in_foreign_line = not newline
                 if end := data.rfind(b"\n") + 1:
-                    yield b"".join([*unfinished_line, memoryview(data)[:end]])
-                    unfinished_line.clear()
-                if end < len(data):
-                    unfinished_line.append(data[end:])
+                    unfinished_line[:] = [b"".join([*unfinished_line, memoryview(data)[:end]])]
+                    data = data[end:]  # A paused decoder keeps only this.
+                    yield unfinished_line.pop()
+                if data:
+                    unfinished_line.append(data)
                     self._check_size(unfinished_line, position)
             while unfinished_line and (data := stream.read(OVERRUN_BYTES + max(0, position - stop) // 8)):
                 rest, newline, _ = data.partition(b"\n")

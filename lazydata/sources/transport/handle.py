@@ -23,6 +23,7 @@ from lazydata.sources.transport.read_ahead import ReadAhead, Wanted
 
 _MIN_REQUEST = 64 * KB
 _CODEC_BYTES: dict[str | None, int] = {"bz2": 4 * MB, "xz": 8 * MB}
+_ZSTD_BUFFER_BYTES = MB // 2
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
@@ -47,7 +48,9 @@ class Handle:
         if self.remote:
             return pa.PythonFile(_RemoteFile(Downloader(self.file, self.session, self.policy), ranges), mode="r")
         self.file.check_unchanged()
-        return pa.OSFile(self.file.location)
+        if self.session.keeps_files_open:
+            return pa.OSFile(self.file.location)
+        return pa.PythonFile(_ReopenedFile(self.file), mode="r")
 
     @property
     def seekable(self) -> bool:
@@ -77,18 +80,18 @@ class Handle:
     @property
     def buffer_bytes(self) -> int:
         """About how much memory an open stream holds."""
-        return self._codec_bytes + (self.session.request_bytes if self.remote else 0)
+        return self.codec_bytes + (self.session.request_bytes if self.remote else 0)
 
     @cached_property
-    def _codec_bytes(self) -> int:
-        """The window of earlier text that a decompressor keeps."""
+    def codec_bytes(self) -> int:
+        """The memory of a decompressor, which is mostly its window of earlier text."""
         if self.file.compression != "zstd":
             return _CODEC_BYTES.get(self.file.compression, 0)
         with self.open() as stored:
             head = stored.read(min(6, self.file.size))
         if len(head) < 6 or head[:4] != _ZSTD_MAGIC or head[4] & 0x20:  # With this bit, the window is the whole text.
             return min(8 * self.file.size, 8 * MB)
-        return 1 << 10 + (head[5] >> 3)
+        return min(1 << 10 + (head[5] >> 3), 8 * self.file.size) + _ZSTD_BUFFER_BYTES
 
 
 def read_metadata(file: File) -> bytes:
@@ -112,6 +115,22 @@ class PositionedReader(io.RawIOBase):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
+
+
+class _ReopenedFile(PositionedReader):
+    """A local file that is open only during each read, so that thousands can be read side by side."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file.size)
+        self._file = file
+
+    def read(self, size: int = -1) -> bytes:
+        with open(self._file.location, "rb") as stored:
+            stored.seek(self._position)
+            data = stored.read(size)
+        self._file.check_unchanged()
+        self._position += len(data)
+        return data
 
 
 class _RemoteFile(PositionedReader):

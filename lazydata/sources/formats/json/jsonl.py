@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain, starmap
 from typing import Any
 
 import pyarrow as pa
@@ -78,11 +79,15 @@ class JsonLinesFile(ByteBlockFile):
         return locate_among(row, filled, partial(self._lines.locate, block))
 
     def _chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool = True) -> Iterator[tuple[int, bytes]]:
-        """Yield each chunk with the number of lines of the block before it."""
-        first = 0
-        for chunk in self._lines.chunks(block, chunk_bytes, read_ahead=read_ahead):
-            yield first, chunk
-            first += line_count(chunk)
+        """Return each chunk with the number of lines of the block before it."""
+        lines = 0
+
+        def numbered(chunk: bytes) -> tuple[int, bytes]:
+            nonlocal lines
+            first, lines = lines, lines + line_count(chunk)
+            return first, chunk
+
+        return map(numbered, self._lines.chunks(block, chunk_bytes, read_ahead=read_ahead))
 
     def _keys_until(self, wanted: set[str]) -> list[str]:
         """Return the keys in the file, read until all of `wanted` have turned up or its head is seen."""
@@ -100,13 +105,17 @@ class JsonLinesFile(ByteBlockFile):
         return list(keys)
 
     def _parse(self, block: int, chunk_bytes: int, *, read_ahead: bool) -> Iterator[pa.RecordBatch]:
-        for first, chunk in self._chunks(block, chunk_bytes, read_ahead=read_ahead):
-            if not chunk or chunk.isspace():
-                continue
-            if (table := self._parse_quickly(chunk)) is None:
-                table, faults = self._parse_by_line(chunk)
-                self._report(block, first, chunk, faults)
-            yield from filter(len, _add_missing_columns(table, self._columns).to_batches())
+        """Return the batches of a block. Unlike a loop, this keeps no text while it is paused."""
+        chunks = self._chunks(block, chunk_bytes, read_ahead=read_ahead)
+        return chain.from_iterable(starmap(partial(self._parse_chunk, block), chunks))
+
+    def _parse_chunk(self, block: int, first_line: int, chunk: bytes) -> list[pa.RecordBatch]:
+        if not chunk or chunk.isspace():
+            return []
+        if (table := self._parse_quickly(chunk)) is None:
+            table, faults = self._parse_by_line(chunk)
+            self._report(block, first_line, chunk, faults)
+        return list(filter(len, _add_missing_columns(table, self._columns).to_batches()))
 
     def _parse_by_line(self, chunk: bytes) -> tuple[pa.Table, dict[int, str]]:
         return parse_by_line(chunk, self._schema, self._kinds, self._columns, is_lenient=self._is_lenient)
