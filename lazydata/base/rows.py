@@ -29,6 +29,8 @@ class BlockSizes(NamedTuple):
     small_file_bytes: int = 0
     """Among `many_files` or more, a file under this size is one block, and is dealt without being opened."""
     many_files: int = 256
+    deals_streams_unopened: bool = False
+    """Whether a compressed file is one block whatever it holds, and is dealt without being opened."""
     is_lenient: bool = False
     """Whether doubtful files give the rows that orders 1 and 2 took from them, where later ones check or mend."""
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from lazydata.base.rows import BlockSizes, Reader
 from lazydata.order.deal.by_count import CountDeal
 from lazydata.order.deal.by_size import MB, SizeDeal
+from lazydata.order.deal.by_size_order_2 import Order2SizeDeal
 from lazydata.order.deal.parts import Deal, DealOptions
 
 FIRST_WINDOW = 256
-_SIZES = BlockSizes(small_file_bytes=MB // 16)
+_SIZES = BlockSizes(small_file_bytes=MB // 16, deals_streams_unopened=True)
 
 
 class Order(NamedTuple):
@@ -67,8 +68,9 @@ _ORDER_3 = Order(
 )
 # Each earlier order is given by how it differs from the next.
 _ORDER_2 = _ORDER_3._replace(
-    block_sizes=_ORDER_3.block_sizes._replace(is_lenient=True),
-    shuffled_block_sizes=_ORDER_3.shuffled_block_sizes._replace(is_lenient=True),
+    deal=Order2SizeDeal,
+    block_sizes=_ORDER_3.block_sizes._replace(is_lenient=True, deals_streams_unopened=False),
+    shuffled_block_sizes=_ORDER_3.shuffled_block_sizes._replace(is_lenient=True, deals_streams_unopened=False),
     knows_more_scripts=False,
     accounts_for_rows=False,
     refuses_doubts=False,

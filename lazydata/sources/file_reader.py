@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from weakref import WeakValueDictionary
 
 import pyarrow as pa
@@ -20,7 +20,7 @@ from lazydata.sources.base.policy import Policy
 from lazydata.sources.base.session import KB, MB, Session
 from lazydata.sources.base.shared_block import SharedBlock
 from lazydata.sources.catalog.seqio import Shard, declared_rows
-from lazydata.sources.formats.block_file import BlockFile
+from lazydata.sources.formats.block_file import BlockFile, stream_extents
 from lazydata.sources.formats.columns import Columns, MissingColumn
 from lazydata.sources.formats.damage import (
     Damage,
@@ -54,6 +54,7 @@ class FileReader:
     _files: Sequence[File]
     _policy: Policy
     _open_file: Callable[[Handle, Columns], BlockFile]
+    _is_stream: Callable[[File], bool]
     _session: Session
     columns: Columns
 
@@ -78,8 +79,19 @@ class FileReader:
     def is_small(self, file: int) -> bool:
         return self._small is not None and self._small.plain.item(file) > 0
 
+    def _is_dealt_unopened(self, file: int) -> bool:
+        """Return whether a file is compressed, and so counts as one block that only its readers have to open."""
+        return self._session.block_sizes.deals_streams_unopened and self._is_stream(self._files[file])
+
+    @cached_property
+    def _codec_bytes(self) -> int:
+        """The memory that a decompressor takes, going by the largest compressed file."""
+        largest = max(filter(self._is_dealt_unopened, range(self.file_count)), key=self.file_sizes.__getitem__)
+        with self.naming(largest):
+            return self._handle(largest).codec_bytes
+
     def blocks(self, file: int) -> Sequence[int | None]:
-        if self.is_small(file):
+        if self.is_small(file) or self._is_dealt_unopened(file):
             return SmallFile.blocks
         return [] if self._is_skipped(file) else self._block_file(file).blocks
 
@@ -99,6 +111,8 @@ class FileReader:
         if self._small is not None and self.is_small(file):
             plain = self._small.plain[file : file + 1]
             return Extents(self._small.stored[file : file + 1], plain, plain)
+        if self._is_dealt_unopened(file):
+            return stream_extents(self.file_sizes[file], self._codec_bytes)
         return self._block_file(file).extents() if self.blocks(file) else Extents.none()
 
     def read(self, file: int, block: int, rows: slice, pattern: Pattern = None) -> Iterator[pa.RecordBatch]:
@@ -137,13 +151,19 @@ class FileReader:
             return None
 
     def prefetch(self, file: int) -> None:
+        if self.is_remote and file < len(self._files) and (self.is_small(file) or not self._is_dealt_unopened(file)):
+            self._open_early(file)
+
+    def _open_early(self, file: int) -> None:
         # The system reads ahead in local files by itself.
-        if (self, file) not in self._session.block_files and file < len(self._files) and self._is_url(file):
+        if (self, file) not in self._session.block_files and self._is_url(file):
             self._session.read_ahead(partial(self._block_file, file))
 
     def prefetch_blocks(self, blocks: Sequence[tuple[int, int]], size: int) -> None:
         if not self.is_remote:
             return
+        for file, _ in blocks:
+            self._open_early(file)
         queues = [deque(self._wanted_of(*block, 0)) for block in blocks]
         wanted = []
         while size > 0 and (queues := list(filter(None, queues))):
@@ -208,7 +228,7 @@ class FileReader:
         try:
             with self.naming(file), budget({}):
                 opened = self._open_file(handle, self.columns)
-                return SmallFile(handle, opened) if self.is_small(file) else opened
+                return SmallFile(handle, opened) if self.is_small(file) or self._is_dealt_unopened(file) else opened
         except Damage:
             with self.naming(file):
                 refuse_stand_in(handle)

@@ -213,7 +213,11 @@ class FileSource:
                 f"apply. {_PAST_THE_CARD}"
             )
         narrowed = (listed if self._columns.pairs is None else self._columns).narrow(columns, self.name)
-        return FileReader(self.name, self.files, self.policy, self.open_file, session, narrowed)
+        return FileReader(self.name, self.files, self.policy, self.open_file, self._is_stream, session, narrowed)
+
+    def _is_stream(self, file: File) -> bool:
+        """Return whether a file can only be read from its start. A name like `a.parquet.gzip` tells an inner codec."""
+        return file.compression is not None and self._format_of(file) != "parquet"
 
     def open_file(self, handle: Handle, columns: Columns) -> BlockFile:
         """Return the file behind `handle` as blocks, in the format and with the options that apply to it."""

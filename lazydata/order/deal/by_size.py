@@ -1,4 +1,4 @@
-"""The deal of order 2, which gives every lane the same amount and has it read many blocks side by side.
+"""The deal that gives every lane the same amount and has it read many blocks side by side.
 
 Lanes form teams, which are dealt whole files. A team's files fall into pools, and the blocks of a pool are dealt to
 groups of its lanes. A group is one lane, unless that would get too few blocks: then its lanes each take a fraction of
@@ -15,8 +15,8 @@ import numpy as np
 
 from lazydata.base.rng import derive, permutation
 from lazydata.base.rows import Extents, Reader
-from lazydata.order.deal.dividing import Division, Numbers, divide, effective_count, samples
-from lazydata.order.deal.parts import DealOptions, Part, Round
+from lazydata.order.deal.dividing import SLACK, Division, Numbers, divide, effective_count, samples
+from lazydata.order.deal.parts import WHOLE, DealOptions, Part, Round
 
 MB = 1 << 20
 POOL_FILES, _MOST_POOL_FILES = 32, 1024
@@ -27,19 +27,39 @@ ROUND_BLOCKS, _MOST_ROUND_BLOCKS = 48, 256
 WANTED_BLOCKS = 32  # With these, a batch of 32 sorted rows has about 90% of the labels that a full shuffle gives it.
 ROUND_STORED_BYTES = 2048 * MB  # A resume reads a round again from its start.
 EXTRA_STORED_BYTES = 16384 * MB  # What groups may add to an epoch's reading, if each lane is in a process of its own.
-_LARGE_ROW_BYTES = 128 << 10
-_LARGE_FILE_BYTES, _MOST_SHARING_LANES = 32 * MB, 8
+STREAM_BYTES = 1024 * MB  # What the open blocks of a mix may grow to, so that each lane has streams of its own.
+_STREAM_SLACK = 0.02  # Even a sliver of a stream costs the reading of all of it.
+_LONG_ROW_BYTES, _LARGE_ROW_BYTES = 32 << 10, 128 << 10
+_LARGE_FILE_BYTES = 32 * MB
+MOST_SHARING_LANES, _MANY_LANES = 8, 32
 # For the warning alone: too few blocks for all lanes and for one, and sizes that a window cannot make up for.
 _FEW_BLOCKS, _FEW_LANE_BLOCKS, _LARGE_BLOCK_BYTES, _LONG_PART_BYTES = 16, 4, 4 * MB, 32 * MB
+
+
+class Blocks(NamedTuple):
+    """The blocks of some files. Each has the number of its file, and its own number there."""
+
+    files: Numbers
+    numbers: Numbers
+    rows: list[int | None]
+    extents: Extents
+
+    def has_rows_over(self, row_bytes: int) -> bool:
+        """Return whether the rows are known to be larger than `row_bytes` on average."""
+        return None not in self.rows and self.extents.plain.sum() > row_bytes * sum(filter(None, self.rows))
+
+    @property
+    def are_streams(self) -> bool:
+        """Whether the blocks are mostly streams: whole files that take a paused decoder to read."""
+        is_only_block = np.bincount(self.files)[self.files] == 1
+        plain = self.extents.plain
+        return 2 * plain[is_only_block & (self.extents.held < plain)].sum() > plain.sum()
 
 
 class _Pool(NamedTuple):
     """The blocks of some files, and their division among the groups of a team."""
 
-    files: Numbers
-    blocks: Numbers
-    rows: list[int | None]
-    extents: Extents
+    blocks: Blocks
     group_lanes: list[int]
     division: Division
     effective_blocks: float
@@ -53,7 +73,7 @@ class SizeDeal:
         # Without a key, every rotation has the same portions.
         self._identity = reader, options.lanes, options.share, options.key, options.key and options.rotation
         self._team_lanes, self._teams = options.cache.load(self._identity, self._form_teams, _division_bytes)
-        self._team, self._member = _place(options.hand, self._team_lanes)
+        self._team, self._member = place_among(options.hand, self._team_lanes)
 
     def pools(self) -> list[Sequence[int]]:
         files = np.flatnonzero(self._teams.owners == self._team)
@@ -70,13 +90,14 @@ class SizeDeal:
 
     def rounds(self, files: Sequence[int]) -> list[Round]:
         pool, options = self._pool(files), self._options
-        group, member = _place(self._member, pool.group_lanes)
-        lanes, parts, stored = pool.group_lanes[group], [], 0
+        group, member = self._place_in_group(pool.group_lanes)
+        blocks, lanes, parts, cut, stored = pool.blocks, pool.group_lanes[group], [], [], 0
         for index, (low, high) in pool.division.of(group):
             start, stop = (high if at == lanes else low + (high - low) * at / lanes for at in (member, member + 1))
-            sizes = pool.rows[index], pool.extents.plain.item(index), pool.extents.held.item(index)
-            parts.append(Part(pool.files.item(index), pool.blocks.item(index), 0, None, 1, (start, stop), *sizes))
-            stored += pool.extents.stored.item(index)
+            sizes = blocks.rows[index], blocks.extents.plain.item(index), blocks.extents.held.item(index)
+            parts.append(Part(blocks.files.item(index), blocks.numbers.item(index), 0, None, 1, (start, stop), *sizes))
+            cut += [parts[-1]] if (low, high) != WHOLE else []
+            stored += blocks.extents.stored.item(index)
         if not parts or (key := self._key("rounds", files[0], group, options.epoch)) is None:
             if parts and all(map(self._reader.is_small, files)):
                 return [parts]
@@ -84,7 +105,7 @@ class SizeDeal:
         by_memory = math.ceil(sum(part.held for part in parts) / (pool.lane_bytes * lanes))
         by_number = max(round(_effective_parts(parts) / ROUND_BLOCKS), math.ceil(len(parts) / _MOST_ROUND_BLOCKS))
         count = min(max(by_memory, by_number, round(stored / ROUND_STORED_BYTES)), len(parts))
-        return [[parts[index] for index in sample.tolist()] for sample in samples(len(parts), count, key)]
+        return self._form_rounds(blocks, parts, cut, count, key)
 
     def mixes_poorly(self, files: Sequence[int], rounds: list[Round]) -> bool:
         pool, teams = self._pool(files), len(self._team_lanes)
@@ -96,7 +117,7 @@ class SizeDeal:
             and effective_count(file_sizes) * teams < min(_FEW_BLOCKS, self._effective_files) / 2
         ):
             return True  # Thousands of small files have parted the large ones.
-        if pool.extents.plain.max() < _LARGE_BLOCK_BYTES:
+        if pool.blocks.extents.plain.max() < _LARGE_BLOCK_BYTES:
             return False
         side_by_side = _effective_parts(rounds[0]) / self._options.share
         outlasts_windows = max(part.plain * part.width for part in rounds[0]) > _LONG_PART_BYTES
@@ -114,6 +135,29 @@ class SizeDeal:
     def _file_sizes(self) -> Numbers:
         return np.asarray(self._reader.file_sizes, np.int64)
 
+    @property
+    def _typical_file(self) -> int:
+        return int(np.argsort(self._file_sizes, kind="stable")[len(self._file_sizes) // 2])
+
+    @property
+    def _least_sharing(self) -> int:
+        """How many lanes must read the same streams for those of a whole mix to fit in one process.
+
+        More lanes than the default are taken to be spread over as many processes.
+        """
+        lanes, share, files = self._options.lanes, self._options.share, len(self._file_sizes)
+        if share == 1 or not 1 < lanes <= MOST_SHARING_LANES:
+            return 1
+        if not (typical := self._blocks_of([self._typical_file])).are_streams:
+            return 1
+        fitting = STREAM_BYTES * share / typical.extents.held.item(0)
+        for sharing in 1, 2, 4:
+            groups = max(lanes // sharing, 1)
+            # A group has one whole stream open, and those that are cut besides, which matter if there are few files.
+            if (files if files < 2 * groups else groups) <= fitting:
+                return min(sharing, lanes)
+        return lanes
+
     def _key(self, *purpose: object) -> int | None:
         """Return the random key for `purpose` in this rotation, or None without a shuffle."""
         return None if self._options.key is None else derive(self._options.key, self._options.rotation, *purpose)
@@ -126,10 +170,10 @@ class SizeDeal:
         sizes, lanes = self._file_sizes, self._options.lanes
         most = min(self._effective_files // POOL_FILES, int(sizes.sum()) // (2 * int(sizes.max()) + 1))
         team = math.ceil(lanes / max(most, 1))
-        typical = int(np.argsort(sizes, kind="stable")[len(sizes) // 2])
-        if team < min(lanes, _MOST_SHARING_LANES) and sizes[typical] >= _LARGE_FILE_BYTES:
+        team, typical = max(team, self._least_sharing), self._typical_file
+        if team < min(lanes, MOST_SHARING_LANES) and sizes[typical] >= _LARGE_FILE_BYTES:
             # Lanes that share files of many blocks fetch and hold each footer once.
-            team = max(team, min(len(self._reader.blocks(typical)) // POOL_FILES, _MOST_SHARING_LANES))
+            team = max(team, min(len(self._reader.blocks(typical)) // POOL_FILES, MOST_SHARING_LANES))
         team_lanes = _even_sizes(lanes, max(1, lanes // team))
         return team_lanes, divide(sizes, team_lanes, self._key("files"), may_cut=False)
 
@@ -145,30 +189,75 @@ class SizeDeal:
 
     def _pool(self, files: Sequence[int]) -> _Pool:
         key = self._identity, self._team, tuple(files)
-        return self._options.cache.load(key, lambda: self._divide_pool(files), lambda pool: 4096 + 96 * len(pool.rows))
+        return self._options.cache.load(
+            key, lambda: self._divide_pool(files), lambda pool: 4096 + 96 * len(pool.blocks.rows)
+        )
 
-    def _divide_pool(self, files: Sequence[int]) -> _Pool:
-        """Open a pool's files, form the team's lanes into groups, and divide the blocks among those groups."""
+    def _blocks_of(self, files: Sequence[int]) -> Blocks:
         opened = [(self._reader.blocks(file), self._reader.extents(file)) for file in files]
         rows = [count for block_rows, _ in opened for count in block_rows]
         counts = [len(block_rows) for block_rows, _ in opened]
         file_extents = [extents for _, extents in opened]
         extents = Extents(*map(np.concatenate, zip(Extents.none(), *file_extents, strict=True)))
-        blocks = np.array([block for count in counts for block in range(count)], np.int64)
-        amounts = extents.plain if None in rows else np.array(rows, np.int64)
-        effective, lanes = effective_count(amounts.tolist()), self._team_lanes[self._team]
-        share = self._options.share
+        numbers = np.array([block for count in counts for block in range(count)], np.int64)
+        return Blocks(np.repeat(np.array(files, np.int64), counts), numbers, rows, extents)
+
+    def _divide_pool(self, files: Sequence[int]) -> _Pool:
+        """Open a pool's files, form the team's lanes into groups, and divide the blocks among those groups."""
+        blocks, share, lanes = self._blocks_of(files), self._options.share, self._team_lanes[self._team]
+        amounts = self._amounts(blocks)
+        effective = effective_count(amounts.tolist())
         groups, wanted, lane_bytes = lanes, max(WANTED_BLOCKS * share, 1), OPEN_BYTES * share / self._options.lanes
-        if None not in rows and extents.plain.sum() > _LARGE_ROW_BYTES * amounts.sum():
+        if blocks.has_rows_over(_LARGE_ROW_BYTES):
             # The windows and batches of such rows need the memory, and hold few rows anyway.
             wanted, lane_bytes = 1, lane_bytes / 4
         if self._options.key is not None and effective:
-            alone = min(effective / lanes, lane_bytes * len(rows) / max(int(extents.held.sum()), 1))
+            alone = min(effective / lanes, lane_bytes * len(amounts) / max(int(blocks.extents.held.sum()), 1))
             allowed = 1 + int(EXTRA_STORED_BYTES * max(share, 1 / 16)) // max(int(self._file_sizes.sum()), 1)
-            groups = max(lanes // math.ceil(wanted / alone), math.ceil(lanes / min(allowed, _MOST_SHARING_LANES)))
-        group_lanes = _even_sizes(lanes, groups)
-        division = divide(amounts, group_lanes, self._key("blocks", *files[:1]), may_cut=True)
-        return _Pool(np.repeat(files, counts), blocks, rows, extents, group_lanes, division, effective, lane_bytes)
+            sharing = self._wanted_sharing(blocks, wanted, alone)
+            groups = max(lanes // sharing, math.ceil(lanes / min(allowed, self._most_sharing)))
+        group_lanes = _even_sizes(lanes, min(groups, max(lanes // self._least_sharing, 1)))
+        division = self._divide_blocks(blocks, amounts, group_lanes, self._key("blocks", *files[:1]))
+        return _Pool(blocks, group_lanes, division, effective, lane_bytes)
+
+    def _amounts(self, blocks: Blocks) -> Numbers:
+        """Return what each block counts for: its rows, or its bytes if those are long and so make many instances."""
+        is_by_bytes = None in blocks.rows or blocks.has_rows_over(_LONG_ROW_BYTES)
+        return blocks.extents.plain if is_by_bytes else np.array(blocks.rows, np.int64)
+
+    @property
+    def _most_sharing(self) -> int:
+        """How many lanes may share blocks in order to mix them. A step of many lanes is mixed by their number."""
+        return MOST_SHARING_LANES if self._options.lanes <= _MANY_LANES else MOST_SHARING_LANES // 2
+
+    def _wanted_sharing(self, blocks: Blocks, wanted: float, alone: float) -> int:
+        """Return how many lanes must share to have `wanted` blocks open, if one by itself would have `alone`."""
+        # Each process would decompress the whole of a shared stream, so a lane has one beyond its memory.
+        return math.ceil(int(wanted) / max(alone, 1) if blocks.are_streams else wanted / alone)
+
+    def _divide_blocks(self, blocks: Blocks, amounts: Numbers, group_lanes: list[int], key: int | None) -> Division:
+        return divide(amounts, group_lanes, key, may_cut=True, slack=_STREAM_SLACK if blocks.are_streams else SLACK)
+
+    def _place_in_group(self, group_lanes: list[int]) -> tuple[int, int]:
+        """Return the lane's group and its place there. Neighbours fill one step, so they are in different groups."""
+        member, group = divmod(self._member, len(group_lanes))
+        return sorted(range(len(group_lanes)), key=lambda other: -group_lanes[other])[group], member
+
+    def _form_rounds(self, blocks: Blocks, parts: Round, cut: Round, count: int, key: int) -> list[Round]:
+        """Divide a lane's parts into up to `count` rounds. Other groups have pieces of the blocks of those `cut`."""
+        if not (cut and blocks.are_streams):
+            return sampled_rounds(parts, count, key)
+        # All groups read their pieces at about the same time, so that a process decompresses those streams once.
+        whole = [part for part in parts if part not in cut]
+        rounds = sampled_rounds(whole, max(min(count, len(whole)), 1), key)
+        when = derive(self._key("cut streams", self._options.epoch)) / 2**64
+        rounds[int(when * len(rounds))] += cut
+        return rounds
+
+
+def sampled_rounds(parts: Round, count: int, key: int) -> list[Round]:
+    """Divide `parts` into `count` rounds, each with a random sample from all over them."""
+    return [[parts[index] for index in sample.tolist()] for sample in samples(len(parts), count, key)]
 
 
 def _effective_parts(parts: Round) -> float:
@@ -181,7 +270,7 @@ def _even_sizes(total: int, count: int) -> list[int]:
     return [high - low for low, high in pairwise(total * edge // count for edge in range(count + 1))]
 
 
-def _place(index: int, sizes: list[int]) -> tuple[int, int]:
+def place_among(index: int, sizes: list[int]) -> tuple[int, int]:
     """Return which of consecutive ranges with the even `sizes` holds `index`, and the place in that range."""
     number = ((index + 1) * len(sizes) - 1) // sum(sizes)
     return number, index - sum(sizes[:number])

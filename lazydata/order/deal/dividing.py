@@ -1,8 +1,8 @@
 """Ways to divide numbered things fairly. Plain functions of numbers."""
 
 import heapq
+import math
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,9 @@ from lazydata.base.rng import derive, draws
 from lazydata.order.deal.parts import WHOLE
 
 Numbers = NDArray[np.int64]
-_SLACK = 0.0025  # A taker gets this much too much sooner than a thing is cut.
+SLACK = 0.0025
+_DOMINANT = 4  # A thing dwarfs the others if it is this many times the median.
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 _BALANCED_STRATA = 128
 
 
@@ -28,42 +30,69 @@ class Division(NamedTuple):
         return sorted(whole + [(thing, fraction) for owner, thing, fraction in self.cuts if owner == taker])
 
 
-def divide(sizes: Numbers, shares: Sequence[int], key: int | None, *, may_cut: bool) -> Division:
-    """Give each taker things whose total size is in proportion to its share.
+def divide(sizes: Numbers, shares: Sequence[int], key: int | None, *, may_cut: bool, slack: float = SLACK) -> Division:
+    """Give each taker things whose total size is in proportion to its share, and few pieces of things.
 
-    Large things go first, each to the taker that has the least, so that only small ones need be cut. Things of about
-    one size go in their own order, so every taker gets some from every stretch of them.
+    A taker gets the fraction `slack` too much sooner than a thing is cut.
     """
     if len(shares) == 1:
         return Division(np.zeros(len(sizes), np.int32), [])
-    division, total = Division(np.full(len(sizes), -1, np.int32), []), sum(shares)
-    full = int(sizes.sum()) / total
-    slack = _SLACK * full
-    # One that would fill several takers goes to all, so that none is left with nothing else.
-    is_huge = (sizes > 2 * full * max(shares)) & may_cut
-    fractions = list(pairwise(edge / total for edge in accumulate(shares, initial=0)))
-    for thing in np.flatnonzero(is_huge).tolist():
-        division.cuts.extend((taker, thing, fraction) for taker, fraction in enumerate(fractions))
-    full -= int(sizes[is_huge].sum()) / total
+    division, full = Division(np.full(len(sizes), -1, np.int32), []), int(sizes.sum()) / sum(shares)
+    order = largest_first(sizes, len(shares), key)
+    if not (may_cut and (is_huge := fill_several_takers(sizes, shares)).any()):
+        hand_out(division, order, sizes, shares, full, slack * full if may_cut else math.inf)
+        return division
+    # The pieces of one thing go to takers that are far apart, so that neighbours have different things.
+    turns = np.argsort(np.arange(len(shares)) * _GOLDEN_RATIO % 1).tolist()
+    # Things that dwarf the others are divided by themselves, so that no taker is left with nothing else.
+    is_dominant = is_huge & (sizes > _DOMINANT * np.sort(sizes)[(len(sizes) - 1) // 2])
+    for things in order[is_dominant[order]], order[~is_dominant[order]]:
+        portion = int(sizes[things].sum()) / sum(shares)
+        hand_out(division, things, sizes, shares, portion, slack * full / 2, turns)
+    return division
 
+
+def fill_several_takers(sizes: Numbers, shares: Sequence[int]) -> NDArray[np.bool_]:
+    """Return whether each thing is over twice as much as any taker should get."""
+    return sizes > 2 * (int(sizes.sum()) / sum(shares)) * max(shares)
+
+
+def largest_first(sizes: Numbers, takers: int, key: int | None) -> NDArray[np.intp]:
+    """Return the order in which to hand things out, so that only small ones need be cut.
+
+    Things of about one size go in their own order, so every taker gets some from every stretch of them.
+    """
     things = np.arange(len(sizes))
     magnitudes = np.frexp(sizes.max(initial=0) // np.maximum(sizes, 1))[1]
-    order = np.lexsort((things if key is None else draws(key, things), things // len(shares), magnitudes))
-    order = order[~is_huge[order]]
-    loads = [(0.0, taker) for taker in range(len(shares))]
-    for thing, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
+    return np.lexsort((things if key is None else draws(key, things), things // takers, magnitudes))
+
+
+def hand_out(
+    division: Division,
+    things: NDArray[np.intp],
+    sizes: Numbers,
+    shares: Sequence[int],
+    full: float,
+    excess: float,
+    turns: Sequence[int] | None = None,
+) -> None:
+    """Add each of `things` to `division`, for the taker that has the least. Among equals, `turns` lists who is first.
+
+    Where a taker would have over `full + excess` for each unit of its share, it gets a piece that brings it to `full`.
+    """
+    loads = [(0.0, turn, taker) for turn, taker in enumerate(turns or range(len(shares)))]
+    for thing, size in zip(things.tolist(), sizes[things].tolist(), strict=True):
         start = 0.0
         while start < 1:
-            load, taker = loads[0]
-            fits = not may_cut or load + size * (1 - start) / shares[taker] <= full + slack
+            load, turn, taker = loads[0]
+            fits = load + size * (1 - start) / shares[taker] <= full + excess
             stop = 1.0 if fits else start + (full - load) * shares[taker] / size
-            heapq.heapreplace(loads, (load + size * (stop - start) / shares[taker], taker))
+            heapq.heapreplace(loads, (load + size * (stop - start) / shares[taker], turn, taker))
             if (start, stop) == WHOLE:
                 division.owners[thing] = taker
             else:
                 division.cuts.append((taker, thing, (start, stop)))
             start = stop
-    return division
 
 
 def samples(size: int, count: int, key: int) -> list[Numbers]:

@@ -69,6 +69,12 @@ class BlockFile(ABC):
         return f"row {sum(filter(None, self.blocks[:block])) + row}"
 
 
+def stream_extents(size: int, codec_bytes: int) -> Extents:
+    """Return the extents of a compressed file of `size` bytes as one block, without a look at its rows."""
+    plain = size * COMPRESSION_RATIO
+    return Extents(*np.array([[size], [plain], [min(plain, max(codec_bytes, _DECODER_BYTES))]], np.int64))
+
+
 class ByteBlocks(ABC):
     """Equal ranges of bytes, each with the rows that begin in it. A file that cannot seek is one block."""
 
