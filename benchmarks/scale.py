@@ -18,6 +18,7 @@ from sop import LAZYDATA_IMPORTS
 MB = 1 << 20
 FILE_BYTES, USED_BYTES = 16 * MB, 50 * MB  # At size 1, before compression.
 MOST_READ = 3  # A run also ends once it has read this many times the bytes that it was to use.
+MOST_FILES = 30_000  # In all sources together. Listing more would take most of the time.
 BATCH_SIZE, WINDOW = 64, 1000
 FORMATS = ("jsonl", "jsonl.zst", "jsonl.gz", "parquet")
 COLUMNS = {
@@ -53,6 +54,15 @@ def write_file(path: Path, data: Path, size: int) -> int:
     codec = {".zst": "zstd", ".gz": "gzip"}.get(path.suffix)
     path.write_bytes(pa.Codec(codec, 3).compress(lines) if codec else lines)  # Level 3 is the zstd command's default.
     return count
+
+
+def folder_of_links(original: Path, files: int) -> Path:
+    """Return a folder beside `original` that has `files` links to it."""
+    if not (folder := original.with_name(str(files))).exists():
+        folder.mkdir()
+        for number in range(files):
+            os.link(original, folder / f"{number:05}-{original.name}")
+    return folder
 
 
 def read_and_resume(meter: Meter, shape: Shape, folder: Path, rows: int, row_bytes: float, window: int) -> Figures:
@@ -107,18 +117,16 @@ def main() -> None:
     results: dict[Shape, list[Figures]] = {}
     for ending, size in product(options.formats, options.sizes):
         with TemporaryDirectory() as scratch:
-            original = Path(scratch, f"original.{ending}")
+            original = Path(scratch, f"part.{ending}")
             file_rows = write_file(original, options.data, size)
             work = file_rows * USED_BYTES // FILE_BYTES, original.stat().st_size / file_rows, options.shuffle
-            for files in options.files:
-                (folder := Path(scratch, str(files))).mkdir()
-                for number in range(files):
-                    os.link(original, folder / f"{number:05}.{ending}")
-                for sources, ranks in product(options.sources, options.ranks):
-                    shape = Shape(ending, files, sources, ranks)
-                    print(f"{shape} at size {size}", file=sys.stderr)
-                    figures = measure(read_and_resume, shape, folder, *work, imports=LAZYDATA_IMPORTS)
-                    results.setdefault(shape, []).append({**figures, "size": size})
+            for files, sources, ranks in product(options.files, options.sources, options.ranks):
+                shape = Shape(ending, min(files, MOST_FILES // sources), sources, ranks)
+                folder = folder_of_links(original, shape.files)
+                figures = measure(read_and_resume, shape, folder, *work, imports=LAZYDATA_IMPORTS)
+                shown = ", ".join(f"{name} {figures[name]:{spec}}" for name, (_, spec) in COLUMNS.items())
+                print(f"{shape} at size {size}: {shown}", file=sys.stderr)
+                results.setdefault(shape, []).append({**figures, "size": size})
     if options.json:
         named = {f"{shape} at size {run['size']}": run for shape, runs in results.items() for run in runs}
         report(named, COLUMNS, as_json=True)
