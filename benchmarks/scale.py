@@ -16,8 +16,8 @@ from harness import Figures, Meter, command_line, measure, report
 from sop import LAZYDATA_IMPORTS
 
 MB = 1 << 20
-FILE_BYTES, USED_BYTES = 16 * MB, 50 * MB  # At size 1, before compression.
-MOST_READ = 3  # A run also ends once it has read this many times the bytes that it was to use.
+FILE_BYTES, USED_BYTES = 16 * MB, 40 * MB  # At size 1, before compression.
+MOST_READ = 2  # A run also ends once it has read this many times the bytes that it was to use.
 MOST_FILES = 30_000  # In all sources together. Listing more would take most of the time.
 BATCH_SIZE, WINDOW = 64, 1000
 FORMATS = ("jsonl", "jsonl.zst", "jsonl.gz", "parquet")
