@@ -96,7 +96,8 @@ class SizeDeal:
             start, stop = (high if at == lanes else low + (high - low) * at / lanes for at in (member, member + 1))
             sizes = blocks.rows[index], blocks.extents.plain.item(index), blocks.extents.held.item(index)
             parts.append(Part(blocks.files.item(index), blocks.numbers.item(index), 0, None, 1, (start, stop), *sizes))
-            cut += [parts[-1]] if (low, high) != WHOLE else []
+            if (low, high) != WHOLE:
+                cut.append(parts[-1])
             stored += blocks.extents.stored.item(index)
         if not parts or (key := self._key("rounds", files[0], group, options.epoch)) is None:
             if parts and all(map(self._reader.is_small, files)):
@@ -188,10 +189,8 @@ class SizeDeal:
         return [pool.tolist() for pool in pools]
 
     def _pool(self, files: Sequence[int]) -> _Pool:
-        key = self._identity, self._team, tuple(files)
-        return self._options.cache.load(
-            key, lambda: self._divide_pool(files), lambda pool: 4096 + 96 * len(pool.blocks.rows)
-        )
+        key, divide_pool = (self._identity, self._team, tuple(files)), partial(self._divide_pool, files)
+        return self._options.cache.load(key, divide_pool, lambda pool: 4096 + 96 * len(pool.blocks.rows))
 
     def _blocks_of(self, files: Sequence[int]) -> Blocks:
         opened = [(self._reader.blocks(file), self._reader.extents(file)) for file in files]
@@ -244,7 +243,7 @@ class SizeDeal:
         return sorted(range(len(group_lanes)), key=lambda other: -group_lanes[other])[group], member
 
     def _form_rounds(self, blocks: Blocks, parts: Round, cut: Round, count: int, key: int) -> list[Round]:
-        """Divide a lane's parts into up to `count` rounds. Other groups have pieces of the blocks of those `cut`."""
+        """Divide a lane's parts into up to `count` rounds. Other groups have pieces of the `cut` parts' blocks."""
         if not (cut and blocks.are_streams):
             return sampled_rounds(parts, count, key)
         # All groups read their pieces at about the same time, so that a process decompresses those streams once.

@@ -91,9 +91,9 @@ class Lines(ByteBlocks):
                     _, newline, data = data.partition(b"\n")
                     in_foreign_line = not newline
                 if end := data.rfind(b"\n") + 1:
-                    unfinished_line[:] = [b"".join([*unfinished_line, memoryview(data)[:end]])]
-                    data = data[end:]  # A paused decoder keeps only this.
-                    yield unfinished_line.pop()
+                    finished = [b"".join([*unfinished_line, memoryview(data)[:end]])]
+                    unfinished_line, data = [], data[end:]
+                    yield finished.pop()  # A paused decoder would keep the text.
                 if data:
                     unfinished_line.append(data)
                     self._check_size(unfinished_line, position)
