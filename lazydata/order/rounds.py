@@ -188,7 +188,8 @@ class _TimedPart:
         self._lane, self._chunks, self._is_counted = lane, chunks, part.rows is not None
         self._total = max((part.plain if part.rows is None else part.rows) * part.width, 1)
         # A small block takes less memory than its paused decoder, and a large one is read a little at a time.
-        self._wanted_bytes = (2 * part.plain if part.held >= part.plain else part.held / 4) * part.width + 4096
+        ahead = part.held * min(2 * lane.demand.share, 1 / 4)  # Hundreds are open in a mix of many sources.
+        self._wanted_bytes = (2 * part.plain if part.held >= part.plain else ahead) * part.width + 4096
         self._waiting: deque[_TimedRows] = deque()
         self._amount, self._has_ended = 0, False
 
