@@ -104,7 +104,8 @@ class Measure:
                 count = min(count, int(ends.searchsorted(self._most_bytes)) + 1)
                 self._bytes = ends.item(count - 1)
             if self._pieces_apart and not self._count and chunk.origins[0, PIECE]:
-                return 1
+                self._count, self._is_complete = 1, True
+                break
             origins = self._before_stranger(chunk.origins[:count])
             self._count += self._before_new_epochs(origins) if self._first_epochs else len(origins)
             self._is_complete |= len(origins) < count

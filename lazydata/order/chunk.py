@@ -20,7 +20,7 @@ CursorAt = Callable[[int], Cursor]
 # In an instance it is 0, unless that is the rest of a document: then it is the number of tokens in the whole one.
 # FACTS stands for what the row's file says about its columns; see `values/column_facts.py`.
 # PIECE is 0, unless lanes share the row: then it says which stretch is this lane's; see `deal/pieces.py`.
-# PHASE rises along a lane wherever a mix's weights change. Items of different phases never share a window or a group.
+# PHASE changes along a lane wherever a mix's weights change. Items of different phases never share a window or a group.
 ORIGIN_COLUMNS = 10
 KEY, EPOCH, SOURCE, FILE, BLOCK, ROW, HALF_USED, FACTS, PIECE, PHASE = range(ORIGIN_COLUMNS)
 # A runtime that `marks_places` adds the row's place in its lane's deal, and the span of the row that the item holds.

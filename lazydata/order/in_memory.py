@@ -16,10 +16,10 @@ from lazydata.order.chunk import EPOCH, KEY, PHASE, PIECE, Chunk, Cursor
 from lazydata.order.deal.by_count import CountDeal
 from lazydata.order.deal.dividing import Numbers, even_hands
 from lazydata.order.deal.parts import Deal, DealOptions, Part
-from lazydata.order.deal.pieces import Cuts, Pieces, needs_cuts
+from lazydata.order.deal.pieces import Cuts, Pieces, are_even, has_long_rows, room_in_batches
 from lazydata.order.gather import Gatherer
 from lazydata.order.lane import Lane
-from lazydata.order.long_rows import lanes_per_group
+from lazydata.order.long_rows import lanes_per_group, sizes_at_task
 from lazydata.order.rounds import CHUNK_BYTES, open_early, read_epoch
 
 MEMORY_BYTES = 96 << 20  # For all sources together.
@@ -33,14 +33,15 @@ class HeldRows:
     `group` has the hands of a deal that divide these rows, unless all do.
     """
 
-    def __init__(self, chunks: list[Chunk], sizes: Numbers, group: range | None = None) -> None:
-        self.sizes, self._group = sizes, group
+    def __init__(self, chunks: list[Chunk], sizes: Numbers, lane: Lane, group: range | None = None) -> None:
+        self.nbytes, self._group = int(sizes.sum()), group
+        self.sizes = sizes_at_task(chunks, sizes, lane, len(group) if group else lane.seat.count)
         self._name = object()  # For cached deals, which should not keep the rows alive.
         if chunks:
             self._gather = Gatherer(of_one_schema([chunk.data for chunk in chunks]))
             self._origins = np.concatenate([chunk.origins for chunk in chunks])
             self._origins[:, PHASE] = 0  # The rows leave in another order.
-        self.check = check_of_numbers(sizes)
+        self.check = check_of_numbers(self.sizes)
         """The deal rests on the size of every row, so a resume checks them all."""
 
     def read(self, lane: Lane, options: DealOptions, taken: int) -> Iterator[Chunk]:
@@ -62,7 +63,7 @@ class HeldRows:
         """Return the lane's rows of an epoch in their order, and its piece of each."""
         key = None if options.key is None else derive(options.key, options.rotation)
         hands = self._group or range(options.lanes)
-        terms, number = (len(hands), key, lane.demand.piece_bytes), hands.index(options.hand)
+        terms, number = (len(hands), key, lane.demand.piece_bytes, lane.demand.pads_rows), hands.index(options.hand)
         size = 4096 + 8 * len(self.sizes) + 16 * len(hands)
         division = options.cache.load((self._name, terms), partial(self._divide, *terms), lambda _: size)
         if isinstance(division, Cuts):  # In the next epoch the lane has the next hand, and so reads on in its last row.
@@ -72,11 +73,13 @@ class HeldRows:
             picks = picks[permutation(derive(key, options.hand, options.epoch), len(picks))]
         return picks, np.zeros(len(picks), np.uint64)
 
-    def _divide(self, count: int, key: int | None, piece_bytes: int) -> NDArray[np.int32] | Cuts:
+    def _divide(self, count: int, key: int | None, piece_bytes: int, pads_rows: bool) -> NDArray[np.int32] | Cuts:
         """Return the hand of each row, or else the cuts between the hands."""
-        sizes = self.sizes
-        hands = even_hands(sizes, count, key or 0)
-        if not needs_cuts(sizes, hands, count, piece_bytes):
+        hands = even_hands(self.sizes, count, key or 0)
+        if not has_long_rows(self.sizes, piece_bytes):
+            return hands
+        sizes = room_in_batches(self.sizes, piece_bytes, pads_rows=pads_rows)
+        if are_even(sizes, hands, count, piece_bytes):
             return hands
         order = np.arange(len(sizes)) if key is None else permutation(key, len(sizes))
         return Cuts.of(sizes, order, count, piece_bytes)
@@ -113,10 +116,10 @@ def _rows_of_group(lane: Lane, reader: Reader, epoch: int) -> HeldRows | None:
         deal = lane.order.deal(reader, DealOptions(group, groups, 0, None, 1.0, lane.runtime.deals))
         chunks = list(read_epoch(lane.asking(window=0), reader, deal, 0))
         sizes = np.concatenate([np.zeros(0, np.int64), *(lane.sizes(chunk.data) for chunk in chunks)])
-        return HeldRows(chunks, sizes, range(group * size, (group + 1) * size))
+        return HeldRows(chunks, sizes, lane, range(group * size, (group + 1) * size))
 
-    identity = reader, lane.demand.measured, group, groups, size
-    return lane.runtime.group_rows.load(identity, load, lambda held: int(held.sizes.sum()))
+    identity = reader, lane.demand.measured, group, groups, size, lane.demand.piece_bytes
+    return lane.runtime.group_rows.load(identity, load, lambda held: held.nbytes)
 
 
 def _whole_source(lane: Lane, reader: Reader) -> HeldRows | None:
@@ -131,7 +134,9 @@ def _whole_source(lane: Lane, reader: Reader) -> HeldRows | None:
         except BadData as error:  # Each further lane would read up to it again.
             return error.with_traceback(None)
 
-    if isinstance(found := lane.runtime.computed.load((reader, lane.demand.measured, limit), load), BadData):
+    trial_terms = lane.demand.row_steps and (lane.seat.count, lane.demand.piece_bytes)
+    found = lane.runtime.computed.load((reader, lane.demand.measured, limit, trial_terms), load)
+    if isinstance(found, BadData):
         raise found
     return found
 
@@ -158,4 +163,4 @@ def hold(lane: Lane, coming: Iterator[Chunk], limit: float) -> HeldRows | None:
         sizes.append(lane.sizes(chunk.data))
         if (total := total + int(sizes[-1].sum())) > limit:
             return None
-    return HeldRows(chunks, np.concatenate(sizes)) if chunks else None
+    return HeldRows(chunks, np.concatenate(sizes), lane) if chunks else None

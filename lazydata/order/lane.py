@@ -161,6 +161,12 @@ class Demand(NamedTuple):
     """The fraction of the memory for mixing that the sources upstream may take."""
     piece_bytes: int = 0
     """About the text in one instance, if lanes may share a long row by its instances. Otherwise 0."""
+    pads_rows: bool = False
+    """Whether the task gives even the shortest of those rows a whole instance."""
+    row_steps: tuple[Callable[[Chunk], Chunk], ...] = ()
+    """What is done to such a row on its way to the task, in that order. A trial of these counts nothing."""
+    task_columns: tuple[str, ...] = ()
+    """The columns of such a row that the task reads, by their names after those steps."""
 
     @property
     def measured(self) -> tuple[str, ...] | None:

@@ -53,7 +53,9 @@ class Build(Transform):
 
     def input_lane(self, lane: Lane, name: str = "") -> Lane:
         may_share = lane.order.mixes_steps and lane.seat.count > 1
-        return super().input_lane(lane).asking(piece_bytes=_TOKEN_TEXT_BYTES * self.task._cuts_rows_at * may_share)
+        piece_bytes = _TOKEN_TEXT_BYTES * self.task._cuts_rows_at * may_share
+        pads_rows, columns = type(self.joining) is Joining, tuple(self.task.columns)
+        return super().input_lane(lane).asking(piece_bytes=piece_bytes, pads_rows=pads_rows, task_columns=columns)
 
     def needs(self, columns: tuple[str, ...] | None) -> tuple[str, ...] | None:
         return self.task._reading.columns_to_read((*self.task.columns, *self.keep))

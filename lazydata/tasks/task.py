@@ -40,8 +40,8 @@ class Task(ABC):
     _joining: Joining = Joining()
     """How instances fill the rows of a batch: apart, end to end, or packed."""
 
-    _cuts_rows_at: int = 0
-    """The tokens in an instance, if the task gives all of a long row in many. Lanes may then share such a row."""
+    _cuts_rows_at: int = 1024
+    """About the tokens in an instance, or 0 if a long row does not give many. Lanes may share a row that does."""
 
     def __repr__(self) -> str:
         options = (f"{name}={value!r}" for name, value in self.describe().items() if name != "task")

@@ -25,6 +25,7 @@ _COLLATING_OPTIONS = ("mask", "whole_word", "views", "padding", "isolate")
 class TokenizingTask(Task):
     """The base of the built-in tasks. A subclass sets `_name` and `_options`, which make up its `describe()`."""
 
+    _cuts_rows_at = 0
     _name: ClassVar[str]
     _options: dict[str, Any]
     """Flat JSON of all that shapes the instances, besides the tokenizer."""

@@ -70,9 +70,11 @@ def repeated_share(found):
 def assert_nothing_comes_twice_in_most_of_an_epoch(stream, lanes, share=0.85):
     steps = int(share * len(take(stream.batches(1, epochs=1, lanes=1)))) // lanes
     found = sequences(take(stream.batches(1, lanes=lanes), steps * lanes))
-    found = [row for row in found if row.count(0) < LENGTH // 2]  # The last words of two books may be the same.
+    found = [
+        row for row in found if row[:LENGTH].count(0) < LENGTH // 2
+    ]  # The last words of two books may be the same.
     assert steps > 10
-    assert len(set(found)) == len(found)
+    assert len(set(found)) == len(found) > 100
     assert repeated_share(found) < 0.002 + 1 / steps  # A lane's last sequence of an epoch is filled up from the next.
 
 
@@ -93,6 +95,35 @@ def test_nor_in_other_files(tmp_path, format, count, files, lanes):
     )
 
 
+@pytest.mark.parametrize(("task", "share"), [("causal", 0.85), ("mlm", 0.6)])
+def test_nor_where_a_few_books_stand_among_many_short_rows(tmp_path, task, share):
+    short = [text[:60] for text in toy_documents(2400, 1) if text.isascii()]
+    texts = [*short[:600], *(" ".join(books(6, seed)) for seed in range(2, 5)), *short[600:]]
+    assert_nothing_comes_twice_in_most_of_an_epoch(write(tmp_path, texts).build(TASKS[task]), 16, share)
+
+
+class Chunks(ld.Task):
+    columns = ("text",)
+
+    def build(self, rows, keys, counts):
+        texts = [text.encode() for text in rows["text"].to_pylist()]
+        places = [(row, at) for row, text in enumerate(texts) for at in range(0, len(text), 512)]
+        chunks = [list(texts[row][at : at + 512]) for row, at in places]
+        return pa.record_batch({"input_ids": chunks}), np.array([row for row, _ in places])
+
+
+def test_nor_under_a_task_of_your_own(tmp_path):
+    stream = write(tmp_path, [" ".join(books(12, seed)) for seed in range(12)]).build(Chunks())
+    assert_nothing_comes_twice_in_most_of_an_epoch(stream, 16)
+
+
+def test_a_mix_reads_few_pieces_ahead_however_small_a_part_of_their_rows_they_are(tmp_path):
+    seen = []
+    rows = write(tmp_path, [" ".join(books(12))]).filter(lambda row: not seen.append(1))
+    take(ld.mix({"only": rows}).build(TASKS["causal"]).batches(1, steps=1, rank=3, world_size=256), 1)
+    assert 0 < len(seen) < 1000
+
+
 def halves(rows):
     return {"text": [half for text in rows["text"] for half in (text[: len(text) // 2], text[len(text) // 2 :])]}
 
@@ -104,6 +135,11 @@ def halves(rows):
         lambda rows: rows.filter(lambda row: True).map(lambda row: {"text": row["text"].lower()}),
         lambda rows: rows.map(lambda rows: {"text": rows["text"][::-1]}, batched=True),
         lambda rows: rows.shuffle(100),
+        lambda rows: rows.holdout(0.2, key="text")[0],
+        lambda rows: rows.filter(lambda row: len(row["text"]) % 3 > 0).shuffle(100),
+        lambda rows: ld.mix({"only": rows.rename_columns({"text": "body"})}).map(
+            lambda row: {"text": row["body"][:4000]}
+        ),
     ],
 )
 def test_nor_after_other_steps(tmp_path, steps):

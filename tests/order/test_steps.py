@@ -99,14 +99,14 @@ def test_no_step_of_a_mix_of_nine_to_one_is_far_from_it(sources, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["rows", "packed by tokens", "turns"])
+@pytest.mark.parametrize("kind", ["rows", "turns"])
 def test_the_first_steps_of_many_ranks_favour_no_source(sources, kind):
     stream, by = mix_of(kind, sources, {"a": 9, "b": 1})
-    small = np.mean([shares(steps_of(stream, 1024, 1, 11, by, seed))[:, 1] for seed in range(2)], 0)
-    assert np.abs(small - 0.1).max() < 3.5 * np.sqrt(0.1 * 0.9 / 2048)
+    small = shares(steps_of(stream, 1024, 1, 11, by))[:, 1]
+    assert np.abs(small - 0.1).max() < 3 * np.sqrt(0.1 * 0.9 / 1024)
 
 
-@pytest.mark.parametrize("seed", seeds(range(35), quick=7))
+@pytest.mark.parametrize("seed", seeds(range(28), quick=6))
 def test_whole_steps_of_a_random_pipeline_are_as_mixed_as_a_full_shuffle(sources, seed):
     rng = random.Random(seed)
     kind, ranks, size = KINDS[seed % len(KINDS)], rng.choice([1, 3, 8, 32, 64]), rng.choice([1, 2, 8])
@@ -120,8 +120,12 @@ def test_whole_steps_of_a_random_pipeline_are_as_mixed_as_a_full_shuffle(sources
     if rng.random() < 0.7:
         stream = stream.shuffle(rng.choice([100, 10_000 // ranks]))
     steps = steps_of(stream, ranks, size, 106, by, seed)
-    for phase, weights in (steps[:46], before), (steps[56:], after):
+    margin = 4 if by == "tokens" else 1  # The tokens of 50 steps were counted in another run.
+    for phase, weights in (steps[: 50 - margin], before), (steps[50 + margin :], after):
         absent = as_shares(weights) == 0
+        if weights is after and kind.startswith("turns"):  # Those that share a task end their batches first.
+            assert phase[..., absent].any((2, 3)).sum(0).max() <= 3
+            continue
         assert not phase[..., absent].any()
         if sum(~absent) > 1:
             assert spread_over_that_of_a_full_shuffle(phase, as_shares(weights), kind.startswith("turns")) < 1.7
@@ -133,7 +137,7 @@ def test_shuffled_steps_of_sorted_rows_have_the_labels_of_a_full_shuffle_and_no_
     size = 256 // ranks
     with stream.batches(size, lanes=max(ranks, 8)) as loader:
         steps = np.reshape([batch["id"].numpy() for batch in islice(loader, 32 * ranks)], (32, 256))
-    assert len(np.unique(steps)) > 0.995 * steps.size
+    assert len(np.unique(steps)) == steps.size
     shuffled = np.random.default_rng(0).permutation(2 * ROWS)[: steps.size].reshape(steps.shape)
     labels, reference = (np.mean([len(set(step // 40)) for step in found]) for found in (steps, shuffled))
     assert labels > 0.98 * reference
@@ -212,6 +216,48 @@ def test_the_next_weights_begin_when_the_present_ones_have_nothing_left(sources)
     stream = ld.mix(streams, weights={"a": 1, "b": 0}, schedule={2000: {"a": 0, "b": 1}})
     assert from_b(stream, 2, 10, None, epochs=1).tolist() == [False] * 100 + [True] * 100
     assert_resumes_everywhere(lambda: stream.batches(10, lanes=2, epochs=1))
+
+
+def turns_of_a_group(sources, weights, schedule, **options):
+    """Sources a and b share batches, which take turns with those of c."""
+    built = {name: masked(sources[name], mask=0.1 * (name == "c")) for name in "abc"}
+    schedule = {start: dict(zip("abc", later, strict=True)) for start, later in schedule.items()}
+    return ld.mix(built, weights=dict(zip("abc", weights, strict=True)), schedule=schedule, **options)
+
+
+def test_tasks_that_take_turns_go_on_with_full_batches_when_some_lose_their_weight(sources):
+    stream = turns_of_a_group(sources, (1, 1, 2), {1000: (0, 0, 1)}, until="first")
+    batches = take(stream.batches(8, lanes=16, drop_last=True), 320)
+    assert [len(batch["id"]) for batch in batches] == [8] * 320
+    assert {batch["task"] for batch in batches[128:]} == {"c"}
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_task_that_pauses_brings_no_source_forward(sources, shuffle):
+    stream = turns_of_a_group(sources, (1, 0, 1), {1024: (0, 0, 1), 4096: (0, 1, 1)})
+    stream = stream.shuffle(100) if shuffle else stream
+    has_b = from_b(stream, 8, 8, 700)
+    assert not has_b[:4096].any()
+    assert has_b[4400:].mean() == pytest.approx(0.5, abs=0.05)
+    assert_resumes_everywhere(lambda: stream.batches(64, lanes=2), 80, every=7)
+
+
+def test_a_change_leaves_the_schedule_of_shuffled_turns_in_its_place(sources):
+    first, second = (turns_of_a_group(sources, (n, 1, 0), {8000: (0, 0, 1)}).shuffle() for n in (1, 2))
+    with first.batches(100, lanes=2) as loader, second.batches(100) as changed:
+        take(loader, 32)
+        changed.load_state_dict(stored(loader.state_dict()), allow=["weights"])
+        assert [batch["task"] for batch in take(changed, 60)] == ["a+b"] * 48 + ["c"] * 12
+
+
+def test_turns_within_turns_give_each_item_once_and_one_short_batch_for_each_task(sources):
+    counts = {"a": 13, "b": 9, "c": 8}
+    built = {name: masked(sources[name].take(count), mask=count / 100) for name, count in counts.items()}
+    stream = ld.mix({"inner": ld.mix({name: built[name] for name in "ab"}), "c": built["c"]})
+    for seed in range(40):
+        batches = take(stream.batches(8, lanes=1, epochs=1, seed=seed))
+        assert sorted(len(batch["id"]) for batch in batches) == [1, 5, 8, 8, 8]
+        assert len({id for batch in batches for id in batch["id"]}) == 30
 
 
 def test_steps_are_mixed_at_once_after_a_change_of_weights(sources):

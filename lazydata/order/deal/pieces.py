@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lazydata.base.values.sizes import ITEM_BYTES
 from lazydata.order.deal.dividing import Numbers
 
 Pieces = NDArray[np.uint64]
@@ -51,12 +52,16 @@ def has_long_rows(sizes: Numbers, piece_bytes: int) -> bool:
     return bool(0 < 2 * piece_bytes <= sizes.max(initial=0))
 
 
-def needs_cuts(sizes: Numbers, hands: NDArray[np.int32], count: int, piece_bytes: int) -> bool:
-    """Return whether `count` lanes would be uneven with these `hands` of whole rows, and cutting rows could help."""
-    if not has_long_rows(sizes, piece_bytes):
-        return False
+def room_in_batches(sizes: Numbers, piece_bytes: int, *, pads_rows: bool) -> Numbers:
+    """Return the room that rows of these `sizes` take in batches, as bytes of text. Padding counts too."""
+    text = np.maximum(sizes - ITEM_BYTES, 1)
+    return np.maximum(text + piece_bytes // 2, piece_bytes) if pads_rows else text
+
+
+def are_even(sizes: Numbers, hands: NDArray[np.int32], count: int, piece_bytes: int) -> bool:
+    """Return whether `count` lanes are even enough with these `hands` of whole rows."""
     loads = np.bincount(hands, sizes, count)
-    return bool(np.abs(loads - loads.mean()).max() > max(_UNEVENNESS * loads.mean(), piece_bytes))
+    return bool(np.abs(loads - loads.mean()).max() <= max(_UNEVENNESS * loads.mean(), piece_bytes))
 
 
 def begins_row(pieces: Pieces | int) -> NDArray[np.bool_]:

@@ -25,8 +25,6 @@ class Scale(NamedTuple):
 
     unit: int
     """The size of one item, or one token, as a schedule counts them."""
-    usual: int
-    """A guess at the size of an item."""
     sizes_of: Callable[[Chunk], Offsets] | None = None
     """Gives the size of each item. Without it, each is one unit, and none need be read before it is due."""
 
@@ -141,7 +139,7 @@ class Branch:
         passed, point = fractions(self._key ^ 1, np.arange(2)).tolist()
         start = -int(passed * size)
         if self.leads:
-            return start, -1
+            return start, -1  # Before any other branch's item, even one that is due at 0.
         if point >= passed:
             return start, (point - passed) * size
         return start + size, start + size + point / passed * size  # The item of the present stretch is taken as given.

@@ -17,6 +17,8 @@ from lazydata.order.chunk import Chunk, Cursor, CursorAt
 from lazydata.order.mixing.branch import Branch, Scale, Times
 from lazydata.order.mixing.mixer import Mixer
 
+_USUAL_TOKENS = 256  # What an item is taken to weigh when a step is measured in tokens.
+
 
 class Pace:
     """From time `starts[j]` on, a branch should give `weights[j]` units (items or tokens) per unit of time."""
@@ -104,7 +106,8 @@ class LockstepMixer(Mixer):
         now = min(branch.due(1) for branch in live.values())
         paces = [self._branches[number].pace for number in live]
         speed = sum(pace.weight(now) for pace in paces) or 1
-        return min(now + step * self._scale.usual / speed, paces[0].next_change(now))
+        amount = step * _USUAL_TOKENS if self._scale.sizes_of else step
+        return min(now + amount / speed, paces[0].next_change(now))
 
     def _count_given(self, places: CursorAt, chunks: list[Chunk], order: NDArray[np.intp]) -> CursorAt:
         return places

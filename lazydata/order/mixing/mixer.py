@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -29,6 +29,7 @@ class Drawn:
     order: NDArray[np.intp]
     """The items' places among those of `chunks` end to end."""
     phases: NDArray[np.uint64] | int
+    """The items' PHASE. It changes with that of any branch, and modulo the number of phases it is the mix's own."""
     at: CursorAt
     epoch: int
 
@@ -48,8 +49,13 @@ class Mixer:
         scale: Scale,
         *,
         ends_with_first: bool,
+        groups: Collection[int],
     ) -> None:
-        """`inputs` has the items of each branch, and its random key."""
+        """`inputs` has the items of each branch, and its random key.
+
+        `groups` are the numbers of the branches that are mixes of like tasks. Each has a schedule of its own.
+        """
+        self._groups = groups
         self._schedule, self._seat, self._scale, self._ends_with_first = schedule, seat, scale, ends_with_first
         places = cursor or [[0, None]] * len(inputs)
         self._branches = [
@@ -84,9 +90,10 @@ class Mixer:
         """Return the number of the branch that gives the next batch of `count`, or None at the end of the mix."""
         while live := self._live(count):
             number = min(live, key=lambda number: live[number].due(count))
-            if live[number].batcher.peek(count):
+            batch = live[number].batcher.peek(count)
+            if batch and not (number in self._groups and self._is_early(batch[-1])):
                 return number
-            live[number].is_dry, self._has_ended = True, self._ends_with_first
+            live[number].is_dry, self._has_ended = True, self._ends_with_first and not batch
         return None
 
     def peek_batch(self, count: int) -> list[Chunk]:
@@ -99,7 +106,7 @@ class Mixer:
         if (number := self.first_due(count)) is None:
             return None
         picks = np.full(sum(map(len, self._branches[number].batcher.peek(count))), number)
-        drawn = self._take(picks, 0, together=True)
+        drawn = self._take(picks, 0, batch_size=count)
         return replace(drawn.chunks[0], at=drawn.at)
 
     def time(self) -> float:
@@ -111,13 +118,21 @@ class Mixer:
         amount = _amount_by(self._schedule, time * self._seat.count) / self._seat.count
         return [*([0, cursor] for cursor in inputs), round(amount) * self._scale.unit]
 
+    def _is_early(self, items: Chunk) -> bool:
+        """Return whether a group has made the last of `items` under weights that have not begun here."""
+        return items.origins.item(-1, PHASE) % len(self._schedule) > self._phase
+
     def _branch(self, number: int, batcher: Batcher, place: Cursor, key: int) -> Branch:
         return Branch(batcher, place, key, self._scale)
 
     def _lane_amounts(self) -> list[int]:
-        """Return the amount that this lane has given when each phase begins."""
+        """Return the amount that this lane has given when each phase begins.
+
+        A group whose weights end at 0 keeps its last ones instead, so that it can fill the batch that is taken last.
+        """
+        last = max(start for start, weights in self._schedule.items() if any(weights))
         lanes, later_lanes = self._seat.count, self._seat.count - 1 - self._seat.index
-        totals = (round(_amount_by(self._schedule, start)) for start in self._schedule)
+        totals = (round(_amount_by(self._schedule, start)) for start in self._schedule if start <= last)
         return [(total + later_lanes) // lanes * self._scale.unit for total in totals]
 
     def _enter_phase(self) -> None:
@@ -155,25 +170,26 @@ class Mixer:
     def _horizon(self, live: dict[int, Branch], step: int) -> float:
         """Return a time before which about `step` items are due, and at least one."""
         now = min(branch.due(1) for branch in live.values())
-        return max(now, 0) + step * self._scale.usual / sum(branch.weight for branch in live.values())
+        return max(now, 0) + step / sum(branch.weight / branch.next_size(1) for branch in live.values())
 
-    def _take(self, picks: NDArray[np.int64], epoch: int, *, together: bool = False) -> Drawn:
-        """Take one item from the branch that each of `picks` names."""
+    def _take(self, picks: NDArray[np.int64], epoch: int, *, batch_size: int = 0) -> Drawn:
+        """Take one item from the branch that each of `picks` names. With `batch_size`, they are one branch's batch."""
         before, latest_phases = [branch.place() for branch in self._branches], [b.phase for b in self._branches]
         counts = np.bincount(picks)
         numbers = np.flatnonzero(counts).tolist()
-        taken = {number: self._branches[number].take(counts.item(number), together=together) for number in numbers}
+        taken = {n: self._branches[n].take(batch_size or counts.item(n), together=batch_size > 0) for n in numbers}
         chunks = [chunk for chunk, _ in taken.values()]
         order = np.empty(len(picks), np.intp)
         order[np.argsort(picks, kind="stable")] = np.arange(len(picks))
 
-        phases: NDArray[np.uint64] | int = self._phase + sum(latest_phases)
+        phases: NDArray[np.uint64] | int = sum(latest_phases)
         found = [
             (chunk.origins[:, PHASE], np.uint64(latest_phases[n])) for n, chunk in zip(numbers, chunks, strict=True)
         ]
         if any((item_phases != latest).any() for item_phases, latest in found):  # A branch has a schedule of its own.
             rises = [np.diff(item_phases, prepend=latest) for item_phases, latest in found]
             phases = np.uint64(phases) + np.cumsum(np.concatenate(rises)[order])
+        phases = phases * len(self._schedule) + self._phase
 
         places = partial(_places, before, {number: place for number, (_, place) in taken.items()}, picks)
         return Drawn(chunks, order, phases, self._count_given(places, chunks, order), epoch)

@@ -28,9 +28,8 @@ from lazydata.order.stage import Progress, Settings, Stage, Words, fits, subpath
 from lazydata.order.stages.shuffle import Shuffle
 from lazydata.order.stages.transform import require_columns
 
-FIRST_STEP, LARGEST_STEP = 64, 4096
+FIRST_STEP, LARGEST_STEP = 8, 4096
 STEP_BYTES = 1 << 20
-_USUAL_TOKENS = 256  # What an item is taken to weigh when a step is measured in tokens.
 _ITEM_SIZE = 4096  # A lane may begin part way through an item's stretch, and a piece is part of a row. Part of order 3.
 
 
@@ -61,7 +60,7 @@ class Mix(Stage):
                 if schema is not None and data.schema != schema:
                     data = conformed(data, common_schema([data], schema))
                 origins[:, PHASE] = drawn.phases
-                step = max(8, min(2 * step, LARGEST_STEP, step * STEP_BYTES // (data.get_total_buffer_size() + 1)))
+                step = max(1, min(4 * step, LARGEST_STEP, step * STEP_BYTES // (data.get_total_buffer_size() + 1)))
             mixed = [Chunk(data, origins, drawn.at, drawn.epoch)]
             del drawn, chunks, data  # A paused lane would keep them, and so its last megabytes of text.
             yield mixed.pop()
@@ -92,14 +91,18 @@ class Mix(Stage):
             below = self.input_lane(lane, name)
             inputs.append((self.branches[name].open(below, start), derive(below.seat.key, "mix", lane.seat.index)))
         kind = Mixer if lane.order.mixes_steps else LockstepMixer
-        return kind(inputs, cursor, self.schedule, lane.seat, self._scale(lane), ends_with_first=self.ends_with_first)
+        groups = {number for number, branch in enumerate(self.branches.items()) if self.streams_in(*branch)[1:]}
+        scale = self._scale(lane)
+        return kind(
+            inputs, cursor, self.schedule, lane.seat, scale, ends_with_first=self.ends_with_first, groups=groups
+        )
 
     def _scale(self, lane: Lane) -> Scale:
         if self.by_tokens:
-            return Scale(1, _USUAL_TOKENS, _tokens)
+            return Scale(1, _tokens)
         if not lane.order.mixes_steps:
-            return Scale(1, 1)
-        return Scale(_ITEM_SIZE, _ITEM_SIZE, _row_sizes if self.of_rows and lane.demand.piece_bytes else None)
+            return Scale(1)
+        return Scale(_ITEM_SIZE, _row_sizes if self.of_rows and lane.demand.piece_bytes else None)
 
     def _schema(self, lane: Lane) -> pa.Schema:
         """Return the columns of all branches, so that a row has the same ones whichever rows travel beside it."""

@@ -35,7 +35,9 @@ class Take(Stage):
     name = "take"
 
     def input_lane(self, lane: Lane, name: str = "") -> Lane:
-        whole = lane.seated(index=0, count=1, key=_KEY, epochs=1, pasts={}).asking(window=0, share=1.0, piece_bytes=0)
+        whole = lane.seated(index=0, count=1, key=_KEY, epochs=1, pasts={}).asking(
+            window=0, share=1.0, piece_bytes=0, row_steps=()
+        )
         # The columns that are read decide where a shuffle's windows end.
         is_shuffled = any(isinstance(stage, Shuffle) for _, stage in self.input.walk())
         return whole.asking(columns=None, required=(), measures_required=False) if is_shuffled else whole

@@ -69,7 +69,9 @@ class Transform(Subdividing):
     def input_lane(self, lane: Lane, name: str = "") -> Lane:
         demand = lane.demand
         measures_required = demand.measures_required and self.needs(()) is not None
+        is_tried = demand.piece_bytes and not self.is_added
         return lane.asking(
+            row_steps=(partial(self._try, lane), *demand.row_steps) if is_tried else demand.row_steps,
             columns=self.needs(demand.columns),
             required=self.requires(demand.required),
             measures_required=demand.measured is not None if self.is_added else measures_required,
@@ -107,6 +109,11 @@ class Transform(Subdividing):
         left = items.slice(min(taken, len(items)), len(items))
         return Unfinished(left.members, len(left) / (len(items) or 1), rows.at(len(rows)))
 
+    def _try(self, lane: Lane, rows: Chunk) -> Chunk:
+        with lane.runtime.blaming(rows, f".{self.name}"):
+            made = self.apply(rows, replace(lane, counts=Counter()))
+        return replace(rows, data=made.data, origins=rows.origins[made.parents])
+
     def _verify(self, check: str | None, items: Chunk, taken: int, lane: Lane) -> None:
         verify(check, split_check(items.at(min(taken, len(items))))[1], lane, self.name)
 
@@ -131,7 +138,8 @@ class Transform(Subdividing):
             # The piece ends here. Its items must not have the keys of the other pieces' items.
             made = made if self.is_built else _share_of(made, piece)
             rows = replace(rows, origins=rows.origins.copy())
-            rows.origins[0, [KEY, PIECE]] ^= np.uint64(piece)
+            rows.origins[0, KEY] ^= np.uint64(piece)
+            rows.origins[0, PIECE] = 0
         if lane.runtime.tracer and not self.is_built:
             lane.count_by_source(f"into.{id(self)}", rows.sources)
             lane.count_by_source(f"out_of.{id(self)}", rows.sources[made.parents])

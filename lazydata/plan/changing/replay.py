@@ -12,7 +12,7 @@ from lazydata.order.checks import ItemsChanged
 from lazydata.order.chunk import DEALT_INDEX, DEALT_POOL, DEALT_ROUND, END, EPOCH, SOURCE, START, STOP, Cursor
 from lazydata.order.lane import Lane
 from lazydata.order.stage import Stage, Unfinished, subpath
-from lazydata.order.stages.mix import Mix
+from lazydata.order.stages.mix import Mix, Turns
 from lazydata.order.stages.read import Read, source_cursors, sources_of
 from lazydata.order.stages.shuffle import Shuffle
 from lazydata.plan.lineage import input_name
@@ -41,6 +41,7 @@ class Replay:
         """The paths of the sources whose rows are no longer where they were."""
         self._spans: dict[int, dict[Place, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
         self._fronts: dict[str, Place] = {}
+        self._turns: set[str] = set()  # Their times count what the groups below them have given, under the same name.
         self._visit(plan, lane, cursor, "")
         self.remainders = {
             source_lane.path: self._remainder(source_lane, Remainder.at(start))
@@ -53,12 +54,14 @@ class Replay:
             self._fronts[lane.path] = place_of(cursor)
         if isinstance(stage, Shuffle) and cursor:
             self.next_window = max(self.next_window, cursor[1] + 1)
+        if isinstance(stage, Turns) and lane.order.mixes_steps:
+            self._turns.add(name)
         cursors = stage.input_cursors(cursor)
         if unfinished := self._unfinished(stage, lane, cursor):
             self._note(unfinished.members)
             below = stage.inputs()[""], stage.input_lane(lane)
             before, after = (_times(*below, edge, name) for edge in (cursors[""], unfinished.after))
-            for mix in after:
+            for mix in after.keys() - self._turns:
                 self.times[mix] += (after[mix] - before[mix]) * (1 - unfinished.share)
             cursors = {"": unfinished.after}
         for branch, input_stage in stage.inputs().items():
