@@ -6,18 +6,20 @@ missing, so it is compiled and written again. A cache that cannot be written onl
 
 import hashlib
 import logging
-import pickle
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from io import BytesIO
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numba
 from filelock import FileLock, Timeout
-from numba.core.caching import FunctionCache, IndexDataCacheFile, _cache_log
+from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.runtime import rtsys
 
 _LOCK_SECONDS = 30
+_CHECKSUM_BYTES = 32
 
 
 class KernelCache(FunctionCache):
@@ -85,46 +87,38 @@ class KernelCache(FunctionCache):
 
 
 class _CheckedFiles(IndexDataCacheFile):
-    """The index and the code of one kernel. Each file is a checksum, followed by a pickle."""
+    """The index and the code of one kernel. Each file ends with a checksum, and Numba gets only those that pass it."""
 
     def __init__(self, folder: str, name: str, version: str) -> None:
         super().__init__(folder, name, source_stamp=None)
         self._version = version
 
     def load(self, key: Any) -> Any:
-        name = self._load_index().get(key)
         # The index is written first, and by any process, so the file that it names may hold another signature's code.
-        return self._read(name, "data").get(key) if name else None
+        return (super().load(key) or {}).get(key)
 
     def save(self, key: Any, code: Any) -> None:
         super().save(key, {key: code})
 
     def _load_index(self) -> dict[Any, str]:
-        return self._read(self._index_name, "index")
+        return self._if_sound(self._index_path, super()._load_index)
 
-    def _save_index(self, names: dict[Any, str]) -> None:
-        self._write(self._index_name, "index", names)
+    def _load_data(self, name: str) -> dict[Any, Any]:
+        return self._if_sound(self._data_path(name), partial(super()._load_data, name))
 
-    def _save_data(self, name: str, entry: dict[Any, Any]) -> None:
-        self._write(name, "data", entry)
-
-    def _read(self, name: str, kind: str) -> dict[Any, Any]:
-        """Return the content of a file, which is empty if the file is missing, damaged or of another version."""
-        path = self._data_path(name)
+    def _if_sound(self, path: str, load: Callable[[], dict[Any, Any]]) -> dict[Any, Any]:
+        """Return what `load` finds in a file, or nothing if the file is missing, damaged or of another version."""
         with suppress(Exception):  # Even a sound file may name a type that is gone, such as a caller's named tuple.
             stored = Path(path).read_bytes()
-            pickled = stored[len(self._checksum(name, b"")) :]
-            if stored.startswith(self._checksum(name, pickled)):
-                _cache_log("[cache] %s loaded from %r", kind, path)
-                return pickle.loads(pickled)
+            if stored[-_CHECKSUM_BYTES:] == self._checksum(path, stored[:-_CHECKSUM_BYTES]):
+                return load()
         return {}
 
-    def _write(self, name: str, kind: str, content: dict[Any, Any]) -> None:
-        path, pickled = self._data_path(name), self._dump(content)
-        with self._open_for_write(path) as file:
-            file.write(self._checksum(name, pickled) + pickled)
-        _cache_log("[cache] %s saved to %r", kind, path)
+    @contextmanager
+    def _open_for_write(self, path: str) -> Iterator[BytesIO]:
+        yield (content := BytesIO())
+        with super()._open_for_write(path) as file:
+            file.write(content.getvalue() + self._checksum(path, content.getvalue()))
 
-    def _checksum(self, name: str, pickled: bytes) -> bytes:
-        """Return a file's first bytes. They are a pickled text, which an earlier release takes for another version."""
-        return pickle.dumps(hashlib.sha256(f"{self._version} {name} ".encode() + pickled).hexdigest(), protocol=4)
+    def _checksum(self, path: str, content: bytes) -> bytes:
+        return hashlib.sha256(f"{self._version} {Path(path).name} ".encode() + content).digest()
