@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from lazydata.base.buffers import Offsets, list_array
 from lazydata.base.errors import LazyDataError, switch, whole_number
+from lazydata.base.jit import kernel
 from lazydata.base.rng import Keys
 from lazydata.order.versions import Order
 from lazydata.tasks.joining import EndToEnd, Packed
@@ -96,12 +97,10 @@ class Causal(TokenizingTask):
         rows, begins, ends = without_seams(rows, self.columns[0])
         ids, bounds = ids_of(rows, self.columns[0], self._encoder, self._vocabulary.size)
         filled = count_rows(rows, self.columns[0], bounds, counts)
-        ids, bounds = ids.astype(self._vocabulary.id_type), np.append(0, bounds[filled + 1])
-        lacking = ends[filled] & (ids[bounds[1:] - 1] != self._end)
-        ids, bounds = _insert_token(ids, bounds, self._end, bounds[1:], lacking)
-        if self._start is not None:
-            lacking = begins[filled] & (ids[bounds[:-1]] != self._start)
-            ids, bounds = _insert_token(ids, bounds, self._start, bounds[:-1], lacking)
+        documents = np.empty(len(ids) + 2 * len(filled), self._vocabulary.id_type)
+        starts = np.where(begins, -1 if self._start is None else self._start, -1)
+        bounds = _write_documents(ids, bounds, filled, starts, np.where(ends, self._end, -1), documents)
+        ids = documents[: bounds[-1]]
         if self._is_best_fit:  # A document that is longer than a sequence becomes several instances.
             pieces = -(-np.diff(bounds) // self._length)
             within = np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
@@ -137,8 +136,26 @@ class Causal(TokenizingTask):
         return without
 
 
-def _insert_token(
-    ids: np.ndarray, bounds: Offsets, token: int, places: Offsets, lacking: np.ndarray
-) -> tuple[np.ndarray, Offsets]:
-    """Insert `token` at the place of each document that is `lacking` it."""
-    return np.insert(ids, places[lacking], token), bounds + np.append(0, np.cumsum(lacking))
+@kernel
+def _write_documents(
+    ids: NDArray[np.int32], bounds: Offsets, rows: Offsets, starts: Offsets, ends: Offsets, documents: np.ndarray
+) -> Offsets:
+    """Write the ids of `rows` to `documents`, and return their bounds there.
+
+    A row gets its token of `starts` and of `ends`, unless that is -1 or the row has it already.
+    """
+    written, size = np.zeros(len(rows) + 1, np.int64), 0
+    for number, row in enumerate(rows):
+        text = ids[bounds[row] : bounds[row + 1]]
+        if starts[row] >= 0 and text[0] != starts[row]:
+            documents[size] = starts[row]
+            size += 1
+        room = documents[size:]
+        for at in range(len(text)):
+            room[at] = text[at]
+        size += len(text)
+        if ends[row] >= 0 and text[-1] != ends[row]:
+            documents[size] = ends[row]
+            size += 1
+        written[number + 1] = size
+    return written
