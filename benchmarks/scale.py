@@ -22,7 +22,8 @@ MOST_FILES = 30_000  # In all sources together. Listing more would take most of 
 BATCH_SIZE, WINDOW = 64, 1000
 FORMATS = ("jsonl", "jsonl.zst", "jsonl.gz", "parquet")
 COLUMNS = {
-    "read_over_used": ("Read over used", ".1f"),
+    "first_read_mb": ("Read at the start, MB", ",.0f"),
+    "read_over_used": ("Then read over used", ".1f"),
     "peak_memory_mb": ("Memory, MB", ",.0f"),
     "first_batch_seconds": ("First batch, s", ".1f"),
     "resume_seconds": ("Resume, s", ".1f"),
@@ -81,10 +82,12 @@ def read_and_resume(meter: Meter, shape: Shape, folder: Path, rows: int, row_byt
 
     next(iter(ld.source(next(folder.iterdir())).batches(1, steps=1)))  # Loads the kernels.
     meter.restart()
+    before = bytes_read()
     with loader() as first:
         batches = iter(first)
         next(batches)
         figures, start, used = {"first_batch_seconds": meter.seconds}, bytes_read(), 0
+        figures["first_read_mb"] = (start - before) / MB
         while used < rows and bytes_read() - start < MOST_READ * rows * row_bytes:
             used += len(next(batches)["text"])
         figures |= {"read_over_used": (bytes_read() - start) / (used * row_bytes), "rows": used}
