@@ -100,13 +100,12 @@ class Causal(TokenizingTask):
         documents = np.empty(len(ids) + 2 * len(filled), self._vocabulary.id_type)
         starts = np.where(begins, -1 if self._start is None else self._start, -1)
         bounds = _write_documents(ids, bounds, filled, starts, np.where(ends, self._end, -1), documents)
-        ids = documents[: bounds[-1]]
         if self._is_best_fit:  # A document that is longer than a sequence becomes several instances.
             pieces = -(-np.diff(bounds) // self._length)
             within = np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
-            bounds = np.append(np.repeat(bounds[:-1], pieces) + within * self._length, len(ids))
+            bounds = np.append(np.repeat(bounds[:-1], pieces) + within * self._length, bounds[-1])
             filled = np.repeat(filled, pieces)
-        return pa.record_batch({IDS: list_array(ids, bounds)}), filled
+        return pa.record_batch({IDS: list_array(documents[: bounds[-1]], bounds)}), filled
 
     def _division(self) -> dict[str, Any]:
         division = super()._division()
