@@ -85,7 +85,9 @@ class Cut(Subdividing):
         data = documents.data.drop_columns("input_ids")
         columns = {name: data[name].take(owners[:-1]) for name in data.schema.names}
         columns["input_ids"] = list_array(ids[taken : edges[-1]], edges - taken)
-        columns["position_ids"] = list_array(positions, edges - taken)
+        columns["position_ids"] = list_array(
+            positions.astype(np.min_scalar_type(self.length), copy=False), edges - taken
+        )
         if lane.runtime.tracer:
             columns[MEMBERS] = members_column(_members(documents, bounds, *span) for span in pairwise(edges.tolist()))
         origins = documents.origins[owners[:-1]]
