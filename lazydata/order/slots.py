@@ -155,8 +155,8 @@ class Position:
         if self.earlier_epochs is None:
             return None
         by_lane = (self.places[lane].epochs_begun(plan) for lane in self.own_lanes)
-        earlier = self.earlier_epochs or [0 for _ in fronts(plan, None)]
-        return list(map(max, zip_longest(earlier, *by_lane, fillvalue=0)))
+        begun = list(map(max, zip_longest(self.earlier_epochs, *by_lane, fillvalue=0)))
+        return begun or [0 for _ in fronts(plan, None)]
 
     def restarted(self, epoch: int) -> "Position":
         """Return the start of `epoch`, with the same lanes, order version and list of changes."""

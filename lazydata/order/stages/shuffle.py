@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -112,7 +112,8 @@ class Shuffle(Stage):
         slices: deque[Chunk] = deque()
         if not chunks:
             return slices
-        at = partial(_cursor, before, batcher.cursor, window, count, check)
+        # A state may be asked for at every batch, and the window's edges are the same for all of them.
+        at = partial(_cursor, cache(before), cache(batcher.cursor), window, count, check)
         gather = Gatherer(of_one_schema([chunk.data for chunk in chunks]))
         origins = np.concatenate([chunk.origins for chunk in chunks])
         key = derive(derive(self._key(lane), "shuffle", lane.seat.index), window)
