@@ -13,7 +13,7 @@ from lazydata.base.rows import Reader
 from lazydata.base.values.sizes import item_bytes
 from lazydata.order.chunk import Chunk
 from lazydata.order.deal.by_size import MB
-from lazydata.order.deal.dividing import Numbers, effective_count
+from lazydata.order.deal.dividing import Numbers, effective_count, middling
 from lazydata.order.lane import Lane
 
 FEW_ROWS = 16  # For each lane.
@@ -91,7 +91,7 @@ def _estimate(lane: Lane, reader: Reader, most_rows: int) -> tuple[float, float]
     The result is None as soon as those show far more than `most_rows`, or prove too large to hold.
     """
     total = sum(reader.file_sizes)
-    file = int(np.argsort(reader.file_sizes, kind="stable")[reader.file_count // 2])
+    file = middling(reader.file_sizes)
     extents, rows, size, stored = reader.extents(file), 0, 0, 0
     for block, count in enumerate(reader.blocks(file)):
         stored += extents.stored.item(block)

@@ -15,7 +15,7 @@ import numpy as np
 
 from lazydata.base.rng import derive, permutation
 from lazydata.base.rows import Extents, Reader
-from lazydata.order.deal.dividing import SLACK, Division, Numbers, divide, effective_count, samples
+from lazydata.order.deal.dividing import SLACK, Division, Numbers, divide, effective_count, middling, samples
 from lazydata.order.deal.parts import WHOLE, DealOptions, Part, Round
 
 MB = 1 << 20
@@ -137,10 +137,6 @@ class SizeDeal:
         return np.asarray(self._reader.file_sizes, np.int64)
 
     @property
-    def _typical_file(self) -> int:
-        return int(np.argsort(self._file_sizes, kind="stable")[len(self._file_sizes) // 2])
-
-    @property
     def _least_sharing(self) -> int:
         """How many lanes must read the same streams for those of a whole mix to fit in one process.
 
@@ -149,7 +145,7 @@ class SizeDeal:
         lanes, share, files = self._options.lanes, self._options.share, len(self._file_sizes)
         if share == 1 or not 1 < lanes <= MOST_SHARING_LANES:
             return 1
-        if not (typical := self._blocks_of([self._typical_file])).are_streams:
+        if not (typical := self._blocks_of([middling(self._file_sizes)])).are_streams:
             return 1
         fitting = STREAM_BYTES * share / typical.extents.held.item(0)
         for sharing in 1, 2, 4:
@@ -171,7 +167,7 @@ class SizeDeal:
         sizes, lanes = self._file_sizes, self._options.lanes
         most = min(self._effective_files // POOL_FILES, int(sizes.sum()) // (2 * int(sizes.max()) + 1))
         team = math.ceil(lanes / max(most, 1))
-        team, typical = max(team, self._least_sharing), self._typical_file
+        team, typical = max(team, self._least_sharing), middling(sizes)
         if team < min(lanes, MOST_SHARING_LANES) and sizes[typical] >= _LARGE_FILE_BYTES:
             # Lanes that share files of many blocks fetch and hold each footer once.
             team = max(team, min(len(self._reader.blocks(typical)) // POOL_FILES, MOST_SHARING_LANES))

@@ -121,6 +121,11 @@ def even_hands(sizes: Numbers, count: int, key: int) -> NDArray[np.int32]:
     return hands
 
 
+def middling(sizes: Numbers | Sequence[int]) -> int:
+    """Return the number of the thing whose size is the median."""
+    return int(np.argsort(sizes, kind="stable")[len(sizes) // 2])
+
+
 def effective_count(sizes: Sequence[int]) -> float:
     """Return how many equal things would mix as well as these. One that dwarfs the others makes it about 1."""
     return sum(sizes) ** 2 / (sum(size * size for size in sizes) or 1)
