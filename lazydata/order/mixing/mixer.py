@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from lazydata.order.batcher import Batcher
 from lazydata.order.chunk import PHASE, Chunk, Cursor, CursorAt
 from lazydata.order.lane import Seat
 from lazydata.order.mixing.branch import Branch, Scale
+from lazydata.order.mixing.pace import Pace
 
 Schedule = dict[int, tuple[float, ...]]
 """One weight for each branch, from an amount of all lanes together on. It begins at 0, and no phase sums to over 1."""
@@ -62,6 +63,8 @@ class Mixer:
             self._branch(number, batcher, places[number], key) for number, (batcher, key) in enumerate(inputs)
         ]
         self._given: int = sum(places[len(inputs) :])
+        # What all lanes give together. It is less than the time where the mix is one of several that take turns.
+        self._pace = Pace(list(schedule), [math.fsum(weights) for weights in schedule.values()])
         self._phase_starts = self._lane_amounts()
         self._has_ended = False
         self._enter_phase()
@@ -115,7 +118,7 @@ class Mixer:
 
     def cursor_at(self, time: float, inputs: Sequence[Cursor]) -> Cursor:
         """Return a cursor at `time` in the schedule, at which no branch has any catching up to do."""
-        amount = _amount_by(self._schedule, time * self._seat.count) / self._seat.count
+        amount = self._pace.amount(time * self._seat.count) / self._seat.count
         return [*([0, cursor] for cursor in inputs), round(amount) * self._scale.unit]
 
     def _is_early(self, items: Chunk) -> bool:
@@ -132,7 +135,7 @@ class Mixer:
         """
         last = max(start for start, weights in self._schedule.items() if any(weights))
         lanes, later_lanes = self._seat.count, self._seat.count - 1 - self._seat.index
-        totals = (round(_amount_by(self._schedule, start)) for start in self._schedule if start <= last)
+        totals = (round(self._pace.amount(start)) for start in self._schedule if start <= last)
         return [(total + later_lanes) // lanes * self._scale.unit for total in totals]
 
     def _enter_phase(self) -> None:
@@ -203,14 +206,6 @@ class Mixer:
         if self._given >= self._phase_end:
             self._begin_next_phase()
         return at
-
-
-def _amount_by(schedule: Schedule, time: float) -> float:
-    """Return what all lanes have given by `time`. That is less where the mix is one of several that take turns."""
-    phases = zip(pairwise([*schedule, math.inf]), schedule.values(), strict=True)
-    return math.fsum(
-        (min(stop, time) - start) * math.fsum(weights) for (start, stop), weights in phases if start < time
-    )
 
 
 def _places(
