@@ -153,3 +153,12 @@ def test_lanes_get_equally_many_bytes_of_books(tmp_path):
         ranks = [take(stream.batches(8, epochs=1, tail="uneven", rank=rank, world_size=4)) for rank in range(4)]
     amounts = [sum(len(text) for batch in batches for text in batch["text"]) for batches in ranks]
     assert sum(amounts) == sum(lengths) and max(amounts) < 1.1 * sum(lengths) / 4
+
+
+@pytest.mark.parametrize("key", [None, 1])
+@pytest.mark.parametrize("lanes", [200, 1024])
+def test_many_lanes_get_equal_shares_of_one_compressed_file(lanes, key):
+    rows = np.arange(200 * lanes)
+    patterns = [part.pattern() for (part,) in parts_by_lane(Streams([900 * MB]), lanes, key)]
+    assert np.sum(patterns, 0).tolist() == [1] * len(patterns[0])
+    assert [pattern[rows % len(pattern)].sum() for pattern in patterns] == pytest.approx([200] * lanes, rel=0.02)

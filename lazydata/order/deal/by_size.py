@@ -16,7 +16,7 @@ import numpy as np
 from lazydata.base.rng import derive, permutation
 from lazydata.base.rows import Extents, Reader
 from lazydata.order.deal.dividing import SLACK, Division, Numbers, divide, effective_count, middling, samples
-from lazydata.order.deal.parts import WHOLE, DealOptions, Part, Round
+from lazydata.order.deal.parts import COARSE, FINE, WHOLE, DealOptions, Grid, Part, Round
 
 MB = 1 << 20
 POOL_FILES, _MOST_POOL_FILES = 32, 1024
@@ -31,6 +31,7 @@ STREAM_BYTES = 1024 * MB  # What the open blocks of a mix may grow to, so that e
 _STREAM_SLACK = 0.02  # Even a sliver of a stream costs the reading of all of it.
 _LONG_ROW_BYTES, _LARGE_ROW_BYTES = 32 << 10, 128 << 10
 _LARGE_FILE_BYTES = 32 * MB
+_LEAST_STEPS = 64  # Of the grid, in a lane's fraction of a block. Lanes differ by one step.
 MOST_SHARING_LANES, _MANY_LANES = 8, 32
 # For the warning alone: too few blocks for all lanes and for one, and sizes that a window cannot make up for.
 _FEW_BLOCKS, _FEW_LANE_BLOCKS, _LARGE_BLOCK_BYTES, _LONG_PART_BYTES = 16, 4, 4 * MB, 32 * MB
@@ -92,10 +93,12 @@ class SizeDeal:
         pool, options = self._pool(files), self._options
         group, member = self._place_in_group(pool.group_lanes)
         blocks, lanes, parts, cut, stored = pool.blocks, pool.group_lanes[group], [], [], 0
+        grid = self._grid(pool.effective_blocks / sum(pool.group_lanes))
         for index, (low, high) in pool.division.of(group):
             start, stop = (high if at == lanes else low + (high - low) * at / lanes for at in (member, member + 1))
             sizes = blocks.rows[index], blocks.extents.plain.item(index), blocks.extents.held.item(index)
-            parts.append(Part(blocks.files.item(index), blocks.numbers.item(index), 0, None, 1, (start, stop), *sizes))
+            file, block = blocks.files.item(index), blocks.numbers.item(index)
+            parts.append(Part(file, block, 0, None, 1, (start, stop), *sizes, grid))
             if (low, high) != WHOLE:
                 cut.append(parts[-1])
             stored += blocks.extents.stored.item(index)
@@ -232,6 +235,10 @@ class SizeDeal:
 
     def _divide_blocks(self, blocks: Blocks, amounts: Numbers, group_lanes: list[int], key: int | None) -> Division:
         return divide(amounts, group_lanes, key, may_cut=True, slack=_STREAM_SLACK if blocks.are_streams else SLACK)
+
+    def _grid(self, blocks_per_lane: float) -> Grid:
+        """Return a grid that is fine enough for lanes to get as many rows. The coarse one is quicker."""
+        return FINE if blocks_per_lane * COARSE.period < _LEAST_STEPS else COARSE
 
     def _place_in_group(self, group_lanes: list[int]) -> tuple[int, int]:
         """Return the lane's group and its place there. Neighbours fill one step, so they are in different groups."""

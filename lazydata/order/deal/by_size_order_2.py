@@ -7,7 +7,7 @@ import numpy as np
 
 from lazydata.order.deal.by_size import MOST_SHARING_LANES, Blocks, SizeDeal, place_among, sampled_rounds
 from lazydata.order.deal.dividing import SLACK, Division, Numbers, fill_several_takers, hand_out, largest_first
-from lazydata.order.deal.parts import Round
+from lazydata.order.deal.parts import COARSE, Grid, Round
 
 
 class Order2SizeDeal(SizeDeal):
@@ -34,6 +34,9 @@ class Order2SizeDeal(SizeDeal):
         order, rest = largest_first(amounts, len(group_lanes), key), full - int(amounts[is_huge].sum()) / lanes
         hand_out(division, order[~is_huge[order]], amounts, group_lanes, rest, SLACK * full)
         return division
+
+    def _grid(self, blocks_per_lane: float) -> Grid:
+        return COARSE
 
     def _place_in_group(self, group_lanes: list[int]) -> tuple[int, int]:
         return place_among(self._member, group_lanes)

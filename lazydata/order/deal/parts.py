@@ -10,7 +10,16 @@ from numpy.typing import NDArray
 from lazydata.base.cache import Cache
 
 WHOLE = 0.0, 1.0
-_PERIOD, _STRIDE = 4181, 2584  # Neighbouring Fibonacci numbers, whose ratio is close to the golden one.
+
+
+class Grid(NamedTuple):
+    """The steps in which a block is cut into fractions. Both are neighbouring Fibonacci numbers."""
+
+    period: int
+    stride: int
+
+
+COARSE, FINE = Grid(4181, 2584), Grid(121_393, 75_025)
 
 
 class DealOptions(NamedTuple):
@@ -52,6 +61,8 @@ class Part(NamedTuple):
     rows: int | None = None
     plain: int = 0
     held: int = 0
+    grid: Grid = COARSE
+    """All parts of a block have the same."""
 
     @property
     def width(self) -> float:
@@ -68,18 +79,19 @@ class Part(NamedTuple):
         """
         if self.fraction == WHOLE:
             return None
-        period = min(self.rows or _PERIOD, _PERIOD)
+        steps, stride = self.grid
+        period = min(self.rows or steps, steps)
         # Otherwise the first row of every short block, and the odd ones, would go to the same lanes.
-        shift = (self.file + self.block) * _STRIDE % _PERIOD
-        low, high = (int(edge * period + shift / _PERIOD) for edge in self.fraction)
-        ranks = (_ranks(period) + shift) % period
+        shift = (self.file + self.block) * stride % steps
+        low, high = (int(edge * period + shift / steps) for edge in self.fraction)
+        ranks = (_ranks(period, self.grid) + shift) % period
         return (low <= ranks) & (ranks < high)
 
 
 @lru_cache(64)
-def _ranks(period: int) -> NDArray[np.intp]:
+def _ranks(period: int, grid: Grid) -> NDArray[np.intp]:
     """Return a permutation in which any range of values lies evenly spread."""
-    return np.argsort(np.argsort(np.arange(period) * _STRIDE % _PERIOD))
+    return np.argsort(np.argsort(np.arange(period) * grid.stride % grid.period))
 
 
 Round = list[Part]
