@@ -22,7 +22,7 @@ BATCHES = 300
 SEEDS = (0, 1, 2)
 PARTS = ("quality", "large", "early", "evenness", "memory", "classifier")
 COLUMNS = {
-    "order 2": ("Order 2", ".3f"),
+    "order 3": ("lazydata", ".3f"),
     "order 1": ("Order 1", ".3f"),
     "datasets": ("datasets", ".3f"),
     "grain": ("Grain", ".3f"),
@@ -226,7 +226,7 @@ class Table:
 def main() -> None:
     parser = command_line(__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--orders", nargs="+", type=int, choices=(1, 2), default=[1, 2])
+    parser.add_argument("--orders", nargs="+", type=int, choices=(1, 2, 3), default=[1, 3])
     parser.add_argument("--no-peers", action="store_true")
     options = parser.parse_args()
     with TemporaryDirectory() as scratch:

@@ -19,8 +19,9 @@ from lazydata.order.deal.parts import Deal, DealOptions, Part
 from lazydata.order.deal.pieces import Cuts, Pieces, are_even, has_long_rows, room_in_batches
 from lazydata.order.gather import Gatherer
 from lazydata.order.lane import Lane
-from lazydata.order.long_rows import lanes_per_group, sizes_at_task
+from lazydata.order.long_rows import lanes_per_group
 from lazydata.order.rounds import CHUNK_BYTES, open_early, read_epoch
+from lazydata.order.trial import sizes_at_task
 
 MEMORY_BYTES = 96 << 20  # For all sources together.
 _LEAST_BYTES = 4 << 20  # Reading a source a block at a time would take as much.
@@ -35,7 +36,10 @@ class HeldRows:
 
     def __init__(self, chunks: list[Chunk], sizes: Numbers, lane: Lane, group: range | None = None) -> None:
         self.nbytes, self._group = int(sizes.sum()), group
-        self.sizes = sizes_at_task(chunks, sizes, lane, len(group) if group else lane.seat.count)
+        self.sizes, self._stay_whole = sizes, False
+        if lane.demand.row_steps and lane.demand.piece_bytes:
+            tried = sizes_at_task(chunks, sizes, lane, len(group) if group else lane.seat.count)
+            self.sizes, self._stay_whole = (sizes, True) if tried is None else (tried, False)
         self._name = object()  # For cached deals, which should not keep the rows alive.
         if chunks:
             self._gather = Gatherer(of_one_schema([chunk.data for chunk in chunks]))
@@ -43,6 +47,9 @@ class HeldRows:
             self._origins[:, PHASE] = 0  # The rows leave in another order.
         self.check = check_of_numbers(self.sizes)
         """The deal rests on the size of every row, so a resume checks them all."""
+
+    def may_cut(self, piece_bytes: int) -> bool:
+        return not self._stay_whole and has_long_rows(self.sizes, piece_bytes)
 
     def read(self, lane: Lane, options: DealOptions, taken: int) -> Iterator[Chunk]:
         """Yield the lane's rows of an epoch, after the first `taken`."""
@@ -76,7 +83,7 @@ class HeldRows:
     def _divide(self, count: int, key: int | None, piece_bytes: int, pads_rows: bool) -> NDArray[np.int32] | Cuts:
         """Return the hand of each row, or else the cuts between the hands."""
         hands = even_hands(self.sizes, count, key or 0)
-        if not has_long_rows(self.sizes, piece_bytes):
+        if not self.may_cut(piece_bytes):
             return hands
         sizes = room_in_batches(self.sizes, piece_bytes, pads_rows=pads_rows)
         if are_even(sizes, hands, count, piece_bytes):
@@ -107,6 +114,12 @@ def held_rows(lane: Lane, reader: Reader, epoch: int) -> HeldRows | None:
     return _whole_source(lane, reader) or _rows_of_group(lane, reader, epoch)
 
 
+def may_share_rows(lane: Lane, reader: Reader) -> bool:
+    """Return whether lanes may be dealt pieces of the source's rows, in any epoch."""
+    held = _whole_source(lane, reader)
+    return held.may_cut(lane.demand.piece_bytes) if held else lanes_per_group(lane, reader) > 1
+
+
 def _rows_of_group(lane: Lane, reader: Reader, epoch: int) -> HeldRows | None:
     if (size := lanes_per_group(lane, reader)) == 1:
         return None
@@ -134,7 +147,7 @@ def _whole_source(lane: Lane, reader: Reader) -> HeldRows | None:
         except BadData as error:  # Each further lane would read up to it again.
             return error.with_traceback(None)
 
-    trial_terms = lane.demand.row_steps and (lane.seat.count, lane.demand.piece_bytes)
+    trial_terms = lane.demand.row_steps and (lane.seat.count, lane.demand.piece_bytes, lane.demand.pads_rows)
     found = lane.runtime.computed.load((reader, lane.demand.measured, limit, trial_terms), load)
     if isinstance(found, BadData):
         raise found

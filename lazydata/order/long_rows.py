@@ -1,4 +1,4 @@
-"""Telling that a source has so few and such long rows that its lanes must share them, and what those rows amount to.
+"""Telling that a source has so few and such long rows that its lanes must share them.
 
 Such lanes form groups. Each lane holds all the rows of its group, and so can take an even share of their bytes.
 """
@@ -6,59 +6,32 @@ Such lanes form groups. Each lane holds all the rows of its group, and so can ta
 from contextlib import suppress
 from functools import partial
 
-import numpy as np
-
-from lazydata.base.errors import BadData, LazyDataError
+from lazydata.base.errors import BadData
 from lazydata.base.rows import Reader
-from lazydata.base.values.sizes import item_bytes
-from lazydata.order.chunk import Chunk
 from lazydata.order.deal.by_size import MB
-from lazydata.order.deal.dividing import Numbers, effective_count, middling
+from lazydata.order.deal.dividing import effective_count, middling
 from lazydata.order.lane import Lane
 
 FEW_ROWS = 16  # For each lane.
 GROUP_BYTES = 48 * MB
 _GROUP_ROWS = 128  # With this many, groups come out about even.
 _SAMPLE_ROWS = 16
-_SCANNED_FILES, _SCANNED_BYTES = 4, 8 * MB  # Lanes would each read much of so small a source anyway.
-
-
-def sizes_at_task(chunks: list[Chunk], sizes: Numbers, lane: Lane, lanes: int) -> Numbers:
-    """Return the `sizes` of rows that `lanes` divide, with those of the long ones as they will reach the task.
-
-    Otherwise the lanes that share a row which a filter drops would have nothing to do but begin the next epoch.
-    """
-    if not (lane.demand.row_steps and lane.demand.piece_bytes):
-        return sizes
-    is_long = sizes >= max(2 * lane.demand.piece_bytes, sizes.sum() / (FEW_ROWS * lanes))
-    sizes, first = sizes.copy(), 0
-    for chunk in chunks:
-        for row in np.flatnonzero(is_long[first : first + len(chunk)]).tolist():
-            with suppress(LazyDataError):  # The lane that is dealt the row will report it.
-                sizes[first + row] = max(_bytes_at_task(chunk.slice(row, row + 1), lane), 1)
-        first += len(chunk)
-    return sizes
-
-
-def _bytes_at_task(rows: Chunk, lane: Lane) -> int:
-    for step in lane.demand.row_steps:
-        if not len(rows := step(rows)):
-            return 0
-    return int(item_bytes(rows.data, {*lane.demand.task_columns} & {*rows.data.schema.names}).sum())
+_SCANNED_FILES, _SCANNED_BYTES = 4, 8 * MB  # Lanes would each read much of so little anyway. A mix shares the bytes.
 
 
 def lanes_per_group(lane: Lane, reader: Reader) -> int:
     """Return how many of the source's lanes hold their rows together, or 1 if each reads its own."""
     if not lane.demand.piece_bytes:
         return 1
-    key = reader, lane.demand.measured, lane.seat.count, lane.demand.piece_bytes
+    key = reader, lane.demand.measured, lane.seat.count, lane.demand.piece_bytes, lane.demand.share
     return lane.runtime.computed.load(key, partial(_lanes_per_group, lane, reader))
 
 
 def _lanes_per_group(lane: Lane, reader: Reader) -> int:
     lanes, stored, estimate = lane.seat.count, sum(reader.file_sizes), None
+    is_scanned = reader.file_count <= _SCANNED_FILES and stored <= _SCANNED_BYTES * lane.demand.share
     with suppress(BadData):  # The lane that is dealt the fault will report it.
-        if reader.file_count <= _SCANNED_FILES and stored <= _SCANNED_BYTES and _has_few_long_rows(lane, reader):
+        if is_scanned and _has_few_long_rows(lane, reader):
             return lanes
         if reader.file_count < FEW_ROWS * lanes and 0 < stored < lanes * GROUP_BYTES / 2:
             estimate = _estimate(lane, reader, FEW_ROWS * lanes)

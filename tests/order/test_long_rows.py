@@ -1,6 +1,7 @@
 """Sources with so few and such long rows that lanes must share them."""
 
 import json
+import random
 from collections import Counter
 from itertools import islice
 
@@ -11,6 +12,7 @@ import pytest
 
 import lazydata as ld
 from corpus import assert_resumes_everywhere, stored, take
+from lazydata.order.stages.read import Read
 from toy import toy_documents, toy_tokenizer
 
 TOKENIZER = toy_tokenizer("bpe")
@@ -221,3 +223,58 @@ def test_a_change_of_length_and_lanes_loses_no_token_of_shared_rows(tmp_path, la
     before = take(first, 40)
     second.load_state_dict(stored(first.state_dict()), allow=["task", "lanes"])
     assert tokens(before + take(second)) == tokens_of(texts * 2)
+
+
+def thinned(row):
+    return {"text": " ".join(word for word in row["text"].split() if random.random() > 0.1)}
+
+
+class FirstSight:
+    def __init__(self):
+        self.seen = set()
+
+    def __call__(self, row):
+        return not (row["text"] in self.seen or self.seen.add(row["text"]))
+
+
+@pytest.mark.parametrize("step", [lambda rows: rows.map(thinned), lambda rows: rows.filter(FirstSight())])
+def test_a_function_with_varying_results_is_refused_where_rows_are_shared(tmp_path, step):
+    with pytest.raises(ld.LazyDataError, match="gave two results for the same rows"):
+        take(step(write(tmp_path, books(48))).build(TASKS["causal"]).batches(1, lanes=64), 1)
+
+
+def test_a_fault_of_one_machine_in_the_trial_of_a_function_stops_that_rank(tmp_path):
+    faults = [TimeoutError(), TimeoutError()]
+
+    def flaky(row):
+        if faults:
+            raise faults.pop()
+        return row
+
+    with pytest.raises(ld.LazyDataError, match="TimeoutError"):
+        take(write(tmp_path, books(48)).map(flaky).build(TASKS["causal"]).batches(1, lanes=64, threads=1), 1)
+
+
+def test_ordinary_rows_with_a_few_long_ones_come_once_under_a_random_map(tmp_path):
+    lengths = np.minimum(np.random.default_rng(0).lognormal(5, 1.3, 2000).astype(int) + 5, 20_000)
+    rows = write(tmp_path, ["ba " * length for length in lengths], "parquet")
+    numbered = tmp_path / "000.parquet"
+    pq.write_table(pq.read_table(numbered).append_column("id", [np.arange(2000)]), numbered)
+    stream = rows.map(thinned).build(TASKS["mlm"], keep=["id"]).shuffle(1000)
+    ranks = [take(stream.batches(64, epochs=1, tail="uneven", rank=rank, world_size=4)) for rank in range(4)]
+    found = [{number for batch in batches for number in batch["id"]} for batches in ranks]
+    assert sum(map(len, found)) == len(set().union(*found)) == 2000
+
+
+def test_a_mix_of_ordinary_sources_reads_only_the_rows_that_are_due(tmp_path, monkeypatch):
+    started, read = set(), Read.read
+
+    def noted(self, lane, cursor):
+        started.add(lane.path)
+        yield from read(self, lane, cursor)
+
+    monkeypatch.setattr(Read, "read", noted)
+    rows = write(tmp_path, ["a short row"] * 5000)
+    stream = ld.mix({"common": rows, "rare": rows}, weights={"common": 1, "rare": 1e-7}).build(TASKS["mlm"])
+    assert len(take(stream.batches(4, lanes=2), 4)) == 4
+    assert started == {"common"}

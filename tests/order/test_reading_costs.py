@@ -1,8 +1,11 @@
 """What a rank reads and holds does not grow with the number of ranks or sources."""
 
+import json
+import lzma
 import os
 import warnings
 from collections import Counter, defaultdict
+from contextlib import closing
 
 import numpy as np
 import psutil
@@ -17,6 +20,7 @@ from lazydata.base.rows import Extents
 from lazydata.order import in_memory
 from lazydata.order.deal.by_size import MB, SizeDeal
 from lazydata.order.deal.parts import DealOptions
+from lazydata.order.versions import ORDERS
 from lazydata.sources.base.session import Session
 from lazydata.sources.formats.json.jsonl import JsonLinesFile
 from lazydata.sources.transport.handle import Handle
@@ -162,3 +166,17 @@ def test_many_lanes_get_equal_shares_of_one_compressed_file(lanes, key):
     patterns = [part.pattern() for (part,) in parts_by_lane(Streams([900 * MB]), lanes, key)]
     assert np.sum(patterns, 0).tolist() == [1] * len(patterns[0])
     assert [pattern[rows % len(pattern)].sum() for pattern in patterns] == pytest.approx([200] * lanes, rel=0.02)
+
+
+@pytest.mark.parametrize("key", [None, 1])
+@pytest.mark.parametrize("lanes", [8, 64])
+def test_every_lane_has_as_much_of_each_of_two_files_whose_stored_sizes_may_mislead(lanes, key):
+    for parts in parts_by_lane(Streams([260 * MB, 100 * MB]), lanes, key)[:: lanes // 8]:
+        assert {part.file: part.width for part in parts} == pytest.approx({0: 1 / lanes, 1: 1 / lanes})
+
+
+def test_the_deal_allows_for_the_window_of_a_decompressor(tmp_path):
+    with lzma.open(tmp_path / "rows.jsonl.xz", "wt", preset=0) as file:
+        file.write(json.dumps({"text": np.random.default_rng(0).bytes(3 * MB).hex()}))
+    with closing(Session(block_sizes=ORDERS[3].block_sizes)) as session:
+        assert ld.source(tmp_path)._plan.source.open(session, None).extents(0).held.tolist() == [8 * MB]

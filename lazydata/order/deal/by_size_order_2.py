@@ -1,12 +1,11 @@
 """The choices in which the deal of order 2 differs from the newest. Stored runs rest on them."""
 
 import math
-from itertools import accumulate, pairwise
 
 import numpy as np
 
 from lazydata.order.deal.by_size import MOST_SHARING_LANES, Blocks, SizeDeal, place_among, sampled_rounds
-from lazydata.order.deal.dividing import SLACK, Division, Numbers, fill_several_takers, hand_out, largest_first
+from lazydata.order.deal.dividing import Division, Numbers, divide
 from lazydata.order.deal.parts import COARSE, Grid, Round
 
 
@@ -23,17 +22,7 @@ class Order2SizeDeal(SizeDeal):
         return math.ceil(wanted / alone)
 
     def _divide_blocks(self, blocks: Blocks, amounts: Numbers, group_lanes: list[int], key: int | None) -> Division:
-        """Every block that would fill several groups goes to all of them."""
-        if len(group_lanes) == 1:
-            return Division(np.zeros(len(amounts), np.int32), [])
-        division, lanes = Division(np.full(len(amounts), -1, np.int32), []), sum(group_lanes)
-        is_huge, full = fill_several_takers(amounts, group_lanes), int(amounts.sum()) / lanes
-        fractions = list(pairwise(edge / lanes for edge in accumulate(group_lanes, initial=0)))
-        for block in np.flatnonzero(is_huge).tolist():
-            division.cuts.extend((group, block, fraction) for group, fraction in enumerate(fractions))
-        order, rest = largest_first(amounts, len(group_lanes), key), full - int(amounts[is_huge].sum()) / lanes
-        hand_out(division, order[~is_huge[order]], amounts, group_lanes, rest, SLACK * full)
-        return division
+        return divide(amounts, group_lanes, key, may_cut=True, few_huge=math.inf)
 
     def _grid(self, blocks_per_lane: float) -> Grid:
         return COARSE

@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from lazydata.order.deal.parts import WHOLE
 
 Numbers = NDArray[np.int64]
 SLACK = 0.0025
+FEW_HUGE = 4
 _DOMINANT = 4  # A thing dwarfs the others if it is this many times the median.
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 _BALANCED_STRATA = 128
@@ -30,17 +32,33 @@ class Division(NamedTuple):
         return sorted(whole + [(thing, fraction) for owner, thing, fraction in self.cuts if owner == taker])
 
 
-def divide(sizes: Numbers, shares: Sequence[int], key: int | None, *, may_cut: bool, slack: float = SLACK) -> Division:
+def divide(
+    sizes: Numbers,
+    shares: Sequence[int],
+    key: int | None,
+    *,
+    may_cut: bool,
+    slack: float = SLACK,
+    few_huge: float = FEW_HUGE,
+) -> Division:
     """Give each taker things whose total size is in proportion to its share, and few pieces of things.
 
-    A taker gets the fraction `slack` too much sooner than a thing is cut.
+    A taker gets the fraction `slack` too much sooner than a thing is cut. Up to `few_huge` things that would each fill
+    several takers go to all of them, which is even however far their sizes are from what they hold.
     """
     if len(shares) == 1:
         return Division(np.zeros(len(sizes), np.int32), [])
     division, full = Division(np.full(len(sizes), -1, np.int32), []), int(sizes.sum()) / sum(shares)
-    order = largest_first(sizes, len(shares), key)
-    if not (may_cut and (is_huge := fill_several_takers(sizes, shares)).any()):
-        hand_out(division, order, sizes, shares, full, slack * full if may_cut else math.inf)
+    order = _largest_first(sizes, len(shares), key)
+    if not (may_cut and (is_huge := _fill_several_takers(sizes, shares)).any()):
+        _hand_out(division, order, sizes, shares, full, slack * full if may_cut else math.inf)
+        return division
+    if is_huge.sum() <= few_huge:
+        fractions = list(pairwise(edge / sum(shares) for edge in accumulate(shares, initial=0)))
+        for thing in np.flatnonzero(is_huge).tolist():
+            division.cuts.extend((taker, thing, fraction) for taker, fraction in enumerate(fractions))
+        rest = full - int(sizes[is_huge].sum()) / sum(shares)
+        _hand_out(division, order[~is_huge[order]], sizes, shares, rest, slack * full)
         return division
     # The pieces of one thing go to takers that are far apart, so that neighbours have different things.
     turns = np.argsort(np.arange(len(shares)) * _GOLDEN_RATIO % 1).tolist()
@@ -48,16 +66,16 @@ def divide(sizes: Numbers, shares: Sequence[int], key: int | None, *, may_cut: b
     is_dominant = is_huge & (sizes > _DOMINANT * np.sort(sizes)[(len(sizes) - 1) // 2])
     for things in order[is_dominant[order]], order[~is_dominant[order]]:
         portion = int(sizes[things].sum()) / sum(shares)
-        hand_out(division, things, sizes, shares, portion, slack * full / 2, turns)
+        _hand_out(division, things, sizes, shares, portion, slack * full / 2, turns)
     return division
 
 
-def fill_several_takers(sizes: Numbers, shares: Sequence[int]) -> NDArray[np.bool_]:
+def _fill_several_takers(sizes: Numbers, shares: Sequence[int]) -> NDArray[np.bool_]:
     """Return whether each thing is over twice as much as any taker should get."""
     return sizes > 2 * (int(sizes.sum()) / sum(shares)) * max(shares)
 
 
-def largest_first(sizes: Numbers, takers: int, key: int | None) -> NDArray[np.intp]:
+def _largest_first(sizes: Numbers, takers: int, key: int | None) -> NDArray[np.intp]:
     """Return the order in which to hand things out, so that only small ones need be cut.
 
     Things of about one size go in their own order, so every taker gets some from every stretch of them.
@@ -67,7 +85,7 @@ def largest_first(sizes: Numbers, takers: int, key: int | None) -> NDArray[np.in
     return np.lexsort((things if key is None else draws(key, things), things // takers, magnitudes))
 
 
-def hand_out(
+def _hand_out(
     division: Division,
     things: NDArray[np.intp],
     sizes: Numbers,

@@ -6,7 +6,7 @@ by the branch's weight. Each lane begins at a random place within a stretch, so 
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,15 @@ class Scale(NamedTuple):
         return self.sizes_of(chunk) if self.sizes_of else np.full(len(chunk), self.unit)
 
 
+class Input(NamedTuple):
+    """What a mix is given for one branch."""
+
+    batcher: Batcher
+    key: int
+    scale: Callable[[], Scale]
+    """Finds the branch's scale, which may mean opening its sources."""
+
+
 class Coming(NamedTuple):
     """The next items of a branch that are due before some time."""
 
@@ -41,6 +50,13 @@ class Coming(NamedTuple):
     """When an item was due that the branch no longer has, or else infinity."""
 
 
+class Taken(NamedTuple):
+    chunk: Chunk
+    sizes: Offsets
+    place_after: CursorAt
+    """Gives the branch's place after any number of the items."""
+
+
 class Branch:
     """One input of a running mix.
 
@@ -48,8 +64,8 @@ class Branch:
     The amount is where its next item begins, or 0 if it has given none under the present weights.
     """
 
-    def __init__(self, batcher: Batcher, place: Cursor, key: int, scale: Scale) -> None:
-        self.batcher, self._scale = batcher, scale
+    def __init__(self, given: Input, place: Cursor) -> None:
+        self.batcher, self._find_scale = given.batcher, given.scale
         self.amount: int = place[0]
         self.phase: int = sum(place[2:])
         self.epoch = 0
@@ -57,8 +73,12 @@ class Branch:
         self.is_dry = False
         self.leads = False
         """Whether the first item under the present weights is this branch's."""
-        self._first_key = self._key = key
+        self._first_key = self._key = given.key
         self._due: tuple[object, float] | None = None
+
+    @cached_property
+    def _scale(self) -> Scale:
+        return self._find_scale()
 
     def weigh(self, weight: float, phase: int) -> None:
         """Take the weight that the branch has in phase number `phase` of the schedule."""
@@ -87,15 +107,15 @@ class Branch:
         present = min(count, self.batcher.fill(count))
         return Coming(sizes[:present], times[:present], times.item(present) if present < count else math.inf)
 
-    def take(self, count: int, *, together: bool) -> tuple[Chunk, CursorAt]:
-        """Return up to `count` items, which must be there, and a function that gives the place after any of them."""
+    def take(self, count: int, *, together: bool) -> Taken:
+        """Return up to `count` items, which must be there."""
         chunk = self.batcher.take(count)
         assert chunk is not None
         sizes = self._scale.sizes(chunk)
         start = self.amount or self._opening(int(sizes.sum() if together else sizes[0]))[0]
         amounts, phases = np.maximum(start + np.cumsum(sizes), 1), chunk.origins[:, PHASE].copy()
         self.amount, self.phase, self.epoch, self._due = amounts.item(-1), phases.item(-1), chunk.epoch, None
-        return chunk, partial(_place_after, amounts, chunk.at, phases)
+        return Taken(chunk, sizes, partial(_place_after, amounts, chunk.at, phases))
 
     def place(self) -> Callable[[], Cursor]:
         """Return a function that gives the branch's place as it is now."""

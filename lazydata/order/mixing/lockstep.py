@@ -8,13 +8,11 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lazydata.base.buffers import Offsets
 from lazydata.base.rng import fractions
-from lazydata.order.batcher import Batcher
-from lazydata.order.chunk import Chunk, Cursor, CursorAt
-from lazydata.order.mixing.branch import Branch, Scale, Times
+from lazydata.order.chunk import Cursor, CursorAt
+from lazydata.order.mixing.branch import Branch, Input, Times
 from lazydata.order.mixing.mixer import Mixer
 from lazydata.order.mixing.pace import Pace
 
@@ -22,8 +20,8 @@ _USUAL_TOKENS = 256  # What an item is taken to weigh when a step is measured in
 
 
 class _PacedBranch(Branch):
-    def __init__(self, batcher: Batcher, place: Cursor, key: int, scale: Scale, pace: Pace) -> None:
-        super().__init__(batcher, place, key, scale)
+    def __init__(self, given: Input, place: Cursor, pace: Pace) -> None:
+        super().__init__(given, place)
         self.pace = pace
 
     def amount_before(self, time: float) -> int:
@@ -61,10 +59,10 @@ class LockstepMixer(Mixer):
     def cursor_at(self, time: float, inputs: Sequence[Cursor]) -> Cursor:
         return [[branch.amount_before(time), cursor] for branch, cursor in zip(self._branches, inputs, strict=True)]
 
-    def _branch(self, number: int, batcher: Batcher, place: Cursor, key: int) -> Branch:
+    def _branch(self, number: int, given: Input, place: Cursor) -> Branch:
         starts = [start / self._seat.count for start in self._schedule]
         pace = Pace(starts, [weights[number] for weights in self._schedule.values()])
-        return _PacedBranch(batcher, place, key, self._scale, pace)
+        return _PacedBranch(given, place, pace)
 
     def _enter_phase(self) -> None:
         self._phase, self._phase_end = 0, math.inf
@@ -79,5 +77,5 @@ class LockstepMixer(Mixer):
         amount = step * _USUAL_TOKENS if self._scale.sizes_of else step
         return min(now + amount / speed, paces[0].next_change(now))
 
-    def _count_given(self, places: CursorAt, chunks: list[Chunk], order: NDArray[np.intp]) -> CursorAt:
+    def _count_given(self, places: CursorAt, sizes: Offsets) -> CursorAt:
         return places

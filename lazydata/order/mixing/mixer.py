@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 
 from lazydata.base.buffers import Offsets
 from lazydata.base.rng import derive, fractions
-from lazydata.order.batcher import Batcher
 from lazydata.order.chunk import PHASE, Chunk, Cursor, CursorAt
 from lazydata.order.lane import Seat
-from lazydata.order.mixing.branch import Branch, Scale
+from lazydata.order.mixing.branch import Branch, Input, Scale
 from lazydata.order.mixing.pace import Pace
 
 Schedule = dict[int, tuple[float, ...]]
@@ -43,7 +42,7 @@ class Mixer:
 
     def __init__(
         self,
-        inputs: Sequence[tuple[Batcher, int]],
+        inputs: Sequence[Input],
         cursor: Cursor,
         schedule: Schedule,
         seat: Seat,
@@ -52,16 +51,11 @@ class Mixer:
         ends_with_first: bool,
         groups: Collection[int],
     ) -> None:
-        """`inputs` has the items of each branch, and its random key.
-
-        `groups` are the numbers of the branches that are mixes of like tasks. Each has a schedule of its own.
-        """
+        """`groups` are the numbers of the branches that are mixes of like tasks. Each has a schedule of its own."""
         self._groups = groups
         self._schedule, self._seat, self._scale, self._ends_with_first = schedule, seat, scale, ends_with_first
         places = cursor or [[0, None]] * len(inputs)
-        self._branches = [
-            self._branch(number, batcher, places[number], key) for number, (batcher, key) in enumerate(inputs)
-        ]
+        self._branches = [self._branch(number, given, places[number]) for number, given in enumerate(inputs)]
         self._given: int = sum(places[len(inputs) :])
         # What all lanes give together. It is less than the time where the mix is one of several that take turns.
         self._pace = Pace(list(schedule), [math.fsum(weights) for weights in schedule.values()])
@@ -125,8 +119,8 @@ class Mixer:
         """Return whether a group has made the last of `items` under weights that have not begun here."""
         return items.origins.item(-1, PHASE) % len(self._schedule) > self._phase
 
-    def _branch(self, number: int, batcher: Batcher, place: Cursor, key: int) -> Branch:
-        return Branch(batcher, place, key, self._scale)
+    def _branch(self, number: int, given: Input, place: Cursor) -> Branch:
+        return Branch(given, place)
 
     def _lane_amounts(self) -> list[int]:
         """Return the amount that this lane has given when each phase begins.
@@ -181,7 +175,7 @@ class Mixer:
         counts = np.bincount(picks)
         numbers = np.flatnonzero(counts).tolist()
         taken = {n: self._branches[n].take(batch_size or counts.item(n), together=batch_size > 0) for n in numbers}
-        chunks = [chunk for chunk, _ in taken.values()]
+        chunks = [items.chunk for items in taken.values()]
         order = np.empty(len(picks), np.intp)
         order[np.argsort(picks, kind="stable")] = np.arange(len(picks))
 
@@ -194,12 +188,12 @@ class Mixer:
             phases = np.uint64(phases) + np.cumsum(np.concatenate(rises)[order])
         phases = phases * len(self._schedule) + self._phase
 
-        places = partial(_places, before, {number: place for number, (_, place) in taken.items()}, picks)
-        return Drawn(chunks, order, phases, self._count_given(places, chunks, order), epoch)
+        places = partial(_places, before, {number: items.place_after for number, items in taken.items()}, picks)
+        sizes = np.concatenate([items.sizes for items in taken.values()])[order]
+        return Drawn(chunks, order, phases, self._count_given(places, sizes), epoch)
 
-    def _count_given(self, places: CursorAt, chunks: list[Chunk], order: NDArray[np.intp]) -> CursorAt:
-        """Add the items of `chunks` to the amount given. Return their cursors, given their branches' `places`."""
-        sizes = np.concatenate([self._scale.sizes(chunk) for chunk in chunks])[order]
+    def _count_given(self, places: CursorAt, sizes: Offsets) -> CursorAt:
+        """Add items of these `sizes` to the amount given. Return their cursors, given their branches' `places`."""
         given = self._given + np.append(0, np.cumsum(sizes))
         at = partial(_cursor, places, given, self._phase_end)
         self._given = given.item(-1)

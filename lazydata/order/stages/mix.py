@@ -21,10 +21,11 @@ from lazydata.order.batcher import Batcher
 from lazydata.order.chunk import PHASE, PIECE, Chunk, Cursor, is_count, stacked
 from lazydata.order.deal.pieces import widths
 from lazydata.order.lane import Lane
-from lazydata.order.mixing.branch import Scale
+from lazydata.order.mixing.branch import Input, Scale
 from lazydata.order.mixing.lockstep import LockstepMixer
 from lazydata.order.mixing.mixer import Mixer, Schedule
 from lazydata.order.stage import Progress, Settings, Stage, Words, fits, subpath
+from lazydata.order.stages.read import source_cursors
 from lazydata.order.stages.shuffle import Shuffle
 from lazydata.order.stages.transform import require_columns
 
@@ -88,8 +89,9 @@ class Mix(Stage):
     def _mixer(self, lane: Lane, cursor: Cursor) -> Mixer:
         inputs = []
         for name, start in self.input_cursors(cursor).items():
-            below = self.input_lane(lane, name)
-            inputs.append((self.branches[name].open(below, start), derive(below.seat.key, "mix", lane.seat.index)))
+            branch, below = self.branches[name], self.input_lane(lane, name)
+            key = derive(below.seat.key, "mix", lane.seat.index)
+            inputs.append(Input(branch.open(below, start), key, partial(self._branch_scale, branch, below)))
         kind = Mixer if lane.order.mixes_steps else LockstepMixer
         groups = {number for number, branch in enumerate(self.branches.items()) if self.streams_in(*branch)[1:]}
         scale = self._scale(lane)
@@ -100,9 +102,13 @@ class Mix(Stage):
     def _scale(self, lane: Lane) -> Scale:
         if self.by_tokens:
             return Scale(1, _tokens)
-        if not lane.order.mixes_steps:
-            return Scale(1)
-        return Scale(_ITEM_SIZE, _row_sizes if self.of_rows and lane.demand.piece_bytes else None)
+        return Scale(_ITEM_SIZE if lane.order.mixes_steps else 1)
+
+    def _branch_scale(self, branch: Stage, lane: Lane) -> Scale:
+        """Rows are measured only if some may be pieces, since that means reading ahead in every lane."""
+        if self.of_rows and any(read.may_share_rows(below) for read, below, _ in source_cursors(branch, lane, None)):
+            return Scale(_ITEM_SIZE, _row_sizes)
+        return self._scale(lane)
 
     def _schema(self, lane: Lane) -> pa.Schema:
         """Return the columns of all branches, so that a row has the same ones whichever rows travel beside it."""

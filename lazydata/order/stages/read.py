@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from lazydata.base.errors import LazyDataError
-from lazydata.base.rows import Source
+from lazydata.base.rows import Reader, Source
 from lazydata.order.carryover.reading import as_dealt, read_past
 from lazydata.order.carryover.remainder import Remainder, place_of
 from lazydata.order.carryover.spans import with_places
@@ -15,7 +15,7 @@ from lazydata.order.checks import split_check, verify
 from lazydata.order.chunk import PIECE, Chunk, Cursor, is_count
 from lazydata.order.deal.past import Past
 from lazydata.order.deal.pieces import begins_row
-from lazydata.order.in_memory import dealt_rows, held_rows
+from lazydata.order.in_memory import dealt_rows, held_rows, may_share_rows
 from lazydata.order.lane import Lane
 from lazydata.order.last_row import checked_rows
 from lazydata.order.stage import Progress, Settings, Stage, subpath
@@ -38,9 +38,7 @@ class Read(Stage):
     name = "data"
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
-        if lane.path in (replaced := lane.runtime.replaced_columns):
-            lane = lane.asking(columns=replaced[lane.path], measures_required=lane.demand.measured is not None)
-        reader = lane.runtime.reader(lane.path, lane.demand.columns)
+        lane, reader = _opened(lane)
         cursor, check = split_check(cursor)
         (epoch, *place), past = place_of(cursor), lane.seat.pasts.get(lane.path, Past())
         if check and (held := held_rows(lane, reader, epoch)):
@@ -61,6 +59,10 @@ class Read(Stage):
             if epoch - last_found >= 2 * lane.seat.count:  # Any such stretch holds a whole rotation of the deal.
                 raise LazyDataError(f"source '{lane.runtime.label(lane.path)}' has no rows; check its files and split")
             epoch, place = epoch + 1, [0, 0, 0]
+
+    def may_share_rows(self, lane: Lane) -> bool:
+        """Return whether the lane may be dealt pieces of rows."""
+        return bool(lane.demand.piece_bytes) and may_share_rows(*_opened(lane))
 
     def unfinished(self, lane: Lane, cursor: Cursor) -> None:
         if split_check(cursor)[1]:
@@ -120,6 +122,13 @@ class Read(Stage):
                 if grown is None and form.source.files_of(stored) is not None:
                     grown = form
         return grown
+
+
+def _opened(lane: Lane) -> tuple[Lane, Reader]:
+    """Return the lane with the columns that are to be read from its source, and a reader of those."""
+    if lane.path in (replaced := lane.runtime.replaced_columns):
+        lane = lane.asking(columns=replaced[lane.path], measures_required=lane.demand.measured is not None)
+    return lane, lane.runtime.reader(lane.path, lane.demand.columns)
 
 
 def sources_of(stage: Stage) -> dict[str, Source]:

@@ -39,6 +39,9 @@ class SmallFile(BlockFile):
             return None
         return self._stored.decode_alike([content.removeprefix(codecs.BOM_UTF8) for content in contents])
 
+    def decoder_bytes(self, block: int) -> int:
+        return max(map(self._stored.decoder_bytes, self._blocks), default=0)
+
     def byte_ranges(self, block: int) -> Iterable[Range]:
         return chain.from_iterable(map(self._stored.byte_ranges, self._blocks))
 
