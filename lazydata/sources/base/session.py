@@ -66,7 +66,9 @@ class Session:
         # Apart from what has been read, which would push out the bytes of a slow source before their turn.
         self.unread = Cache(fetch_budget)
         self.fetched = Cache(fetch_budget // 2)
-        self.batches = Cache(min(open_blocks, 8) * (48 if interleaved else 32) * MB)
+        # In a mix of hundreds of sources, the first lane leaves a block of each here for the lanes that share it.
+        batch_budget = min(open_blocks, 8) * (48 if interleaved else 32) * MB
+        self.batches = Cache(_clamp(open_blocks * MB // 2, batch_budget, 1024 * MB))
         # Blocks are read in turn, so if one decoder is evicted then all are, and each starts again at its first byte.
         decoder_budget = _clamp(open_blocks * 16 * MB, 1280 * MB, 4096 * MB)
         self.decoders = Cache(decoder_budget)

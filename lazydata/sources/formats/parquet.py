@@ -25,7 +25,7 @@ _BUFFER_BYTES = 64 * KB
 # Pages are mostly 1 MB, but older writers end one only every 1,024 values.
 _PAGE_BYTES, _PAGE_ROWS = MB, 1024
 _MAX_BATCH_ROWS, _MAX_BATCH_BYTES = 16384, 16 * MB
-_SMALL_BYTES = 32 * MB
+_SMALL_BYTES, _WHOLE_BYTES = 32 * MB, 3 * _PAGE_BYTES
 
 
 class ParquetFile(BlockFile):
@@ -56,7 +56,12 @@ class ParquetFile(BlockFile):
         if stored_bytes // max(self.blocks[block], 1) > MAX_DOCUMENT_BYTES:
             raise Damage.at(self._handle, f"{self.locate(block, 0)} or later", TOO_LARGE)
         rows = self.blocks[block] * self._handle.batch_bytes // max(stored_bytes, 1)
-        if 3 * rows >= self.blocks[block] and stored_bytes <= self.decoder_bytes(block):
+        is_few_batches = 3 * rows >= self.blocks[block]
+        # A shuffle takes such a group at once. Under "skip", the batches decide which rows a damaged group gives.
+        is_taken_whole = (
+            self._handle.session.interleaved and self._handle.policy.on_error != "skip" and stored_bytes <= _WHOLE_BYTES
+        )
+        if (is_few_batches or is_taken_whole) and stored_bytes <= self.decoder_bytes(block):
             rows = self.blocks[block]  # All its rows take less memory than a paused decoder.
         with self._handle.open(self.byte_ranges(block)) as stored:
             decoder = _decoder(stored, metadata=metadata, buffer_size=_BUFFER_BYTES)
