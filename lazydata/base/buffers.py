@@ -10,7 +10,10 @@ POOL = pa.system_memory_pool()
 # What Arrow raises for values that it cannot take. Its base class would cover running out of memory too.
 REFUSALS = pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, pa.ArrowCapacityError
 _TEXT = pa.large_string()
-_INTEGERS = {pa.from_numpy_dtype(kind).id: kind for kind in ("u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8")}
+_ARROW_INTEGERS = {
+    np.dtype(kind): pa.from_numpy_dtype(kind) for kind in ("u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8")
+}
+_INTEGERS = {arrow_kind.id: kind for kind, arrow_kind in _ARROW_INTEGERS.items()}
 
 
 def utf8(texts: pa.Array) -> tuple[NDArray[np.uint8], Offsets]:
@@ -48,7 +51,14 @@ def list_lengths(lists: pa.Array) -> NDArray[np.int64]:
 
 def list_array(values: np.ndarray, offsets: Offsets) -> pa.LargeListArray:
     """Return a list array over `values`, without a copy. This is the inverse of `ragged`."""
-    return pa.LargeListArray.from_arrays(pa.array(offsets), pa.array(values))
+    return pa.LargeListArray.from_arrays(number_array(offsets), number_array(values))
+
+
+def number_array(numbers: np.ndarray) -> pa.Array:
+    """Return an array over `numbers`. For integers it is quicker than `pa.array`, which also imports pandas."""
+    if (kind := _ARROW_INTEGERS.get(numbers.dtype)) is None:
+        return pa.array(numbers)
+    return pa.Array.from_buffers(kind, len(numbers), [None, pa.py_buffer(np.ascontiguousarray(numbers))])
 
 
 def stored_offsets(array: pa.Array, buffer: pa.Buffer) -> np.ndarray:

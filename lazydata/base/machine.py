@@ -69,6 +69,28 @@ def pointers(_: Any, group: Any) -> Any:
 
 
 @intrinsic
+def load_at(_: Any, address: Any) -> Any:
+    """Return the int64 at an address."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(builder.inttoptr(values[0], _I64.as_pointer()), align=1)
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
+    """Copy `size` bytes from the address `source` to the address `target`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        target, source = (builder.inttoptr(address, _I8.as_pointer()) for address in values[:2])
+        cgutils.raw_memcpy(builder, target, source, values[2], 1)
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
 def load8(_: Any, pointer: Any, index: Any) -> Any:
     """Return the eight bytes at `pointer[index]`, aligned or not."""
 

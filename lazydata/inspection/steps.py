@@ -10,15 +10,13 @@ from numpy.typing import NDArray
 from lazydata.base.buffers import list_lengths, ragged
 from lazydata.inspection.report import Shares, SourceShares, StepShares
 from lazydata.inspection.tracing import Trace
-from lazydata.order.chunk import MEMBERS, SOURCE, Chunk
+from lazydata.order.chunk import DOCUMENTS, MEMBERS, SOURCE, Chunk
 from lazydata.order.slots import Position
 from lazydata.order.stages.mix import Turns
 from lazydata.plan.forms import Form, forms_of
 from lazydata.plan.job import Job
-from lazydata.tasks.isolation import POSITIONS
 
 Amounts = NDArray[np.float64]
-_POSITION_COLUMNS = POSITIONS, "encoder_positions"  # A packed sequence has one of these. It restarts with each member.
 
 
 def step_shares(job: Job, position: Position, ranks: int, steps: range) -> StepShares | None:
@@ -44,8 +42,10 @@ def _members(batch: Chunk, form: Form) -> tuple[NDArray[np.intp], NDArray[np.int
     """Return, for each of `batch.members`, the index of its item and its number of tokens there."""
     if MEMBERS not in batch.data.schema.names:
         return np.arange(len(batch)), form.tokens(batch.data)
-    positions = ragged(batch.data[next(name for name in _POSITION_COLUMNS if name in batch.data.schema.names)])[0]
     owners = np.repeat(np.arange(len(batch)), list_lengths(batch.data[MEMBERS]) // batch.origins.shape[1])
+    if DOCUMENTS in batch.data.schema.names:
+        return owners, ragged(batch.data[DOCUMENTS])[0].astype(np.int64)
+    positions = ragged(batch.data["encoder_positions"])[0]
     return owners, np.diff(np.flatnonzero(positions == 0), append=len(positions))
 
 

@@ -9,8 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lazydata.base.buffers import POOL
+from lazydata.base.gather import Gatherer
 from lazydata.base.values.schemas import of_one_schema
-from lazydata.order.gather import Gatherer
 
 Cursor = Any  # Nested lists of whole numbers and short texts. None is the start.
 CursorAt = Callable[[int], Cursor]
@@ -28,6 +28,8 @@ DEALT_POOL, DEALT_ROUND, DEALT_INDEX, START, STOP = range(ORIGIN_COLUMNS, ORIGIN
 END = 1 << 62  # The STOP of a span that reaches the end of its row.
 # In a traced runtime, a column with the origins, end to end, of all the rows that an item was packed from.
 MEMBERS = "members:"
+# The column of a packed sequence that lists the lengths of its documents. A batch has `position_ids` in its place.
+DOCUMENTS = "documents:"
 KEPT = "keep:"  # Marks the instance columns that are copies of row columns.
 
 
@@ -63,8 +65,9 @@ class Chunk:
         return np.concatenate([packed, self.origins[listed.is_null().to_numpy(zero_copy_only=False)]])
 
     def slice(self, start: int, stop: int) -> "Chunk":
-        at = _Shifted(self.at.at, self.at.by + start) if isinstance(self.at, _Shifted) else _Shifted(self.at, start)
-        return Chunk(self.data.slice(start, stop - start), self.origins[start:stop], at, self.epoch)
+        return Chunk(
+            self.data.slice(start, stop - start), self.origins[start:stop], shifted(self.at, start), self.epoch
+        )
 
     def in_slices(self, size: int) -> Iterator["Chunk"]:
         """Return slices of about `size` bytes."""
@@ -81,6 +84,11 @@ class _Shifted:
 
     def __call__(self, index: int) -> Cursor:
         return self.at(self.by + index)
+
+
+def shifted(at: CursorAt, start: int) -> CursorAt:
+    """Return the cursors of the items from `start` on."""
+    return _Shifted(at.at, at.by + start) if isinstance(at, _Shifted) else _Shifted(at, start)
 
 
 def members_column(origins: Iterable[NDArray[np.uint64]]) -> pa.Array:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazydata.base.errors import BadData
+from lazydata.base.gather import Gatherer
 from lazydata.base.rng import derive, draws, permutation
 from lazydata.base.rows import Reader
 from lazydata.base.values.schemas import of_one_schema
@@ -17,10 +18,9 @@ from lazydata.order.deal.by_count import CountDeal
 from lazydata.order.deal.dividing import Numbers, even_hands
 from lazydata.order.deal.parts import Deal, DealOptions, Part
 from lazydata.order.deal.pieces import Cuts, Pieces, are_even, has_long_rows, room_in_batches
-from lazydata.order.gather import Gatherer
 from lazydata.order.lane import Lane
 from lazydata.order.long_rows import lanes_per_group
-from lazydata.order.rounds import CHUNK_BYTES, open_early, read_epoch
+from lazydata.order.rounds import gathered_chunks, open_early, read_epoch
 from lazydata.order.trial import sizes_at_task
 
 MEMORY_BYTES = 96 << 20  # For all sources together.
@@ -35,7 +35,7 @@ class HeldRows:
     """
 
     def __init__(self, chunks: list[Chunk], sizes: Numbers, lane: Lane, group: range | None = None) -> None:
-        self.nbytes, self._group = int(sizes.sum()), group
+        self.nbytes, self._stored_sizes, self._group = int(sizes.sum()), sizes, group
         self.sizes, self._stay_whole = sizes, False
         if lane.demand.row_steps and lane.demand.piece_bytes:
             tried = sizes_at_task(chunks, sizes, lane, len(group) if group else lane.seat.count)
@@ -63,8 +63,8 @@ class HeldRows:
                 derive(lane.seat.key, epoch), picks + (self._group.start << 32 if self._group else 0)
             )
             origins[:, EPOCH], origins[:, PIECE] = epoch, pieces[taken:]
-            rows = Chunk(self._gather(picks), origins, partial(_cursor, epoch, self.check, taken), epoch)
-        yield from rows.in_slices(CHUNK_BYTES)
+        at, row_bytes = partial(_cursor, epoch, self.check, taken), self._stored_sizes[picks].mean()
+        yield from gathered_chunks(lane, self._gather, picks, origins, at, row_bytes)
 
     def hand(self, lane: Lane, options: DealOptions) -> tuple[Numbers, Pieces]:
         """Return the lane's rows of an epoch in their order, and its piece of each."""

@@ -18,7 +18,7 @@ from lazydata.base.errors import BadData, Closed, LazyDataError, RowError
 from lazydata.base.rng import derive
 from lazydata.base.rows import Reader, Source
 from lazydata.base.values.sizes import NUMBER_BYTES, TOKEN_BYTES, item_bytes
-from lazydata.order.chunk import BLOCK, FILE, KEPT, MEMBERS, ROW, SOURCE, Chunk
+from lazydata.order.chunk import BLOCK, DOCUMENTS, FILE, KEPT, MEMBERS, ROW, SOURCE, Chunk
 from lazydata.order.deal.parts import DealOptions
 from lazydata.order.deal.past import Files, Past
 from lazydata.order.versions import Order
@@ -212,8 +212,9 @@ class Lane:
         ]
 
     def sizes(self, items: pa.RecordBatch, *, built: bool = False) -> NDArray[np.int64]:
-        """Return the bytes that each item counts for."""
-        return item_bytes(items, self.measured_names(items), TOKEN_BYTES if built else NUMBER_BYTES)
+        """Return the bytes that each item counts for. A packed sequence counts as if it had a position for each id."""
+        names = ["input_ids" if name == DOCUMENTS else name for name in self.measured_names(items)]
+        return item_bytes(items, names, TOKEN_BYTES if built else NUMBER_BYTES)
 
     def count_by_source(self, name: str, sources: NDArray[np.intp]) -> None:
         self.counts.update({f"{name}.{number}": n for number, n in enumerate(np.bincount(sources).tolist()) if n})

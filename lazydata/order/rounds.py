@@ -11,12 +11,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lazydata.base.gather import Gatherer, Picks
 from lazydata.base.rng import derive, draws
 from lazydata.base.rows import UNKNOWN_BYTES, Reader, Together
 from lazydata.base.values.column_facts import stamp_of, stamped
+from lazydata.base.values.schemas import of_one_schema
 from lazydata.base.values.sizes import ITEM_BYTES
 from lazydata.order.advice import check_fetching, warn_of_poor_mixing
-from lazydata.order.chunk import FACTS, KEY, ORIGIN_COLUMNS, ROW, Chunk, Cursor, stacked
+from lazydata.order.chunk import EPOCH, FACTS, KEY, ORIGIN_COLUMNS, ROW, Chunk, Cursor, CursorAt, shifted, stacked
 from lazydata.order.deal.parts import WHOLE, Deal, Part, Round
 from lazydata.order.lane import Lane
 
@@ -232,15 +234,29 @@ def _read_merged(lane: Lane, reader: Reader, parts: Round, place: _Place, taken:
         if not any(part.has_rows for part in timed):
             return
         due = [rows for part in timed for rows in part.take(horizon)]
-        span *= min(_STEP_BYTES / (sum(len(rows.times) * rows.row_bytes for rows in due) + 1), 4)
+        due_bytes = sum(len(rows.times) * rows.row_bytes for rows in due)
+        span *= min(_STEP_BYTES / (due_bytes + 1), 4)
         start, before, passed = max(taken, passed), passed, passed + sum(len(rows.times) for rows in due)
         if start < passed:
             with lane.timed("read"):
                 order = np.argsort(np.concatenate([rows.times for rows in due]), kind="stable")[start - before :]
-                data, origins = stacked([rows.chunk for rows in due], order)
-            slices = Chunk(data, origins, partial(cursor_in, place, start), place[0]).in_slices(CHUNK_BYTES)
-            del due, data, origins  # A paused lane would keep them.
-            yield from slices
+                gather = Gatherer(of_one_schema([rows.chunk.data for rows in due]))
+                origins = np.concatenate([rows.chunk.origins for rows in due])[order]
+            at = partial(cursor_in, place, start)
+            yield from gathered_chunks(lane, gather, order, origins, at, due_bytes / (passed - before))
+            del gather
+        del due  # A paused lane would keep their text.
+
+
+def gathered_chunks(
+    lane: Lane, gather: Gatherer, picks: Picks, origins: NDArray[np.uint64], at: CursorAt, row_bytes: float
+) -> Iterator[Chunk]:
+    """Yield the rows `picks` of one epoch. Each chunk is copied just before its use, and so is still in the cache."""
+    step = max(1, int(CHUNK_BYTES / row_bytes))
+    for start in range(0, len(picks), step):
+        with lane.timed("read"):
+            data = gather(picks[start : start + step])
+        yield Chunk(data, origins[start : start + step], shifted(at, start), origins.item(0, EPOCH))
 
 
 def cursor_in(place: _Place, taken: int, index: int) -> Cursor:

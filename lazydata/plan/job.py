@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from lazydata.base.errors import LazyDataError, switch, whole_number
+from lazydata.base.gather import Gatherer
 from lazydata.base.rng import derive
-from lazydata.order.gather import Gatherer
 from lazydata.order.lane import Runtime
 from lazydata.order.slots import ALONE, Consumer, Position
 from lazydata.order.stage import Stage

@@ -5,11 +5,28 @@ from typing import Any
 import numpy as np
 
 from lazydata.base.buffers import Offsets
+from lazydata.base.jit import kernel
 from lazydata.tasks.masking import IGNORED
 
 POSITIONS = "position_ids"
 BATCH_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "use_cache")
 """The keys whose values belong to the whole batch, and have no row for each instance."""
+
+
+@kernel
+def restarting_positions(lengths: Offsets, bounds: Offsets, positions: np.ndarray) -> None:
+    """Fill each row of `positions` with a count through each of its documents, and then with zeros.
+
+    The documents of row `i` have the lengths `lengths[bounds[i]:bounds[i + 1]]`.
+    """
+    for row in range(len(positions)):
+        room = positions[row]
+        for length in lengths[bounds[row] : bounds[row + 1]]:
+            for at in range(min(length, len(room))):
+                room[at] = at
+            room = room[length:]
+        for at in range(len(room)):
+            room[at] = 0
 
 
 def isolate(batch: dict[str, Any], lengths: Offsets) -> None:

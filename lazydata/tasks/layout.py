@@ -13,7 +13,8 @@ from lazydata.base.errors import LazyDataError, whole_number
 from lazydata.base.jit import kernel
 from lazydata.base.machine import Pointer, helper, pointers
 from lazydata.base.rng import Keys, draws
-from lazydata.tasks.isolation import POSITIONS, isolate
+from lazydata.order.chunk import DOCUMENTS
+from lazydata.tasks.isolation import POSITIONS, isolate, restarting_positions
 from lazydata.tasks.masking import FLAGS, IGNORED, TEMPLATE, TYPE_SHIFT, Masking, mask_instance
 from lazydata.text.vocabulary import SPECIAL_TOKEN, WORD_START
 
@@ -88,9 +89,14 @@ class Layout:
         if IDS in columns:
             ids, id_offsets = _values_and_offsets(IDS, columns.pop(IDS))
             batch = self._collate_ids(ids, id_offsets, columns.pop(FLAGS, None), keys)
+            documents = columns.pop(DOCUMENTS, None)
             if self.running_positions:
                 columns.pop(POSITIONS, None)
-                batch[POSITIONS] = np.tile(np.arange(batch[IDS].shape[1]), (len(keys), 1))
+                batch[POSITIONS] = np.arange(batch[IDS].shape[1])[None].repeat(len(keys), 0)
+            elif documents is not None:
+                lengths, bounds = _values_and_offsets(DOCUMENTS, documents)
+                batch[POSITIONS] = np.empty_like(batch[IDS])
+                restarting_positions(lengths.astype(np.int64), bounds, batch[POSITIONS])
         for name, column in columns.items():
             if not _is_list(column):
                 batch[name] = _widen(column.to_numpy(zero_copy_only=False))

@@ -5,9 +5,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lazydata.base.buffers import Offsets, list_array, list_lengths, ragged
+from lazydata.base.gather import Gatherer
 from lazydata.base.jit import kernel
-from lazydata.order.gather import Gatherer
-from lazydata.tasks.isolation import POSITIONS
+from lazydata.order.chunk import DOCUMENTS
 from lazydata.tasks.layout import IDS
 
 # Examples packed together. A group's last row is part empty, and a resume rereads a group. Part of the order version.
@@ -15,7 +15,7 @@ PACK_GROUP = 1024
 
 
 def packed_sequences(instances: pa.RecordBatch, length: int) -> tuple[pa.RecordBatch, Offsets, Offsets]:
-    """Pack, as a `Packer` does, instances whose columns each have a value for every token, and add their positions."""
+    """Pack, as a `Packer` does, instances whose columns each have a value for every token, and add their lengths."""
     lengths = list_lengths(instances[IDS])
     rows = _best_fit(lengths, np.argsort(-lengths, kind="stable"), length)
     _, firsts, rows = np.unique(rows, return_index=True, return_inverse=True)
@@ -23,10 +23,9 @@ def packed_sequences(instances: pa.RecordBatch, length: int) -> tuple[pa.RecordB
     bounds = np.append(np.flatnonzero(np.diff(rows[order], prepend=-1)), len(order))
     offsets = np.append(0, np.cumsum(lengths[order]))
     members = Gatherer([instances])(order)
-    flat = {name: ragged(members[name])[0] for name in members.schema.names}
-    positions = np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths[order])
-    flat[POSITIONS] = positions.astype(np.min_scalar_type(length))
-    return pa.record_batch({name: list_array(values, offsets[bounds]) for name, values in flat.items()}), order, bounds
+    columns = {name: list_array(ragged(members[name])[0], offsets[bounds]) for name in members.schema.names}
+    columns[DOCUMENTS] = list_array(lengths[order].astype(np.int32), bounds)
+    return pa.record_batch(columns), order, bounds
 
 
 @kernel

@@ -5,7 +5,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from lazydata.base.buffers import Offsets, utf8
 from lazydata.base.rows import SEAM
+
+_SEAM = np.frombuffer(SEAM.encode(), np.uint8)
 
 
 def without_seams(rows: pa.RecordBatch, name: str) -> tuple[pa.RecordBatch, NDArray[np.bool_], NDArray[np.bool_]]:
@@ -13,14 +16,20 @@ def without_seams(rows: pa.RecordBatch, name: str) -> tuple[pa.RecordBatch, NDAr
     texts = rows.column(name)
     if texts.type != pa.large_string():
         return rows, np.ones(len(rows), bool), np.ones(len(rows), bool)
-    begins, ends = (
-        ~has_seam(texts, SEAM).fill_null(False).to_numpy(zero_copy_only=False)
-        for has_seam in (pc.starts_with, pc.ends_with)
-    )
+    data, offsets = utf8(texts)
+    is_long = offsets[1:] - offsets[:-1] >= len(_SEAM)
+    begins, ends = (~(is_long & _has_seam(data, starts)) for starts in (offsets[:-1], offsets[1:] - len(_SEAM)))
     if not (begins.all() and ends.all()):
-        size = len(SEAM.encode())
+        size = len(_SEAM)
         stored = texts.view(pa.large_binary())
         stored = pc.if_else(begins, stored, pc.binary_slice(stored, size, stored.nbytes))
         stored = pc.if_else(ends, stored, pc.binary_slice(stored, 0, -size))
         rows = rows.set_column(rows.schema.get_field_index(name), name, stored.view(pa.large_string()))
     return rows, begins, ends
+
+
+def _has_seam(data: NDArray[np.uint8], starts: Offsets) -> NDArray[np.bool_]:
+    """Return whether a seam stands at each of `starts`."""
+    if not len(data):
+        return np.zeros(len(starts), bool)
+    return (data.take(starts[:, None] + np.arange(len(_SEAM)), mode="clip") == _SEAM).all(1)

@@ -48,6 +48,9 @@ def call(address, token, verb, request):
 
 def _contents(encoded):
     data, metadata = pa.ipc.open_stream(encoded).read_next_batch_with_custom_metadata()
+    if "documents:" in data.schema.names:  # The recordings have the positions that these lengths stand for.
+        positions = [[at for length in lengths for at in range(length)] for lengths in data["documents:"].to_pylist()]
+        data = data.append_column("position_ids", pa.array(positions, pa.large_list(pa.uint8())))
     columns = {
         name: {
             "type": str(column.type),

@@ -10,7 +10,7 @@ import torch
 
 import lazydata as ld
 from corpus import assert_resumes_everywhere, ids, take, write_rows
-from lazydata.order.gather import Gatherer
+from lazydata.base.gather import Gatherer
 from toy import toy_documents, toy_tokenizer
 
 

@@ -10,18 +10,29 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lazydata.base.buffers import Offsets, list_array, ragged
-from lazydata.base.jit import kernel
 from lazydata.base.rng import draws
 from lazydata.order.carryover.front import PartWay
 from lazydata.order.checks import check_of_numbers, split_check, verify
-from lazydata.order.chunk import KEY, MEMBERS, PHASE, START, STOP, Chunk, Cursor, CursorAt, members_column, stacked
+from lazydata.order.chunk import (
+    DOCUMENTS,
+    KEY,
+    MEMBERS,
+    PHASE,
+    START,
+    STOP,
+    Chunk,
+    Cursor,
+    CursorAt,
+    members_column,
+    stacked,
+)
 from lazydata.order.lane import Lane
 from lazydata.order.stage import Subdividing, Unfinished, Words
 
 
 @dataclass(frozen=True)
 class Cut(Subdividing):
-    """Cuts the list column `input_ids`, and adds `position_ids` that restart with each document and each sequence.
+    """Cuts the list column `input_ids`, and adds the column DOCUMENTS.
 
     Other columns come from the document in which a sequence begins. Only a finite lane's last sequence is short.
     Cursor: `[the input's cursor at a document, tokens taken from it, a check of the document]`.
@@ -80,14 +91,12 @@ class Cut(Subdividing):
             edges = np.append(edges, len(ids))
         owners = bounds.searchsorted(edges, "right") - 1
         within = edges - bounds[owners]
-        positions = np.empty(edges[-1] - taken, np.uint16 if self.length <= 1 << 16 else np.int32)
-        _count_from_each(np.sort(np.append(edges, bounds.clip(taken, edges[-1]))) - taken, positions)
-        data = documents.data.drop_columns("input_ids")
-        columns = {name: data[name].take(owners[:-1]) for name in data.schema.names}
+        restarts = np.union1d(edges, bounds.clip(taken, edges[-1]))
+        columns = {
+            name: documents.data[name].take(owners[:-1]) for name in documents.data.schema.names if name != "input_ids"
+        }
         columns["input_ids"] = list_array(ids[taken : edges[-1]], edges - taken)
-        columns["position_ids"] = list_array(
-            positions.astype(np.min_scalar_type(self.length), copy=False), edges - taken
-        )
+        columns[DOCUMENTS] = list_array(np.diff(restarts).astype(np.int32), restarts.searchsorted(edges))
         if lane.runtime.tracer:
             columns[MEMBERS] = members_column(_members(documents, bounds, *span) for span in pairwise(edges.tolist()))
         origins = documents.origins[owners[:-1]]
@@ -96,15 +105,6 @@ class Cut(Subdividing):
         origins[:, PHASE] += documents.origins[bounds.searchsorted(edges[1:]) - 1, PHASE]
         at = partial(_cursor, documents.at, owners, within, _traits(documents, ids, bounds))
         return Chunk(pa.record_batch(columns), origins, at, documents.epoch), int(owners[-1]), int(within[-1])
-
-
-@kernel
-def _count_from_each(restarts: Offsets, positions: np.ndarray) -> None:
-    """Fill `positions` with a count that begins at 0 at each of `restarts`."""
-    for number in range(len(restarts) - 1):
-        run = positions[restarts[number] : restarts[number + 1]]
-        for at in range(len(run)):
-            run[at] = at
 
 
 def _members(documents: Chunk, bounds: Offsets, start: int, stop: int) -> NDArray[np.uint64]:

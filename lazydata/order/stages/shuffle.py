@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lazydata.base.gather import Gatherer
 from lazydata.base.rng import derive, fractions, permutation
 from lazydata.base.values.schemas import of_one_schema
 from lazydata.order.batcher import Batcher, Measure
 from lazydata.order.carryover.front import PartWay
 from lazydata.order.checks import check_of_items, split_check, verify
 from lazydata.order.chunk import EPOCH, SOURCE, Chunk, Cursor, is_count
-from lazydata.order.gather import Gatherer
 from lazydata.order.lane import Lane
 from lazydata.order.stage import Progress, Stage, Unfinished, Words, fits
 from lazydata.order.stages.read import source_numbers

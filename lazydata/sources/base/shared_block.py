@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from lazydata.base.errors import LazyDataError
+from lazydata.base.gather import Gatherer
 from lazydata.base.rows import Pattern
 from lazydata.sources.base.session import Session
 
@@ -85,9 +86,7 @@ class SharedBlock:
         batch = decoded.batch[row - first : None if stop is None else stop - first]
         end = row + len(batch)
         if pattern is not None:
-            positions = np.flatnonzero(pattern[np.arange(row, end) % len(pattern)]).astype(np.int64)
-            # Unlike `pa.array`, this does not import pandas.
-            batch = batch.take(pa.Array.from_buffers(pa.int64(), len(positions), [None, pa.py_buffer(positions)]))
+            batch = Gatherer([batch])(pattern.take(np.arange(row, end), mode="wrap").nonzero()[0])
         decoded.unread -= len(batch)
         if decoded.unread <= 0 and not self.keep:
             self._session.batches.pop((self, index))
