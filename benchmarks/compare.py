@@ -89,13 +89,13 @@ class Invocation:
     def _speeds(self, title: str, work: Work) -> None:
         """The contenders take turns, so that a slow spell of the machine falls on all of them."""
         options = self._options
-        everything = title.startswith(HEADLINE) or options.contenders
         left = {
             name: (CONTENDERS[name].slow and options.slow_repeats) or options.repeats
             for name in self._names
             if work.task in CONTENDERS[name].tasks
             and work.model in CONTENDERS[name].models
-            and (everything or not CONTENDERS[name].headline_only)
+            and work.format in CONTENDERS[name].formats
+            and (options.contenders or title.startswith(CONTENDERS[name].only_on or ""))
         }
         while left:
             left = {name: n - 1 for name, n in left.items() if self._measure(title, name, trials.epoch, work) and n > 1}

@@ -13,11 +13,15 @@ _TITLES = {
     "causal-gpt2": "English causal, GPT-2 (BPE)",
     "mlm-chinese": "Chinese masked LM, BERT (WordPiece)",
     "qa-squad": "SQuAD, DistilBERT (WordPiece)",
+    "long-parquet": "A long causal run on Parquet, GPT-2",
+    "long-gzip": "A long causal run on gzip, GPT-2",
 }
-_COLOURS = {"lazydata": "#1565c0", "parquet": "#dddddd", "memmap": "#dddddd"}
+_COLOURS = {"lazydata": "#1565c0", "parquet": "#dddddd", "gzip": "#dddddd", "memmap": "#dddddd"}
 _PEER_COLOUR = "#8a8a8a"
 _LEFT_OUT = (
     "lazydata-warm",
+    "lazydata-warm-2-threads",
+    "gzip-2-threads",
     "lazydata-new-tokenizer",
     "lazydata-2-threads",
     "lazydata-10x",

@@ -68,6 +68,11 @@ class Results:
 def _medians(runs: list[Figures]) -> Figures:
     figures: dict[str, Any] = {**runs[0], "runs": len(runs)}
     figures |= {key: median(run[key] for run in runs) for key, value in runs[0].items() if isinstance(value, float)}
+    if "cpu_seconds" in figures:
+        times = [run["cpu_seconds"] for run in runs]
+        figures["cpu_range"] = f"{figures['cpu_seconds']:.2f}" + f" ({min(times):.2f} to {max(times):.2f})" * (
+            len(runs) > 1
+        )
     if "resume_exact" in figures:
         figures["resume_exact"] = all(run["resume_exact"] for run in runs)
     if "tokens" in figures:

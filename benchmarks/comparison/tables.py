@@ -7,13 +7,14 @@ from operator import ge, gt, le, lt
 from comparison.results import Results
 from comparison.trials import COMMANDS
 from contenders import BASELINE, CONTENDERS
-from contenders.works import HEADLINE
+from contenders.works import HEADLINE, LONG, LONG_GZIP
 from harness import Figures
 from lazydata.base.terminal import printable
 
 SHUFFLING, START_UP = "shuffle", "start-up"
 _COLUMNS = {
     "tokens_per_cpu_second": ("Tokens per CPU s", ",.0f"),
+    "cpu_range": ("CPU s, and their range", ""),
     "ratio": ("Times `datasets`", ",.1f"),
     "whole_ratio": ("With set-up", ",.1f"),
     "tokens_per_second": ("Tokens per wall s", ",.0f"),
@@ -37,8 +38,12 @@ _TARGETS = (
     ("mBERT, times the tokie pipeline", "sop-mbert", _RATE, "lazydata", "tokie", gt, 1),
     ("English GPT-2, times `datasets`", "causal-gpt2", _RATE, "lazydata", BASELINE, ge, 12),
     ("Chinese BERT, times `datasets`", "mlm-chinese", _RATE, "lazydata", BASELINE, ge, 8),
-    ("Second pass, times the cost of Parquet decoding", HEADLINE, "cpu_seconds", "lazydata-warm", "parquet", le, 3),
-    ("Two threads, times the speed of one", HEADLINE, "tokens_per_second", "lazydata-2-threads", "lazydata", ge, 1.7),
+    ("English GPT-2, times the gigatoken loop", "causal-gpt2", _RATE, "lazydata", "gigatoken", gt, 1),
+    ("English GPT-2, times the tokenizers 1.0 loop", "causal-gpt2", _RATE, "lazydata", "tokenizers-1", gt, 1),
+    ("Chinese BERT, times the tokenizers 1.0 loop", "mlm-chinese", _RATE, "lazydata", "tokenizers-1", gt, 1),
+    ("Long second pass, times the cost of Parquet decoding", LONG, "cpu_seconds", "lazydata-warm", "parquet", le, 3),
+    ("The same on gzip, times `gzip.decompress`", LONG_GZIP, "cpu_seconds", "lazydata-warm", "gzip", le, 2),
+    ("The same for sentence order, on 51 MB of Parquet", HEADLINE, "cpu_seconds", "lazydata-warm", "parquet", le, 3),
     ("Ten times the data, times the CPU time", HEADLINE, "cpu_seconds", "lazydata-10x", "lazydata", le, 11),
     ("Ten times the data, times the memory", HEADLINE, "peak_memory_mb", "lazydata-10x", "lazydata", le, 1.1),
     (
@@ -82,7 +87,10 @@ def markdown(results: Results) -> str:
 
 def size_of(rows: dict[str, Figures]) -> str:
     """Return the size of a work's text, as words to follow its name."""
-    return next((f", {figures['megabytes']:.3g} MB of text" for figures in rows.values() if "megabytes" in figures), "")
+    if not (figures := next((figures for figures in rows.values() if "megabytes" in figures), None)):
+        return ""
+    copies = f" in {figures['copies']} equal copies" if "copies" in figures else ""
+    return f", {figures['megabytes']:.3g} MB of text{copies}"
 
 
 def remarks(figures: Figures) -> list[str]:
@@ -110,12 +118,24 @@ def _targets(results: Results) -> Iterator[list[str]]:
     for title, work, figure, above, below, holds, bound in _TARGETS:
         pair = results.together(work, above, below)
         measured.append((title, holds, bound, pair[0][figure] / pair[1][figure] if pair else None))
+    zlib_gain = _gain(results, LONG_GZIP, "gzip")
+    for work in LONG, LONG_GZIP:
+        gain = _gain(results, work, "lazydata-warm")
+        measured.append(
+            (f"The gain from a second thread on {work}, times zlib's", ge, 0.9, gain and zlib_gain and gain / zlib_gain)
+        )
     for command in COMMANDS:
         alone = results.together(START_UP, command)
         measured.append((f"`{command}`, seconds", lt, 0.5, alone[0]["seconds"] if alone else None))
     for title, holds, bound, value in measured:
         outcome = ["not measured", ""] if value is None else [f"{value:.2f}", "yes" if holds(value, bound) else "no"]
         yield [title, f"{_BOUNDS[holds]} {bound}", *outcome]
+
+
+def _gain(results: Results, work: str, name: str) -> float | None:
+    """Return how many times as fast a contender is on two threads, by the clock."""
+    pair = results.together(work, name, f"{name}-2-threads")
+    return pair[0]["seconds"] / pair[1]["seconds"] if pair else None
 
 
 def _invocations(results: Results) -> Iterator[list[str]]:

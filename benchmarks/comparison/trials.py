@@ -28,6 +28,8 @@ def epoch(meter: Meter, name: str, work: Work) -> Figures:
     build = import_module(contender.module).Pipeline
     pipeline = build(work, **contender.options)
     figures: Figures = {"prepare_seconds": meter.cpu_seconds, "instances": 0, "megabytes": work.megabytes}
+    figures |= {"copies": work.copies} if work.copies > 1 else {}
+    resumes = contender.resumes and not (contender.slow and work.copies > 1)  # That would take minutes more.
     halfway = work.tokens // (work.length * work.batch_size * 2)
     state = following = None
     meter.restart()
@@ -35,9 +37,9 @@ def epoch(meter: Meter, name: str, work: Work) -> Figures:
         figures["instances"] += len(batch)
         if number == 0:
             figures["first_batch_seconds"] = meter.seconds
-        if number == halfway and contender.resumes:
+        if number == halfway and resumes:
             state = pipeline.state()
-        elif number == halfway + 1 and contender.resumes:
+        elif number == halfway + 1 and resumes:
             following = np.asarray(batch).copy()
     figures |= {"seconds": meter.seconds, "cpu_seconds": meter.cpu_seconds, "peak_memory_mb": meter.peak_megabytes}
     figures |= {"tokens": work.tokens, **pipeline.findings()}

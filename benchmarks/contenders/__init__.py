@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
 
+from contenders.works import GZIP, HEADLINE, LONG, LONG_GZIP, PARQUET
 from sop import DATASETS_IMPORTS, LAZYDATA_IMPORTS, PANDAS
 
 BASELINE = "datasets"
@@ -17,6 +18,7 @@ COPIES = 10
 TOKENIZERS_1 = "TOKENIZERS_1_FOLDER"  # The variable that says where that version is installed.
 TOKENIZER_CACHE = "LAZYDATA_TOKENIZER_CACHE"
 _TEXT_TASKS = ("sop", "mlm", "causal")
+_STEADY = HEADLINE, LONG, LONG_GZIP
 _ARROW = ("numpy", "pyarrow.parquet")
 _CONVERTING = (*_ARROW, PANDAS)
 
@@ -31,7 +33,8 @@ class Contender:
     slow: bool = False
     resumes: bool = False
     shuffles: bool = False
-    headline_only: bool = False  # Unless it is asked for by name.
+    only_on: tuple[str, ...] = ()  # If there are any, it runs on no other works unless it is asked for by name.
+    formats: tuple[str, ...] = (PARQUET, GZIP)
     on_request: bool = False
     models: tuple[str, ...] = ("BPE", "WordPiece", "Unigram")
     fresh: tuple[str, ...] = ()  # The variables of the caches that start out empty.
@@ -51,8 +54,9 @@ def _lazydata(title: str, options: dict[str, Any], **traits: Any) -> Contender:
     return Contender(f"lazydata, {title}", "contenders.with_lazydata", imports, options, **traits)
 
 
-def _peer(title: str, module: str, *imports: str) -> Contender:
-    return Contender(title, f"contenders.{module}", (*_CONVERTING, *imports), slow=True, resumes=True, shuffles=True)
+def _peer(title: str, module: str, *imports: str, **traits: Any) -> Contender:
+    imports = (*_CONVERTING, *imports)
+    return Contender(title, f"contenders.{module}", imports, slow=True, resumes=True, shuffles=True, **traits)
 
 
 def _engine(title: str, engine: str, *imports: str, **traits: Any) -> Contender:
@@ -62,19 +66,20 @@ def _engine(title: str, engine: str, *imports: str, **traits: Any) -> Contender:
 
 CONTENDERS = {
     "lazydata": _lazydata("new text", {}, resumes=True, shuffles=True),
-    "lazydata-2-threads": _lazydata("two threads", {"threads": 2}, headline_only=True),
-    "lazydata-warm": _lazydata("second pass", {"warm": True}, headline_only=True),
-    "lazydata-10x": _lazydata("ten copies of the data", {"copies": COPIES}, headline_only=True, slow=True),
-    "lazydata-small": _lazydata("windows of 500", {"window": 500}, headline_only=True, slow=True),
+    "lazydata-2-threads": _lazydata("two threads", {"threads": 2}, only_on=_STEADY),
+    "lazydata-warm": _lazydata("second pass", {"warm": True}, only_on=_STEADY),
+    "lazydata-warm-2-threads": _lazydata("second pass, two threads", {"warm": True, "threads": 2}, only_on=_STEADY),
+    "lazydata-10x": _lazydata("ten copies of the data", {"copies": COPIES}, only_on=(HEADLINE,), slow=True),
+    "lazydata-small": _lazydata("windows of 500", {"window": 500}, only_on=(HEADLINE,), slow=True),
     "lazydata-small-10x": _lazydata(
-        "windows of 500, ten copies", {"window": 500, "copies": COPIES}, headline_only=True, slow=True
+        "windows of 500, ten copies", {"window": 500, "copies": COPIES}, only_on=(HEADLINE,), slow=True
     ),
     "lazydata-new-tokenizer": _lazydata("first use of the tokenizer", {}, slow=True, fresh=(TOKENIZER_CACHE,)),
     "lazydata-first-ever": _lazydata(
         "first run of all", {}, on_request=True, slow=True, fresh=(TOKENIZER_CACHE, "NUMBA_CACHE_DIR")
     ),
     BASELINE: _peer("datasets", "with_datasets", *DATASETS_IMPORTS),
-    "grain": _peer("Grain", "with_grain", "tokenizers", "grain"),
+    "grain": _peer("Grain", "with_grain", "tokenizers", "grain", formats=(PARQUET,)),
     "zephon": _peer("Zephon", "with_zephon", "tokenizers", "zephon"),
     "tokie": _engine("tokie", "Tokie", "tokie"),
     "gigatoken": _engine("gigatoken", "Gigatoken", "gigatoken", "awkward", models=("BPE",)),
@@ -85,9 +90,13 @@ CONTENDERS = {
         (*LAZYDATA_IMPORTS, "lazydata.compat.sahajbert"),
         tasks=("sop",),
         slow=True,
-        headline_only=True,
+        only_on=(HEADLINE,),
     ),
-    "parquet": Contender("limit: Parquet decoding", "contenders.parquet_only", _ARROW),
+    "parquet": Contender("limit: Parquet decoding", "contenders.parquet_only", _ARROW, formats=(PARQUET,)),
+    "gzip": Contender("limit: gzip.decompress", "contenders.gzip_only", ("numpy",), formats=(GZIP,)),
+    "gzip-2-threads": Contender(
+        "gzip.decompress, two threads", "contenders.gzip_only", ("numpy",), {"threads": 2}, formats=(GZIP,)
+    ),
     "memmap": Contender("limit: pre-tokenized memory map", "contenders.memory_map", _ARROW, tasks=_TEXT_TASKS),
 }
 

@@ -9,18 +9,24 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.json
 import pyarrow.parquet as pq
 
-from contenders.works import QA_OVERLAP, Work
+from contenders.works import GZIP, QA_OVERLAP, Work
 
 DOCUMENTS_PER_CALL = 256
 Columns = Mapping[str, Any]
 
 
 def record_batches(work: Work) -> Iterator[pa.RecordBatch]:
+    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=4 << 20)
+    parsing = pyarrow.json.ParseOptions(pa.schema({"text": pa.string()}), unexpected_field_behavior="ignore")
     for file in work.files:
-        with pq.ParquetFile(file) as parquet:
-            yield from parquet.iter_batches(DOCUMENTS_PER_CALL, columns=work.columns, use_threads=False)
+        if work.format == GZIP:
+            yield from pyarrow.json.read_json(file, reading, parsing).to_batches()
+        else:
+            with pq.ParquetFile(file) as parquet:
+                yield from parquet.iter_batches(DOCUMENTS_PER_CALL, columns=work.columns, use_threads=False)
 
 
 def load_tokenizer(work: Work) -> Any:

@@ -21,7 +21,9 @@ class Pipeline:
         self, work: Work, *, threads: int = 1, warm: bool = False, copies: int = 1, window: int = SHUFFLE
     ) -> None:
         self._work, self._copies = work, copies
-        sources = {str(n): ld.source(_copied(Path(c.location), copies)) for n, c in enumerate(work.corpora)}
+        sources = {
+            str(n): ld.source(_copied(Path(c.location), work.format, copies)) for n, c in enumerate(work.corpora)
+        }
         weights = {str(n): corpus.weight for n, corpus in enumerate(work.corpora)}
         rows = ld.mix(sources, weights=weights) if len(sources) > 1 else sources["0"]
         task = _task(work)
@@ -59,8 +61,8 @@ def _task(work: Work) -> Any:
     return {"sop": ld.SOP, "mlm": ld.MLM, "causal": ld.Causal}[work.task](work.tokenizer, max_length=work.length)
 
 
-def _copied(folder: Path, copies: int) -> list[Path]:
-    files = sorted(folder.glob("*.parquet"))
+def _copied(folder: Path, format: str, copies: int) -> list[Path]:
+    files = sorted(folder.glob(f"*.{format}"))
     if copies == 1:
         return files
     target = Path(mkdtemp())  # TMPDIR is the scratch folder of compare.py.

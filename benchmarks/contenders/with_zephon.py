@@ -14,7 +14,7 @@ from zephon.types import SampleRecord
 from zephon.work import StaticMixtureWorkSource
 
 from contenders.common import DOCUMENTS_PER_CALL, as_columns, as_rows, collate, encode, instance_maker, load_tokenizer
-from contenders.works import Work
+from contenders.works import GZIP, Work
 from harness import Figures
 
 
@@ -37,7 +37,12 @@ class Pipeline:
     def __init__(self, work: Work) -> None:
         self._work = work
         # One chunk of pointers, so that the epoch ends on a whole chunk.
-        pipeline = _rows(work.folder / "flat", chunk_size=work.rows, shuffle_shards=False)
+        pipeline = _rows(
+            work.folder / "flat",
+            "jsonl" if work.format == GZIP else "parquet",
+            chunk_size=work.rows,
+            shuffle_shards=False,
+        )
         if work.task == "qa":
             pipeline = pipeline.add_op(
                 "windows",
@@ -68,8 +73,8 @@ class Pipeline:
         return {}
 
 
-def _rows(folder: Path, **order: Any) -> Any:
-    dataset = Dataset.from_path("rows", str(folder), fmt="parquet")
+def _rows(folder: Path, format: str, **order: Any) -> Any:
+    dataset = Dataset.from_path("rows", str(folder), fmt=format)
     source = StaticMixtureWorkSource([dataset], {"rows": 1.0}, stop_after_passes=1, **order)
     return zephon.Pipeline(source).options(
         runner="threads", auto_validation="off", execution_tracking=ExecutionTrackingMode.OFF
@@ -87,6 +92,6 @@ def _windows(make: Any, records: list[Any]) -> list[Any]:
 
 
 def shuffled_labels(folder: Path, window: int, batch_size: int) -> Iterator[Any]:
-    rows = _rows(folder, shuffle_within_shard=True, shuffle_block_size="auto")
+    rows = _rows(folder, "parquet", shuffle_within_shard=True, shuffle_block_size="auto")
     for batch in rows.shuffle(window).batch(batch_size):
         yield [record.payload["label"] for record in batch.records]

@@ -1,12 +1,14 @@
 """The jobs to measure: what every contender is asked to do."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from sop import BATCH_SIZE, LENGTH, WEIGHTS
 
 HEADLINE = "sop-sahajbert"
+LONG, LONG_GZIP = "long-parquet", "long-gzip"
+PARQUET, GZIP = "parquet", "jsonl.gz"
 QA_OVERLAP = 128
 
 
@@ -25,6 +27,8 @@ class Work:
     corpora: tuple[Corpus, ...]
     length: int = LENGTH
     batch_size: int = BATCH_SIZE
+    copies: int = 1  # The corpus is stored this many times, to make a long run.
+    format: str = PARQUET
     # `comparison.staging.stage` sets the rest.
     folder: Path = field(default_factory=Path)  # Holds tokenizer.json, ids.npy, bounds.npy and all the files in `flat`.
     tokens: int = 0
@@ -39,7 +43,7 @@ class Work:
 
     @property
     def files(self) -> list[str]:
-        return [str(file) for corpus in self.corpora for file in sorted(Path(corpus.location).glob("*.parquet"))]
+        return [str(file) for corpus in self.corpora for file in sorted(Path(corpus.location).glob(f"*.{self.format}"))]
 
 
 def standard_works(data: Path | None) -> dict[str, Work]:
@@ -55,10 +59,14 @@ def standard_works(data: Path | None) -> dict[str, Work]:
     english = corpus("en/wikipedia", "wikimedia/wikipedia", "20231101.en")
     chinese = corpus("zh/medical.jsonl.gz", "wikimedia/wikipedia", "20231101.zh")
     squad = corpus("squad/dev-v1.1.json", "rajpurkar/squad", "plain_text", "validation")
+    causal = Work("causal", "openai-community/gpt2", (english,), length=1024, batch_size=16)
+    long = replace(causal, batch_size=32, copies=16)
     return {
         HEADLINE: Work("sop", str(data / "tokenizers" / "sahajbert") if data else "neuropark/sahajBERT", bengali),
         "sop-mbert": Work("sop", "google-bert/bert-base-multilingual-cased", bengali),
-        "causal-gpt2": Work("causal", "openai-community/gpt2", (english,), length=1024, batch_size=16),
+        "causal-gpt2": causal,
         "mlm-chinese": Work("mlm", "google-bert/bert-base-chinese", (chinese,)),
         "qa-squad": Work("qa", "distilbert/distilbert-base-cased-distilled-squad", (squad,), length=384),
+        LONG: long,
+        LONG_GZIP: replace(long, format=GZIP),
     }
