@@ -36,14 +36,14 @@ class SlotProducer(Producer):
         _ = job.fingerprint  # Lists the files here, where Ctrl-C can end the wait.
         job.prepare()
         position = position.of_consumer(position.consumer)
-        runtime = self._runtime = job.open(position, repeating=repeating)
+        threads = min(job.threads or _default_threads(), len(position.own_lanes))
+        runtime = self._runtime = job.open(position, threads=threads, repeating=repeating)
         super().__init__(interrupt=[runtime.close], finish=[partial(stats.detach, runtime.counts)])
         stats.attach(runtime.counts)
         lanes = [runtime.lane(index) for index in position.own_lanes]
         self._collator = Collator(forms_of(job.plan), job.device)
         self._live = {lane.seat.index for lane in lanes}
         self._slots = position.slots(self._live)
-        threads = min(job.threads or _default_threads(), len(lanes))
         depth = min(ITEMS_AHEAD // job.batch_size, MOST_BATCHES_AHEAD)
         queues = []
         for thread in range(threads):

@@ -14,7 +14,6 @@ from lazydata.base.values.schemas import of_one_schema
 from lazydata.order.advice import check_fetching
 from lazydata.order.checks import check_of_numbers
 from lazydata.order.chunk import EPOCH, KEY, PHASE, PIECE, Chunk, Cursor
-from lazydata.order.deal.by_count import CountDeal
 from lazydata.order.deal.dividing import Numbers, even_hands
 from lazydata.order.deal.parts import Deal, DealOptions, Part
 from lazydata.order.deal.pieces import Cuts, Pieces, are_even, has_long_rows, room_in_batches
@@ -22,9 +21,11 @@ from lazydata.order.lane import Lane
 from lazydata.order.long_rows import lanes_per_group
 from lazydata.order.rounds import gathered_chunks, open_early, read_epoch
 from lazydata.order.trial import sizes_at_task
+from lazydata.order.whole_source import read_whole
 
 MEMORY_BYTES = 96 << 20  # For all sources together.
 _LEAST_BYTES = 4 << 20  # Reading a source a block at a time would take as much.
+_THREAD_BYTES = 2 << 20
 _FILE_BYTES = 192 << 10  # A file counts as at least this, since all must be opened before the first batch.
 
 
@@ -159,13 +160,16 @@ def _load(lane: Lane, reader: Reader, limit: float) -> HeldRows | None:
     if sum(max(size, _FILE_BYTES) for size in reader.file_sizes) > limit:
         return None
     open_early(reader, files)
-    if sum(int(reader.extents(file).plain.sum()) for file in files) > limit:
+    if (size := sum(int(reader.extents(file).plain.sum()) for file in files)) > limit:
         return None
     if len(files) < lane.seat.count:
         check_fetching(lane, reader, [Part(file, 0, step=lane.seat.count) for file in files], is_held=True)
     reader.prefetch_blocks([(file, block) for file in files for block in range(len(reader.blocks(file)))], int(limit))
-    in_order = CountDeal(reader, DealOptions(0, 1, 0, None, lane.demand.share, lane.runtime.deals))
-    return hold(lane, read_epoch(lane, reader, in_order, 0), 2 * limit)  # The files may have hidden their size.
+    threads = min(lane.runtime.threads, size // _THREAD_BYTES + 1)
+    sized = read_whole(lane, reader, threads, 2 * limit)  # The files may have hidden their size.
+    return (
+        HeldRows([chunk for chunk, _ in sized], np.concatenate([sizes for _, sizes in sized]), lane) if sized else None
+    )
 
 
 def hold(lane: Lane, coming: Iterator[Chunk], limit: float) -> HeldRows | None:

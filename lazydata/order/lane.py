@@ -35,6 +35,8 @@ class Runtime:
     consumers: int
     key: int
     epochs: int | None
+    threads: int = 1
+    """The number of threads that run its lanes."""
     drop_last: bool = False
     tracer: Callable[..., None] | None = None
     """Is told of all that a task builds, and makes packed items list their MEMBERS."""

@@ -124,6 +124,7 @@ class Job:
         position: Position,
         *,
         active_lanes: int | None = None,
+        threads: int = 1,
         repeating: bool = False,
         tracer: Callable[..., None] | None = None,
     ) -> Runtime:
@@ -145,6 +146,7 @@ class Job:
             consumers=position.consumer.total,
             key=derive(key, "repeat") if repeating else key,
             epochs=None if repeating else self.epochs,
+            threads=threads,
             drop_last=self.drop_last,
             tracer=tracer,
             pasts=position.history.pasts if position.history else {},
