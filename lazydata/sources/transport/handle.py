@@ -19,6 +19,7 @@ from lazydata.sources.base.files import File, Range, is_url, shown, store_errors
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.base.session import KB, MB, Session
 from lazydata.sources.transport.download import Downloader
+from lazydata.sources.transport.gzip_stream import GzipStream
 from lazydata.sources.transport.read_ahead import ReadAhead, Wanted
 
 _MIN_REQUEST = 64 * KB
@@ -64,6 +65,9 @@ class Handle:
             stream = pa.PythonFile(lzma.LZMAFile(stream), mode="r")  # noqa: SIM115 - The caller closes it.
         elif self.file.compression == "zip":
             stream = pa.PythonFile(self._only_member(zipfile.ZipFile(stream)), mode="r")
+        # Skipping gives the rows that the decoder made before it failed, and stored runs count on Arrow's.
+        elif self.file.compression == "gzip" and self.policy.on_error != "skip":
+            stream = pa.PythonFile(GzipStream(stream, self.file.size), mode="r")
         elif self.file.compression:
             stream = pa.CompressedInputStream(stream, self.file.compression)
         return pa.transcoding_input_stream(stream, self.encoding, "utf-8") if self.encoding else stream
