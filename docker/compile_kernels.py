@@ -108,6 +108,7 @@ def run_text_formats(folder: Path) -> None:
         "rows.txt": f"{TEXT}\n" * 4,
         "rows.json": f"[\n{row},\n{row}\n]",
         "rows.jsonl": f"{row}\n" * 4,
+        "texts.jsonl": (json.dumps({"text": TEXT}) + "\n") * 400,  # Only strings, which the scanner reads alone.
         "mixed.jsonl": (json.dumps({"mixed": [1, TEXT]}) + "\n") * 400,  # A column that is kept as JSON text.
     }
     for name, content in contents.items():

@@ -17,7 +17,7 @@ from lazydata.base.values.sizes import item_bytes
 from lazydata.export import export_rows
 from lazydata.order import in_memory
 from lazydata.sources.base.session import Session
-from lazydata.sources.formats.json.members import text_columns
+from lazydata.sources.formats.json.members import GIVE_UP, KEEP, SKIP, MemberScanner
 from lazydata.sources.source import make_source
 from toy import toy_tokenizer
 
@@ -225,14 +225,17 @@ def test_a_bad_nested_value_is_named_by_its_line(tmp_path, value):
 
 def test_a_changed_line_is_kept_as_text_only_if_python_reads_the_same():
     rng, kept = random.Random(1), 0
+    scanner = MemberScanner({"meta": KEEP["objects"]}, others=SKIP)
+    strict_scanner = MemberScanner({"meta": KEEP["objects"], "n": SKIP}, others=GIVE_UP)
     for case in range(20_000):
         line = list(json.dumps({"meta": nested_value(rng), "n": rng.choice([0, -10, 1.25, False])}))
         for _ in range(case % 3):
             at = rng.randrange(len(line))
             line[at : at + rng.randrange(2)] = rng.choice(["", *'{}[]",:\\ \n\x01u0e.-+nl', "null", "{}"])
-        found = text_columns("".join(line).encode(), 1, {"meta": "objects"})
+        found = scanner.read("".join(line).encode(), line.count("\n"))
         assert found or case % 3
         if found:
             row, kept = json.loads("".join(line).strip("\n").replace("\n", "\0")), kept + 1
-            assert (values_of(found[0]["meta"]), found[1]) == ([row.get("meta")], set(row))
+            assert values_of(found["meta"].chunk(0)) == [row.get("meta")]
+            assert bool(strict_scanner.read("".join(line).encode(), line.count("\n"))) == (set(row) <= {"meta", "n"})
     assert 7000 < kept < 15_000

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
+from lazydata.base.jit import kernel
+from lazydata.base.machine import count_bits, find64, pointers
 from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import KB, MB
 from lazydata.sources.base.utf8 import is_utf8
@@ -17,6 +19,8 @@ from lazydata.sources.transport.handle import Handle
 OVERRUN_BYTES = 16 * KB
 # Counting the lines before a block means reading them, which is too dear far into a remote or compressed file.
 _MAX_COUNT_BYTES = 32 * MB
+_FEW_BYTES = 4 * KB  # These are not worth loading a kernel for.
+_NEWLINE = ord("\n")
 NOT_UTF8 = "not valid UTF-8; pass the file's encoding, such as encoding='cp1252' or encoding='utf-16'"
 
 
@@ -110,7 +114,20 @@ class Lines(ByteBlocks):
 
 def line_count(chunk: bytes) -> int:
     """Return the number of line breaks, found faster than by `bytes.count`."""
-    return int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))
+    if len(chunk) < _FEW_BYTES:
+        return chunk.count(b"\n")
+    return _count_line_breaks(np.frombuffer(chunk, np.uint8))
+
+
+@kernel
+def _count_line_breaks(data: np.ndarray) -> int:
+    (text,) = pointers((data,))
+    count = at = 0
+    while at + 64 <= len(data):
+        count, at = count + count_bits(find64(text, at, _NEWLINE)), at + 64
+    while at < len(data):
+        count, at = count + (text[at] == _NEWLINE), at + 1
+    return count
 
 
 def ill_formed(texts: pa.Array) -> list[int]:

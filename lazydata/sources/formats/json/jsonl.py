@@ -1,7 +1,7 @@
 """JSON Lines: one object to a line."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, starmap
 from typing import Any
@@ -17,7 +17,7 @@ from lazydata.sources.formats.block_file import HEAD_BYTES, ByteBlockFile, locat
 from lazydata.sources.formats.columns import has_only_utf8, require
 from lazydata.sources.formats.damage import damaged
 from lazydata.sources.formats.json.by_line import ANY, filled_lines, kind_of, load_lines, parse_by_line, rows_within
-from lazydata.sources.formats.json.members import OPENINGS, text_columns
+from lazydata.sources.formats.json.members import GIVE_UP, KEEP, SKIP, MemberScanner
 from lazydata.sources.formats.limits import is_too_deep
 from lazydata.sources.formats.lines import Lines, line_count
 from lazydata.sources.transport.handle import Handle
@@ -42,6 +42,7 @@ class JsonLinesFile(ByteBlockFile):
         self.nbytes += self._lines.nbytes
         self._schema = pa.schema([])
         self._kinds = dict.fromkeys(json_columns, ANY)
+        self._scanner: MemberScanner | None = None
         missing = set(columns or ())
         # Many lanes open a file, and a bad line should stop only those that read it.
         self._faults_at_opening: list[tuple[str, str]] | None = None if handle.policy.on_error == "skip" else []
@@ -57,6 +58,7 @@ class JsonLinesFile(ByteBlockFile):
         if missing:
             require(columns, keys or list(missing))
         self._faults_at_opening = None
+        self._scanner = _scanner_for(self._schema, self._kinds, columns)
 
     def decode(self, block: int) -> Iterator[pa.RecordBatch]:
         return self._parse(block, self._handle.batch_bytes, read_ahead=True)
@@ -66,7 +68,7 @@ class JsonLinesFile(ByteBlockFile):
         chunk = b"\n".join(content.rstrip(b"\r\n") for content in contents)
         counts = [len(filled_lines(content)) for content in contents]
         faults: dict[int, str] = {}
-        if (table := self._parse_quickly(chunk)) is None:
+        if (table := self._parse_quickly(chunk, line_count(chunk))) is None:
             table, faults = self._parse_by_line(chunk)
         table = _add_missing_columns(table, self._columns)
         # A file may lack a column altogether.
@@ -75,17 +77,18 @@ class JsonLinesFile(ByteBlockFile):
         return Together(table.combine_chunks().to_batches()[0], counts)
 
     def locate(self, block: int, row: int) -> str:
-        filled = ([first + number for number, _ in filled_lines(chunk)] for first, chunk in self._chunks(block, MB))
+        chunks = self._chunks(block, MB)
+        filled = ([lines.start + number for number, _ in filled_lines(chunk)] for lines, chunk in chunks)
         return locate_among(row, filled, partial(self._lines.locate, block))
 
-    def _chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool = True) -> Iterator[tuple[int, bytes]]:
-        """Return each chunk with the number of lines of the block before it."""
-        lines = 0
+    def _chunks(self, block: int, chunk_bytes: int, *, read_ahead: bool = True) -> Iterator[tuple[range, bytes]]:
+        """Return each chunk after the numbers, within the block, of the lines that end in it."""
+        lines = range(0)
 
-        def numbered(chunk: bytes) -> tuple[int, bytes]:
+        def numbered(chunk: bytes) -> tuple[range, bytes]:
             nonlocal lines
-            first, lines = lines, lines + line_count(chunk)
-            return first, chunk
+            lines = range(lines.stop, lines.stop + line_count(chunk))
+            return lines, chunk
 
         return map(numbered, self._lines.chunks(block, chunk_bytes, read_ahead=read_ahead))
 
@@ -94,9 +97,9 @@ class JsonLinesFile(ByteBlockFile):
         keys: dict[str, Any] = {}
         seen = 0
         for block in self._lines.head_blocks:
-            for first, chunk in self._chunks(block, 4 * _SAMPLE_BYTES, read_ahead=False):
+            for lines, chunk in self._chunks(block, 4 * _SAMPLE_BYTES, read_ahead=False):
                 rows, faults = load_lines(chunk, is_lenient=self._is_lenient)
-                self._report(block, first, chunk, faults)
+                self._report(block, lines.start, chunk, faults)
                 for row in rows.values():
                     keys.update(row)
                 seen += len(chunk)
@@ -109,47 +112,48 @@ class JsonLinesFile(ByteBlockFile):
         chunks = self._chunks(block, chunk_bytes, read_ahead=read_ahead)
         return chain.from_iterable(starmap(partial(self._parse_chunk, block), chunks))
 
-    def _parse_chunk(self, block: int, first_line: int, chunk: bytes) -> list[pa.RecordBatch]:
+    def _parse_chunk(self, block: int, lines: range, chunk: bytes) -> list[pa.RecordBatch]:
         if not chunk or chunk.isspace():
             return []
-        if (table := self._parse_quickly(chunk)) is None:
+        if (table := self._parse_quickly(chunk, len(lines))) is None:
             table, faults = self._parse_by_line(chunk)
-            self._report(block, first_line, chunk, faults)
+            self._report(block, lines.start, chunk, faults)
         return list(filter(len, _add_missing_columns(table, self._columns).to_batches()))
 
     def _parse_by_line(self, chunk: bytes) -> tuple[pa.Table, dict[int, str]]:
         return parse_by_line(chunk, self._schema, self._kinds, self._columns, is_lenient=self._is_lenient)
 
-    def _parse_quickly(self, chunk: bytes) -> pa.Table | None:
-        """Parse a chunk with Arrow, or return None where Arrow would change a value or refuses the chunk.
+    def _parse_quickly(self, chunk: bytes, line_breaks: int) -> pa.Table | None:
+        """Parse a chunk with the scanner and Arrow, or return None where they would change a value or refuse the chunk.
 
-        It refuses an unused column of mixed types, for example.
+        Arrow refuses an unused column of mixed types, for example.
         """
-        as_text = {field.name: self._kinds.get(field.name, ANY) for field in self._schema if field.type == JSON}
-        if len(chunk) < _FEW_BYTES or ANY in self._kinds.values() or not {*as_text.values()} <= OPENINGS.keys():
+        if len(chunk) < _FEW_BYTES or ANY in self._kinds.values():
             return None
+        has_json_text = JSON in self._schema.types
         try:
-            if not as_text:
-                table = _parse_with_arrow(chunk, self._schema, self._columns)
-            elif (table := self._parse_in_part(chunk, as_text)) is None:
-                return None
+            table = self._scan(chunk, line_breaks)
+            if table is None and not has_json_text:
+                table = _parse_with_arrow(chunk, line_breaks, self._schema, self._columns)
+                # Both give the same rows, and what stopped the scanner, such as a new key, is likely to come again.
+                self._scanner = None
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, UnicodeError):
             return None
         # Found later, on delivery, bad text could not be given its line: others may have been left out.
-        if self._handle.policy.on_error == "skip" and not _has_only_utf8(table):
+        if table is None or (self._handle.policy.on_error == "skip" and not _has_only_utf8(table)):
             return None
         return table if all(map(_is_unchanged, table.columns)) else None
 
-    def _parse_in_part(self, chunk: bytes, as_text: dict[str, str]) -> pa.Table | None:
-        """Parse a chunk with Arrow, except for the columns `as_text`, which are cut out as JSON text."""
-        typed = pa.schema(field for field in self._schema if field.name not in as_text)
-        table = _parse_with_arrow(chunk, typed, typed.names)
-        if (columns_and_keys := text_columns(chunk, len(table), as_text)) is None:
+    def _scan(self, chunk: bytes, line_breaks: int) -> pa.Table | None:
+        """Return the columns that the scanner reads together with any others, which Arrow parses."""
+        scanner = self._scanner
+        if scanner is None or (scanned := scanner.read(chunk, line_breaks)) is None:
             return None
-        columns, keys = columns_and_keys
-        if (keys if self._columns is None else keys & {*self._columns}) - {*self._schema.names}:
-            return None
-        return pa.table({name: columns[name] if name in columns else table[name] for name in self._schema.names})
+        if scanned.num_columns == len(self._schema):
+            return scanned
+        typed = pa.schema(field for field in self._schema if field.name not in scanned.column_names)
+        parsed = _parse_with_arrow(chunk, line_breaks, typed, typed.names)
+        return pa.table({name: (parsed if name in typed.names else scanned)[name] for name in self._schema.names})
 
     def _report(self, block: int, first_line: int, chunk: bytes, faults: dict[int, str]) -> None:
         """Raise, skip or put off the `faults` of a chunk's lines, in the order of the lines."""
@@ -160,6 +164,18 @@ class JsonLinesFile(ByteBlockFile):
                 damaged(self._handle, place, cause, rows=rows_within(lines[number]))
             elif not self._faults_at_opening:
                 self._faults_at_opening.append((self._lines.locate(block, first_line + number), cause))
+
+
+def _scanner_for(schema: pa.Schema, kinds: Mapping[str, str], columns: Sequence[str] | None) -> MemberScanner | None:
+    """Return a scanner for the strings and the JSON text in `schema`, or None where it would be of no use."""
+    scanned = [field.name for field in schema if field.type in (pa.string(), JSON)]
+    # Arrow has to parse any other column, and then it may as well parse the strings.
+    is_needed = len(scanned) == len(schema) or JSON in schema.types
+    if not (scanned and is_needed and all(kinds.get(name) in KEEP for name in scanned)):
+        return None
+    rules = {name: KEEP[kinds[name]] if name in scanned else SKIP for name in schema.names}
+    of_unknown_type = {name: GIVE_UP for name in columns or () if name not in rules}
+    return MemberScanner(rules | of_unknown_type, others=GIVE_UP if columns is None else SKIP)
 
 
 def _is_unchanged(column: pa.ChunkedArray) -> bool:
@@ -180,7 +196,7 @@ def _has_only_utf8(table: pa.Table) -> bool:
     return all(has_only_utf8(chunk) for column in table.columns for chunk in column.chunks)
 
 
-def _parse_with_arrow(chunk: bytes, schema: pa.Schema, columns: Sequence[str] | None) -> pa.Table:
+def _parse_with_arrow(chunk: bytes, line_breaks: int, schema: pa.Schema, columns: Sequence[str] | None) -> pa.Table:
     """Return a chunk as Arrow parses it, with dates left as text. Raise `ArrowInvalid` where that is unsafe."""
     if not _STARTS_WITH_OBJECT.match(chunk) or is_too_deep(chunk):
         raise pa.ArrowInvalid("not safe for Arrow")
@@ -205,7 +221,7 @@ def _parse_with_arrow(chunk: bytes, schema: pa.Schema, columns: Sequence[str] | 
         if as_text != table.schema:
             table = parse(as_text, "ignore")
     # Short of memory, Arrow can leave rows out and say nothing. Blank lines are the usual cause of a lower count.
-    if len(table) <= line_count(chunk) - chunk.endswith(b"\n") and len(table) <= len(_NEXT_OBJECT.findall(chunk)):
+    if len(table) <= line_breaks - chunk.endswith(b"\n") and len(table) <= len(_NEXT_OBJECT.findall(chunk)):
         raise MemoryError("the JSON parser gave too few rows")
     # Before release 27, Arrow takes the line `null` for a row of nulls.
     if all(column.null_count for column in table.columns) and _NULL_LINE.search(chunk):
