@@ -66,7 +66,7 @@ class GzipStream(io.RawIOBase):
         while self._arrow_decoder is None:
             try:
                 data = self._decompress_with_isal(size)
-            except igzip_lib.IsalError:
+            except igzip_lib.IsalError:  # type: ignore[misc]  # Its stub declares an instance.
                 data = None
             if data is None:
                 self._hand_over_to_arrow()
