@@ -147,7 +147,7 @@ def _read_part(lane: Lane, reader: Reader, part: Part, place: _Place, taken: int
 
     if chosen is not None and not len(chosen):
         return
-    origin = np.array(_origin(lane, part, epoch), np.uint64)
+    origin = np.array([_origin(lane, part, epoch)], np.uint64)
     batches = reader.read(part.file, part.block, slice(rows(taken, 1).item(), part.stop, part.step), pattern)
     while True:
         lane.runtime.check()
@@ -155,9 +155,9 @@ def _read_part(lane: Lane, reader: Reader, part: Part, place: _Place, taken: int
             data = next(batches, None)
         if data is None:
             return
-        origins = np.tile(origin, (len(data), 1))
+        origins = origin.repeat(len(data), 0)
         origins[:, ROW] = rows(taken, len(data))
-        origins[:, KEY] = draws(origin.item(KEY), origins[:, ROW])
+        origins[:, KEY] = draws(origin.item(0, KEY), origins[:, ROW])
         origins[:, FACTS] = stamp_of(data)
         yield Chunk(stamped(data, 0), origins, partial(cursor_in, place, taken), epoch)
         taken += len(data)

@@ -86,27 +86,19 @@ def typed_rows(rows: pa.RecordBatch) -> pa.RecordBatch:
 
 
 @kernel
-def string_at(data: np.ndarray, at: int) -> tuple[int, int, bool]:
-    """Return where the JSON string that opens at `at` closes, its bytes in UTF-8, and whether it is sound.
-
-    A string with half of a surrogate pair is not sound.
-    """
-    size, low_due, is_sound = 0, -1, True
+def string_at(data: np.ndarray, at: int) -> tuple[int, int]:
+    """Return where the JSON string that opens at `at` closes, and its bytes in UTF-8."""
+    size = 0
     at += 1
     while at < len(data) and data[at] != 34:
         if data[at] != 92:
-            is_sound &= data[at] >= 32
             size, at = size + 1, at + 1
         elif at + 5 >= len(data) or data[at + 1] != 117:
-            is_sound &= at + 1 < len(data) and data[at + 1] in (34, 47, 92, 98, 102, 110, 114, 116)
             size, at = size + 1, at + 2
         else:
             code = 0
             for digit in data[at + 2 : at + 6]:
-                is_sound &= 48 <= digit <= 57 or 97 <= digit | 32 <= 102
                 code = 16 * code + (digit & 15) + 9 * (digit > 64)
-            is_sound &= at == low_due if code >> 10 == 0x37 else low_due < 0
             size += 1 if code < 0x80 else 2 if code < 0x800 or code >> 11 == 0x1B else 3
             at += 6
-            low_due = at if code >> 10 == 0x36 else -1
-    return at, size, is_sound and low_due < 0 and at < len(data)
+    return at, size

@@ -62,7 +62,7 @@ def _json_bytes(data: np.ndarray, offsets: Offsets, number_bytes: int) -> NDArra
         while at < offsets[row + 1]:
             byte = data[at]
             if byte == 34:
-                at, size, _ = string_at(data[: offsets[row + 1]], at)
+                at, size = string_at(data[: offsets[row + 1]], at)
                 sizes[row] += size
             elif byte == 58:  # That string was a key.
                 sizes[row] -= size
