@@ -52,13 +52,14 @@ FAST = {
     "bytes": ("BPE", [], [pre.ByteLevel(add_prefix_space=False)], processors.ByteLevel(trim_offsets=True)),
     "prefixed": ("BPE", [], [pre.ByteLevel()], processors.RobertaProcessing(("<s>", 1), ("<s>", 1))),
     "untrimmed": ("BPE", [], [pre.ByteLevel()], None),
+    "characters": ("BPE", [], [pre.Metaspace()], None),
 }
 SLOW = {
     "strip": ("WordPiece", [norm.Strip()], [pre.Whitespace()], None),
     "regex": ("WordPiece", [norm.Replace(Regex(r"a\s+"), "b")], [pre.Whitespace()], None),
     "no-spaces": ("WordPiece", [norm.Replace(" ", "")], [pre.Whitespace()], None),
     "unsplit": ("Unigram", [], [pre.Metaspace(split=False)], None),
-    "characters": ("BPE", [], [pre.Metaspace()], None),
+    "cut-before-markers": ("BPE", [], [pre.Punctuation(), pre.Metaspace()], None),
 }
 
 

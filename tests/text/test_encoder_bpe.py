@@ -23,6 +23,10 @@ O200K = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+TIKTOKEN = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]++[\r\n]*"
+    r"|\s*[\r\n]|\s+(?!\S)|\s+"
+)
 TEKKEN = O200K.replace("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "").replace("{1,3}", "")
 DEEPSEEK = [
     r"\p{N}{1,3}",
@@ -47,10 +51,16 @@ BYTE_LEVEL = {
     "deepseek": (norm.Sequence([]), split_by(*DEEPSEEK)),
     "smollm2": (None, pre.Sequence([pre.Digits(True), pre.ByteLevel(add_prefix_space=False)])),
     "composed": (norm.NFC(), pre.ByteLevel()),
+    "tiktoken": (None, split_by(TIKTOKEN)),
+    "digit-pairs": (None, split_by(TIKTOKEN.replace("{1,3}", "{1,2}"))),
+    "uncased": (norm.Lowercase(), pre.ByteLevel(add_prefix_space=False)),
+    "compatible": (norm.NFKC(), pre.ByteLevel()),
+    "decomposed": (norm.Sequence([norm.NFKD(), norm.Lowercase()]), split_by(LLAMA3)),
     "neox": (norm.NFC(), pre.ByteLevel(add_prefix_space=False)),
 }
 UNSPLIT = {
     "llama2": (norm.Sequence([norm.Prepend("▁"), norm.Replace(" ", "▁")]), None),
+    "unknown": (None, pre.Metaspace(prepend_scheme="first", split=False)),
     "gemma": (norm.Replace(" ", "▁"), pre.Split(" ", "merged_with_previous")),
     **{scheme: (None, pre.Metaspace(prepend_scheme=scheme, split=False)) for scheme in ("first", "always", "never")},
 }
@@ -98,7 +108,9 @@ EDGES = [
 
 
 def assemble(name, vocab, merges, **options):
-    if name in UNSPLIT:
+    if name == "unknown":
+        vocab, options = {"[UNK]": len(vocab)} | vocab, {"unk_token": "[UNK]"} | options
+    elif name in UNSPLIT:
         vocab = vocab | {f"<0x{byte:02X}>": len(vocab) + byte for byte in range(256)}
     options = {
         "byte_fallback": name in UNSPLIT,

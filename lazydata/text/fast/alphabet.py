@@ -35,7 +35,7 @@ COUNT_SHIFT = 8
 ROW = 4
 
 # A symbol is a normalized character and how it splits: `code << KIND_BITS | kind`. Byte-level patterns have kinds of
-# their own. Elsewhere a pretoken ends where the kind changes, and these come beside LETTER and SYMBOL.
+# their own. Elsewhere a pretoken ends where the kind changes, and these come beside LETTER, SYMBOL, DIGIT and OTHER.
 ALONE, DROPPED, OPENER = range(BREAK + 1, BREAK + 4)
 KIND_BITS = 6
 KIND = (1 << KIND_BITS) - 1
@@ -48,6 +48,7 @@ FUSED = 2 << 20  # The two become the one with this code, at the left one's offs
 PAIR_SLOTS = 1 << 16
 
 _LONG_S = "\u017f"  # GPT-4's pattern ignores the case of 's, and this is an s to it.
+_PLAIN_SYMBOL = "©"  # No pre-tokenizer takes this for a letter, a numeral or punctuation.
 _ALPHABETS = range(0x3100)  # Most scripts and symbols.
 _HAN = range(0x4E00, 0xA000)  # A byte-level vocabulary can spell these without holding any.
 
@@ -178,7 +179,11 @@ class Alphabet:
 
     def _split_kind(self, symbol: str) -> int:
         """Return a symbol's kind, as told by how the pre-tokenizers cut two of it between letters."""
-        return (LETTER, DROPPED, SYMBOL, ALONE)[self._count_pretokens(f"a{symbol}{symbol}a") - 1]
+        kind = (LETTER, DROPPED, SYMBOL, ALONE)[self._count_pretokens(f"a{symbol}{symbol}a") - 1]
+        if kind != SYMBOL or self._count_pretokens(symbol + _PLAIN_SYMBOL) == 1:
+            return kind
+        # Digits keeps a run of numerals together, but Whitespace parts those such as ½ from the ordinary ones.
+        return DIGIT if self._count_pretokens(symbol + "1") == 1 else OTHER
 
     def _classify(self, symbols: str) -> None:
         """Learn the kinds of many symbols at once, by asking the tokenizer's regular expressions."""

@@ -58,12 +58,19 @@ _FAMILIES = [
         for ending in (f"{_CONTRACTION}?", "")
     ),
 ]
+_DIGIT_RUNS = (r"\p{N}{1,3}", 3), (r"\p{N}{1,2}", 2), (r"\p{N}", 1)
+# This is how tiktoken writes GPT-4's pattern. Its possessive quantifiers change no match.
+_TIKTOKEN_WORDS = rf"'(?i:[sdmt]|ll|ve|re)|{_LEADER}+\p{{L}}+"
+_TIKTOKEN_REST = r" ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
 _SINGLE = {
     r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+": Pattern(),
     **{
         f"{words}|{digits}|{symbols}|{_BLANKS}": pattern._replace(most_digits=most)
         for pattern, words, symbols in _FAMILIES
-        for digits, most in ((r"\p{N}{1,3}", 3), (r"\p{N}", 1))
+        for digits, most in _DIGIT_RUNS
+    },
+    **{
+        f"{_TIKTOKEN_WORDS}|{digits}|{_TIKTOKEN_REST}": _GPT4._replace(most_digits=most) for digits, most in _DIGIT_RUNS
     },
 }
 _DEEPSEEK_SPLITS = [

@@ -9,15 +9,16 @@ from numpy.typing import NDArray
 from lazydata.text.backend import Part
 from lazydata.text.fast import added
 from lazydata.text.fast.bpe import Bpe, Merges, merge_tables, restricted
-from lazydata.text.fast.pipeline import BYTE_PIECES, MARKER, Pipeline
+from lazydata.text.fast.pipeline import BYTE_PIECES, MARKER, Pipeline, affixes, falls_back_to_bytes, unknown_id
 from lazydata.text.fast.trie import build_tries
 from lazydata.text.fast.work import DELEGATE, NO_TOKEN, new_work
 from lazydata.text.tokenizer import byte_symbols
 
 Tables = dict[str, Any]
-"""Arrays and numbers, by the names of the fields of `Added`, `Pieces` and `Merges`."""
+"""Arrays and numbers, by the names of the fields of `Added`, `Pieces`, `Characters` and `Merges`."""
 # A character that stands for no byte must not pass for one.
 _BYTES = dict.fromkeys(range(256), 256) | {ord(symbol): byte for byte, symbol in enumerate(byte_symbols())}
+_NO_LIMIT = 1 << 62
 _Group = tuple[list[str], list[int]]
 
 
@@ -59,7 +60,7 @@ def _traits(token: Part) -> int:
 
 
 def _piece_tables(model: Part) -> tuple[Tables, dict[str, _Group]]:
-    """Return the tables of a WordPiece or Unigram model, and the groups of pieces that need a trie."""
+    """Return the tables of a WordPiece, WordLevel or Unigram model, and the groups of pieces that need a trie."""
     vocab, scores = model["vocab"], np.zeros(1)
     groups: dict[str, _Group] = {"continuations": ([], [])}
     if model["type"] == "Unigram":
@@ -67,29 +68,29 @@ def _piece_tables(model: Part) -> tuple[Tables, dict[str, _Group]]:
         scores = np.array([-np.inf, *(score for _, score in vocab)], np.float64)
         groups["pieces"] = [piece for piece, _ in vocab], list(range(len(vocab)))
     else:
-        unknown, prefix = vocab.get(model["unk_token"], -1), model["continuing_subword_prefix"]
-        tails = [piece for piece in vocab if piece.startswith(prefix)]
+        unknown = vocab.get(model["unk_token"], -1)
         groups["pieces"] = list(vocab), list(vocab.values())
+    if model["type"] == "WordPiece":  # WordLevel is the same with no piece that continues a word.
+        prefix = model["continuing_subword_prefix"]
+        tails = [piece for piece in vocab if piece.startswith(prefix)]
         groups["continuations"] = [piece[len(prefix) :] for piece in tails], [vocab[piece] for piece in tails]
     tables = {"scores": scores, "unknown": unknown, "unknown_score": float(scores[1:].min(initial=np.inf)) - 10}
-    return tables | {"max_characters": min(model.get("max_input_chars_per_word", 0), 1 << 62)}, groups
+    return tables | {"max_characters": min(model.get("max_input_chars_per_word", _NO_LIMIT), _NO_LIMIT)}, groups
 
 
 def _bpe_tables(pipeline: Pipeline, model: Part) -> tuple[Tables, dict[str, _Group]]:
     """Return the tables of a BPE model, and the groups of pieces that need a trie."""
     vocab = model["vocab"]
-    symbols = byte_symbols() if pipeline.pattern else BYTE_PIECES
-    symbol_ids = byte_ids = np.array([vocab.get(symbol, -1) for symbol in symbols], np.int32)
-    if not pipeline.pattern:
-        characters = {ord(piece): vocab[piece] for piece in vocab if len(piece) == 1} | {ord(" "): vocab[MARKER]}
-        symbol_ids = np.full(max(characters) + 1, -1, np.int32)
-        symbol_ids[list(characters)] = list(characters.values())
+    symbols = {"symbol_ids": _ids_of(byte_symbols(), vocab)} if pipeline.pattern else _character_tables(pipeline, model)
+    symbol_ids, prefix_length = symbols["symbol_ids"], len(affixes(model)[0])
     flat = [
-        piece_id for left, right in model["merges"] for piece_id in (vocab[left], vocab[right], vocab[left + right])
+        piece_id
+        for left, right in model["merges"]
+        for piece_id in (vocab[left], vocab[right], vocab[left + right[prefix_length:]])
     ]
     merges = np.array(flat, np.int64).reshape(-1, 3)
     texts = list(map(_byte_level_spelling if pipeline.pattern else str, vocab))
-    if len(merges) > len(vocab):
+    if len(merges) > len(vocab) and not any(affixes(model)):
         sizes = [len(left) + len(right) for left, right in model["merges"]]
         merges = merges[_possible_merges(merges, sizes, symbol_ids, texts)]
     tables, whole = merge_tables(merges, symbol_ids), {}
@@ -98,7 +99,50 @@ def _bpe_tables(pipeline: Pipeline, model: Part) -> tuple[Tables, dict[str, _Gro
         whole = {
             text: id for text, id, known in zip(texts, vocab.values(), is_reached, strict=True) if text and not known
         }
-    return tables._asdict() | {"byte_ids": byte_ids}, {"whole": (list(whole), list(whole.values()))}
+    return tables._asdict() | symbols, {"whole": (list(whole), list(whole.values()))}
+
+
+def _ids_of(pieces: list[str], vocab: dict[str, int]) -> NDArray[np.int32]:
+    """Return the id of each piece, or -1 for one that `vocab` lacks."""
+    return np.array([vocab.get(piece, -1) for piece in pieces], np.int32)
+
+
+def _character_tables(pipeline: Pipeline, model: Part) -> Tables:
+    """Return the fields of `Characters` for a BPE model that is not byte-level."""
+    vocab, (prefix, suffix) = model["vocab"], affixes(model)
+    ids_by_form = [
+        _character_ids(vocab, before, after)
+        for after in dict.fromkeys(["", suffix])
+        for before in dict.fromkeys(["", prefix])
+    ]
+    if pipeline.unsplit:
+        ids_by_form[0][ord(" ")] = vocab[MARKER]
+    # `Merges` has a table for the codes below 256, so those must all be plain characters.
+    code_limit = max(255, *(max(ids, default=0) for ids in ids_by_form)) + 1
+    symbol_ids = np.full((len(ids_by_form), code_limit), -1, np.int32)
+    for row, ids in zip(symbol_ids, ids_by_form, strict=True):
+        row[list(ids)] = list(ids.values())
+    continuing = code_limit if prefix else 0
+    return {
+        "symbol_ids": symbol_ids.ravel(),
+        "code_limit": code_limit,
+        "continuing": continuing,
+        "ending": continuing + code_limit if suffix else 0,
+        "has_fallback": falls_back_to_bytes(model),
+        "byte_ids": _ids_of(BYTE_PIECES, vocab),
+        "unknown": unknown_id(model),
+        "fuses_unknown": model["fuse_unk"],
+    }
+
+
+def _character_ids(vocab: dict[str, int], prefix: str, suffix: str) -> dict[int, int]:
+    """Return, by the character's code, the id of each piece that is one character between `prefix` and `suffix`."""
+    length = len(prefix) + 1 + len(suffix)
+    return {
+        ord(piece[len(prefix)]): piece_id
+        for piece, piece_id in vocab.items()
+        if len(piece) == length and piece.startswith(prefix) and piece.endswith(suffix)
+    }
 
 
 def _possible_merges(

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from lazydata.text.backend import Backend, Part
@@ -12,6 +13,7 @@ BYTE_PIECES = [f"<0x{byte:02X}>" for byte in range(256)]
 PUNCTUATED = re.compile('[A-Za-z0-9][(-/:;"]')  # No known pattern puts these two into one pretoken.
 _MAX_VOCABULARY = (1 << 20) - 1
 _LOOKBEHIND = re.compile(r"\(\?<=\[[^\[\]]+\]\)([\w:;,!])")
+_BEFORE_BYTE_LEVEL = {"NFC", "NFD", "NFKC", "NFKD", "Lowercase"}  # None of these normalizers deletes a character.
 _REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": MARKER}
 
 
@@ -57,6 +59,11 @@ class Pipeline:
         """Return whether some normalizer has one of `contexts`."""
         return any(step.context in contexts for step in self.steps)
 
+    @property
+    def splits_by_kind(self) -> bool:
+        """Whether a pretoken ends where the kind of symbol changes, and not by a pattern or at the end of the text."""
+        return not (self.pattern or self.unsplit)
+
 
 def read_pipeline(description: Part, backend: Backend) -> Pipeline:
     """Return the pipeline that a tokenizer's JSON describes, or raise `Unsupported` for any unknown part."""
@@ -64,7 +71,7 @@ def read_pipeline(description: Part, backend: Backend) -> Pipeline:
     pipeline = Pipeline(model["type"])
     normalizers = _parts(description["normalizer"], "normalizers")
     splitters = _parts(description["pre_tokenizer"], "pretokenizers")
-    if pipeline.model == "BPE" and not any(part["type"] == "ByteLevel" for part in splitters):
+    if pipeline.model == "BPE" and all(part["type"] == "Split" or not part.get("split", True) for part in splitters):
         _read_unsplit(pipeline, model, normalizers, splitters)
     else:
         pipeline.steps = [_step(part) for part in normalizers]
@@ -98,16 +105,20 @@ def _read_added(pipeline: Pipeline, token: Part, backend: Backend, *, is_normali
         clinging += text[-1:]
     if not text or (token["single_word"] and text[0].isspace()):
         raise Unsupported("an added token that is empty, or a single word that starts with whitespace")
+    # The kernel looks for a normalized token in the raw text only where ASCII is sure to stay as it is.
+    is_found_in_raw_text = not is_normalized or bool(
+        pipeline.pattern and all(step.part["type"] == "NFC" for step in pipeline.steps)
+    )
     if is_normalized:
         # Leading markers lie inside a word. With `single_word`, the character before them would matter.
         hidden = text.lstrip(MARKER) if pipeline.unsplit and not token["single_word"] else text
         is_plain = hidden.split() == [hidden] and MARKER not in hidden and not clinging
-        if not (is_plain or (pipeline.pattern and clinging.isascii())):
+        if not (is_plain or (is_found_in_raw_text and clinging.isascii())):
             raise Unsupported("a normalized added token that takes in whitespace")
         if pipeline.pattern and hidden in pipeline.hidden:
             raise Unsupported("added tokens that normalize to the same text")
         pipeline.hidden.append(hidden)
-    if pipeline.pattern or not is_normalized:
+    if is_found_in_raw_text:
         is_delegated = token["single_word"] or (token["special"] and backend.splits_special)
         pipeline.added.append(token | {"content": text, "is_delegated": is_delegated})
     pipeline.clinging += clinging
@@ -157,24 +168,44 @@ def _read_unsplit(pipeline: Pipeline, model: Part, normalizers: list[Part], spli
         (part.get("pattern"), part.get("invert")) != ({"String": " "}, False) for part in splitters
     ):
         raise Unsupported("BPE that is neither byte-level nor laid out as Llama 2's or Gemma's")
-    bytes_, clinging = set(BYTE_PIECES), set()
-    # Otherwise a character could vanish, or fuse with other unknown ones.
-    if not model["byte_fallback"] or not all(piece in model["vocab"] for piece in (MARKER, *bytes_)):
-        raise Unsupported("BPE without a fallback for every byte")
-    if model["ignore_merges"]:
-        raise Unsupported("ignore_merges on whole texts")
+    # Otherwise a character could vanish, which shifts the offsets of all later words.
+    if MARKER not in model["vocab"] or not (falls_back_to_bytes(model) or unknown_id(model) >= 0):
+        raise Unsupported("BPE on whole texts without a fallback for every byte or an unknown token")
+    pipeline.cuts_lines = falls_back_to_bytes(model) or "\n" in model["vocab"]  # Unknown characters may fuse.
+    clinging = set()
     for left, right in model["merges"]:
-        if not left or not right or left in bytes_ or right in bytes_:
-            raise Unsupported("a merge of fallback bytes or empty pieces")
+        if not left or not right:
+            raise Unsupported("a merge of empty pieces")
         if right[0] == MARKER:
             clinging.add(left[-1])
         pipeline.cuts_lines &= right[0] != "\n" or left[-1] in ("\n", MARKER)
     pipeline.unsplit, pipeline.clinging = True, "".join(sorted(clinging))
 
 
+def falls_back_to_bytes(model: Part) -> bool:
+    """Return whether the BPE `model` spells every character that it lacks as that character's own bytes."""
+    return model["byte_fallback"] and all(piece in model["vocab"] for piece in BYTE_PIECES)
+
+
+def unknown_id(model: Part) -> int:
+    """Return the id that the BPE `model` gives to every character that it lacks, or -1 if there is no such id.
+
+    An unknown token that takes part in a merge counts as none, since it would not end the stretch before it.
+    """
+    vocab, unknown = model["vocab"], model["unk_token"]
+    has_bytes = model["byte_fallback"] and any(piece in vocab for piece in BYTE_PIECES)
+    return -1 if has_bytes or any(unknown in merge for merge in model["merges"]) else vocab.get(unknown, -1)
+
+
+def affixes(model: Part) -> tuple[str, str]:
+    """Return what the BPE `model` puts before each character of a pretoken but the first, and after the last."""
+    return model["continuing_subword_prefix"] or "", model["end_of_word_suffix"] or ""
+
+
 def _read_byte_level(pipeline: Pipeline, normalizers: list[Part], parts: list[Part]) -> None:
-    if normalizers not in ([], [{"type": "NFC"}]):
-        raise Unsupported("a normalizer other than NFC before ByteLevel")
+    for part in normalizers:
+        if part["type"] not in _BEFORE_BYTE_LEVEL:
+            raise Unsupported(f"{part['type']} normalizer before ByteLevel")
     *before, last = parts
     if before and last["add_prefix_space"]:
         raise Unsupported("a space before every pretoken")
@@ -195,13 +226,13 @@ def _read_byte_level(pipeline: Pipeline, normalizers: list[Part], parts: list[Pa
 def _read_pre_tokenizer(pipeline: Pipeline, parts: list[Part]) -> None:
     kinds = [part["type"] for part in parts]
     names = " ".join(kinds)
-    known = r"((WhitespaceSplit )?Metaspace|WhitespaceSplit|BertPreTokenizer|Whitespace)( Digits| Punctuation)*"
+    # Steps that only cut may come in any order. Metaspace would put a marker after each cut that precedes it.
+    at_spaces = "(WhitespaceSplit|BertPreTokenizer|Whitespace)"
+    known = f"((WhitespaceSplit )?Metaspace|(Digits |Punctuation )*{at_spaces})( Digits| Punctuation)*"
     if (
         not re.fullmatch(known, names)
         or not all(part.get("split", True) and part.get("behavior", "Isolated") == "Isolated" for part in parts)
         or any(part.get("replacement", MARKER) != MARKER for part in parts)
-        # The kernel tells two kinds of stretch apart; letters, symbols and digits would be three.
-        or ("Whitespace" in kinds and not all(part.get("individual_digits", True) for part in parts))
     ):
         raise Unsupported(f"pre-tokenizer: {names or 'none'}")
     if "Metaspace" in kinds:
@@ -211,16 +242,36 @@ def _read_pre_tokenizer(pipeline: Pipeline, parts: list[Part]) -> None:
 
 def _check_model(pipeline: Pipeline, model: Part) -> None:
     kind = model["type"]
-    if kind not in (("BPE",) if pipeline.pattern or pipeline.unsplit else ("WordPiece", "Unigram")):
+    if kind not in (("BPE", "WordPiece", "WordLevel", "Unigram") if pipeline.splits_by_kind else ("BPE",)):
         raise Unsupported(f"{kind} model {'with' if pipeline.pattern else 'without'} ByteLevel")
     if (len(model["vocab"]) if kind == "Unigram" else max(model["vocab"].values(), default=0)) >= _MAX_VOCABULARY:
         raise Unsupported("over a million ids")
     if kind == "BPE":
-        if len(set(model["vocab"].values())) < len(model["vocab"]):
-            raise Unsupported("pieces that share an id")
-        for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
-            if model.get(option):
-                raise Unsupported(f"BPE with {option}")
+        _check_bpe(pipeline, model)
+
+
+def _check_bpe(pipeline: Pipeline, model: Part) -> None:
+    """Raise `Unsupported` if the BPE `model` has pieces or options that the kernels cannot follow in `pipeline`."""
+    if len(set(model["vocab"].values())) < len(model["vocab"]):
+        raise Unsupported("pieces that share an id")
+    refused_options = ["dropout"]
+    if not pipeline.splits_by_kind:
+        refused_options += ["continuing_subword_prefix", "end_of_word_suffix"]
+    if not pipeline.pattern:
+        refused_options.append("ignore_merges")
+    if any(affixes(model)):  # The tokenizer would spell an affix in bytes too, at offsets in other words.
+        refused_options.append("byte_fallback")
+    for option in refused_options:
+        if model.get(option):
+            raise Unsupported(f"BPE with {option}")
+    prefix, _ = affixes(model)
+    if prefix and not all(right.startswith(prefix) for _, right in model["merges"]):
+        raise Unsupported("a merge whose second piece lacks the continuing_subword_prefix")
+    if not pipeline.pattern and falls_back_to_bytes(model):
+        if not set(BYTE_PIECES).isdisjoint(chain.from_iterable(model["merges"])):
+            raise Unsupported("a merge of fallback bytes")
+        if pipeline.metaspace and MARKER not in model["vocab"]:  # The buffers have no room for a marker's bytes.
+            raise Unsupported("a marker that falls back to bytes")
 
 
 def _read_post_processor(pipeline: Pipeline, parts: list[Part]) -> None:

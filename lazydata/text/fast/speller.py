@@ -20,7 +20,7 @@ from lazydata.text.fast.normalize import PLAIN_SLOTS, Rules, normalize
 from lazydata.text.fast.patterns import split_by_pattern
 from lazydata.text.fast.pipeline import Pipeline, Unsupported, read_pipeline
 from lazydata.text.fast.places import place
-from lazydata.text.fast.pretokens import split_at_fallbacks, split_by_kind
+from lazydata.text.fast.pretokens import Characters, split_at_fallbacks, split_by_kind, split_by_kind_and_at_fallbacks
 from lazydata.text.fast.trie import with_margins
 from lazydata.text.fast.words import FIRST
 from lazydata.text.fast.work import Scratch, Work, new_work
@@ -73,7 +73,7 @@ class Speller:
             self._anchor_ids = self._backend.encode(_ANCHOR).ids
         except Exception as error:  # The bare Exception of a model that has no unknown token.
             raise Unsupported("no unknown token") from error
-        is_bpe = pipeline.model == "BPE"
+        is_bpe, by_kind = pipeline.model == "BPE", pipeline.splits_by_kind
         self._rules = Rules(
             characters=self.alphabet.characters,
             pairs=self.alphabet.pairs,
@@ -82,13 +82,13 @@ class Speller:
             left_mask=-any(step.context != "none" for step in pipeline.steps),
             collapses=pipeline.has("spaces"),
             byte_level=bool(pipeline.pattern),
-            delegates_first=not is_bpe and pipeline.prefix == "first",  # Metaspace goes by the normalizer's offsets.
-            prefixes_first=is_bpe and pipeline.prefix != "never",
-            prefixes_again=is_bpe and pipeline.prefix == "always",
+            delegates_first=by_kind and pipeline.prefix == "first",  # Metaspace goes by the normalizer's offsets.
+            prefixes_first=not by_kind and pipeline.prefix != "never",
+            prefixes_again=not by_kind and pipeline.prefix == "always",
             prefixes_spaces=pipeline.prefixes_spaces,
         )
         # A byte of text becomes at most one symbol, a normalized one at most four bytes, and a segment has one more.
-        self._growth = 5 if pipeline.pattern and pipeline.steps else 2
+        self._growth = 5 if pipeline.steps and (pipeline.pattern or tables.get("has_fallback")) else 2
         self._scratch = Scratch(2 * PORTION_BYTES * self._growth)
         tables["trie"] = with_margins(tables["trie"])
         self._added = _fields_from_tables(Added, tables)
@@ -102,8 +102,11 @@ class Speller:
             )
         if pipeline.pattern:
             self._split = partial(split_by_pattern, pipeline.pattern)
+        elif pipeline.unsplit:
+            self._split = partial(split_at_fallbacks, _fields_from_tables(Characters, tables))
         elif is_bpe:
-            self._split = partial(split_at_fallbacks, (tables["symbol_ids"], tables["byte_ids"]))
+            characters = _fields_from_tables(Characters, tables)
+            self._split = partial(split_by_kind_and_at_fallbacks, pipeline.prefix == "always", characters)
         else:
             self._split = partial(split_by_kind, pipeline.prefix == "always")
 
