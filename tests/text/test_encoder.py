@@ -40,6 +40,7 @@ BENGALI = [
     norm.Lowercase(),
 ]
 STRIPPING = [norm.Replace("``", '"'), norm.Replace("xyz", "q"), norm.NFKD(), norm.StripAccents()]
+CONVERTED = [norm.Strip(left=False), norm.Replace(Regex(" {2,}"), "▁")]
 FAST = {
     "bert-cased": ("WordPiece", [norm.BertNormalizer(lowercase=False)], [pre.BertPreTokenizer()], None),
     "bert-uncased": ("WordPiece", [norm.BertNormalizer()], [pre.BertPreTokenizer()], None),
@@ -48,6 +49,7 @@ FAST = {
     "stripping": ("Unigram", STRIPPING, [pre.WhitespaceSplit(), pre.Metaspace()], None),
     "first": ("Unigram", [norm.NFD()], [pre.Metaspace(prepend_scheme="first"), pre.Digits(False)], None),
     "split-first": ("Unigram", [], [pre.WhitespaceSplit(), pre.Metaspace(prepend_scheme="first")], None),
+    "converted": ("Unigram", [norm.NFKC(), *CONVERTED], [pre.Metaspace()], None),
     "never": ("Unigram", [], [pre.Metaspace(prepend_scheme="never")], None),
     "bytes": ("BPE", [], [pre.ByteLevel(add_prefix_space=False)], processors.ByteLevel(trim_offsets=True)),
     "prefixed": ("BPE", [], [pre.ByteLevel()], processors.RobertaProcessing(("<s>", 1), ("<s>", 1))),

@@ -10,10 +10,18 @@ from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 
 import lazydata as ld
-from jobs.fuzz_tokenizers import SPECIALS, add_random_tokens, by_character, numbered, random_alphabet, random_text
+from jobs.fuzz_tokenizers import (
+    NORMALIZERS,
+    SPECIALS,
+    add_random_tokens,
+    by_character,
+    numbered,
+    random_alphabet,
+    random_text,
+)
 from lazydata.text.fast.pipeline import BYTE_PIECES
 from lazydata.text.fast.speller import Speller
-from test_encoder import CORPUS, TRAPS, assert_same_as, random_texts
+from test_encoder import CONVERTED, CORPUS, TRAPS, assert_same_as, random_texts
 from test_encoder_corpora import samples
 
 UNCASED = [norm.NFD(), norm.Lowercase(), norm.StripAccents()]
@@ -80,7 +88,7 @@ def random_bpe_model(rng, alphabet):
 
 
 def random_recipe(rng, alphabet):
-    """Return one of the fuzzer's tokenizers, with its model or its pre-tokenizers replaced by those of a recipe."""
+    """Return one of the fuzzer's tokenizers, with some of its parts replaced by those of a recipe."""
     tokenizer, choice = by_character(rng, alphabet), rng.random()
     if choice < 0.7:
         tokenizer.model = random_bpe_model(rng, alphabet)
@@ -92,6 +100,9 @@ def random_recipe(rng, alphabet):
         splitters.append(rng.choice([pre.Whitespace, pre.WhitespaceSplit, pre.BertPreTokenizer])())
         rng.shuffle(splitters)
         tokenizer.pre_tokenizer = pre.Sequence(splitters)
+    elif rng.random() < 0.3:
+        tokenizer.normalizer = norm.Sequence([*rng.sample(NORMALIZERS, rng.randrange(3)), *CONVERTED])
+        tokenizer.pre_tokenizer = pre.Metaspace(prepend_scheme=rng.choice(["always", "first", "never"]))
     tokenizer.add_special_tokens(SPECIALS)
     if rng.random() < 0.5:
         add_random_tokens(rng, tokenizer)

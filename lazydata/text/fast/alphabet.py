@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from lazydata.base.machine import SCATTER
-from lazydata.text.backend import Backend, normalizer, pretoken_counter
+from lazydata.text.backend import normalizer, pretoken_counter
 from lazydata.text.fast.known_patterns import (
     BLANK,
     BREAK,
@@ -56,11 +56,11 @@ _HAN = range(0x4E00, 0xA000)  # A byte-level vocabulary can spell these without 
 class Alphabet:
     """The tables of characters and pairs. Kernels may read them while other threads add to them."""
 
-    def __init__(self, pipeline: Pipeline, backend: Backend) -> None:
+    def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._clinging = pipeline, frozenset(pipeline.clinging)
         # The same characters come up again in every pair.
         self._steps = [(lru_cache(4096)(normalizer(step.part)), *step[1:]) for step in pipeline.steps]
-        self._normalize_all = lru_cache(4096)(backend.normalize if pipeline.steps else str)
+        self._normalize_all = lru_cache(4096)(self._apply_steps)
         self._count_pretokens = pretoken_counter(pipeline.splitters)
         classes = CLASSES | {HAN: HAN_CLASS} if pipeline.pattern else {}
         self._removers = {
@@ -148,6 +148,12 @@ class Alphabet:
             flags |= SOLID
         symbols = [ord(symbol) << KIND_BITS | kind for symbol, kind in zip(text, kinds, strict=True)]
         return [KNOWN | flags | len(text) << COUNT_SHIFT, *symbols]
+
+    def _apply_steps(self, text: str) -> str:
+        """Return what the normalizers make of `text` where it is not at the end of a text."""
+        for normalize, _, _, needle in self._steps:
+            text = normalize(text) if needle in text else text
+        return text
 
     def _normalize(self, character: str) -> tuple[int, str]:
         """Pass one character through the normalizers, and return its flags and the text that it becomes."""

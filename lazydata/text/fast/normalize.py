@@ -25,6 +25,7 @@ class Rules(NamedTuple):
     plain: Pointer  # A cache of `(left << 21 | code) + 1`, for characters that just become their one symbol.
     left_mask: int  # 0 where no character depends on its left neighbour, and else -1.
     collapses: bool
+    strips_ends: bool
     byte_level: bool
     delegates_first: bool
     prefixes_first: bool
@@ -179,6 +180,9 @@ def normalize(
                 if length == DELEGATE or find(added, added.hidden, HIDDEN, work.codes, first, end)[2]:
                     length = DELEGATE
                     break
+                # Only a text's last word can end in whitespace, since no cut is made after any.
+                while rules.strips_ends and end > first and is_blank(work.codes[end - 1] + 0):
+                    end -= 1
                 if rules.prefixes_again if at > start else rules.prefixes_first and label & FIRST != 0:
                     is_spaced = work.codes[first] == SPACE or work.kinds[first] == abc.OPENER
                     _set(work, first - 1, SPACE << abc.KIND_BITS | abc.BLANK, source)

@@ -14,6 +14,12 @@ PUNCTUATED = re.compile('[A-Za-z0-9][(-/:;"]')  # No known pattern puts these tw
 _MAX_VOCABULARY = (1 << 20) - 1
 _LOOKBEHIND = re.compile(r"\(\?<=\[[^\[\]]+\]\)([\w:;,!])")
 _BEFORE_BYTE_LEVEL = {"NFC", "NFD", "NFKC", "NFKD", "Lowercase"}  # None of these normalizers deletes a character.
+_COLLAPSE_SPACES = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}
+# transformers ends the normalizers of a converted SentencePiece model with these.
+_CONVERTED_ENDING = [
+    {"type": "Strip", "strip_left": False, "strip_right": True},
+    _COLLAPSE_SPACES | {"content": MARKER},
+]
 _REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": MARKER}
 
 
@@ -40,6 +46,7 @@ class Pipeline:
     hidden: list[str] = field(default_factory=list)  # A word that holds one of these afterwards is delegated.
     splitters: list[Part] = field(default_factory=list)  # The pre-tokenizers, without Metaspace or a pattern.
     metaspace: bool = False
+    strips_ends: bool = False  # Whitespace is dropped before an added token and at the end of the text.
     pattern: Pattern | None = None  # Of byte-level BPE.
     unsplit: bool = False  # BPE gets a whole text, with markers for spaces.
     cuts_lines: bool = True  # False if a word may not start at a line break.
@@ -74,6 +81,9 @@ def read_pipeline(description: Part, backend: Backend) -> Pipeline:
     if pipeline.model == "BPE" and all(part["type"] == "Split" or not part.get("split", True) for part in splitters):
         _read_unsplit(pipeline, model, normalizers, splitters)
     else:
+        if normalizers[-2:] == _CONVERTED_ENDING and splitters and splitters[0]["type"] == "Metaspace":
+            # Metaspace turns the one space that is left into the same marker.
+            normalizers, pipeline.strips_ends = [*normalizers[:-2], _COLLAPSE_SPACES], True
         pipeline.steps = [_step(part) for part in normalizers]
         if sum(step.context == "spaces" for step in pipeline.steps) > 1:
             raise Unsupported("spaces collapsed twice")
@@ -150,7 +160,7 @@ def _step(part: Part) -> Step:
         return Step(part, "none", needle=literal)
     if literal.split() == [literal]:
         return Step(part, *(("pair", literal[1]) if len(literal) == 2 else ("string", literal)), needle=literal)
-    if regex == " {2,}" and part["content"] == " ":
+    if part == _COLLAPSE_SPACES:
         return Step(part, "spaces", needle="  ")
     if behind := _LOOKBEHIND.fullmatch(regex):
         return Step(part, "behind", behind[1], needle=behind[1])

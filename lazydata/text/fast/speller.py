@@ -47,7 +47,7 @@ def _tables(tokenizer: Tokenizer) -> Tables:
     # The live object's text, read by Python's parser, has the exact scores. The file may not.
     description = json.loads(serialized)
     pipeline = read_pipeline(description, tokenizer.backend)
-    alphabet = Alphabet(pipeline, tokenizer.backend)
+    alphabet = Alphabet(pipeline)
     if not alphabet.separates(" ") or not alphabet.is_solid(_ANCHOR):
         raise Unsupported("a normalizer, merge or added token that joins words")
     alphabet.learn(list(range(0x80)))
@@ -67,7 +67,7 @@ class Speller:
         assert tokenizer.backend
         self._backend = tokenizer.backend
         self.pipeline = pipeline = Pipeline(**tables["pipeline"])
-        self.alphabet = Alphabet(pipeline, self._backend)
+        self.alphabet = Alphabet(pipeline)
         self.alphabet.recall(tables)
         try:
             self._anchor_ids = self._backend.encode(_ANCHOR).ids
@@ -81,6 +81,7 @@ class Speller:
             plain=np.zeros(PLAIN_SLOTS, np.int64),
             left_mask=-any(step.context != "none" for step in pipeline.steps),
             collapses=pipeline.has("spaces"),
+            strips_ends=pipeline.strips_ends,
             byte_level=bool(pipeline.pattern),
             delegates_first=by_kind and pipeline.prefix == "first",  # Metaspace goes by the normalizer's offsets.
             prefixes_first=not by_kind and pipeline.prefix != "never",
