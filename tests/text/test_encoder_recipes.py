@@ -5,12 +5,13 @@ from functools import cache
 
 import pytest
 import tokenizers
-from tokenizers import Tokenizer, models, trainers
+from tokenizers import AddedToken, Tokenizer, models, trainers
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 
 import lazydata as ld
 from jobs.fuzz_tokenizers import (
+    ADDED,
     NORMALIZERS,
     SPECIALS,
     add_random_tokens,
@@ -100,11 +101,13 @@ def random_recipe(rng, alphabet):
         splitters.append(rng.choice([pre.Whitespace, pre.WhitespaceSplit, pre.BertPreTokenizer])())
         rng.shuffle(splitters)
         tokenizer.pre_tokenizer = pre.Sequence(splitters)
-    elif rng.random() < 0.3:
+    tokenizer.add_special_tokens(SPECIALS)
+    if rng.random() < 0.2:
         tokenizer.normalizer = norm.Sequence([*rng.sample(NORMALIZERS, rng.randrange(3)), *CONVERTED])
         tokenizer.pre_tokenizer = pre.Metaspace(prepend_scheme=rng.choice(["always", "first", "never"]))
-    tokenizer.add_special_tokens(SPECIALS)
-    if rng.random() < 0.5:
+        # `tokenizers` can allocate without end on a normalized token that Strip leaves empty.
+        tokenizer.add_tokens([AddedToken(rng.choice(ADDED), normalized=False, lstrip=rng.random() < 0.5)])
+    elif rng.random() < 0.5:
         add_random_tokens(rng, tokenizer)
     return tokenizer
 
@@ -138,3 +141,17 @@ def test_random_variants_of_the_recipes_are_exact(seed):
     alphabet = [*random_alphabet(rng), *rng.sample(NUMERALS, 2)]
     tokenizer = random_recipe(rng, alphabet)
     assert_same_as(tokenizer, ld.Encoder(tokenizer), [random_text(rng, alphabet) for _ in range(100)])
+
+
+def test_bytes_of_a_suffix_keep_the_offsets_that_the_tokenizer_gives_them():
+    vocab = {piece: index for index, piece in enumerate(["a", "a</w>", *BYTE_PIECES])}
+    tokenizer = Tokenizer(models.BPE(vocab, [], byte_fallback=True, end_of_word_suffix="</w>"))
+    tokenizer.pre_tokenizer = pre.Whitespace()
+    assert_same_as(tokenizer, ld.Encoder(tokenizer), ["aaaa aa b a"])
+
+
+def test_a_word_that_vanishes_after_a_precompiled_normalizer_is_exact():
+    empty_trie = (1024).to_bytes(4, "little") + bytes(1024)
+    tokenizer = Tokenizer(models.BPE({"b": 0}, []))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = norm.Precompiled(empty_trie), pre.Metaspace()
+    assert_same_as(tokenizer, ld.Encoder(tokenizer), ["b c b", "c"])

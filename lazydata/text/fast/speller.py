@@ -167,7 +167,8 @@ class Speller:
         Precompiled can swallow the end of a word, and a deletion at its start shifts every later offset.
         """
         followed, alone = self._backend.encode(f"{text} {_ANCHOR}"), self._backend.encode(f"{_ANCHOR} {_ANCHOR}")
-        if followed.ids != ids + alone.ids[len(self._anchor_ids) :] or followed.offsets[-1][1] != len(text) + 2:
+        last_end = followed.offsets[-1][1] if followed.ids else 0  # BPE with no unknown token may drop everything.
+        if followed.ids != ids + alone.ids[len(self._anchor_ids) :] or last_end != len(text) + 2:
             raise Entangled
 
 
