@@ -60,7 +60,9 @@ class Alphabet:
         self._pipeline, self._clinging = pipeline, frozenset(pipeline.clinging)
         # The same characters come up again in every pair.
         self._steps = [(lru_cache(4096)(normalizer(step.part)), *step[1:]) for step in pipeline.steps]
-        self._normalize_all = lru_cache(4096)(self._apply_steps)
+        # The tokenizer's own normalizer would also strip ends, so the steps are joined without that one.
+        joined_steps = normalizer({"type": "Sequence", "normalizers": [step.part for step in pipeline.steps]})
+        self._normalize_all = lru_cache(4096)(joined_steps)
         self._count_pretokens = pretoken_counter(pipeline.splitters)
         classes = CLASSES | {HAN: HAN_CLASS} if pipeline.pattern else {}
         self._removers = {
@@ -148,12 +150,6 @@ class Alphabet:
             flags |= SOLID
         symbols = [ord(symbol) << KIND_BITS | kind for symbol, kind in zip(text, kinds, strict=True)]
         return [KNOWN | flags | len(text) << COUNT_SHIFT, *symbols]
-
-    def _apply_steps(self, text: str) -> str:
-        """Return what the normalizers make of `text` where it is not at the end of a text."""
-        for normalize, _, _, needle in self._steps:
-            text = normalize(text) if needle in text else text
-        return text
 
     def _normalize(self, character: str) -> tuple[int, str]:
         """Pass one character through the normalizers, and return its flags and the text that it becomes."""
