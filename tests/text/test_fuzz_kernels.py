@@ -21,7 +21,7 @@ SEEDS = 5000 if os.environ.get("LAZYDATA_TEST_FULL") == "1" else 100
 
 @pytest.mark.timeout(1800)
 def test_kernels_stay_in_bounds_and_agree_with_their_references(tmp_path):
-    targets = "checks", "encoder", "bpe", "sentences", "validity", "tasks", "answers", "tfrecord"
+    targets = "checks", "encoder", "bpe", "recipes", "sentences", "validity", "tasks", "answers", "tfrecord"
     # Optimizing the code would take longer than running it.
     settings = {"NUMBA_BOUNDSCHECK": 1, "NUMBA_CACHE_DIR": tmp_path, "NUMBA_OPT": 0}
     result = run("fuzz_kernels.py", 0, SEEDS, *targets, timeout=1700, check=False, **settings)

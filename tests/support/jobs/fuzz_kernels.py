@@ -29,6 +29,7 @@ from lazydata.text.fast import engine, speller
 from lazydata.text.punctuation import sentence_ends
 from test_encoder import assert_same_as, trained
 from test_encoder_bpe import BYTE_LEVEL, EDGES, UNSPLIT, assemble
+from test_encoder_recipes import NUMERALS, random_recipe
 
 BROKEN = [b"\x80", b"\xe0", b"\xe0\xa5", b"\xf0\x9f", b"\xff", b"\xc3", b"\xed\xa0\x80", b"\xf4\x90\x80\x80"]
 
@@ -94,6 +95,11 @@ def encoder(rng):
 def bpe(rng):
     alphabet = [*random_alphabet(rng), *rng.sample(EDGES, 8)]
     compare(rng, random_bpe(rng, alphabet), alphabet)
+
+
+def recipes(rng):
+    alphabet = [*random_alphabet(rng), *rng.sample(NUMERALS, 2)]
+    compare(rng, random_recipe(rng, alphabet), alphabet)
 
 
 def compare(rng, tokenizer, alphabet):
