@@ -19,6 +19,7 @@ _Actions = Sequence[Callable[[], object]]
 
 # A thread that is stuck in user code is a daemon, and ends by itself once that code returns.
 _PATIENCE_SECONDS = 2.0
+_ITEM_SECONDS, _LONGEST_NAP_SECONDS = 30e-6, 1e-3  # No item is made faster, so the queue cannot fill during a nap.
 QUEUE_BYTES = 24 << 20
 
 
@@ -63,6 +64,9 @@ class Prefetcher(Generic[_Item]):
         if self._stopped.is_set():
             raise StopIteration
         if not self._taken:
+            if not self._thread.queue.qsize():
+                # Waiting on the queue would make the threads trade the GIL at every item, which slows the one at work.
+                time.sleep(min(self._thread.queue.maxsize * _ITEM_SECONDS, _LONGEST_NAP_SECONDS))
             # Taking an item wakes the thread, which costs more than all else here, so take several at a time.
             ready = min(self._thread.queue.qsize() - 2, self._thread.queue.maxsize // 4)  # The last two may be ends.
             self._taken.extend([next(self._thread) for _ in range(max(ready, 1))])

@@ -19,7 +19,7 @@ from lazydata.order.deal.parts import Deal, DealOptions, Part
 from lazydata.order.deal.pieces import Cuts, Pieces, are_even, has_long_rows, room_in_batches
 from lazydata.order.lane import Lane
 from lazydata.order.long_rows import lanes_per_group
-from lazydata.order.rounds import gathered_chunks, open_early, read_epoch
+from lazydata.order.rounds import CHUNK_BYTES, gathered_chunks, open_early, read_epoch
 from lazydata.order.trial import sizes_at_task
 from lazydata.order.whole_source import read_whole
 
@@ -64,8 +64,8 @@ class HeldRows:
                 derive(lane.seat.key, epoch), picks + (self._group.start << 32 if self._group else 0)
             )
             origins[:, EPOCH], origins[:, PIECE] = epoch, pieces[taken:]
-        at, row_bytes = partial(_cursor, epoch, self.check, taken), self._stored_sizes[picks].mean()
-        yield from gathered_chunks(lane, self._gather, picks, origins, at, row_bytes)
+        at, chunk_rows = partial(_cursor, epoch, self.check, taken), CHUNK_BYTES / self._stored_sizes[picks].mean()
+        yield from gathered_chunks(lane, self._gather, picks, origins, at, chunk_rows)
 
     def hand(self, lane: Lane, options: DealOptions) -> tuple[Numbers, Pieces]:
         """Return the lane's rows of an epoch in their order, and its piece of each."""

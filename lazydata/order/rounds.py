@@ -25,6 +25,7 @@ from lazydata.order.lane import Lane
 FILES_AHEAD = 12
 FEW_BLOCKS = 16  # A file with no more than this may be read sooner than the next footer arrives.
 CHUNK_BYTES = 1 << 20
+_MERGED_CHUNK_BYTES = 3 << 20  # Larger chunks take less Python, and a long run repays their scratch memory.
 _STEP_BYTES = 8 << 20
 _SHARED_BYTES = 128 << 20  # Further rounds would soon push so much out of the cache.
 _ROUND_FETCH_BYTES, _WHOLE_ROUND_FETCH_BYTES = 32 << 20, 120 << 20
@@ -243,20 +244,25 @@ def _read_merged(lane: Lane, reader: Reader, parts: Round, place: _Place, taken:
                 gather = Gatherer(of_one_schema([rows.chunk.data for rows in due]))
                 origins = np.concatenate([rows.chunk.origins for rows in due])[order]
             at = partial(cursor_in, place, start)
-            yield from gathered_chunks(lane, gather, order, origins, at, due_bytes / (passed - before))
-            del gather
-        del due  # A paused lane would keep their text.
+            chunks = gathered_chunks(
+                lane, gather, order, origins, at, _MERGED_CHUNK_BYTES * (passed - before) / due_bytes
+            )
+            del due, gather  # A paused lane would keep their text.
+            yield from chunks
 
 
 def gathered_chunks(
-    lane: Lane, gather: Gatherer, picks: Picks, origins: NDArray[np.uint64], at: CursorAt, row_bytes: float
+    lane: Lane, gather: Gatherer, picks: Picks, origins: NDArray[np.uint64], at: CursorAt, chunk_rows: float
 ) -> Iterator[Chunk]:
-    """Yield the rows `picks` of one epoch. Each chunk is copied just before its use, and so is still in the cache."""
-    step = max(1, int(CHUNK_BYTES / row_bytes))
-    for start in range(0, len(picks), step):
+    """Return the rows `picks` of one epoch. Each chunk is copied just before its use, and so is still in the cache."""
+    step, epoch = math.ceil(chunk_rows), origins.item(0, EPOCH)
+
+    def chunk_at(start: int, gather: Gatherer) -> Chunk:
         with lane.timed("read"):
-            data = gather(picks[start : start + step])
-        yield Chunk(data, origins[start : start + step], shifted(at, start), origins.item(0, EPOCH))
+            return Chunk(gather(picks[start : start + step]), origins[start : start + step], shifted(at, start), epoch)
+
+    coming = deque((start, gather) for start in range(0, len(picks), step))  # The last one lets go of the originals.
+    return (chunk_at(*coming.popleft()) for _ in range(len(coming)))
 
 
 def cursor_in(place: _Place, taken: int, index: int) -> Cursor:

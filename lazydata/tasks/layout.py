@@ -92,7 +92,6 @@ class Layout:
             documents = columns.pop(DOCUMENTS, None)
             if self.running_positions:
                 columns.pop(POSITIONS, None)
-                batch[POSITIONS] = np.arange(batch[IDS].shape[1])[None].repeat(len(keys), 0)
             elif documents is not None:
                 lengths, bounds = _values_and_offsets(DOCUMENTS, documents)
                 batch[POSITIONS] = np.empty_like(batch[IDS])
@@ -163,7 +162,8 @@ class Layout:
         if len(ids) and ids.dtype.kind not in "iu":
             raise LazyDataError(f"{IDS} holds values that are not whole numbers; make the task give token ids")
         if flag_lists is None:
-            flags = np.full(len(ids), WORD_START, np.uint8)
+            are_read = self.masking or self.token_type_ids or self.special_tokens_mask
+            flags = np.full(len(ids) if are_read else 0, WORD_START, np.uint8)
         else:
             flags, flag_offsets = _values_and_offsets(FLAGS, flag_lists)
             flags = flags.astype(np.uint8, copy=False)
@@ -203,6 +203,7 @@ class Layout:
             "attention_mask": self.attention_mask,
             "special_tokens_mask": self.special_tokens_mask,
             "labels": self.labels or masking is not None,
+            POSITIONS: self.running_positions,
         }
         mask_settings = (0.0, False, 0, 0, False)
         if masking:
@@ -286,6 +287,7 @@ def _fill(
     attention_mask: NDArray[np.int64],
     special_tokens_mask: NDArray[np.int64],
     labels: NDArray[np.int64],
+    position_ids: NDArray[np.int64],
 ) -> bool:
     """Write each instance's row of every output that has rows, and return whether any token was masked.
 
@@ -313,6 +315,10 @@ def _fill(
             for position in range(length):
                 added[position] = row_flags[position] & TEMPLATE != 0
             _repeat(added, length, width, 1)
+        if len(position_ids):
+            (positions,) = pointers((position_ids[row],))
+            for position in range(width):
+                positions[position] = position
         if len(labels):
             (row_labels,) = pointers((labels[row],))
             _repeat(row_labels, length if copies_labels else 0, width, IGNORED)

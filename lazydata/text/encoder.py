@@ -15,7 +15,7 @@ from lazydata.text.fast.pipeline import Unsupported
 from lazydata.text.fast.speller import Entangled
 from lazydata.text.tokenizer import Tokenizer, Tokens
 
-_SLICE_BYTES = 2 << 20  # Bounds the scratch memory of a call, and keeps its passes in the processor's cache.
+_SLICE_BYTES = 4 << 20  # Bounds the scratch memory of a call, and keeps its passes in the processor's cache.
 
 
 class Encoder:
