@@ -1,6 +1,7 @@
 """Reading the rounds of a deal, each as one sequence that draws evenly on all of its parts."""
 
 import math
+import random
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -226,12 +227,12 @@ class _TimedPart:
 def _read_merged(lane: Lane, reader: Reader, parts: Round, place: _Place, taken: int) -> Iterator[Chunk]:
     """Yield the rows of all parts by their times, so that how much is read at once does not affect their order."""
     timed = [_TimedPart(lane, _read_part(lane, reader, part, place, 0), part) for part in parts]
-    # Lanes that share blocks begin at different ones, so that their threads do not wait for each other.
-    first = lane.seat.index * len(parts) // lane.seat.count
+    # In one order, the thread of a lane that shares these blocks would catch up, and then wait at each for this one.
+    filled = random.Random(lane.seat.index).sample(timed, len(timed))
     span = _STEP_BYTES / (sum(part.plain * part.width for part in parts) + 1)
     passed, horizon = 0, 0.0
     while True:
-        horizon = min(horizon + span, *(part.fill() for part in timed[first:] + timed[:first]))
+        horizon = min(horizon + span, *(part.fill() for part in filled))
         if not any(part.has_rows for part in timed):
             return
         due = [rows for part in timed for rows in part.take(horizon)]
