@@ -72,7 +72,7 @@ def run_tasks(folder: Path) -> None:
             ld.Seq2Seq(tokenizer),
             ld.Seq2Seq(tokenizer, pack=True),
             ld.Causal(tokenizer, max_length=64),
-            ld.Causal(tokenizer, max_length=64, packing="best_fit"),
+            ld.Causal(tokenizer, max_length=64, packing="best_fit", isolate=True),
         ):
             drain(rows.build(task).shuffle(8))
 

@@ -121,9 +121,10 @@ class Layout:
         return list_lengths(_list_column(IDS, instances.column(IDS)))
 
     def prepare(self, id_type: DTypeLike = np.int32) -> None:
-        """Load the kernel for ids of this type."""
+        """Load the kernels for ids of this type."""
         ids = list_array(np.zeros(1, id_type), np.arange(2))
-        replace(self, isolate=False, paired=False).collate(pa.record_batch({IDS: ids}), np.zeros(1, np.uint64))
+        columns = dict.fromkeys([IDS, DOCUMENTS] if self.isolate else [IDS], ids)
+        replace(self, isolate=False, paired=False).collate(pa.record_batch(columns), np.zeros(1, np.uint64))
 
     def to_json(self) -> dict[str, Any]:
         """Return all fields as a dict for `json.dumps`."""

@@ -22,7 +22,9 @@ from lazydata.order.deal.by_size import MB, SizeDeal
 from lazydata.order.deal.parts import DealOptions
 from lazydata.order.versions import ORDERS
 from lazydata.sources.base.session import Session
+from lazydata.sources.base.shared_block import SharedBlock
 from lazydata.sources.formats.json.jsonl import JsonLinesFile
+from lazydata.sources.formats.parquet import ParquetFile
 from lazydata.sources.transport.handle import Handle
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*work is repeated")
@@ -180,3 +182,44 @@ def test_the_deal_allows_for_the_window_of_a_decompressor(tmp_path):
         file.write(json.dumps({"text": np.random.default_rng(0).bytes(3 * MB).hex()}))
     with closing(Session(block_sizes=ORDERS[3].block_sizes)) as session:
         assert ld.source(tmp_path)._plan.source.open(session, None).extents(0).held.tolist() == [8 * MB]
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_a_held_source_is_read_once_and_gives_the_same_batches_on_any_threads(tmp_path, monkeypatch, threads):
+    monkeypatch.undo()
+    for file in range(3):
+        pq.write_table(
+            pa.table({"id": range(file * 70, file * 70 + 70)}), tmp_path / f"{file}.parquet", row_group_size=9
+        )
+    stream = ld.source(tmp_path).shuffle(20)
+    alone = ids(stream.batches(7, epochs=1, threads=1))
+    decoded, decode = Counter(), ParquetFile.decode
+
+    def counted(self, block):
+        decoded[self._handle.file, block] += 1
+        return decode(self, block)
+
+    monkeypatch.setattr(ParquetFile, "decode", counted)
+
+    assert ids(ld.source(tmp_path).shuffle(20).batches(7, epochs=1, threads=threads)) == alone
+    assert sorted(alone) == list(range(210))
+    assert list(decoded.values()) == [1] * 24
+
+
+@pytest.mark.parametrize("lanes", [2, 3, 8])
+def test_lanes_that_share_a_block_get_their_rows_from_one_decoding_though_its_columns_change(lanes):
+    passes = []
+
+    def decode():
+        passes.append(1)
+        for start in range(0, 110, 10):
+            extra = {"late": ["x"] * 10} if start >= 50 else {}
+            yield pa.record_batch({"id": range(start, start + 10), **extra})
+            yield pa.record_batch({"id": pa.array([], pa.int64())})
+
+    with closing(Session()) as session:
+        block = SharedBlock(session, decode, name="rows", rows=None, decoder_bytes=100, keep=False)
+        for lane in range(lanes):
+            rows = [row for batch in block.read(slice(lane, None, lanes)) for row in batch.to_pylist()]
+            assert rows == [{"id": n} | ({"late": "x"} if n >= 50 else {}) for n in range(lane, 110, lanes)]
+    assert len(passes) == 1

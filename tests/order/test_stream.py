@@ -238,7 +238,7 @@ def test_gathering_equals_arrows_take(seed):
         }
         return pa.record_batch(columns).slice(1, size)
 
-    batches = [batch(size) for size in (1, 20, 7)]
+    batches = [batch(size) for size in (1, 0, 20, 7)]
     picks = rng.permutation(28)[: rng.integers(1, 29)]
     found = Gatherer(batches)(picks)
     found.validate(full=True)

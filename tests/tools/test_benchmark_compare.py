@@ -65,3 +65,21 @@ def test_ratios_never_cross_invocations(tmp_path):
     assert "| English GPT-2, times `datasets` | at least 12 | 5.00 | no |" in table
     assert "| Set-up of causal-gpt2, times that of `datasets` | at most 2 | 0.20 | yes |" in table
     assert "| mBERT with the encoder's preparation, times `datasets` | at least 14 | not measured |" in table
+
+
+@pytest.mark.slow
+def test_a_long_run_on_gzip_is_credited_with_every_copy_and_says_so(tmp_path):
+    tokenizer, documents = toy_tokenizer(), toy_documents(100)
+    tokenizer.save_pretrained(tmp_path / "toy")
+    pq.write_table(pa.table({"text": documents}), tmp_path / "rows.parquet")
+
+    table = compare(
+        tmp_path,
+        *("--corpus", tmp_path / "rows.parquet", "--tokenizer", tmp_path / "toy", "--works", "long-gzip"),
+        *("--contenders", "lazydata", "gzip", "--repeats", "1"),
+    )
+
+    (invocation,) = json.loads((tmp_path / "benchmark.json").read_text())["invocations"]
+    tokens = sum(map(len, tokenizer(documents, add_special_tokens=False)["input_ids"]))
+    assert [run["tokens"] for run in invocation["runs"]] == [16 * tokens] * 2
+    assert "in 16 equal copies" in table
