@@ -25,7 +25,7 @@ from lazydata.order.whole_source import read_whole
 
 MEMORY_BYTES = 96 << 20  # For all sources together.
 _LEAST_BYTES = 4 << 20  # Reading a source a block at a time would take as much.
-_THREAD_BYTES = 2 << 20
+_THREAD_BYTES = 2 << 20  # Less is not worth another thread.
 _FILE_BYTES = 192 << 10  # A file counts as at least this, since all must be opened before the first batch.
 
 

@@ -227,7 +227,7 @@ class _TimedPart:
 def _read_merged(lane: Lane, reader: Reader, parts: Round, place: _Place, taken: int) -> Iterator[Chunk]:
     """Yield the rows of all parts by their times, so that how much is read at once does not affect their order."""
     timed = [_TimedPart(lane, _read_part(lane, reader, part, place, 0), part) for part in parts]
-    # In one order, the thread of a lane that shares these blocks would catch up, and then wait at each for this one.
+    # Each lane fills its parts in its own sequence, or threads that share blocks would queue at each. No row moves.
     filled = random.Random(lane.seat.index).sample(timed, len(timed))
     span = _STEP_BYTES / (sum(part.plain * part.width for part in parts) + 1)
     passed, horizon = 0, 0.0

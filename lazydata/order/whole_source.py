@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from lazydata.base.cache import Cache
+from lazydata.base.errors import BadData
 from lazydata.base.rows import Reader
 from lazydata.order.chunk import BLOCK, FILE, ROW, Chunk
 from lazydata.order.deal.by_count import CountDeal
@@ -45,7 +46,12 @@ def read_whole(lane: Lane, reader: Reader, threads: int, limit: float) -> Sized:
     shares = [partial(results.load, share, partial(read_share, share)) for share in range(threads)]
     for share in shares[1:]:
         lane.runtime.session.read_ahead(share)
-    found = [sized for share in shares for sized in share()]
+    try:
+        found = [sized for share in shares for sized in share()]
+    except BadData:
+        if threads == 1:
+            raise
+        return read_whole(lane, reader, 1, limit)  # One thread may meet the limit first, or another fault.
     if sum(totals) > limit:
         return []
     return sorted(found, key=lambda sized: sized[0].origins[0, [FILE, BLOCK, ROW]].tolist())

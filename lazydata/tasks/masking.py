@@ -46,7 +46,7 @@ def masking_for(vocabulary: Vocabulary, *, mask: float, whole_word: bool) -> Mas
     if vocabulary.mask_id is None:
         raise LazyDataError(
             'the tokenizer has no mask token; add one, as in add_special_tokens({"mask_token": "[MASK]"}), '
-            "or pass mask=0"
+            'or add_special_tokens(["[MASK]"]) for a tokenizers.Tokenizer; or pass mask=0'
         )
     return Masking(
         rate=float(mask),

@@ -7,6 +7,7 @@ from copy import deepcopy
 from typing import Any, Self
 
 import tokenizers
+from tokenizers.implementations import BaseTokenizer
 
 VERSION: str = tokenizers.__version__
 Part = dict[str, Any]
@@ -17,7 +18,7 @@ _NO_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
 
 
 def is_backend(value: object) -> bool:
-    return isinstance(value, tokenizers.Tokenizer)
+    return isinstance(value, tokenizers.Tokenizer | BaseTokenizer)
 
 
 class Backend:
@@ -25,6 +26,7 @@ class Backend:
 
     def __init__(self, original: Any, splits_special: bool | None = None, model: Any = None) -> None:
         """Copy all of `original` but its model, which is shared, since a copy would shift Unigram scores."""
+        original = original._tokenizer if isinstance(original, BaseTokenizer) else original
         self._tokenizer = private = tokenizers.Tokenizer(model or original.model)
         for part in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
             live = getattr(original, part)

@@ -96,7 +96,8 @@ class Vocabulary:
         """Return the id that ends a text: EOS, or else SEP."""
         if (end := self.sep_id if self.eos_id is None else self.eos_id) is None:
             raise LazyDataError(
-                'the tokenizer has no EOS token; add one, as in add_special_tokens({"eos_token": "</s>"})'
+                'the tokenizer has no EOS token; add one, as in add_special_tokens({"eos_token": "</s>"}), or '
+                'add_special_tokens(["</s>"]) for a tokenizers.Tokenizer. ld.Causal also takes any token as eos='
             )
         return end
 

@@ -1,6 +1,7 @@
 """Hundreds of small files are read together, which changes neither their rows, their order nor their errors."""
 
 import csv
+import gzip
 import io
 import json
 import random
@@ -42,6 +43,8 @@ WRITERS = {
     "json": lambda rows: json.dumps(rows[0], indent=1).encode(),
     "txt": lambda rows: "\r\n".join(row["text"] for row in rows).encode(),
     "csv": as_csv,
+    "csv.gz": lambda rows: gzip.compress(as_csv(rows)),
+    "jsonl.zst": lambda rows: pa.compress("\n".join(map(json.dumps, rows)).encode(), "zstd", asbytes=True),
     "parquet": as_parquet,
 }
 

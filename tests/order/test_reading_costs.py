@@ -17,6 +17,7 @@ import lazydata as ld
 from corpus import ids, take, write_rows
 from lazydata.base.cache import Cache
 from lazydata.base.rows import Extents
+from lazydata.base.values.column_facts import stamp_of, stamped
 from lazydata.order import in_memory
 from lazydata.order.deal.by_size import MB, SizeDeal
 from lazydata.order.deal.parts import DealOptions
@@ -223,3 +224,39 @@ def test_lanes_that_share_a_block_get_their_rows_from_one_decoding_though_its_co
             rows = [row for batch in block.read(slice(lane, None, lanes)) for row in batch.to_pylist()]
             assert rows == [{"id": n} | ({"late": "x"} if n >= 50 else {}) for n in range(lane, 110, lanes)]
     assert len(passes) == 1
+
+
+def test_batches_of_a_shared_block_keep_their_own_facts():
+    def decode():
+        for stamp in 1, 2:
+            yield stamped(pa.record_batch({"stamp": [stamp] * 4}), stamp)
+
+    with closing(Session()) as session:
+        block = SharedBlock(session, decode, name="rows", rows=None, decoder_bytes=100, keep=False)
+        found = [(stamp_of(batch), batch["stamp"].to_pylist()) for batch in block.read(slice(0, None, 2))]
+    assert found == [(1, [1, 1]), (2, [2, 2])]
+
+
+@pytest.mark.parametrize("lanes", [1, 2, 4, 8])
+def test_the_cache_has_room_for_a_group_of_batches_from_each_of_60_streams(lanes):
+    with closing(Session(open_blocks=lanes, interleaved=True)) as session:
+        for stream in range(60):
+            session.batches.put(stream, "group", session.most_joined_batches * session.batch_bytes)
+        assert session.batches.get(0) == "group"
+
+
+def test_categorical_text_is_not_decoded_row_by_row(tmp_path, monkeypatch):
+    texts = [f"{number} " * 200 for number in range(1500)]
+    pq.write_table(pa.table({"text": pa.array(texts).dictionary_encode()}), tmp_path / "a.parquet")
+    sizes, decode = [], ParquetFile.decode
+
+    def measured(self, block):
+        for batch in decode(self, block):
+            sizes.append(batch.get_total_buffer_size())
+            yield batch
+
+    monkeypatch.setattr(ParquetFile, "decode", measured)
+    batches = ld.source(tmp_path).shuffle(100).batches(50, epochs=1, lanes=1)
+
+    assert sorted(text for batch in batches for text in batch["text"]) == sorted(texts)
+    assert sum(sizes) < 3 * sum(map(len, texts))

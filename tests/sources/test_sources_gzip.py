@@ -11,6 +11,7 @@ import pyarrow as pa
 import pytest
 
 import lazydata as ld
+from lazydata.order.versions import ORDERS
 from lazydata.sources.base.files import File
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.base.session import KB, MB, Session
@@ -51,8 +52,6 @@ FILES = {
     "long header": SHORT + with_full_header(TEXT, 100 * KB),
     "full headers": with_full_header(TEXT, 3) * 2,
     "highly compressed": gzip.compress(bytes(5 * MB)),
-    "one zero after": PACKED + b"\0",
-    "zeros after": PACKED + bytes(512),
     "zeros between": PACKED + bytes(8) + SHORT,
     "text after": PACKED + b"text",
     "reserved flag": SHORT[:3] + b"\x80" + SHORT[4:],
@@ -83,6 +82,14 @@ def test_randomly_damaged_files_are_read_as_arrow_reads_them():
         assert_same_as_arrow(bytes(stored), rng.choice([5000, MB]))
 
 
+@pytest.mark.parametrize("zeros", [1, 512, MB])
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_zeros_at_the_end_lose_no_row(tmp_path, zeros, on_error):
+    texts = [f"row {number}" for number in range(50_000)]
+    (path := tmp_path / "a.txt.gz").write_bytes(gzip.compress("\n".join(texts).encode()) + bytes(zeros))
+    assert [row["text"] for row in ld.source(path, on_error=on_error)] == texts
+
+
 def test_a_file_that_has_shrunk_is_an_error():
     with pytest.raises(OSError, match="Truncated"):
         GzipStream(pa.BufferReader(PACKED[:1000]), len(PACKED)).read()
@@ -101,5 +108,8 @@ def test_the_checksum_is_tested_though_a_format_stops_before_the_end(tmp_path):
 def test_skipping_keeps_the_decoder_by_which_stored_runs_counted_rows(tmp_path):
     (path := tmp_path / "a.txt.gz").write_bytes(PACKED)
     file = File(str(path), len(PACKED), path.name)
-    with closing(Session()) as session, Handle(file, session, Policy(on_error="skip")).inflate() as stream:
+    with (
+        closing(Session(block_sizes=ORDERS[2].block_sizes)) as session,
+        Handle(file, session, Policy(on_error="skip")).inflate() as stream,
+    ):
         assert isinstance(stream, pa.CompressedInputStream)

@@ -155,3 +155,27 @@ def test_a_word_that_vanishes_after_a_precompiled_normalizer_is_exact():
     tokenizer = Tokenizer(models.BPE({"b": 0}, []))
     tokenizer.normalizer, tokenizer.pre_tokenizer = norm.Precompiled(empty_trie), pre.Metaspace()
     assert_same_as(tokenizer, ld.Encoder(tokenizer), ["b c b", "c"])
+
+
+@pytest.mark.parametrize("strips", [False, True])
+@pytest.mark.parametrize(
+    "replacing",
+    [
+        [norm.Replace("--", "")],
+        [norm.Replace("--", " ")],
+        [norm.Replace("--", "."), norm.Replace(".", " ")],
+        [norm.Replace(tokenizers.Regex("(?<=[b-])-"), "")],
+    ],
+)
+def test_a_replacement_that_exposes_whitespace_is_exact(replacing, strips):
+    tokenizer = Tokenizer(models.Unigram([("<unk>", 0.0), *((piece, -1.0) for piece in "▁bx-\n")], 0))
+    spaces = norm.Replace(tokenizers.Regex(" {2,}"), "▁" if strips else " ")
+    tokenizer.normalizer = norm.Sequence([*replacing, *[norm.Strip(left=False)] * strips, spaces])
+    tokenizer.pre_tokenizer = pre.Metaspace()
+    assert_same_as(tokenizer, ld.Encoder(tokenizer), ["b\n-- x", "b-- x", "b -- x"])
+
+
+def test_a_ready_made_class_of_the_library_is_taken_as_it_is():
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(CORPUS, 300, show_progress=False)
+    assert ld.Encoder(tokenizer).encode(CORPUS).to_pylist() == [tokenizer.encode(text).ids for text in CORPUS]

@@ -21,6 +21,7 @@ _READ_AHEAD_BACKLOG = 4096
 _FIRST_READ_AHEAD_BYTES = 256 * KB
 _JOIN_SECONDS = 1.0
 _MOST_OPEN_FILES = 400  # A process may usually have 1,024.
+_SHARED_STREAMS = 64  # About the most that the lanes of a process read side by side.
 _MANY_OPEN_BLOCKS = 64
 
 
@@ -69,6 +70,8 @@ class Session:
         # In a mix of hundreds of sources, the first lane leaves a block of each here for the lanes that share it.
         batch_budget = min(open_blocks, 8) * (48 if interleaved else 32) * MB
         self.batches = Cache(_clamp(open_blocks * MB // 2, batch_budget, 1024 * MB))
+        self.most_joined_batches = _clamp(batch_budget // (2 * _SHARED_STREAMS * self.batch_bytes), 1, 4)
+        """How many batches of a shared block wait as one. Each stream has such a group waiting, and all must fit."""
         # Blocks are read in turn, so if one decoder is evicted then all are, and each starts again at its first byte.
         decoder_budget = _clamp(open_blocks * 16 * MB, 1280 * MB, 4096 * MB)
         self.decoders = Cache(decoder_budget)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, partial
 from itertools import groupby, islice
-from operator import attrgetter
 
 import numpy as np
 import pyarrow as pa
@@ -16,23 +15,25 @@ from numpy.typing import NDArray
 from lazydata.base.errors import LazyDataError
 from lazydata.base.gather import Gatherer
 from lazydata.base.rows import Pattern
+from lazydata.base.values.column_facts import stamp_of
 from lazydata.sources.base.session import Session
 
 _BATCH_OVERHEAD_BYTES = 4096
-_MOST_JOINED = 4
 
 
 class _Decoded:
     """Consecutive batches of one schema, which wait in the cache as one."""
 
     def __init__(self, batches: list[pa.RecordBatch]) -> None:
-        self._batches = batches
+        self._batches = batches if len(batches) == 1 else []  # A gatherer keeps what it needs of several.
+        if len(batches) > 1:
+            self._gather = Gatherer(batches)
         self.rows = self.unread = sum(map(len, batches))
         self.nbytes = sum(batch.get_total_buffer_size() + _BATCH_OVERHEAD_BYTES for batch in batches)
 
     def chosen(self, start: int, stop: int, is_chosen: Pattern) -> pa.RecordBatch:
         """Return the rows `start:stop`, or those among them that are chosen."""
-        if is_chosen is None and len(self._batches) == 1:
+        if is_chosen is None and self._batches:
             return self._batches[0][start:stop]
         return self._gather(np.arange(start, stop) if is_chosen is None else start + is_chosen.nonzero()[0])
 
@@ -97,7 +98,8 @@ class SharedBlock:
                 self._decode_up_to(self.rows - 1)  # Other lanes would have to decode the block anew for its last rows.
             return None
         # A lane pays for each batch that it takes rows from, however few those are.
-        self._joined = self._joined or (1 if pattern is None else min(round(1 / pattern.mean()), _MOST_JOINED))
+        sharers = 1 if pattern is None or self._joined else round(1 / pattern.mean())
+        self._joined = self._joined or min(sharers, self._session.most_joined_batches)
         index = bisect_right(self._starts, row) - 1
         decoded = self._session.batches.get((self, index)) or self._decode_up_to(row)
         if decoded is None:
@@ -155,8 +157,8 @@ class SharedBlock:
 
 
 def _in_groups(batches: Iterator[pa.RecordBatch], most: int) -> Iterator[_Decoded]:
-    """Yield the batches that have rows, in groups of up to `most`."""
-    for _, alike in groupby(filter(len, batches), attrgetter("schema")):
+    """Yield the batches that have rows, in groups of up to `most` with the same columns and facts."""
+    for _, alike in groupby(filter(len, batches), lambda batch: (batch.schema, stamp_of(batch))):
         yield from map(_Decoded, iter(partial(_next_few, alike, most), []))
 
 

@@ -106,7 +106,7 @@ class Columns:
         require(self.stored, batch.schema.names)
         if not pairs:
             return batch
-        arrays = [_decode_dictionary(batch.column(stored)) for stored, _ in pairs]
+        arrays = [decode_dictionary(batch.column(stored)) for stored, _ in pairs]
         faults = dict(
             fault for (stored, _), array in zip(pairs, arrays, strict=True) for fault in _faults(array, stored)
         )
@@ -117,7 +117,7 @@ class Columns:
         return batch.filter(pa.array([row not in faults for row in range(len(batch))])) if faults else batch
 
 
-def _decode_dictionary(column: pa.Array) -> pa.Array:
+def decode_dictionary(column: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(column.type):
         column = _widen_strings(column.dictionary).take(column.indices)
     return _widen_strings(column)

@@ -14,7 +14,7 @@ from lazydata.base.values.sizes import ITEM_BYTES
 from lazydata.sources.base.files import Range
 from lazydata.sources.base.session import KB, MB
 from lazydata.sources.formats.block_file import BlockFile
-from lazydata.sources.formats.columns import require
+from lazydata.sources.formats.columns import decode_dictionary, require
 from lazydata.sources.formats.damage import Damage
 from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES, MAX_NESTING, TOO_DEEP, TOO_LARGE
 from lazydata.sources.formats.parquet_footer import Footer, facts_of
@@ -73,7 +73,7 @@ class ParquetFile(BlockFile):
             probing = at_worst > (most_bytes if is_crowded else MAX_DOCUMENT_BYTES)
             batches = decoder.iter_batches(1 if probing else rows, [group], self._leaves, use_threads=False)
             waiting = []
-            for number, batch in enumerate(batches):
+            for number, batch in enumerate(map(_without_dictionaries, batches)):
                 if probing and len(batch):
                     decoder.set_batch_size(max(1, min(rows, most_bytes * len(batch) // (batch.nbytes + 1))))
                 waiting.append(batch)
@@ -133,6 +133,14 @@ def _decoder(stored: pa.NativeFile, **options: object) -> pq.ParquetReader:
     decoder = pq.ParquetReader(POOL)
     decoder.open(stored, pre_buffer=False, page_checksum_verification=True, arrow_extensions_enabled=True, **options)
     return decoder
+
+
+def _without_dictionaries(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Each batch of a categorical column comes with a copy of all its values, which would count as its size."""
+    for number, field in enumerate(batch.schema):
+        if pa.types.is_dictionary(field.type):
+            batch = batch.set_column(number, field.name, decode_dictionary(batch.column(number)))
+    return batch
 
 
 def _dictionary_only_bytes(chunk: pq.ColumnChunkMetaData) -> int:

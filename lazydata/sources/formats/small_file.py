@@ -2,9 +2,9 @@
 
 import codecs
 import io
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
+from pathlib import PurePath
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,8 @@ from lazydata.sources.base.files import File, Range, is_url
 from lazydata.sources.formats.block_file import COMPRESSION_RATIO, BlockFile
 from lazydata.sources.formats.damage import may_be_stand_in
 from lazydata.sources.transport.handle import Handle
+
+_MOST_PLAIN_BYTES = 256 << 10  # A file that decompresses to this much was only taken for small.
 
 
 class SmallFile(BlockFile):
@@ -65,17 +67,26 @@ def small_extents(files: Sequence[File], sizes: BlockSizes) -> Extents | None:
 
 
 def contents_of(files: Sequence[File]) -> list[bytes] | None:
-    """Return the bytes of each file, or None unless the files are all local, uncompressed and of one format."""
-    ending = os.path.splitext(files[0].name)[1]
+    """Return the plain bytes of each file, or None unless the files are all local and stored in one way."""
+    codec, ending = files[0].compression, "".join(PurePath(files[0].name).suffixes[-1 - bool(files[0].compression) :])
     if (
         not ending
-        or files[0].compression
-        or any(is_url(other.location) or not other.name.endswith(ending) for other in files)
+        or codec in ("xz", "zip")
+        or any(
+            is_url(other.location) or other.compression != codec or not other.name.endswith(ending) for other in files
+        )
     ):
         return None
     contents = []
     for file in files:
         with io.FileIO(file.location) as stored:
-            contents.append(stored.read(file.size))
+            content = stored.read(file.size)
         file.check_unchanged()
-    return contents if all(len(content) == file.size for content, file in zip(contents, files, strict=True)) else None
+        if len(content) < file.size:
+            return None
+        if codec:
+            content = pa.CompressedInputStream(pa.BufferReader(content), codec).read(_MOST_PLAIN_BYTES)
+            if len(content) == _MOST_PLAIN_BYTES:
+                return None
+        contents.append(content)
+    return contents

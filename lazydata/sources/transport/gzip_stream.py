@@ -3,6 +3,8 @@
 import io
 import re
 import sys
+from functools import partial
+from itertools import chain
 
 import pyarrow as pa
 from isal import igzip_lib
@@ -20,9 +22,9 @@ _SMALL_MEMBER_BYTES, _FEW_MEMBERS = 4 * KB, 64
 class GzipStream(io.RawIOBase):
     """The decompressed bytes of `stored`, a seekable file of `stored_size` bytes, which is closed with this stream.
 
-    ISA-L reads only sound gzip members. At anything else, such as a zlib stream or damage, Arrow's decoder takes over
-    from the start of that member, and so gives every error. A paused stream holds under 400 KB, or up to 1 MB more
-    near the end of the file.
+    ISA-L reads only sound gzip members, and zeros after the last. At anything else, such as a zlib stream or damage,
+    Arrow's decoder takes over from the start of that member, and so gives every error. A paused stream holds under
+    400 KB, or up to 1 MB more near the end of the file.
     """
 
     def __init__(self, stored: pa.NativeFile, stored_size: int) -> None:
@@ -80,6 +82,9 @@ class GzipStream(io.RawIOBase):
         data, is_at_end = b"", False
         if self._decoder is None or self._decoder.eof:
             data = self._begin_member(self._decoder.unused_data if self._decoder else b"")
+            if self._members > 1 and data[:1] == b"\0" and self._is_padding(data):
+                self._arrow_decoder = pa.BufferReader(b"")
+                return b""
             has_small_members = self._members > _FEW_MEMBERS + self._member_start // _SMALL_MEMBER_BYTES
             if has_small_members or not _GZIP_HEADER.match(data):
                 return None
@@ -98,6 +103,10 @@ class GzipStream(io.RawIOBase):
         self._member_start, self._member_bytes = self._stored.tell() - len(unused), 0
         # ISA-L can refuse a header that comes in two parts.
         return unused if len(unused) >= _HEADER_BYTES else unused + self._stored.read(_LEAST_INPUT)
+
+    def _is_padding(self, data: bytes) -> bool:
+        """Return whether `data` and the rest of the file are zeros, as when it was written to a device in blocks."""
+        return not any(part.strip(b"\0") for part in chain([data], iter(partial(self._stored.read, _MOST_INPUT), b"")))
 
     def _hand_over_to_arrow(self) -> None:
         """Start Arrow's decoder at the present member, and bring it to where ISA-L has stopped."""

@@ -60,13 +60,13 @@ class Handle:
 
     def inflate(self, ranges: Iterable[Range] = ()) -> pa.NativeFile:
         """Return a stream as `open` does, but decompressed, and converted to UTF-8 from any other `encoding`."""
-        stream = self.open(ranges)
+        stream, is_stored_run = self.open(ranges), self.session.block_sizes.is_lenient
         if self.file.compression == "xz":
             stream = pa.PythonFile(lzma.LZMAFile(stream), mode="r")  # noqa: SIM115 - The caller closes it.
         elif self.file.compression == "zip":
             stream = pa.PythonFile(self._only_member(zipfile.ZipFile(stream)), mode="r")
-        # Skipping gives the rows that the decoder made before it failed, and stored runs count on Arrow's.
-        elif self.file.compression == "gzip" and self.policy.on_error != "skip":
+        # Skipping gives the rows that the decoder made before it failed, and orders 1 and 2 count on Arrow's.
+        elif self.file.compression == "gzip" and not (self.policy.on_error == "skip" and is_stored_run):
             stream = pa.PythonFile(GzipStream(stream, self.file.size), mode="r")
         elif self.file.compression:
             stream = pa.CompressedInputStream(stream, self.file.compression)

@@ -60,6 +60,9 @@ class Alphabet:
         self._pipeline, self._clinging = pipeline, frozenset(pipeline.clinging)
         # The same characters come up again in every pair.
         self._steps = [(lru_cache(4096)(normalizer(step.part)), *step[1:]) for step in pipeline.steps]
+        for number, step in enumerate(pipeline.steps):
+            if step.context in ("pair", "behind") and self._may_leave_blank(step.part["content"], number + 1):
+                self._steps[number] = self._steps[number][0], "string", step.triggers, step.needle
         # The tokenizer's own normalizer would also strip ends, so the steps are joined without that one.
         joined_steps = normalizer({"type": "Sequence", "normalizers": [step.part for step in pipeline.steps]})
         self._normalize_all = lru_cache(4096)(joined_steps)
@@ -80,6 +83,12 @@ class Alphabet:
         simple = triggers.isascii() and not pipeline.has("pair", "string", "graphemes")
         self._replaceable = triggers if simple else ""
         self._may_fuse = simple and contexts.count("marks") == 1
+
+    def _may_leave_blank(self, replacement: str, next_step: int) -> bool:
+        """Return whether a word may end in whitespace once it has `replacement`, so that no cut is safe behind it."""
+        for normalize, *_ in self._steps[next_step:]:
+            replacement = normalize(replacement)
+        return not replacement or replacement[-1].isspace() or replacement[-1] == MARKER
 
     def learn(self, keys: list[int]) -> None:
         """Fill in the tables for `keys`. Each is a code, or `(left + 1) << 21 | right` for two known characters."""

@@ -86,8 +86,8 @@ class DelimitedFile(ByteBlockFile):
         return (batch for batch, _ in self._batches(block))
 
     def decode_alike(self, contents: list[bytes]) -> Together | None:
-        with self._handle.open() as stored:
-            header = stored.read(self._header.end).removeprefix(codecs.BOM_UTF8)
+        with self._handle.inflate() as stream:
+            header = stream.read(self._header.end).removeprefix(codecs.BOM_UTF8)
         have_same_header = all(content.startswith(header) for content in contents)
         if not (header.endswith((b"\n", b"\r")) and all(self._names) and have_same_header):
             return None

@@ -23,7 +23,7 @@ from lazydata.sources.formats.lines import Lines, line_count
 from lazydata.sources.transport.handle import Handle
 
 _SAMPLE_BYTES = 64 * KB
-_FEW_BYTES = 4 * KB  # Python parses this much sooner than Arrow's parser starts.
+_PYTHON_BYTES = 4 * KB  # Python parses this much sooner than Arrow's parser starts.
 _STARTS_WITH_OBJECT = re.compile(rb"\s*\{")
 _NEXT_OBJECT = re.compile(rb"\}[ \t\r]*\n\s*\{")
 _NULL_LINE = re.compile(rb"\n[ \t\r]*null")
@@ -128,7 +128,7 @@ class JsonLinesFile(ByteBlockFile):
 
         Arrow refuses an unused column of mixed types, for example.
         """
-        if len(chunk) < _FEW_BYTES or ANY in self._kinds.values():
+        if len(chunk) < _PYTHON_BYTES or ANY in self._kinds.values():
             return None
         has_json_text = JSON in self._schema.types
         try:
