@@ -75,6 +75,7 @@ def run_tasks(folder: Path) -> None:
             ld.Causal(tokenizer, max_length=64, packing="best_fit", isolate=True),
         ):
             drain(rows.build(task).shuffle(8))
+        rows.build(ld.MLM(tokenizer, max_length=64)).batches(max_tokens=256).close()
 
 
 def run_service(folder: Path) -> None:

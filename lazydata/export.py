@@ -126,7 +126,7 @@ def export_instances(
     done = Exported(_target(out, to))
 
     def batches() -> Generator[pa.RecordBatch, None, None]:
-        with stream.batches(batch_size, seed=seed, epochs=1, rank=0, world_size=1) as loader:
+        with Stream(stream._plan).batches(batch_size, seed=seed, epochs=1, rank=0, world_size=1) as loader:
             for values in loader:
                 yield (batch := _record_batch(values))
                 done.rows, done.tokens = done.rows + len(batch), loader.stats()["tokens"]

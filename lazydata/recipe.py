@@ -120,6 +120,8 @@ class _Recipe(_Strict):
     task: _Task | None = None
     shuffle: pydantic.PositiveInt | None = None
     shuffle_bytes: pydantic.PositiveInt | None = None
+    max_tokens: pydantic.PositiveInt | None = None
+    pad_to_multiple_of: pydantic.PositiveInt | None = None
 
 
 def load(path: str | os.PathLike[str], *, held_out: bool = False) -> Stream:
@@ -218,6 +220,9 @@ def _stream(recipe: _Recipe, folder: Path, *, held_out: bool = False) -> Stream:
     stream = stream if builds_before_mixing else with_task(stream, recipe.task)
     if recipe.shuffle is None and recipe.shuffle_bytes:
         raise LazyDataError("shuffle_bytes limits the windows of a shuffle; add one, as in 'shuffle: 10000'")
+    stream = Stream(stream._plan, recipe.model_dump(include={"max_tokens", "pad_to_multiple_of"}, exclude_none=True))
+    if stream._batching and not stream._plan.is_built:
+        raise LazyDataError(f"{next(iter(stream._batching))} counts tokens, which rows lack; give the recipe a task")
     return stream if recipe.shuffle is None else stream.shuffle(recipe.shuffle, max_bytes=recipe.shuffle_bytes)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from lazydata.base.errors import LazyDataError, whole_number
 from lazydata.feed.items import count_items, plain_items
+from lazydata.order.budget import Budget
 from lazydata.order.stage import Stage
 from lazydata.order.stages.filter import Filter
 from lazydata.order.stages.holdout import Holdout
@@ -38,8 +39,10 @@ _ROWS_FOR_NAMES = 100
 class Stream:
     """An immutable description of rows or of built instances. `ld.source`, `ld.mix` and `ld.load` make one."""
 
-    def __init__(self, plan: Stage) -> None:
+    def __init__(self, plan: Stage, batching: Mapping[str, int] | None = None) -> None:
         self._plan = plan
+        self._batching = dict(batching or {})
+        """The `max_tokens` and `pad_to_multiple_of` that the stream's recipe gives."""
 
     def __repr__(self) -> str:
         return f"<Stream {expression(self._plan)}>"
@@ -69,7 +72,7 @@ class Stream:
         """Keep the items of `head(n)`: the same ones in every epoch, for any seed and on any number of ranks."""
         if isinstance(self._plan, Turns):
             raise LazyDataError(".take does not work on tasks that take turns; call it on each stream of the mix")
-        return Stream(Take(self._plan, whole_number("n", n)))
+        return Stream(Take(self._plan, whole_number("n", n)), self._batching)
 
     def rename_columns(self, names: Mapping[str, str]) -> "Stream":
         """Give columns new names, as in `{"content": "text"}`. The others stay."""
@@ -129,7 +132,7 @@ class Stream:
             raise LazyDataError(".filter_length counts tokens, which rows lack; put it after .build")
         least = whole_number("min_tokens", min_tokens, 0)
         most = None if max_tokens is None else whole_number("max_tokens", max_tokens, max(least, 1))
-        return Stream(within_lengths(self._plan, least, most))
+        return Stream(within_lengths(self._plan, least, most), self._batching)
 
     def shuffle(self, n: int = USUAL_WINDOW, *, max_bytes: int | None = None) -> "Stream":
         """Mix the rows of the sources upstream, and then permute windows of `n` items in each lane.
@@ -138,12 +141,14 @@ class Stream:
         as 42, is taken for a seed, and the windows have at least the default size.
         """
         max_bytes = None if max_bytes is None else whole_number("max_bytes", max_bytes)
-        return Stream(shuffled(self._plan, whole_number("n", n), max_bytes))
+        return Stream(shuffled(self._plan, whole_number("n", n), max_bytes), self._batching)
 
     def batches(
         self,
-        batch_size: int,
+        batch_size: int | None = None,
         *,
+        max_tokens: int | None = None,
+        pad_to_multiple_of: int | None = None,
         seed: int = 0,
         epochs: int | None = None,
         steps: int | None = None,
@@ -161,7 +166,9 @@ class Stream:
         """Return the loader: a torch `IterableDataset` of dicts. Making it pins Hub revisions and loads the kernels.
 
         Args:
-            batch_size: Items per batch on each rank.
+            batch_size: Items per batch on each rank. With `max_tokens`, the most items, if there is to be a limit.
+            max_tokens: Put instances of like length together, as many as keep rows x longest row within this.
+            pad_to_multiple_of: Round the width of each batch up to a multiple of this.
             seed: Decides the shuffle, the mix and every random choice of the task.
             epochs: Give every row this many times and end. The default is an endless stream.
             steps: Give each rank this many batches, and the loader a `len`.
@@ -182,7 +189,7 @@ class Stream:
 
         counts = {"epochs": epochs, "steps": steps, "lanes": lanes, "threads": threads, "order": order}
         options = {"seed": seed, "tail": tail, "peer": peer, "device": checked_device(device), "drop_last": drop_last}
-        job = Job.checked(self._plan, batch_size, **options, **counts)
+        job = Job.checked(self._plan, self._budget(batch_size, max_tokens, pad_to_multiple_of), **options, **counts)
         return Loader(job, Ranks(rank, world_size, group))
 
     def samples(self, batch_size: int = 1, **options: Any) -> "Loader":
@@ -191,7 +198,17 @@ class Stream:
             raise LazyDataError("samples of different tasks cannot be batched again; use .batches, or batch_size=1")
         if any(task.layout.isolate for task in tasks_of(self._plan)):
             raise LazyDataError("documents are isolated by keys of a whole batch, which samples lack; use .batches")
-        return self.batches(batch_size, **options)._flattened()
+        if options.get("max_tokens") is not None:
+            raise LazyDataError("max_tokens makes whole batches, which samples would break up; use .batches")
+        return Stream(self._plan).batches(batch_size, **options)._flattened()
+
+    def _budget(
+        self, batch_size: int | None, max_tokens: int | None, pad_to_multiple_of: int | None, usual: int | None = None
+    ) -> Budget:
+        """Return the budget for a user's options, or else the recipe's. With neither, the batch size is `usual`."""
+        tokens = self._batching.get("max_tokens") if max_tokens is None else max_tokens
+        multiple = self._batching.get("pad_to_multiple_of") if pad_to_multiple_of is None else pad_to_multiple_of
+        return Budget.checked(usual if batch_size is None and tokens is None else batch_size, tokens, multiple)
 
     def _rows(self, verb: str) -> Stage:
         """Return the plan, or refuse `verb` if the stream gives instances and not rows."""

@@ -8,15 +8,20 @@ from typing import Any
 import lazydata as ld
 from lazydata.base.terminal import print_table, progress_bar
 from lazydata.cli.meter import Meter
+from lazydata.order.budget import USUAL_BATCH_SIZE
 
 
-def measure(recipe: Path, *, batch_size: int, seconds: float, epochs: int, threads: int | None) -> dict[str, Any]:
+def measure(
+    recipe: Path, *, batch_size: int | None, max_tokens: int | None, seconds: float, epochs: int, threads: int | None
+) -> dict[str, Any]:
     """Return the figures of one run as plain JSON. Rates cover the time from `iter()`, the first batch included."""
     for module in "lazydata.recipe", "lazydata.feed.loader", "transformers.models.auto.tokenization_auto":
         import_module(module)  # Memory and time count from after the imports.
     with ExitStack() as stack, progress_bar() as progress, Meter() as meter:
         bar = progress.add_task("Preparing", total=None)
-        loader = stack.enter_context(ld.load(recipe).batches(batch_size, epochs=epochs, threads=threads))
+        stream = ld.load(recipe)
+        budget = stream._budget(batch_size, max_tokens, None, USUAL_BATCH_SIZE)
+        loader = stack.enter_context(stream.batches(**budget.options(), epochs=epochs, threads=threads))
         prepare_seconds = meter.seconds
         progress.update(bar, description="Reading", total=seconds)
         meter.restart()
@@ -55,6 +60,7 @@ def show(figures: dict[str, Any]) -> None:
         ("Rows read", f"{figures['rows']:,}"),
         ("Instances", f"{figures['instances']:,}"),
         ("Tokens", f"{figures['tokens']:,}"),
+        ("Padding", f"{figures['padding_share']:.1%}"),
         *((f"Dropped: {reason}", f"{count:,}") for reason, count in figures["dropped"].items()),
         ("Tokenizer", str(figures.get("tokenizer") or "none")),
     ]

@@ -15,6 +15,7 @@ from lazydata.cli import service
 
 _Recipe = Annotated[Path, typer.Argument(help="A YAML recipe.")]
 _HeldOut = Annotated[bool, typer.Option("--held-out", help="Take the rows that the recipe holds out.")]
+_MaxTokens = Annotated[int | None, typer.Option(min=1, help="A token budget for each batch; by default the recipe's.")]
 _AsJson = Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")]
 
 app = typer.Typer(
@@ -61,6 +62,7 @@ def inspect(
     state: Annotated[Path | None, typer.Option(help="Show the batch after this JSON state or checkpoint.")] = None,
     skip: Annotated[int, typer.Option(min=0, help="With --state: pass over this many batches on each rank.")] = 0,
     batch_size: Annotated[int | None, typer.Option(min=1, help="The run's: 32, or that of --state.")] = None,
+    max_tokens: _MaxTokens = None,
     seed: Annotated[int | None, typer.Option(help="The run's; by default 0.")] = None,
     lanes: Annotated[int | None, typer.Option(min=1, help="The run's, if it sets them.")] = None,
     order: Annotated[int | None, typer.Option(min=1, help="The run's order version; by default the newest.")] = None,
@@ -90,7 +92,8 @@ def inspect(
     from lazydata.inspection.printing import print_report
     from lazydata.sources.base.files import shown
 
-    run = {"batch_size": batch_size, "seed": seed, "lanes": lanes, "order": order, "world_size": world_size}
+    run = {"seed": seed, "lanes": lanes, "order": order, "world_size": world_size}
+    run |= {"batch_size": batch_size, "max_tokens": max_tokens}
     with progress_bar() as bar:
         bar.add_task("Inspecting", total=None)
         stream = stream_at(recipe, config=config, split=split, held_out=held_out)
@@ -107,7 +110,8 @@ def inspect(
 @app.command()
 def bench(
     recipe: _Recipe,
-    batch_size: Annotated[int, typer.Option(min=1, help="Instances in a batch.")] = 32,
+    batch_size: Annotated[int | None, typer.Option(min=1, help="Instances in a batch; by default 32.")] = None,
+    max_tokens: _MaxTokens = None,
     seconds: Annotated[float, typer.Option(min=0, help="Stop this long after the first batch.")] = 10,
     epochs: Annotated[int, typer.Option(min=1, help="Stop after this many epochs, if that is sooner.")] = 1,
     threads: Annotated[int | None, typer.Option(min=1, help="Worker threads; by default the loader's choice.")] = None,
@@ -116,7 +120,9 @@ def bench(
     """Measure a recipe: throughput, time to the first batch, peak memory and time per stage."""
     from lazydata.cli.bench import measure, show
 
-    figures = measure(recipe, batch_size=batch_size, seconds=seconds, epochs=epochs, threads=threads)
+    figures = measure(
+        recipe, batch_size=batch_size, max_tokens=max_tokens, seconds=seconds, epochs=epochs, threads=threads
+    )
     if as_json:
         print(json.dumps(figures, indent=2))
     else:

@@ -13,6 +13,7 @@ from lazydata.base.values.json_text import JSON, typed, values_of
 from lazydata.feed.device import Transfer
 from lazydata.order.chunk import KEPT
 from lazydata.plan.forms import Form
+from lazydata.tasks.layout import IDS
 
 
 class Batch(NamedTuple):
@@ -22,6 +23,8 @@ class Batch(NamedTuple):
     copied: Any
     """`Transfer.receive` waits for this event of the copy to the device."""
     nbytes: int
+    item_cells: int
+    """The cells of `input_ids` that each item has, padding included. Further views of an item do not count."""
 
 
 class Collator:
@@ -36,7 +39,9 @@ class Collator:
         values = _batch_values(items, keys, form)
         sizes = [value.nbytes for value in values.values() if isinstance(value, torch.Tensor)]
         nbytes = sum(sizes) + (items.nbytes if len(sizes) < len(values) else 0)
-        return Batch(values, sources, form.tokens(items), self.transfer.send(values), nbytes)
+        has_ids = IDS in items.schema.names
+        cells = values[IDS].shape[1] * (1 + form.layout.paired) if form.layout and has_ids else 0
+        return Batch(values, sources, form.tokens(items), self.transfer.send(values), nbytes, cells)
 
 
 def _batch_values(items: pa.RecordBatch, keys: Keys, form: Form) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from lazydata.base.errors import BadData
 from lazydata.base.values.json_text import dicts_of
+from lazydata.order.budget import Budget
 from lazydata.order.chunk import Chunk
 from lazydata.order.cutter import BatchCutter
 from lazydata.order.lane import Runtime
@@ -31,12 +32,12 @@ def one_epoch(
     plan: Stage, columns: tuple[str, ...] | None = None, order: int = NEWEST_ORDER
 ) -> Iterator[tuple[Runtime, Iterator[Chunk]]]:
     """Open a runtime, and give it with the items of `.batches(1, epochs=1, lanes=1)`."""
-    job = Job(plan, 1, epochs=1, lanes=1, order=order)
+    job = Job(plan, Budget(1), epochs=1, lanes=1, order=order)
     job.prepare()
     with closing(job.open(job.start(ALONE))) as runtime:
         lane = runtime.lane(0).asking(columns=columns)
         if isinstance(plan, Turns):
-            yield runtime, iter(BatchCutter(plan, lane, None, batch_size=1))
+            yield runtime, iter(BatchCutter(plan, lane, None, job.budget))
         else:
             yield runtime, plan.read(lane, None)
 

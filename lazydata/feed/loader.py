@@ -48,7 +48,7 @@ class Loader(IterableDataset):
         options["lanes"] = len(self._passes.peek().places)
         options |= {"rank": rank.number, "world_size": rank.total} if rank != ALONE else {}
         listed = "".join(f", {name}={value!r}" for name, value in options.items() if value is not None)
-        return f"<Loader {expression(job.plan)}.{'samples' if self._flat else 'batches'}({job.batch_size}{listed})>"
+        return f"<Loader {expression(job.plan)}.{'samples' if self._flat else 'batches'}({job.budget}{listed})>"
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if self._passes.workers.missed_load:
@@ -177,7 +177,7 @@ class Loader(IterableDataset):
 class _SizedLoader(Loader):
     def __len__(self) -> int:
         assert self._job.steps is not None
-        return self._job.steps * (self._job.batch_size if self._flat else 1)
+        return self._job.steps * (self._job.budget.items if self._flat else 1)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ from lazydata.feed.stats import Stats
 from lazydata.order.chunk import CursorAt
 from lazydata.order.lane import Lane
 from lazydata.order.slots import Position, slot_items
-from lazydata.plan.forms import forms_of
 from lazydata.plan.job import Job
 
 ITEMS_AHEAD = 2048  # For each thread: enough to cover the moments when all its lanes build at once.
@@ -41,10 +40,10 @@ class SlotProducer(Producer):
         super().__init__(interrupt=[runtime.close], finish=[partial(stats.detach, runtime.counts)])
         stats.attach(runtime.counts)
         lanes = [runtime.lane(index) for index in position.own_lanes]
-        self._collator = Collator(forms_of(job.plan), job.device)
+        self._collator = Collator(job.forms, job.device)
         self._live = {lane.seat.index for lane in lanes}
         self._slots = position.slots(self._live)
-        depth = min(ITEMS_AHEAD // job.batch_size, MOST_BATCHES_AHEAD)
+        depth = min(ITEMS_AHEAD // job.budget.usual_items, MOST_BATCHES_AHEAD)
         queues = []
         for thread in range(threads):
             batches = _produce(job, position, lanes[thread::threads], self._collator)
@@ -66,7 +65,7 @@ class SlotProducer(Producer):
 
 def _produce(job: Job, position: Position, lanes: list[Lane], collator: Collator) -> Iterator[SlotBatch | None]:
     """Yield the batch of each slot of `lanes`, or None for the slot where a lane runs dry."""
-    for slot, lane, room, chunk in slot_items(job.plan, lanes, position, job.batch_size):
+    for slot, lane, room, chunk in slot_items(job.plan, lanes, position, job.budget):
         if chunk is None:
             yield None
             continue

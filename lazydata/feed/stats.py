@@ -18,6 +18,7 @@ class Stats:
         self.labels = labels
         self._instances = np.zeros(len(labels), np.int64)
         self._tokens = np.zeros(len(labels), np.int64)
+        self._cells = 0
         self._unsummed: list[tuple[NDArray[np.intp], NDArray[np.int64]]] = []
         self._counts: Counter[str] = Counter()
         self._running: list[Callable[[], Counter[str]]] = []
@@ -44,6 +45,7 @@ class Stats:
     def add(self, batch: Batch, start: int, stop: int, *, repeated: bool = False) -> None:
         """Note delivered items. They are summed in bulk, since this runs on the training thread."""
         sources, tokens = batch.sources, batch.tokens
+        self._cells += batch.item_cells * (stop - start)
         if stop == len(sources):
             self._counts["batches"] += 1
             if repeated:
@@ -99,6 +101,7 @@ class Stats:
             "repeated_batches": counts["repeated_batches"],
             "instances": instances,
             "tokens": tokens,
+            "padding_share": 1 - tokens / self._cells if self._cells else 0.0,
             "rows": rows,
             "tokens_read": counts["tokens"],
             "dropped": counts_under("dropped.", counts),

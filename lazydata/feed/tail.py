@@ -26,16 +26,21 @@ def batches_owed(job: Job, position: Position, rank: Consumer) -> int:
             "with tail='repeat', one rank's state resumes only under the process group and without workers, "
             "as it was saved; load ld.merge_states([...]) of all ranks instead"
         )
-    job.prepare()
-    lanes = len(position.places)
-    by_rank: Counter[int] = Counter()
-    with closing(job.open(whole, active_lanes=1)) as runtime:
-        for index, place in enumerate(whole.places):
-            batcher = SlotBatcher(job.plan, runtime.lane(index), whole, job.batch_size)
-            slot = place.slot
-            while batcher.batch(slot) is not None:
-                by_rank[slot % rank.total] += 1
-                slot += lanes
+    by_rank = batches_by_rank(job, whole, rank.total)
     owed = max(by_rank.values(), default=0) - by_rank[rank.number]
     turn = (position.consumer.first_slot(position.slot) - rank.first_slot(position.slot)) // rank.total
     return len(range(turn, owed, position.consumer.total // rank.total))
+
+
+def batches_by_rank(job: Job, whole: Position, ranks: int) -> Counter[int]:
+    """Return how many batches each rank gets from a position of all lanes to the end, by reading that far."""
+    job.prepare()
+    by_rank: Counter[int] = Counter()
+    with closing(job.open(whole, active_lanes=1)) as runtime:
+        for index, place in enumerate(whole.places):
+            batcher = SlotBatcher(job.plan, runtime.lane(index), whole, job.budget)
+            slot = place.slot
+            while batcher.batch(slot) is not None:
+                by_rank[slot % ranks] += 1
+                slot += len(whole.places)
+    return by_rank

@@ -27,14 +27,15 @@ def figures_of(
     epoch: Tally | None,
     *,
     built_together: bool,
-    step: int,
+    items_per_batch: float,
+    ranks: int,
     steps: int | None,
 ) -> Figures:
-    """Return the figures for a run that has `steps` of `step` instances each.
+    """Return the figures for a run that has `steps`, in which each of its `ranks` gets a batch.
 
     `epoch` covers every row once, where that was quick.
     """
-    numbers = range(len(surveys))
+    numbers, step = range(len(surveys)), (items_per_batch * ranks) or 1
     sizes = [_epoch_size(number, survey.rows, sample, epoch) for number, survey in enumerate(surveys.values())]
     if built_together:
         # One task gets the rows just as they were mixed, so its counts are free of the shuffle's chance.
@@ -70,6 +71,7 @@ def figures_of(
         sampled_batches=sample.batches,
         counted=epoch is not None,
         passes_are_of_run=steps is not None,
+        items_per_batch=items_per_batch,
         rows_per_batch=_ratio(sample.rows_met, sample.batches),
         files_per_batch=_ratio(sample.files_met, sample.batches),
         sources=sources,

@@ -21,6 +21,7 @@ from lazydata.inspection.report import Report
 from lazydata.inspection.steps import step_shares
 from lazydata.inspection.tally import Tally
 from lazydata.inspection.tracing import Trace
+from lazydata.order.budget import USUAL_BATCH_SIZE, Budget
 from lazydata.order.chunk import KEPT, Chunk
 from lazydata.order.lane import Lane
 from lazydata.order.slots import ALONE, Consumer, Position
@@ -32,7 +33,7 @@ from lazydata.plan.build import Build
 from lazydata.plan.changing.resuming import Wording, resumed
 from lazydata.plan.job import Job
 from lazydata.plan.reprs import expression
-from lazydata.plan.state import State, read_state, sound_state
+from lazydata.plan.state import State, budget_of, read_state, sound_state
 from lazydata.recipe import load
 from lazydata.sources.base.names import format_of, is_tar
 from lazydata.sources.catalog.splits import DEFAULT_SPLIT
@@ -69,6 +70,8 @@ def inspect(
     stream: Stream,
     batch_size: int | None = None,
     *,
+    max_tokens: int | None = None,
+    pad_to_multiple_of: int | None = None,
     state: State | str | os.PathLike[str] | None = None,
     skip: int = 0,
     show: int | None = None,
@@ -100,7 +103,8 @@ def inspect(
     if by_step and (show, steps) != (None, None):
         raise LazyDataError("by_step= reports only the shares of each step; leave out show and steps")
     if state is None and not skip:
-        job = Job.checked(stream._plan, batch_size or 32, seed=seed or 0, lanes=lanes, order=order or NEWEST_ORDER)
+        budget = stream._budget(batch_size, max_tokens, pad_to_multiple_of, USUAL_BATCH_SIZE)
+        job = Job.checked(stream._plan, budget, seed=seed or 0, lanes=lanes, order=order or NEWEST_ORDER)
         if by_step:
             start = job.start(Consumer(0, world_size or 1)).of_consumer(ALONE)
             return Inspection(_report_by_step(job, start, world_size or 1, range(by_step)))
@@ -111,10 +115,17 @@ def inspect(
     if state is None or (seed, lanes, order, steps, workers) != (None, None, None, None, 0):
         raise LazyDataError("skip= needs state=, and a state settles seed, lanes, order, steps and workers by itself")
     saved = read_state(Path(state)) if isinstance(state, str | os.PathLike) else state
-    return Inspection(
-        _report_after_state(
-            stream._plan, saved, batch_size=batch_size, world_size=world_size, skip=skip, show=show, by_step=by_step
+    saved = sound_state(saved)
+    budget = budget_of(saved)
+    if (batch_size, max_tokens) != (None, None) or pad_to_multiple_of:
+        stored = budget.options()
+        budget = Budget.checked(
+            batch_size or stored.get("batch_size") if max_tokens is None else batch_size,
+            max_tokens or stored.get("max_tokens"),
+            pad_to_multiple_of or stored.get("pad_to_multiple_of"),
         )
+    return Inspection(
+        _report_after_state(stream._plan, saved, budget, world_size=world_size, skip=skip, show=show, by_step=by_step)
     )
 
 
@@ -166,11 +177,13 @@ def _report_from_start(
             for _ in epoch.follow(trace, math.inf, math.inf):
                 pass
     built_together = sum(isinstance(stage, Build) for _, stage in job.plan.walk()) == 1
-    step = world_size * job.batch_size
-    figures = figures_of(surveys, sample, epoch, built_together=built_together, step=step, steps=steps)
+    size = sample.instances.total() / (sample.batches or 1) if job.budget.tokens else job.budget.items
+    figures = figures_of(
+        surveys, sample, epoch, built_together=built_together, items_per_batch=size, ranks=world_size, steps=steps
+    )
     warnings = chain(
         traps.tokenizer_warnings(surveys, tasks),
-        traps.figure_warnings(figures, job.batch_size),
+        traps.figure_warnings(figures, job.budget),
         traps.chat_warnings((epoch or sample).counts),
         found,
         traps.lane_warnings(surveys, job, lanes, world_size * max(workers, 1)),
@@ -203,18 +216,17 @@ def _surveys(stage: Stage, lane: Lane, counts: Counter[str]) -> list[Survey]:
 def _report_after_state(
     plan: Stage,
     state: State,
+    budget: Budget,
     *,
-    batch_size: int | None,
     world_size: int | None,
     skip: int,
     show: int | None,
     by_step: int | None,
 ) -> Report:
     """Report the batches of the step that comes `skip` steps after `state`, or the shares of `by_step` steps."""
-    state = sound_state(state)
     settings = {name: state["recipe"].get(name) for name in ("seed", "epochs", "peer")}
     wording = Wording(allowing=lambda words: "inspect a state that was saved after the change")
-    job, position = resumed(Job.checked(plan, batch_size or state["batch_size"], **settings), state, wording=wording)
+    job, position = resumed(Job.checked(plan, budget, **settings), state, wording=wording)
     if position.consumer == ALONE and (skip or by_step) and world_size is None:
         flag = "--by-step" if by_step else "--skip"
         raise LazyDataError(f"this state does not tell how many ranks went on from it; pass --world-size with {flag}")
@@ -255,7 +267,8 @@ def _report_by_step(job: Job, position: Position, world_size: int, steps: range)
 def _report(job: Job, position: Position, ranks: int, instances: list[Instance]) -> Report:
     stream, tokenizer = expression(job.plan), job.info().get("tokenizer")
     changes = position.history.summed().changes if position.history else []
-    return Report(stream, tokenizer, job.batch_size, len(position.places), ranks, instances, changes=changes)
+    size, tokens, lanes = job.budget.options().get("batch_size"), job.budget.tokens or None, len(position.places)
+    return Report(stream, tokenizer, size, tokens, lanes, ranks, instances, changes=changes)
 
 
 def _instances(

@@ -46,6 +46,7 @@ class Figures:
     sampled_batches: int
     counted: bool
     passes_are_of_run: bool
+    items_per_batch: float
     rows_per_batch: float
     files_per_batch: float
     sources: list[SourceFigures]
@@ -98,7 +99,8 @@ class StepShares:
 class Report:
     stream: str
     tokenizer: str | None
-    batch_size: int
+    batch_size: int | None
+    max_tokens: int | None
     lanes: int
     ranks: int
     instances: list[Instance]

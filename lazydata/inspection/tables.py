@@ -1,5 +1,6 @@
 """A report's figures as headings and cells, worded once for the terminal and for the page."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -62,7 +63,9 @@ class Table(NamedTuple):
 def settings_of(report: Report) -> str:
     """Return the sentence that gives the batch size, lanes, ranks and tokenizer path of a report."""
     tokenizer = f"; tokenizer path: {report.tokenizer}" if report.tokenizer else ""
-    return f"Batch size: {report.batch_size}; lanes: {report.lanes}; ranks: {report.ranks}{tokenizer}."
+    limits = {"batch size": report.batch_size, "token budget": report.max_tokens}
+    size = "; ".join(f"{name}: {limit}" for name, limit in limits.items() if limit).capitalize()
+    return f"{size}; lanes: {report.lanes}; ranks: {report.ranks}{tokenizer}."
 
 
 def tables_of(report: Report) -> Iterator[Table]:
@@ -77,7 +80,7 @@ def tables_of(report: Report) -> Iterator[Table]:
     if figures.lengths:
         yield _lengths_table(figures)
     yield _dropped_table(figures)
-    yield _epoch_table(figures, report.batch_size)
+    yield _epoch_table(figures)
 
 
 def _changes_table(changes: list[dict[str, Any]]) -> Table:
@@ -204,7 +207,7 @@ def _dropped_table(figures: Figures) -> Table:
     return Table("Dropped", note, ("Reason", "Count", "Share"), rows)
 
 
-def _epoch_table(figures: Figures, batch_size: int) -> Table:
+def _epoch_table(figures: Figures) -> Table:
     def total(amounts: list[int | None], *, counted: bool) -> Cell:
         if None in amounts:
             return Cell("not sampled")
@@ -229,7 +232,7 @@ def _epoch_table(figures: Figures, batch_size: int) -> Table:
     if len(figures.sources) > 1:
         note += " Under the weights, sources are read at different paces: see the steps for a pass above."
     elif None not in instances:
-        batches = -(-sum(filter(None, instances)) // batch_size)
+        batches = math.ceil(sum(filter(None, instances)) / (figures.items_per_batch or 1))
         note += f" That is {total([batches], counted=False).text} batch{'es' * (batches > 1)} over all ranks."
     shown = 6 if figures.lengths else 4
     header = ("Source", "Files", "Stored MB", "Rows", "Instances", "Tokens")

@@ -10,7 +10,6 @@ from lazydata.feed.collate import Batch, Collator
 from lazydata.order.chunk import MEMBERS, Chunk
 from lazydata.order.lane import Lane
 from lazydata.order.slots import Position, SlotBatcher, slot_items
-from lazydata.plan.forms import forms_of
 from lazydata.plan.job import Job
 from lazydata.tasks.layout import IDS
 from lazydata.tasks.task import Task
@@ -21,13 +20,13 @@ class Trace:
     """Iterates over the batches of `job` from `position` on. The caller must close it."""
 
     def __init__(self, job: Job, position: Position, active_lanes: int | None = None) -> None:
-        self._job, self._position, self._collator = job, position, Collator(forms_of(job.plan))
+        self._job, self._position, self._collator = job, position, Collator(job.forms)
         self.runtime = job.open(position, active_lanes=active_lanes, tracer=_count_built)
 
     def __iter__(self) -> Iterator[tuple[int, Chunk]]:
         """Yield each slot with its items."""
         lanes = [self.runtime.lane(index) for index in self._position.consumer.lanes(self.runtime.lane_count)]
-        for slot, _, _, items in slot_items(self._job.plan, lanes, self._position, self._job.batch_size):
+        for slot, _, _, items in slot_items(self._job.plan, lanes, self._position, self._job.budget):
             if items is not None:
                 yield slot, items
 
@@ -36,7 +35,7 @@ class Trace:
         lane_count = self.runtime.lane_count
         for first_slot in slots[:lane_count]:
             index = first_slot % lane_count
-            batcher = SlotBatcher(self._job.plan, self.runtime.lane(index), self._position, self._job.batch_size)
+            batcher = SlotBatcher(self._job.plan, self.runtime.lane(index), self._position, self._job.budget)
             for slot in range(max(first_slot, self._position.places[index].slot), slots.stop, lane_count):
                 if (items := batcher.batch(slot)) is None:
                     break

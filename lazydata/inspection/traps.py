@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from lazydata.inspection.report import Figures
+from lazydata.order.budget import Budget
 from lazydata.order.lane import counts_under
 from lazydata.order.slots import repeated_work
 from lazydata.plan.job import Job
@@ -29,7 +30,7 @@ _SAMPLE_CHARACTERS = 50_000
 _INDIC_WORD = re.compile("[\u0900-\u0fff]+")  # Devanagari to Tibetan: here a combining mark is a letter, not an accent.
 
 
-def figure_warnings(figures: Figures, batch_size: int) -> Iterator[str]:
+def figure_warnings(figures: Figures, budget: Budget) -> Iterator[str]:
     """Yield warnings about unknown tokens, repeated sources, narrow batches, padding and dropped data."""
     for source in figures.sources:
         if source.unknown_share > UNKNOWN_SHARE:
@@ -43,16 +44,18 @@ def figure_warnings(figures: Figures, batch_size: int) -> Iterator[str]:
                 f"'{source.name}' is small ({source.epoch_rows:,} rows) and is repeated about "
                 f"{source.passes:,.0f} times {figures.span_of_passes}, so the model may learn it by heart. {remedy}."
             )
-    if figures.rows_per_batch < batch_size / INSTANCES_PER_ROW:
+    if figures.rows_per_batch < figures.items_per_batch / INSTANCES_PER_ROW:
         yield (
-            f"A batch of {batch_size} draws on only {figures.rows_per_batch:.1f} rows. Set a large `shuffle`. If that "
-            "is done, the documents are long for this length: raise it, or split them."
+            f"A batch of {figures.items_per_batch:.0f} draws on only {figures.rows_per_batch:.1f} rows. Set a large "
+            "`shuffle`. If that is done, the documents are long for this length: raise it, or split them."
         )
     if figures.padding_share > PADDING_SHARE:
-        yield (
-            f"{figures.padding_share:.0%} of all positions are padding. Set `padding: longest`, lower the task's "
-            "length or, for seq2seq and chat, set `pack: true`."
+        remedy = (
+            "Set `max_tokens`, which puts like lengths together, or for masked text, seq2seq and chat `pack: true`."
         )
+        if budget.tokens:
+            remedy = "Each lane has too few instances to sort for this budget. Lower `max_tokens`, or use fewer lanes."
+        yield f"{figures.padding_share:.0%} of all positions are padding. {remedy}"
     for dropped in figures.dropped:
         if (dropped.share or 0) > DROPPED_SHARE and dropped.reason not in ("filtered_rows", "other_split_rows"):
             yield f"{dropped.share:.0%} is dropped as {dropped.reason}. Check the data and the task's options."

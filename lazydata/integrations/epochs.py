@@ -1,7 +1,11 @@
 """What an epoch is for a trainer: how long, and in what order."""
 
+from dataclasses import replace
+
 from lazydata.base.errors import LazyDataError
 from lazydata.feed.items import count_items
+from lazydata.feed.tail import batches_by_rank
+from lazydata.order.slots import ALONE, Consumer
 from lazydata.order.stage import Stage
 from lazydata.order.stages.mix import Mix
 from lazydata.order.stages.read import sources_of
@@ -11,6 +15,7 @@ from lazydata.order.versions import NEWEST_ORDER, ORDERS, is_known
 from lazydata.plan.build import is_reordered, shuffled, tasks_of
 from lazydata.plan.changing.matching import as_stored
 from lazydata.plan.changing.stored_plan import stored_plan
+from lazydata.plan.job import Job
 from lazydata.plan.state import State, sound_state
 from lazydata.tasks.joining import Pack
 
@@ -21,11 +26,17 @@ def has_equal_epochs(plan: Stage) -> bool:
     return is_fixed and not any(isinstance(stage, Pack) for _, stage in plan.walk())
 
 
-def epoch_steps(plan: Stage, items_per_step: int, order: int) -> int:
+def epoch_steps(job: Job, ranks: int) -> int:
     """Return the number of steps in which all ranks together get as many items as an epoch has."""
-    if not (items := count_items(plan, order)):
+    if job.budget.tokens:  # Only making the batches tells how many they are. Other epochs have about as many.
+        epoch = replace(job, epochs=1, steps=None)
+        start = epoch.start(Consumer(0, ranks)).of_consumer(ALONE)
+        steps = max(batches_by_rank(epoch, start, ranks).values(), default=0)
+    else:
+        steps = -(-count_items(job.plan, job.order) // (job.budget.items * ranks))
+    if not steps:
         raise LazyDataError("the stream is empty; check the files, the split and any filter")
-    return -(-items // items_per_step)
+    return steps
 
 
 def training_plan(plan: Stage, state: State | None, order: int = NEWEST_ORDER) -> tuple[Stage, int]:

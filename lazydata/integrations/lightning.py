@@ -4,16 +4,20 @@ import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.util import find_spec
+from itertools import islice
 from typing import Any
 
 from lazydata.base.errors import LazyDataError
 from lazydata.feed.loader import Loader, LoaderView
 from lazydata.integrations.epochs import epoch_steps, training_plan
-from lazydata.order.stage import Stage
+from lazydata.integrations.weights import step_weights
+from lazydata.order.budget import USUAL_BATCH_SIZE
+from lazydata.order.stages.mix import Turns
 from lazydata.order.stages.read import sources_of
 from lazydata.order.versions import NEWEST_ORDER
 from lazydata.plan.build import unshuffled
 from lazydata.plan.changing.resuming import allowed_words
+from lazydata.plan.job import Job
 from lazydata.plan.state import State, sound_state
 from lazydata.stream import Stream
 
@@ -21,6 +25,7 @@ if find_spec("lightning") is None:
     raise LazyDataError('DataModule needs Lightning; run: pip install "lazydata[lightning]"')
 
 import lightning
+import torch
 
 __all__ = ["DataModule"]
 
@@ -30,6 +35,8 @@ class DataModule(lightning.LightningDataModule):
 
     `train` is shuffled. With the trainer's `max_epochs`, an epoch gives every row once, in a new order, or for a
     mix as many items. Otherwise the stream is endless. Pass `steps=` for epochs of a fixed length.
+    The batch size is 32 unless there is a token budget. Under one, the loss that `training_step` returns must be the
+    mean over its batch, and is weighted so that every label of an optimizer step counts the same.
     `val`, `test` and `predict` are read once across all ranks, unshuffled.
     `allow` names the ways in which `train` may differ from that of a checkpoint, as for `load_state_dict`.
     """
@@ -40,7 +47,7 @@ class DataModule(lightning.LightningDataModule):
     def __init__(
         self,
         train: Stream | None = None,
-        batch_size: int = 32,
+        batch_size: int | None = None,
         *,
         val: Stream | Mapping[str, Stream] | None = None,
         test: Stream | Mapping[str, Stream] | None = None,
@@ -54,7 +61,10 @@ class DataModule(lightning.LightningDataModule):
                 raise LazyDataError("DataModule needs streams; leave out .batches, and pass its options here")
         if taken := options.keys() & {"rank", "world_size", "group", "tail", "device"}:
             raise LazyDataError(f"the trainer decides {sorted(taken)}; leave that out")
-        self.batch_size, self._train, self._options = batch_size, train, options
+        self._batching = options.pop("max_tokens", None), options.pop("pad_to_multiple_of", None)
+        has_budget = train is not None and train._budget(None, *self._batching, 1).tokens
+        self.batch_size = USUAL_BATCH_SIZE if batch_size is None and not has_budget else batch_size
+        self._train, self._options = train, options
         self._allow = allowed_words(allow)
         self._evaluated = {"val": val, "test": test, "predict": predict}
         self._batches: _Batches | None = None
@@ -66,19 +76,21 @@ class DataModule(lightning.LightningDataModule):
         if self._batches is None:
             plan, order = training_plan(self._train._plan, self._loaded, self._options.get("order", NEWEST_ORDER))
             has_length = self._options.keys() & {"epochs", "steps"}
-            options = self._options if has_length else self._options | self._epoch_options(plan, order)
-            self.train_loader = Stream(plan).batches(self.batch_size, tail="repeat", **self._rank_options(), **options)
+            budget = self._train._budget(self.batch_size, *self._batching)
+            job = Job(plan, budget, self._options.get("seed", 0), lanes=self._options.get("lanes"), order=order)
+            options = budget.options() | self._options | ({} if has_length else self._epoch_options(job))
+            self.train_loader = Stream(plan).batches(tail="repeat", **self._rank_options(), **options)
             if self._loaded:
                 self.train_loader.load_state_dict(self._loaded, self._allow)
             self._batches = (_SizedBatches if "steps" in options else _Batches)(self.train_loader, self._trainer)
         return self._batches
 
-    def _epoch_options(self, plan: Stage, order: int) -> dict[str, Any]:
+    def _epoch_options(self, job: Job) -> dict[str, Any]:
         """Return the options that give an epoch its end."""
         trainer = self._trainer
         has_epochs = trainer.max_epochs not in (None, -1)
-        if has_epochs and len(sources_of(plan)) > 1:  # Every row once would override the weights.
-            return {"steps": epoch_steps(plan, self.batch_size * self._rank_options()["world_size"], order)}
+        if has_epochs and len(sources_of(job.plan)) > 1:  # Every row once would override the weights.
+            return {"steps": epoch_steps(job, self._rank_options()["world_size"])}
         epochs = 1 if has_epochs else None
         if self._loaded:
             epochs = self._loaded["recipe"].get("epochs")
@@ -126,11 +138,28 @@ class DataModule(lightning.LightningDataModule):
     def _evaluation_loaders(self, name: str) -> Any:
         def loader(stream: Stream) -> Loader:
             plain, seed = Stream(unshuffled(stream._plan)), self._options.get("seed", 0)
-            return plain.batches(self.batch_size, seed=seed, epochs=1, tail="uneven", **self._rank_options())
+            return plain.batches(
+                self.batch_size or USUAL_BATCH_SIZE, seed=seed, epochs=1, tail="uneven", **self._rank_options()
+            )
 
         if isinstance(given := self._evaluated[name], Stream):
             return loader(given)
         return {key: loader(stream) for key, stream in given.items()} if given else []
+
+
+class _Weighing(lightning.Callback):
+    """Gives each batch under a token budget its weight in the optimizer step, in place of an equal share."""
+
+    def __init__(self) -> None:
+        self.weights: deque[torch.Tensor] = deque()
+        """Those of the batches that are still to be trained on."""
+
+    def on_train_batch_start(self, *arguments: Any) -> None:
+        self._weight = self.weights.popleft()
+
+    def on_before_backward(self, trainer: Any, module: Any, loss: torch.Tensor) -> None:
+        if module.automatic_optimization:
+            loss.mul_(self._weight * trainer.accumulate_grad_batches)
 
 
 class _Batches:
@@ -143,22 +172,35 @@ class _Batches:
         self._loader, self._view, self._trainer = loader, LoaderView(loader), trainer
         self._states = deque([loader.state_dict()], maxlen=2)
         self._has_begun = False
+        self._weighing = _Weighing()
+        trainer.callbacks[:] = [callback for callback in trainer.callbacks if not isinstance(callback, _Weighing)]
+        if self._view.job.budget.tokens:
+            trainer.callbacks.insert(0, self._weighing)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if self._has_begun and not self._view.job.endless:
             self._loader.set_epoch(self._states[-1]["epoch"] + 1)
-        elif self._has_begun:  # Such as after `limit_train_batches`. The batch that was fetched ahead comes again.
+        elif self._has_begun:  # Such as after `limit_train_batches`. What was fetched ahead comes again.
             self._loader.load_state_dict(self._states[0 if self._is_ahead else -1])
         return self._batches()
 
     def _batches(self) -> Iterator[dict[str, Any]]:
         self._has_begun, self._is_ahead = True, False
         self._states.append(self._loader.state_dict())
-        for batch in self._loader:
-            self._states.append(self._loader.state_dict())
-            self._is_ahead = self._fetches_ahead
-            yield batch
+        self._weighing.weights.clear()
+        job, coming = self._view.job, ((batch, self._loader.state_dict()) for batch in self._loader)
+        while step := list(islice(coming, self._trainer.accumulate_grad_batches if job.budget.tokens else 1)):
+            if job.budget.tokens:
+                batches, by_rows = [batch for batch, _ in step], isinstance(job.plan, Turns)
+                self._weighing.weights += step_weights(batches, self._mean_of_ranks, by_rows=by_rows, shift=False)
+            for batch, state in step:
+                self._states.append(state)
+                self._is_ahead = self._fetches_ahead
+                yield batch
         self._is_ahead = False
+
+    def _mean_of_ranks(self, count: torch.Tensor) -> torch.Tensor:
+        return self._trainer.strategy.reduce(count.to(self._trainer.strategy.root_device), reduce_op="mean")
 
     @property
     def _fetches_ahead(self) -> bool:

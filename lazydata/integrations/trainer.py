@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -9,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
@@ -17,8 +19,11 @@ from lazydata.feed.loader import Loader, LoaderView
 from lazydata.feed.ranks import Ranks
 from lazydata.integrations.epochs import epoch_steps, has_equal_epochs, training_plan
 from lazydata.integrations.evaluation import EvaluationBatches, ensure_masked_tokens
+from lazydata.integrations.weights import step_weights
+from lazydata.order.budget import Budget
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import Stage
+from lazydata.order.stages.mix import Turns
 from lazydata.plan.build import unshuffled
 from lazydata.plan.changing.resuming import allowed_words
 from lazydata.plan.job import Job
@@ -43,6 +48,8 @@ class TrainerMixin:
     `predict` leaves out any shuffle. Any other dataset is handled as usual.
 
     `allow` names the ways in which the stream may differ from that of a checkpoint, as for `load_state_dict`.
+    `max_tokens` and `pad_to_multiple_of` are as for `.batches`, for a stream to train on. Under a token budget the
+    batch size of the training arguments is not used, and every label of an optimizer step counts the same.
     """
 
     train_loader: Loader | None = None
@@ -51,11 +58,21 @@ class TrainerMixin:
     _checkpoint: str | None = None
     _allow: tuple[str, ...] = ()
 
-    def __init__(self, *arguments: Any, allow: Iterable[str] = (), **options: Any) -> None:
-        self._allow = allowed_words(allow)
+    def __init__(
+        self,
+        *arguments: Any,
+        allow: Iterable[str] = (),
+        max_tokens: int | None = None,
+        pad_to_multiple_of: int | None = None,
+        **options: Any,
+    ) -> None:
+        self._allow, self._batching = allowed_words(allow), (max_tokens, pad_to_multiple_of)
+        self._weights: deque[torch.Tensor] = deque()  # Those of the batches that are left of the optimizer step.
         super().__init__(*arguments, **options)
 
     def get_train_dataloader(self: Any) -> Any:
+        if self._batching != (None, None) and not isinstance(self.train_dataset, Stream):
+            raise LazyDataError("max_tokens and pad_to_multiple_of apply to a stream; a loader takes them in .batches")
         if not isinstance(self.train_dataset, Stream | Loader):
             return super().get_train_dataloader()  # type: ignore[misc]
         if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
@@ -103,6 +120,26 @@ class TrainerMixin:
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)  # type: ignore[misc]
 
+    def get_batch_samples(self: Any, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
+        batches, labels = super().get_batch_samples(epoch_iterator, num_batches, device)  # type: ignore[misc]
+        job = self.train_loader is not None and LoaderView(self.train_loader).job
+        scales_itself = self.compute_loss_func is not None or getattr(self, "loss_is_scaled_for_ga", None)
+        if not (job and job.budget.tokens and batches) or scales_itself:
+            return batches, labels
+
+        def mean_of_ranks(count: torch.Tensor) -> torch.Tensor:
+            return self.accelerator.gather(count.to(device)).mean()
+
+        by_rows, shift = isinstance(job.plan, Turns), getattr(self, "_loss_shifts_labels", False)
+        self._weights = deque(step_weights(batches, mean_of_ranks, by_rows=by_rows, shift=shift))
+        # Many models take the number of labels and ignore it. Without it, every model gives its batch's mean.
+        return batches, None
+
+    def training_step(self: Any, *arguments: Any, **options: Any) -> Any:
+        if self._weights:  # Trainer divides the loss by this, also where a subclass computes the loss.
+            self.current_gradient_accumulation_steps = 1 / self._weights.popleft()
+        return super().training_step(*arguments, **options)  # type: ignore[misc]
+
     def _validate_args(self: Any) -> None:
         given = self.train_dataset
         # Trainer would ask a stream for its length, which is counted only when training begins.
@@ -146,12 +183,13 @@ class TrainerMixin:
     def _rank_loader_from_stream(self: Any, stream: Stream, stored: State | None) -> Loader:
         ranks = self._data_ranks()
         plan, order = training_plan(stream._plan, stored)
-        job = replace(Job.checked(plan, self._train_batch_size, seed=self._data_seed()), order=order)
+        budget = stream._budget(None, *self._batching, self._train_batch_size)
+        job = replace(Job.checked(plan, budget, seed=self._data_seed()), order=order)
         if self.args.max_steps > 0:
             return Loader(job, ranks)
         # With a lane for each rank, an epoch has one short batch on each and no more.
         job = replace(job, lanes=ranks.consumer.total if stored is None else None)
-        if has_equal_epochs(job.plan):
+        if has_equal_epochs(job.plan) and not budget.tokens:
             return Loader(replace(job, epochs=1, tail="repeat"), ranks)
         return Loader(replace(job, steps=self._steps(job)), ranks)
 
@@ -168,7 +206,8 @@ class TrainerMixin:
         if view.ranks.consumer == ranks.consumer and not view.gives_samples:
             return given
         if view.gives_samples:
-            job = replace(job, batch_size=size, steps=_scaled_steps(job.steps, job.batch_size, size))
+            steps = _scaled_steps(job.steps, job.budget.items, size)
+            job = replace(job, budget=job.budget._replace(items=size), steps=steps)
         if view.ranks.consumer == ALONE:  # The steps were those of the whole job.
             job = replace(job, steps=_scaled_steps(job.steps, 1, total), tail=job.tail or "repeat")
         loader = Loader(job, ranks)
@@ -177,7 +216,7 @@ class TrainerMixin:
         return loader
 
     def _steps(self: Any, job: Job) -> int:
-        return epoch_steps(job.plan, job.batch_size * self._data_ranks().consumer.total, job.order)
+        return epoch_steps(job, self._data_ranks().consumer.total)
 
     def _evaluation_batches(self: Any, given: Stream | Loader, *, in_order: bool = False) -> EvaluationBatches:
         if self.args.batch_eval_metrics:
@@ -186,13 +225,15 @@ class TrainerMixin:
             raise LazyDataError("ranks that share a model cannot evaluate on a stream; pass a datasets.Dataset")
         size = self.args.eval_batch_size * ranks
         if isinstance(given, Stream):
-            job = Job.checked(given._plan, size, seed=self._data_seed(), epochs=1)
+            job = Job.checked(given._plan, Budget(size), seed=self._data_seed(), epochs=1)
         elif (view := LoaderView(given)).job.endless:
             raise LazyDataError("an endless loader cannot be evaluated; pass the stream, or give it epochs or steps")
+        elif view.job.budget.tokens and view.job.steps:
+            raise LazyDataError("evaluation has batches of one size, so it cannot take steps of max_tokens; use epochs")
         else:
             job = view.job
-            steps = _scaled_steps(job.steps, job.batch_size * view.ranks.consumer.total, size)
-            job = replace(job, batch_size=size, steps=steps, tail=None)
+            steps = _scaled_steps(job.steps, job.budget.items * view.ranks.consumer.total, size)
+            job = replace(job, budget=Budget(size, 0, job.budget.multiple), steps=steps, tail=None)
         if in_order and job.steps and job.is_shuffled:
             raise LazyDataError("results for some steps of a shuffle would match no rows; predict on the stream itself")
         job = replace(job, plan=unshuffled(job.plan), lanes=1) if in_order else job

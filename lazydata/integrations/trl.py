@@ -51,7 +51,9 @@ class _OnStreams(TrainerMixin):
 
     _takes_pairs: ClassVar[bool]
 
-    def __init__(self: Any, *arguments: Any, allow: Iterable[str] = (), **options: Any) -> None:
+    def __init__(
+        self: Any, *arguments: Any, allow: Iterable[str] = (), max_tokens: int | None = None, **options: Any
+    ) -> None:
         given = inspect.signature(super(TrainerMixin, self).__init__).bind(*arguments, **options).arguments
         self._has_own_collator = given.get("data_collator") is not None
         train, held_out = given.get("train_dataset"), given.get("eval_dataset")
@@ -71,7 +73,8 @@ class _OnStreams(TrainerMixin):
         if settings and wants_tags and all(isinstance(dataset, Stream | Loader | None) for dataset in used):
             given["args"] = copy.copy(settings)
             given["args"].assistant_only_loss = False
-        super().__init__(**given, allow=allow)
+        multiple = getattr(settings, "pad_to_multiple_of", None) if isinstance(train, Stream) else None
+        super().__init__(**given, allow=allow, max_tokens=max_tokens, pad_to_multiple_of=multiple)
         if self._stand_in is not None:
             self.train_dataset = train
 
@@ -87,8 +90,8 @@ class _OnStreams(TrainerMixin):
                 continue
             if remedy := (value and _REFUSED.get(name)) or _OTHERWISE.get(name):
                 raise LazyDataError(f"{name} has no effect on a stream, so leave it out ({remedy})")
-            if name == "pad_to_multiple_of":  # It changes the speed, and not what the model learns.
-                warnings.warn(f"{name} has no effect on a stream; give the task padding='max_length'", stacklevel=3)
+            if name == "pad_to_multiple_of" and isinstance(given, Loader):  # It changes only the speed.
+                warnings.warn(f"{name} has no effect on a loader; pass it to .batches", stacklevel=3)
 
     def _prepare_dataset(self: Any, dataset: Any, *arguments: Any) -> Any:
         if isinstance(dataset, Stream | Loader):

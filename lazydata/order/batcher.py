@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from lazydata.order.chunk import EPOCH, PHASE, PIECE, SOURCE, Chunk, Cursor, joined
@@ -81,7 +80,7 @@ class Measure:
         batcher: Batcher,
         most: int,
         most_bytes: float,
-        sizes: Callable[[pa.RecordBatch], NDArray[np.int64]],
+        sizes: Callable[[Chunk], NDArray[np.int64]],
         sources: Iterable[int] = (),
         *,
         pieces_apart: bool = False,
@@ -100,7 +99,7 @@ class Measure:
                 break
             count = min(len(chunk), self._most - self._count)
             if self._most_bytes < math.inf:
-                ends = self._bytes + np.cumsum(self._sizes(chunk.data.slice(0, count)))
+                ends = self._bytes + np.cumsum(self._sizes(chunk.slice(0, count) if count < len(chunk) else chunk))
                 count = min(count, int(ends.searchsorted(self._most_bytes)) + 1)
                 self._bytes = ends.item(count - 1)
             if self._pieces_apart and not self._count and chunk.origins[0, PIECE]:

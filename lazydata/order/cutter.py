@@ -1,31 +1,37 @@
 """The one place that decides where a lane's batches end, for loaders, the server and peers alike."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
+from lazydata.order.budget import Budget
 from lazydata.order.chunk import Chunk, Cursor
 from lazydata.order.lane import Lane
+from lazydata.order.piles import PileCutter, is_piled
 from lazydata.order.stage import Stage
 
 
 class BatchCutter:
     """Cuts a lane's items into batches, from `cursor` on. The first batch lacks the `taken` items given before."""
 
-    def __init__(self, plan: Stage, lane: Lane, cursor: Cursor, batch_size: int, taken: int = 0) -> None:
-        self._batcher = plan.open(lane, cursor)
-        self._taken = taken % batch_size
-        self.batch_size = batch_size
-        """The size may be changed between batches, as when a lane passes to another peer."""
-        self.room = batch_size
+    def __init__(self, plan: Stage, lane: Lane, cursor: Cursor, budget: Budget, taken: int = 0) -> None:
+        self._plan, self._lane, self.budget = plan, lane, budget
+        self._piles = PileCutter(plan, lane, cursor, budget) if budget.tokens or is_piled(cursor) else None
+        self._batcher = self._piles.batcher if self._piles else plan.open(lane, cursor)
+        self._taken = 0 if self._piles else taken % budget.items
+        self.room = budget.items
         """The latest batch had room for this many items. It has fewer only at the end of the lane."""
+        self.cursor: Callable[[], Cursor] = lambda: cursor
+        """Gives the cursor after the latest batch. Each batch replaces it, so it can be kept for later."""
 
     def __iter__(self) -> Iterator[Chunk]:
         while (batch := self.cut()) is not None:
             yield batch
 
-    @property
-    def cursor(self) -> Callable[[], Cursor]:
-        """A function that gives the cursor after the latest batch. Later batches do not change what it gives."""
-        return self._batcher.cursor
+    def take_on(self, budget: Budget) -> bool:
+        """Go on with another budget, as for another peer, if that needs no new cutter. Return whether it does so."""
+        if not (self._piles or budget.tokens):
+            self.budget = budget
+        return self.budget == budget
 
     def start(self) -> None:
         """Read as far as the lane's next item, without taking it."""
@@ -33,6 +39,14 @@ class BatchCutter:
 
     def cut(self) -> Chunk | None:
         """Return the lane's next batch, or None once the lane is dry."""
-        self.room = self.batch_size - self._taken
-        self._taken = 0
-        return self._batcher.take(self.room)
+        batch = self._piles.cut() if self._piles else None
+        if batch is not None:
+            self.room = len(batch)
+        elif not self.budget.tokens:
+            if self._piles:  # The pile that a run under a token budget had begun is over.
+                self._piles, self._batcher = None, self._plan.open(self._lane, self._batcher.cursor())
+            self.room, self._taken = self.budget.items - self._taken, 0
+            batch = self._batcher.take(self.room)
+        if batch is not None:
+            self.cursor = partial(batch.at, len(batch))
+        return batch

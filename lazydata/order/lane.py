@@ -18,6 +18,7 @@ from lazydata.base.errors import BadData, Closed, LazyDataError, RowError
 from lazydata.base.rng import derive
 from lazydata.base.rows import Reader, Source
 from lazydata.base.values.sizes import NUMBER_BYTES, TOKEN_BYTES, item_bytes
+from lazydata.order.budget import Shapes
 from lazydata.order.chunk import BLOCK, DOCUMENTS, FILE, KEPT, MEMBERS, ROW, SOURCE, Chunk
 from lazydata.order.deal.parts import DealOptions
 from lazydata.order.deal.past import Files, Past
@@ -35,6 +36,8 @@ class Runtime:
     consumers: int
     key: int
     epochs: int | None
+    shapes: Callable[[Chunk], Shapes]
+    """Tells the room that the plan's items take in a batch."""
     threads: int = 1
     """The number of threads that run its lanes."""
     drop_last: bool = False

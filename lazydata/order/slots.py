@@ -7,11 +7,13 @@ from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+from lazydata.order.budget import Budget
 from lazydata.order.carryover.front import epochs_begun, fronts
 from lazydata.order.carryover.history import History
 from lazydata.order.chunk import Chunk, Cursor, CursorAt
 from lazydata.order.cutter import BatchCutter
 from lazydata.order.lane import Lane
+from lazydata.order.piles import top_stage
 from lazydata.order.stage import Stage
 from lazydata.order.versions import ORDERS
 
@@ -84,7 +86,8 @@ class LanePosition:
         """Return how many epochs of each source the lane has begun, or nothing if it has not moved since a load."""
         if self._epochs_begun is None:
             self.cursor_json()
-            self._epochs_begun = [*map(epochs_begun, fronts(plan, self._live_cursor))] if self._live_cursor else []
+            cursor = self._live_cursor
+            self._epochs_begun = [*map(epochs_begun, fronts(top_stage(plan, cursor), cursor))] if cursor else []
         return self._epochs_begun
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -214,9 +217,9 @@ class Position:
 class SlotBatcher:
     """Assigns the batches of one lane to its slots."""
 
-    def __init__(self, plan: Stage, lane: Lane, position: Position, batch_size: int) -> None:
+    def __init__(self, plan: Stage, lane: Lane, position: Position, budget: Budget) -> None:
         place = position.places[lane.seat.index]
-        self.cutter = BatchCutter(plan, lane, place.cursor(), batch_size, place.taken)
+        self.cutter = BatchCutter(plan, lane, place.cursor(), budget, place.taken)
         self._lane, self._next_slot = lane, place.slot
 
     def start(self) -> None:
@@ -238,7 +241,7 @@ class SlotBatcher:
 
 
 def slot_items(
-    plan: Stage, lanes: Sequence[Lane], position: Position, batch_size: int
+    plan: Stage, lanes: Sequence[Lane], position: Position, budget: Budget
 ) -> Iterator[tuple[int, Lane, int, Chunk | None]]:
     """Yield the consumer's coming slots in `lanes`: the slot, its lane, the items asked for and those that came.
 
@@ -252,7 +255,7 @@ def slot_items(
             batcher.start()
 
     lanes = [replace(lane, start_others=start_others) for lane in lanes]
-    batchers = {lane.seat.index: (lane, SlotBatcher(plan, lane, position, batch_size)) for lane in lanes}
+    batchers = {lane.seat.index: (lane, SlotBatcher(plan, lane, position, budget)) for lane in lanes}
     live = set(batchers)
     try:
         for slot in position.slots(live):

@@ -52,6 +52,9 @@ class Stage(ABC):
     name: ClassVar[str]
     """States and ledgers know a stage by this, so it can never change."""
 
+    resumes_inside_chunks: ClassVar[bool] = True
+    """Whether `read` goes on with the same items from a cursor in the middle of one of its chunks."""
+
     def __init_subclass__(cls) -> None:
         if isinstance(name := vars(cls).get("name"), str):
             if (other := _KINDS.get(name, cls)).__qualname__ != cls.__qualname__:

@@ -93,7 +93,7 @@ class Build(Transform):
         parents = np.asarray(parents, np.int64)
         if len(parents) != len(instances) or (np.diff(parents, prepend=0, append=len(rows) - 1) < 0).any():
             raise RowError(f"{name}.build must return one row index for each instance, in ascending order")
-        return instances, parents
+        return self.task.layout.with_flags(instances), parents
 
     def describe(self) -> dict[str, Any]:
         return self.task.describe() | self._described_tokenizers()

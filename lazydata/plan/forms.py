@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from lazydata.base.errors import LazyDataError
+from lazydata.order.budget import Budget, Shapes
 from lazydata.order.stage import Stage
 from lazydata.order.stages.mix import Turns
 from lazydata.order.stages.read import sources_of
@@ -26,6 +28,18 @@ class Form(NamedTuple):
     def tokens(self, items: pa.RecordBatch) -> NDArray[np.int64]:
         """Return the number of tokens of each item before padding. Rows have none."""
         return self.layout.tokens(items) if self.layout else np.zeros(len(items), np.int64)
+
+    def shapes(self, items: pa.RecordBatch) -> Shapes:
+        if self.layout is None:
+            raise LazyDataError("the task that made these instances is no longer there")
+        return Shapes(self.task, self.layout.rows, self.layout.widths(items))
+
+    def under(self, budget: Budget) -> "Form":
+        """Return the form that pads as `budget` asks."""
+        if self.layout is None or budget == Budget(budget.items):
+            return self
+        layout = self.layout.to_longest() if budget.tokens else self.layout
+        return self._replace(layout=replace(layout, multiple=budget.multiple))
 
 
 def kind_of(plan: Stage) -> Hashable:
@@ -51,6 +65,12 @@ def forms_of(plan: Stage, task: str | None = None) -> list[Form]:
         return [form for name, branch in plan.branches.items() for form in forms_of(branch, names[name])]
     layouts = [source_task.layout for source_task in tasks_of(plan)]
     return [Form(_widen_layout(layouts[0], layouts) if layouts else None, task)] * len(sources_of(plan))
+
+
+def require_instances(budget: Budget, forms: list[Form]) -> None:
+    """Refuse a budget that counts tokens, if the stream gives rows."""
+    if budget != Budget(budget.items) and forms[0].layout is None:
+        raise LazyDataError("max_tokens and pad_to_multiple_of count tokens, which rows lack; call .build(task) first")
 
 
 def _widen_layout(layout: Layout, layouts: list[Layout]) -> Layout:

@@ -1,6 +1,7 @@
 """A plan together with the loader's options: everything that is the same on all ranks."""
 
 import json
+import math
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -13,6 +14,8 @@ import pyarrow as pa
 from lazydata.base.errors import LazyDataError, switch, whole_number
 from lazydata.base.gather import Gatherer
 from lazydata.base.rng import derive
+from lazydata.order.budget import Budget
+from lazydata.order.chunk import SOURCE
 from lazydata.order.lane import Runtime
 from lazydata.order.slots import ALONE, Consumer, Position
 from lazydata.order.stage import Stage
@@ -21,19 +24,23 @@ from lazydata.order.stages.shuffle import Shuffle
 from lazydata.order.versions import NEWEST_ORDER, ORDERS, is_known
 from lazydata.plan.build import shuffled, tasks_of
 from lazydata.plan.fingerprint import Fingerprint, tree_of
+from lazydata.plan.forms import Form, forms_of, require_instances
 from lazydata.plan.lineage import lineages
 from lazydata.plan.state import State, dump
 from lazydata.sources.base.session import Session
 from lazydata.sources.base.utf8 import is_utf8
+from lazydata.tasks.joining import Pack
 
 SHUFFLED_LANES = 8
 PEER_WINDOW = 1024
+# The batches that a lane needs for a token budget, and guesses of what is stored. Part of order 3.
+_LANE_BATCHES, _TOKEN_BYTES, _ROW_BYTES = 64, 4, 256
 
 
 @dataclass(frozen=True)
 class Job:
     plan: Stage
-    batch_size: int
+    budget: Budget
     seed: int = 0
     epochs: int | None = None
     steps: int | None = None
@@ -47,14 +54,16 @@ class Job:
     """The order version of a new run. A stored position has its own."""
 
     @classmethod
-    def checked(cls, plan: Stage, batch_size: int, **options: Any) -> "Job":
+    def checked(cls, plan: Stage, budget: Budget, **options: Any) -> "Job":
         """Return the job for a user's options."""
-        job = cls(plan, batch_size, **options)
+        job = cls(plan, budget, **options)
+        require_instances(budget, job.forms)
         if job.epochs is not None and job.steps is not None:
             raise LazyDataError("epochs and steps both say where the stream ends; pass only one of them")
         if job.tail not in (None, "uneven", "repeat"):
             raise LazyDataError(f"tail={job.tail!r} is not known; use 'uneven' or 'repeat'")
-        switch("drop_last", job.drop_last)
+        if switch("drop_last", job.drop_last) and budget.tokens:
+            raise LazyDataError("under max_tokens no batch counts as short, so drop_last has no effect; leave it out")
         if not is_known(job.order):
             raise LazyDataError(f"order={job.order!r} is not known; pass one of {list(ORDERS)}, or leave it out")
         if job.peer is not None and not (isinstance(job.peer, str) and job.peer):
@@ -65,8 +74,12 @@ class Job:
             plan = shuffled(plan, PEER_WINDOW)
         given = [name for name in ("epochs", "steps", "lanes", "threads") if options.get(name) is not None]
         counts: dict[str, Any] = {name: whole_number(name, options[name]) for name in given}
-        size, seed = whole_number("batch_size", batch_size), whole_number("seed", job.seed, -(2**63))
-        return replace(job, plan=plan, batch_size=size, seed=seed, **counts)
+        return replace(job, plan=plan, seed=whole_number("seed", job.seed, -(2**63)), **counts)
+
+    @cached_property
+    def forms(self) -> list[Form]:
+        """How the items of each source are collated, by its number."""
+        return [form.under(self.budget) for form in forms_of(self.plan)]
 
     @property
     def endless(self) -> bool:
@@ -94,7 +107,7 @@ class Job:
         return dump(
             position,
             fingerprint=self._fingerprint_json,
-            batch_size=self.batch_size,
+            budget=self.budget,
             sources=self.source_arguments,
             epochs_begun=position.epochs_begun(self.plan),
             all_lanes=all_lanes,
@@ -116,8 +129,19 @@ class Job:
 
     def start(self, rank: Consumer) -> Position:
         """Return where a new run begins."""
-        default = -(-SHUFFLED_LANES // rank.total) * rank.total if self.is_shuffled else rank.total
-        return Position.start(self.lanes or default, self.order).of_consumer(rank)
+        lanes = self.lanes or rank.total
+        if self.lanes is None and self.is_shuffled and self._fills_shuffled_lanes():
+            lanes *= -(-SHUFFLED_LANES // rank.total)
+        return Position.start(lanes, self.order).of_consumer(rank)
+
+    def _fills_shuffled_lanes(self) -> bool:
+        """Budgets and packing fill batches from one lane, so a small corpus goes to no more lanes than ranks."""
+        groups = (stage.packing.group_tokens for _, stage in self.plan.walk() if isinstance(stage, Pack))
+        if not (tokens := max([_LANE_BATCHES * self.budget.tokens, *filter(math.isfinite, groups)])):
+            return True
+        found = (source.describe() for source in sources_of(self.plan).values())
+        size = sum(facts.get("bytes", _ROW_BYTES * facts.get("rows", math.inf)) for facts in found)
+        return size >= SHUFFLED_LANES * tokens * _TOKEN_BYTES
 
     def open(
         self,
@@ -146,6 +170,7 @@ class Job:
             consumers=position.consumer.total,
             key=derive(key, "repeat") if repeating else key,
             epochs=None if repeating else self.epochs,
+            shapes=lambda items: self.forms[items.origins.item(0, SOURCE)].shapes(items.data),
             threads=threads,
             drop_last=self.drop_last,
             tracer=tracer,
@@ -166,6 +191,8 @@ class Job:
         is_utf8(Gatherer([texts])(np.arange(1))["text"])
         for task in tasks_of(self.plan):
             task.prepare()
+        if self.budget.tokens:
+            self.budget.divide(np.ones(1, np.int64))
 
 
 def _as_last_released(plan: Stage) -> Stage:

@@ -12,9 +12,11 @@ from typing import Any
 from lazydata.base.errors import LazyDataError
 from lazydata.base.rng import derive
 from lazydata.legacy import flat_keys
+from lazydata.order.budget import Budget
 from lazydata.order.carryover.history import History
 from lazydata.order.checks import MARK
 from lazydata.order.chunk import is_count
+from lazydata.order.piles import top_stage
 from lazydata.order.slots import ALONE, ELSEWHERE, Consumer, LanePosition, Position
 from lazydata.order.stage import Stage, fits
 from lazydata.order.versions import ORDERS, is_known
@@ -33,7 +35,7 @@ def dump(
     position: Position,
     *,
     fingerprint: str,
-    batch_size: int,
+    budget: Budget,
     sources: str = "",
     epochs_begun: list[int] | None = None,
     all_lanes: bool = False,
@@ -52,7 +54,7 @@ def dump(
         "order": position.order,
         "recipe": json.loads(fingerprint),
         "epoch": position.epoch,
-        "batch_size": batch_size,
+        "batch_size": budget.items,
         "reader": consumer.number,
         "readers": consumer.total,
         "slot": position.slot,
@@ -62,6 +64,8 @@ def dump(
         "owed": position.owed,
         "lanes": json.loads(f"[{lanes}]"),
     }
+    if budget.tokens:
+        state["budget"] = [budget.tokens, budget.multiple]
     if len(held) < count:
         state["lane_count"] = count
     if epochs_begun is not None:
@@ -80,18 +84,23 @@ def lane_count(state: State) -> int:
     return state.get("lane_count", len(state["lanes"]))
 
 
-def restore(state: State, plan: Stage, batch_size: int, rank: Consumer = ALONE) -> Position:
+def budget_of(state: State) -> Budget:
+    """Return the budget with which a sound state was saved."""
+    return Budget(state["batch_size"], *state.get("budget", ()))
+
+
+def restore(state: State, plan: Stage, budget: Budget, rank: Consumer = ALONE) -> Position:
     """Return the position in a sound `state` with the fingerprint of this plan.
 
     Of a merged state, only the cursors that `rank` goes on from are examined.
     """
     consumer, count = Consumer(state["reader"], state["readers"]), lane_count(state)
     used = (rank if consumer == ALONE else consumer).lanes(count)
-    if not all(fits(plan, cursor) for slot, _, cursor in state["lanes"] if slot % count in used):
+    if not all(fits(top_stage(plan, cursor), cursor) for slot, _, cursor in state["lanes"] if slot % count in used):
         raise _damaged("a cursor does not match the stream")
-    if count % consumer.total and state["batch_size"] != batch_size:
+    if count % consumer.total and budget_of(state) != (budget if budget.tokens else Budget(budget.items)):
         raise LazyDataError(
-            f"this state of one rank was saved with batch_size={state['batch_size']} on lanes that ranks shared; "
+            f"this state of one rank was saved with .batches({budget_of(state)}) on lanes that ranks shared; "
             "to change the batch size, load ld.merge_states([...]) of all ranks"
         )
     places = [ELSEWHERE] * count
@@ -125,7 +134,7 @@ def merge_states(states: Iterable[State]) -> State:
     first = states[0]
     for state in states[1:]:
         check_fingerprint(state["recipe"], first["recipe"])
-        for name in ("order", "epoch", "batch_size", "readers", "pass_slot"):
+        for name in ("order", "epoch", "batch_size", "budget", "readers", "pass_slot"):
             if (value := state.get(name, 0)) != first.get(name, 0):
                 raise LazyDataError(f"the states come from different runs: {name} is {first.get(name, 0)} and {value}")
         if lane_count(state) != lane_count(first):
@@ -232,6 +241,7 @@ def sound_state(state: State) -> State:
             f"up to {STATE_VERSION} and {max(ORDERS)}; upgrade lazydata"
         )
     lanes, repeats, begun = state.get("lanes"), state.get("repeats"), state.get("epochs_begun", [])
+    budget = state.get("budget", [1, 1])
     sound = {name: is_count(state.get(name)) for name in _COUNTS} | {
         "recipe": isinstance(state.get("recipe"), Mapping),
         "history": isinstance(state.get("history", {}), dict),
@@ -240,6 +250,7 @@ def sound_state(state: State) -> State:
         "repeats": isinstance(repeats, Mapping) and all(map(is_count, repeats.values())),
         "owed": state.get("owed", -1) is None or is_count(state.get("owed")),
         "lanes": isinstance(lanes, list) and bool(lanes) and all(map(_is_place, lanes)),
+        "budget": isinstance(budget, list) and len(budget) == 2 and all(map(is_count, budget)),
         "lane_count": is_count(state.get("lane_count", 0)),
         "epochs_begun": isinstance(begun, list) and all(map(is_count, begun)),
     }
@@ -263,7 +274,7 @@ def _checksums(state: State) -> dict[str, int]:
     """Return a sum of the position, as any number is a possible one, and a sum of the checks in its cursors."""
     position = [state[name] for name in (*_COUNTS, "ended", "owed", "lanes")]
     position += [state["order"]] * (state["order"] != 1)  # Order 1 is left out.
-    position += [state[name] for name in ("pass_slot", "lane_count", "epochs_begun") if name in state]
+    position += [state[name] for name in ("pass_slot", "lane_count", "epochs_begun", "budget") if name in state]
     position += [json.dumps(state["history"], sort_keys=True)] if "history" in state else []
     parts = _CHECKS.split(repr([position, sorted(state["repeats"].items())]))
     position_sum, checks_sum = (zlib.crc32("".join(parts[first::2]).encode()) for first in (0, 1))

@@ -11,8 +11,14 @@ from lazydata.order.cutter import BatchCutter
 from lazydata.order.lane import Lane, Runtime
 from lazydata.order.stage import Stage
 from lazydata.service.ledger import LaneRecord
+from lazydata.service.wire import MAX_FETCH_ITEMS
 
 _IDLE_BUILDERS = 8  # Lanes with no holder whose shuffle windows are kept for the next.
+
+
+def is_full(chunks: list[Chunk], count: int) -> bool:
+    """Return whether a call that asked for `count` batches has all that it may get."""
+    return len(chunks) == count or sum(map(len, chunks)) >= MAX_FETCH_ITEMS
 
 
 class Builder:
@@ -26,12 +32,15 @@ class Builder:
         self._cursors: dict[int, Callable[[], Cursor]] = {}  # At the end of each batch not yet acknowledged.
 
     def batches(self, record: LaneRecord, offset: int, count: int) -> tuple[list[Chunk], str | None]:
-        """Return `count` batches from `offset`: fewer at the lane's end, or with the fault that stops the lane."""
+        """Return `count` batches from `offset`: fewer at the lane's end, or with the fault that stops the lane.
+
+        There are also fewer once they have `MAX_FETCH_ITEMS`.
+        """
         with self._lock:
             chunks: list[Chunk] = []
             try:
                 self._seek(record, offset)
-                while len(chunks) < count and (chunk := self._take(record)) is not None:
+                while not is_full(chunks, count) and (chunk := self._take(record)) is not None:
                     chunks.append(chunk)
             except BadData as error:
                 return chunks, str(error)
@@ -52,11 +61,12 @@ class Builder:
             raise LazyDataError("the lease has passed to another peer")
         # A new holder's batches may end elsewhere, so they are cut again from the acknowledged offset.
         furthest_usable = offset if record.fence == self._fence else record.acknowledged
-        if self._cutter is None or not record.acknowledged <= self._offset <= furthest_usable:
-            self._cutter = BatchCutter(self._plan, self._lane, json.loads(record.cursor), record.batch_size)
+        is_usable = record.acknowledged <= self._offset <= furthest_usable
+        if self._cutter is None or not (is_usable and self._cutter.take_on(record.budget)):
+            self._cutter = BatchCutter(self._plan, self._lane, json.loads(record.cursor), record.budget)
             self._offset, self._cursors = record.acknowledged, {}
         self._cursors = {end: cursor for end, cursor in self._cursors.items() if end > record.acknowledged}
-        self._fence, self._cutter.batch_size = record.fence, record.batch_size
+        self._fence = record.fence
         while self._offset < offset and self._take(record) is not None:
             pass
         if self._offset != offset:

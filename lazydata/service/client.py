@@ -25,7 +25,7 @@ from lazydata.sources.base.policy import check_patience
 @dataclass(frozen=True)
 class _Options:
     endpoint: Endpoint
-    batch_size: int
+    batching: dict[str, int]
     automatic: bool
     name: str
     lanes: int
@@ -36,8 +36,10 @@ class _Options:
 
 def connect(
     address: str,
-    batch_size: int,
+    batch_size: int | None = None,
     *,
+    max_tokens: int | None = None,
+    pad_to_multiple_of: int | None = None,
     token: str | None = None,
     acknowledge: str = "auto",
     name: str | None = None,
@@ -51,7 +53,8 @@ def connect(
 
     Args:
         address: `grpc://host:port`, or `grpc+tls://host:port`.
-        batch_size: Items in a batch. Peers may differ in it.
+        batch_size: Items in a batch. Peers may differ in it, and in the next two options.
+        max_tokens, pad_to_multiple_of: As for `.batches`. By default they are those of the server's recipe.
         token: By default the variable `LAZYDATA_TOKEN`.
         acknowledge: With "auto", asking for a batch acknowledges those before it. With "manual", call
             `loader.acknowledge()` after each optimizer step. What is not acknowledged goes to another peer later.
@@ -64,13 +67,15 @@ def connect(
     """
     if acknowledge not in ("auto", "manual"):
         raise LazyDataError(f"acknowledge={acknowledge!r} is not known; use 'auto' or 'manual'")
-    if whole_number("batch_size", batch_size) > MAX_FETCH_ITEMS or whole_number("lanes", lanes) > MAX_LEASES // 2:
+    given = {"batch_size": batch_size, "max_tokens": max_tokens, "pad_to_multiple_of": pad_to_multiple_of}
+    batching = {name: whole_number(name, value) for name, value in given.items() if value is not None}
+    if batching.get("batch_size", 1) > MAX_FETCH_ITEMS or whole_number("lanes", lanes) > MAX_LEASES // 2:
         raise LazyDataError(f"a peer may have batch_size up to {MAX_FETCH_ITEMS} and lanes up to {MAX_LEASES // 2}")
     check_patience(patience)
     options = _Options(
         device=checked_device(device),
         endpoint=Endpoint.checked(address, token, tls_ca),
-        batch_size=int(batch_size),
+        batching=batching,
         automatic=acknowledge == "auto",
         name=str(name or f"{socket.gethostname()}:{os.getpid()}")[:100],
         lanes=int(lanes),
@@ -92,7 +97,8 @@ class RemoteLoader(IterableDataset):
 
     def __repr__(self) -> str:
         options = self._options
-        return f"<Loader connect({options.endpoint.address!r}, {options.batch_size}, name={options.name!r})>"
+        sizes = "".join(f"{name}={value}, ".removeprefix("batch_size=") for name, value in options.batching.items())
+        return f"<Loader connect({options.endpoint.address!r}, {sizes}name={options.name!r})>"
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(self._next, repeat(self._closes))
@@ -158,14 +164,12 @@ class RemoteLoader(IterableDataset):
             raise LazyDataError(
                 "a DataLoader worker would acknowledge batches before they are trained on; use num_workers=0"
             )
-        client = LeaseClient(Channel(options.endpoint, options.patience), options.name, options.batch_size)
+        client = LeaseClient(Channel(options.endpoint, options.patience), options.name, options.batching)
         if self._stats.labels != client.hello.labels:
             self._stats = Stats(client.hello.labels)
         self._info = client.hello.info
         try:
-            return LeaseProducer(
-                client, options.batch_size, self._stats, lanes=options.lanes, wait=options.wait, device=options.device
-            )
+            return LeaseProducer(client, self._stats, lanes=options.lanes, wait=options.wait, device=options.device)
         except BaseException:
             client.leave()
             raise

@@ -10,18 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from lazydata.base.errors import BadData, LazyDataError, RunChanged
+from lazydata.order.budget import Budget
 from lazydata.order.carryover.history import History
 from lazydata.order.checks import MARK
 from lazydata.order.chunk import Cursor
+from lazydata.order.piles import top_stage
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import fits
 from lazydata.order.stages.read import source_cursors
 from lazydata.order.versions import NEWEST_ORDER
-from lazydata.plan.forms import forms_of
+from lazydata.plan.forms import require_instances
 from lazydata.plan.job import Job
 from lazydata.recipe import load, portable
 from lazydata.service import wire
-from lazydata.service.builders import Builders
+from lazydata.service.builders import Builders, is_full
 from lazydata.service.leases import REMEDY, Leases, check_lead
 from lazydata.service.ledger import LaneRecord, Ledger, digest
 from lazydata.service.runs import take_up_run
@@ -49,9 +51,11 @@ class CallHandler:
 
     def __init__(self, recipe: str | os.PathLike[str], ledger: Ledger, settings: Settings) -> None:
         handed_out = portable(Path(recipe)) if settings.peers_read else None
-        plan = load(recipe)._plan
+        stream = load(recipe)
         order = NEWEST_ORDER if ledger.order else settings.order or NEWEST_ORDER  # A stored run brings its own.
-        job = Job.checked(plan, 1, seed=settings.seed, epochs=settings.epochs, lanes=settings.lanes, order=order)
+        job = Job.checked(
+            stream._plan, Budget(1), seed=settings.seed, epochs=settings.epochs, lanes=settings.lanes, order=order
+        )
         if not (settings.peers_read or ledger.has_run):
             _try_first_item(job)
         job, position = take_up_run(job, ledger, settings.allow)
@@ -69,12 +73,13 @@ class CallHandler:
             seed=settings.seed,
             epochs=settings.epochs,
             labels=job.labels,
-            forms=[(layout.to_json() if layout else None, task) for layout, task in forms_of(job.plan)],
+            forms=[(layout.to_json() if layout else None, task) for layout, task in job.forms],
             info=job.info(),
             recipe=handed_out,
             fingerprint=handed_out and job.fingerprint,
             order=position.order,
             history=json.loads(history.text()) if handed_out and history else None,
+            batching=stream._batching,
         )
         self._runtime = job.open(position, active_lanes=min(settings.lanes, _EXPECTED_PEERS))
         self._builders = Builders(job.plan, self._runtime)
@@ -87,6 +92,7 @@ class CallHandler:
 
     def acquire(self, request: wire.Acquire, account: str | None) -> wire.Grant:
         holder = self._holder(request)
+        require_instances(Budget(request.batch_size, request.max_tokens, request.multiple), self._job.forms)
         named = request.model_copy(update={"name": account or request.name})
         grant = self._leases.acquire(named, holder, f"token {account}" if account else holder)
         if grant.outcome == "granted" and not self._settings.peers_read:
@@ -112,15 +118,15 @@ class CallHandler:
             return wire.Fetched(outcome="lost"), []
         if not record.acknowledged <= request.offset <= record.sent:
             raise LazyDataError(f"offset {request.offset} is outside what was sent and not yet acknowledged")
-        if request.batches * record.batch_size > wire.MAX_FETCH_ITEMS:
+        if (items := request.batches * record.budget.usual_items) > wire.MAX_FETCH_ITEMS:
             raise LazyDataError(f"one call fetches at most {wire.MAX_FETCH_ITEMS} items")
-        check_lead(record, request.offset + request.batches * record.batch_size)
+        check_lead(record, request.offset + items)
         chunks, fault = self._builders.builder(record.lane).batches(record, request.offset, request.batches)
         if fault:
             self._leases.note_fault(record.lane, fault)
         if not self._leases.note_sent(record, request.offset + sum(map(len, chunks))):
             return wire.Fetched(outcome="lost"), []
-        outcome = wire.Fetched(outcome="more" if len(chunks) == request.batches else "dry", fault=fault)
+        outcome = wire.Fetched(outcome="more" if is_full(chunks, request.batches) else "dry", fault=fault)
         return outcome, [wire.Items.from_chunk(chunk) for chunk in chunks]
 
     def status(self) -> dict[str, Any]:
@@ -153,7 +159,8 @@ class CallHandler:
         covered: dict[str, list[float]] = {label: [] for label in self._job.labels.values()}
         for record in records:
             lane = self._runtime.lane(record.lane)
-            for read, source_lane, cursor in source_cursors(self._job.plan, lane, json.loads(record.cursor)):
+            stored = json.loads(record.cursor)
+            for read, source_lane, cursor in source_cursors(top_stage(self._job.plan, stored), lane, stored):
                 if record.finished or not any(cursor):
                     epochs = float((self._job.epochs or 0) if record.finished else 0)
                 else:
@@ -201,13 +208,13 @@ class CallHandler:
     def _vetted_cursor(self, record: LaneRecord, claimed: Cursor) -> Cursor:
         """Return what to store of the cursor from a peer that reads for itself, or refuse it."""
         plan, lane, stored = self._job.plan, self._runtime.lane(record.lane), json.loads(record.cursor)
-        if claimed is None or not fits(plan, claimed):
+        if claimed is None or not fits(top_stage(plan, claimed), claimed):
             raise LazyDataError(f"the cursor for lane {record.lane} does not match the recipe")
         # The server cannot verify a check without reading, and a wrong one would stop the lane for every later holder.
         cursor = _without_checks(claimed)
         if _largest_number(cursor) > _largest_number(stored) + wire.MAX_CLAIM:
             raise LazyDataError(f"the cursor for lane {record.lane} is further on than one report can take it")
-        before, after = source_cursors(plan, lane, stored), source_cursors(plan, lane, cursor)
+        before, after = (source_cursors(top_stage(plan, place), lane, place) for place in (stored, cursor))
         for (_, _, old), (_, _, new) in zip(before, after, strict=True):
             old_place, old_remainder = old[:4], old[4:]
             place, remainder = new[:4], new[4:]

@@ -7,15 +7,17 @@ from dataclasses import replace
 import pyarrow as pa
 
 from lazydata.base.errors import BadData, LazyDataError
+from lazydata.order.budget import Budget
 from lazydata.order.carryover.history import History
 from lazydata.order.cutter import BatchCutter
+from lazydata.order.piles import top_stage
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import fits
 from lazydata.order.versions import is_known
 from lazydata.plan.changing.matching import as_stored
 from lazydata.plan.changing.stored_plan import stored_plan
 from lazydata.plan.fingerprint import check_fingerprint
-from lazydata.plan.forms import Form, forms_of
+from lazydata.plan.forms import Form
 from lazydata.plan.job import Job
 from lazydata.service import wire
 from lazydata.service.lease_client import Lease, LeaseClient, Mark
@@ -26,11 +28,12 @@ _FETCH_SECONDS = 300  # The first call on a lane may wait for a whole shuffle wi
 
 
 class FetchedItems:
-    def __init__(self, client: LeaseClient, batch_size: int) -> None:
-        self._client, self._batch_size = client, batch_size
+    def __init__(self, client: LeaseClient) -> None:
+        self._client = client
         try:
             self.forms = [
-                Form(Layout.from_json(layout) if layout else None, task) for layout, task in client.hello.forms
+                Form(Layout.from_json(layout) if layout else None, task).under(client.budget)
+                for layout, task in client.hello.forms
             ]
         except (KeyError, TypeError, ValueError):
             raise LazyDataError(f"the server's batches have an unknown layout; {wire.SAME_RELEASE}") from None
@@ -53,7 +56,7 @@ class FetchedItems:
                 self._client.report()
             if fetched.outcome != "more":
                 return
-            count = max(1, min(2 * count, FETCH_ITEMS // self._batch_size, 64))
+            count = max(1, min(2 * count, FETCH_ITEMS // self._client.budget.usual_items, 64))
 
     def _decode(self, encoded: pa.Buffer) -> wire.Items:
         try:
@@ -73,27 +76,27 @@ class FetchedItems:
 
 
 class BuiltItems:
-    def __init__(self, hello: wire.Hello, batch_size: int, lanes: int) -> None:
+    def __init__(self, hello: wire.Hello, budget: Budget, lanes: int) -> None:
         from lazydata.recipe import from_portable
 
         if not is_known(hello.order):
             raise LazyDataError(f"the server's run has an unknown order version; {wire.SAME_RELEASE}")
         plan = from_portable(hello.recipe or {})._plan
-        job = Job(plan, batch_size, hello.seed, hello.epochs, lanes=hello.lanes, order=hello.order)
+        job = Job(plan, budget, hello.seed, hello.epochs, lanes=hello.lanes, order=hello.order)
         served = hello.fingerprint or {}
         self._job = job = replace(job, plan=as_stored(plan, stored_plan(served.get("plan", {})), job.order))
         job.prepare()
         history = History.from_json(hello.history) if hello.history else None
         check_fingerprint(served, job.fingerprint, "the server's run")
-        self.forms = forms_of(plan)
+        self.forms = job.forms
         self._runtime = job.open(replace(job.start(ALONE), history=history), active_lanes=lanes)
         self.counts, self.close = self._runtime.counts, self._runtime.close
 
     def batches(self, lease: Lease) -> Iterator[tuple[wire.Items, Mark]]:
         job, grant, offset = self._job, lease.grant, lease.grant.offset
-        if not fits(job.plan, grant.cursor):
+        if not fits(top_stage(job.plan, grant.cursor), grant.cursor):
             raise LazyDataError("the server sent a cursor that does not match its recipe")
-        cutter = BatchCutter(job.plan, self._runtime.lane(grant.lane), grant.cursor, job.batch_size)
+        cutter = BatchCutter(job.plan, self._runtime.lane(grant.lane), grant.cursor, job.budget)
         try:
             for chunk in cutter:
                 offset += len(chunk)

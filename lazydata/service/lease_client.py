@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from lazydata.base.errors import Closed, LazyDataError
+from lazydata.order.budget import Budget
 from lazydata.order.chunk import Cursor
 from lazydata.service import wire
 from lazydata.service.channel import Channel
@@ -41,9 +42,13 @@ def _now() -> tuple[float, float]:
 
 
 class LeaseClient:
-    def __init__(self, channel: Channel, name: str, batch_size: int) -> None:
-        self.channel, self._name, self._batch_size = channel, name, batch_size
+    def __init__(self, channel: Channel, name: str, batching: dict[str, int]) -> None:
+        """`batching` has the options on the size of a batch that the user gave. The recipe may give the others."""
+        self.channel, self._name = channel, name
         self.hello = channel.greet()
+        given = self.hello.batching | batching
+        budget = Budget.checked(given.get("batch_size"), given.get("max_tokens"), given.get("pad_to_multiple_of"))
+        self.budget = budget._replace(items=min(budget.items, wire.MAX_FETCH_ITEMS))
         self.identity: dict[str, Any] = {"run": self.hello.run, "peer": secrets.token_hex(16)}
         self.granted = self.lost = 0
         self._leases: list[Lease] = []
@@ -55,7 +60,10 @@ class LeaseClient:
 
     def acquire(self, behind: int | None = None) -> Lease | str:
         """Return a new lease, or the server's reason why there is none."""
-        request = wire.Acquire(**self.identity, name=self._name, batch_size=self._batch_size, behind=behind)
+        size, tokens, multiple = self.budget
+        request = wire.Acquire(
+            **self.identity, name=self._name, batch_size=size, max_tokens=tokens, multiple=multiple, behind=behind
+        )
         asked = _now()
         grant, _ = self.channel.call("acquire", request, wire.Grant)
         if grant.outcome != "granted":

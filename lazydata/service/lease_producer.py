@@ -25,14 +25,12 @@ _Collated = tuple[Lease, Batch, Mark]
 class LeaseProducer(Producer):
     """Draws on up to `lanes` lanes in turn. Each has a thread that fetches or builds, and one that collates."""
 
-    def __init__(
-        self, client: LeaseClient, batch_size: int, stats: Stats, *, lanes: int, wait: bool, device: Any
-    ) -> None:
+    def __init__(self, client: LeaseClient, stats: Stats, *, lanes: int, wait: bool, device: Any) -> None:
         self.client, self._lanes, self._wait = client, lanes, wait
         hello = client.hello
-        self._items = BuiltItems(hello, batch_size, lanes) if hello.recipe else FetchedItems(client, batch_size)
+        self._items = BuiltItems(hello, client.budget, lanes) if hello.recipe else FetchedItems(client)
         self._collator = Collator(self._items.forms, device)
-        self._depth = min(FETCH_ITEMS // batch_size, 64)
+        self._depth = min(FETCH_ITEMS // client.budget.usual_items, 64)
         self._active: deque[tuple[Prefetcher[_Leased], Prefetcher[_Collated]]] = deque()
         self._asked = 0.0
         self._is_waiting = False

@@ -66,8 +66,8 @@ class Leases:
                 return Grant(outcome="taken")
             if sum(self._records[lane].account == account for lane in self._terms) >= MAX_LEASES:
                 return Grant(outcome="limit")
-            lease = {"holder": holder, "account": account, "name": request.name, "batch_size": request.batch_size}
-            record = self._save(record, fence=record.fence + 1, **lease)
+            asked = request.model_dump(include={"name", "batch_size", "max_tokens", "multiple"})
+            record = self._save(record, fence=record.fence + 1, holder=holder, account=account, **asked)
             self._terms[record.lane] = self._new_term(record)
             self._faults.pop(record.lane, None)
             cursor = json.loads(record.cursor)

@@ -12,6 +12,7 @@ from typing import Any
 
 from lazydata.base.errors import LazyDataError
 from lazydata.legacy import flat_keys
+from lazydata.order.budget import Budget
 from lazydata.order.versions import is_known
 
 LEDGER_VERSION = 3
@@ -24,7 +25,8 @@ CREATE TABLE run (id TEXT NOT NULL, recipe TEXT NOT NULL);
 CREATE TABLE lanes (
     lane INTEGER PRIMARY KEY, acknowledged INTEGER NOT NULL, cursor TEXT NOT NULL, sent INTEGER NOT NULL,
     repeats INTEGER NOT NULL, expiries INTEGER NOT NULL, finished INTEGER NOT NULL, fence INTEGER NOT NULL,
-    holder TEXT, account TEXT NOT NULL, name TEXT NOT NULL, batch_size INTEGER NOT NULL
+    holder TEXT, account TEXT NOT NULL, name TEXT NOT NULL, batch_size INTEGER NOT NULL,
+    max_tokens INTEGER NOT NULL, multiple INTEGER NOT NULL
 );
 CREATE TABLE tokens (digest TEXT PRIMARY KEY, name TEXT NOT NULL, revoked INTEGER NOT NULL DEFAULT 0);
 PRAGMA application_id = {_APPLICATION_ID};
@@ -51,6 +53,13 @@ class LaneRecord:
     """The lease counts against this account's limit of leases."""
     name: str = ""
     batch_size: int = 1
+    max_tokens: int = 0
+    multiple: int = 1
+
+    @property
+    def budget(self) -> Budget:
+        """The budget of the latest holder's batches."""
+        return Budget(self.batch_size, self.max_tokens, self.multiple)
 
 
 def digest(secret: str) -> str:
@@ -124,6 +133,9 @@ class Ledger:
             for name, value in notes.items():
                 self._query("CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value TEXT NOT NULL)")
                 self._query("REPLACE INTO notes VALUES (?, ?)", name, value)
+            present = {name for _, name, *_ in self._query("PRAGMA table_info(lanes)")}
+            for column in (column for column in fields(LaneRecord) if column.name not in present):
+                self._query(f"ALTER TABLE lanes ADD COLUMN {column.name} INTEGER NOT NULL DEFAULT {column.default}")
             self._query(f"PRAGMA user_version = {LEDGER_VERSION}")
             for record in lanes:
                 self.save(record)

@@ -37,7 +37,7 @@ def _resume_run(job: Job, ledger: Ledger, allow: Sequence[str]) -> tuple[Job, Po
         lambda words: f"pass {' '.join(f'--allow {word}' for word in words)} to go on with the change",
         "delete it or pass --ledger to start anew",
     )
-    state = dump(before, fingerprint=json.dumps(fingerprint), batch_size=1, sources=notes.get("sources", ""))
+    state = dump(before, fingerprint=json.dumps(fingerprint), budget=job.budget, sources=notes.get("sources", ""))
     job, position = resumed(job, state, allow, wording=wording)
     position.history = position.history and position.history.summed()
     if position.history is None or position.history.count == (history.count if history else 0):

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, RootModel
 
 from lazydata.base.rng import Keys
+from lazydata.order.budget import MOST_TOKENS
 from lazydata.order.chunk import Chunk
 
 PROTOCOL = 1
@@ -52,6 +53,8 @@ class Hello(Message):
     fingerprint: dict[str, Any] | None
     order: int
     history: dict[str, Any] | None
+    batching: dict[str, int]
+    """The `max_tokens` and `pad_to_multiple_of` of the recipe, for a peer that gives none."""
 
 
 class _FromPeer(Message):
@@ -64,6 +67,8 @@ class _FromPeer(Message):
 class Acquire(_FromPeer):
     name: str = Field(max_length=100)
     batch_size: int = Field(ge=1, le=MAX_FETCH_ITEMS)
+    max_tokens: int = Field(0, ge=0, le=MOST_TOKENS)
+    multiple: int = Field(1, ge=1, le=MOST_TOKENS)
     behind: Count | None = None
     """Only a lane that has given fewer items than this is wanted."""
 

@@ -29,12 +29,13 @@ def restarting_positions(lengths: Offsets, bounds: Offsets, positions: np.ndarra
             room[at] = 0
 
 
-def isolate(batch: dict[str, Any], lengths: Offsets) -> None:
+def isolate(batch: dict[str, Any], lengths: Offsets, *, is_causal: bool) -> None:
     """Complete a batch whose positions restart with each document. `lengths` are those before padding."""
     positions = batch[POSITIONS]
     past_end = np.arange(positions.shape[1]) - lengths[:, None]
     np.copyto(positions, past_end, where=past_end >= 0)  # Padding is one more document.
-    batch["labels"][positions == 0] = IGNORED  # The document before would have to predict it.
+    if is_causal:
+        batch["labels"][positions == 0] = IGNORED  # The document before would have to predict it.
     batch |= batch_values(positions)
 
 

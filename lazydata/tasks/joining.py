@@ -1,5 +1,6 @@
 """The ways in which a task's instances fill the rows of a batch: apart, end to end, or packed."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
@@ -8,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.base.buffers import Offsets
+from lazydata.base.buffers import Offsets, list_lengths
 from lazydata.order.carryover.spans import unused_instances, unused_tokens
 from lazydata.order.chunk import KEPT, MEMBERS, Chunk, members_column
 from lazydata.order.lane import Lane
@@ -54,6 +55,8 @@ class Packed(Joining):
 
     pack: Packer
     group: int
+    group_tokens: float = math.inf
+    """A group ends sooner once it has this many tokens."""
 
     def stage_over(self, instances: Stage) -> Stage:
         return Pack(instances, self)
@@ -89,6 +92,9 @@ class Pack(Transform):
     @property
     def group(self) -> int | None:
         return self.packing.group
+
+    def group_limit(self, lane: Lane) -> tuple[float, Callable[[Chunk], Offsets]]:
+        return self.packing.group_tokens, lambda instances: list_lengths(instances.data["input_ids"])
 
     def apply(self, rows: Chunk, lane: Lane) -> Made:
         kept = [name for name in rows.data.schema.names if name.startswith(KEPT)]

@@ -1,6 +1,6 @@
 """From ragged, narrow instances to a padded, masked int64 batch."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,8 +15,18 @@ from lazydata.base.machine import Pointer, helper, pointers
 from lazydata.base.rng import Keys, draws
 from lazydata.order.chunk import DOCUMENTS
 from lazydata.tasks.isolation import POSITIONS, isolate, restarting_positions
-from lazydata.tasks.masking import FLAGS, IGNORED, TEMPLATE, TYPE_SHIFT, Masking, mask_instance
-from lazydata.text.vocabulary import SPECIAL_TOKEN, WORD_START
+from lazydata.tasks.masking import (
+    FLAGS,
+    IGNORED,
+    TEMPLATE,
+    TYPE_SHIFT,
+    Masking,
+    mask_instance,
+    masking_for,
+    token_flags,
+)
+from lazydata.text.tokenizer import Tokenizer
+from lazydata.text.vocabulary import SPECIAL_TOKEN, WORD_START, Vocabulary
 
 IDS = "input_ids"
 PAIR_LENGTHS = ("prompt_length", "chosen_length")
@@ -40,9 +50,10 @@ class Layout:
     `token_type_ids`, `special_tokens_mask` and, with `masking`, `labels` are derived from it and from `token_flags`.
     Without that column every token is an ordinary one-token word of type 0. Padding has the type `pad_type`.
     With `labels`, those are the ids themselves. With `views`, a batch of B instances has that many rows for each:
-    rows `i`, `i + B` and so on, masked independently. With `isolate`, for instances that have `position_ids` and
-    labels, transformers keeps apart the documents that those mark. With `paired`, `input_ids` holds two sequences end
-    to end, which become rows `i` and `i + B`. With `running_positions`, `position_ids` count from 0 through each row.
+    rows `i`, `i + B` and so on, masked independently. With `isolate`, for instances that have `position_ids` or list
+    their documents, a batch gets the keys that keep those apart in a model. With `paired`, `input_ids` holds two
+    sequences end to end, which become rows `i` and `i + B`. With `running_positions`, `position_ids` count from 0
+    through each row. The width is rounded up to a `multiple`.
 
     Other list columns follow their entry in `others`. By default they are padded with 0 (`labels` with -100), and
     as far as `input_ids` if each is as long as its instance's `input_ids`. Integers and booleans become int64.
@@ -61,6 +72,17 @@ class Layout:
     isolate: bool = False
     paired: bool = False
     running_positions: bool = False
+    multiple: int = 1
+    _vocabulary: Vocabulary | None = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def masked(
+        cls, tokenizer: Any, *, mask: float = 0.15, whole_word: bool = True, length: int | None = None
+    ) -> "Layout":
+        """Return the layout that masks `input_ids` as `ld.MLM` does, and adds `labels`. Special tokens are spared."""
+        vocabulary = Vocabulary(Tokenizer(tokenizer))
+        masking = masking_for(vocabulary, mask=mask, whole_word=whole_word)
+        return cls(pad_id=vocabulary.filler_id, length=length, masking=masking, _vocabulary=vocabulary)
 
     def __post_init__(self) -> None:
         whole_number("pad_id", self.pad_id, -(2**63))
@@ -71,6 +93,32 @@ class Layout:
     def rows(self) -> int:
         """The number of rows that a batch has for each instance."""
         return 2 if self.paired else self.views
+
+    def with_flags(self, instances: pa.RecordBatch) -> pa.RecordBatch:
+        """Return a task's instances with the marks of words and special tokens that `masked` has promised."""
+        if self._vocabulary is None or self.masking is None or FLAGS in instances.schema.names:
+            return instances
+        if IDS not in instances.schema.names:
+            raise LazyDataError(f"Layout.masked masks the column {IDS}, and the task gave {instances.schema.names}")
+        ids, offsets = _values_and_offsets(IDS, instances[IDS])
+        return instances.append_column(FLAGS, list_array(token_flags(self._vocabulary, ids, offsets), offsets))
+
+    def to_longest(self) -> "Layout":
+        """Return the layout that pads each column only as far as the longest in its batch."""
+        return replace(self, length=None, others=tuple(replace(other, length=None) for other in self.others))
+
+    def widths(self, instances: pa.RecordBatch) -> Offsets:
+        """Return the length of each instance's longest row in a batch, before padding."""
+        names = instances.schema.names
+        if IDS not in names:
+            raise LazyDataError(f"max_tokens counts {IDS}, and the task makes none; pass only a batch size")
+        lengths = self.tokens(instances).astype(np.int64)
+        if self.paired:
+            firsts = instances[PAIR_LENGTHS[1]].to_numpy()
+            return np.maximum(firsts, lengths - firsts)
+        for name in (other.column for other in self.others if other.column in names):
+            lengths = np.maximum(lengths, list_lengths(_list_column(name, instances[name])))
+        return lengths
 
     def collate(self, instances: pa.RecordBatch, keys: Keys) -> dict[str, Any]:
         """Return the batch: one array for each key, with a row for each instance and view.
@@ -102,16 +150,19 @@ class Layout:
                 continue
             values, offsets = _values_and_offsets(name, column)
             padding = next((other for other in self.others if other.column == name), None)
+            aligned = id_offsets is not None and offsets.tobytes() == id_offsets.tobytes()
+            multiple = self.multiple if padding or aligned else 1  # Any other list may be a vector.
             if padding is None:
-                aligned = id_offsets is not None and offsets.tobytes() == id_offsets.tobytes()
                 padding = Padding(
                     column=name, value=IGNORED if name == "labels" else 0, length=self.length if aligned else None
                 )
-            batch[name] = _pad(_widen(values), offsets, padding)
+            batch[name] = _pad(_widen(values), offsets, padding, multiple)
         if self.isolate:
-            if "attention_mask" in batch or id_offsets is None or not {POSITIONS, "labels"} <= batch.keys():
+            is_causal = not (self.masking or self.special_tokens_mask)
+            is_unusable = is_causal and (self.attention_mask or "labels" not in batch)
+            if id_offsets is None or POSITIONS not in batch or is_unusable:
                 raise LazyDataError(f"isolate needs {IDS}, {POSITIONS} and labels, and attention_mask=False")
-            isolate(batch, np.diff(id_offsets))
+            isolate(batch, np.diff(id_offsets), is_causal=is_causal)
         return batch
 
     def tokens(self, instances: pa.RecordBatch) -> NDArray[np.int64]:
@@ -128,7 +179,8 @@ class Layout:
 
     def to_json(self) -> dict[str, Any]:
         """Return all fields as a dict for `json.dumps`."""
-        return asdict(self)
+        fields = asdict(replace(self, _vocabulary=None))
+        return {name: value for name, value in fields.items() if not name.startswith("_")}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Layout":
@@ -172,7 +224,7 @@ class Layout:
                 raise LazyDataError(f"{FLAGS} and {IDS} differ in length; make the task give one flag for each id")
         if len(keys) != count:
             raise LazyDataError(f"{len(keys)} keys came with {count} instances; pass one key for each")
-        width = _width(IDS, offsets, self.length)
+        width = _width(IDS, offsets, self.length, self.multiple)
         batch, has_label = self._arrays_from_ids(ids, flags, offsets, keys, width)
         if has_label or self.masking is None:
             return batch
@@ -252,18 +304,18 @@ def _widen(values: np.ndarray) -> np.ndarray:
     return values.astype(np.int64 if values.dtype.kind in "biu" else values.dtype)
 
 
-def _width(name: str, offsets: Offsets, length: int | None) -> int:
+def _width(name: str, offsets: Offsets, length: int | None, multiple: int) -> int:
     """Return the length to which a column is padded, or refuse an instance that is longer than `length`."""
     longest = max((offsets[1:] - offsets[:-1]).tolist(), default=0)
     if length is not None and longest > length:
         raise LazyDataError(
             f"an instance has {longest} {name} but the layout pads to {length}; cut it in the task or raise the length"
         )
-    return longest if length is None else length
+    return -(-(longest if length is None else length) // multiple) * multiple
 
 
-def _pad(values: np.ndarray, offsets: Offsets, padding: Padding) -> np.ndarray:
-    shape = len(offsets) - 1, _width(padding.column, offsets, padding.length)
+def _pad(values: np.ndarray, offsets: Offsets, padding: Padding, multiple: int) -> np.ndarray:
+    shape = len(offsets) - 1, _width(padding.column, offsets, padding.length, multiple)
     if len(values) == shape[0] * shape[1]:
         return values.reshape(shape)
     filled = np.arange(shape[1]) < np.diff(offsets)[:, None]

@@ -5,6 +5,7 @@ from numbers import Real
 
 import numpy as np
 
+from lazydata.base.buffers import Offsets
 from lazydata.base.errors import LazyDataError, switch
 from lazydata.base.jit import kernel
 from lazydata.base.machine import Pointer, choose, helper
@@ -55,6 +56,19 @@ def masking_for(vocabulary: Vocabulary, *, mask: float, whole_word: bool) -> Mas
         vocabulary_size=vocabulary.size,
         special_ids=vocabulary.special_ids,
     )
+
+
+def token_flags(vocabulary: Vocabulary, ids: np.ndarray, bounds: Offsets) -> np.ndarray:
+    """Return the flags of instances that a user's task has put together, special tokens and all."""
+    if len(ids) and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= vocabulary.size):
+        raise LazyDataError(
+            f"the task gave ids that are not below {vocabulary.size}; mask with the tokenizer that made them"
+        )
+    flags = vocabulary.word_traits(ids.astype(np.int32), bounds) & (WORD_START | SPECIAL_TOKEN)
+    is_added = (flags & SPECIAL_TOKEN > 0) & (ids != vocabulary.unknown_id)
+    flags[is_added] = TEMPLATE | SPECIAL_TOKEN
+    flags[1:][is_added[:-1] & ~is_added[1:]] |= WORD_START
+    return flags
 
 
 @kernel

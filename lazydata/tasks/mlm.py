@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,21 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lazydata.base.buffers import Offsets
-from lazydata.base.errors import LazyDataError, whole_number
+from lazydata.base.errors import LazyDataError, switch, whole_number
 from lazydata.base.jit import kernel
 from lazydata.base.rng import Keys
 from lazydata.order.versions import Order
+from lazydata.tasks.joining import Packed
+from lazydata.tasks.packing import packed_sequences
 from lazydata.tasks.parts.framing import frame
 from lazydata.tasks.parts.token_columns import count_rows, holds_ids, marked_ids_of
 from lazydata.tasks.task import text_column
 from lazydata.tasks.tokenizing import TokenizingTask, column_name
 from lazydata.text.chinese import Words, word_finder
 from lazydata.text.vocabulary import WORD_START, Template, Vocabulary
+
+# How much is packed together. Only a group's last sequence need be part empty. Part of order 3.
+_GROUP_SEQUENCES, _GROUP_INSTANCES = 256, 1 << 17
 
 
 class MLM(TokenizingTask):
@@ -28,6 +34,9 @@ class MLM(TokenizingTask):
     With `views=2`, a batch of B instances has 2B rows, and rows `i` and `i + B` are two maskings of one instance.
     `words` is "jieba" or a function from a text to its words, for scripts without spaces. The column `text` holds
     strings or lists of ids, and `padding` is "max_length" or "longest".
+
+    With `pack=True`, whole instances share sequences of `max_length`, and `position_ids` restart with each. The model
+    must be made to keep them apart: see `ld.accept_packed`.
     """
 
     _name = "mlm"
@@ -43,6 +52,7 @@ class MLM(TokenizingTask):
         words: str | Words | None = None,
         text: str = "text",
         padding: str = "max_length",
+        pack: bool = False,
     ) -> None:
         self.columns = (column_name("text", text),)
         self._continuations = None if words is None else word_finder(words)
@@ -52,9 +62,17 @@ class MLM(TokenizingTask):
         self._template = single_template(self._vocabulary)
         max_length = whole_number("max_length", max_length, self._template.size + 1)
         self._room = self._cuts_rows_at = max_length - self._template.size
-        self._set_masking(max_length, mask, whole_word, padding, views=whole_number("views", views))
+        views, pack = whole_number("views", views), switch("pack", pack)
+        self._set_masking(max_length, mask, whole_word, padding, views=views, isolate=pack)
         named = "callable" if callable(words) else words
         self._options |= {"views": self.layout.views, "words": named, "text": text, "padding": padding}
+        if pack:
+            self._options["pack"] = True
+            packer = partial(packed_sequences, length=max_length)
+            self._joining = Packed(packer, _GROUP_INSTANCES, _GROUP_SEQUENCES * max_length)
+
+    def _division(self) -> dict[str, Any]:
+        return {name: value for name, value in super()._division().items() if name != "pack"}
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         ids, bounds, continuing = self._tokenize(rows)

@@ -98,13 +98,17 @@ class Mixer:
         number = self.first_due(count)
         return [] if number is None else self._branches[number].batcher.peek(count)
 
-    def take_batch(self, count: int) -> Chunk | None:
+    def take_batch(self, count: int, *, marks_phase: bool = False) -> Chunk | None:
         """Take up to `count` items, all from the branch that is due first."""
         if (number := self.first_due(count)) is None:
             return None
         picks = np.full(sum(map(len, self._branches[number].batcher.peek(count))), number)
         drawn = self._take(picks, 0, batch_size=count)
-        return replace(drawn.chunks[0], at=drawn.at)
+        batch = replace(drawn.chunks[0], at=drawn.at)
+        if marks_phase:
+            batch = replace(batch, origins=batch.origins.copy())
+            batch.origins[:, PHASE] = drawn.phases
+        return batch
 
     def time(self) -> float:
         """Return how far the lane is into the schedule. That is the amount given, or more if a phase ran dry."""

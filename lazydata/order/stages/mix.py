@@ -31,6 +31,7 @@ from lazydata.order.stages.transform import require_columns
 
 FIRST_STEP, LARGEST_STEP = 8, 4096
 STEP_BYTES = 1 << 20
+_TURN_ITEMS = 16  # Part of order 3.
 _ITEM_SIZE = 4096  # A lane may begin part way through an item's stretch, and a piece is part of a row. Part of order 3.
 
 
@@ -201,6 +202,11 @@ class Turns(Mix):
     """
 
     name = "turns"
+    resumes_inside_chunks = False
+
+    def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
+        """Yield the items for a token budget to sort, a few of one task at a time."""
+        return iter(partial(self._mixer(lane, cursor).take_batch, _TURN_ITEMS, marks_phase=True), None)
 
     @classmethod
     def streams_in(cls, name: str, branch: Stage) -> list[str]:

@@ -83,7 +83,7 @@ class Shuffle(Stage):
         order = lane.order
         sources = source_numbers(self, lane) if order.keeps_epochs_apart else []
         most_bytes = self.max_bytes or max(order.window_bytes * lane.demand.share, _LEAST_BYTES)
-        size, sizes = self._window(lane), partial(lane.sizes, built=self.is_built)
+        size, sizes = self._window(lane), lambda items: lane.sizes(items.data, built=self.is_built)
         return lambda window: Measure(batcher, order.window_size(window, size), most_bytes, sizes, sources)
 
     def accepts(self, cursor: Cursor) -> bool:

@@ -50,6 +50,10 @@ class Transform(Subdividing):
         """Set where a result may depend on which rows arrive together. They then arrive in groups of at most this."""
         return None
 
+    def group_limit(self, lane: Lane) -> tuple[float, Callable[[Chunk], NDArray[np.int64]]]:
+        """Return the total size at which a group ends early, and a function that gives the size of each row."""
+        return math.inf if self.is_built else lane.order.group_bytes, lambda rows: lane.sizes(rows.data)
+
     @abstractmethod
     def apply(self, rows: Chunk, lane: Lane) -> Made:
         """Return the items that `rows` become. Without `group`, a row's items may depend on that row alone."""
@@ -121,11 +125,10 @@ class Transform(Subdividing):
         """Return the input's chunks or groups. A row that lanes share comes alone, so that it is the same for each."""
         if self.group is None:
             return chain.from_iterable(map(_with_pieces_apart, self.input.read(lane, cursor)))
-        batcher, group = self.input.open(lane, cursor), self.group
-        most_bytes = math.inf if self.is_built else lane.order.group_bytes
+        batcher, (most, sizes) = self.input.open(lane, cursor), self.group_limit(lane)
         # Packing reorders its group, and would bring instances of the next epoch forward.
         sources = source_numbers(self, lane) if self.is_built and lane.order.mixes_steps else []
-        measure = partial(Measure, batcher, group, most_bytes, lane.sizes, sources, pieces_apart=True)
+        measure = partial(Measure, batcher, self.group, most, sizes, sources, pieces_apart=True)
         return iter(lambda: batcher.take(measure().fill()), None)
 
     def _items(self, rows: Chunk, lane: Lane) -> Chunk:

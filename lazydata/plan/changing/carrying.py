@@ -16,6 +16,7 @@ from lazydata.order.carryover.history import History, Stop
 from lazydata.order.chunk import Cursor
 from lazydata.order.deal.past import Past
 from lazydata.order.lane import Lane, Runtime
+from lazydata.order.piles import top_stage
 from lazydata.order.slots import ELSEWHERE, Consumer, LanePosition, Position
 from lazydata.order.stage import Progress, Stage
 from lazydata.order.stages.read import source_cursors, sources_of
@@ -133,7 +134,8 @@ class Carrying:
     def _stops(self, replays: dict[int, Replay], lanes_before: dict[str, Lane]) -> dict[str, Stop]:
         """Return where each source that has begun stands, by its new name if it has one. Paused ones are among them."""
         position, paths = self.position, sources_of(self.old.plan)
-        starts = zip(*(fronts(self.old.plan, place.cursor()) for place in position.places), strict=True)
+        cursors = (place.cursor() for place in position.places)
+        starts = zip(*(fronts(top_stage(self.old.plan, cursor), cursor) for cursor in cursors), strict=True)
         earliest = (min(places)[0] for places in starts)
         begun: Sequence[int | None] = position.earlier_epochs or [None for _ in paths]
         epochs = dict(zip(paths, map(stops.Epochs, earliest, begun), strict=True))

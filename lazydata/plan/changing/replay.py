@@ -11,6 +11,7 @@ from lazydata.order.carryover.remainder import WHOLE_ROW, Edges, Place, Remainde
 from lazydata.order.checks import ItemsChanged
 from lazydata.order.chunk import DEALT_INDEX, DEALT_POOL, DEALT_ROUND, END, EPOCH, SOURCE, START, STOP, Cursor
 from lazydata.order.lane import Lane
+from lazydata.order.piles import top_stage
 from lazydata.order.stage import Stage, Unfinished, subpath
 from lazydata.order.stages.mix import Mix, Turns
 from lazydata.order.stages.read import Read, source_cursors, sources_of
@@ -30,7 +31,7 @@ class Replay:
     """
 
     def __init__(self, plan: Stage, lane: Lane, cursor: Cursor, removed: Collection[str], *, may_repeat: bool) -> None:
-        self._removed, self._may_repeat = removed, may_repeat
+        self._removed, self._may_repeat, plan = removed, may_repeat, top_stage(plan, cursor)
         self.times: dict[str, float] = _times(plan, lane, cursor, "")
         """How far each mix is into its schedule, by its name."""
         self.next_window = 0

@@ -21,7 +21,7 @@ from lazydata.plan.changing.stored_plan import stored_plan
 from lazydata.plan.fingerprint import JOB_SETTINGS, differing, fingerprint_differences
 from lazydata.plan.job import Job
 from lazydata.plan.lineage import StepPlace, lineages
-from lazydata.plan.state import State, lane_count, restore, sound_state
+from lazydata.plan.state import State, budget_of, lane_count, restore, sound_state
 
 WORDS = "weights", "sources", "task", "filters", "lanes", "repeats"
 _DIFFERENCES_SHOWN = 8
@@ -137,7 +137,7 @@ class _Change:
                 return position
             except LazyDataError:  # The stream cannot be changed, which it need not be.
                 pass
-        return restore(self.state, self.job.plan, self.job.batch_size, self.rank)
+        return restore(self.state, self.job.plan, self.job.budget, self.rank)
 
     def position(self, *, may_repeat: bool, needs_checks: bool = False) -> Position:
         """Return the position from which the new job gives just what the stored run had not."""
@@ -155,7 +155,7 @@ class _Change:
                 "ld.merge_states([...]) of all of them, or one from loader.gather_state()"
             )
         plan = old_plan(self.stored, self._new, self._names, self._arguments, self.added)
-        stored_position = restore(self.state, plan, self.state["batch_size"], self.rank)
+        stored_position = restore(self.state, plan, budget_of(self.state), self.rank)
         return Carrying(replace(self.job, plan=plan), stored_position, self.job, self.lanes, self._names)
 
     @property
