@@ -66,12 +66,12 @@ class TrainerMixin:
         pad_to_multiple_of: int | None = None,
         **options: Any,
     ) -> None:
-        self._allow, self._batching = allowed_words(allow), (max_tokens, pad_to_multiple_of)
+        self._allow, self._max_tokens, self._multiple = allowed_words(allow), max_tokens, pad_to_multiple_of
         self._weights: deque[torch.Tensor] = deque()  # Those of the batches that are left of the optimizer step.
         super().__init__(*arguments, **options)
 
     def get_train_dataloader(self: Any) -> Any:
-        if self._batching != (None, None) and not isinstance(self.train_dataset, Stream):
+        if (self._max_tokens, self._multiple) != (None, None) and not isinstance(self.train_dataset, Stream):
             raise LazyDataError("max_tokens and pad_to_multiple_of apply to a stream; a loader takes them in .batches")
         if not isinstance(self.train_dataset, Stream | Loader):
             return super().get_train_dataloader()  # type: ignore[misc]
@@ -183,7 +183,7 @@ class TrainerMixin:
     def _rank_loader_from_stream(self: Any, stream: Stream, stored: State | None) -> Loader:
         ranks = self._data_ranks()
         plan, order = training_plan(stream._plan, stored)
-        budget = stream._budget(None, *self._batching, self._train_batch_size)
+        budget = stream._budget(None, self._max_tokens, self._multiple, self._train_batch_size)
         job = replace(Job.checked(plan, budget, seed=self._data_seed()), order=order)
         if self.args.max_steps > 0:
             return Loader(job, ranks)

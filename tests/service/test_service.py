@@ -205,3 +205,33 @@ def test_workers_and_states_are_refused():
 def test_bad_options_are_refused(option):
     with pytest.raises(ld.LazyDataError, match=next(iter(option))):
         ld.connect(**{"address": f"grpc://127.0.0.1:{free_port()}", "batch_size": 4} | option)
+
+
+def test_peers_with_any_budgets_go_on_from_each_other_across_restarts(tmp_path):
+    task = "task: {name: classify, tokenizer: tokenizer, labels: [a], label: null, keep: [id]}"
+    recipe = rows_recipe(tmp_path, [150], f"{task}\nshuffle: 30\nmax_tokens: 1024", documents=True)
+    toy_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    local, found = take(ld.load(recipe).batches(lanes=1, epochs=1), 6), []
+    for budgets in [{}, {}], [{"max_tokens": 600, "pad_to_multiple_of": 8}, {"batch_size": 2}]:
+        with in_process(recipe, lanes=1, epochs=1) as address:
+            for budget in budgets:
+                with ld.connect(address, **budget) as loader:
+                    found += (batches := take(loader, 3))
+                    loader.acknowledge()
+                shapes = [(len(batch["id"]), len(batch["input_ids"][0])) for batch in batches]
+                assert all(rows * width <= budget.get("max_tokens", 1024) for rows, width in shapes)
+                assert all(rows <= budget.get("batch_size", 1024) for rows, _ in shapes)
+    with in_process(recipe, lanes=1, epochs=1) as address:
+        with pytest.raises(ld.LazyDataError, match="max_tokens is 16"):
+            take(ld.connect(address, max_tokens=16))
+        found += take(ld.connect(address, max_tokens=4096))
+        assert status_of(address)["lanes"]["finished"] == 1
+    assert found[:6] == local
+    assert sorted(ids(found)) == list(range(150))
+
+
+def test_a_peer_needs_a_size_and_a_budget_needs_a_task(tmp_path):
+    with in_process(rows_recipe(tmp_path)) as address:
+        for options, message in ({}, "pass batch_size, or max_tokens"), ({"max_tokens": 64}, "rows lack"):
+            with pytest.raises(ld.LazyDataError, match=message):
+                take(ld.connect(address, **options), 1)

@@ -185,3 +185,53 @@ def test_a_batch_trains_bert(tokenizer, tmp_path):
         losses[-1].backward()
         optimizer.step()
     assert losses[-1] < losses[0] - 1
+
+
+@pytest.mark.parametrize("mask", [0.15, 0])
+def test_packed_sequences_hold_the_instances_whole_and_are_full(tmp_path, tokenizer, mask):
+    rows = ld.source(write_rows(tmp_path, [1500], group=500, documents=True))
+    alone = rows.build(MLM(tokenizer, max_length=2048, mask=0, padding="longest"))
+    loader = rows.build(MLM(tokenizer, max_length=2048, mask=mask, pack=True)).shuffle().batches(8, epochs=1)
+    found, labelled = Counter(), 0
+    for batch in loader:
+        labels = batch.get("labels", torch.full_like(batch["input_ids"], -100))
+        labelled += int((labels != -100).sum())
+        assert not torch.isin(labels, torch.tensor(SPECIAL_IDS)).any()
+        ids, is_real = torch.where(labels == -100, batch["input_ids"], labels), batch["attention_mask"].bool()
+        starts = (batch["position_ids"][is_real] == 0).nonzero().flatten().tolist()
+        found.update(tuple(part.tolist()) for part in ids[is_real].tensor_split(starts[1:]))
+
+    assert found == Counter(tuple(instance["input_ids"]) for instance in alone)
+    assert loader.stats()["padding_share"] < 0.01
+    assert labelled / loader.stats()["tokens"] == pytest.approx(mask, abs=0.01)
+
+
+class OwnPairs(ld.Task):
+    columns = ("text",)
+
+    def __init__(self, tokenizer):
+        self.tokenizer, self.layout = tokenizer, ld.Layout.masked(tokenizer, mask=0.3)
+
+    def build(self, rows, keys, counts):
+        ids = [self.tokenizer(text, text[:40])["input_ids"] for text in rows["text"].to_pylist()]
+        return pa.record_batch({"input_ids": ids}), np.arange(len(ids))
+
+
+def test_a_users_task_is_masked_by_whole_words_and_never_at_special_tokens(tmp_path, tokenizer):
+    stream = ld.source(write_rows(tmp_path, [200], documents=True)).build(
+        pickle.loads(pickle.dumps(OwnPairs(tokenizer)))
+    )
+    [batch] = stream.batches(200, epochs=1)
+    is_chosen = batch["labels"] != -100
+    ids = torch.where(is_chosen, batch["labels"], batch["input_ids"])
+    continues = torch.tensor(
+        [piece.startswith("##") for piece in tokenizer.convert_ids_to_tokens(range(len(tokenizer)))]
+    )
+
+    assert [row[: int(length)].tolist() for row, length in zip(ids, batch["attention_mask"].sum(1), strict=True)] == [
+        tokenizer(text, text[:40])["input_ids"] for text in toy_documents(200)
+    ]
+    assert not is_chosen[ids < len(SPECIAL_IDS)].any()
+    assert (is_chosen[:, 1:] == is_chosen[:, :-1])[continues[ids[:, 1:]]].all()
+    assert is_chosen.sum() / batch["attention_mask"].sum() == pytest.approx(0.3, abs=0.02)
+    assert (batch["input_ids"][is_chosen] == tokenizer.mask_token_id).float().mean() == pytest.approx(0.8, abs=0.02)
