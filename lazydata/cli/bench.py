@@ -8,11 +8,10 @@ from typing import Any
 import lazydata as ld
 from lazydata.base.terminal import print_table, progress_bar
 from lazydata.cli.meter import Meter
-from lazydata.order.budget import USUAL_BATCH_SIZE
 
 
 def measure(
-    recipe: Path, *, batch_size: int | None, max_tokens: int | None, seconds: float, epochs: int, threads: int | None
+    recipe: Path, *, batch_size: int, seconds: float, epochs: int, threads: int | None, max_tokens: int | None = None
 ) -> dict[str, Any]:
     """Return the figures of one run as plain JSON. Rates cover the time from `iter()`, the first batch included."""
     for module in "lazydata.recipe", "lazydata.feed.loader", "transformers.models.auto.tokenization_auto":
@@ -20,7 +19,7 @@ def measure(
     with ExitStack() as stack, progress_bar() as progress, Meter() as meter:
         bar = progress.add_task("Preparing", total=None)
         stream = ld.load(recipe)
-        budget = stream._budget(batch_size, max_tokens, None, USUAL_BATCH_SIZE)
+        budget = stream._budget(None, max_tokens, None, batch_size)
         loader = stack.enter_context(stream.batches(**budget.options(), epochs=epochs, threads=threads))
         prepare_seconds = meter.seconds
         progress.update(bar, description="Reading", total=seconds)

@@ -110,7 +110,7 @@ def inspect(
 @app.command()
 def bench(
     recipe: _Recipe,
-    batch_size: Annotated[int | None, typer.Option(min=1, help="Instances in a batch; by default 32.")] = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="Instances in a batch, without a token budget.")] = 32,
     max_tokens: _MaxTokens = None,
     seconds: Annotated[float, typer.Option(min=0, help="Stop this long after the first batch.")] = 10,
     epochs: Annotated[int, typer.Option(min=1, help="Stop after this many epochs, if that is sooner.")] = 1,

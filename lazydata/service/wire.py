@@ -53,7 +53,7 @@ class Hello(Message):
     fingerprint: dict[str, Any] | None
     order: int
     history: dict[str, Any] | None
-    batching: dict[str, int]
+    batching: dict[str, int] = {}
     """The `max_tokens` and `pad_to_multiple_of` of the recipe, for a peer that gives none."""
 
 

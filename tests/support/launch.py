@@ -11,7 +11,9 @@ JOBS = SUPPORT / "jobs"
 ROOT = SUPPORT.parents[1]
 EXAMPLES = ROOT / "examples"
 # Scripts borrow from the tests that start them.
-PYTHONPATH = os.pathsep.join(str(SUPPORT.parent / name) for name in ("support", "sources", "tasks", "text"))
+PYTHONPATH = os.pathsep.join(
+    map(str, [ROOT, *(SUPPORT.parent / name for name in ("support", "sources", "tasks", "text"))])
+)
 
 
 def free_port():
