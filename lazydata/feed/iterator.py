@@ -125,7 +125,7 @@ class BatchIterator:
         if not asks_others and position.owed is None:
             position.owed = batches_owed(self.job, position, self._rank)
         made = self._take_new(position)
-        goes_on = self._ranks.any(made is not None) if asks_others else position.owed
+        goes_on = self._ranks.any(made is not None, device=self.job.device) if asks_others else position.owed
         if made is not None or not goes_on:
             return made
         if self._repeater is None:

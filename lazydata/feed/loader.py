@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -226,7 +227,7 @@ class LoaderView:
 
     def merge_with_other_ranks(self, state: State) -> State:
         """Return the whole job's state, given this rank's. Every rank must call it, with states of the same step."""
-        return gathered(state, self.ranks.gather)
+        return gathered(state, partial(self.ranks.gather, device=self.job.device))
 
 
 def _change_count(state: State) -> int:

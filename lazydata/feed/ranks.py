@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from lazydata.base.errors import LazyDataError, whole_number
+from lazydata.feed.exchange import any_in_group, exchange_device, largest_in_group
 from lazydata.order.slots import Consumer
 
 
@@ -63,28 +64,19 @@ class Ranks:
         """Whether this process can ask the other ranks, which a DataLoader worker never can."""
         return self.connected and get_worker_info() is None
 
-    def any(self, flag: bool) -> bool:
-        """Return whether `flag` is true on any rank. Every rank must call it."""
-        return bool(self._largest_of_ranks(int(flag)))
+    def any(self, flag: bool, *, device: Any = None) -> bool:
+        """Return whether `flag` is true on any rank. Every rank must call it. `device` is the loader's."""
+        return any_in_group(flag, self.group, device)
 
-    def gather(self, text: str) -> list[str]:
+    def gather(self, text: str, *, device: Any = None) -> list[str]:
         """Return every rank's `text`. Every rank must call it. Bytes are sent, as `all_gather_object` unpickles."""
         if self.consumer.total == 1:
             return [text]
         if not _has_process_group():
             raise LazyDataError("there is no process group to gather from; collect the states and use ld.merge_states")
-        encoded = text.encode()
-        padded = bytearray(encoded.ljust(self._largest_of_ranks(len(encoded)), b"\0"))
-        mine = torch.frombuffer(padded, dtype=torch.uint8).to(self._device)
+        encoded, device = text.encode(), exchange_device(self.group, device)
+        padded = bytearray(encoded.ljust(largest_in_group(len(encoded), self.group, device), b"\0"))
+        mine = torch.frombuffer(padded, dtype=torch.uint8).to(device)
         everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size(self.group))]
         dist.all_gather(everyone, mine, group=self.group)
         return [part.cpu().numpy().tobytes().rstrip(b"\0").decode() for part in everyone]
-
-    def _largest_of_ranks(self, number: int) -> int:
-        largest = torch.tensor([number], device=self._device)
-        dist.all_reduce(largest, op=dist.ReduceOp.MAX, group=self.group)
-        return int(largest.item())
-
-    @property
-    def _device(self) -> Any:
-        return "cpu" if "gloo" in dist.get_backend(self.group) else torch.accelerator.current_accelerator()
