@@ -27,6 +27,8 @@ if find_spec("lightning") is None:
 import lightning
 import torch
 
+from lazydata.integrations.sharded import equalize_if_sharded
+
 __all__ = ["DataModule"]
 
 
@@ -136,11 +138,12 @@ class DataModule(lightning.LightningDataModule):
         return {"rank": found["rank"], "world_size": found["num_replicas"]}
 
     def _evaluation_loaders(self, name: str) -> Any:
-        def loader(stream: Stream) -> Loader:
+        def loader(stream: Stream) -> Any:
             plain, seed = Stream(unshuffled(stream._plan)), self._options.get("seed", 0)
-            return plain.batches(
+            uneven = plain.batches(
                 self.batch_size or USUAL_BATCH_SIZE, seed=seed, epochs=1, tail="uneven", **self._rank_options()
             )
+            return equalize_if_sharded(uneven, self._trainer)
 
         if isinstance(given := self._evaluated[name], Stream):
             return loader(given)
