@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lazydata.compat.sahajbert import make_lazy_wikioscar_dataset as make_lazy_wikioscar_dataset
     from lazydata.feed.loader import Loader as Loader
     from lazydata.inspection.inspector import inspect as inspect
+    from lazydata.integrations.packed.accepting import accept_packed as accept_packed
     from lazydata.plan.state import merge_states as merge_states
     from lazydata.recipe import load as load
     from lazydata.scoring.choices import RankScorer as RankScorer
@@ -50,6 +51,7 @@ _HOMES = {
     "Seq2Seq": "tasks.seq2seq",
     "Stream": "stream",
     "Task": "tasks.task",
+    "accept_packed": "integrations.packed.accepting",
     "connect": "service.client",
     "inspect": "inspection.inspector",
     "load": "recipe",

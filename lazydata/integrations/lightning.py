@@ -10,6 +10,7 @@ from typing import Any
 from lazydata.base.errors import LazyDataError
 from lazydata.feed.loader import Loader, LoaderView
 from lazydata.integrations.epochs import epoch_steps, training_plan
+from lazydata.integrations.packed.training import accept_in_module
 from lazydata.integrations.weights import step_weights
 from lazydata.order.budget import USUAL_BATCH_SIZE
 from lazydata.order.stages.mix import Turns
@@ -70,9 +71,16 @@ class DataModule(lightning.LightningDataModule):
         self._batches: _Batches | None = None
         self._loaded: State | None = None
 
+    def setup(self, stage: str) -> None:
+        names = {"fit": "val", "validate": "val"}
+        streams = [self._train if stage == "fit" else None, *_streams_in(self._evaluated[names.get(stage, stage)])]
+        if self.trainer is not None:  # Before a strategy shards the model.
+            accept_in_module(self.trainer.lightning_module, streams, may_wait=True)
+
     def train_dataloader(self) -> Any:
         if self._train is None:
             raise LazyDataError("this DataModule has no stream to train on; pass one as its first argument")
+        accept_in_module(self._trainer.lightning_module, [self._train])
         if self._batches is None:
             plan, order = training_plan(self._train._plan, self._loaded, self._options.get("order", NEWEST_ORDER))
             has_length = self._options.keys() & {"epochs", "steps"}
@@ -137,6 +145,7 @@ class DataModule(lightning.LightningDataModule):
 
     def _evaluation_loaders(self, name: str) -> Any:
         def loader(stream: Stream) -> Loader:
+            accept_in_module(self._trainer.lightning_module, [stream])
             plain, seed = Stream(unshuffled(stream._plan)), self._options.get("seed", 0)
             return plain.batches(
                 self.batch_size or USUAL_BATCH_SIZE, seed=seed, epochs=1, tail="uneven", **self._rank_options()

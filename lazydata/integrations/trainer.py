@@ -19,6 +19,7 @@ from lazydata.feed.loader import Loader, LoaderView
 from lazydata.feed.ranks import Ranks
 from lazydata.integrations.epochs import epoch_steps, has_equal_epochs, training_plan
 from lazydata.integrations.evaluation import EvaluationBatches, ensure_masked_tokens
+from lazydata.integrations.packed.training import accept_for_trainer, packing_keys, ready_for_model
 from lazydata.integrations.weights import step_weights
 from lazydata.order.budget import Budget
 from lazydata.order.slots import ALONE
@@ -140,6 +141,9 @@ class TrainerMixin:
             self.current_gradient_accumulation_steps = 1 / self._weights.popleft()
         return super().training_step(*arguments, **options)  # type: ignore[misc]
 
+    def _prepare_inputs(self: Any, inputs: Any) -> Any:
+        return super()._prepare_inputs(ready_for_model(self, inputs))  # type: ignore[misc]
+
     def _validate_args(self: Any) -> None:
         given = self.train_dataset
         # Trainer would ask a stream for its length, which is counted only when training begins.
@@ -241,6 +245,7 @@ class TrainerMixin:
         return EvaluationBatches(Loader(job, Ranks(0, 1)), self._finisher(given), self, is_for_rows=in_order)
 
     def _finisher(self: Any, given: Stream | Loader) -> Callable[[dict[str, Any]], Any]:
+        accept_for_trainer(self, plan_of(given))
         if gives_samples(given):
             return self._collate_samples
         pads = type(self.data_collator) is transformers.DataCollatorWithPadding
@@ -270,6 +275,7 @@ class TrainerMixin:
             return batch
         self._set_signature_columns_if_needed()
         taken = {*self._signature_columns, *(BATCH_KEYS if "kwargs" in self._signature_columns else ())}
+        taken.update(packing_keys(self))
         return {name: value for name, value in batch.items() if name in taken}
 
     def _collate_samples(self: Any, batch: dict[str, Any]) -> Any:

@@ -45,7 +45,7 @@ class Seq2Seq(TokenizingTask):
 
     With `pack=True` examples share rows, and `{encoder,decoder}_segment_ids` (from 1; 0 on padding) and
     `{encoder,decoder}_positions` (from 0 in each example) tell them apart. The model must be made to respect them:
-    see `lazydata.integrations.t5.accept_packed`.
+    see `ld.accept_packed`.
     """
 
     _name = "seq2seq"

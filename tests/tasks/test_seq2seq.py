@@ -176,7 +176,7 @@ def test_a_default_batch_trains_t5_and_the_hooks_leave_it_alone(tmp_path):
     assert torch.equal(*(each.generate(batch["input_ids"], max_new_tokens=3) for each in (hooked, model)))
 
 
-def test_trainer_takes_packed_batches_once_it_keeps_their_keys(tmp_path):
+def test_trainer_takes_packed_batches_and_keeps_their_keys(tmp_path):
     pytest.importorskip("accelerate")
     from transformers import TrainingArguments
 
@@ -192,8 +192,7 @@ def test_trainer_takes_packed_batches_once_it_keeps_their_keys(tmp_path):
     with stream.shuffle().batches(2) as loader:
         expected = accept_packed(tiny_t5())(**next(iter(loader))).loss.item()
     assert train(remove_unused_columns=False, gradient_checkpointing=True) == pytest.approx(expected, rel=1e-4)
-    with pytest.raises(ld.LazyDataError, match="remove_unused_columns"):
-        train()
+    assert train() == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("frame", ["[CLS] $A </s>", "$A </s> [CLS]"])
