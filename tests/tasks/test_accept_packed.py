@@ -187,7 +187,8 @@ def test_the_kernels_of_linear_attention_get_one_row_with_its_bounds(streams, mo
         assert len(q) == 1
         lengths = q.shape[1] if cu_seqlens is None else cu_seqlens.diff().tolist()
         parts = zip(*(states.split(lengths, 1) for states in (q, k, v, g, beta)), strict=True)
-        return torch.cat([recur(*part, **options)[0] for part in parts], 1), None
+        outputs, last_states = zip(*(recur(*part, **options) for part in parts), strict=True)
+        return torch.cat(outputs, 1), last_states[-1]
 
     monkeypatch.setattr(qwen, "causal_conv1d_forward", convolve_each)
     monkeypatch.setattr(qwen, "torch_chunk_gated_delta_rule", recur_each)
@@ -233,7 +234,7 @@ def test_models_that_cannot_be_probed_are_refused():
         (deaf, "a leak would not show"),
         (tiny("bert").to("meta"), "meta device"),
         (transformers.BertForSequenceClassification(tiny("bert").config), "each token"),
-        (tiny("deberta-v2", conv_kernel_size=3), "apart"),
+        (tiny("deberta-v2", conv_kernel_size=3), "without pack=True"),
         (torch.nn.ModuleList([tiny("bert"), tiny("bert")]), "each by itself"),
     ]:
         with pytest.raises(ld.LazyDataError, match=message):
@@ -282,6 +283,22 @@ def test_peft_adapters_keep_documents_apart(streams, family):
     expected = ld.accept_packed(tiny(family))(**batch).logits
     model = ld.accept_packed(peft.get_peft_model(tiny(family), settings).eval())
     torch.testing.assert_close(model(**batch).logits, expected)
+
+
+def test_a_sharded_model_is_probed_and_stays_sharded(streams, tmp_path):
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (1,))
+        model = fully_shard(tiny("modernbert"), mesh=mesh)
+        shards = list(map(id, model.parameters()))
+        assert list(map(id, ld.accept_packed(model).parameters())) == shards
+        assert gap_from_alone(model, tiny("modernbert"), batch_of(streams("modernbert"))) < 1e-5
+        with pytest.raises(ld.LazyDataError, match="apart"):
+            ld.accept_packed(fully_shard(tiny("mamba"), mesh=mesh))
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def trainer_for(model, folder, **data):

@@ -38,7 +38,7 @@ def accept_packed(model: _Model) -> _Model:
         raise LazyDataError(
             f"{type(model).__name__} holds {len(models)} transformers models; pass each by itself"
             if models
-            else f"{type(model).__name__} is not a T5, BERT, Llama or other transformers model, and holds none; pass one"
+            else f"{type(model).__name__} is not a T5, BERT, Llama or other transformers model; pass one"
         )
     inner = without_adapter(models[0])
     if obstacle := obstacle_to_probe(inner):

@@ -19,6 +19,8 @@ Hook = Callable[[Any, tuple[Any, ...], dict[str, Any]], Call | None]
 BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k")
 _ALIBI = ("bloom", "mpt")
 _DEBERTA = ("deberta", "deberta-v2")
+# Their heads hand on the mask, but not the keys of a packed batch.
+_DROPS_KEYS = (*_ALIBI, *_DEBERTA, "megatron-bert", "mpnet", "rembert")
 _DELTA_RULE = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 _RECURRENT = ("bamba", "falcon_h1", *_DELTA_RULE)  # Only their GPU kernels can restart a state within a row.
 _DROPS_BOUNDS = ("FalconAttention", "StableLmAttention")  # Their layers hand on the positions, but not the bounds.
@@ -30,8 +32,11 @@ def document_hooks(model: Any, entries: list[Any]) -> Iterator[tuple[Any, Hook]]
     `entries` are the modules that a user calls: the model, and any adapter around it.
     """
     family, backbone = model.config.model_type, model.base_model
+    # A short probe would switch BigBird to full attention for good.
+    if getattr(model.config, "attention_type", None) == "block_sparse":
+        raise LazyDataError('block-sparse attention cannot take packed rows; load with attention_type="original_full"')
     yield backbone, _separate_documents  # Some adapters and fused losses bypass the hooks of the model itself.
-    if family in (*_ALIBI, *_DEBERTA):  # Their heads hand on the mask, but not the keys of a packed batch.
+    if family in _DROPS_KEYS:
         yield from ((entry, _separate_documents) for entry in entries)
     yield from ((layer, join_rows) for layer in delta_rule_layers(model))
     if family in _DEBERTA:
@@ -138,7 +143,7 @@ def _document_mask(model: Any, positions: torch.Tensor) -> Any:
     config, documents = model.config, (positions == 0).cumsum(-1)
     visible = documents[:, None, :, None] == documents[:, None, None, :]
     if config.model_type in _DEBERTA:
-        return visible[:, 0].to(torch.int8)
+        return visible[:, 0]
 
     def finish(visible: torch.Tensor) -> torch.Tensor:
         if config._attn_implementation == "sdpa":
@@ -155,7 +160,7 @@ def _document_mask(model: Any, positions: torch.Tensor) -> Any:
 
 def _first_position(model: Any) -> int:
     """Return the position of a document's first token, which for RoBERTa and its kin follows the padding id."""
-    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     return 0 if padding is None else padding + 1
 

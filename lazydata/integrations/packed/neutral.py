@@ -26,6 +26,8 @@ def lent_to_probe(called: Any, model: Any, device: torch.device) -> Iterator[tor
         stack.callback(np.random.set_state, np.random.get_state())
         for module in called.modules():
             _replace(stack, vars(module), "training", False)
+            if hasattr(type(module), "reshard"):  # FSDP leaves the root's weights gathered until a backward pass.
+                stack.callback(module.reshard)
             if "_original_forward" in vars(module) and "forward" in vars(module):  # Accelerate's mixed precision.
                 _replace(stack, vars(module), "forward", module._original_forward)
         is_sharded, is_flash = _is_sharded(called), uses_flash(model.config)

@@ -37,8 +37,8 @@ def prove_isolation(called: Any, model: Any) -> None:
     with lent_to_probe(called, model, device) as dtype:
         try:
             fault = _Probe(called, model, device, dtype).find_fault()
-        except LazyDataError:
-            raise
+        except _Untestable as error:
+            raise LazyDataError(str(error)) from None
         except Exception as error:
             remedy = "move it to its GPU first, or " if needs_gpu(model.config) and device.type == "cpu" else ""
             if called is not model:
@@ -51,6 +51,10 @@ def prove_isolation(called: Any, model: Any) -> None:
         raise LazyDataError(
             f"{name} with {attention} attention does not keep packed documents apart: {fault}; {remedy}{_UNPACKED}"
         )
+
+
+class _Untestable(Exception):
+    """The model runs, but its results cannot show whether it leaks."""
 
 
 @dataclass
@@ -111,7 +115,7 @@ class _Probe:
         others = [self._alone(np.append(self._other_than(ids[:-1]), ids[-1])) for ids in documents[3:]]
         effect = max(_distance(other[-1], logits[-1]) for other, logits in zip(others, alone[3:], strict=True))
         if not effect > tolerance:
-            raise LazyDataError(
+            raise _Untestable(
                 f"{type(self.model).__name__} cannot be tested on packed documents: a token's context moves its "
                 f"logits by {effect:.2g}, and rounding by up to {tolerance:.2g}, so a leak would not show; call "
                 f"ld.accept_packed once its weights are initialised, and before it is sharded, or {_UNPACKED}"
@@ -166,7 +170,7 @@ class _Probe:
         ]
 
     def _logits(self, batch: dict[str, Any]) -> torch.Tensor:
-        """Return the first outputs for each token, as (rows, tokens, outputs). Without a head they are hidden states."""
+        """Return the first logits of each token, as (rows, tokens, logits). Without a head they are hidden states."""
         inputs = {
             name: torch.tensor(value, device=self.device) if isinstance(value, np.ndarray) else value
             for name, value in batch.items()
@@ -176,12 +180,10 @@ class _Probe:
         logits = next(value for value in values if isinstance(value, torch.Tensor) and value.ndim)
         name, shape = type(self.model).__name__, batch["input_ids"].shape
         if logits.shape[:2] != shape:
-            raise LazyDataError(f"{name} does not give one result for each token, as packing needs; {_UNPACKED}")
+            raise _Untestable(f"{name} does not give one result for each token, as packing needs; {_UNPACKED}")
         logits = logits.reshape(*shape, -1)[..., :_COMPARED_OUTPUTS].cpu().double()
         if not logits.isfinite().all():
-            raise LazyDataError(
-                f"{name} gives logits that are not finite; call ld.accept_packed once it is initialised"
-            )
+            raise _Untestable(f"{name} gives logits that are not finite; call ld.accept_packed once it is initialised")
         return logits
 
 

@@ -24,7 +24,7 @@ class _DecoderMasks(NamedTuple):
 
 
 def example_hooks(model: Any, entries: list[Any]) -> Iterator[tuple[Any, Hook]]:
-    """Yield each module of an encoder-decoder that needs a hook, with the hook. `entries` are those that a user calls."""
+    """Yield each module of an encoder-decoder that needs a hook, with the hook. A user calls the `entries`."""
     # Relative positions are the same wherever in a row an example lies. Absolute ones would not be.
     if model.config.model_type not in ("t5", "mt5") or not hasattr(model, "decoder"):
         raise LazyDataError(
