@@ -21,7 +21,7 @@ from lazydata.base.buffers import list_array, ragged
 from lazydata.base.errors import LazyDataError
 from lazydata.base.rng import Keys
 from lazydata.base.values.column_facts import ClassNames, class_names_metadata, rows_by_facts
-from lazydata.base.values.json_text import dicts_of
+from lazydata.base.values.json_text import dicts_of, typed
 from lazydata.base.values.schemas import common_schema, conformed
 from lazydata.feed.items import one_epoch
 from lazydata.order.chunk import FACTS, Chunk
@@ -177,6 +177,7 @@ class _ClassesSeen:
     def __init__(self) -> None:
         self._names: dict[str, ClassNames] = {}
         self._rows: Counter[str] = Counter()
+        self._lists: set[str] = set()
 
     def add(self, rows: Chunk) -> None:
         for facts, indices in rows_by_facts(rows.origins[:, FACTS]):
@@ -189,11 +190,13 @@ class _ClassesSeen:
                         f"{list(fact.names)!r:.200} in others; map them to their names, or export each source by itself"
                     )
                 self._rows[column] += len(indices)
+                if pa.types.is_nested(typed(rows.data[column]).type):
+                    self._lists.add(column)
 
     def metadata(self, rows: int) -> dict[bytes, bytes]:
         """Return a file's metadata, with the names that hold for all of its `rows`."""
         classes = {column: names for column, names in self._names.items() if self._rows[column] == rows}
-        return class_names_metadata(classes) if classes else {}
+        return class_names_metadata(classes, self._lists) if classes else {}
 
 
 class _StoredIds(Task):

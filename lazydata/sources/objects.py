@@ -90,10 +90,12 @@ class _ObjectReader:
         self._block_rows = session.block_sizes.dataset_rows
         self._columns = columns
         is_transformed = isinstance(dataset, datasets.Dataset) and dataset.format["type"] == "custom"
+        # A list has the feature of its items inside it.
+        features = {name: getattr(feature, "feature", feature) for name, feature in (dataset.features or {}).items()}
         self._facts = number_of(
             {
                 column: ClassNames(tuple(feature.names), is_doubtful=is_transformed)
-                for column, feature in (dataset.features or {}).items()
+                for column, feature in features.items()
                 if isinstance(feature, datasets.ClassLabel)
             }
         )

@@ -7,7 +7,7 @@ batches, the order moves them into each row's origin as one number, and a task i
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class ClassNames:
-    """The number `i` in the column stands for `names[i]`."""
+    """The number `i` in the column, or in its lists, stands for `names[i]`."""
 
     names: tuple[str, ...]
     is_doubtful: bool = False
@@ -103,19 +103,34 @@ def renamed(number: int, pairs: Mapping[str, str]) -> int:
 
 
 def class_names_in(metadata: Mapping[bytes, bytes] | None) -> dict[str, ClassNames]:
-    """Return the `ClassLabel` features in a file's metadata. Metadata that cannot be read says nothing."""
+    """Return the `ClassLabel` features in a file's metadata, also lists of them. Unreadable metadata says nothing."""
     try:
         features = json.loads((metadata or {}).get(_FEATURES, b"{}"))["info"]["features"]
         return {
             column: ClassNames(tuple(map(str, feature["names"])))
-            for column, feature in features.items()
+            for column, feature in zip(features, map(_item_feature, features.values()), strict=True)
             if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and feature.get("names")
         }
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return {}
 
 
-def class_names_metadata(classes: Mapping[str, ClassNames]) -> dict[bytes, bytes]:
-    """Return the metadata from which `class_names_in`, and `datasets` too, read `classes`."""
-    features = {column: {"names": fact.names, "_type": "ClassLabel"} for column, fact in classes.items()}
+def _item_feature(feature: Any) -> Any:
+    """Return the feature of a list's items, however `datasets` wrote the list. Any other feature stays as it is."""
+    if isinstance(feature, list) and len(feature) == 1:
+        return feature[0]
+    is_list = isinstance(feature, dict) and feature.get("_type") in ("Sequence", "List", "LargeList")
+    return feature.get("feature") if is_list else feature
+
+
+def class_names_metadata(classes: Mapping[str, ClassNames], lists: Collection[str] = ()) -> dict[bytes, bytes]:
+    """Return the metadata from which `class_names_in`, and `datasets` too, read `classes`.
+
+    The columns in `lists` have a list of labels in each row.
+    """
+    labels = {column: {"names": fact.names, "_type": "ClassLabel"} for column, fact in classes.items()}
+    features = {
+        column: {"feature": label, "_type": "Sequence"} if column in lists else label
+        for column, label in labels.items()
+    }
     return {_FEATURES: json.dumps({"info": {"features": features}}).encode()}

@@ -47,7 +47,8 @@ def facts_after_map(
                     # A number that the map changed is the user's. One that it left among those may be either's.
                     is_mapped = fact.is_mapped or not _is_untouched(before[column], after[name])
                     held[name] = ClassNames(fact.names, fact.is_doubtful or not is_same.all(), is_mapped)
-                    is_kept[name] = is_same
+                    # A list may only have been cut or filtered, so its numbers stay in doubt.
+                    is_kept[name] = is_same | pa.types.is_nested(new.type)
         if held:
             kinds, kind_of_row = np.unique([is_kept[name] for name in held], axis=1, return_inverse=True)
             choices = [

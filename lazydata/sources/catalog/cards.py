@@ -91,7 +91,9 @@ def with_classes(files: list[File], fields: list[str], config: str | None, *, is
 def _classes_in(features: list[dict[str, Any]]) -> dict[str, ClassNames]:
     classes = {}
     for feature in features:
-        if isinstance(kind := feature.get("dtype"), dict) and (names := kind.get("class_label", {}).get("names")):
+        kind = feature.get("dtype") or feature.get("sequence") or feature.get("list") or feature.get("large_list")
+        kind = kind.get("dtype", kind) if isinstance(kind, dict) else None
+        if isinstance(kind, dict) and (names := kind.get("class_label", {}).get("names")):
             in_order = names if isinstance(names, list) else [names[str(index)] for index in range(len(names))]
             classes[feature["name"]] = ClassNames(tuple(map(str, in_order)))
     return classes
