@@ -17,9 +17,12 @@ _EXTENSIONS = {
     "csv": (".csv",),
     "tsv": (".tsv", ".tab"),
     "text": (".txt", ".text", *PROSE_ENDINGS),
+    "conll": (".conll", ".conllu", ".conllx"),
     "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
     "tfrecord": (".tfrecord", ".tfrecords", ".tf_record"),
 }
+LATER_FORMATS = ("conll",)
+"""The formats that the first two releases did not know by their extensions, and so passed over in a folder."""
 _FORMATS = {extension: name for name, known in _EXTENSIONS.items() for extension in known}
 _SHARD_SUFFIX = re.compile(r"-\d+(-of-\d+)?$")  # As in train.tfrecord-00000-of-00002.
 

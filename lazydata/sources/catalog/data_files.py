@@ -50,7 +50,7 @@ def in_folder(names: Sequence[str], format: str | None, folder: str, *, is_forme
     if format:
         data = (data or names) + (prose if format == "text" else [])
     else:
-        for lesser in {"text"}, {"csv", "tsv"}:
+        for lesser in {"text"}, {"csv", "tsv"}, {"conll"}:
             data = [name for name in data if format_of(name) not in lesser] or data
     data = data or archives or (prose if format is None else [])
     if not data:

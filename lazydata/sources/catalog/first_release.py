@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 
-from lazydata.sources.base.names import PROSE_ENDINGS, format_of
+from lazydata.sources.base.names import LATER_FORMATS, PROSE_ENDINGS, format_of
 from lazydata.sources.catalog.splits import named_for
 from lazydata.sources.formats.token_store import without_indexes
 
@@ -31,4 +31,5 @@ def chosen_files(listed: Iterable[str], place: str, format: str | None, split: s
 
 
 def _format(name: str) -> str | None:
-    return None if name.lower().endswith((".zip", *PROSE_ENDINGS)) else format_of(name)
+    is_later = name.lower().endswith((".zip", *PROSE_ENDINGS)) or format_of(name) in LATER_FORMATS
+    return None if is_later else format_of(name)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from lazydata.base.errors import LazyDataError
 from lazydata.sources.base.files import File, is_http, is_url, shown, store_errors
-from lazydata.sources.base.names import format_of, is_tar
+from lazydata.sources.base.names import LATER_FORMATS, format_of, is_tar
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.catalog import cards, data_files, first_release, splits
 from lazydata.sources.catalog.hub_repo import PREFIX, list_path
@@ -102,6 +102,8 @@ class Locations:
         names = data_files.candidates(files_by_name, self.format, location, in_folder=in_folder)
         if in_folder:
             return self._choose_in_folder(location, files_by_name, names)
+        if self.release:
+            names = [name for name in names if posixpath.basename(name)[0] != "_" or not _is_of_later_format(name)]
         data = data_files.among_matches(names, self.format, location)
         data_files.warn_of(location, f"{_LEFT_OUT} that look like notes", {*names} - {*data}, "List any that are data")
         split, subject = self.split_of_matches or self.split, shown(location)
@@ -136,6 +138,7 @@ class Locations:
         if patterns:
             chosen, doubt = self._choose_by_card(folder, list(sizes), patterns), None
         else:
+            sizes = {name: sizes[name] for name in self._known_to_release(list(sizes))}
             chosen, doubt = _choose_by_names(sizes, self.format, self.split, folder, is_former=bool(self.release))
         return Listing(
             cards.with_classes([files_by_name[prefix + name] for name in chosen], card, self.config), settings, doubt
@@ -145,13 +148,17 @@ class Locations:
         """Return the data files among `names` that a card's `patterns` give to the split."""
         if self.split == splits.ALL:
             patterns = {splits.ALL: list(chain.from_iterable(patterns.values()))} | patterns
-        names = splits.of_card(names, patterns, self.split, shown(folder))
+        names = self._known_to_release(splits.of_card(names, patterns, self.split, shown(folder)))
         data = data_files.in_folder(names, self.format, folder, is_former=bool(self.release))
         # A file that the card names by itself is data, whatever stands beside it.
         named = {posixpath.normpath(pattern) for pattern in patterns[self.split]}
         data = list({*data, *(name for name in named & {*names} if format_of(name) and not self.format)})
         _warn_of_other_formats(folder, {*names} - {*data})
         return data
+
+    def _known_to_release(self, names: list[str]) -> list[str]:
+        """Return the names in a folder without those whose format the release of a stored run could not tell."""
+        return [name for name in names if not _is_of_later_format(name)] if self.release and not self.format else names
 
     def card_in(self, folder: str) -> list[str]:
         """Return the YAML of the cards of a folder, without listing the folder."""
@@ -203,6 +210,10 @@ def warn_of_other_splits(place: str, names: set[str]) -> None:
 def _warn_of_other_formats(folder: str, names: set[str]) -> None:
     what, remedy = f"{_LEFT_OUT} of unknown or other format, and notes", "If they are data, name them with a glob"
     data_files.warn_of(folder, what, names, remedy)
+
+
+def _is_of_later_format(name: str) -> bool:
+    return format_of(name) in LATER_FORMATS
 
 
 def _path_of(file: File) -> str:

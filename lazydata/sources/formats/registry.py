@@ -17,6 +17,7 @@ from lazydata.sources.base.names import format_of
 from lazydata.sources.base.policy import POLICY_OPTIONS
 from lazydata.sources.formats.arrow_ipc import ArrowFile
 from lazydata.sources.formats.block_file import BlockFile
+from lazydata.sources.formats.conll import CONLLU_COLUMNS, ConllFile, is_column
 from lazydata.sources.formats.csv.file import DelimitedFile
 from lazydata.sources.formats.json.items import open_json
 from lazydata.sources.formats.json.squad import SquadFile
@@ -65,6 +66,7 @@ FORMATS = {
     "csv": Format(_add_encoding_option(partial(DelimitedFile, ",")), _TABLE_OPTIONS),
     "tsv": Format(_add_encoding_option(partial(DelimitedFile, "\t")), _TABLE_OPTIONS),
     "text": Format(_add_encoding_option(TextFile), ("encoding", "unit", "separator")),
+    "conll": Format(_add_encoding_option(ConllFile), ("encoding", "word_column", "tag_column")),
     "arrow": Format(ArrowFile),
     "tfrecord": Format(TFRecordFile),
     "tokens": Format(TokenStoreFile),
@@ -110,6 +112,7 @@ def _are_names(names: Any) -> bool:
     return isinstance(names, list) and bool(names) and all(map(_is_name, names))
 
 
+_CONLL_COLUMN = is_column, f"the number of a column, from 0, or for CoNLL-U one of {list(CONLLU_COLUMNS)}"
 _OPTION_VALUES: dict[str, tuple[Callable[[Any], object], str]] = {
     "encoding": (_is_encoding, "the name of a text encoding, such as 'cp1252' or 'utf-16'"),
     "field": (_is_name, "the top-level key that holds the list of rows"),
@@ -123,4 +126,6 @@ _OPTION_VALUES: dict[str, tuple[Callable[[Any], object], str]] = {
     "quoted": (lambda value: isinstance(value, bool), "True or False"),
     "header": (_are_names, "a list with a name for each column of a file that has no header"),
     "skip_lines": (lambda value: type(value) is int and value >= 0, "the number of lines above the header"),
+    "word_column": _CONLL_COLUMN,
+    "tag_column": _CONLL_COLUMN,
 }
