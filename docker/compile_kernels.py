@@ -43,6 +43,7 @@ def tokenizer_of_each_kind() -> list[Any]:
         if isinstance(model, models.WordPiece):
             backend.normalizer = normalizers.BertNormalizer()
         backend.train_from_iterator(TEXT.split(), trainer)  # So that no merge joins words.
+        backend.add_special_tokens([f"<extra_id_{number}>" for number in range(30)])
         ids = backend.get_vocab()
         backend.post_processor = processors.BertProcessing(("[SEP]", ids["[SEP]"]), ("[CLS]", ids["[CLS]"]))
         trained.append(PreTrainedTokenizerFast(tokenizer_object=backend, **SPECIALS))
@@ -56,6 +57,7 @@ def drain(stream: ld.Stream) -> None:
 
 def run_tasks(folder: Path) -> None:
     row = {"text": TEXT, "context": TEXT, "question": "When?", "inputs": "Who comes back?", "targets": "Nobody."}
+    row |= {"tokens": ["Dr.", "Sen"], "tags": ["O", "B-PER"]}
     answers = {"text": ["June"], "answer_start": [TEXT.index("June")]}
     table = pa.Table.from_pylist([{"id": str(index), "answers": answers, **row} for index in range(16)])
     pq.write_table(table, folder / "rows.parquet")
@@ -73,6 +75,8 @@ def run_tasks(folder: Path) -> None:
             ld.Seq2Seq(tokenizer, pack=True),
             ld.Causal(tokenizer, max_length=64),
             ld.Causal(tokenizer, max_length=64, packing="best_fit", isolate=True),
+            ld.Tag(tokenizer, labels=["O", "B-PER"]),
+            ld.Spans(tokenizer, max_input=64),
         ):
             drain(rows.build(task).shuffle(8))
         rows.build(ld.MLM(tokenizer, max_length=64)).batches(max_tokens=256).close()
@@ -81,7 +85,7 @@ def run_tasks(folder: Path) -> None:
 def run_service(folder: Path) -> None:
     """Arrays that came over the network are read-only, which to Numba is another type."""
     tokenizer_of_each_kind()[0].save_pretrained(folder / "tokenizer")
-    for task in "sop", "mlm", "qa", "seq2seq", "causal":
+    for task in "sop", "mlm", "qa", "seq2seq", "causal", "spans":
         recipe = folder / f"{task}.yaml"
         recipe.write_text(f"sources: {{rows: {{path: rows.parquet}}}}\ntask: {{name: {task}, tokenizer: ./tokenizer}}")
         server = serving(recipe, recipe.with_suffix(".ledger"), Settings(lanes=1, epochs=1))
@@ -107,6 +111,7 @@ def run_text_formats(folder: Path) -> None:
         "rows.csv": "id,text\n" + f'1,"{TEXT}"\n' * 20_000,  # Several blocks, so that a lane has to find its first row.
         "lines.csv": "id,text\n" + f'1,"{TEXT}\n{TEXT}"\n' * 20,  # Quoted line breaks, which may be stray quotes.
         "rows.txt": f"{TEXT}\n" * 4,
+        "rows.conll": "Sen B-PER\nrows O\n\n" * 4,
         "rows.json": f"[\n{row},\n{row}\n]",
         "rows.jsonl": f"{row}\n" * 4,
         "texts.jsonl": (json.dumps({"text": TEXT}) + "\n") * 400,  # Only strings, which the scanner reads alone.

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from lazydata.tasks.qa import QA as QA
     from lazydata.tasks.seq2seq import Seq2Seq as Seq2Seq
     from lazydata.tasks.sop import SOP as SOP
+    from lazydata.tasks.spans import Spans as Spans
+    from lazydata.tasks.tag import Tag as Tag
     from lazydata.tasks.task import Task as Task
     from lazydata.text.encoder import Encoder as Encoder
 
@@ -48,7 +50,9 @@ _HOMES = {
     "RankScorer": "scoring.choices",
     "SOP": "tasks.sop",
     "Seq2Seq": "tasks.seq2seq",
+    "Spans": "tasks.spans",
     "Stream": "stream",
+    "Tag": "tasks.tag",
     "Task": "tasks.task",
     "connect": "service.client",
     "inspect": "inspection.inspector",

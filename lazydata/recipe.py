@@ -30,10 +30,12 @@ from lazydata.tasks.mlm import MLM
 from lazydata.tasks.qa import QA
 from lazydata.tasks.seq2seq import Seq2Seq
 from lazydata.tasks.sop import SOP
+from lazydata.tasks.spans import Spans
+from lazydata.tasks.tag import Tag
 from lazydata.tasks.task import Task
 
 TASKS: dict[str, type[Task]] = {
-    kind._name: kind for kind in (SOP, QA, MLM, Seq2Seq, Causal, Chat, Preference, Classify)
+    kind._name: kind for kind in (SOP, QA, MLM, Seq2Seq, Causal, Chat, Preference, Classify, Tag, Spans)
 }
 
 
@@ -266,6 +268,8 @@ def _task(entry: _Task, folder: Path) -> Task:
         options[name] = _typed_option(kind, name, value)
     if kind is Classify and "labels" not in options:
         raise LazyDataError("task: classify needs its classes, as in 'labels: [negative, positive]'")
+    if kind is Tag and "labels" not in options:
+        raise LazyDataError("task: tag needs its classes, as in 'labels: [O, B-LOC, I-LOC]'")
     local = folder / os.path.expanduser(entry.tokenizer)
     return kind(str(local) if local.exists() else entry.tokenizer, **options)  # type: ignore[call-arg]
 

@@ -1,7 +1,7 @@
 """One row of a batch as text, in stretches that each have one role."""
 
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from os.path import commonprefix
 from typing import Any, Literal
 
@@ -14,6 +14,8 @@ from lazydata.tasks.isolation import BATCH_KEYS
 from lazydata.tasks.layout import IDS
 from lazydata.tasks.masking import IGNORED
 from lazydata.tasks.seq2seq import Seq2Seq
+from lazydata.tasks.spans import Spans
+from lazydata.tasks.tag import Tag
 from lazydata.tasks.tokenizing import TokenizingTask
 
 Role = Literal["first", "second", "special", "unknown", "masked", "label", "answer", "trained"]
@@ -90,7 +92,9 @@ def decode_instance(
         facts.append(f"label {row['labels']} ({task._options['labels'][row['labels']]})")
     facts += _kept_facts(values, index, kept)
     lines = {"input": _stretches(task, ids, seen, roles)}
-    if isinstance(task, Seq2Seq):
+    if isinstance(task, Tag):
+        lines["tags"] = _tagged_words(task, seen, row["labels"][:length])
+    if isinstance(task, Seq2Seq | Spans):
         target = row["labels"][row["labels"] != IGNORED]
         lines["target"] = _stretches(task, target, target, _roles(task, target, _segments(row, "decoder")))
     return facts, lines
@@ -107,6 +111,16 @@ def _decode_pair(
         facts.append(f"{len(ids)} tokens {name}")
         lines[name] = _stretches(task, ids, ids, roles)
     return facts + _kept_facts(values, index, kept), lines
+
+
+def _tagged_words(task: Tag, ids: np.ndarray, labels: np.ndarray) -> list[Stretch]:
+    """Return the text from each labelled token up to the next, followed by its tag."""
+    starts = np.flatnonzero(labels != IGNORED).tolist()
+    stretches: list[Stretch] = []
+    for start, stop in pairwise([*starts, len(ids) - len(task._template.ids[1])]):
+        word = " " * bool(stretches) + task._encoder.tokenizer.decode(ids[start:stop].tolist()).strip()
+        stretches += [Stretch("first", word), Stretch("trained", task._classes.names[labels[start]])]
+    return stretches
 
 
 def _kept_facts(values: dict[str, Any], index: int, kept: list[str]) -> list[str]:

@@ -14,6 +14,7 @@ from lazydata.base.jit import kernel
 from lazydata.base.machine import Pointer, helper, pointers
 from lazydata.base.rng import Keys, draws
 from lazydata.order.chunk import DOCUMENTS
+from lazydata.tasks.corruption import Corruption
 from lazydata.tasks.isolation import POSITIONS, isolate, restarting_positions
 from lazydata.tasks.masking import (
     FLAGS,
@@ -53,7 +54,8 @@ class Layout:
     rows `i`, `i + B` and so on, masked independently. With `isolate`, for instances that have `position_ids` or list
     their documents, a batch gets the keys that keep those apart in a model. With `paired`, `input_ids` holds two
     sequences end to end, which become rows `i` and `i + B`. With `running_positions`, `position_ids` count from 0
-    through each row. The width is rounded up to a `multiple`.
+    through each row. The width is rounded up to a `multiple`. With `corruption`, an instance's `input_ids` are the raw
+    tokens, from which a batch gets its `input_ids` and `labels`.
 
     Other list columns follow their entry in `others`. By default they are padded with 0 (`labels` with -100), and
     as far as `input_ids` if each is as long as its instance's `input_ids`. Integers and booleans become int64.
@@ -73,6 +75,7 @@ class Layout:
     paired: bool = False
     running_positions: bool = False
     multiple: int = 1
+    corruption: Corruption | None = None
     _vocabulary: Vocabulary | None = field(default=None, compare=False, repr=False)
 
     @classmethod
@@ -112,6 +115,8 @@ class Layout:
         names = instances.schema.names
         if IDS not in names:
             raise LazyDataError(f"max_tokens counts {IDS}, and the task makes none; pass only a batch size")
+        if self.corruption:
+            return np.maximum(*self.corruption.lengths(list_lengths(_list_column(IDS, instances[IDS]))))
         lengths = self.tokens(instances).astype(np.int64)
         if self.paired:
             firsts = instances[PAIR_LENGTHS[1]].to_numpy()
@@ -127,6 +132,9 @@ class Layout:
         """
         if self.paired:
             return self._collate_pairs(instances, keys)
+        if self.corruption:
+            sides = self.corruption.apply(*_values_and_offsets(IDS, instances[IDS]), keys)
+            instances = pa.RecordBatch.from_arrays(list(sides), [IDS, "labels"])
         if self.views > 1:
             instances = pa.concat_batches([instances] * self.views)
             # Masking counts its draws up from 0, so negative counters give keys that it never meets.
@@ -169,7 +177,8 @@ class Layout:
         """Return the length of each instance's `input_ids` before padding, or zeros for a task without that column."""
         if IDS not in instances.schema.names:
             return np.zeros(instances.num_rows, np.int64)
-        return list_lengths(_list_column(IDS, instances.column(IDS)))
+        lengths = list_lengths(_list_column(IDS, instances.column(IDS)))
+        return self.corruption.lengths(lengths)[0] if self.corruption else lengths
 
     def prepare(self, id_type: DTypeLike = np.int32) -> None:
         """Load the kernels for ids of this type."""
@@ -185,9 +194,10 @@ class Layout:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Layout":
         """Return the layout whose `to_json` gave these fields."""
-        masking = fields["masking"]
+        masking, corruption = fields["masking"], fields.get("corruption")
         nested = {
             "masking": masking and Masking(**{**masking, "special_ids": tuple(masking["special_ids"])}),
+            "corruption": corruption and Corruption(**{**corruption, "sentinels": tuple(corruption["sentinels"])}),
             "others": tuple(Padding(**other) for other in fields["others"]),
         }
         return cls(**{**fields, **nested})

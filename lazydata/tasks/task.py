@@ -85,7 +85,7 @@ class Task(ABC):
         return self.build(rows.data, rows.keys, counts)
 
     def _has_equal_epochs(self) -> bool:
-        """Tell whether a row gives one instance or none, whatever its key, so that all epochs build equally many."""
+        """Tell whether a row gives the same number of instances whatever its key, so that all epochs are as long."""
         return False
 
     def _division(self) -> dict[str, Any]:

@@ -144,6 +144,12 @@ class Vocabulary:
         """Whether a word's ids tell if a space, a line break or nothing came before it."""
         return len({tuple(self._encode(before + self._probe)) for before in ("", " ", "\n")}) > 1
 
+    @cached_property
+    def runs_words_together(self) -> bool:
+        """Whether words that are tokenized one by one need a space before them, as under byte-level BPE."""
+        alone, spaced = self._encode(self._probe), self._encode(f" {self._probe}")
+        return alone != spaced and self._encode(f"{self._probe} {self._probe}") == alone + spaced
+
     def token_traits(self, ids: NDArray[np.int32]) -> NDArray[np.uint8]:
         """Return the traits of a stretch of tokens, with `WORD_START` also on each that follows a `WORD_END`."""
         return _look_up(ids, self.traits)

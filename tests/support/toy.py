@@ -69,6 +69,13 @@ def toy_tokenizer(kind="wordpiece"):
     return PreTrainedTokenizerFast(tokenizer_object=backend, **SPECIALS)
 
 
+def sentinel_tokenizer(count=100):
+    """The Unigram tokenizer with T5's sentinels, which count down from its last id."""
+    tokenizer = toy_tokenizer("unigram")
+    tokenizer.add_tokens([f"<extra_id_{number}>" for number in reversed(range(count))], special_tokens=True)
+    return tokenizer
+
+
 def toy_documents(n, seed=0):
     """`n` texts of 2-24 nonsense sentences, in Bengali or Latin letters, with some paragraph breaks."""
     rng = random.Random(seed)

@@ -15,7 +15,7 @@ from corpus import write_rows
 from lazydata.export import export_tokens
 from seqio_cache import write_split
 from servers import in_process
-from toy import chat, chat_tokenizer, tiny_llama, toy_documents, toy_tokenizer
+from toy import chat, chat_tokenizer, sentinel_tokenizer, tiny_llama, toy_documents, toy_tokenizer
 
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
 TOKENIZER = toy_tokenizer()
@@ -41,6 +41,8 @@ def write_files():
     for name in "google-bert/bert-base-multilingual-cased", "albert/albert-base-v2", "openai-community/gpt2":
         TOKENIZER.save_pretrained(name)
     t5().save_pretrained("google-t5/t5-small")
+    sentinel_tokenizer().save_pretrained("google-t5/t5-small")
+    Path("eng.conll").write_text("ka B-LOC\nke O\n")
     Path("vocab.txt").write_text("\n".join(TOKENIZER.convert_ids_to_tokens(range(len(TOKENIZER)))), encoding="utf-8")
     for name in "train-v1.1.json", "dev-v1.1.json":
         Path(name).write_text(json.dumps({"data": [{"paragraphs": [{"context": "ke ki ko", "qas": QUESTIONS}]}]}))
