@@ -14,6 +14,8 @@ from lazydata.stream import Stream
 from lazydata.tasks.chat.chat import Chat
 from lazydata.tasks.classify import Classify
 from lazydata.tasks.isolation import BATCH_KEYS, POSITIONS
+from lazydata.tasks.spans import Spans
+from lazydata.tasks.tag import Tag
 from lazydata.tasks.task import Task
 
 if find_spec("trl") is None:
@@ -80,7 +82,9 @@ class _OnStreams(TrainerMixin):
 
     def _check(self, given: Stream | Loader, settings: dict[str, Any]) -> None:
         tasks = tasks_of(plan_of(given))
-        if not tasks or any(task.layout.paired != self._takes_pairs or isinstance(task, Classify) for task in tasks):
+        if not tasks or any(
+            task.layout.paired != self._takes_pairs or isinstance(task, Classify | Tag | Spans) for task in tasks
+        ):
             task = "Preference" if self._takes_pairs else "Chat"
             raise LazyDataError(f"{type(self).__name__} needs another task; use rows.build(ld.{task}(tokenizer))")
         if gives_samples(given) and not self._has_own_collator:

@@ -1,4 +1,5 @@
 import json
+from itertools import islice
 from statistics import mean
 
 import datasets
@@ -68,7 +69,9 @@ def test_what_would_be_ignored_is_refused_or_warned_of(tmp_path, path):
             SFTTrainer(model, trl.SFTConfig(tmp_path, **{name: value}, **SETTINGS), train_dataset=chats)
     settings = trl.SFTConfig(tmp_path, assistant_only_loss=True, max_length=2048, pad_to_multiple_of=8, **SETTINGS)
     with pytest.warns(UserWarning, match="pad_to_multiple_of has no effect"):
-        SFTTrainer(model, settings, train_dataset=chats, processing_class=tokenizer)
+        SFTTrainer(model, settings, train_dataset=chats.batches(3), processing_class=tokenizer)
+    batches = SFTTrainer(model, settings, train_dataset=chats, processing_class=tokenizer).get_train_dataloader()
+    assert {batch["input_ids"].shape[1] % 8 for batch in islice(batches, 6)} == {0}
     with pytest.raises(ld.LazyDataError, match=r"ld\.Preference"):
         DPOTrainer(model, train_dataset=chats)
 

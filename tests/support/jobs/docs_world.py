@@ -89,7 +89,7 @@ def names_for(page):
 def shorten_runs(address):
     batches, connect, arguments = ld.Stream.batches, ld.connect, transformers.TrainingArguments.__post_init__
 
-    def two_batches(stream, batch_size, **options):
+    def two_batches(stream, batch_size=None, **options):
         return batches(stream, batch_size, **options | ({} if options.get("epochs") else {"steps": 2}))
 
     def two_steps(self):
