@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import time
+from argparse import Namespace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 from harness import Figures, Meter, command_line, measure, report
 
 BATCH_SIZE = 32
-ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+ENCODER = "google/bert_uncased_L-2_H-128_A-2"
 TEMPLATE = (
     "{% for message in messages %}<{{ message.role }}>{{ message.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -37,15 +38,15 @@ class Work(NamedTuple):
     settings: dict[str, Any]
 
 
-def classification(data: Path, layers: int, scratch: Path) -> Work:
-    """Three epochs of Banking77, for the first layers of a pretrained encoder whose embeddings stay as they are."""
+def classification(options: Namespace, scratch: Path) -> Work:
+    """Banking77, for a pretrained encoder."""
     import datasets
     import transformers
 
     import lazydata as ld
 
     def rows(split: str) -> list[dict[str, str]]:
-        with (data / "classify" / f"banking77-{split}.csv").open(encoding="utf-8") as file:
+        with (options.data / "classify" / f"banking77-{split}.csv").open(encoding="utf-8") as file:
             return list(csv.DictReader(file))
 
     def instances(split: str) -> dict[str, list[Any]]:
@@ -53,18 +54,16 @@ def classification(data: Path, layers: int, scratch: Path) -> Work:
         return {**tokenizer(list(texts)), "labels": list(map(labels.index, names))}
 
     labels = sorted({row["category"] for row in rows("train")})
-    tokenizer = transformers.AutoTokenizer.from_pretrained(ENCODER)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        ENCODER, num_labels=len(labels), num_hidden_layers=layers
-    )
-    model.get_input_embeddings().requires_grad_(False)
-    task = ld.Classify(ENCODER, labels=labels, label="category")
-    stream = ld.source(data / "classify" / "banking77-train.csv").build(task)
+    tokenizer = transformers.BertTokenizer.from_pretrained(ENCODER)
+    model = transformers.BertForSequenceClassification.from_pretrained(ENCODER, num_labels=len(labels))
+    task = ld.Classify(tokenizer, labels=labels, label="category")
+    stream = ld.source(options.data / "classify" / "banking77-train.csv").build(task)
     collator, held_out = transformers.DataCollatorWithPadding(tokenizer), datasets.Dataset.from_dict(instances("test"))
-    return Work(model, collator, stream, instances("train"), held_out, {"num_train_epochs": 3, "learning_rate": 5e-4})
+    settings = {"num_train_epochs": options.epochs, "learning_rate": 5e-4}
+    return Work(model, collator, stream, instances("train"), held_out, settings)
 
 
-def chat(data: Path, layers: int, scratch: Path) -> Work:
+def chat(options: Namespace, scratch: Path) -> Work:
     """50 steps of GSM8K, which is as many as `group_by_length` sorts together, for a new Llama.
 
     Its vocabulary is small, so that the layers and not the output do most of the work, as in a large model.
@@ -74,7 +73,7 @@ def chat(data: Path, layers: int, scratch: Path) -> Work:
 
     import lazydata as ld
 
-    with gzip.open(data / "chat" / "gsm8k_train.jsonl.gz") as file:
+    with gzip.open(options.data / "chat" / "gsm8k_train.jsonl.gz") as file:
         pairs = [(row["question"], row["answer"]) for row in map(json.loads, file)]
     chats = [[{"role": "user", "content": asked}, {"role": "assistant", "content": answer}] for asked, answer in pairs]
     (scratch / "chats.jsonl").write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in chats))
@@ -86,24 +85,24 @@ def chat(data: Path, layers: int, scratch: Path) -> Work:
     )
     tokenizer.chat_template = TEMPLATE
     ids = tokenizer.apply_chat_template(chats)["input_ids"]
-    sizes = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4, "num_hidden_layers": layers}
+    sizes = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4, "num_hidden_layers": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), use_cache=False, **sizes))
     stream = ld.source(scratch / "chats.jsonl").build(ld.Chat(tokenizer, loss="all"))
     collator = transformers.DataCollatorForSeq2Seq(tokenizer)
     return Work(model, collator, stream, {"input_ids": ids, "labels": ids}, None, {"max_steps": 50})
 
 
-def train(meter: Meter, make: Any, contender: str, data: Path, layers: int, seed: int) -> Figures:
+def train(meter: Meter, make: Any, contender: str, options: Namespace) -> Figures:
     """The clock runs from the first forward pass to the end of training, so no side pays for its preparation."""
     import datasets
     import transformers
 
     from lazydata.integrations.trainer import Trainer
 
-    transformers.set_seed(seed)
+    transformers.set_seed(options.seed)
     transformers.logging.set_verbosity_error()
     with TemporaryDirectory() as scratch:
-        work, masks, starts = make(data, layers, Path(scratch)), [], []
+        work, masks, starts = make(options, Path(scratch)), [], []
 
         def note(model: Any, arguments: Any, batch: dict[str, Any]) -> None:
             starts.append(time.perf_counter())
@@ -118,7 +117,7 @@ def train(meter: Meter, make: Any, contender: str, data: Path, layers: int, seed
             save_strategy="no",
             report_to=[],
             disable_tqdm=True,
-            seed=seed,
+            seed=options.seed,
             **work.settings,
         )
         if contender == "lazydata":  # A step has about as many real tokens as that of the others.
@@ -145,12 +144,12 @@ def main() -> None:
     works = {"classification": classification, "chat": chat}
     parser = command_line(__doc__)
     parser.add_argument("--works", nargs="+", choices=works, default=list(works))
-    parser.add_argument("--layers", type=int, default=2, help="of each model; the encoder has up to 6")
+    parser.add_argument("--epochs", type=int, default=10, help="of the classification")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     results = {}
     for name in options.works:
-        runs = [measure(train, works[name], who, options.data, options.layers, options.seed) for who in CONTENDERS]
+        runs = [measure(train, works[name], who, options) for who in CONTENDERS]
         for contender, run in zip(CONTENDERS, runs, strict=True):
             results[f"{name}, {contender}"] = run | {"ratio": run["rate"] / runs[0]["rate"]}
     report(results, COLUMNS, as_json=options.json)

@@ -95,6 +95,7 @@ class _Source(_Open):
     data_dir: str | None = None
     where: Annotated[list[Any] | None, pydantic.BeforeValidator(_parse_unquoted)] = None
     holdout: _Holdout | None = None
+    skip_lines: int | None = None
     on_error: str | None = None
     max_errors: int | None = None
     patience: float | None = None

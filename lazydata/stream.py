@@ -168,6 +168,7 @@ class Stream:
         Args:
             batch_size: Items per batch on each rank. With `max_tokens`, the most items, if there is to be a limit.
             max_tokens: Put instances of like length together, as many as keep rows x longest row within this.
+                0 turns off a recipe's budget.
             pad_to_multiple_of: Round the width of each batch up to a multiple of this.
             seed: Decides the shuffle, the mix and every random choice of the task.
             epochs: Give every row this many times and end. The default is an endless stream.
@@ -198,15 +199,21 @@ class Stream:
             raise LazyDataError("samples of different tasks cannot be batched again; use .batches, or batch_size=1")
         if any(task.layout.isolate for task in tasks_of(self._plan)):
             raise LazyDataError("documents are isolated by keys of a whole batch, which samples lack; use .batches")
-        if options.get("max_tokens") is not None:
+        if options.get("max_tokens"):
             raise LazyDataError("max_tokens makes whole batches, which samples would break up; use .batches")
         return Stream(self._plan).batches(batch_size, **options)._flattened()
 
     def _budget(
-        self, batch_size: int | None, max_tokens: int | None, pad_to_multiple_of: int | None, usual: int | None = None
+        self,
+        batch_size: int | None,
+        max_tokens: int | None,
+        pad_to_multiple_of: int | None,
+        *,
+        usual: int | None = None,
     ) -> Budget:
         """Return the budget for a user's options, or else the recipe's. With neither, the batch size is `usual`."""
         tokens = self._batching.get("max_tokens") if max_tokens is None else max_tokens
+        tokens = None if tokens == 0 else tokens
         multiple = self._batching.get("pad_to_multiple_of") if pad_to_multiple_of is None else pad_to_multiple_of
         return Budget.checked(usual if batch_size is None and tokens is None else batch_size, tokens, multiple)
 
@@ -264,7 +271,10 @@ def mix(
     plan = mixed({name: stream._plan for name, stream in streams.items()}, weights, by, schedule, until)
     if len(sources_of(plan)) < sum(isinstance(stage, Read) for _, stage in plan.walk()):
         raise LazyDataError("two sources of this mix get the same name once nested names are joined; rename one")
-    return Stream(plan)
+    batchings = [stream._batching for stream in streams.values() if stream._batching]
+    if any(batching != batchings[0] for batching in batchings):
+        raise LazyDataError("the recipes of this mix differ in max_tokens or pad_to_multiple_of; give them the same")
+    return Stream(plan, *batchings[:1])
 
 
 def weights_by_size(

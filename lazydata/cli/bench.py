@@ -19,7 +19,7 @@ def measure(
     with ExitStack() as stack, progress_bar() as progress, Meter() as meter:
         bar = progress.add_task("Preparing", total=None)
         stream = ld.load(recipe)
-        budget = stream._budget(None, max_tokens, None, batch_size)
+        budget = stream._budget(None, max_tokens, None, usual=batch_size)
         loader = stack.enter_context(stream.batches(**budget.options(), epochs=epochs, threads=threads))
         prepare_seconds = meter.seconds
         progress.update(bar, description="Reading", total=seconds)

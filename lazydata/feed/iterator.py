@@ -25,6 +25,8 @@ class Pass:
     """A loaded pass waits for the next `iter()` to go on with it. A spent pass was iterated to its end."""
     is_epoch_named: bool = False
     """Whether `set_epoch` has named the epoch of the next pass."""
+    fullness: float = 1.0
+    """The items of the latest batch, as a multiple of the usual number."""
     start: Position | None = field(init=False)
     """An abandoned pass begins again here, or at the start of its epoch if this is None."""
 
@@ -149,6 +151,7 @@ class BatchIterator:
 
     def _deliver(self, made: SlotBatch, start: int, stop: int) -> None:
         self._stats.add(made.batch, start, stop, repeated=self.current.position.ended)
+        self.current.fullness = made.fullness
         self._move(made, start, stop)
 
     def _move(self, made: SlotBatch, start: int, stop: int) -> None:

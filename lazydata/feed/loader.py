@@ -211,6 +211,11 @@ class LoaderView:
         return self._loader._passes.latest.position.epoch
 
     @property
+    def fullness(self) -> float:
+        """The items of the latest batch, as a multiple of the usual number. Under a token budget, it averages 1."""
+        return self._loader._passes.latest.fullness
+
+    @property
     def is_changed_run(self) -> bool:
         """Whether the run has ever gone on from a state with a stream that differed from the state's."""
         return self._loader._passes.latest.position.history is not None

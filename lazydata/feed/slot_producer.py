@@ -25,6 +25,7 @@ class SlotBatch(NamedTuple):
     slot: int
     room: int
     """The batch had room for this many items. The last batch of a lane may have fewer."""
+    fullness: float
     at: CursorAt
 
 
@@ -65,13 +66,13 @@ class SlotProducer(Producer):
 
 def _produce(job: Job, position: Position, lanes: list[Lane], collator: Collator) -> Iterator[SlotBatch | None]:
     """Yield the batch of each slot of `lanes`, or None for the slot where a lane runs dry."""
-    for slot, lane, room, chunk in slot_items(job.plan, lanes, position, job.budget):
+    for slot, lane, cutter, chunk in slot_items(job.plan, lanes, position, job.budget):
         if chunk is None:
             yield None
             continue
         with lane.timed("collate"), lane.runtime.blaming(chunk, "making a batch"):
             batch = collator.collate(chunk.data, chunk.keys, chunk.sources)
-        yield SlotBatch(batch, slot, room, chunk.at)
+        yield SlotBatch(batch, slot, cutter.room, len(chunk) / cutter.usual_items, chunk.at)
 
 
 def _default_threads() -> int:

@@ -103,7 +103,7 @@ def inspect(
     if by_step and (show, steps) != (None, None):
         raise LazyDataError("by_step= reports only the shares of each step; leave out show and steps")
     if state is None and not skip:
-        budget = stream._budget(batch_size, max_tokens, pad_to_multiple_of, USUAL_BATCH_SIZE)
+        budget = stream._budget(batch_size, max_tokens, pad_to_multiple_of, usual=USUAL_BATCH_SIZE)
         job = Job.checked(stream._plan, budget, seed=seed or 0, lanes=lanes, order=order or NEWEST_ORDER)
         if by_step:
             start = job.start(Consumer(0, world_size or 1)).of_consumer(ALONE)

@@ -4,8 +4,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.util import find_spec
-from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazydata.base.errors import LazyDataError
 from lazydata.feed.loader import Loader, LoaderView
@@ -13,7 +12,6 @@ from lazydata.integrations.epochs import epoch_steps, training_plan
 from lazydata.integrations.packed.training import accept_in_module
 from lazydata.integrations.weights import step_weights
 from lazydata.order.budget import USUAL_BATCH_SIZE
-from lazydata.order.stages.mix import Turns
 from lazydata.order.stages.read import sources_of
 from lazydata.order.versions import NEWEST_ORDER
 from lazydata.plan.build import unshuffled
@@ -39,7 +37,7 @@ class DataModule(lightning.LightningDataModule):
     `train` is shuffled. With the trainer's `max_epochs`, an epoch gives every row once, in a new order, or for a
     mix as many items. Otherwise the stream is endless. Pass `steps=` for epochs of a fixed length.
     The batch size is 32 unless there is a token budget. Under one, the loss that `training_step` returns must be the
-    mean over its batch, and is weighted so that every label of an optimizer step counts the same.
+    mean over its batch, and is weighted by the batch's labels.
     `val`, `test` and `predict` are read once across all ranks, unshuffled.
     `allow` names the ways in which `train` may differ from that of a checkpoint, as for `load_state_dict`.
     """
@@ -65,7 +63,7 @@ class DataModule(lightning.LightningDataModule):
         if taken := options.keys() & {"rank", "world_size", "group", "tail", "device"}:
             raise LazyDataError(f"the trainer decides {sorted(taken)}; leave that out")
         self._batching = options.pop("max_tokens", None), options.pop("pad_to_multiple_of", None)
-        has_budget = train is not None and train._budget(None, *self._batching, 1).tokens
+        has_budget = train is not None and train._budget(None, *self._batching, usual=1).tokens
         self.batch_size = USUAL_BATCH_SIZE if batch_size is None and not has_budget else batch_size
         self._train, self._options = train, options
         self._allow = allowed_words(allow)
@@ -162,16 +160,23 @@ class DataModule(lightning.LightningDataModule):
 class _Weighing(lightning.Callback):
     """Gives each batch under a token budget its weight in the optimizer step, in place of an equal share."""
 
-    def __init__(self) -> None:
-        self.weights: deque[torch.Tensor] = deque()
-        """Those of the batches that are still to be trained on."""
+    def __init__(self, batches: "_Batches") -> None:
+        self._batches = batches
 
-    def on_train_batch_start(self, *arguments: Any) -> None:
-        self._weight = self.weights.popleft()
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
+        self._weight = self._batches.next_weight(
+            trainer.accumulate_grad_batches - index % trainer.accumulate_grad_batches
+        )
 
     def on_before_backward(self, trainer: Any, module: Any, loss: torch.Tensor) -> None:
         if module.automatic_optimization:
             loss.mul_(self._weight * trainer.accumulate_grad_batches)
+
+
+class _Fetched(NamedTuple):
+    batch: dict[str, Any]
+    fullness: float
+    state_after: State
 
 
 class _Batches:
@@ -184,10 +189,9 @@ class _Batches:
         self._loader, self._view, self._trainer = loader, LoaderView(loader), trainer
         self._states = deque([loader.state_dict()], maxlen=2)
         self._has_begun = False
-        self._weighing = _Weighing()
         trainer.callbacks[:] = [callback for callback in trainer.callbacks if not isinstance(callback, _Weighing)]
         if self._view.job.budget.tokens:
-            trainer.callbacks.insert(0, self._weighing)
+            trainer.callbacks.insert(0, _Weighing(self))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if self._has_begun and not self._view.job.endless:
@@ -199,17 +203,33 @@ class _Batches:
     def _batches(self) -> Iterator[dict[str, Any]]:
         self._has_begun, self._is_ahead = True, False
         self._states.append(self._loader.state_dict())
-        self._weighing.weights.clear()
-        job, coming = self._view.job, ((batch, self._loader.state_dict()) for batch in self._loader)
-        while step := list(islice(coming, self._trainer.accumulate_grad_batches if job.budget.tokens else 1)):
-            if job.budget.tokens:
-                batches, by_rows = [batch for batch, _ in step], isinstance(job.plan, Turns)
-                self._weighing.weights += step_weights(batches, self._mean_of_ranks, by_rows=by_rows, shift=False)
-            for batch, state in step:
-                self._states.append(state)
-                self._is_ahead = self._fetches_ahead
-                yield batch
+        self._coming = (_Fetched(batch, self._view.fullness, self._loader.state_dict()) for batch in self._loader)
+        self._ahead: deque[_Fetched] = deque()  # Taken from the loader, for their weights, but not yet given.
+        self._unweighed: deque[_Fetched] = deque()
+        self._weights: deque[torch.Tensor] = deque()
+        while self._ahead or self._fetch():
+            batch, _, state = self._ahead.popleft()
+            self._states.append(state)
+            self._is_ahead = self._fetches_ahead
+            yield batch
         self._is_ahead = False
+
+    def _fetch(self) -> bool:
+        if (fetched := next(self._coming, None)) is not None:
+            self._ahead.append(fetched)
+            if self._view.job.budget.tokens:
+                self._unweighed.append(fetched._replace(batch=dict(fetched.batch)))  # A hook may take keys out.
+        return fetched is not None
+
+    def next_weight(self, left: int) -> torch.Tensor:
+        """Return the weight of the next batch to be trained on. With it, `left` are left of its optimizer step."""
+        if not self._weights:
+            while len(self._unweighed) < left and self._fetch():
+                pass
+            step = [self._unweighed.popleft() for _ in range(min(left, len(self._unweighed)))]
+            batches, fullness, _ = zip(*step, strict=True)
+            self._weights += step_weights(self._view, batches, fullness, self._mean_of_ranks)
+        return self._weights.popleft()
 
     def _mean_of_ranks(self, count: torch.Tensor) -> torch.Tensor:
         return self._trainer.strategy.reduce(count.to(self._trainer.strategy.root_device), reduce_op="mean")

@@ -24,15 +24,16 @@ from lazydata.integrations.weights import step_weights
 from lazydata.order.budget import Budget
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import Stage
-from lazydata.order.stages.mix import Turns
 from lazydata.plan.build import unshuffled
 from lazydata.plan.changing.resuming import allowed_words
 from lazydata.plan.job import Job
-from lazydata.plan.state import STATE_FILE, State, read_state
+from lazydata.plan.state import STATE_FILE, State, budget_of, lane_count, read_state, sound_state
 from lazydata.stream import Stream
 from lazydata.tasks.isolation import BATCH_KEYS
 
 __all__ = ["Trainer", "TrainerMixin"]
+
+_HAD_BUDGET = "had_budget"  # In a checkpoint's state: the run's epochs have not all had equally many steps.
 
 # Checked here because `TrainingArguments` needs it too, and is made before any Trainer.
 if find_spec("accelerate") is None:
@@ -50,7 +51,7 @@ class TrainerMixin:
 
     `allow` names the ways in which the stream may differ from that of a checkpoint, as for `load_state_dict`.
     `max_tokens` and `pad_to_multiple_of` are as for `.batches`, for a stream to train on. Under a token budget the
-    batch size of the training arguments is not used, and every label of an optimizer step counts the same.
+    batch size of the training arguments is not used, and each batch is weighted by its labels.
     """
 
     train_loader: Loader | None = None
@@ -58,6 +59,7 @@ class TrainerMixin:
 
     _checkpoint: str | None = None
     _allow: tuple[str, ...] = ()
+    _has_had_budget = False
 
     def __init__(
         self,
@@ -81,7 +83,7 @@ class TrainerMixin:
                 'this transformers can only resume by replaying; run pip install -U "lazydata[trainer]"'
             )
         resumes = self._checkpoint is not None and not self.args.ignore_data_skip
-        stored = _read_state(Path(self._checkpoint)) if resumes else None
+        stored = sound_state(_read_state(Path(self._checkpoint))) if resumes else None
         finish, loader = self._finisher(self.train_dataset), self._rank_loader(stored)
         self.train_loader = loader
         if stored is not None:
@@ -89,20 +91,24 @@ class TrainerMixin:
         if not hasattr(loader, "__len__") and self.args.max_steps > 0:
             return _Endless(loader, finish)
         view = LoaderView(loader)
-        steps = len(loader) if hasattr(loader, "__len__") else self._steps(view.job)
-        if not view.is_changed_run:
+        counted = view.job if stored is None else replace(view.job, lanes=lane_count(stored))
+        steps = len(loader) if hasattr(loader, "__len__") else self._steps(counted)
+        is_stream = isinstance(self.train_dataset, Stream)
+        self._has_had_budget = is_stream and bool(view.job.budget.tokens or (stored or {}).get(_HAD_BUDGET))
+        if not (view.is_changed_run or self._has_had_budget):
             return _Epochs(loader, finish, steps)
-        if self.args.max_steps <= 0:
+        has_new_length = stored is not None and self._has_had_budget and budget_of(stored) != view.job.budget
+        if self.args.max_steps <= 0 and (view.is_changed_run or has_new_length):
             warnings.warn(
                 f"the run has changed, and an epoch now has {steps:,} steps. The data goes on where it was, but Trainer"
                 " counts num_train_epochs of these from step 0, so it may stop before or after the last epoch's end",
                 stacklevel=2,
             )
-        if isinstance(self.train_dataset, Stream):  # Its counted steps no longer end where an epoch does.
+        if is_stream:  # Its counted steps no longer end where an epoch does.
             state = loader.state_dict()
             self.train_loader = loader = Loader(replace(view.job, steps=None), view.ranks)
             loader.load_state_dict(state)
-        return _ChangedEpochs(iter(_Endless(loader, finish)), steps)
+        return _OwnEpochs(iter(_Endless(loader, finish)), steps)
 
     def get_eval_dataloader(self: Any, eval_dataset: Any = None) -> Any:
         given = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -122,19 +128,21 @@ class TrainerMixin:
         return super().get_resumed_dataloader(dataloader, num_batches)  # type: ignore[misc]
 
     def get_batch_samples(self: Any, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
-        batches, labels = super().get_batch_samples(epoch_iterator, num_batches, device)  # type: ignore[misc]
-        job = self.train_loader is not None and LoaderView(self.train_loader).job
+        view = self.train_loader is not None and LoaderView(self.train_loader)
         scales_itself = self.compute_loss_func is not None or getattr(self, "loss_is_scaled_for_ga", None)
-        if not (job and job.budget.tokens and batches) or scales_itself:
-            return batches, labels
+        if not (view and view.job.budget.tokens) or scales_itself:
+            return super().get_batch_samples(epoch_iterator, num_batches, device)  # type: ignore[misc]
 
         def mean_of_ranks(count: torch.Tensor) -> torch.Tensor:
             return self.accelerator.gather(count.to(device)).mean()
 
-        by_rows, shift = isinstance(job.plan, Turns), getattr(self, "_loss_shifts_labels", False)
-        self._weights = deque(step_weights(batches, mean_of_ranks, by_rows=by_rows, shift=shift))
+        step = [(batch, view.fullness) for batch in islice(epoch_iterator, num_batches)]
+        if step:
+            batches, fullness = zip(*step, strict=True)
+            shift = getattr(self, "_loss_shifts_labels", False)
+            self._weights = deque(step_weights(view, batches, fullness, mean_of_ranks, shift=shift))
         # Many models take the number of labels and ignore it. Without it, every model gives its batch's mean.
-        return batches, None
+        return [batch for batch, _ in step], None
 
     def training_step(self: Any, *arguments: Any, **options: Any) -> Any:
         if self._weights:  # Trainer divides the loss by this, also where a subclass computes the loss.
@@ -164,7 +172,7 @@ class TrainerMixin:
     def _save_checkpoint(self: Any, model: Any, trial: Any) -> None:
         # Written first, so that a checkpoint which Trainer has finished always holds it.
         if self.train_loader is not None:
-            state = self.train_loader.gather_state()
+            state = self.train_loader.gather_state() | ({_HAD_BUDGET: True} if self._has_had_budget else {})
             if self.args.should_save:
                 folder = Path(self._get_output_dir(trial=trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
                 folder.mkdir(parents=True, exist_ok=True)
@@ -187,14 +195,17 @@ class TrainerMixin:
     def _rank_loader_from_stream(self: Any, stream: Stream, stored: State | None) -> Loader:
         ranks = self._data_ranks()
         plan, order = training_plan(stream._plan, stored)
-        budget = stream._budget(None, self._max_tokens, self._multiple, self._train_batch_size)
+        budget = stream._budget(None, self._max_tokens, self._multiple, usual=self._train_batch_size)
         job = replace(Job.checked(plan, budget, seed=self._data_seed()), order=order)
         if self.args.max_steps > 0:
             return Loader(job, ranks)
         # With a lane for each rank, an epoch has one short batch on each and no more.
         job = replace(job, lanes=ranks.consumer.total if stored is None else None)
-        if has_equal_epochs(job.plan) and not budget.tokens:
+        has_end = not budget.tokens if stored is None else stored["recipe"].get("epochs") is not None
+        if has_end and has_equal_epochs(job.plan):
             return Loader(replace(job, epochs=1, tail="repeat"), ranks)
+        if budget.tokens:
+            return Loader(job, ranks)
         return Loader(replace(job, steps=self._steps(job)), ranks)
 
     def _rank_loader_from_loader(self: Any, given: Loader) -> Loader:
@@ -321,8 +332,8 @@ class _Epochs(_Batches):
 
 
 @dataclass(eq=False)
-class _ChangedEpochs:
-    """Trainer tells an epoch by its step, which a change of the length makes wrong. So the loader counts its own."""
+class _OwnEpochs:
+    """Trainer tells an epoch by its step, which is wrong if epochs differ in length. So the loader counts its own."""
 
     _batches: Iterator[Any]
     _steps: int

@@ -5,28 +5,41 @@ from typing import Any
 
 import torch
 
+from lazydata.feed.loader import LoaderView
+from lazydata.order.stages.mix import Turns
 from lazydata.tasks.masking import IGNORED
 
 
 def step_weights(
+    view: LoaderView,
     batches: Sequence[dict[str, Any]],
+    fullness: Sequence[float],
     mean_of_ranks: Callable[[torch.Tensor], torch.Tensor],
     *,
-    by_rows: bool,
-    shift: bool,
+    shift: bool = False,
 ) -> list[torch.Tensor]:
     """Return the factor for the mean loss of each of a rank's batches in one step.
 
-    With those, the sum over the batches, averaged over the ranks, is the mean over all labels of the step. Tasks that
-    take turns have labels of different kinds, and go `by_rows`. With `shift`, nothing predicts a row's first label.
+    With those, the sum over the batches, averaged over the ranks, is the mean over all labels of the step. With
+    `shift`, nothing predicts a row's first label.
+
+    That mean would let the few rows of a long batch count as much as the many of a short one, if each is a step by
+    itself, and would starve the shorter of tasks that take turns. There a batch counts by its `LoaderView.fullness`.
     """
-    counts = torch.stack([_labels(batch, by_rows=by_rows, shift=shift) for batch in batches]).float()
+    is_alone = len(batches) == view.ranks.consumer.total == 1
+    if isinstance(view.job.plan, Turns) or (is_alone and not _has_token_labels(batches[0])):
+        return list(torch.tensor(fullness) / len(batches))
+    counts = torch.stack([_labels(batch, shift) for batch in batches]).float()
     total = mean_of_ranks(counts.sum())
     return list(counts.to(total.device) / total.clamp(min=1e-9))
 
 
-def _labels(batch: dict[str, Any], *, by_rows: bool, shift: bool) -> torch.Tensor:
-    ids, labels = batch["input_ids"], batch.get("labels")
-    if by_rows or not isinstance(labels, torch.Tensor) or labels.ndim < 2 or labels.is_floating_point():
-        return torch.full((), len(ids), device=ids.device)
-    return (labels[:, int(shift) :] != IGNORED).sum()
+def _has_token_labels(batch: dict[str, Any]) -> bool:
+    labels = batch.get("labels")
+    return isinstance(labels, torch.Tensor) and labels.ndim > 1 and not labels.is_floating_point()
+
+
+def _labels(batch: dict[str, Any], shift: bool) -> torch.Tensor:
+    if _has_token_labels(batch):
+        return (batch["labels"][:, int(shift) :] != IGNORED).sum()
+    return torch.full((), len(batch["input_ids"]), device=batch["input_ids"].device)

@@ -42,11 +42,18 @@ class Budget(NamedTuple):
             raise LazyDataError("say how large a batch is: pass batch_size, or max_tokens for instances of like length")
         if max_tokens is None:
             return cls(whole_number("batch_size", batch_size), 0, multiple)
-        if (tokens := whole_number("max_tokens", max_tokens, multiple)) > MOST_TOKENS:
+        if (tokens := whole_number("max_tokens", max_tokens)) < multiple:
+            raise LazyDataError(f"max_tokens={tokens} cannot hold one row of pad_to_multiple_of={multiple}; raise it")
+        if tokens > MOST_TOKENS:
             raise LazyDataError(f"max_tokens={tokens:,} is over {MOST_TOKENS:,}; it is for one batch on one rank")
         return cls(
             tokens if batch_size is None else min(whole_number("batch_size", batch_size), tokens), tokens, multiple
         )
+
+    @property
+    def needs_tokens(self) -> bool:
+        """Whether it says more than a batch size does."""
+        return bool(self.tokens) or self.multiple > 1
 
     @property
     def usual_items(self) -> int:

@@ -27,6 +27,11 @@ class BatchCutter:
         while (batch := self.cut()) is not None:
             yield batch
 
+    @property
+    def usual_items(self) -> float:
+        """The mean number of items in batches such as the latest."""
+        return self._piles.usual_items if self._piles else self.budget.items
+
     def take_on(self, budget: Budget) -> bool:
         """Go on with another budget, as for another peer, if that needs no new cutter. Return whether it does so."""
         if not (self._piles or budget.tokens):

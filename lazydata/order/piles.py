@@ -21,7 +21,7 @@ from lazydata.base.values.schemas import of_one_schema
 from lazydata.order.batcher import Batcher, Measure
 from lazydata.order.budget import MOST_TOKENS, Budget, Shapes
 from lazydata.order.carryover.front import PartWay
-from lazydata.order.checks import check_of_items, split_check, verify
+from lazydata.order.checks import MARK, check_of_items, check_of_numbers, split_check, verify
 from lazydata.order.chunk import EPOCH, SOURCE, Chunk, Cursor, is_count, shifted
 from lazydata.order.lane import Lane
 from lazydata.order.stage import Stage, Unfinished, fits
@@ -31,6 +31,7 @@ TAG = "pile"
 PILE_BATCHES, _FEWEST_BATCHES = 128, 16
 _PILE_TOKENS, _PILE_ITEMS = 4 << 20, 1 << 17
 _ONE_BATCH = 1 << 40
+_MUCH_PADDING = 0.1
 # The multiples of each of these, and their sums, spread evenly modulo 1.
 _BATCH_STRIDE, _LANE_STRIDE = 0.6180339887498949, 0.41421356237309515
 
@@ -99,6 +100,8 @@ class PileCutter:
         self._coming = self._measure(self._first_budget)
         self._due: deque[Callable[[], Chunk]] = deque()
         self._pile_batches = 0
+        self.usual_items = 1.0
+        """The mean number of items in the batches of the latest pile."""
 
     def cut(self) -> Chunk | None:
         """Return the next batch, or None at the end."""
@@ -125,13 +128,13 @@ class PileCutter:
         lane, batcher, count = self._lane, self.batcher, self._pile_size()
         with lane.timed("group"):
             before, chunks = batcher.cursor, batcher.take_chunks(count)
-            check = check_of_items(chunks, lane, built=True)
+            pile = _Pile(chunks, lane, self._number)
+            check = pile.check()
             if self._turns:
                 verify(self._stored_check, check, lane, "batches")
             if chunks:
-                pile = _Pile(chunks, lane, self._number)
-                pile.require_room(self._budget)
-                self._number += len(pile.batches(self._first_budget, ()))
+                self._number += len(pile.batches(self._first_budget, []))
+                self.usual_items = count / len(pile.batches(self._budget, []))
                 ends = _Ends(cache(before), cache(batcher.cursor), pile.number, self._number, check, count)
                 self._due = deque(pile.due(self._budget, self._turns, ends))
         self._turns, self._pile_batches, self._coming = [], len(self._due), self._measure(self._budget)
@@ -206,7 +209,7 @@ class _Pile:
     """Consecutive items of a lane, which has given `number` batches before them."""
 
     def __init__(self, chunks: list[Chunk], lane: Lane, number: int) -> None:
-        self._lane, self.number = lane, number
+        self._chunks, self._lane, self.number = chunks, lane, number
         by_task: dict[str, list[tuple[Chunk, Shapes]]] = defaultdict(list)
         for chunk in chunks:
             shapes = lane.runtime.shapes(chunk)
@@ -214,26 +217,49 @@ class _Pile:
         self._tasks = [_TaskItems(*map(list, zip(*by_task[name], strict=True))) for name in sorted(by_task)]
         self._untouched: dict[Budget, list[_Batch]] = {}
 
-    def require_room(self, budget: Budget) -> None:
-        """Refuse an item that is over the budget. The data is sound, as another budget may hold it."""
-        for items in self._tasks:
-            if 0 < budget.tokens < (cells := budget.cells(items.shapes)).max():
-                raise LazyDataError(
-                    f"{self._lane.runtime.locate(items.origins[cells.argmax()])}: an instance takes {cells.max():,} "
-                    f"tokens of a batch, and max_tokens is {budget.tokens:,}; raise that, lower the task's max_length, "
-                    "or leave such instances out with .filter_length"
-                )
+    def check(self) -> str:
+        """Return a digest of the items, and of the shapes by which they are divided."""
+        of_items = int(check_of_items(self._chunks, self._lane, built=True).removeprefix(MARK), 16)
+        shapes = (np.append(items.shapes.widths, items.shapes.rows) for items in self._tasks)
+        return check_of_numbers(np.concatenate([[of_items], *shapes]))
+
+    def _too_long(self, items: _TaskItems, index: int, cells: int, budget: Budget) -> LazyDataError:
+        """Return the error for an item over the budget. The data is sound, as another budget may hold it."""
+        rows = f" in its {items.shapes.rows} rows" * (items.shapes.rows > 1)
+        return LazyDataError(
+            f"{self._lane.runtime.locate(items.origins[index])}: an instance takes {cells:,} tokens{rows}, and "
+            f"max_tokens is {budget.tokens:,}; raise that, lower the task's max_length, or leave such instances out "
+            "with .filter_length"
+        )
+
+    def _warn_of_padding(self, budget: Budget, cells: list[Offsets]) -> None:
+        """Warn if a lane's first pile is too small to sort well, and fewer lanes would help."""
+        runtime, batches = self._lane.runtime, self.batches(budget, [])
+        if self.number or runtime.lane_count <= runtime.consumers or len(batches) >= _FEWEST_BATCHES:
+            return
+        padded = sum(len(picks) * cells[task][picks[0]] for task, picks in batches)
+        if (padding := 1 - sum(task_cells.sum() for task_cells in cells) / padded) > _MUCH_PADDING:
+            runtime.warn(
+                TAG,
+                f"each of the {runtime.lane_count} lanes has only about {len(batches)} batches of {budget.tokens:,} "
+                f"tokens to sort, so {padding:.0%} of their cells are padding; use fewer lanes or a lower max_tokens",
+            )
 
     def due(self, budget: Budget, turns: list[Turn], ends: _Ends) -> Iterator[Callable[[], Chunk]]:
         """Yield a maker of each batch that is still to be given under `budget`."""
         earlier, skipped = (turns[:-1], turns[-1][3]) if turns and turns[-1][:3] == [*budget] else (turns, 0)
         at, given = partial(ends.cursor, earlier, budget), 0
+        cells = [budget.cells(items.shapes) for items in self._tasks]
+        if not turns:
+            self._warn_of_padding(budget, cells)
         for task, picks in self.batches(budget, earlier):
             if len(rest := picks[max(skipped - given, 0) :]):
+                if 0 < budget.tokens < cells[task][rest[0]]:
+                    raise self._too_long(self._tasks[task], rest[0], cells[task][rest[0]], budget)
                 yield partial(self._tasks[task].chunk, rest, shifted(at, max(given, skipped)))
             given += len(picks)
 
-    def batches(self, budget: Budget, earlier: list[Turn] | tuple[()]) -> list[_Batch]:
+    def batches(self, budget: Budget, earlier: list[Turn]) -> list[_Batch]:
         """Return, in their order, the batches of the items that the `earlier` turns have left."""
         is_left = [np.ones(len(items.origins), np.bool_) for items in self._tasks]
         if not earlier:

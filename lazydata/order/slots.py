@@ -242,8 +242,8 @@ class SlotBatcher:
 
 def slot_items(
     plan: Stage, lanes: Sequence[Lane], position: Position, budget: Budget
-) -> Iterator[tuple[int, Lane, int, Chunk | None]]:
-    """Yield the consumer's coming slots in `lanes`: the slot, its lane, the items asked for and those that came.
+) -> Iterator[tuple[int, Lane, BatchCutter, Chunk | None]]:
+    """Yield the consumer's coming slots in `lanes`: the slot, its lane, the lane's cutter and the items.
 
     None comes once for each lane, at the slot where it runs dry.
     """
@@ -264,6 +264,6 @@ def slot_items(
                 unstarted.remove(lane.seat.index)
             if (items := batcher.batch(slot)) is None:
                 live.remove(lane.seat.index)
-            yield slot, lane, batcher.cutter.room, items
+            yield slot, lane, batcher.cutter, items
     finally:
         batchers.clear()  # They refer to themselves through `start_others`, which would keep their windows in memory.

@@ -36,7 +36,7 @@ class Form(NamedTuple):
 
     def under(self, budget: Budget) -> "Form":
         """Return the form that pads as `budget` asks."""
-        if self.layout is None or budget == Budget(budget.items):
+        if self.layout is None or not budget.needs_tokens:
             return self
         layout = self.layout.to_longest() if budget.tokens else self.layout
         return self._replace(layout=replace(layout, multiple=budget.multiple))
@@ -69,7 +69,7 @@ def forms_of(plan: Stage, task: str | None = None) -> list[Form]:
 
 def require_instances(budget: Budget, forms: list[Form]) -> None:
     """Refuse a budget that counts tokens, if the stream gives rows."""
-    if budget != Budget(budget.items) and forms[0].layout is None:
+    if budget.needs_tokens and forms[0].layout is None:
         raise LazyDataError("max_tokens and pad_to_multiple_of count tokens, which rows lack; call .build(task) first")
 
 

@@ -7,6 +7,7 @@ from functools import cache
 from itertools import islice
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import lazydata as ld
@@ -14,7 +15,7 @@ from corpus import assert_resumes_everywhere, ids, stored, take, write_jsonl
 from lazydata.order import piles
 from toy import chat, chat_tokenizer, toy_tokenizer
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*work is repeated")
+pytestmark = pytest.mark.filterwarnings("ignore:.*work is repeated", "ignore:.*cells are padding")
 tokenizer = cache(toy_tokenizer)
 
 
@@ -198,6 +199,30 @@ def test_a_resume_in_a_pile_whose_items_have_changed_is_refused(tmp_path):
         take(second, 1)
 
 
+class Own(ld.Task):
+    columns = ("text",)
+
+    def build(self, rows, keys, counts):
+        return pa.record_batch({"input_ids": [[1] * len(text) for text in rows["text"].to_pylist()]}), np.arange(
+            len(rows)
+        )
+
+
+def test_so_is_one_whose_task_now_takes_other_room(tmp_path):
+    doubled = Own()
+    doubled.layout = ld.Layout(views=2)
+    first, second = (words(tmp_path).build(task).batches(max_tokens=512) for task in (Own(), doubled))
+    take(first, 3)
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(ld.LazyDataError, match="not those that the state was saved with"):
+        take(second, 1)
+
+
+def test_too_many_lanes_for_a_budget_are_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="each of the 16 lanes has only about"):
+        take(masked(words(tmp_path)).batches(max_tokens=512, lanes=16, epochs=1))
+
+
 def test_nothing_comes_again_before_its_epoch_ends(tmp_path):
     found = ids(take(masked(words(tmp_path, 200)).shuffle().batches(max_tokens=256), 60))
     assert [sorted(found[start : start + 200]) for start in (0, 200, 400)] == [list(range(200))] * 3
@@ -234,7 +259,9 @@ def test_each_step_has_sources_of_unlike_lengths_near_their_weights(tmp_path, la
 
 def test_an_instance_over_the_budget_is_named(tmp_path):
     rows = ld.source(write_jsonl(tmp_path / "rows.jsonl", [{"id": 0, "text": "ba"}, {"id": 1, "text": "ba " * 40}]))
-    with pytest.raises(ld.LazyDataError, match=r"rows.jsonl, line 2: an instance takes 42 tokens .* max_tokens is 32"):
+    with pytest.raises(
+        ld.LazyDataError, match=r"rows.jsonl, line 2: an instance takes 42 tokens, and max_tokens is 32"
+    ):
         take(masked(rows).batches(max_tokens=32, epochs=1))
 
 
@@ -244,7 +271,7 @@ def test_options_that_cannot_work_are_refused(tmp_path):
         (lambda: masked(rows).batches(), "pass batch_size, or max_tokens"),
         (lambda: rows.batches(max_tokens=64), "call .build"),
         (lambda: rows.batches(4, pad_to_multiple_of=8), "call .build"),
-        (lambda: masked(rows).batches(max_tokens=0), "max_tokens"),
+        (lambda: masked(rows).batches(max_tokens=-1), "max_tokens"),
         (lambda: masked(rows).batches(max_tokens=10**9), "one batch on one rank"),
         (lambda: masked(rows).batches(max_tokens=64, epochs=1, drop_last=True), "drop_last"),
         (lambda: masked(rows).samples(max_tokens=64), "use .batches"),
@@ -266,6 +293,9 @@ def test_a_recipe_gives_its_budget_to_the_loader_and_to_inspect(tmp_path):
     assert report.max_tokens == 256
     assert report.figures.padding_share == pytest.approx(loader.stats()["padding_share"])
     assert max(map(cells, take(ld.load(recipe).batches(max_tokens=100, epochs=1)))) <= 100
+
+    assert take(ld.mix({"a": ld.load(recipe)}).batches(epochs=1)) == batches
+    assert len(take(ld.load(recipe).batches(100, max_tokens=0), 1)[0]["id"]) == 100
 
     list(islice(loader := ld.load(recipe).batches(max_tokens=100), 4))
     shown = ld.inspect(ld.load(recipe), state=loader.state_dict()).report.instances

@@ -80,6 +80,7 @@ def test_dialects(tmp_path, text, options, expected):
         ("1\tka\tB-LOC\tO\n", {}, "choose the tags with tag_column="),
         ("ka O\n", {"tag_column": 2}, "has 2 columns"),
         ("ka O\n", {"tag_column": "upos"}, "is not CoNLL-U"),
+        ("".join(f"doc1 0 {number} ka NN *\n" for number in range(9)), {}, "repeats a name"),
         ("ka O\n", {"tag_column": "ner"}, "is not usable"),
         ("ka O\n", {"word_column": 1}, "both words and tags"),
         ("ka\nke\n", {"columns": ["tokens", "tags"]}, "has no column 'tags'"),

@@ -78,3 +78,9 @@ def test_another_encoding_is_named(folder):
 def test_a_missing_recipe_is_named(tmp_path):
     with pytest.raises(ld.LazyDataError, match=r"none\.yaml"):
         ld.load(tmp_path / "none.yaml")
+
+
+def test_a_number_of_lines_to_skip_is_a_number(tmp_path):
+    (tmp_path / "a.csv").write_text("a note\nid,text\n1,ba\n")
+    (tmp_path / "recipe.yaml").write_text("sources: {a: {path: a.csv, skip_lines: 1}}")
+    assert [row["text"] for row in ld.load(tmp_path / "recipe.yaml")] == ["ba"]

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -57,7 +57,12 @@ class ConllFile(TextFile):
         tag_column: int | str | None = None,
     ) -> None:
         super().__init__(handle, None, unit="paragraph")
-        self._shape = _shape_of(list(islice(self._word_lines(), _HEAD_LINES)))
+        head = list(islice(self._word_lines(), _HEAD_LINES))
+        self._shape = _shape_of(head)
+        if word_column is None and _begins_with_names(head, self._shape):
+            raise self._refusal(
+                "repeats a name in its first column, as CoNLL-2012 does; set word_column and tag_column"
+            )
         word = self._column("word_column", int(self._shape.is_numbered) if word_column is None else word_column)
         self._places = {"tokens": word}
         require(columns, ["tokens", "tags"] if self._shape.width > 1 else ["tokens"])
@@ -136,6 +141,12 @@ def _shape_of(lines: list[bytes]) -> _Shape:
     [(width, _)] = Counter(map(len, rows)).most_common(1)
     numbers = [row[0] for row in rows if _WORD_NUMBER.fullmatch(row[0].strip())]
     return _Shape(width, width > 2 and len(numbers) > 0.9 * len(rows) and b"1" in map(bytes.strip, numbers))
+
+
+def _begins_with_names(lines: list[bytes], shape: _Shape) -> bool:
+    """Tell whether nearly every line begins as the one before, as with the name of a document."""
+    firsts = [line.split()[:1] for line in lines]
+    return shape.width > 4 and sum(first == second for first, second in pairwise(firsts)) > 0.6 * len(lines)
 
 
 def _text_lists(text: NDArray[np.uint8], edges: Offsets, bounds: pa.Array) -> pa.Array:
