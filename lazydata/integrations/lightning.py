@@ -10,7 +10,7 @@ from lazydata.base.errors import LazyDataError
 from lazydata.feed.loader import Loader, LoaderView
 from lazydata.integrations.epochs import epoch_steps, training_plan
 from lazydata.integrations.packed.training import accept_in_module
-from lazydata.integrations.weights import step_weights
+from lazydata.integrations.weights import clipping_factor, step_weights
 from lazydata.order.budget import USUAL_BATCH_SIZE
 from lazydata.order.stages.read import sources_of
 from lazydata.order.versions import NEWEST_ORDER
@@ -167,6 +167,12 @@ class _Weighing(lightning.Callback):
         self._weight = self._batches.next_weight(
             trainer.accumulate_grad_batches - index % trainer.accumulate_grad_batches
         )
+        self._threshold = trainer.gradient_clip_val
+        if self._threshold:
+            trainer.gradient_clip_val = self._threshold * self._batches.clipping_factor
+
+    def on_train_batch_end(self, trainer: Any, *others: Any) -> None:
+        trainer.gradient_clip_val = self._threshold
 
     def on_before_backward(self, trainer: Any, module: Any, loss: torch.Tensor) -> None:
         if module.automatic_optimization:
@@ -229,6 +235,7 @@ class _Batches:
             step = [self._unweighed.popleft() for _ in range(min(left, len(self._unweighed)))]
             batches, fullness, _ = zip(*step, strict=True)
             self._weights += step_weights(self._view, batches, fullness, self._mean_of_ranks)
+            self.clipping_factor = clipping_factor(self._view, self._weights)
         return self._weights.popleft()
 
     def _mean_of_ranks(self, count: torch.Tensor) -> torch.Tensor:

@@ -20,7 +20,7 @@ from lazydata.feed.ranks import Ranks
 from lazydata.integrations.epochs import epoch_steps, has_equal_epochs, training_plan
 from lazydata.integrations.evaluation import EvaluationBatches, ensure_masked_tokens
 from lazydata.integrations.packed.training import accept_for_trainer, packing_keys, ready_for_model
-from lazydata.integrations.weights import step_weights
+from lazydata.integrations.weights import clipping_factor, step_weights
 from lazydata.order.budget import Budget
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import Stage
@@ -60,6 +60,7 @@ class TrainerMixin:
     _checkpoint: str | None = None
     _allow: tuple[str, ...] = ()
     _has_had_budget = False
+    _clipping_factor = 1.0
 
     def __init__(
         self,
@@ -141,6 +142,7 @@ class TrainerMixin:
             batches, fullness = zip(*step, strict=True)
             shift = getattr(self, "_loss_shifts_labels", False)
             self._weights = deque(step_weights(view, batches, fullness, mean_of_ranks, shift=shift))
+            self._clipping_factor = clipping_factor(view, self._weights)
         # Many models take the number of labels and ignore it. Without it, every model gives its batch's mean.
         return [batch for batch, _ in step], None
 
@@ -148,6 +150,14 @@ class TrainerMixin:
         if self._weights:  # Trainer divides the loss by this, also where a subclass computes the loss.
             self.current_gradient_accumulation_steps = 1 / self._weights.popleft()
         return super().training_step(*arguments, **options)  # type: ignore[misc]
+
+    def _clip_grad_norm(self: Any, model: Any) -> Any:
+        threshold = self.args.max_grad_norm
+        self.args.max_grad_norm = threshold * self._clipping_factor
+        try:
+            return super()._clip_grad_norm(model)  # type: ignore[misc]
+        finally:
+            self.args.max_grad_norm = threshold
 
     def _prepare_inputs(self: Any, inputs: Any) -> Any:
         return super()._prepare_inputs(ready_for_model(self, inputs))  # type: ignore[misc]

@@ -1,6 +1,6 @@
 """How much each batch counts in an optimizer step, when a token budget makes batches differ in size."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,15 @@ def step_weights(
     counts = torch.stack([_labels(batch, shift) for batch in batches]).float()
     total = mean_of_ranks(counts.sum())
     return list(counts.to(total.device) / total.clamp(min=1e-9))
+
+
+def clipping_factor(view: LoaderView, weights: Iterable[torch.Tensor]) -> float:
+    """Return the factor for the threshold at which the gradient of a step with these weights is clipped.
+
+    One threshold would cut steps of many rows and of few to one size, and so undo their weights. The norm of a sum of
+    noisy gradients grows as the root of their number. Several ranks must agree on a threshold, so they keep theirs.
+    """
+    return float(sum(weights)) ** 0.5 if view.ranks.consumer.total == 1 else 1.0
 
 
 def _has_token_labels(batch: dict[str, Any]) -> bool:

@@ -82,7 +82,7 @@ def numbered(folder, name, task, lengths, first=0):
 
 def weighed(out, stream, checkpoint=None, max_tokens=256, **options):
     settings = {"optim": "sgd", "learning_rate": 1.0, "lr_scheduler_type": "constant", "max_grad_norm": 0}
-    arguments = transformers.TrainingArguments(out, use_cpu=True, report_to=[], **settings, **options)
+    arguments = transformers.TrainingArguments(out, use_cpu=True, report_to=[], **settings | options)
     Trainer(model := Weigher(), arguments, train_dataset=stream, max_tokens=max_tokens).train(checkpoint)
     return model
 
@@ -93,9 +93,18 @@ def labelled(tmp_path):
     return numbered(tmp_path, "a", ld.Classify(toy_tokenizer(), labels=[0]), [1 + n % 30 for n in range(800)])
 
 
-def test_long_and_short_rows_count_the_same_when_each_batch_is_a_step(tmp_path, labelled):
-    weights = weighed(tmp_path, labelled, num_train_epochs=1).rows
+@pytest.mark.parametrize("threshold", [0, 0.01])
+def test_long_and_short_rows_count_the_same_when_each_batch_is_a_step(tmp_path, labelled, threshold):
+    weights = weighed(tmp_path, labelled, num_train_epochs=1, max_grad_norm=threshold).rows
     assert 0 < weights.max() < 1.1 * weights.min()
+
+
+def test_so_they_do_when_lightning_clips(tmp_path, labelled):
+    options = {"max_epochs": 1, "logger": False, "enable_checkpointing": False, "gradient_clip_val": 0.01}
+    trainer, model = lightning.Trainer(accelerator="cpu", **options), Weigher()
+    trainer.fit(budget_step.Module(model), datamodule=DataModule(labelled, max_tokens=256))
+    assert 0 < model.rows.max() < 1.1 * model.rows.min() < 0.01
+    assert trainer.gradient_clip_val == 0.01
 
 
 def test_tasks_that_take_turns_keep_their_weights(tmp_path):
