@@ -24,6 +24,7 @@ from lazydata.plan.job import Job
 from lazydata.recipe import load, portable
 from lazydata.service import wire
 from lazydata.service.builders import Builders, is_full
+from lazydata.service.items import Items
 from lazydata.service.leases import REMEDY, Leases, check_lead
 from lazydata.service.ledger import LaneRecord, Ledger, digest
 from lazydata.service.runs import take_up_run
@@ -111,7 +112,7 @@ class CallHandler:
         ]
         return wire.Renewal(lost=[index for index, is_kept in enumerate(kept) if not is_kept])
 
-    def fetch(self, request: wire.Fetch) -> tuple[wire.Fetched, list[wire.Items]]:
+    def fetch(self, request: wire.Fetch) -> tuple[wire.Fetched, list[Items]]:
         if self._settings.peers_read:
             raise LazyDataError("this server hands out its recipe and builds nothing")
         if (record := self._leases.renew(request.lane, request.fence, self._holder(request))) is None:
@@ -127,7 +128,7 @@ class CallHandler:
         if not self._leases.note_sent(record, request.offset + sum(map(len, chunks))):
             return wire.Fetched(outcome="lost"), []
         outcome = wire.Fetched(outcome="more" if is_full(chunks, request.batches) else "dry", fault=fault)
-        return outcome, [wire.Items.from_chunk(chunk) for chunk in chunks]
+        return outcome, [Items(chunk.data, chunk.keys, chunk.sources) for chunk in chunks]
 
     def status(self) -> dict[str, Any]:
         records, rates = self._leases.snapshot()

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import pyarrow as pa
@@ -20,6 +21,7 @@ from lazydata.plan.fingerprint import check_fingerprint
 from lazydata.plan.forms import Form
 from lazydata.plan.job import Job
 from lazydata.service import wire
+from lazydata.service.items import Items, decode
 from lazydata.service.lease_client import Lease, LeaseClient, Mark
 from lazydata.tasks.layout import Layout
 
@@ -40,7 +42,7 @@ class FetchedItems:
         for layout in {form.layout for form in self.forms if form.layout}:
             layout.prepare()
 
-    def batches(self, lease: Lease) -> Iterator[tuple[wire.Items, Mark]]:
+    def batches(self, lease: Lease) -> Iterator[tuple[Items, Mark]]:
         """Yield the lane's batches, each with the mark after it, until the lane is dry or the lease is over."""
         grant, offset, count = lease.grant, lease.grant.offset, 1
         while True:
@@ -48,7 +50,7 @@ class FetchedItems:
                 **self._client.identity, lane=grant.lane, fence=grant.fence, offset=offset, batches=count
             )
             fetched, encoded = self._client.channel.call("fetch", request, wire.Fetched, timeout=_FETCH_SECONDS)
-            for items in map(self._decode, encoded):
+            for items in self._decode(encoded):
                 offset += len(items.data)
                 yield items, (offset, lambda: None)
             lease.fault = fetched.fault
@@ -58,14 +60,11 @@ class FetchedItems:
                 return
             count = max(1, min(2 * count, FETCH_ITEMS // self._client.budget.usual_items, 64))
 
-    def _decode(self, encoded: pa.Buffer) -> wire.Items:
-        try:
-            items = wire.Items.decode(encoded)
-            sound = len(items.data) == len(items.keys) == len(items.sources)
-            if sound and 0 <= items.sources.min() <= items.sources.max() < len(self.forms):
-                return items
-        except (pa.ArrowException, OSError, KeyError, TypeError, ValueError, StopIteration):
-            pass
+    def _decode(self, encoded: list[pa.Buffer]) -> list[Items]:
+        with suppress(ValueError):
+            batches = decode(encoded)
+            if all(0 <= items.sources.min() <= items.sources.max() < len(self.forms) for items in batches):
+                return batches
         raise LazyDataError(f"the server sent a damaged batch; {wire.SAME_RELEASE}")
 
     def counts(self) -> Counter[str]:
@@ -92,7 +91,7 @@ class BuiltItems:
         self._runtime = job.open(replace(job.start(ALONE), history=history), active_lanes=lanes)
         self.counts, self.close = self._runtime.counts, self._runtime.close
 
-    def batches(self, lease: Lease) -> Iterator[tuple[wire.Items, Mark]]:
+    def batches(self, lease: Lease) -> Iterator[tuple[Items, Mark]]:
         job, grant, offset = self._job, lease.grant, lease.grant.offset
         if not fits(top_stage(job.plan, grant.cursor), grant.cursor):
             raise LazyDataError("the server sent a cursor that does not match its recipe")
@@ -100,6 +99,6 @@ class BuiltItems:
         try:
             for chunk in cutter:
                 offset += len(chunk)
-                yield wire.Items.from_chunk(chunk), (offset, cutter.cursor)
+                yield Items(chunk.data, chunk.keys, chunk.sources), (offset, cutter.cursor)
         except BadData as error:
             lease.fault = str(error)

@@ -12,13 +12,14 @@ from lazydata.feed.collate import Batch, Collator
 from lazydata.feed.producer import Prefetcher, Producer
 from lazydata.feed.stats import Stats
 from lazydata.service import wire
+from lazydata.service.items import Items
 from lazydata.service.lane_items import FETCH_ITEMS, BuiltItems, FetchedItems
 from lazydata.service.lease_client import Lease, LeaseClient, Mark
 
 _log = logging.getLogger("lazydata")
 _ASK_SECONDS = 0.5
 
-_Leased = tuple[Lease, wire.Items, Mark]
+_Leased = tuple[Lease, Items, Mark]
 _Collated = tuple[Lease, Batch, Mark]
 
 

@@ -17,6 +17,7 @@ from lazydata.base.errors import Closed, LazyDataError, RunChanged
 from lazydata.service import wire
 from lazydata.service.access import Authenticator, Refused, url_host
 from lazydata.service.handler import CallHandler, Settings
+from lazydata.service.items import Items, encode
 from lazydata.service.ledger import Ledger
 from lazydata.service.monitor import monitoring
 
@@ -56,7 +57,7 @@ class _Server(flight.FlightServerBase):
             reply, batches = self._answer(
                 action.type, action.body.to_pybytes(), context.get_middleware("caller").account
             )
-            return [reply.model_dump_json().encode(), *(items.encode() for items in batches)]
+            return [reply.model_dump_json().encode(), *encode(batches)]
         except Closed:
             raise flight.FlightUnavailableError("the server is stopping") from None
         except pydantic.ValidationError as error:
@@ -70,7 +71,7 @@ class _Server(flight.FlightServerBase):
             problem = "an internal error; see the server's log"
         return [json.dumps({"error": problem}).encode()]
 
-    def _answer(self, verb: str, body: bytes, account: str | None) -> tuple[pydantic.BaseModel, list[wire.Items]]:
+    def _answer(self, verb: str, body: bytes, account: str | None) -> tuple[pydantic.BaseModel, list[Items]]:
         match verb:
             case "hello":
                 return self._handler.hello, []

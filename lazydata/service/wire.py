@@ -4,16 +4,11 @@ The first result of a call is its JSON reply. After that of `fetch` come the bat
 """
 
 from importlib.metadata import version
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
-import numpy as np
-import pyarrow as pa
-from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, RootModel
 
-from lazydata.base.rng import Keys
 from lazydata.order.budget import MOST_TOKENS
-from lazydata.order.chunk import Chunk
 
 PROTOCOL = 1
 RELEASE = version("lazydata")
@@ -117,28 +112,3 @@ class Fetched(Message):
 
 
 Status = RootModel[dict[str, Any]]
-
-
-class Items(NamedTuple):
-    """The items of one batch, not yet padded or masked."""
-
-    data: pa.RecordBatch
-    keys: Keys
-    sources: NDArray[np.intp]
-
-    @classmethod
-    def from_chunk(cls, chunk: Chunk) -> "Items":
-        return cls(chunk.data, chunk.keys, chunk.sources)
-
-    def encode(self) -> pa.Buffer:
-        origins = {"keys": self.keys.astype("<u8").tobytes(), "sources": self.sources.astype("<i8").tobytes()}
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, self.data.schema) as writer:
-            writer.write_batch(self.data, custom_metadata=origins)
-        return sink.getvalue()
-
-    @classmethod
-    def decode(cls, encoded: pa.Buffer) -> "Items":
-        data, origins = pa.ipc.open_stream(encoded).read_next_batch_with_custom_metadata()
-        data.validate(full=True)  # Kernels trust the offsets.
-        return cls(data, np.frombuffer(origins["keys"], "<u8"), np.frombuffer(origins["sources"], "<i8"))
