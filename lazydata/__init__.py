@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from lazydata.recipe import load as load
     from lazydata.scoring.choices import RankScorer as RankScorer
     from lazydata.scoring.qa import QAScorer as QAScorer
-    from lazydata.service.client import connect as connect
+    from lazydata.service.peer.client import connect as connect
+    from lazydata.service.server import serve as serve
     from lazydata.stream import Stream as Stream
     from lazydata.stream import mix as mix
     from lazydata.stream import source as source
@@ -56,12 +57,13 @@ _HOMES = {
     "Tag": "tasks.tag",
     "Task": "tasks.task",
     "accept_packed": "integrations.packed.accepting",
-    "connect": "service.client",
+    "connect": "service.peer.client",
     "inspect": "inspection.inspector",
     "load": "recipe",
     "make_lazy_wikioscar_dataset": "compat.sahajbert",
     "merge_states": "plan.state",
     "mix": "stream",
+    "serve": "service.server",
     "source": "stream",
     "weights_by_size": "stream",
 }

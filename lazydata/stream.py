@@ -203,6 +203,12 @@ class Stream:
             raise LazyDataError("max_tokens makes whole batches, which samples would break up; use .batches")
         return Stream(self._plan).batches(batch_size, **options)._flattened()
 
+    def replay(self, receipt: Mapping[str, Any], *, device: Any = None) -> dict[str, Any]:
+        """Return the batch for which a peer of a server with this stream gave `receipt`. No server is needed."""
+        from lazydata.feed.replay import replayed_batch
+
+        return replayed_batch(self._plan, receipt, device)
+
     def _budget(
         self,
         batch_size: int | None,

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -61,6 +61,9 @@ def inspect(
     show: Annotated[int | None, typer.Option(min=0, help="Instances to decode: 4, or all with --state.")] = None,
     state: Annotated[Path | None, typer.Option(help="Show the batch after this JSON state or checkpoint.")] = None,
     skip: Annotated[int, typer.Option(min=0, help="With --state: pass over this many batches on each rank.")] = 0,
+    receipt: Annotated[Path | None, typer.Option(help="Show the batch of the peer's receipt in this file.")] = None,
+    ledger: Annotated[Path | None, typer.Option(help="Show what this ledger has for --step.")] = None,
+    step: Annotated[int | None, typer.Option(min=0, help="With --ledger: the optimizer step.")] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="The run's: 32, or that of --state.")] = None,
     max_tokens: _MaxTokens = None,
     seed: Annotated[int | None, typer.Option(help="The run's; by default 0.")] = None,
@@ -85,6 +88,8 @@ def inspect(
         )
     if by_step and (show, steps) != (None, None):
         raise typer.BadParameter("it shows only the shares; leave out --show and --steps", param_hint="--by-step")
+    if (ledger is None) != (step is None) or (ledger and receipt):
+        raise typer.BadParameter("give it together with --step, and without --receipt", param_hint="--ledger")
     from dataclasses import asdict
 
     from lazydata.inspection.inspector import inspect, stream_at
@@ -97,8 +102,16 @@ def inspect(
     with progress_bar() as bar:
         bar.add_task("Inspecting", total=None)
         stream = stream_at(recipe, config=config, split=split, held_out=held_out)
-        sample = {"steps": steps, "show": show, "state": state, "skip": skip, "batches": batches, "seconds": seconds}
-        report = inspect(stream, workers=workers, by_step=by_step, **run, **sample).report  # type: ignore[arg-type]
+        sample: dict[str, Any] = {
+            "steps": steps,
+            "show": show,
+            "state": state,
+            "skip": skip,
+            "batches": batches,
+            "seconds": seconds,
+        }
+        sample["receipt"] = service.receipts_of_step(ledger, step or 0) if ledger else receipt
+        report = inspect(stream, workers=workers, by_step=by_step, **run, **sample).report
     if html:
         write_page(report, Path(shown(recipe)).name, html)
     if as_json:
@@ -151,6 +164,8 @@ def export(
 
 app.command()(service.serve)
 app.command()(service.status)
+app.command()(service.snapshot)
+app.command()(service.rollback)
 app.add_typer(service.tokens, name="token", no_args_is_help=True)
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import threading
+import time
 from contextlib import closing
 from enum import StrEnum
 from pathlib import Path
@@ -15,7 +16,7 @@ from lazydata.base.errors import LazyDataError
 from lazydata.base.terminal import one_line, print_table, printable
 
 if TYPE_CHECKING:
-    from lazydata.service.ledger import Ledger
+    from lazydata.service.runs import Settings
 
 DEFAULT_PORT = 8815
 tokens = typer.Typer(help="Give peers tokens of their own, and revoke them. A running server sees changes at once.")
@@ -33,6 +34,7 @@ class Change(StrEnum):
     weights = "weights"
     sources = "sources"
     task = "task"
+    filters = "filters"
     lanes = "lanes"
     repeats = "repeats"
 
@@ -50,16 +52,22 @@ def serve(
     allow: Annotated[list[Change] | None, typer.Option(help="Go on with this kind of change. Repeatable.")] = None,
     lease_seconds: Annotated[float, typer.Option(min=1, help="A silent peer loses its lanes after this.")] = 30,
     stall_seconds: Annotated[float, typer.Option(min=1, help="So does one that acknowledges nothing.")] = 3600,
-    turn_items: Annotated[int, typer.Option(min=1, help="A peer moves to a lane further behind after this.")] = 50_000,
+    turn_items: Annotated[
+        int | None,
+        typer.Option(min=1, help="Peers change lanes after this, and not as epochs need."),
+    ] = None,
     turn_seconds: Annotated[float, typer.Option(min=0, help="Or after this long.")] = 600,
+    max_rate: Annotated[float | None, typer.Option(min=0.001, help="The most items a second for one peer.")] = None,
+    memory_mb: Annotated[int, typer.Option(min=1, help="Close lanes once the server has grown by this much.")] = 1024,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what this would do to the ledger.")] = False,
     http_port: Annotated[int | None, typer.Option(min=0, max=65535, help="Serve /healthz and /metrics here.")] = None,
     tls_cert: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="A PEM certificate.")] = None,
     tls_key: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="Its PEM key.")] = None,
 ) -> None:
     """Serve a recipe's stream to peers that come and go. LAZYDATA_TOKEN sets a shared token."""
     from lazydata.service.access import TOKEN_VARIABLE
-    from lazydata.service.handler import Settings
-    from lazydata.service.server import serving
+    from lazydata.service.runs import Settings
+    from lazydata.service.server import read_tls, serving
 
     if (tls_cert is None) != (tls_key is None):
         raise typer.BadParameter("TLS needs both --tls-cert and --tls-key")
@@ -73,10 +81,15 @@ def serve(
         stall_seconds=stall_seconds,
         turn_items=turn_items,
         turn_seconds=turn_seconds,
+        max_rate=max_rate,
+        memory_mb=memory_mb,
         allow=[word.value for word in allow or ()],
     )
     ledger, stop = ledger or recipe.with_suffix(".ledger"), threading.Event()
-    tls = (tls_cert.read_bytes(), tls_key.read_bytes()) if tls_cert and tls_key else None
+    if dry_run:
+        _print_dry_run(recipe, ledger, settings)
+        return
+    tls = read_tls(tls_cert, tls_key)
     network: dict[str, Any] = {"host": host, "port": port, "http_port": http_port, "tls": tls}
     with serving(recipe, ledger, settings, token=os.environ.get(TOKEN_VARIABLE), **network) as (address, web):
         for number in signal.SIGTERM, signal.SIGINT:
@@ -85,6 +98,25 @@ def serve(
         print(printable(f"Serving at {address} with the ledger {ledger}{extras}"), flush=True)
         while not stop.wait(0.2):
             pass
+
+
+def _print_dry_run(recipe: Path, path: Path, settings: "Settings") -> None:
+    from lazydata.plan.changing.resuming import LOSSES
+    from lazydata.recipe import load
+    from lazydata.service.ledger import Ledger
+    from lazydata.service.runs import proposed_change
+
+    with closing(Ledger.existing(path, read_only=True)) as ledger:
+        change = proposed_change(load(recipe), ledger, settings)
+        if change is None:
+            print("The run would go on unchanged." if ledger.has_run else "A new run would begin.")
+            return
+    print(f"The run would change after {change['slot']:,} acknowledged items:")
+    for difference in change["differences"]:
+        print(f"- {one_line(difference)}")
+    costs = [f"{count:,} {LOSSES[name]}." for name, count in change["counts"].items()]
+    print(*costs or ["No row would be lost, and none that was acknowledged would come again."], sep="\n")
+    print(f"To go on with it, start the server with {' '.join(f'--allow {word}' for word in change['words'])}")
 
 
 def status(
@@ -111,21 +143,12 @@ def status(
     print_table(("Mode", report["mode"]), totals)
     print()
     covered = [
-        (name, f"{coverage['epochs']:.3f}", f"{coverage['slowest_lane']:.3f}")
+        (name, f"{coverage['seen']:.1%}", f"{coverage['epochs']:.3f}", f"{coverage['slowest_lane']:.3f}")
         for name, coverage in report["coverage"].items()
     ]
-    print_table(("Source", "Epochs covered", "By the lane furthest behind"), covered)
+    print_table(("Source", "Seen", "Epochs covered", "By the lane furthest behind"), covered)
     print()
-    peers = [
-        (
-            one_line(peer["name"]),
-            ", ".join(map(str, peer["lanes"])),
-            f"{peer['items_per_second']:,.1f}",
-            f"{peer['silent_seconds']:.0f} s ago",
-        )
-        for peer in report["peers"]
-    ]
-    print_table(("Peer", "Holds lane", "Items per second", "Last heard"), peers)
+    _print_peers(report)
     for change in report.get("changes", ()):
         print(
             one_line(f"Change {change['number']}, after {change['slot']:,} items: {'; '.join(change['differences'])}")
@@ -133,6 +156,70 @@ def status(
     for fault in report.get("faults", ()):
         lanes = ", ".join(map(str, fault["lanes"]))
         print(f"\nStopped at bad data: lane {lanes}\n{one_line(fault['error'])}\n{one_line(fault['remedy'])}.")
+
+
+def _print_peers(report: dict[str, Any]) -> None:
+    """Print a line for each name that holds a lane or has any totals."""
+    totals = {found["name"]: found for found in report["totals"]}
+    rows = []
+    for name in dict.fromkeys([*(peer["name"] for peer in report["peers"]), *totals]):
+        present, total = [peer for peer in report["peers"] if peer["name"] == name], totals.get(name, {})
+        silent = min(peer["silent_seconds"] for peer in present) if present else time.time() - total["last_seen"]
+        rows.append(
+            (
+                one_line(name),
+                ", ".join(str(lane) for peer in present for lane in peer["lanes"]),
+                f"{sum(peer['items_per_second'] for peer in present):,.1f}",
+                *(f"{total.get(count, 0):,}" for count in ("acknowledged", "repeats")),
+                f"{max(silent, 0):,.0f} s ago",
+            )
+        )
+    print_table(("Peer", "Lanes", "Items a second", "In all", "Repeated", "Last heard"), rows)
+
+
+def snapshot(
+    out: Annotated[Path, typer.Argument(help="The new file, best kept with the model's checkpoint.")],
+    ledger: _LedgerFile,
+) -> None:
+    """Copy the run's position to a file, for a later rollback. The server may be running."""
+    from lazydata.service.ledger import Ledger
+    from lazydata.service.rollback import acknowledged_items, write_snapshot
+
+    if os.path.lexists(out):
+        raise LazyDataError(f"{out} exists already; name a new file")
+    with closing(Ledger.existing(ledger)) as opened:
+        write_snapshot(opened, out)
+    with closing(Ledger(out, read_only=True)) as written:
+        print(printable(f"Wrote {out}, after {acknowledged_items(written):,} acknowledged items"))
+
+
+def rollback(
+    ledger: _LedgerFile,
+    to: Annotated[Path | None, typer.Option(help="Go back to this snapshot.")] = None,
+    step: Annotated[int | None, typer.Option(min=0, help="Or give again what came after this optimizer step.")] = None,
+) -> None:
+    """Take the data back to where a checkpoint of the model was. Stop the server first."""
+    from lazydata.service.ledger import Ledger
+    from lazydata.service.rollback import acknowledged_items, roll_back_to_snapshot, roll_back_to_step, undo_path
+
+    if (to is None) == (step is None):
+        raise typer.BadParameter("give either --to or --step")
+    with closing(Ledger.existing(ledger)) as opened:
+        before = acknowledged_items(opened)
+        if to is not None:
+            roll_back_to_snapshot(opened, to)
+        elif step is not None:
+            roll_back_to_step(opened, step)
+        print(f"Went from {before:,} to {acknowledged_items(opened):,} acknowledged items.")
+        print(printable(f"To undo that, roll back --to {undo_path(opened)}"))
+
+
+def receipts_of_step(path: Path, step: int) -> list[dict[str, Any]]:
+    from lazydata.service.ledger import Ledger
+    from lazydata.service.rollback import step_receipts
+
+    with closing(Ledger.existing(path, read_only=True)) as ledger:
+        return step_receipts(ledger, step)
 
 
 @tokens.command()
@@ -147,21 +234,17 @@ def add(name: _Name, ledger: _LedgerFile) -> None:
 @tokens.command()
 def revoke(name: _Name, ledger: _LedgerFile) -> None:
     """Refuse all tokens of a peer from its next call on."""
-    with closing(_open_existing_ledger(ledger)) as opened:
+    from lazydata.service.ledger import Ledger
+
+    with closing(Ledger.existing(ledger)) as opened:
         opened.revoke_tokens(name)
 
 
 @tokens.command("list")
 def list_(ledger: _LedgerFile) -> None:
     """Name the peers that were given tokens."""
-    with closing(_open_existing_ledger(ledger)) as opened:
-        rows = [(name, "valid" if valid else "revoked") for name, valid in opened.token_names().items()]
-    print_table(("Peer", "Token"), rows)
-
-
-def _open_existing_ledger(path: Path) -> "Ledger":
     from lazydata.service.ledger import Ledger
 
-    if not path.exists():
-        raise LazyDataError(f"there is no ledger at {path}; the server names its ledger when it starts")
-    return Ledger(path)
+    with closing(Ledger.existing(ledger)) as opened:
+        rows = [(name, "valid" if valid else "revoked") for name, valid in opened.token_names().items()]
+    print_table(("Peer", "Token"), rows)

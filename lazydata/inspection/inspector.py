@@ -1,6 +1,7 @@
 """The two inspections: of a stream from its start, and of the batches that follow a saved state."""
 
 import io
+import json
 import math
 import os
 from collections import Counter
@@ -8,8 +9,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from html import escape
-from itertools import chain, islice, zip_longest
+from itertools import chain, groupby, islice, zip_longest
 from pathlib import Path
+from typing import Any
 
 from lazydata.base.errors import LazyDataError, whole_number
 from lazydata.inspection import clusters, traps
@@ -32,6 +34,7 @@ from lazydata.order.versions import NEWEST_ORDER
 from lazydata.plan.build import Build
 from lazydata.plan.changing.resuming import Wording, resumed
 from lazydata.plan.job import Job
+from lazydata.plan.receipt import Receipt
 from lazydata.plan.reprs import expression
 from lazydata.plan.state import State, budget_of, read_state, sound_state
 from lazydata.recipe import load
@@ -73,6 +76,7 @@ def inspect(
     max_tokens: int | None = None,
     pad_to_multiple_of: int | None = None,
     state: State | str | os.PathLike[str] | None = None,
+    receipt: dict[str, Any] | list[dict[str, Any]] | str | os.PathLike[str] | None = None,
     skip: int = 0,
     show: int | None = None,
     seed: int | None = None,
@@ -102,6 +106,11 @@ def inspect(
             whole_number(name, value, int(name in ("world_size", "steps", "by_step", "batches")))
     if by_step and (show, steps) != (None, None):
         raise LazyDataError("by_step= reports only the shares of each step; leave out show and steps")
+    if receipt is not None:
+        run = batch_size, max_tokens, pad_to_multiple_of, state, seed, lanes, order, world_size, steps, by_step
+        if skip or workers or any(option is not None for option in run):
+            raise LazyDataError("a receipt settles the run and the batch by itself; of the options, pass only show")
+        return Inspection(_report_of_receipts(stream._plan, receipt, show))
     if state is None and not skip:
         budget = stream._budget(batch_size, max_tokens, pad_to_multiple_of, usual=USUAL_BATCH_SIZE)
         job = Job.checked(stream._plan, budget, seed=seed or 0, lanes=lanes, order=order or NEWEST_ORDER)
@@ -254,6 +263,26 @@ def _report_after_state(
         raise LazyDataError(_ENDED)
     warnings = ["If several ranks went on from this state, pass --world-size to see the batch of each."] * is_guess
     return replace(_report(job, position, world_size, instances), warnings=warnings)
+
+
+def _report_of_receipts(plan: Stage, given: Any, show: int | None) -> Report:
+    """Report the items of a receipt, of a list of them, or of the JSON file that holds either."""
+    if isinstance(given, str | os.PathLike):
+        try:
+            given = json.loads(Path(given).read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise LazyDataError(f"cannot read the receipt {given}: {error}") from None
+    receipts = [Receipt.checked(plan, fields) for fields in (given if isinstance(given, list) and given else [given])]
+    instances: list[Instance] = []
+    for _, group in groupby(receipts, lambda receipt: (receipt.job.fingerprint, receipt.job.budget, receipt.position)):
+        first, *others = group  # They share a runtime, so that a source which is held in memory is read once.
+        with closing(Trace(first.job, first.position, active_lanes=1)) as trace:
+            for receipt in first, *others:
+                for lane, items in receipt.chunks(trace.runtime):
+                    title = f"Peer {receipt.peer!r}, lane {lane}" if receipt.peer else f"Lane {lane}"
+                    tasks = _tasks_by_source(first.job.plan)
+                    instances += _instances(trace, tasks, items, range(len(items))[:show], title)
+    return _report(receipts[0].job, replace(receipts[0].position, history=None), 1, instances)
 
 
 def _report_by_step(job: Job, position: Position, world_size: int, steps: range) -> Report:

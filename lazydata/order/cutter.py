@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import numpy as np
+
 from lazydata.order.budget import Budget
-from lazydata.order.chunk import Chunk, Cursor
+from lazydata.order.chunk import EPOCH, Chunk, Cursor
 from lazydata.order.lane import Lane
 from lazydata.order.piles import PileCutter, is_piled
 from lazydata.order.stage import Stage
@@ -41,6 +43,24 @@ class BatchCutter:
     def start(self) -> None:
         """Read as far as the lane's next item, without taking it."""
         self._batcher.fill(1)
+
+    def next_epoch(self) -> int:
+        """Return the epoch of the next item, or 0 within a pile and at the lane's end."""
+        coming = [] if self._piles and self._piles.is_in_pile else self._batcher.peek(1)
+        return coming[0].origins.item(0, EPOCH) if coming else 0
+
+    def cut_in_epoch(self, room: int | None) -> Chunk | None:
+        """Return the next batch of a single source, cut short after `room` items or at the end of its epoch.
+
+        Piles already end with their epochs, and their batches stay whole.
+        """
+        if not self.budget.tokens and not (self._piles and self._piles.is_in_pile):
+            count = min(room or self.budget.items, self.budget.items)
+            if coming := self._batcher.peek(count):
+                epochs = np.concatenate([chunk.origins[:, EPOCH] for chunk in coming])
+                count = int((epochs > epochs[0]).argmax()) or count
+            self._taken = self.budget.items - count
+        return self.cut()
 
     def cut(self) -> Chunk | None:
         """Return the lane's next batch, or None once the lane is dry."""

@@ -112,12 +112,12 @@ def memory_for(lane: Lane) -> float:
 
 def held_rows(lane: Lane, reader: Reader, epoch: int) -> HeldRows | None:
     """Return the rows in memory from which the lane is dealt its own in `epoch`, or None if it reads them by blocks."""
-    return _whole_source(lane, reader) or _rows_of_group(lane, reader, epoch)
+    return whole_source(lane, reader) or _rows_of_group(lane, reader, epoch)
 
 
 def may_share_rows(lane: Lane, reader: Reader) -> bool:
     """Return whether lanes may be dealt pieces of the source's rows, in any epoch."""
-    held = _whole_source(lane, reader)
+    held = whole_source(lane, reader)
     return held.may_cut(lane.demand.piece_bytes) if held else lanes_per_group(lane, reader) > 1
 
 
@@ -136,7 +136,7 @@ def _rows_of_group(lane: Lane, reader: Reader, epoch: int) -> HeldRows | None:
     return lane.runtime.group_rows.load(identity, load, lambda held: held.nbytes)
 
 
-def _whole_source(lane: Lane, reader: Reader) -> HeldRows | None:
+def whole_source(lane: Lane, reader: Reader) -> HeldRows | None:
     """Return all the rows of the lane's source, if it is shuffled and they fit. The first lane to ask reads them."""
     if not (lane.demand.window and lane.order.mixes_blocks):
         return None

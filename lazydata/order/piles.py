@@ -115,6 +115,10 @@ class PileCutter:
             self._coming.fill(1 - len(self._due) / self._pile_batches)
         return batch
 
+    @property
+    def is_in_pile(self) -> bool:
+        return bool(self._due or self._turns)
+
     def rest_of_pile(self) -> list[Chunk]:
         self._open_pile()
         return [make() for make in self._due]
@@ -183,10 +187,10 @@ class _Ends:
     def cursor(self, earlier: list[Turn], budget: Budget, given: int) -> Cursor:
         """Return the cursor once `given` items have followed the `earlier` turns."""
         turns = [*earlier, [*budget, given]] if given else earlier
-        if sum(turn[3] for turn in turns) >= self.count:
+        if (total := sum(turn[3] for turn in turns)) >= self.count:
             return [TAG, self.after(), self.next_number, []]
         start = [TAG, self.before(), self.number, turns]
-        return PartWay([*start, self.check], self.after) if turns else start
+        return PartWay([*start, self.check], self.after, total / self.count) if turns else start
 
 
 class _TaskItems:

@@ -2,107 +2,148 @@
 
 import json
 import logging
+import random
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection
+from functools import partial
 
+import psutil
+
+from lazydata.base.buffers import POOL
 from lazydata.base.errors import BadData, Closed, LazyDataError
-from lazydata.order.chunk import Chunk, Cursor
-from lazydata.order.cutter import BatchCutter
-from lazydata.order.lane import Lane, Runtime
+from lazydata.order.budget import Budget
+from lazydata.order.lane import Runtime
 from lazydata.order.stage import Stage
-from lazydata.service.ledger import LaneRecord
-from lazydata.service.wire import MAX_FETCH_ITEMS
+from lazydata.service.pieces import Piece, PieceCutter
+from lazydata.service.records import LaneRecord
+from lazydata.service.wire import MAX_FETCH_ITEMS, Mark
 
-_IDLE_BUILDERS = 8  # Lanes with no holder whose shuffle windows are kept for the next.
-
-
-def is_full(chunks: list[Chunk], count: int) -> bool:
-    """Return whether a call that asked for `count` batches has all that it may get."""
-    return len(chunks) == count or sum(map(len, chunks)) >= MAX_FETCH_ITEMS
+_log = logging.getLogger("lazydata")
+_ALWAYS_OPEN = 64  # So many lanes that peers hold stay open, however little memory is left.
+_TIGHT_SECONDS = 600
 
 
 class Builder:
     """Builds one lane. Any offset from the acknowledged one on can be reached, so a call may be repeated."""
 
-    def __init__(self, plan: Stage, lane: Lane) -> None:
-        self._plan, self._lane = plan, lane
+    def __init__(self, open_cutter: Callable[[Mark, Budget], PieceCutter]) -> None:
+        self._open_cutter = open_cutter
         self._lock = threading.Lock()
-        self._cutter: BatchCutter | None = None
-        self._offset = self._fence = 0
-        self._cursors: dict[int, Callable[[], Cursor]] = {}  # At the end of each batch not yet acknowledged.
+        self._cutter: PieceCutter | None = None
+        self._fence = 0
+        self._marks: dict[int, Mark] = {}  # At the end of each piece not yet acknowledged.
 
-    def batches(self, record: LaneRecord, offset: int, count: int) -> tuple[list[Chunk], str | None]:
-        """Return `count` batches from `offset`: fewer at the lane's end, or with the fault that stops the lane.
+    @property
+    def is_open(self) -> bool:
+        return self._cutter is not None
 
-        There are also fewer once they have `MAX_FETCH_ITEMS`.
+    def close(self) -> None:
+        """Free the lane's windows, unless it is at work. They are made again when it next is."""
+        if self._lock.acquire(blocking=False):
+            self._cutter = None
+            self._lock.release()
+
+    def pieces(self, record: LaneRecord, offset: int, count: int, room: int | None) -> tuple[list[Piece], str | None]:
+        """Return `count` pieces from `offset`, of which the first has up to `room` items, and any fault after them.
+
+        There are fewer at the end of the lane or of an epoch, and once they have `MAX_FETCH_ITEMS`.
         """
         with self._lock:
-            chunks: list[Chunk] = []
+            pieces: list[Piece] = []
             try:
                 self._seek(record, offset)
-                while not is_full(chunks, count) and (chunk := self._take(record)) is not None:
-                    chunks.append(chunk)
+                while not is_full(pieces, count) and (piece := self._take(record, None if pieces else room)):
+                    pieces.append(piece)
             except BadData as error:
-                return chunks, str(error)
-            return chunks, None
+                return pieces, str(error)
+            return pieces, None
 
-    def cursor(self, record: LaneRecord, offset: int) -> Cursor:
+    def mark(self, record: LaneRecord, offset: int) -> Mark:
         # Usually known, and then a heartbeat does not wait for a fetch that is building.
-        if (found := self._known_cursor(record, offset)) is None:
+        if (found := self._known_mark(record, offset)) is None:
             with self._lock:  # After a restart, the fetch that held the lock has often just passed this offset.
-                found = self._known_cursor(record, offset) or self._seek(record, offset).cursor
-        return found()
+                found = self._known_mark(record, offset) or self._seek(record, offset).mark
+        return found
 
-    def _known_cursor(self, record: LaneRecord, offset: int) -> Callable[[], Cursor] | None:
-        return self._cursors.get(offset) if self._fence == record.fence else None
+    def _known_mark(self, record: LaneRecord, offset: int) -> Mark | None:
+        return self._marks.get(offset) if self._fence == record.fence else None
 
-    def _seek(self, record: LaneRecord, offset: int) -> BatchCutter:
+    def _seek(self, record: LaneRecord, offset: int) -> PieceCutter:
         if record.fence < self._fence:
             raise LazyDataError("the lease has passed to another peer")
         # A new holder's batches may end elsewhere, so they are cut again from the acknowledged offset.
-        furthest_usable = offset if record.fence == self._fence else record.acknowledged
-        is_usable = record.acknowledged <= self._offset <= furthest_usable
-        if self._cutter is None or not (is_usable and self._cutter.take_on(record.budget)):
-            self._cutter = BatchCutter(self._plan, self._lane, json.loads(record.cursor), record.budget)
-            self._offset, self._cursors = record.acknowledged, {}
-        self._cursors = {end: cursor for end, cursor in self._cursors.items() if end > record.acknowledged}
+        marks = self._marks if record.fence == self._fence else {}
+        self._marks = {end: mark for end, mark in marks.items() if end > record.acknowledged}
         self._fence = record.fence
-        while self._offset < offset and self._take(record) is not None:
+        nearest = max((end for end in self._marks if end <= offset), default=record.acknowledged)
+        if self._cutter is None or not (self._cutter.mark.offset == nearest and self._cutter.take_on(record.budget)):
+            start = self._marks.get(nearest) or Mark(nearest, json.loads(record.cursor), record.epoch)
+            self._cutter = self._open_cutter(start, record.budget)
+        cutter = self._cutter
+        while cutter.mark.offset < offset and self._take(record, offset - cutter.mark.offset):
             pass
-        if self._offset != offset:
+        if cutter.mark.offset != offset:
             raise LazyDataError(f"no batch of lane {record.lane} ends at offset {offset}")
-        return self._cutter
+        return cutter
 
-    def _take(self, record: LaneRecord) -> Chunk | None:
+    def _take(self, record: LaneRecord, room: int | None) -> Piece | None:
         cutter, self._cutter = self._cutter, None  # A stage that has raised would look like one that has ended.
         assert cutter is not None
         try:
-            chunk = cutter.cut()
+            piece = cutter.cut(room)
         except LazyDataError as error:
             if not isinstance(error, Closed | BadData):
-                logging.getLogger("lazydata").warning("lazydata: lane %d failed: %r", record.lane, str(error))
+                _log.warning("lazydata: lane %d failed: %r", record.lane, str(error))
             raise
-        if chunk is not None:
-            self._offset += len(chunk)
-            self._cursors[self._offset] = cutter.cursor
+        if piece is not None:
+            self._marks[piece.after.offset] = piece.after
         self._cutter = cutter
-        return chunk
+        return piece
+
+
+def is_full(pieces: list[Piece], count: int) -> bool:
+    """Return whether a call that asked for `count` batches has all that it may get."""
+    if pieces and pieces[-1].ends_epoch:
+        return True
+    return len(pieces) == count or sum(len(piece.items.keys) for piece in pieces) >= MAX_FETCH_ITEMS
 
 
 class Builders:
-    def __init__(self, plan: Stage, runtime: Runtime) -> None:
-        self._plan, self._runtime = plan, runtime
-        self._lock = threading.Lock()
-        self._builders: dict[int, Builder] = {}  # Least recently used first.
+    """Keeps lanes open while the process has grown by less than `memory_bytes`."""
+
+    def __init__(self, plan: Stage, runtime: Runtime, memory_bytes: int, *, minds_epochs: bool) -> None:
+        self._open_cutter = partial(PieceCutter, plan, minds_epochs=minds_epochs)
+        self._runtime, self._process = runtime, psutil.Process()
+        self._limit = self._process.memory_info().rss + memory_bytes
+        self._builders: dict[int, Builder] = {}
+        self._trimming = threading.Lock()
+        self._tight_until = 0.0
+
+    @property
+    def is_tight(self) -> bool:
+        """Whether lanes have lately been closed for lack of memory."""
+        return time.monotonic() < self._tight_until
 
     def builder(self, lane: int) -> Builder:
-        with self._lock:
-            builder = self._builders.pop(lane, None) or Builder(self._plan, self._runtime.lane(lane))
-            self._builders[lane] = builder
-            return builder
+        if lane not in self._builders:
+            self._builders.setdefault(lane, Builder(partial(self._open_cutter, self._runtime.lane(lane))))
+        return self._builders[lane]
 
-    def trim(self, records: list[LaneRecord]) -> None:
-        with self._lock:
-            idle_lanes = [lane for lane in self._builders if not records[lane].holder]
-            for lane in idle_lanes[:-_IDLE_BUILDERS]:
-                del self._builders[lane]
+    def trim(self, held_lanes: Callable[[], Collection[int]]) -> None:
+        """If the memory is used up, close a few lanes, the free ones first."""
+        if self._process.memory_info().rss <= self._limit or not self._trimming.acquire(blocking=False):
+            return
+        try:
+            held, opened = held_lanes(), [lane for lane, builder in list(self._builders.items()) if builder.is_open]
+            random.shuffle(opened)  # Lanes are used in turn, so the one that was used longest ago is needed next.
+            spare = [lane for lane in opened if lane not in held] or opened[_ALWAYS_OPEN:]
+            for lane in spare[: len(opened) // 32 + 1]:
+                self._builders[lane].close()
+            if spare:
+                if not self.is_tight and spare[0] in held:
+                    _log.warning("lazydata: lanes that peers hold do not fit in --memory-mb, so they are built again")
+                self._tight_until = time.monotonic() + _TIGHT_SECONDS
+                POOL.release_unused()
+        finally:
+            self._trimming.release()

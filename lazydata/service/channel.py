@@ -49,7 +49,7 @@ class Channel:
     """A channel is a connection to the server that threads may share. Setting `stopped` ends their retries."""
 
     def __init__(self, endpoint: Endpoint, patience: float) -> None:
-        self._address, self._patience = endpoint.address, patience
+        self._address, self.patience = endpoint.address, patience
         self._headers = [(b"authorization", f"Bearer {endpoint.token}".encode())] if endpoint.token else []
         ping = min(max(patience / 4, 1), 20)
         # The server hangs up after three pings with no call answered between them.
@@ -75,7 +75,7 @@ class Channel:
         self, verb: str, request: Message | None, reply: type[_Reply], *, timeout: float = 10, once: bool = False
     ) -> tuple[_Reply, list[pa.Buffer]]:
         """Call the server, and return its reply and the results that follow the reply."""
-        patience = self._patience if self._reached else min(self._patience, _FIRST_CONTACT_SECONDS)
+        patience = self.patience if self._reached else min(self.patience, _FIRST_CONTACT_SECONDS)
         if once:
             patience = 0
         retrying = tenacity.Retrying(
@@ -83,6 +83,7 @@ class Channel:
             # A peer that was frozen in a call for longer than its patience has not yet tried at all.
             stop=tenacity.stop_after_delay(patience) & tenacity.stop_after_attempt(1 if once else 2),
             wait=tenacity.wait_random_exponential(0.1, max=1),
+            before_sleep=self._note_failure,
             sleep=self._pause,
             reraise=True,
         )
@@ -130,10 +131,14 @@ class Channel:
                 f"{SAME_RELEASE}. An upgraded server goes on from its ledger"
             )
 
-    def _pause(self, seconds: float) -> None:
-        if self._reached and not self._is_down and not self.stopped.is_set():
+    def _note_failure(self, attempt: tenacity.RetryCallState) -> None:
+        # On a slow link an answer may just be late, behind a batch. A dead connection is noticed by pings.
+        is_late = attempt.outcome and isinstance(attempt.outcome.exception(), flight.FlightTimedOutError)
+        if self._reached and not (is_late or self._is_down or self.stopped.is_set()):
             self._is_down = True
             _log.warning("lazydata: the server at %s does not answer; trying again", self._address)
+
+    def _pause(self, seconds: float) -> None:
         if self.stopped.wait(seconds):
             raise Closed("the loader was closed")
 

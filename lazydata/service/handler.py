@@ -2,74 +2,57 @@
 
 import json
 import os
-from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from lazydata.base.errors import BadData, LazyDataError, RunChanged
 from lazydata.order.budget import Budget
 from lazydata.order.carryover.history import History
-from lazydata.order.checks import MARK
-from lazydata.order.chunk import Cursor
-from lazydata.order.piles import top_stage
-from lazydata.order.slots import ALONE
-from lazydata.order.stage import fits
-from lazydata.order.stages.read import source_cursors
-from lazydata.order.versions import NEWEST_ORDER
+from lazydata.order.stages.shuffle import USUAL_WINDOW
 from lazydata.plan.forms import require_instances
-from lazydata.plan.job import Job
 from lazydata.recipe import load, portable
 from lazydata.service import wire
 from lazydata.service.builders import Builders, is_full
+from lazydata.service.coverage import Coverage
 from lazydata.service.items import Items
-from lazydata.service.leases import REMEDY, Leases, check_lead
-from lazydata.service.ledger import LaneRecord, Ledger, digest
-from lazydata.service.runs import take_up_run
-from lazydata.sources.formats.damage import Damage
+from lazydata.service.leases import Leases, check_lead
+from lazydata.service.ledger import Ledger, digest
+from lazydata.service.records import Announcement, LaneRecord, Progress
+from lazydata.service.runs import Run, Settings
+from lazydata.service.status import run_status
+from lazydata.service.vetting import vetted_mark
+from lazydata.stream import Stream
 
 _EXPECTED_PEERS = 16
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    lanes: int = 64
-    seed: int = 0
-    epochs: int | None = None
-    order: int | None = None
-    peers_read: bool = False
-    lease_seconds: float = 30
-    stall_seconds: float = 3600
-    turn_items: int = 50_000
-    turn_seconds: float = 600
-    allow: Sequence[str] = ()
+_LONGEST_TURN = 50_000
 
 
 class CallHandler:
     """Answers calls from any thread. `account` is the name on the caller's own token, if it has one."""
 
-    def __init__(self, recipe: str | os.PathLike[str], ledger: Ledger, settings: Settings) -> None:
-        handed_out = portable(Path(recipe)) if settings.peers_read else None
-        stream = load(recipe)
-        order = NEWEST_ORDER if ledger.order else settings.order or NEWEST_ORDER  # A stored run brings its own.
-        job = Job.checked(
-            stream._plan, Budget(1), seed=settings.seed, epochs=settings.epochs, lanes=settings.lanes, order=order
-        )
-        if not (settings.peers_read or ledger.has_run):
-            _try_first_item(job)
-        job, position = take_up_run(job, ledger, settings.allow)
-        job.prepare()
-        self._job, self._settings, self._run_id, self._history = job, settings, ledger.run_id, position.history
-        history = self._history and History(self._history.changes[-1:], self._history.pasts)
+    def __init__(self, served: Stream | str | os.PathLike[str], ledger: Ledger, settings: Settings) -> None:
+        stream = served if isinstance(served, Stream) else load(served)
+        handed_out = portable(Path(served)) if settings.peers_read and not isinstance(served, Stream) else None
+        run = Run.of(stream, ledger, settings)
+        self._job, self._history = job, history = run.job, run.position.history
+        self._ledger, self._settings = ledger, settings
+        with ExitStack() as on_failure:
+            self._runtime = job.open(run.position, active_lanes=min(settings.lanes, _EXPECTED_PEERS))
+            on_failure.callback(self._runtime.close)
+            if not settings.peers_read:
+                run.try_data(self._runtime)
+            run.record()
+            on_failure.pop_all()
+        self._run_id, history = ledger.run_id, history and History(history.changes[-1:], history.pasts)
         self.hello = wire.Hello(
             protocol=wire.PROTOCOL,
             release=wire.RELEASE,
             run=f"{self._run_id}.{history.count}" if history else self._run_id,
             lease_seconds=settings.lease_seconds,
-            turn_items=settings.turn_items,
+            turn_items=settings.turn_items or _LONGEST_TURN,
             turn_seconds=settings.turn_seconds,
+            minds_epochs=settings.turn_items is None,
             lanes=settings.lanes,
             seed=settings.seed,
             epochs=settings.epochs,
@@ -78,14 +61,21 @@ class CallHandler:
             info=job.info(),
             recipe=handed_out,
             fingerprint=handed_out and job.fingerprint,
-            order=position.order,
+            order=run.position.order,
             history=json.loads(history.text()) if handed_out and history else None,
             batching=stream._batching,
+            receipt=run.receipt,
         )
-        self._runtime = job.open(position, active_lanes=min(settings.lanes, _EXPECTED_PEERS))
-        self._builders = Builders(job.plan, self._runtime)
+        memory_bytes = settings.memory_mb << 20
+        self._builders = Builders(job.plan, self._runtime, memory_bytes, minds_epochs=self.hello.minds_epochs)
+        self._coverage = Coverage(job, self._runtime)
         self._leases = Leases(
-            ledger, settings.lanes, lease_seconds=settings.lease_seconds, stall_seconds=settings.stall_seconds
+            ledger,
+            settings.lanes,
+            lease_seconds=settings.lease_seconds,
+            stall_seconds=settings.stall_seconds,
+            max_rate=settings.max_rate,
+            peers_read=settings.peers_read,
         )
 
     def close(self) -> None:
@@ -96,83 +86,59 @@ class CallHandler:
         require_instances(Budget(request.batch_size, request.max_tokens, request.multiple), self._job.forms)
         named = request.model_copy(update={"name": account or request.name})
         grant = self._leases.acquire(named, holder, f"token {account}" if account else holder)
-        if grant.outcome == "granted" and not self._settings.peers_read:
-            self._builders.trim(self._leases.snapshot()[0])
+        self._ledger.commit()
         return grant
 
     def heartbeat(self, request: wire.Heartbeat) -> wire.Renewal:
         holder = self._holder(request)
-        records = [self._leases.renew(report.lane, report.fence, holder) for report in request.reports]
-        for record, report in zip(records, request.reports, strict=True):
-            if record and report.fault and self._settings.peers_read:
-                self._leases.note_fault(record.lane, f"{record.name} reports: {report.fault}")
-        kept = [
-            record is not None and self._settle(record, report)
-            for record, report in zip(records, request.reports, strict=True)
+        leases = [self._leases.renew(report.lane, report.fence, holder) for report in request.reports]
+        for lease, report in zip(leases, request.reports, strict=True):
+            if lease and report.fault and self._settings.peers_read:
+                self._leases.note_fault(report.lane, f"{lease[0].name} reports: {report.fault}")
+        if request.step:
+            self._leases.decide(request.step)
+        allowed = [
+            lease and self._settle(*lease, report, request.step)
+            for lease, report in zip(leases, request.reports, strict=True)
         ]
-        return wire.Renewal(lost=[index for index, is_kept in enumerate(kept) if not is_kept])
+        self._ledger.commit()
+        lost = [index for index, offset in enumerate(allowed) if offset is None]
+        return wire.Renewal(lost=lost, allowed=[offset or 0 for offset in allowed], is_crowded=self._leases.is_crowded)
 
     def fetch(self, request: wire.Fetch) -> tuple[wire.Fetched, list[Items]]:
         if self._settings.peers_read:
             raise LazyDataError("this server hands out its recipe and builds nothing")
-        if (record := self._leases.renew(request.lane, request.fence, self._holder(request))) is None:
+        if (lease := self._leases.renew(request.lane, request.fence, self._holder(request))) is None:
             return wire.Fetched(outcome="lost"), []
-        if not record.acknowledged <= request.offset <= record.sent:
+        record, fetched = lease
+        if not record.acknowledged <= request.offset <= fetched:
             raise LazyDataError(f"offset {request.offset} is outside what was sent and not yet acknowledged")
         if (items := request.batches * record.budget.usual_items) > wire.MAX_FETCH_ITEMS:
             raise LazyDataError(f"one call fetches at most {wire.MAX_FETCH_ITEMS} items")
         check_lead(record, request.offset + items)
-        chunks, fault = self._builders.builder(record.lane).batches(record, request.offset, request.batches)
+        self._builders.trim(lambda: self._leases.current()[1])
+        builder = self._builders.builder(record.lane)
+        pieces, fault = builder.pieces(record, request.offset, request.batches, request.room)
         if fault:
             self._leases.note_fault(record.lane, fault)
-        if not self._leases.note_sent(record, request.offset + sum(map(len, chunks))):
+        if not self._leases.note_fetched(record, pieces[-1].after.offset if pieces else request.offset):
             return wire.Fetched(outcome="lost"), []
-        outcome = wire.Fetched(outcome="more" if is_full(chunks, request.batches) else "dry", fault=fault)
-        return outcome, [Items(chunk.data, chunk.keys, chunk.sources) for chunk in chunks]
+        reply = wire.Fetched(outcome="dry", fault=fault, notes=[piece.note for piece in pieces])
+        if is_full(pieces, request.batches):
+            reply.outcome = "epoch" if pieces[-1].ends_epoch else "more"
+            reply.turn_items = self._turn_items(record.lane, pieces[-1].after)
+        return reply, [piece.items for piece in pieces]
 
     def status(self) -> dict[str, Any]:
-        records, rates = self._leases.snapshot()
-        silences = self._leases.silences()
-        peers: dict[str | None, dict[str, Any]] = {}
-        for lane, rate in rates.items():
-            peer = peers.setdefault(
-                records[lane].holder, {"name": records[lane].name, "lanes": [], "items_per_second": 0}
-            )
-            peer["lanes"].append(lane)
-            peer["items_per_second"] += rate
-            peer["silent_seconds"] = silences.get(lane, 0.0)
-        faults = self._leases.faults()
-        states = Counter(_lane_state(record, faults) for record in records)
-        by_fault = {fault: sorted(lane for lane in faults if faults[lane] == fault) for fault in set(faults.values())}
-        return {
-            "mode": "recipe" if self._settings.peers_read else "instances",
-            "lanes": {state: states[state] for state in ("leased", "free", "finished")} | states,
-            "faults": [{"lanes": by_fault[fault], "error": fault, "remedy": REMEDY} for fault in sorted(by_fault)],
-            "peers": list(peers.values()),
-            "items_per_second": sum(rates.values()),
-            "acknowledged": sum(record.acknowledged for record in records),
-            "repeats": sum(record.repeats for record in records),
-            "expired_leases": sum(record.expiries for record in records),
-            "coverage": self._coverage(records),
-        } | ({"changes": self._history.changes} if self._history else {})
+        mode = {"mode": "recipe" if self._settings.peers_read else "instances"}
+        changes = {"changes": self._history.changes} if self._history else {}
+        return mode | run_status(self._leases, self._ledger, self._coverage) | changes
 
-    def _coverage(self, records: list[LaneRecord]) -> dict[str, dict[str, float]]:
-        covered: dict[str, list[float]] = {label: [] for label in self._job.labels.values()}
-        for record in records:
-            lane = self._runtime.lane(record.lane)
-            stored = json.loads(record.cursor)
-            for read, source_lane, cursor in source_cursors(top_stage(self._job.plan, stored), lane, stored):
-                if record.finished or not any(cursor):
-                    epochs = float((self._job.epochs or 0) if record.finished else 0)
-                else:
-                    epochs = float(cursor[0])
-                    with suppress(BadData):
-                        epochs = read.epochs_covered(source_lane, cursor)
-                covered[self._runtime.label(source_lane.path)].append(epochs)
-        return {
-            name: {"epochs": sum(by_lane) / len(by_lane), "slowest_lane": min(by_lane)}
-            for name, by_lane in covered.items()
-        }
+    def _turn_items(self, lane: int, mark: wire.Mark) -> int:
+        if self._settings.turn_items:
+            return self._settings.turn_items
+        shortest = USUAL_WINDOW if self._builders.is_tight else 1  # A lane that was closed makes its window again.
+        return int(min(max(self._coverage.turn_items(lane, mark, self._leases.peer_count), shortest), _LONGEST_TURN))
 
     def _holder(self, request: wire.Acquire | wire.Heartbeat | wire.Fetch) -> str:
         if request.run != self.hello.run and request.run.partition(".")[0] == self._run_id:
@@ -181,84 +147,40 @@ class CallHandler:
             raise LazyDataError("the server now runs with another ledger; connect again")
         return digest(request.peer)
 
-    def _settle(self, record: LaneRecord, report: wire.Report) -> bool:
-        """Check and apply a report, and return whether the lease was still the peer's."""
+    def _settle(self, record: LaneRecord, fetched: float, report: wire.Report, step: wire.Step | None) -> int | None:
+        """Check and apply a report. Return how far the peer may deliver, or None if the lease is no longer its own."""
+        possible = record.acknowledged + (wire.MAX_CLAIM if self._settings.peers_read else wire.MAX_UNACKNOWLEDGED)
+        if not report.acknowledged <= report.delivered <= min(fetched, possible):
+            raise LazyDataError(f"a report on lane {record.lane} claims more than was sent or delivered")
+        report.claim, coming = min(report.claim, possible), None
         try:
-            cursor = self._checked_cursor(record, report)
+            progress = self._progress(record, wire.Mark(report.acknowledged, report.cursor, report.epoch))
+            if step and step.event == "announced" and report.delivered > report.acknowledged:
+                ahead = self._progress(record, wire.Mark(report.delivered, *report.announced))
+                coming = ahead and Announcement(step.number, ahead)
+            if report.ending == "finish" and not self._may_finish(record, report):
+                raise LazyDataError(self._leases.faults().get(record.lane) or f"lane {record.lane} is not at its end")
         except BadData as error:
             # After a restart the reported batches are built again, and the data may have changed meanwhile.
             self._leases.note_fault(record.lane, str(error))
-            release = report.model_copy(update={"acknowledged": record.acknowledged, "ending": "release"})
-            self._leases.settle(record, release, None)
-            return False
-        return self._leases.settle(record, report, cursor)
-
-    def _checked_cursor(self, record: LaneRecord, report: wire.Report) -> Cursor:
-        """Return the cursor to which a report moves its lane, or None if it moves nothing."""
-        possible = record.acknowledged + wire.MAX_CLAIM if self._settings.peers_read else record.sent
-        if not report.acknowledged <= report.delivered <= possible:
-            raise LazyDataError(f"a report on lane {record.lane} claims more than was sent or delivered")
-        if report.ending == "finish" and not self._may_finish(record, report):
-            raise LazyDataError(self._leases.faults().get(record.lane) or f"lane {record.lane} is not at its end")
-        if report.acknowledged <= record.acknowledged:
+            self._leases.settle(record, report.model_copy(update={"ending": "release"}), None, None, None)
             return None
-        if not self._settings.peers_read:
-            return self._builders.builder(record.lane).cursor(record, report.acknowledged)
-        return self._vetted_cursor(record, report.cursor)
+        made = step.number if step and step.event == "made" else None
+        return self._leases.settle(record, report, progress, made, coming)
 
-    def _vetted_cursor(self, record: LaneRecord, claimed: Cursor) -> Cursor:
-        """Return what to store of the cursor from a peer that reads for itself, or refuse it."""
-        plan, lane, stored = self._job.plan, self._runtime.lane(record.lane), json.loads(record.cursor)
-        if claimed is None or not fits(top_stage(plan, claimed), claimed):
-            raise LazyDataError(f"the cursor for lane {record.lane} does not match the recipe")
-        # The server cannot verify a check without reading, and a wrong one would stop the lane for every later holder.
-        cursor = _without_checks(claimed)
-        if _largest_number(cursor) > _largest_number(stored) + wire.MAX_CLAIM:
-            raise LazyDataError(f"the cursor for lane {record.lane} is further on than one report can take it")
-        before, after = (source_cursors(top_stage(plan, place), lane, place) for place in (stored, cursor))
-        for (_, _, old), (_, _, new) in zip(before, after, strict=True):
-            old_place, old_remainder = old[:4], old[4:]
-            place, remainder = new[:4], new[4:]
-            if remainder not in ([], old_remainder):
-                raise LazyDataError(f"the cursor for lane {record.lane} does not match the recipe")
-            is_past_end = self._job.epochs is not None and place[0] >= self._job.epochs
-            if place < old_place or is_past_end:
-                raise LazyDataError(f"the cursor for lane {record.lane} goes backwards or past the last epoch")
-        return cursor
+    def _progress(self, record: LaneRecord, claimed: wire.Mark) -> Progress | None:
+        """Return the place to which a peer would move its lane, or None if that moves nothing."""
+        if claimed.offset <= record.acknowledged:
+            return None
+        if self._settings.peers_read:
+            mark = vetted_mark(self._job, self._runtime.lane(record.lane), record, claimed)
+        else:
+            mark = self._builders.builder(record.lane).mark(record, claimed.offset)
+        return Progress(mark.offset, json.dumps(mark.cursor), mark.epoch, self._coverage.places(mark.cursor))
 
     def _may_finish(self, record: LaneRecord, report: wire.Report) -> bool:
-        if self._job.epochs is None or report.acknowledged < max(report.delivered, record.sent):
+        if self._job.epochs is None or report.acknowledged < report.delivered:
             return False
         if self._settings.peers_read:
             return True
-        return self._builders.builder(record.lane).batches(record, report.acknowledged, 1) == ([], None)
-
-
-def _lane_state(record: LaneRecord, faults: dict[int, str]) -> str:
-    if record.finished:
-        return "finished"
-    if record.holder:
-        return "leased"
-    return "stopped" if record.lane in faults else "free"
-
-
-def _try_first_item(job: Job) -> None:
-    """Build one item, so that a wrong column stops the server, and not each peer, before a ledger records it.
-
-    A damaged file is left to the lane that meets it.
-    """
-    job.prepare()
-    with suppress(Damage):
-        job.is_empty(job.start(ALONE))
-
-
-def _without_checks(cursor: Cursor) -> Cursor:
-    if not isinstance(cursor, list):
-        return cursor
-    return [_without_checks(part) for part in cursor if not (isinstance(part, str) and part.startswith(MARK))]
-
-
-def _largest_number(cursor: Cursor) -> int:
-    if isinstance(cursor, list):
-        return max(map(_largest_number, cursor), default=0)
-    return cursor if isinstance(cursor, int) else 0
+        return self._builders.builder(record.lane).pieces(record, report.acknowledged, 1, None) == ([], None)

@@ -2,18 +2,21 @@
 
 import json
 import logging
+import math
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from lazydata.base.errors import LazyDataError
-from lazydata.order.chunk import Cursor
-from lazydata.service.ledger import LaneRecord, Ledger
-from lazydata.service.wire import MAX_LEASES, MAX_UNACKNOWLEDGED, Acquire, Grant, Report
+from lazydata.service.choice import choose_lane
+from lazydata.service.ledger import Ledger
+from lazydata.service.rates import RateCap, Speeds
+from lazydata.service.records import Announcement, Change, LaneRecord, Progress
+from lazydata.service.wire import MAX_UNACKNOWLEDGED, Acquire, Grant, Report, Step
 
 _log = logging.getLogger("lazydata")
+_WAITER_SECONDS = 3  # A peer that waits for a lane asks more often than this.
 REMEDY = (
     "For damage in a file, add 'on_error: skip' to that source in the recipe and restart the server with the same "
     "ledger. A file that is replaced needs a new ledger, or a source of another name and --allow sources. A file that "
@@ -22,17 +25,17 @@ REMEDY = (
 
 
 @dataclass
-class _Term:
+class Term:
     """The times of a lease. They are not stored: after a restart every holder has a whole period to come back."""
 
-    granted: float
-    first_offset: int
     renewed: float
     advanced: float
+    fetched: float
+    """The holder has got no items beyond this offset. It is infinite if the server cannot tell."""
 
 
 class Leases:
-    """The lanes' records. Each change reaches the ledger before anyone is told of it."""
+    """The lanes' records. Each change is handed to the ledger, which must commit before anyone is told of it."""
 
     def __init__(
         self,
@@ -41,17 +44,27 @@ class Leases:
         *,
         lease_seconds: float,
         stall_seconds: float,
-        clock: Callable[[], float] = time.monotonic,
+        max_rate: float | None,
+        peers_read: bool,
     ) -> None:
-        self._ledger, self._clock = ledger, clock
+        self._ledger, self._cap, self._peers_read = ledger, RateCap(max_rate), peers_read
         self._lease_seconds, self._stall_seconds = lease_seconds, stall_seconds
         self._lock = threading.Lock()
         self._records = ledger.lanes(lanes)
         self._faults: dict[int, tuple[str, float]] = {}  # Each with the time at which the lane is tried again.
-        self._terms = {record.lane: self._new_term(record) for record in self._records if record.holder}
+        self._terms = {record.lane: _new_term(math.inf) for record in self._records if record.holder}
+        self._announced_at = {record.lane: time.monotonic() for record in self._records if record.announced}
+        self._crowded_until = 0.0
+        self.speeds = Speeds()
+        self.peer_count = len({record.holder for record in self._records if record.holder})
+        """The number of peers that held lanes at the latest grant."""
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether some peer has no lane, and waits for one."""
+        return time.monotonic() < self._crowded_until
 
     def acquire(self, request: Acquire, holder: str, account: str) -> Grant:
-        """Lease the free lane that has given the least."""
         with self._lock:
             self._expire_all()
             if all(record.finished for record in self._records):
@@ -60,90 +73,108 @@ class Leases:
             usable = [record for record in self._records if not record.finished and record.lane not in faults]
             if not usable and request.behind is None:
                 raise LazyDataError(f"every lane that is left has stopped at bad data: {faults[min(faults)]}. {REMEDY}")
-            free = (record for record in usable if not record.holder)
-            record = min(free, key=lambda record: record.acknowledged, default=None)
-            if record is None or (request.behind is not None and record.acknowledged >= request.behind):
-                return Grant(outcome="taken")
-            if sum(self._records[lane].account == account for lane in self._terms) >= MAX_LEASES:
-                return Grant(outcome="limit")
+            if isinstance(lane := choose_lane(usable, request, holder, account, is_crowded=self.is_crowded), str):
+                if lane == "soon":
+                    self._crowded_until = time.monotonic() + _WAITER_SECONDS
+                return Grant(outcome=lane)
             asked = request.model_dump(include={"name", "batch_size", "max_tokens", "multiple"})
-            record = self._save(record, fence=record.fence + 1, holder=holder, account=account, **asked)
-            self._terms[record.lane] = self._new_term(record)
-            self._faults.pop(record.lane, None)
-            cursor = json.loads(record.cursor)
-            return Grant(
-                outcome="granted", lane=record.lane, fence=record.fence, offset=record.acknowledged, cursor=cursor
-            )
+            record = replace(self._records[lane].vacated(), holder=holder, account=account, **asked)
+            record = self._save(self._claimed(record, record.acknowledged + request.claim))
+            self._terms[lane] = _new_term(math.inf if self._peers_read else record.acknowledged)
+            self._faults.pop(lane, None)
+            self.peer_count = len({self._records[lane].holder for lane in self._terms})
+            place = {"offset": record.acknowledged, "cursor": json.loads(record.cursor), "epoch": record.epoch}
+            return Grant(outcome="granted", lane=lane, fence=record.fence, allowed=record.sent, **place)
 
-    def renew(self, lane: int, fence: int, holder: str) -> LaneRecord | None:
-        """Return the lane's record, or None if that lease is over."""
+    def renew(self, lane: int, fence: int, holder: str) -> tuple[LaneRecord, float] | None:
+        """Return the lane's record and how far its holder has fetched, or None if that lease is over."""
         with self._lock:
-            if (record := self._held_record(lane, fence, holder)) is not None:
-                self._terms[lane].renewed = self._clock()
-            return record
+            if (record := self._held_record(lane, fence, holder)) is None:
+                return None
+            self._terms[lane].renewed = time.monotonic()
+            return record, self._terms[lane].fetched
 
-    def note_sent(self, seen: LaneRecord, offset: int) -> bool:
+    def note_fetched(self, seen: LaneRecord, offset: int) -> bool:
         """Record that the holder will get the items up to `offset`. Return False if its lease ended meanwhile."""
         with self._lock:
-            if (record := self._held_record(seen.lane, seen.fence, seen.holder)) is not None and offset > record.sent:
-                self._save(record, sent=offset)
+            if (record := self._held_record(seen.lane, seen.fence, seen.holder)) is not None:
+                self._terms[seen.lane].fetched = max(self._terms[seen.lane].fetched, offset)
             return record is not None
 
-    def settle(self, seen: LaneRecord, report: Report, cursor: Cursor) -> bool:
-        """Apply a checked report. Return False if the lease ended meanwhile."""
+    def settle(
+        self, seen: LaneRecord, report: Report, progress: Progress | None, step: int | None, coming: Announcement | None
+    ) -> int | None:
+        """Apply a checked report. Return the offset up to which the holder may deliver, or None if its lease ended."""
         with self._lock:
             if (record := self._held_record(seen.lane, seen.fence, seen.holder)) is None:
-                return False
-            changes: dict[str, Any] = {"sent": report.delivered} if report.delivered > record.sent else {}
-            if report.acknowledged > record.acknowledged:
-                changes |= {"acknowledged": report.acknowledged, "cursor": json.dumps(cursor)}
-                self._terms[record.lane].advanced = self._clock()
-            if changes:
-                record = self._save(record, **changes)
+                return None
+            claim = report.delivered if report.ending else max(report.claim, report.delivered)
+            record = self._claimed(record, max(claim, record.acknowledged))
+            if report.delivered > record.sent:
+                self._save(record)
+                raise LazyDataError(f"a report on lane {record.lane} claims more than --max-rate has allowed")
+            if progress and progress.acknowledged > record.acknowledged:
+                record = replace(record, announced="", **progress._asdict())
+                self._terms[record.lane].advanced = time.monotonic()
+            if coming:
+                record, self._announced_at[record.lane] = record.announcing(coming), time.monotonic()
+            self._save(record, step)
             if report.ending:
-                self._end(record, report.delivered, finished=report.ending == "finish")
-            return True
+                self._end(record, finished=report.ending == "finish")
+            return record.sent
+
+    def decide(self, step: Step) -> None:
+        """Confirm or cancel the announcements of all peers by what one of them says of a step."""
+        with self._lock:
+            connected = time.monotonic() - step.connected_seconds
+            for lane, announced_at in list(self._announced_at.items()):
+                if (announcement := (record := self._records[lane]).announcement) is None:
+                    del self._announced_at[lane]
+                elif announcement.is_made:
+                    continue
+                elif step.event == "made" and announcement.step <= step.number:
+                    self._save(record := record.announcing(announcement._replace(is_made=True)))
+                    if not record.holder:
+                        self._save(*_with_made_step(record))
+                elif announcement.step >= step.number and (step.event != "announced" or announced_at < connected):
+                    self._save(record.announcing(None))  # The step failed, or the run has started again before it.
 
     def note_fault(self, lane: int, fault: str) -> None:
         """Lease the lane to nobody else for the length of a stall, or until the server is restarted."""
         with self._lock:
             if lane not in self._current_faults():
                 _log.warning("lazydata: lane %d has stopped at bad data: %r", lane, fault)
-            self._faults[lane] = fault, self._clock() + self._stall_seconds
+            self._faults[lane] = fault, time.monotonic() + self._stall_seconds
 
     def faults(self) -> dict[int, str]:
         """Return the fault of each stopped lane. A lane that may be tried again keeps its fault until it is."""
         with self._lock:
             return {lane: fault for lane, (fault, _) in self._faults.items()}
 
-    def _current_faults(self) -> dict[int, str]:
-        return {lane: fault for lane, (fault, until) in self._faults.items() if self._clock() < until}
-
-    def snapshot(self) -> tuple[list[LaneRecord], dict[int, float]]:
-        """Return all records, and for each held lane the items acknowledged per second under its lease."""
+    def current(self) -> tuple[list[LaneRecord], dict[int, Term]]:
+        """Return all records, and the term of each held lane."""
         with self._lock:
             self._expire_all()
-            now = self._clock()
-            rates = {
-                lane: (self._records[lane].acknowledged - term.first_offset) / max(now - term.granted, 1e-3)
-                for lane, term in self._terms.items()
-            }
-            return list(self._records), rates
+            return list(self._records), dict(self._terms)
 
-    def silences(self) -> dict[int, float]:
-        """Return the seconds since the holder of each held lane last called."""
-        with self._lock:
-            return {lane: self._clock() - term.renewed for lane, term in self._terms.items()}
+    def _current_faults(self) -> dict[int, str]:
+        return {lane: fault for lane, (fault, until) in self._faults.items() if time.monotonic() < until}
+
+    def _claimed(self, record: LaneRecord, offset: int) -> LaneRecord:
+        """Return the record whose holder may deliver up to `offset`, or as far as its rate allows."""
+        items = int(min(offset - record.sent, self._cap.allowance(record.name, record.budget.usual_items)))
+        self._cap.charge(record.name, items)
+        return replace(record, sent=record.sent + items)
 
     def _held_record(self, lane: int, fence: int, holder: str | None) -> LaneRecord | None:
         if lane >= len(self._records):
             raise LazyDataError(f"there is no lane {lane}")
-        self._expire(lane, self._clock())
+        self._expire(lane, time.monotonic())
         record = self._records[lane]
         return record if (record.fence, record.holder) == (fence, holder) else None
 
     def _expire_all(self) -> None:
-        now = self._clock()
+        now = time.monotonic()
         for lane in list(self._terms):
             self._expire(lane, now)
 
@@ -152,22 +183,36 @@ class Leases:
         if term and (now - term.renewed > self._lease_seconds or now - term.advanced > self._stall_seconds):
             record = self._records[lane]
             _log.warning("lazydata: the lease of %r on lane %d has expired", record.name, lane)
-            self._end(record, record.sent, expiries=record.expiries + 1)
+            self._end(record, expiries=record.expiries + 1)
 
-    def _end(self, record: LaneRecord, reached: int, **changes: Any) -> None:
-        repeats = record.repeats + max(reached - record.acknowledged, 0)
-        self._save(record, holder=None, sent=record.acknowledged, repeats=repeats, **changes)
-        del self._terms[record.lane]
+    def _end(self, record: LaneRecord, **changes: Any) -> None:
+        unacknowledged = int(min(record.sent, self._terms.pop(record.lane).fetched)) - record.acknowledged
+        repeats = record.repeats + max(unacknowledged, 0)
+        self._save(*_with_made_step(replace(record, holder=None, sent=record.acknowledged, repeats=repeats, **changes)))
 
-    def _save(self, record: LaneRecord, **changes: Any) -> LaneRecord:
-        record = replace(record, **changes)
-        self._ledger.save(record)
-        self._records[record.lane] = record
+    def _save(self, record: LaneRecord, step: int | None = None) -> LaneRecord:
+        if record != (before := self._records[record.lane]):
+            self._ledger.stage(Change(before, record, step))
+            if record.holder:
+                self.speeds.add(record.holder, record.acknowledged - before.acknowledged)
+            self._records[record.lane] = record
         return record
 
-    def _new_term(self, record: LaneRecord) -> _Term:
-        now = self._clock()
-        return _Term(now, record.acknowledged, now, now)
+
+def _new_term(fetched: float) -> Term:
+    now = time.monotonic()
+    return Term(now, now, fetched)
+
+
+def _with_made_step(record: LaneRecord) -> tuple[LaneRecord, int | None]:
+    """Acknowledge what the last holder of a free lane had announced, if that step was made. Also return the step."""
+    if (announcement := record.announcement) is None or not announcement.is_made:
+        return record, None
+    offset = announcement.progress.acknowledged
+    repeats = max(record.repeats - (offset - record.acknowledged), 0)
+    return replace(
+        record, announced="", sent=offset, repeats=repeats, **announcement.progress._asdict()
+    ), announcement.step
 
 
 def check_lead(record: LaneRecord, offset: int) -> None:

@@ -1,65 +1,53 @@
-"""The server's SQLite file: the run's identity, each lane's progress and lease, and the peers' tokens."""
+"""The server's SQLite file: the run's identity, each lane's progress and lease, the steps, and the peers."""
 
 import hashlib
 import json
 import secrets
 import sqlite3
 import threading
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass, fields
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from lazydata.base.errors import LazyDataError
 from lazydata.legacy import flat_keys
-from lazydata.order.budget import Budget
 from lazydata.order.versions import is_known
+from lazydata.service.records import Change, LaneRecord
 
 LEDGER_VERSION = 3
 ORDER_KEY = "order version"
 _APPLICATION_ID = 0x4C5A4454
+_STEP_ENTRIES, _PEERS_LISTED = 500_000, 2000
 
-_SCHEMA = f"""
+# A new ledger begins with these, and gains its other tables and columns as one of an earlier format does.
+_FIRST_TABLES = f"""
 BEGIN;
 CREATE TABLE run (id TEXT NOT NULL, recipe TEXT NOT NULL);
-CREATE TABLE lanes (
-    lane INTEGER PRIMARY KEY, acknowledged INTEGER NOT NULL, cursor TEXT NOT NULL, sent INTEGER NOT NULL,
-    repeats INTEGER NOT NULL, expiries INTEGER NOT NULL, finished INTEGER NOT NULL, fence INTEGER NOT NULL,
-    holder TEXT, account TEXT NOT NULL, name TEXT NOT NULL, batch_size INTEGER NOT NULL,
-    max_tokens INTEGER NOT NULL, multiple INTEGER NOT NULL
-);
+CREATE TABLE lanes (lane INTEGER PRIMARY KEY);
 CREATE TABLE tokens (digest TEXT PRIMARY KEY, name TEXT NOT NULL, revoked INTEGER NOT NULL DEFAULT 0);
 PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {LEDGER_VERSION};
 COMMIT;
 """
-
-
-@dataclass(frozen=True)
-class LaneRecord:
-    lane: int
-    acknowledged: int = 0
-    cursor: str = "null"
-    """This is the cursor after the acknowledged items, as JSON."""
-    sent: int = 0
-    """The present holder may have got as far as this offset."""
-    repeats: int = 0
-    expiries: int = 0
-    finished: bool = False
-    fence: int = 0
-    """The fence grows with each grant, so that calls under an earlier lease can be told apart."""
-    holder: str | None = None
-    account: str = ""
-    """The lease counts against this account's limit of leases."""
-    name: str = ""
-    batch_size: int = 1
-    max_tokens: int = 0
-    multiple: int = 1
-
-    @property
-    def budget(self) -> Budget:
-        """The budget of the latest holder's batches."""
-        return Budget(self.batch_size, self.max_tokens, self.multiple)
+_LATER_TABLES = (
+    "notes (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
+    "peers (name TEXT PRIMARY KEY, acknowledged INTEGER, repeats INTEGER, expiries INTEGER, last_seen REAL)",
+    # What the receipts of the run have in common, anew after each change of its recipe.
+    "runs (number INTEGER PRIMARY KEY, receipt TEXT NOT NULL)",
+    # The items that were acknowledged with a step's number, and the lane's progress before them.
+    "steps (id INTEGER PRIMARY KEY, step INTEGER, run INTEGER, name TEXT, lane INTEGER, items INTEGER, budget TEXT,"
+    " progress TEXT)",
+)
+_ADD_TO_PEER = """
+INSERT INTO peers VALUES (?, ?, ?, ?, ?) ON CONFLICT (name) DO UPDATE SET
+    acknowledged = acknowledged + excluded.acknowledged, repeats = repeats + excluded.repeats,
+    expiries = expiries + excluded.expiries, last_seen = excluded.last_seen
+"""
 
 
 def digest(secret: str) -> str:
@@ -67,35 +55,70 @@ def digest(secret: str) -> str:
 
 
 class Ledger:
-    """Every write is committed before it returns, and survives the death of the process."""
+    """What is committed survives the death of the process and the loss of power."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, read_only: bool = False) -> None:
         self.path, self._lock = path, threading.RLock()
+        self._staged: list[Change] = []
         try:
-            self._db = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
+            place = f"{path.absolute().as_uri()}?mode={'ro' if read_only else 'rwc'}"
+            self._db = sqlite3.connect(place, timeout=30, isolation_level=None, check_same_thread=False, uri=True)
         except sqlite3.Error as error:
             raise LazyDataError(f"cannot open the ledger {path}: {error}; check its folder") from error
-        if not self._query("SELECT name FROM sqlite_master"):
-            self._db.executescript(_SCHEMA)
-        if self._query("PRAGMA application_id") != [(_APPLICATION_ID,)]:
+        if not (self.query("SELECT name FROM sqlite_master") or read_only):
+            self._db.executescript(_FIRST_TABLES)
+        if self.query("PRAGMA application_id") != [(_APPLICATION_ID,)]:
             raise LazyDataError(f"{path} is not a lazydata ledger; name another file with --ledger")
-        if self._version not in (*flat_keys.FORMATS, LEDGER_VERSION):
-            raise LazyDataError(f"the ledger {path} has version {self._version}; upgrade lazydata to open it")
-        self._query("PRAGMA journal_mode = WAL")
-        self._query("PRAGMA synchronous = NORMAL")
+        if self.version not in (*flat_keys.FORMATS, LEDGER_VERSION):
+            raise LazyDataError(f"the ledger {path} has version {self.version}; upgrade lazydata to open it")
+        if not read_only:  # The write-ahead log of earlier formats needs shared memory, which a network's disk lacks.
+            self.query("PRAGMA journal_mode = DELETE")
+            self.query("PRAGMA synchronous = FULL")
+
+    @classmethod
+    def existing(cls, path: Path, *, read_only: bool = False) -> "Ledger":
+        if not path.exists():
+            raise LazyDataError(f"there is no ledger at {path}; the server names its ledger when it starts")
+        return cls(path, read_only=read_only)
 
     def close(self) -> None:
         with self._lock:
             self._db.close()
 
+    @contextmanager
+    def sole_use(self) -> Iterator[None]:
+        """Keep servers away from the ledger."""
+        lock = filelock.FileLock(f"{self.path.resolve()}.lock", blocking=False, thread_local=False)
+        try:
+            held = lock.acquire()
+        except filelock.Timeout:
+            raise LazyDataError(f"another server is using the ledger {self.path}; stop it first") from None
+        with held:
+            yield
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Make the queries in the block all at once or not at all."""
+        with self._lock, self._db:
+            self.query("BEGIN IMMEDIATE")
+            yield
+            self.query("COMMIT")
+
+    def query(self, statement: str, *values: Any) -> list[Any]:
+        try:
+            with self._lock:
+                return self._db.execute(statement, values).fetchall()
+        except sqlite3.Error as error:
+            raise LazyDataError(f"cannot use the ledger {self.path}: {error}; check the file and its disk") from error
+
     @property
     def has_run(self) -> bool:
-        return bool(self._query("SELECT id FROM run"))
+        return bool(self.query("SELECT id FROM run"))
 
     @property
     def order(self) -> int | None:
         """The order version of the recorded run, if there is one."""
-        for (fingerprint,) in self._query("SELECT recipe FROM run"):
+        for (fingerprint,) in self.query("SELECT recipe FROM run"):
             if not is_known(order := json.loads(fingerprint).get(ORDER_KEY)):
                 raise LazyDataError(f"the ledger {self.path} has order version {order!r}; upgrade lazydata to open it")
             return order
@@ -104,79 +127,125 @@ class Ledger:
     @property
     def fingerprint(self) -> dict[str, Any]:
         """The fingerprint of the recorded run in today's format, with its "lanes" and its `ORDER_KEY`."""
-        stored = json.loads(self._query("SELECT recipe FROM run")[0][0])
-        if self._version not in flat_keys.FORMATS:
+        stored = json.loads(self.query("SELECT recipe FROM run")[0][0])
+        if self.version not in flat_keys.FORMATS:
             return stored
         return flat_keys.fingerprint_from(stored) | {name: stored[name] for name in ("lanes", ORDER_KEY)}
 
     @property
-    def _version(self) -> int:
-        return self._query("PRAGMA user_version")[0][0]
+    def version(self) -> int:
+        return self.query("PRAGMA user_version")[0][0]
 
     @property
     def run_id(self) -> str:
-        return self._query("SELECT id FROM run")[0][0]
+        return self.query("SELECT id FROM run")[0][0]
 
     @property
     def notes(self) -> dict[str, str]:
         """The notes are what a state has under "sources" and "history", if anything, each as JSON."""
-        has_notes = self._query("SELECT 1 FROM sqlite_master WHERE name = 'notes'")
-        return dict(self._query("SELECT name, value FROM notes")) if has_notes else {}
+        has_notes = self.query("SELECT 1 FROM sqlite_master WHERE name = 'notes'")
+        return dict(self.query("SELECT name, value FROM notes")) if has_notes else {}
 
-    def record(self, fingerprint: dict[str, Any], notes: dict[str, str], lanes: Sequence[LaneRecord] = ()) -> None:
-        """Begin a run, or bring it up to date, all at once or not at all."""
-        with self._lock, self._db:
-            self._query("BEGIN IMMEDIATE")
+    def record(
+        self, fingerprint: dict[str, Any], notes: dict[str, str], receipt: str, lanes: Sequence[LaneRecord] = ()
+    ) -> None:
+        """Begin a run, or bring it up to date. `receipt` is what its receipts have in common."""
+        with self.transaction():
+            self._upgrade()
             if not self.has_run:
-                self._query("INSERT INTO run VALUES (?, '')", secrets.token_hex(8))
-            self._query("UPDATE run SET recipe = ?", json.dumps(fingerprint))
+                self.query("INSERT INTO run VALUES (?, '')", secrets.token_hex(8))
+            self.query("UPDATE run SET recipe = ?", json.dumps(fingerprint))
+            if lanes or not self.query("SELECT 1 FROM runs"):
+                self.query("INSERT INTO runs (receipt) VALUES (?)", receipt)
             for name, value in notes.items():
-                self._query("CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value TEXT NOT NULL)")
-                self._query("REPLACE INTO notes VALUES (?, ?)", name, value)
-            present = {name for _, name, *_ in self._query("PRAGMA table_info(lanes)")}
-            for column in (column for column in fields(LaneRecord) if column.name not in present):
-                self._query(f"ALTER TABLE lanes ADD COLUMN {column.name} INTEGER NOT NULL DEFAULT {column.default}")
-            self._query(f"PRAGMA user_version = {LEDGER_VERSION}")
+                self.query("REPLACE INTO notes VALUES (?, ?)", name, value)
             for record in lanes:
                 self.save(record)
 
+    def _upgrade(self) -> None:
+        for table in _LATER_TABLES:
+            self.query(f"CREATE TABLE IF NOT EXISTS {table}")
+        present = {name for _, name, *_ in self.query("PRAGMA table_info(lanes)")}
+        for column in fields(LaneRecord):
+            if column.name not in present:
+                kind = "INTEGER" if isinstance(column.default, int) else "TEXT"
+                default = "NULL" if column.default is None else repr(column.default)
+                self.query(f"ALTER TABLE lanes ADD COLUMN {column.name} {kind} DEFAULT {default}")
+        self.query(f"PRAGMA user_version = {LEDGER_VERSION}")
+
     def lanes(self, count: int) -> list[LaneRecord]:
-        saved = {row[0]: LaneRecord(*row) for row in self._query("SELECT * FROM lanes")}
+        saved = {row[0]: LaneRecord(*row) for row in self.query("SELECT * FROM lanes")}
         return [saved.get(lane) or LaneRecord(lane) for lane in range(count)]
 
     def save(self, record: LaneRecord) -> None:
-        self._query(f"REPLACE INTO lanes VALUES ({', '.join('?' * len(fields(record)))})", *astuple(record))
+        self.query(f"REPLACE INTO lanes VALUES ({', '.join('?' * len(vars(record)))})", *vars(record).values())
+
+    def stage(self, change: Change) -> None:
+        """Have the next commit store a change. This never waits for the disk."""
+        self._staged.append(change)
+
+    def commit(self) -> None:
+        """Store all that was staged. Callers that come meanwhile share the next wait for the disk."""
+        if not self._staged:
+            return
+        with self._lock:
+            if changes := self._staged[:]:
+                with self.transaction():
+                    for change in changes:
+                        self._store(*change)
+                del self._staged[: len(changes)]
+
+    def _store(self, before: LaneRecord, after: LaneRecord, step: int | None) -> None:
+        self.save(after)
+        items = after.acknowledged - before.acknowledged
+        if any(gains := (items, after.repeats - before.repeats, after.expiries - before.expiries)):
+            self.query(_ADD_TO_PEER, after.name, *gains, time.time())
+        if items and step is not None:
+            entry = step, after.name, after.lane, items, json.dumps(after.budget), json.dumps(before.progress)
+            self.query("INSERT INTO steps VALUES (NULL, ?, (SELECT MAX(number) FROM runs), ?, ?, ?, ?, ?)", *entry)
+            if self.query("SELECT last_insert_rowid() % 1000") == [(0,)]:
+                self._forget_early_steps()
+
+    def _forget_early_steps(self) -> None:
+        early = f"FROM steps WHERE id <= (SELECT MAX(id) FROM steps) - {_STEP_ENTRIES}"
+        if (step := self.query(f"SELECT MAX(step) {early}")[0][0]) is not None:
+            self.query("REPLACE INTO notes VALUES ('forgotten', ?)", str(max(step, self.last_forgotten_step)))
+            self.query(f"DELETE {early}")
+
+    @property
+    def last_forgotten_step(self) -> int:
+        """The latest step of which the ledger no longer has every entry, or -1."""
+        return int(self.notes.get("forgotten", -1))
+
+    def peer_totals(self) -> list[dict[str, Any]]:
+        """Return the totals of the peers that have acknowledged most."""
+        rows = self.query(f"SELECT * FROM peers ORDER BY acknowledged DESC, name LIMIT {_PEERS_LISTED}")
+        names = "name", "acknowledged", "repeats", "expired_leases", "last_seen"
+        return [dict(zip(names, row, strict=True)) for row in rows]
 
     def issue_token(self, name: str) -> str:
         """Return a new token for the peer `name`. Only its digest is kept."""
         if not (name.isprintable() and 0 < len(name) <= 100):
             raise LazyDataError("a peer's name must have 1 to 100 printable characters")
         token = secrets.token_hex(24)
-        self._query("INSERT INTO tokens (digest, name) VALUES (?, ?)", digest(token), name)
+        self.query("INSERT INTO tokens (digest, name) VALUES (?, ?)", digest(token), name)
         return token
 
     def revoke_tokens(self, name: str) -> None:
         if name not in self.token_names():
             raise LazyDataError(f"the ledger {self.path} has no token for {name!r}; see lazydata token list")
-        self._query("UPDATE tokens SET revoked = 1 WHERE name = ?", name)
+        self.query("UPDATE tokens SET revoked = 1 WHERE name = ?", name)
 
     def token_names(self) -> dict[str, bool]:
         """Return whether each peer that was ever given a token still has a valid one."""
         return {
-            name: not revoked for name, revoked in self._query("SELECT name, MIN(revoked) FROM tokens GROUP BY name")
+            name: not revoked for name, revoked in self.query("SELECT name, MIN(revoked) FROM tokens GROUP BY name")
         }
 
     @property
     def has_tokens(self) -> bool:
-        return bool(self._query("SELECT 1 FROM tokens LIMIT 1"))
+        return bool(self.query("SELECT 1 FROM tokens LIMIT 1"))
 
     def owner_of(self, token: str) -> str | None:
-        found = self._query("SELECT name FROM tokens WHERE digest = ? AND NOT revoked", digest(token))
+        found = self.query("SELECT name FROM tokens WHERE digest = ? AND NOT revoked", digest(token))
         return found[0][0] if found else None
-
-    def _query(self, statement: str, *values: Any) -> list[Any]:
-        try:
-            with self._lock:
-                return self._db.execute(statement, values).fetchall()
-        except sqlite3.Error as error:
-            raise LazyDataError(f"cannot use the ledger {self.path}: {error}; check the file and its disk") from error

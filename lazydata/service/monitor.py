@@ -18,14 +18,15 @@ _LABEL_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 
 def metrics(status: dict[str, Any]) -> str:
     """Return `status` in Prometheus's text format, without peers' names, which could make any number of series."""
-    coverage = {name.translate(_LABEL_ESCAPES): covered["epochs"] for name, covered in status["coverage"].items()}
+    sources = {f'{{source="{name.translate(_LABEL_ESCAPES)}"}}': found for name, found in status["coverage"].items()}
     families = [
         ("peers", "gauge", {"": len(status["peers"])}),
         ("lanes", "gauge", {f'{{state="{state}"}}': count for state, count in status["lanes"].items()}),
         ("acknowledged_items_total", "counter", {"": status["acknowledged"]}),
         ("repeated_items_total", "counter", {"": status["repeats"]}),
         ("expired_leases_total", "counter", {"": status["expired_leases"]}),
-        ("epochs_covered", "gauge", {f'{{source="{name}"}}': epochs for name, epochs in coverage.items()}),
+        ("epochs_covered", "gauge", {label: found["epochs"] for label, found in sources.items()}),
+        ("share_seen", "gauge", {label: found["seen"] for label, found in sources.items()}),
     ]
     lines = []
     for name, kind, series in families:

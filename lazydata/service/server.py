@@ -1,25 +1,28 @@
 """The Arrow Flight server, and its life from start to a clean stop."""
 
+import atexit
 import json
 import logging
+import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import filelock
 import pyarrow as pa
 import pydantic
 from pyarrow import flight
 
 from lazydata.base.errors import Closed, LazyDataError, RunChanged
 from lazydata.service import wire
-from lazydata.service.access import Authenticator, Refused, url_host
-from lazydata.service.handler import CallHandler, Settings
+from lazydata.service.access import TOKEN_VARIABLE, Authenticator, Refused, url_host
+from lazydata.service.handler import CallHandler
 from lazydata.service.items import Items, encode
 from lazydata.service.ledger import Ledger
 from lazydata.service.monitor import monitoring
+from lazydata.service.runs import Settings
+from lazydata.stream import Stream
 
 _log = logging.getLogger("lazydata")
 _SHUTDOWN_SECONDS = 5
@@ -88,7 +91,7 @@ class _Server(flight.FlightServerBase):
 
 @contextmanager
 def serving(
-    recipe: Path,
+    recipe: Stream | Path,
     ledger_path: Path,
     settings: Settings,
     *,
@@ -101,10 +104,7 @@ def serving(
     """Serve until the block ends. Gives the Flight address and, with `http_port`, that of health and metrics."""
     with ExitStack() as stack:
         ledger = stack.enter_context(closing(Ledger(ledger_path)))
-        try:
-            stack.enter_context(filelock.FileLock(f"{ledger_path.resolve()}.lock", blocking=False))
-        except filelock.Timeout:
-            raise LazyDataError(f"another server is using the ledger {ledger_path}; stop it first") from None
+        stack.enter_context(ledger.sole_use())
         authenticator, handler = Authenticator(host, token, ledger), CallHandler(recipe, ledger, settings)
         stack.callback(handler.close)
         place = f"{'grpc+tls' if tls else 'grpc'}://{url_host(host)}"
@@ -118,6 +118,76 @@ def serving(
         stack.callback(_stop, server, handler)
         web = None if http_port is None else stack.enter_context(monitoring(host, http_port, handler, authenticator))
         yield f"{place}:{server.port}", web
+
+
+class Server:
+    """A server that runs on threads of this process until it is closed."""
+
+    def __init__(self, address: str, stack: ExitStack) -> None:
+        self.address, self._stack, self._closed = address, stack, threading.Event()
+
+    def __repr__(self) -> str:
+        return f"<Server at {self.address}>"
+
+    def wait(self) -> None:
+        """Return once another thread has closed the server. Ctrl-C raises `KeyboardInterrupt` as usual."""
+        while not self._closed.wait(0.2):
+            pass
+
+    def close(self) -> None:
+        self._stack.close()
+        self._closed.set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def serve(
+    stream: Stream,
+    ledger: str | os.PathLike[str],
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8815,
+    lanes: int = 64,
+    seed: int = 0,
+    epochs: int | None = None,
+    allow: Sequence[str] = (),
+    token: str | None = None,
+    tls_cert: str | os.PathLike[str] | None = None,
+    tls_key: str | os.PathLike[str] | None = None,
+    http_port: int | None = None,
+    **flags: Any,
+) -> Server:
+    """Start to serve any stream as `lazydata serve` does a recipe, and return the server.
+
+    The options are the command's flags. The other `flags` are `order`, `lease_seconds`, `stall_seconds`, `turn_items`,
+    `turn_seconds`, `max_rate` and `memory_mb`. `token` is the shared token, by default the variable `LAZYDATA_TOKEN`.
+    """
+    if not isinstance(stream, Stream):
+        raise LazyDataError(f"ld.serve needs a stream, not a {type(stream).__name__}; use ld.load, and no .batches")
+    settings = Settings(lanes=lanes, seed=seed, epochs=epochs, allow=allow, peers_read=False, **flags)
+    network: dict[str, Any] = {"host": host, "port": port, "http_port": http_port, "tls": read_tls(tls_cert, tls_key)}
+    stack, token = ExitStack(), token or os.environ.get(TOKEN_VARIABLE)
+    address, _ = stack.enter_context(serving(stream, Path(ledger), settings, token=token, **network))
+    atexit.register(stack.close)  # The server also lives on if the caller keeps only its address.
+    stack.callback(atexit.unregister, stack.close)
+    return Server(address, stack)
+
+
+def read_tls(
+    certificate: str | os.PathLike[str] | None, key: str | os.PathLike[str] | None
+) -> tuple[bytes, bytes] | None:
+    if certificate is None and key is None:
+        return None
+    if certificate is None or key is None:
+        raise LazyDataError("TLS needs both a certificate and its key")
+    try:
+        return Path(certificate).read_bytes(), Path(key).read_bytes()
+    except OSError as error:
+        raise LazyDataError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
 def _stop(server: _Server, handler: CallHandler) -> None:

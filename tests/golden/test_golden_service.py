@@ -39,7 +39,8 @@ def test_a_stored_ledger_and_the_wire(name, tmp_path):
             found = call(address, run["token"], recorded["verb"], recorded["request"])
             assert_holds(found, recorded["answer"], f"call {number}, {recorded['verb']}")
 
-    with served(name, ledger) as address:
+    # With turns of a fixed length, as that release had them, a peer goes through the lanes in the recorded order.
+    with served(name, ledger, [*RUNS[name][0], "--turn-items=50000"]) as address:
         with pytest.raises(flight.FlightUnauthenticatedError):
             call(address, run["revoked token"], "hello", None)
         replay(run["calls"])

@@ -24,8 +24,9 @@ def test_batches_are_those_of_the_local_lane(tmp_path):
     local = take(ld.load(recipe).batches(4, seed=7, lanes=2), 200)
     with in_process(recipe, lanes=2, seed=7) as address:
         with ld.connect(address, 4, device="cpu") as first, ld.connect(address, 4) as second:
-            assert take(first, 100) == local[0::2]
-            assert take(second, 100) == local[1::2]
+            starts = take(first, 1), take(second, 1)  # With no lane free, each keeps its own.
+            assert starts[0] + take(first, 99) == local[0::2]
+            assert starts[1] + take(second, 99) == local[1::2]
         stats = first.stats()
     assert (stats["batches"], stats["leases"]) == (100, {"granted": 1, "lost": 0})
     assert stats["tokens"] == sum(sum(row) for batch in local[0::2] for row in batch["attention_mask"])
@@ -111,7 +112,7 @@ def test_a_silent_peer_is_fenced(tmp_path):
         sleeper = RawPeer(address)
         sleeper.acquire()
         sleeper.fetch(batches=3)
-        assert sleeper.report(4) == {"lost": []}
+        assert sleeper.report(4, claim=12) == {"lost": []}
         with ld.connect(address, 4, wait=True, acknowledge="manual") as loader:
             assert ids(take(loader, 1)) == [4, 5, 6, 7]
             assert sleeper.report(12, ending="release") == {"lost": [0]}
@@ -133,11 +134,11 @@ def test_heartbeats_keep_a_lane_only_until_the_peer_counts_as_stalled(tmp_path, 
         assert loader.stats()["leases"] == {"granted": 2, "lost": 1}
 
 
-def test_an_idle_peer_is_sent_a_bounded_amount(tmp_path):
+def test_what_an_idle_peer_has_only_fetched_is_no_repeat(tmp_path):
     with in_process(rows_recipe(tmp_path), lanes=1, stall_seconds=1) as address, ld.connect(address, 64) as loader:
         take(loader, 1)
         wait_until(lambda: status_of(address)["expired_leases"])
-        assert 64 <= status_of(address)["repeats"] <= 2048
+        assert 64 <= status_of(address)["repeats"] <= 128
 
 
 def test_a_data_error_reaches_the_peer_and_spares_the_server(tmp_path):

@@ -15,8 +15,8 @@ from corpus import ids, take
 from lazydata.cli.service import tokens
 from lazydata.service import server, wire
 from lazydata.service.access import Authenticator
-from lazydata.service.handler import Settings
 from lazydata.service.ledger import Ledger
+from lazydata.service.runs import Settings
 from servers import RawPeer, in_process, rows_recipe, status_of
 
 
@@ -120,12 +120,10 @@ def test_bad_messages_are_refused_while_a_good_peer_goes_on(tmp_path):
             (lambda: bad.call("acquire", name="x", batch_size=1, run="other"), "another ledger"),
             (lambda: bad.fetch(-1), "not valid"),
             (lambda: bad.fetch(12), "outside"),
-            (lambda: bad.fetch(3), "no batch"),
             (lambda: bad.fetch(batches=4096), "at most"),
             (lambda: bad.report(0, lane=2), "no lane 2"),
             (lambda: bad.report(12), "claims more"),
             (lambda: bad.report(8, delivered=4), "claims more"),
-            (lambda: bad.report(3), "no batch"),
             (lambda: bad.report(8, ending="finish"), "not at its end"),
         ]:
             assert problem in attempt()["error"]
@@ -136,7 +134,7 @@ def test_bad_messages_are_refused_while_a_good_peer_goes_on(tmp_path):
 
 def test_leases_and_unacknowledged_items_are_limited(tmp_path, monkeypatch):
     monkeypatch.setattr("lazydata.service.leases.MAX_UNACKNOWLEDGED", 8)
-    with in_process(rows_recipe(tmp_path)) as address:
+    with in_process(rows_recipe(tmp_path, [6400])) as address:
         greedy = RawPeer(address)
         assert [greedy.acquire()["outcome"] for _ in range(17)] == ["granted"] * 16 + ["limit"]
         other = RawPeer(address)

@@ -11,8 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import lazydata as ld
 from corpus import ids, take
 from lazydata.cli.service import status
-from lazydata.service.handler import Settings
 from lazydata.service.ledger import LaneRecord, Ledger
+from lazydata.service.runs import Settings
 from lazydata.service.server import serving
 from servers import Served, in_process, rows_recipe, status_of
 from toy import toy_tokenizer

@@ -13,7 +13,7 @@ from pyarrow import flight
 from corpus import write_rows
 from launch import environment, free_port
 from lazydata.service.channel import Channel, Endpoint
-from lazydata.service.handler import Settings
+from lazydata.service.runs import Settings
 from lazydata.service.server import serving
 from lazydata.service.wire import Status
 
@@ -110,8 +110,12 @@ class RawPeer:
         return grant
 
     def fetch(self, offset=0, batches=1):
-        return self.call("fetch", **self.lease, offset=offset, batches=batches)
+        return _only(self.call("fetch", **self.lease, offset=offset, batches=batches), "outcome", "fault")
 
     def report(self, acknowledged, **fields):
         report = self.lease | {"acknowledged": acknowledged, "delivered": acknowledged} | fields
-        return self.call("heartbeat", reports=[report])
+        return _only(self.call("heartbeat", reports=[report]), "lost")
+
+
+def _only(reply, *names):
+    return {name: reply[name] for name in (*names, "error") if name in reply}

@@ -17,13 +17,15 @@ from lazydata.order.stage import Stage
 class PartWay(list[Any]):
     """The cursor of a stage that is part way through a window, a group or a row. It is stored as a plain list."""
 
-    def __init__(self, cursor: Cursor, after: Callable[[], Cursor]) -> None:
+    def __init__(self, cursor: Cursor, after: Callable[[], Cursor], share: float = 0.0) -> None:
         super().__init__(cursor)
         self.after = after
         """Gives the input's cursor behind the window, group or row, as `Unfinished.after` has it."""
+        self.share = share
+        """The fraction of the window, group or row that has been given."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PartWay, (list(self), partial(getitem, [self.after()], 0))
+        return PartWay, (list(self), partial(getitem, [self.after()], 0), self.share)
 
 
 def fronts(stage: Stage, cursor: Cursor) -> Iterator[Place]:
@@ -33,6 +35,24 @@ def fronts(stage: Stage, cursor: Cursor) -> Iterator[Place]:
     cursors = {"": cursor.after()} if isinstance(cursor, PartWay) else stage.input_cursors(cursor)
     for name, below in inputs.items():
         yield from fronts(below, cursors[name])
+
+
+def weighted_places(stage: Stage, cursor: Cursor) -> list[list[tuple[float, Place]]]:
+    """Return for each source some places with weights, whose mean is how far its rows have been given out."""
+    if not (inputs := stage.inputs()):
+        return [[(1.0, place_of(cursor))]]
+    cursors = stage.input_cursors(cursor)
+    before = [places for name, below in inputs.items() for places in weighted_places(below, cursors[name])]
+    if not isinstance(cursor, PartWay):
+        return before
+    sides, shares = (
+        zip(before, weighted_places(inputs[""], cursor.after()), strict=True),
+        (1 - cursor.share, cursor.share),
+    )
+    return [
+        [(weight * share, place) for share, places in zip(shares, pair, strict=True) for weight, place in places]
+        for pair in sides
+    ]
 
 
 def epochs_begun(front: Place) -> int:

@@ -140,4 +140,6 @@ def _cursor(
 ) -> Cursor:
     document, taken = int(owners[index]), int(within[index])
     start, after = documents_at(document), partial(documents_at, document + 1)
-    return PartWay([start, taken, check_of_numbers(traits[document])], after) if taken else [start, 0]
+    if not taken:
+        return [start, 0]
+    return PartWay([start, taken, check_of_numbers(traits[document])], after, taken / traits.item(document, 1))

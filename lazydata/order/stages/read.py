@@ -1,21 +1,22 @@
 """The stage that reads a lane's share of a source, epoch after epoch."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
-from lazydata.base.errors import LazyDataError
+from lazydata.base.errors import BadData, LazyDataError
 from lazydata.base.rows import Reader, Source
 from lazydata.order.carryover.reading import as_dealt, read_past
 from lazydata.order.carryover.remainder import Remainder, place_of
 from lazydata.order.carryover.spans import with_places
 from lazydata.order.checks import split_check, verify
 from lazydata.order.chunk import PIECE, Chunk, Cursor, is_count
+from lazydata.order.deal.parts import Part
 from lazydata.order.deal.past import Past
 from lazydata.order.deal.pieces import begins_row
-from lazydata.order.in_memory import dealt_rows, held_rows, may_share_rows
+from lazydata.order.in_memory import dealt_rows, held_rows, may_share_rows, whole_source
 from lazydata.order.lane import Lane
 from lazydata.order.last_row import checked_rows
 from lazydata.order.stage import Progress, Settings, Stage, subpath
@@ -71,8 +72,16 @@ class Read(Stage):
     def cursor_after_change(self, lane: Lane, inputs: dict[str, Cursor], progress: Progress) -> Cursor:
         return progress.source_cursor
 
-    def epochs_covered(self, lane: Lane, cursor: Cursor) -> float:
-        """Return about how many epochs the lane has been through, if all pools and rounds are alike."""
+    def fault_in_memory(self, lane: Lane) -> BadData | None:
+        """Read the source if all lanes share it in memory, and return the fault that would stop them."""
+        try:
+            whole_source(*_opened(lane))
+        except BadData as fault:
+            return fault
+        return None
+
+    def epochs_covered(self, lane: Lane, cursor: Cursor, rows_per_byte: Callable[[], float]) -> float:
+        """Return about how many epochs the lane has been through. `rows_per_byte` is for blocks that give no count."""
         epoch, pool, index, taken = place_of(cursor)
         reader = lane.runtime.reader(lane.path, lane.demand.columns)
         if epoch < (past := lane.seat.pasts.get(lane.path, Past())).until:
@@ -84,8 +93,8 @@ class Read(Stage):
         deal = lane.order.deal(reader, lane.deal_options(epoch))
         pools, within = deal.pools(), 0.0
         if pool < len(pools) <= _MANY_POOLS and index < len(rounds := deal.rounds(pools[pool])):
-            rows = sum(part.row_count(reader.blocks(part.file)[part.block] or 0) for part in rounds[index])
-            within = (index + (min(taken / rows, 1) if rows else 0)) / len(rounds)
+            rows = [sum(_row_count(reader, part, rows_per_byte) for part in parts) for parts in rounds]
+            within = (sum(rows[:index]) + min(taken, rows[index])) / (sum(rows) or 1)
         return epoch + min((pool + within) / len(pools), 1)
 
     def accepts(self, cursor: Cursor) -> bool:
@@ -122,6 +131,14 @@ class Read(Stage):
                 if grown is None and form.source.files_of(stored) is not None:
                     grown = form
         return grown
+
+
+def _row_count(reader: Reader, part: Part, rows_per_byte: Callable[[], float]) -> float:
+    if reader.is_small(part.file):  # Such a file is not opened to be dealt, so not to be measured either.
+        return part.row_count(round(reader.file_sizes[part.file] * rows_per_byte()))
+    if (rows := reader.blocks(part.file)[part.block]) is None:
+        rows = round(reader.extents(part.file).stored.item(part.block) * rows_per_byte())
+    return part.row_count(rows)
 
 
 def _opened(lane: Lane) -> tuple[Lane, Reader]:

@@ -160,4 +160,4 @@ def _cursor(
 ) -> Cursor:
     if (taken := start + index) == count:
         return [after(), window + 1, 0]
-    return PartWay([before(), window, taken, check], after) if taken else [before(), window, 0]
+    return PartWay([before(), window, taken, check], after, taken / count) if taken else [before(), window, 0]

@@ -231,8 +231,8 @@ def _cursor(
     anchor = int(anchors[index])
     if (first := int(anchors.searchsorted(anchor))) == index:
         return [rows_at(anchor), 0]
-    check = check_of(first, int(anchors.searchsorted(anchor, "right")))
-    return PartWay([rows_at(anchor), index - first, check], partial(rows_at, anchor + group_rows))
+    stop, after = int(anchors.searchsorted(anchor, "right")), partial(rows_at, anchor + group_rows)
+    return PartWay([rows_at(anchor), index - first, check_of(first, stop)], after, (index - first) / (stop - first))
 
 
 def kept(rows: Chunk, keep: NDArray[np.bool_], lane: Lane, reason: str) -> Made:

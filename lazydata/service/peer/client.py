@@ -1,10 +1,12 @@
 """The loader that `lazydata serve` feeds."""
 
+import json
 import logging
 import os
 import socket
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, NoReturn
@@ -15,9 +17,11 @@ from lazydata.base.errors import Closed, LazyDataError, RunChanged, whole_number
 from lazydata.feed.device import checked_device
 from lazydata.feed.iterator import CLOSED
 from lazydata.feed.stats import Stats
+from lazydata.order.budget import Budget
 from lazydata.service.channel import Channel, Endpoint
-from lazydata.service.lease_client import LeaseClient
-from lazydata.service.lease_producer import LeaseProducer
+from lazydata.service.peer.draw import Part
+from lazydata.service.peer.lease_client import LeaseClient
+from lazydata.service.peer.lease_producer import LeaseProducer
 from lazydata.service.wire import MAX_FETCH_ITEMS, MAX_LEASES
 from lazydata.sources.base.policy import check_patience
 
@@ -94,6 +98,8 @@ class RemoteLoader(IterableDataset):
         self._stats = Stats({})
         self._info: dict[str, Any] = {}
         self._closes = 0
+        self._announced: int | None = None
+        self._latest: tuple[dict[str, Any], Budget, list[Part]] | None = None
 
     def __repr__(self) -> str:
         options = self._options
@@ -103,14 +109,49 @@ class RemoteLoader(IterableDataset):
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(self._next, repeat(self._closes))
 
-    def acknowledge(self) -> None:
-        """Record that every batch delivered so far has been trained on. Returns once the server has stored that."""
-        if self._producer is not None:
-            self._producer.client.acknowledge()
-            try:
+    def acknowledge(self, step: int | None = None) -> None:
+        """Record that every batch delivered so far has been trained on. Returns once the server has stored that.
+
+        `step` is the number of the optimizer step that used them, which the model has now made. The ledger keeps it,
+        and takes it as the word on what any peer has announced.
+        """
+        with self._following_changes():
+            if step is not None:
+                self._connected().client.report_step("made", _step_number(step))
+            elif self._producer is not None:
+                self._producer.client.acknowledge()
                 self._producer.client.report()
-            except RunChanged:
-                self._leave_changed_run()
+            self._announced = None
+
+    def announce(self, step: int) -> None:
+        """Record that the unacknowledged batches are about to go into an optimizer step of all peers.
+
+        If this peer then dies, they count as trained on once any peer acknowledges that step. So call it only where
+        the step cannot succeed without this peer's gradients, and have every peer `rewind` when a step fails.
+        """
+        with self._following_changes():
+            self._connected().client.report_step("announced", _step_number(step))
+            self._announced = step
+
+    def rewind(self) -> None:
+        """Have the same iterator give the unacknowledged batches again, as after a step that failed."""
+        if self._producer is not None:
+            with self._following_changes():
+                self._producer.rewind()
+                if self._announced is not None:
+                    self._producer.client.report_step("failed", _step_number(self._announced))
+                self._announced = None
+
+    def receipt(self) -> dict[str, Any]:
+        """Return small plain JSON, from which `stream.replay` makes the batch that was delivered last."""
+        if self._latest is None:
+            raise LazyDataError("no batch has been delivered yet, so there is no receipt")
+        common, budget, parts = self._latest
+        listed = [
+            [lease.lane, after.offset - len(items.keys), len(items.keys), note.cursor, note.check]
+            for lease, items, note, after in parts
+        ]
+        return json.loads(json.dumps(common | {"budget": budget, "parts": listed}))
 
     def stats(self) -> dict[str, Any]:
         """Return a local loader's stats, and `leases` granted and lost. Rows and drops count if this peer reads."""
@@ -140,7 +181,7 @@ class RemoteLoader(IterableDataset):
             raise Closed(CLOSED)
         asked = time.perf_counter()
         try:
-            producer = self._producer = self._producer or self._connect()
+            producer = self._connected()
             if self._options.automatic:
                 producer.client.acknowledge()
             batch = producer.take()
@@ -154,9 +195,21 @@ class RemoteLoader(IterableDataset):
             if not producer.client.owes_acknowledgement:
                 self._disconnect()
             raise StopIteration
+        self._latest = producer.client.hello.receipt, producer.client.budget, producer.latest
         self._stats.waited_since(asked)
         self._stats.add(batch, 0, len(batch.sources))
         return batch.values
+
+    @contextmanager
+    def _following_changes(self) -> Iterator[None]:
+        try:
+            yield
+        except RunChanged:
+            self._leave_changed_run()
+
+    def _connected(self) -> LeaseProducer:
+        self._producer = self._producer or self._connect()
+        return self._producer
 
     def _connect(self) -> LeaseProducer:
         options = self._options
@@ -180,6 +233,12 @@ class RemoteLoader(IterableDataset):
         self._disconnect()
 
     def _disconnect(self) -> None:
-        producer, self._producer = self._producer, None
+        producer, self._producer, self._announced = self._producer, None, None
         if producer is not None:
             producer.close()
+
+
+def _step_number(step: object) -> int:
+    if (number := whole_number("step", step, 0)) >= 2**62:
+        raise LazyDataError(f"step={number} is too large")
+    return number

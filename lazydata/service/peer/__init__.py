@@ -1,0 +1,1 @@
+"""The side of the service that runs in a training process."""
