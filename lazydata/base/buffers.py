@@ -61,6 +61,13 @@ def number_array(numbers: np.ndarray) -> pa.Array:
     return pa.Array.from_buffers(kind, len(numbers), [None, pa.py_buffer(np.ascontiguousarray(numbers))])
 
 
+def numpy_values(array: pa.Array) -> np.ndarray:
+    """Return the values of `array`, perhaps read-only. For integers it avoids `to_numpy`, which imports pandas."""
+    if (kind := _INTEGERS.get(array.type.id)) and not array.null_count:
+        return frozen_view(array.buffers()[1], kind, array.offset, array.offset + len(array))
+    return array.to_numpy(zero_copy_only=False)
+
+
 def stored_offsets(array: pa.Array, buffer: pa.Buffer) -> np.ndarray:
     """Return the offsets of texts or lists as they stand in `buffer`, which need not start at 0."""
     kind = np.int64 if isinstance(array, (pa.LargeListArray, pa.LargeStringArray, pa.LargeBinaryArray)) else np.int32

@@ -7,6 +7,7 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
+from lazydata.base.buffers import numpy_values
 from lazydata.base.errors import LazyDataError
 from lazydata.base.rng import Keys
 from lazydata.base.values.json_text import JSON, typed, values_of
@@ -80,7 +81,7 @@ def _column_values(column: pa.Array) -> Any:
     if column.null_count or kind == pa.uint64():
         return column.to_pylist()
     if pa.types.is_integer(kind):
-        return torch.from_numpy(column.to_numpy().astype(np.int64))
+        return torch.from_numpy(numpy_values(column).astype(np.int64))
     if pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         return torch.from_numpy(column.to_numpy(zero_copy_only=False, writable=True))
     return column.to_pylist()
