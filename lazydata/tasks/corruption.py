@@ -8,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lazydata.base.buffers import Offsets, list_array
+from lazydata.base.deferring import deferred
 from lazydata.base.errors import LazyDataError
 from lazydata.base.jit import kernel
 from lazydata.base.rng import Keys, draw
@@ -43,7 +44,9 @@ class Corruption:
         candidates = range(int(max_input / (1 - self.density)) + 2)
         return bisect_right(candidates, max_input, key=lambda length: self.lengths(np.array([length]))[0].item()) - 1
 
-    def apply(self, ids: np.ndarray, offsets: Offsets, keys: Keys) -> tuple[pa.Array, pa.Array]:
+    def apply(
+        self, ids: np.ndarray, offsets: Offsets, keys: Keys, *, defers: bool = False
+    ) -> tuple[pa.Array, pa.Array]:
         """Return the input and the target of each sequence of `ids`. They depend on its key and on no other's."""
         lengths = np.diff(offsets)
         hidden, spans = self.counts(lengths)
@@ -52,7 +55,8 @@ class Corruption:
         input_offsets, target_offsets = (np.append(0, np.cumsum(side)) for side in self.lengths(lengths))
         inputs, targets = np.empty(input_offsets[-1], np.int32), np.empty(target_offsets[-1], np.int32)
         sentinels, keys = np.array(self.sentinels, np.int32), keys.astype(np.uint64)
-        _corrupt(ids.astype(np.int32), lengths, hidden, spans, keys, sentinels, self.end_id, inputs, targets)
+        corrupt = deferred(_corrupt) if defers else _corrupt
+        corrupt(ids.astype(np.int32), lengths, hidden, spans, keys, sentinels, self.end_id, inputs, targets)
         return list_array(inputs, input_offsets), list_array(targets, target_offsets)
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from lazydata.base.buffers import Offsets, list_array, list_lengths, ragged
+from lazydata.base.buffers import Offsets, list_array, list_lengths, numpy_values, ragged
+from lazydata.base.deferring import deferred
 from lazydata.base.errors import LazyDataError, whole_number
 from lazydata.base.jit import kernel
 from lazydata.base.machine import Pointer, helper, pointers
@@ -77,6 +78,7 @@ class Layout:
     multiple: int = 1
     corruption: Corruption | None = None
     _vocabulary: Vocabulary | None = field(default=None, compare=False, repr=False)
+    _defers: bool = field(default=False, compare=False, repr=False)
 
     @classmethod
     def masked(
@@ -110,6 +112,10 @@ class Layout:
         """Return the layout that pads each column only as far as the longest in its batch."""
         return replace(self, length=None, others=tuple(replace(other, length=None) for other in self.others))
 
+    def deferring(self) -> "Layout":
+        """Return the layout that needs no `prepare`: it runs its kernels as Python until they are worth compiling."""
+        return replace(self, _defers=True)
+
     def widths(self, instances: pa.RecordBatch) -> Offsets:
         """Return the length of each instance's longest row in a batch, before padding."""
         names = instances.schema.names
@@ -133,7 +139,7 @@ class Layout:
         if self.paired:
             return self._collate_pairs(instances, keys)
         if self.corruption:
-            sides = self.corruption.apply(*_values_and_offsets(IDS, instances[IDS]), keys)
+            sides = self.corruption.apply(*_values_and_offsets(IDS, instances[IDS]), keys, defers=self._defers)
             instances = pa.RecordBatch.from_arrays(list(sides), [IDS, "labels"])
         if self.views > 1:
             instances = pa.concat_batches([instances] * self.views)
@@ -151,10 +157,11 @@ class Layout:
             elif documents is not None:
                 lengths, bounds = _values_and_offsets(DOCUMENTS, documents)
                 batch[POSITIONS] = np.empty_like(batch[IDS])
-                restarting_positions(lengths.astype(np.int64), bounds, batch[POSITIONS])
+                count_positions = deferred(restarting_positions) if self._defers else restarting_positions
+                count_positions(lengths.astype(np.int64), bounds, batch[POSITIONS])
         for name, column in columns.items():
             if not _is_list(column):
-                batch[name] = _widen(column.to_numpy(zero_copy_only=False))
+                batch[name] = _widen(numpy_values(column))
                 continue
             values, offsets = _values_and_offsets(name, column)
             padding = next((other for other in self.others if other.column == name), None)
@@ -253,7 +260,8 @@ class Layout:
         ids = _read_only_view(ids, np.uint16 if ids.dtype == np.uint16 else np.int32)
         scratch = np.empty(width + 1, np.int64)
         flags, keys = _read_only_view(flags, np.uint8), _read_only_view(keys, np.uint64)
-        has_label = _fill(ids, flags, offsets, keys, scratch, *settings, *outputs)
+        fill = deferred(_fill) if self._defers else _fill
+        has_label = fill(ids, flags, offsets, keys, scratch, *settings, *outputs)
         return {name: output for name, output in zip(wanted, outputs, strict=True) if wanted[name]}, has_label
 
     @cached_property
