@@ -6,7 +6,7 @@ import inspect
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,6 +16,8 @@ import yaml
 
 from lazydata.base.errors import LazyDataError, switch
 from lazydata.base.plain_yaml import Unquoted, read_yaml
+from lazydata.sources.base.files import shown
+from lazydata.sources.base.storage_options import NO_CREDENTIALS, checked_options, names_credential
 from lazydata.sources.catalog.choice import FileChoice
 from lazydata.sources.catalog.hub import HubSplit
 from lazydata.sources.catalog.hub_repo import HubRepo
@@ -37,10 +39,13 @@ from lazydata.tasks.task import Task
 TASKS: dict[str, type[Task]] = {
     kind._name: kind for kind in (SOP, QA, MLM, Seq2Seq, Causal, Chat, Preference, Classify, Tag, Spans)
 }
+_S3_URL = re.compile(r"(?:^|::)(s3a?)://")
+# What PyYAML quotes, other than punctuation and its own names for tokens, is text from the file.
+_QUOTED_TEXT = re.compile(r"""'(?:[^\w\s']|<[a-z ]+>)'|('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
 
 
 class _Strict(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+    model_config = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True, hide_input_in_errors=True)
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -48,7 +53,7 @@ class _Strict(pydantic.BaseModel):
         if isinstance(fields, dict) and cls.model_config["extra"] == "forbid":
             for key in fields:
                 if key not in cls.model_fields:
-                    raise ValueError(_unknown_name_message("key", key, cls.model_fields))
+                    raise ValueError(_unknown_key_message(key, cls.model_fields))
         return fields
 
 
@@ -84,6 +89,13 @@ class _Holdout(_Strict):
     seed: int | None = None
 
 
+def _storage_options(options: Any) -> dict[str, Any] | None:
+    try:
+        return None if options is None else checked_options(options)
+    except LazyDataError as error:
+        raise ValueError(str(error)) from None  # pydantic adds the place to this kind.
+
+
 class _Source(_Open):
     path: str | list[str]
     config: str | None = None
@@ -101,9 +113,29 @@ class _Source(_Open):
     patience: float | None = None
     cache: str | None = None
     cache_bytes: int | None = None
+    storage_options: Annotated[dict[str, Any] | None, pydantic.BeforeValidator(_storage_options)] = None
     weight: float | None = None
     dataset: str | None = None
     task: _Task | None = None
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.path] if isinstance(self.path, str) else self.path
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, fields: Any) -> Any:
+        known = [*cls.model_fields, *(name for form in FORMATS.values() for name in form.options)]
+        for key in fields if isinstance(fields, dict) else ():
+            if key not in known:
+                raise ValueError(_unknown_key_message(key, list(dict.fromkeys(known))))
+        return fields
+
+    @pydantic.model_validator(mode="after")
+    def _refuse_keys_in_s3_urls(self) -> "_Source":
+        if any(_S3_URL.search(path) and path.isprintable() and shown(path) != path for path in self.paths):
+            raise ValueError(f"its path has credentials, and {NO_CREDENTIALS}")
+        return self
 
 
 class _Mix(_Strict):
@@ -134,13 +166,13 @@ def load(path: str | os.PathLike[str], *, held_out: bool = False) -> Stream:
     """
     if not isinstance(path, str | os.PathLike):
         raise LazyDataError(f"ld.load needs the path of a YAML file, not {path!r:.80}")
-    with _name_in_errors(f"the recipe {path}"):
+    with _name_in_errors(f"the recipe {shown(str(path))}"):
         return _stream(_read(path), Path(path).absolute().parent, held_out=switch("held_out", held_out))
 
 
 def portable(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Return the recipe at `path` as plain data for other machines, each source pinned to its present commit."""
-    with _name_in_errors(f"the recipe {path}"):
+    with _name_in_errors(f"the recipe {shown(str(path))}"):
         recipe = _read(path)
         for entry in recipe.sources.values():
             entry.cache = None  # The server's own folder.
@@ -163,9 +195,27 @@ def from_portable(fields: dict[str, Any]) -> Stream:
 def _read(path: str | os.PathLike[str]) -> _Recipe:
     try:
         with open(path, "rb") as file:
-            return _Recipe.model_validate(read_yaml(file))
+            fields = read_yaml(file)
     except OSError as error:
-        raise LazyDataError(f"it cannot be read ({error.strerror}); check the path") from error
+        raise LazyDataError(f"it cannot be read ({error.strerror}); check the path") from None
+    except (ValueError, LookupError, AttributeError):  # These come from PyYAML, and quote the value.
+        raise yaml.YAMLError("a value does not fit its tag, such as !!int; leave the tag out") from None
+    return _Recipe.model_validate(fields)
+
+
+def _yaml_fault(error: yaml.YAMLError) -> str:
+    """Return what is wrong and where, without text from the file: a password may look like a tag or an alias."""
+
+    def without_text(clause: str | None) -> str | None:
+        if clause and (repeated := re.fullmatch("'(.*)' is given twice", clause)):
+            return f"{_key_name(repeated[1])!r} is given twice"
+        return clause and _QUOTED_TEXT.sub(lambda quoted: "'...'" if quoted[1] else quoted[0], clause)
+
+    if isinstance(error, yaml.MarkedYAMLError):
+        error = yaml.MarkedYAMLError(
+            without_text(error.context), error.context_mark, without_text(error.problem), error.problem_mark
+        )
+    return str(error)
 
 
 @contextmanager
@@ -174,23 +224,31 @@ def _name_in_errors(recipe: str) -> Iterator[None]:
     try:
         yield
     except yaml.YAMLError as error:
-        raise LazyDataError(f"{recipe} is not valid YAML: {error}") from error
+        raise LazyDataError(f"{recipe} is not valid YAML: {_yaml_fault(error)}") from None
     except pydantic.ValidationError as error:
-        faults = (f"{'.'.join(map(str, fault['loc'])) or 'top level'}: {fault['msg']}" for fault in error.errors())
+        faults = (
+            f"{'.'.join(map(_key_name, fault['loc'])) or 'top level'}: {fault['msg']}" for fault in error.errors()
+        )
         raise LazyDataError(f"{recipe}: {'; '.join(faults).replace('Value error, ', '')}") from None
     except LazyDataError as error:
         raise LazyDataError(f"{recipe}: {error}") from error
 
 
 def _require_hub(recipe: _Recipe, folder: Path) -> None:
-    """Refuse a recipe that names a cache folder, or any source or tokenizer that is not on the Hub."""
+    """Refuse a recipe that names a cache folder, storage options, or any source or tokenizer that is not on the Hub."""
     if any(entry.cache is not None for entry in recipe.sources.values()):
         raise LazyDataError("it names a cache folder, and a recipe from another machine may not write on this one")
+    if any(entry.storage_options is not None for entry in recipe.sources.values()):
+        raise LazyDataError(
+            "it has storage_options, and a recipe from another machine may not choose this one's servers or "
+            "credentials. Peers that read for themselves use only the Hub; serve other data with --mode instances"
+        )
     tasks = filter(None, [recipe.task, *(entry.task for entry in recipe.sources.values())])
     for name in [*(entry.path for entry in recipe.sources.values()), *(task.tokenizer for task in tasks)]:
         if not (isinstance(name, str) and is_hub_repo(name)) or os.path.lexists(folder / name):
+            told = shown(name) if isinstance(name, str) else list(map(shown, name))
             raise LazyDataError(
-                f"{name!r} is not the 'owner/name' of a Hub repo, or is also a local path. Peers that read for "
+                f"{told!r} is not the 'owner/name' of a Hub repo, or is also a local path. Peers that read for "
                 "themselves use only the Hub; serve other data with --mode instances"
             )
 
@@ -250,12 +308,26 @@ def _source(entry: _Source, folder: Path) -> Stream:
     options = entry.model_dump(exclude={"path", "weight", "dataset", "task", "holdout"}, exclude_none=True)
     if entry.cache is not None:
         options["cache"] = folder / os.path.expanduser(entry.cache)
+    if entry.storage_options:
+        _require_s3(entry.paths, entry.storage_options)
     known = {name: form.open for form in FORMATS.values() for name in form.options}
     for name, value in (entry.model_extra or {}).items():
-        if name not in known:
-            raise LazyDataError(f"sources: {_unknown_name_message('key', name, [*_Source.model_fields, *known])}")
         options[name] = _typed_option(known[name], name, value)
     return source(what, **options)
+
+
+def _require_s3(paths: list[str], storage_options: dict[str, Any]) -> None:
+    """Refuse storage options that would not reach S3's client for each of `paths`."""
+    for path in paths:
+        if (url := _S3_URL.search(path)) is None:
+            raise LazyDataError(f"storage_options apply to s3:// paths, and {shown(path)} is none; leave them out")
+        if url.start() and (url[1] != "s3" or storage_options.keys() != {"s3"}):
+            raise LazyDataError(
+                f"{shown(path)} is a chain of URLs, whose options go under s3; end it in an s3:// URL and write, "
+                "for example, 'storage_options: {s3: {anon: true}}'"
+            )
+        if not url.start() and "s3" in storage_options:
+            raise LazyDataError(f"{shown(path)} is no chain of URLs; move its options from s3 up to storage_options")
 
 
 def _task(entry: _Task, folder: Path) -> Task:
@@ -292,6 +364,20 @@ def _resolve_path(what: str, folder: Path) -> str:
     return str(local) if local.exists() else os.path.join(glob.escape(str(folder)), os.path.expanduser(what))
 
 
+def _key_name(key: object) -> str:
+    """Return a key without the value that a slip has joined to it, as in `{secret:value}`."""
+    return re.sub(r"(?s)([:=]|(?<=key) |(?<=secret) |(?<=token) |(?<=password) ).+", r"\1...", str(key))
+
+
+def _unknown_key_message(key: object, known: Collection[str]) -> str:
+    if names_credential(key) and not difflib.get_close_matches(str(key).lower(), known, cutoff=0.8):
+        return f"{NO_CREDENTIALS}. For the Hub, log in or set HF_TOKEN"
+    if key == "storage_options" or ("storage_options" in known and key in ("anon", "endpoint_url", "profile")):
+        return f"{key!r} is out of place; give a source, for example, 'storage_options: {{anon: true}}'"
+    return _unknown_name_message("key", key, known)
+
+
 def _unknown_name_message(kind: str, name: object, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
+    name = _key_name(name)
+    nearest = difflib.get_close_matches(name.lower(), known, n=1)
     return f"unknown {kind} {name!r}; " + (f"did you mean {nearest[0]!r}?" if nearest else f"use one of {list(known)}")

@@ -130,7 +130,7 @@ def location_of(what: object) -> str:
     if isinstance(location, str) and location.startswith("file://"):
         location = _path_in(location)
     if not isinstance(location, str) or not location or "\0" in location:
-        described = repr(location) if isinstance(location, str) else f"a {type(what).__name__}"
+        described = shown(location) or "''" if isinstance(location, str) else f"a {type(what).__name__}"
         raise LazyDataError(
             f"{described} is not a source; pass a Hub repo, a path, a glob, a URL, a list of paths or a datasets "
             "object (datasets.Dataset.from_list wraps rows, datasets.IterableDataset.from_generator a generator)"

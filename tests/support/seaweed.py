@@ -8,7 +8,7 @@ import time
 from contextlib import ExitStack
 
 KEY, SECRET = "made-up-access-key", "made-up-secret-for-this-test"
-BUCKET = "corpus"
+BUCKET, PUBLIC_BUCKET = "corpus", "public"
 _PORTS = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
 
 
@@ -33,7 +33,8 @@ class Seaweed:
             self._ports = {name: probe.getsockname()[1] for name, probe in zip(_PORTS, probes, strict=True)}
         self.options = {"key": KEY, "secret": SECRET, "endpoint_url": f"http://127.0.0.1:{self._ports['s3.port']}"}
         identity = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
-        (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        anyone = {"name": "anonymous", "actions": [f"Read:{PUBLIC_BUCKET}", f"List:{PUBLIC_BUCKET}"]}
+        (folder / "s3.json").write_text(json.dumps({"identities": [identity, anyone]}))
 
     def start(self):
         flags = self._ports | {
@@ -68,9 +69,9 @@ class Seaweed:
         self._process.kill()
         self._process.wait()
 
-    def put(self, name, data):
-        self._client.put_object(Bucket=BUCKET, Key=name, Body=data)
-        return f"s3://{BUCKET}/{name}"
+    def put(self, name, data, bucket=BUCKET):
+        self._client.put_object(Bucket=bucket, Key=name, Body=data)
+        return f"s3://{bucket}/{name}"
 
     def delete(self, name):
         self._client.delete_object(Bucket=BUCKET, Key=name)
@@ -94,9 +95,11 @@ class Seaweed:
         deadline = time.monotonic() + 90
         while self._process.poll() is None and time.monotonic() < deadline:
             try:
-                if not self._client.list_buckets()["Buckets"]:
-                    self._client.create_bucket(Bucket=BUCKET)
-                self.put("ready", bytes(100_000))
+                existing = {bucket["Name"] for bucket in self._client.list_buckets()["Buckets"]}
+                for bucket in BUCKET, PUBLIC_BUCKET:
+                    if bucket not in existing:
+                        self._client.create_bucket(Bucket=bucket)
+                    self.put("ready", bytes(100_000), bucket)
                 return self
             except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
                 time.sleep(0.2)

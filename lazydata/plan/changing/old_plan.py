@@ -58,6 +58,7 @@ def _removed_source(lineage: Lineage, arguments: Any) -> Lineage:
         [source] = lineages(sourced_again(arguments)).values()
         if read := source.read.resumed(description).form_with_rows_of(description, releases_of(1)):
             return Lineage([source.steps[0]._replace(stage=read), *source.steps[1:]])
+        source.read.describe()  # If the files cannot be listed, as without credentials, this says why.
         fault = "its files have changed"
     except (LazyDataError, TypeError) as error:
         fault = str(error)

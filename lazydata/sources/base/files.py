@@ -14,6 +14,15 @@ from lazydata.sources.base.session import Session
 
 Range = tuple[int, int]
 
+# A password may hold slashes, as AWS secrets do. Other colons belong to a port, a chain or an S3 access point.
+_USER = re.compile(
+    r"(?:(?<=s3)|(?<=s3a))://(?!arn:)[^/:]*:[^@]*@(?:[^/]*@)?"
+    r"|://[^/:\[]*:(?!\d*/|:)(?:(?!::)[^@])*@(?:[^/]*@)?"
+    r"|://[^/]*@"
+)
+# Outside HTTP, a question mark may also be part of a glob.
+_SIGNED_QUERY = re.compile(r"(?is)\?(?:[^?]*&)?[\w-]*(?:sig|signature|token|key|keyid|secret|password|credential)=.*")
+
 
 def is_url(location: str) -> bool:
     return "://" in location
@@ -26,7 +35,7 @@ def is_http(location: str) -> bool:
 def shown(location: str) -> str:
     """Return a location as messages give it: without a password, a signed query or control characters."""
     if is_url(location):
-        location = re.sub(r"://[^/]*@", "://", location)
+        location = _SIGNED_QUERY.sub("", _USER.sub("://", location))
         location = re.sub(r"(?is)(https?://[^?#]*).*", r"\1", location)
     return location if location.isprintable() else repr(location)
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from lazydata.base.errors import LazyDataError
+from lazydata.sources.base.files import is_url, shown
 from lazydata.sources.catalog.splits import ALL
 
 
@@ -33,8 +34,9 @@ def _relative_path(option: str, path: Any) -> str:
     """Return the value of `option` as a relative path, or refuse it if it could lead out of the repo or folder."""
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str) or not text or re.search(r"^[/\\~]|:|\0|(^|/)\.\.(/|$)", text):
+        told = shown(text) if isinstance(text, str) and is_url(text) else path
         raise LazyDataError(
-            f"{option}={path!r:.80} is not usable; pass a path inside the repo or folder. Files that are elsewhere can "
+            f"{option}={told!r:.80} is not usable; pass a path inside the repo or folder. Files that are elsewhere can "
             "be the source itself"
         )
     return text.removeprefix("./")

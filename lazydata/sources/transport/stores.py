@@ -221,9 +221,11 @@ def _explain(error: Exception, location: str) -> Exception:
         return Transient(cause, None)
     if status in (401, 403) or kinds & _REFUSALS:
         remedy = (
-            "access was refused; check the credentials in storage_options= or the environment, "
-            "or for a public bucket pass storage_options={'anon': True}"
+            "access was refused; check the credentials in the environment, the profile or storage_options=, or for a "
+            "public bucket pass storage_options={'anon': True} (in a recipe, 'storage_options: {anon: true}')"
         )
+    elif "ProfileNotFound" in kinds:
+        remedy = "this machine has no such AWS profile; check its name, or make it with: aws configure --profile NAME"
     elif isinstance(error, FileNotFoundError):
         remedy = "it does not exist; check the path, and restore the file if it was removed during the run"
     else:
