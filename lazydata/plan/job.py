@@ -180,7 +180,10 @@ class Job:
     def is_empty(self, position: Position) -> bool:
         """Return whether no lane at all has an item. It reads until it finds one."""
         with closing(self.open(position.of_consumer(ALONE), active_lanes=1)) as runtime:
-            return self.plan.open(runtime.sample_lane("").seated(key=runtime.key), None).take(1) is None
+            return not self.has_item(runtime)
+
+    def has_item(self, runtime: Runtime) -> bool:
+        return self.plan.open(runtime.sample_lane("").seated(key=runtime.key), None).take(1) is not None
 
     def prepare(self) -> None:
         """Pin Hub revisions and load the kernels: once, before there are threads or workers to do it again each."""

@@ -87,7 +87,7 @@ class Run:
                 raise BadData(f"{fault}. The server holds this source in memory, so every lane would stop there")
         if not self.ledger.has_run:
             with suppress(Damage):
-                self.job.is_empty(self.position)
+                self.job.has_item(runtime)
 
     def record(self) -> None:
         position = self.position

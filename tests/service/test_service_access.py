@@ -134,7 +134,7 @@ def test_bad_messages_are_refused_while_a_good_peer_goes_on(tmp_path):
 
 def test_leases_and_unacknowledged_items_are_limited(tmp_path, monkeypatch):
     monkeypatch.setattr("lazydata.service.leases.MAX_UNACKNOWLEDGED", 8)
-    with in_process(rows_recipe(tmp_path, [6400])) as address:
+    with in_process(rows_recipe(tmp_path, [6400], group=100)) as address:
         greedy = RawPeer(address)
         assert [greedy.acquire()["outcome"] for _ in range(17)] == ["granted"] * 16 + ["limit"]
         other = RawPeer(address)

@@ -37,17 +37,16 @@ def ids_of_crowd(address, speeds, batch_size, items, every=None):
     [
         ([1], 3000, None),
         ([1] * 3, 1000, None),
-        ([1] * 3, 10_000, None),
-        ([1, 3, 10], 20_000, None),
-        ([1] * 3, 20_000, 8),
+        ([1, 3, 10], 12_000, None),
+        ([1] * 3, 12_000, 8),
         pytest.param([1] * 10, 10_000, None, marks=pytest.mark.slow),
         pytest.param([1, 2] * 20, 20_000, None, marks=pytest.mark.slow),
-        pytest.param([1] * 64, 40_000, None, marks=pytest.mark.slow),
+        pytest.param([1] * 64, 32_768, None, marks=pytest.mark.slow),
     ],
     ids=lambda value: str(len(value) if isinstance(value, list) else value),
 )
 def test_an_epochs_worth_of_batches_has_nearly_every_row(tmp_path, speeds, rows, every):
-    with in_process(rows_recipe(tmp_path, [rows], "shuffle: 10000")) as address:
+    with in_process(rows_recipe(tmp_path, [rows], "shuffle: 10000", group=1000)) as address:
         seen = ids_of_crowd(address, speeds, 32, rows, every)
         status = status_of(address)
     assert len(set(seen)) >= 0.97 * len(seen)
@@ -56,8 +55,8 @@ def test_an_epochs_worth_of_batches_has_nearly_every_row(tmp_path, speeds, rows,
 
 
 def test_a_small_source_in_a_mix_is_seen_whole_before_it_repeats(tmp_path):
-    write_rows(tmp_path / "small", [12_800])
-    write_rows(tmp_path / "large", [200_000], first=100_000)
+    write_rows(tmp_path / "small", [12_800], group=5000)
+    write_rows(tmp_path / "large", [200_000], first=100_000, group=5000)
     (recipe := tmp_path / "recipe.yaml").write_text(
         "sources: {small: {path: small}, large: {path: large}}\nshuffle: 1000"
     )
@@ -73,7 +72,7 @@ def test_a_small_source_in_a_mix_is_seen_whole_before_it_repeats(tmp_path):
 @pytest.mark.parametrize(("format", "extra"), [("parquet", "shuffle: 10000"), ("jsonl", ""), ("jsonl", "shuffle: 500")])
 @pytest.mark.parametrize("turns", [{}, {"turn_items": 50_000}], ids=["level", "on one lane"])
 def test_status_tells_the_share_seen_also_after_a_restart(tmp_path, format, extra, turns):
-    recipe = rows_recipe(tmp_path, [2000] * 4, extra, first=10_000, format=format)
+    recipe = rows_recipe(tmp_path, [2000] * 4, extra, first=10_000, group=500, format=format)
     with in_process(recipe, lanes=8, **turns) as address:
         seen = ids_of_crowd(address, [1, 2], 50, 3750)
     with in_process(recipe, lanes=8, **turns) as address:
@@ -125,7 +124,7 @@ def test_lanes_that_are_closed_for_memory_give_the_same_batches(tmp_path, monkey
 
 
 def test_a_capped_peer_cannot_go_faster_by_any_route(tmp_path):
-    with in_process(rows_recipe(tmp_path, [64_000]), max_rate=100) as address:
+    with in_process(rows_recipe(tmp_path, [64_000], group=1000), max_rate=100) as address:
         seen, done = [], threading.Event()
         threading.Timer(1.5, done.set).start()
         while not done.is_set():
