@@ -1,6 +1,7 @@
 """A remote peer against the local loader, and a crowd of peers that fetch for minutes. All on loopback."""
 
 import os
+import random
 import re
 import resource
 import secrets
@@ -22,7 +23,7 @@ from harness import Figures, Meter, command_line, measure, report
 from sop import BATCH_SIZE, LENGTH, SHUFFLE, WEIGHTS, copy_corpora
 
 LANES = 8
-CROWD_BATCH_SIZE, CROWD_SHUFFLE, JOIN_SECONDS = 32, 256, 60
+CROWD_BATCH_SIZE, CROWD_SHUFFLE, JOIN_SECONDS, STAY_SECONDS = 32, 256, 60, 120
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "LAZYDATA_TOKEN": secrets.token_hex(16)}
 COLUMNS = {
     "tokens_per_second": ("Tokens per s", ",.0f"),
@@ -35,7 +36,9 @@ COLUMNS = {
     "median_wait": ("Median wait s", ".3f"),
     "wait_99": ("99th percentile", ".3f"),
     "longest_wait": ("Longest", ".2f"),
-    "false_expiries": ("Expiries", ","),
+    "visits": ("Visits", ","),
+    "vanished": ("Vanished", ","),
+    "expiries": ("Expiries", ","),
     "server_mb": ("Server MB", ",.1f"),
 }
 
@@ -98,15 +101,24 @@ class SimulatedPeer:
 
     def take_turn(self) -> None:
         from lazydata.service import wire
+        from lazydata.service.items import decode
 
-        progress = wire.Report(**self._lease, delivered=self._offset, acknowledged=self._offset)
-        self.channel.call("heartbeat", wire.Heartbeat(**self._identity, reports=[progress]), wire.Renewal)
+        self.report()
         fetch = wire.Fetch(**self._identity, **self._lease, offset=self._offset, batches=1)
-        self._offset += CROWD_BATCH_SIZE * len(self.channel.call("fetch", fetch, wire.Fetched)[1])
+        self._offset += sum(len(items.keys) for items in decode(self.channel.call("fetch", fetch, wire.Fetched)[1]))
+
+    def report(self, ending: Any = None) -> None:
+        from lazydata.service import wire
+
+        progress = wire.Report(**self._lease, delivered=self._offset, acknowledged=self._offset, ending=ending)
+        self.channel.call("heartbeat", wire.Heartbeat(**self._identity, reports=[progress]), wire.Renewal)
 
 
 def run_crowd(meter: Meter, address: str, server: int, size: int, step_seconds: float, minutes: int) -> Figures:
-    """Each peer has a thread. They join within `JOIN_SECONDS`, and then each wants a batch every `step_seconds`."""
+    """Each peer has a thread. They join within `JOIN_SECONDS`, and then each wants a batch every `step_seconds`.
+
+    A peer stays for about `STAY_SECONDS`, then leaves or vanishes, and a new one takes its place.
+    """
     import numpy as np
 
     from lazydata.service.channel import Channel, Endpoint
@@ -114,16 +126,24 @@ def run_crowd(meter: Meter, address: str, server: int, size: int, step_seconds: 
 
     firsts: list[float] = []
     waits: list[float] = []
+    vanished: list[int] = []
     done, process = threading.Event(), psutil.Process(server)
 
     def run_peer(number: int) -> None:
         done.wait(JOIN_SECONDS * number / size)
-        start, peer, times = time.monotonic(), SimulatedPeer(address), firsts
+        chance = random.Random(number)
         while not done.is_set():
-            peer.take_turn()
-            times.append(waited := time.monotonic() - start)
-            done.wait(step_seconds - waited)
-            start, times = time.monotonic(), waits
+            start, peer, times = time.monotonic(), SimulatedPeer(address), firsts
+            leaves_at = start + chance.expovariate(1 / STAY_SECONDS)
+            while not done.is_set() and start < leaves_at:
+                peer.take_turn()
+                times.append(waited := time.monotonic() - start)
+                done.wait(step_seconds - waited)
+                start, times = time.monotonic(), waits
+            if not done.is_set() and chance.random() < 0.5:
+                vanished.append(number)
+            elif not done.is_set():
+                peer.report("release")
 
     channel = Channel(Endpoint.checked(address, None, None), patience=60)
     with ThreadPoolExecutor(size) as pool:
@@ -146,7 +166,9 @@ def run_crowd(meter: Meter, address: str, server: int, size: int, step_seconds: 
         "items_wanted_per_second": size * CROWD_BATCH_SIZE / step_seconds,
         "longest_first_wait": max(firsts),
         **dict(zip(("median_wait", "wait_99", "longest_wait"), np.percentile(waits, [50, 99, 100]), strict=True)),
-        "false_expiries": after["expired_leases"],
+        "visits": len(firsts),
+        "vanished": len(vanished),
+        "expiries": after["expired_leases"],
         "server_cpu_seconds": cpu_seconds(server) - cpu_before,
         "server_mb_by_minute": memory,
     }
@@ -177,7 +199,7 @@ def crowd(data: Path, scratch: Path, size: int, step_seconds: float, minutes: in
     recipe.write_text(yaml.safe_dump({"sources": sources, "task": task, "shuffle": CROWD_SHUFFLE}))
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4 * size + 256), hard))
-    with served(recipe, f"--lanes={size}") as server:
+    with served(recipe, f"--lanes={size * 5 // 4 + 8}") as server:
         imports = ["lazydata.service.channel"]
         figures = measure(run_crowd, *server, size, step_seconds, minutes, imports=imports, environment=OFFLINE)
     memory = enumerate(figures["server_mb_by_minute"])

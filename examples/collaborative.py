@@ -7,6 +7,7 @@ With no server, pass --recipe FILE and a --name of your own. By default a peer l
 """
 
 import argparse
+import json
 import signal
 import socket
 import threading
@@ -41,6 +42,8 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--steps", type=int, default=1000, help="leave when the run has made this many steps")
     parser.add_argument("--out", help="folder in which to save the model on leaving")
+    parser.add_argument("--start", metavar="FOLDER", help="begin a run again from a model that a peer saved")
+    parser.add_argument("--receipts", metavar="FILE", help="with --server: add a line with each step's receipts")
 
     run = parser.add_argument_group("the same on every peer")
     run.add_argument("--run", default="albert", help="the name of the run")
@@ -55,7 +58,10 @@ def arguments() -> argparse.Namespace:
     network.add_argument("--announce", nargs="+", metavar="MULTIADDR", help="where others can reach this peer")
     network.add_argument("--nat", action="store_true", help="ask the router to map the port, and use AutoNAT")
     network.add_argument("--relay", action="store_true", help="use and offer relays, for peers behind firewalls")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.receipts and not args.server:
+        parser.error("--receipts needs --server")
+    return args
 
 
 def start_dht(args: argparse.Namespace) -> hivemind.DHT:
@@ -79,7 +85,7 @@ def train(model: AlbertForPreTraining, optimizer: Optimizer, loader, args: argpa
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: leaving.set())
 
-    batches, items = iter(loader), 0
+    batches, items, receipts = iter(loader), 0, []
     while optimizer.local_epoch < args.steps and not leaving.is_set() and (batch := next(batches, None)):
         step, downloads, size = optimizer.local_epoch, optimizer.downloads, len(batch["input_ids"])
         loss = model(**batch).loss
@@ -87,23 +93,27 @@ def train(model: AlbertForPreTraining, optimizer: Optimizer, loader, args: argpa
         optimizer.step(batch_size=size)  # Only accumulates, until the peers together have enough items.
         optimizer.zero_grad()
         items += size
+        if args.receipts:
+            receipts.append(loader.receipt())
 
         if optimizer.downloads > downloads:
             print(f"fell behind: discarded {items} items, going on from step {optimizer.local_epoch}", flush=True)
-            items = 0
+            items, receipts = 0, []
             if args.server:
-                loader.close()  # Hands the discarded batches back, or the next acknowledgement would cover them.
-                batches = iter(loader)
+                loader.rewind()  # Otherwise the next acknowledgement would cover the discarded batches.
         elif optimizer.local_epoch > step:
+            if args.receipts:
+                with open(args.receipts, "a") as file:
+                    print(json.dumps({"step": optimizer.local_epoch, "receipts": receipts}), file=file)
             if args.server:
-                loader.acknowledge()
+                loader.acknowledge(step=optimizer.local_epoch)
             checksum = sum(weights.detach().double().sum().item() for weights in model.parameters())
             print(f"step {optimizer.local_epoch}: {items} items, loss {loss:.3f}, checksum {checksum:.4f}", flush=True)
             if items == size:
                 # A step after one batch suggests that this peer trails the others by a step, with different weights.
                 # hivemind checks for that once per step, so let their new reports arrive first.
                 leaving.wait(args.matchmaking_seconds)
-            items = 0
+            items, receipts = 0, []
 
 
 def main() -> None:
@@ -117,7 +127,8 @@ def main() -> None:
         num_attention_heads=max(1, args.width // 64),
         num_hidden_layers=args.layers,
     )
-    model = AlbertForPreTraining(config).to(device)
+    model = AlbertForPreTraining.from_pretrained(args.start) if args.start else AlbertForPreTraining(config)
+    model.to(device).train()
     # hivemind forks below. That is safe, because a loader starts no thread before its first batch.
     if args.server:
         loader = ld.connect(args.server, args.batch_size, acknowledge="manual", name=args.name, device=device)
@@ -146,10 +157,14 @@ def main() -> None:
         cleanup.callback(optimizer.shutdown)
         if args.join:
             optimizer.load_state_from_peers()
+        elif args.start:
+            optimizer.state_averager.local_epoch = model.config.step
+            optimizer.tracker.report_local_progress(model.config.step, 0)
         print(f"at step {optimizer.local_epoch}; others can pass --join", *dht.get_visible_maddrs(), flush=True)
         with closing(loader):
             train(model, optimizer, loader, args)
     if args.out:
+        model.config.step = optimizer.local_epoch
         model.save_pretrained(args.out)
 
 

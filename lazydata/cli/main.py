@@ -97,7 +97,7 @@ def inspect(
     from lazydata.inspection.printing import print_report
     from lazydata.sources.base.files import shown
 
-    run = {"seed": seed, "lanes": lanes, "order": order, "world_size": world_size}
+    run: dict[str, Any] = {"seed": seed, "lanes": lanes, "order": order, "world_size": world_size}
     run |= {"batch_size": batch_size, "max_tokens": max_tokens}
     with progress_bar() as bar:
         bar.add_task("Inspecting", total=None)

@@ -52,10 +52,7 @@ def serve(
     allow: Annotated[list[Change] | None, typer.Option(help="Go on with this kind of change. Repeatable.")] = None,
     lease_seconds: Annotated[float, typer.Option(min=1, help="A silent peer loses its lanes after this.")] = 30,
     stall_seconds: Annotated[float, typer.Option(min=1, help="So does one that acknowledges nothing.")] = 3600,
-    turn_items: Annotated[
-        int | None,
-        typer.Option(min=1, help="Peers change lanes after this, and not as epochs need."),
-    ] = None,
+    turn_items: Annotated[int, typer.Option(min=1, help="A peer changes lanes after this at the latest.")] = 50_000,
     turn_seconds: Annotated[float, typer.Option(min=0, help="Or after this long.")] = 600,
     max_rate: Annotated[float | None, typer.Option(min=0.001, help="The most items a second for one peer.")] = None,
     memory_mb: Annotated[int, typer.Option(min=1, help="Close lanes once the server has grown by this much.")] = 1024,

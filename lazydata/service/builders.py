@@ -112,9 +112,8 @@ def is_full(pieces: list[Piece], count: int) -> bool:
 class Builders:
     """Keeps lanes open while the process has grown by less than `memory_bytes`."""
 
-    def __init__(self, plan: Stage, runtime: Runtime, memory_bytes: int, *, minds_epochs: bool) -> None:
-        self._open_cutter = partial(PieceCutter, plan, minds_epochs=minds_epochs)
-        self._runtime, self._process = runtime, psutil.Process()
+    def __init__(self, plan: Stage, runtime: Runtime, memory_bytes: int) -> None:
+        self._plan, self._runtime, self._process = plan, runtime, psutil.Process()
         self._limit = self._process.memory_info().rss + memory_bytes
         self._builders: dict[int, Builder] = {}
         self._trimming = threading.Lock()
@@ -127,7 +126,7 @@ class Builders:
 
     def builder(self, lane: int) -> Builder:
         if lane not in self._builders:
-            self._builders.setdefault(lane, Builder(partial(self._open_cutter, self._runtime.lane(lane))))
+            self._builders.setdefault(lane, Builder(partial(PieceCutter, self._plan, self._runtime.lane(lane))))
         return self._builders[lane]
 
     def trim(self, held_lanes: Callable[[], Collection[int]]) -> None:

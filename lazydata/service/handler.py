@@ -25,7 +25,6 @@ from lazydata.service.vetting import vetted_mark
 from lazydata.stream import Stream
 
 _EXPECTED_PEERS = 16
-_LONGEST_TURN = 50_000
 
 
 class CallHandler:
@@ -50,9 +49,8 @@ class CallHandler:
             release=wire.RELEASE,
             run=f"{self._run_id}.{history.count}" if history else self._run_id,
             lease_seconds=settings.lease_seconds,
-            turn_items=settings.turn_items or _LONGEST_TURN,
+            turn_items=settings.turn_items,
             turn_seconds=settings.turn_seconds,
-            minds_epochs=settings.turn_items is None,
             lanes=settings.lanes,
             seed=settings.seed,
             epochs=settings.epochs,
@@ -66,8 +64,7 @@ class CallHandler:
             batching=stream._batching,
             receipt=run.receipt,
         )
-        memory_bytes = settings.memory_mb << 20
-        self._builders = Builders(job.plan, self._runtime, memory_bytes, minds_epochs=self.hello.minds_epochs)
+        self._builders = Builders(job.plan, self._runtime, settings.memory_mb << 20)
         self._coverage = Coverage(job, self._runtime)
         self._leases = Leases(
             ledger,
@@ -135,10 +132,9 @@ class CallHandler:
         return mode | run_status(self._leases, self._ledger, self._coverage) | changes
 
     def _turn_items(self, lane: int, mark: wire.Mark) -> int:
-        if self._settings.turn_items:
-            return self._settings.turn_items
         shortest = USUAL_WINDOW if self._builders.is_tight else 1  # A lane that was closed makes its window again.
-        return int(min(max(self._coverage.turn_items(lane, mark, self._leases.peer_count), shortest), _LONGEST_TURN))
+        level = self._coverage.turn_items(lane, mark, self._leases.peer_count)
+        return int(min(max(level, shortest), self._settings.turn_items))
 
     def _holder(self, request: wire.Acquire | wire.Heartbeat | wire.Fetch) -> str:
         if request.run != self.hello.run and request.run.partition(".")[0] == self._run_id:

@@ -26,16 +26,16 @@ def has_one_epoch(lane: Lane) -> bool:
 
 
 class PieceCutter:
-    """Cuts the lane from `mark` on. Unless it `minds_epochs`, every piece is a whole batch."""
+    """Cuts the lane from `mark` on. Unless it `has_one_epoch`, every piece is a whole batch."""
 
-    def __init__(self, plan: Stage, lane: Lane, mark: Mark, budget: Budget, *, minds_epochs: bool) -> None:
+    def __init__(self, plan: Stage, lane: Lane, mark: Mark, budget: Budget) -> None:
         self._lane, self._is_built, self.mark = lane, plan.is_built, mark
         self._cutter = BatchCutter(plan, lane, json.loads(json.dumps(mark.cursor)), budget)
-        self._minds_epochs = minds_epochs and has_one_epoch(lane)
+        self._minds_epochs = has_one_epoch(lane)
         self.take_on = self._cutter.take_on
 
     def cut(self, room: int | None = None) -> Piece | None:
-        """Return the next piece, or None once the lane is dry. If it minds epochs, a piece has up to `room` items."""
+        """Return the next piece, or None once the lane is dry. Where batches divide, it has up to `room` items."""
         cutter, before = self._cutter, self.mark
         if (chunk := cutter.cut_in_epoch(room) if self._minds_epochs else cutter.cut()) is None:
             return None

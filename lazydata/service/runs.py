@@ -34,7 +34,7 @@ class Settings:
     peers_read: bool = False
     lease_seconds: float = 30
     stall_seconds: float = 3600
-    turn_items: int | None = None
+    turn_items: int = 50_000
     turn_seconds: float = 600
     max_rate: float | None = None
     memory_mb: int = 1024
@@ -44,7 +44,7 @@ class Settings:
         if whole_number("lanes", self.lanes) > MOST_LANES:
             raise LazyDataError(f"a server may have up to {MOST_LANES:,} lanes")
         whole_number("memory_mb", self.memory_mb)
-        whole_number("turn_items", 1 if self.turn_items is None else self.turn_items)
+        whole_number("turn_items", self.turn_items)
         least = {"lease_seconds": 1, "stall_seconds": 1, "turn_seconds": 0, "max_rate": 0.001}
         for name, value in vars(self).items():
             is_usable = name not in least or (isinstance(value, int | float) and value >= least[name])

@@ -56,8 +56,6 @@ class Hello(Message):
     lease_seconds: float
     turn_items: int
     turn_seconds: float
-    minds_epochs: bool = False
-    """Whether a turn also ends with the lane's epoch."""
     lanes: int
     seed: int
     epochs: int | None

@@ -1,18 +1,21 @@
 """examples/collaborative.py as real hivemind peers on loopback."""
 
+import json
 import os
 import re
 import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 
 import psutil
 import pytest
 
-from corpus import write_rows
+import lazydata as ld
+from corpus import ids, take, write_rows
 from launch import EXAMPLES, environment
 from servers import Served
 from toy import toy_tokenizer
@@ -81,11 +84,11 @@ class Peer:
 @pytest.fixture
 def recipe(tmp_path):
     toy_tokenizer().save_pretrained(tmp_path / "tokenizer")
-    write_rows(tmp_path / "rows", [200] * 4, group=50, documents=True)
+    write_rows(tmp_path / "rows", [4000] * 4, group=1000, documents=True)
     path = tmp_path / "recipe.yaml"
     path.write_text(
         "sources: {toy: {path: rows/*.parquet}}\n"
-        "task: {name: sop, tokenizer: tokenizer, max_length: 32}\n"
+        "task: {name: sop, tokenizer: tokenizer, max_length: 32, keep: [id]}\n"
         "shuffle: 100\n"
     )
     return path
@@ -120,29 +123,62 @@ def assert_on_loopback_and_leave_cleanly(peers):
         assert daemon.status() == psutil.STATUS_ZOMBIE
 
 
-def test_peers_fed_by_a_server_share_steps_and_acknowledge_only_what_was_applied(recipe):
-    with Served(recipe, "--lanes=4", "--lease-seconds=600") as server, ExitStack() as running:
-        feed = f"--server={server.address}"
-        first = running.enter_context(Peer(recipe.parent, "first", feed))
-        first.until(first.steps)
-        late = running.enter_context(Peer(recipe.parent, "late", feed, "--join", first.address()))
-        assert_share_steps(first, late, count=2)
-        assert min(late.steps()) > 1
+def ids_by_step(recipe):
+    """For each peer and step, the rows of the batches that its receipts give again."""
+    stream, found = ld.load(recipe), {}
+    for path in recipe.parent.glob("*.receipts"):
+        for line in map(json.loads, path.read_text().splitlines()):
+            parts = [part for receipt in line["receipts"] for part in receipt["parts"]]  # Quicker than one at a time.
+            found[path.stem, line["step"]] = ids([stream.replay(line["receipts"][0] | {"parts": parts})])
+    return found
+
+
+def test_receipts_account_for_every_row_through_slow_killed_and_late_peers_and_a_rollback(recipe):
+    def start(name, *options):
+        feed = f"--server={server.address}", f"--receipts={folder / name}.receipts", f"--out={folder / name}"
+        return running.enter_context(Peer(folder, name, *feed, *options))
+
+    folder = recipe.parent
+    with Served(recipe, "--lanes=8", "--epochs=1", "--lease-seconds=600") as server, ExitStack() as running:
+        founder = start("founder", "--steps=2")
+        assert founder.process.wait(150) == 0, founder.log.read_text()[-4000:]
+
+        # All that these two train will be rolled back.
+        first = start("first", f"--start={folder / 'founder'}")
+        late = start("late", "--join", first.address())
+        assert_share_steps(first, late, count=1)
+        assert min(first.steps()) == 3
         assert {peer["name"] for peer in server.status()["peers"]} == {"first", "late"}
-
-        # Frozen, it misses steps, so on waking it throws away the batches that it holds.
-        behind = late.out.read_text().count("fell behind")
-        late.process.send_signal(signal.SIGSTOP)
-        frozen_at = max(first.steps())
-        first.until(lambda: max(first.steps()) >= frozen_at + 2)
-        late.process.send_signal(signal.SIGCONT)
-        late.until(lambda: late.out.read_text().count("fell behind") > behind)
-        assert_share_steps(first, late, count=1, after=frozen_at + 2)
-
         assert_on_loopback_and_leave_cleanly([first, late])
+        assert server.stop() == 0
+        rollback = [sys.executable, "-m", "lazydata", "rollback", f"--ledger={folder / 'recipe.ledger'}", "--step=2"]
+        subprocess.run(rollback, env=environment(), check=True)
+        server.start()
+
+        steady = start("steady", f"--start={folder / 'founder'}")
+        slow = start("slow", "--join", steady.address())
+        assert_share_steps(steady, slow, count=1)
+        server.kill()
+        server.start()
+        # Frozen, it misses steps, so on waking it throws away the batches that it holds.
+        behind, frozen_at = slow.out.read_text().count("fell behind"), max(steady.steps())
+        slow.process.send_signal(signal.SIGSTOP)
+        steady.until(lambda: max(steady.steps()) >= frozen_at + 2)
+        slow.process.send_signal(signal.SIGCONT)
+        slow.until(lambda: slow.out.read_text().count("fell behind") > behind)
+        assert_share_steps(steady, slow, count=1, after=frozen_at + 2)
+        made = len(slow.steps())
+        slow.until(lambda: len(slow.steps()) > made)  # Between two steps, its receipts are those that it acknowledged.
+        os.killpg(slow.process.pid, signal.SIGKILL)
+        assert_on_loopback_and_leave_cleanly([steady])
+    with Served(recipe, "--lanes=8", "--epochs=1", "--lease-seconds=2") as server:
+        rest = ids(take(ld.connect(server.address, 4096, wait=True)))
         status = server.status()
-    assert status["acknowledged"] == sum(items for peer in (first, late) for items, _ in peer.steps().values())
-    assert status["lanes"]["leased"] == 0
+    trained = ids_by_step(recipe)
+    kept = [id for (name, _), step in trained.items() if name not in ("first", "late") for id in step]
+    assert Counter(kept + rest) == Counter(ids(ld.load(recipe).batches(4096, lanes=8, epochs=1)))
+    assert kept and rest and status["expired_leases"] >= 1
+    assert status["acknowledged"] == len(kept + rest) and status["coverage"]["toy"]["seen"] == 1
 
 
 def test_peers_with_no_server_share_steps(recipe):

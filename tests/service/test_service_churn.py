@@ -60,5 +60,5 @@ def test_an_epoch_is_delivered_through_a_late_join_two_kills_and_a_freeze(tmp_pa
     assert len(unacknowledged) == 12
     assert seen == Counter([*range(4800), *unacknowledged])
     assert (status["acknowledged"], status["expired_leases"], status["lanes"]["finished"]) == (4800, 2, 4)
-    assert status["repeats"] >= 12
-    assert status["coverage"] == {"rows": {"epochs": 1, "slowest_lane": 1}}
+    assert 12 <= status["repeats"] <= 12 + 2 * 8  # Each of the two may have claimed its next batches.
+    assert status["coverage"] == {"rows": {"epochs": 1, "slowest_lane": 1, "seen": 1}}

@@ -70,14 +70,14 @@ def test_a_small_source_in_a_mix_is_seen_whole_before_it_repeats(tmp_path):
 
 
 @pytest.mark.parametrize(("format", "extra"), [("parquet", "shuffle: 10000"), ("jsonl", ""), ("jsonl", "shuffle: 500")])
-@pytest.mark.parametrize("turns", [{}, {"turn_items": 50_000}], ids=["level", "on one lane"])
-def test_status_tells_the_share_seen_also_after_a_restart(tmp_path, format, extra, turns):
+@pytest.mark.parametrize("lanes", [8, 2], ids=["level", "no lane to move to"])
+def test_status_tells_the_share_seen_also_after_a_restart(tmp_path, format, extra, lanes):
     recipe = rows_recipe(tmp_path, [2000] * 4, extra, first=10_000, group=500, format=format)
-    with in_process(recipe, lanes=8, **turns) as address:
-        seen = ids_of_crowd(address, [1, 2], 50, 3750)
-    with in_process(recipe, lanes=8, **turns) as address:
+    with in_process(recipe, lanes=lanes) as address:
+        seen = ids_of_crowd(address, [1, 5], 50, 6000)
+    with in_process(recipe, lanes=lanes) as address:
         coverage = status_of(address)["coverage"]["rows"]
-    assert coverage["epochs"] == pytest.approx(3750 / 8000, abs=0.01)
+    assert coverage["epochs"] == pytest.approx(6000 / 8000, abs=0.01)
     assert coverage["seen"] == pytest.approx(len(set(seen)) / 8000, abs=0.01)
 
 

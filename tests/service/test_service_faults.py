@@ -1,6 +1,7 @@
-"""A lane with bad data, and a connection that dies without a word."""
+"""A lane with bad data, a slow link, and a connection that dies without a word."""
 
 import json
+import random
 import socket
 import threading
 import time
@@ -9,7 +10,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 import lazydata as ld
-from corpus import ids, take, write_rows
+from corpus import ids, take, write_jsonl, write_rows
 from lazydata.base.errors import BadData
 from lazydata.cli.service import status
 from servers import RawPeer, Served, in_process, rows_recipe, status_of
@@ -110,9 +111,13 @@ def test_a_peer_that_reads_for_itself_reports_bad_data_and_moves_on(tmp_path):
 
 
 class Proxy:
-    """Forwards to a port. After `drop`, open connections stay open and carry nothing; so do new ones if `is_down`."""
+    """Forwards to a port. After `drop`, open connections stay open and carry nothing; so do new ones if `is_down`.
 
-    def __init__(self, listener, port):
+    With `bits`, all connections share a link of so many bits a second each way, behind a deep buffer.
+    """
+
+    def __init__(self, listener, port, bits=None):
+        self._bits, self._links = bits, (threading.Lock(), threading.Lock())
         self.address, self.is_down = f"grpc://127.0.0.1:{listener.getsockname()[1]}", False
         self.sockets, self._dropped = [], set()
         threading.Thread(target=self._accept, args=(listener, port), daemon=True).start()
@@ -125,20 +130,22 @@ class Proxy:
             while True:
                 ends = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
                 self.sockets += ends
-                for pair in ends, ends[::-1]:
-                    threading.Thread(target=self._forward, args=pair, daemon=True).start()
+                for pair, link in zip((ends, ends[::-1]), self._links, strict=True):
+                    threading.Thread(target=self._forward, args=(*pair, link), daemon=True).start()
 
-    def _forward(self, source, sink):
+    def _forward(self, source, sink, link):
         with suppress(OSError):
-            while data := source.recv(1 << 16):
+            while data := source.recv(1400 if self._bits else 1 << 16):
+                with link:
+                    time.sleep(8 * len(data) / self._bits if self._bits else 0)
                 if not self.is_down and source not in self._dropped:
                     sink.sendall(data)
 
 
 @contextmanager
-def proxied(address):
+def proxied(address, bits=None):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        proxy = Proxy(listener, int(address.rpartition(":")[2]))
+        proxy = Proxy(listener, int(address.rpartition(":")[2]), bits)
         try:
             yield proxy
         finally:
@@ -160,6 +167,22 @@ def test_a_peer_leaves_a_silent_connection_for_a_new_one_and_gives_up_if_all_are
             with pytest.raises(ld.LazyDataError, match="no answer"):
                 take(loader, 1000)
         assert time.monotonic() - start < 60  # Without pings, the system notices after a quarter of an hour.
+
+
+@pytest.mark.slow
+def test_a_peer_on_a_slow_link_makes_progress_and_keeps_its_lease(tmp_path, caplog):
+    """Each batch takes longer to arrive than a lease lasts."""
+    texts = [random.Random(id).randbytes(900).hex() for id in range(1000)]
+    write_jsonl(tmp_path / "rows.jsonl", [{"id": id, "text": text} for id, text in enumerate(texts)])
+    (recipe := tmp_path / "recipe.yaml").write_text("sources: {rows: {path: rows.jsonl}}")
+    with in_process(recipe, lanes=1, lease_seconds=3) as address, proxied(address, 64_000) as proxy:
+        with ld.connect(proxy.address, 32, acknowledge="manual") as loader:
+            for number in range(2):
+                assert take(loader, 1)[0]["text"] == texts[32 * number : 32 * number + 32]
+            loader.acknowledge()
+            assert loader.stats()["leases"] == {"granted": 1, "lost": 0}
+        assert status_of(address)["acknowledged"] == 64
+    assert "does not answer" not in caplog.text
 
 
 def test_status_names_the_line_until_the_lane_is_tried_again(tmp_path):

@@ -201,7 +201,9 @@ def test_after_a_rollback_the_later_rows_come_again_and_no_others(tmp_path, by):
             command("rollback", ledger, *target)
     token = command("token", "add", "cy", ledger).strip()
     assert f"to {len(kept)} acknowledged" in command("rollback", ledger, *target)
-    assert f"to {len(kept + later)} acknowledged" in command("rollback", ledger, "--to", tmp_path / "recipe.ledger.before-rollback")
+    assert f"to {len(kept + later)} acknowledged" in command(
+        "rollback", ledger, "--to", tmp_path / "recipe.ledger.before-rollback"
+    )
     command("rollback", ledger, *target)
     with in_process(recipe, lanes=8, epochs=1) as address:
         rest = ids(take(ld.connect(address, 8, token=token)))

@@ -41,7 +41,7 @@ class BuiltItems:
         if not fits(top_stage(job.plan, start.cursor), start.cursor):
             raise LazyDataError("the server sent a cursor that does not match its recipe")
         lane = self._runtime.lane(lease.lane)
-        cutter = PieceCutter(job.plan, lane, start, job.budget, minds_epochs=self._hello.minds_epochs)
+        cutter = PieceCutter(job.plan, lane, start, job.budget)
 
         def read(mark: wire.Mark, batches: int, room: int | None) -> tuple[wire.Fetched, list[Part]]:
             try:

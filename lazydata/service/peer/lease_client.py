@@ -17,7 +17,8 @@ from lazydata.service.wire import Mark
 
 _log = logging.getLogger("lazydata")
 _REPORT_GAP_SECONDS = 0.05  # News that comes faster than this shares a call.
-_CLAIMED_SECONDS = 0.25  # A peer claims what it will deliver in this time, or one batch.
+_CLAIMED_SECONDS = 0.25  # A peer claims at most what it will deliver in this time, or one batch.
+_BURST_BATCHES = 8
 _SPARE_LANES_SECONDS = 2  # A peer with several lanes asks this often whether others wait.
 _ACQUIRE_SECONDS = 60  # A call that was answered late would leave a lane unused until its lease ran out.
 
@@ -200,9 +201,10 @@ class LeaseClient:
 
     def _measure_pace(self) -> None:
         """Work out how many items to claim beyond those that the training loop has asked for."""
-        now = time.monotonic()
-        pace = (self._recent_items - self._batch_items) / max(now - self._recent_since, _REPORT_GAP_SECONDS)
-        self._ahead = min(max(int(pace * _CLAIMED_SECONDS), self._batch_items), wire.MAX_UNACKNOWLEDGED)
+        now, recent, batch = time.monotonic(), self._recent_items, self._batch_items
+        at_this_pace = int(recent * _CLAIMED_SECONDS / max(now - self._recent_since, _REPORT_GAP_SECONDS))
+        as_before = recent + max(recent - _BURST_BATCHES * batch, 0)  # Only a lasting rush doubles the claim.
+        self._ahead = min(max(min(at_this_pace, as_before), batch), wire.MAX_UNACKNOWLEDGED)
         self._recent_items, self._recent_since = 0, now
         if self._ahead > self._batch_items:
             self._news.set()  # If the loop pauses, the next report takes the claim back.
