@@ -8,7 +8,7 @@ python examples/fault_tolerant.py --name second
 The recipe has no task, and its rows have a column `text`. Kill a replica and start it again: it gets the weights from
 the other. No checkpoint is saved, so one replica must live to the end. By default a replica listens on loopback.
 
-Each process here is a whole replica group. In a group of several ranks, each rank runs this loop with loaders of its
+Each process here is a whole replica group. In a group of several ranks, each rank runs this loop with a loader of its
 own, and gives the Manager its rank and the group's size and store. The ranks also sum their gradients and `counts`
 within the group. `should_commit` gives them all the same answer.
 """
@@ -17,7 +17,6 @@ import argparse
 import os
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
 from http.server import ThreadingHTTPServer
 
 import torch
@@ -28,6 +27,7 @@ from torchft.checkpointing import HTTPTransport, http_transport
 import lazydata as ld
 
 LEARNING_RATE = 0.125
+FINISHED: dict = {}
 
 
 class Model(torch.nn.Module):
@@ -70,17 +70,13 @@ def listen_only_on(host: str) -> TCPStore:
     return TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def train(model: Model, optimizer: torch.optim.Optimizer, manager: torchft.Manager, loader, witness, pool) -> None:
+def train(model: Model, optimizer: torch.optim.Optimizer, manager: torchft.Manager, loader) -> None:
     for weights in model.parameters():
         weights.grad = torch.zeros_like(weights)
-    batches, coming = iter(loader), None
+    batches = iter(loader)
     while True:
-        # When no lane is left for this replica, `next` waits for the others to finish theirs, and they wait for it in
-        # the quorum. So a thread asks for the batch, and until that comes the replica joins each step with zeros.
-        if coming is None:
-            wait([coming := pool.submit(next, batches, None)], timeout=1)
-        is_answered = coming.done()
-        batch = coming.result() if is_answered else None
+        # A replica for which no lane is free gets None, and joins the step with zeros, as the others wait for it.
+        batch = next(batches, FINISHED)
 
         manager.start_quorum()
         optimizer.zero_grad(set_to_none=False)
@@ -88,14 +84,14 @@ def train(model: Model, optimizer: torch.optim.Optimizer, manager: torchft.Manag
             model(batch).backward()
         manager.wait_quorum()
         step = manager.current_step() + 1
-        contributes = bool(batch) and manager.is_participating()  # torchft zeroes the gradients of one that heals.
-        if contributes:
-            loader.announce(step)
+        contributes = bool(batch) and manager.is_participating() and loader.announce(step)
+        if not contributes:
+            optimizer.zero_grad(set_to_none=False)
 
-        counts = torch.tensor([len(batch["text"]) if batch else 0, not is_answered])
+        counts = torch.tensor([len(batch["text"]) if contributes else 0, batch is not FINISHED])
         for tensor in [counts, *(weights.grad for weights in model.parameters())]:
             manager.allreduce(tensor, reduce_op=ReduceOp.SUM).wait()
-        rows, waiting_replicas = counts.tolist()
+        rows, unfinished_replicas = counts.tolist()
         is_committed = manager.should_commit()
         if is_committed and rows:
             optimizer.step()
@@ -104,14 +100,10 @@ def train(model: Model, optimizer: torch.optim.Optimizer, manager: torchft.Manag
         if is_committed and contributes:
             loader.acknowledge(step=step)
         else:
-            if batch:
-                loader.rewind()
-            witness.acknowledge(step=manager.current_step())  # Settles what a replica that has died had announced.
+            loader.rewind(step=manager.current_step())  # This also settles what a dead replica had announced.
 
-        if batch:
-            coming = None
         if is_committed and not rows:
-            if not waiting_replicas:
+            if not unfinished_replicas:
                 return  # All replicas leave at the same step, and so with the same weights.
             time.sleep(0.5)  # The lanes that are left are those of a dead replica, until its leases expire.
 
@@ -137,12 +129,9 @@ def main() -> None:
     manager.register_state_dict_fn("model", model.load_state_dict, model.state_dict)
     manager.register_state_dict_fn("optimizer", optimizer.load_state_dict, optimizer.state_dict)
 
-    loader = ld.connect(args.server, args.batch_size, acknowledge="manual", name=args.name, wait=True)
-    # This one takes no batches. It reports steps while `loader` may be in the middle of delivering a batch.
-    witness = ld.connect(args.server, args.batch_size, acknowledge="manual", name=args.name)
     try:
-        with ThreadPoolExecutor(1) as pool, loader, witness:
-            train(model, optimizer, manager, loader, witness, pool)
+        with ld.connect(args.server, args.batch_size, acknowledge="manual", name=args.name, idle=True) as loader:
+            train(model, optimizer, manager, loader)
     finally:
         manager.shutdown()
     if args.out:

@@ -15,7 +15,8 @@ def choose_lane(
     """Return the free lane that is furthest behind, or why the peer gets none. Others wait if `is_crowded`."""
     held = Counter(record.holder for record in usable if record.holder)
     free = [record for record in usable if not record.holder]
-    if holder in held:  # A lane with an open announcement would repeat items, so it only goes to a peer with none.
+    # A lane with an open announcement may repeat items. It goes only to a peer with none, if nobody is in that step.
+    if holder in held or any(record.holder and record.announced for record in usable):
         free = [record for record in free if not record.announced]
     if not free:
         return "soon" if holder not in held and max(held.values(), default=0) > 1 else "taken"

@@ -93,7 +93,7 @@ class CallHandler:
             if lease and report.fault and self._settings.peers_read:
                 self._leases.note_fault(report.lane, f"{lease[0].name} reports: {report.fault}")
         if request.step:
-            self._leases.decide(request.step)
+            self._leases.decide(request.step, holder)
         allowed = [
             lease and self._settle(*lease, report, request.step)
             for lease, report in zip(leases, request.reports, strict=True)

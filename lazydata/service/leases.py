@@ -123,7 +123,7 @@ class Leases:
                 self._end(record, finished=report.ending == "finish")
             return record.sent
 
-    def decide(self, step: Step) -> None:
+    def decide(self, step: Step, holder: str) -> None:
         """Confirm or cancel the announcements of all peers by what one of them says of a step."""
         with self._lock:
             connected = time.monotonic() - step.connected_seconds
@@ -132,6 +132,9 @@ class Leases:
                     del self._announced_at[lane]
                 elif announcement.is_made:
                     continue
+                elif step.event == "withdrawn":
+                    if record.holder == holder:
+                        self._save(record.announcing(None))
                 elif step.event == "made" and announcement.step <= step.number:
                     self._save(record := record.announcing(announcement._replace(is_made=True)))
                     if not record.holder:

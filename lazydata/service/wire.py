@@ -22,6 +22,7 @@ MAX_FAULT_CHARACTERS = 2000
 MAX_CLAIM = 1 << 32
 
 Count = Annotated[int, Field(ge=0, lt=2**62)]
+StepEvent = Literal["announced", "withdrawn", "made", "failed"]
 Refusal = Literal["taken", "soon", "later", "limit", "finished"]
 """Why a peer gets no lane. After "soon" another peer will give one back, and after "later" this peer should."""
 
@@ -123,9 +124,9 @@ class Report(Message):
 
 
 class Step(Message):
-    """News of an optimizer step."""
+    """News of an optimizer step. A peer that has "withdrawn" takes back its own announcement, and no other."""
 
-    event: Literal["announced", "made", "failed"]
+    event: StepEvent
     number: Count
     connected_seconds: float = Field(ge=0)
     """The peer can know nothing of what was announced longer ago than this."""

@@ -100,6 +100,47 @@ def test_an_announced_batch_of_a_dead_peer_counts_only_if_its_step_was_made(tmp_
     assert totals["dead"]["acknowledged"] == 8 * (outcome == "made")
 
 
+@pytest.mark.parametrize(("model_step", "is_trained"), [(None, False), (6, False), (7, True)])
+def test_a_peer_that_announced_nothing_settles_a_dead_peers_step_by_its_rewind(tmp_path, model_step, is_trained):
+    with in_process(rows_recipe(tmp_path), lanes=4, epochs=1, lease_seconds=1) as address, manual(address) as dead:
+        announced = ids(take(dead, 2))
+        dead.announce(7)
+        die(dead)
+        with manual(address) as survivor:
+            take(survivor, 1)
+            survivor.rewind(model_step)
+            trained = ids(take(survivor, 1))
+            survivor.acknowledge(step=8 if is_trained else 7)
+        trained += ids(take(ld.connect(address, 4)))
+    assert sorted(trained + announced * is_trained) == list(range(400))
+
+
+def test_batches_of_a_lost_lease_cannot_be_announced(tmp_path):
+    with in_process(rows_recipe(tmp_path), lanes=1, epochs=1, stall_seconds=1) as address, manual(address) as peer:
+        take(peer, 3)
+        wait_until(lambda: status_of(address)["expired_leases"])
+        assert not peer.announce(1)
+        peer.rewind(step=1)
+        assert ids(take(peer, 1)) == [0, 1, 2, 3]
+        assert peer.announce(2)
+
+
+def test_an_idle_peer_gets_none_and_not_the_lane_of_a_step_that_is_under_way(tmp_path):
+    with (
+        in_process(rows_recipe(tmp_path), lanes=2, epochs=1, lease_seconds=1) as address,
+        manual(address) as dead,
+        manual(address) as survivor,
+        manual(address, idle=True) as joiner,
+    ):
+        trained = ids(take(dead, 1) + take(survivor, 1))
+        assert dead.announce(1) and survivor.announce(1)
+        die(dead)
+        wait_until(lambda: status_of(address)["expired_leases"])
+        assert next(iter(joiner)) is None
+        survivor.acknowledge(step=1)
+        assert not set(ids(take(joiner, 1))) & set(trained)
+
+
 def test_a_lone_peer_that_restarts_after_its_step_repeats_nothing(tmp_path):
     recipe = rows_recipe(tmp_path)
     with in_process(recipe, lanes=1, lease_seconds=1) as address, manual(address) as peer:

@@ -21,7 +21,7 @@ from lazydata.order.budget import Budget
 from lazydata.service.channel import Channel, Endpoint
 from lazydata.service.peer.draw import Part
 from lazydata.service.peer.lease_client import LeaseClient
-from lazydata.service.peer.lease_producer import LeaseProducer
+from lazydata.service.peer.lease_producer import LeaseProducer, NoLaneFree
 from lazydata.service.wire import MAX_FETCH_ITEMS, MAX_LEASES
 from lazydata.sources.base.policy import check_patience
 
@@ -34,6 +34,7 @@ class _Options:
     name: str
     lanes: int
     wait: bool
+    idle: bool
     patience: float
     device: Any
 
@@ -49,6 +50,7 @@ def connect(
     name: str | None = None,
     lanes: int = 1,
     wait: bool = False,
+    idle: bool = False,
     patience: float = 600,
     tls_ca: str | os.PathLike[str] | None = None,
     device: Any = None,
@@ -65,6 +67,7 @@ def connect(
         name: How `lazydata status` shows this peer. By default its host name and process id.
         lanes: Lanes to draw on at once. More can be faster, and leave fewer to others.
         wait: Whether to wait, and not raise an error, if every lane is taken at the start.
+        idle: Whether to give None in place of a batch while every lane is taken, for a loop that others wait for.
         patience: Seconds for which to keep calling a server that has stopped answering.
         tls_ca: A PEM file to trust, for a server whose certificate the system does not.
         device: Where the tensors should arrive.
@@ -84,6 +87,7 @@ def connect(
         name=str(name or f"{socket.gethostname()}:{os.getpid()}")[:100],
         lanes=int(lanes),
         wait=wait,
+        idle=idle,
         patience=patience,
     )
     return RemoteLoader(options)
@@ -106,7 +110,7 @@ class RemoteLoader(IterableDataset):
         sizes = "".join(f"{name}={value}, ".removeprefix("batch_size=") for name, value in options.batching.items())
         return f"<Loader connect({options.endpoint.address!r}, {sizes}name={options.name!r})>"
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[Any]:
         return map(self._next, repeat(self._closes))
 
     def acknowledge(self, step: int | None = None) -> None:
@@ -117,30 +121,47 @@ class RemoteLoader(IterableDataset):
         """
         with self._following_changes():
             if step is not None:
-                self._connected().client.report_step("made", _step_number(step))
+                self._connected().client.report_step("made", _step_number(step), acknowledging=True)
             elif self._producer is not None:
                 self._producer.client.acknowledge()
                 self._producer.client.report()
             self._announced = None
 
-    def announce(self, step: int) -> None:
+    def announce(self, step: int) -> bool:
         """Record that the unacknowledged batches are about to go into an optimizer step of all peers.
 
         If this peer then dies, they count as trained on once any peer acknowledges that step. So call it only where
         the step cannot succeed without this peer's gradients, and have every peer `rewind` when a step fails.
-        """
-        with self._following_changes():
-            self._connected().client.report_step("announced", _step_number(step))
-            self._announced = step
 
-    def rewind(self) -> None:
-        """Have the same iterator give the unacknowledged batches again, as after a step that failed."""
-        if self._producer is not None:
-            with self._following_changes():
-                self._producer.rewind()
-                if self._announced is not None:
-                    self._producer.client.report_step("failed", _step_number(self._announced))
-                self._announced = None
+        Returns False, and announces nothing, if a lease ran out and some of the batches have gone to another peer.
+        Leave their gradients out of the step, and `rewind`.
+        """
+        number = _step_number(step)
+        with self._following_changes():
+            client = self._connected().client
+            if not client.has_lost_batches:
+                client.report_step("announced", number)
+                if not client.has_lost_batches:
+                    self._announced = number
+                    return True
+                client.report_step("withdrawn", number)
+        return False
+
+    def rewind(self, step: int | None = None) -> None:
+        """Have the same iterator give the unacknowledged batches again, as after a step that failed.
+
+        `step` is the number of the last optimizer step that the model has made, without those batches. It settles
+        what other peers have announced, as in `acknowledge`. Without it, all that they have announced is called off.
+        """
+        number = None if step is None else _step_number(step)
+        with self._following_changes():
+            producer = self._connected()
+            producer.rewind()
+            if number is None:
+                producer.client.report_step("failed", self._announced or 0)
+            else:
+                producer.client.report_step("made", number)
+        self._announced = None
 
     def receipt(self) -> dict[str, Any]:
         """Return small plain JSON, from which `stream.replay` makes the batch that was delivered last."""
@@ -175,7 +196,7 @@ class RemoteLoader(IterableDataset):
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteLoader, (self._options,)
 
-    def _next(self, closes: int) -> dict[str, Any]:
+    def _next(self, closes: int) -> dict[str, Any] | None:
         """Return the next batch for an iterator that was made when the loader had been closed `closes` times."""
         if closes != self._closes:
             raise Closed(CLOSED)
@@ -185,6 +206,8 @@ class RemoteLoader(IterableDataset):
             if self._options.automatic:
                 producer.client.acknowledge()
             batch = producer.take()
+        except NoLaneFree:
+            return None
         except RunChanged:
             self._leave_changed_run()
             return self._next(closes)
@@ -222,7 +245,9 @@ class RemoteLoader(IterableDataset):
             self._stats = Stats(client.hello.labels)
         self._info = client.hello.info
         try:
-            return LeaseProducer(client, self._stats, lanes=options.lanes, wait=options.wait, device=options.device)
+            return LeaseProducer(
+                client, self._stats, lanes=options.lanes, wait=options.wait, idle=options.idle, device=options.device
+            )
         except BaseException:
             client.leave()
             raise

@@ -70,6 +70,8 @@ class LeaseClient:
         self.granted = self.lost = 0
         self.is_crowded = False
         """Whether others waited for a lane at the last report."""
+        self.has_lost_batches = False
+        """Whether a lease has run out with batches that were delivered since the last acknowledgement or rewind."""
         self._leases: list[Lease] = []
         self._reporting = threading.RLock()
         self._delivering = threading.Lock()  # Keeps a report from taking back a claim that is being used.
@@ -138,6 +140,7 @@ class LeaseClient:
 
     def acknowledge(self) -> None:
         """Mark all that was delivered as trained on. The next report tells the server."""
+        self.has_lost_batches = False
         for lease in list(self._leases):
             if lease.acknowledged is not lease.delivered:
                 lease.acknowledged = lease.delivered
@@ -145,6 +148,7 @@ class LeaseClient:
 
     def rewind(self) -> None:
         """Take back the delivery of all that is not acknowledged."""
+        self.has_lost_batches = False
         for lease in list(self._leases):
             lease.delivered = lease.acknowledged
 
@@ -162,10 +166,10 @@ class LeaseClient:
             lease.abandoned.set()
         self._news.set()
 
-    def report_step(self, event: Literal["announced", "made", "failed"], number: int) -> None:
-        """Tell the server of an optimizer step. One that was made acknowledges what was delivered."""
+    def report_step(self, event: wire.StepEvent, number: int, *, acknowledging: bool = False) -> None:
+        """Tell the server of an optimizer step, in one call with the acknowledgement of what was delivered."""
         with self._reporting:
-            if event == "made":
+            if acknowledging:
                 self.acknowledge()
             self.report(wire.Step(event=event, number=number, connected_seconds=time.monotonic() - self._connected))
 
@@ -191,6 +195,7 @@ class LeaseClient:
                 lease.confirmed, lease.allowed = asked, renewal.allowed[index]
                 if index in renewal.lost and not report.ending:
                     self.lost += 1
+                    self.has_lost_batches |= lease.delivered.offset > lease.acknowledged.offset
                     _log.warning("lazydata: the lease on lane %d has expired; taking another lane", report.lane)
                 if index in renewal.lost or report.ending:
                     lease.is_over = True

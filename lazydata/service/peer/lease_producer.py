@@ -25,6 +25,10 @@ _log = logging.getLogger("lazydata")
 _ASK_SECONDS = 0.5
 
 
+class NoLaneFree(Exception):
+    """A peer that may idle has no batch for now."""
+
+
 class _Pipeline(NamedTuple):
     abandoned: threading.Event
     drawn: Prefetcher[list[Part]]
@@ -34,8 +38,8 @@ class _Pipeline(NamedTuple):
 class LeaseProducer(Producer):
     """Draws on up to `lanes` lanes in turn. Each has a thread that fetches or builds, and one that collates."""
 
-    def __init__(self, client: LeaseClient, stats: Stats, *, lanes: int, wait: bool, device: Any) -> None:
-        self.client, self._lanes, self._wait = client, lanes, wait
+    def __init__(self, client: LeaseClient, stats: Stats, *, lanes: int, wait: bool, idle: bool, device: Any) -> None:
+        self.client, self._lanes, self._wait, self._idle = client, lanes, wait, idle
         if client.hello.recipe:
             from lazydata.service.peer.built import BuiltItems
 
@@ -143,6 +147,8 @@ class LeaseProducer(Producer):
         # Two peers that each waited while owing the last acknowledgement of a lane would wait for each other.
         if answer == "finished" or (client.owes_acknowledgement and client.hello.epochs is not None):
             return False
+        if self._idle:
+            raise NoLaneFree
         waited = time.monotonic() - (self._waiting_since or time.monotonic())
         if not (client.granted or self._wait or (answer == "soon" and waited < client.channel.patience)):
             raise LazyDataError(

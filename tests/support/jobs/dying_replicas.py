@@ -63,12 +63,13 @@ def run_replica(name, batch_size):
             victim_is_joining.set()
 
     def announce_or_die(loader, step):
-        announce(loader, step)
+        assert announce(loader, step)
         announced_steps.append(step)
         if name != "survivor":
             victim_awaits_batch.value = False
         if name == "before_commit" and len(announced_steps) == 3:
             die(step)
+        return True
 
     def acknowledge_or_die(loader, step):
         is_due = {"after_commit": len(announced_steps) >= 3, "beside_idle": survivor_idle_steps.value >= 3}
