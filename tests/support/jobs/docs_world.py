@@ -5,6 +5,7 @@ The working folder is empty, and the stand-in Hub has the datasets. Every loader
 
 import json
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -14,7 +15,6 @@ import lazydata as ld
 from corpus import write_rows
 from lazydata.export import export_tokens
 from seqio_cache import write_split
-from servers import in_process
 from toy import chat, chat_tokenizer, sentinel_tokenizer, tiny_llama, toy_documents, toy_tokenizer
 
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
@@ -79,6 +79,7 @@ def names_for(page):
         "model": model,
         "optimizer": torch.optim.SGD(model.parameters(), lr=0.1),
         "collator": torch.utils.data.default_collate,
+        "step_with_the_others": lambda optimizer: True,
         "peer_seed": 7,
         "url": "http://127.0.0.1:1",
         "key": "a",
@@ -86,7 +87,7 @@ def names_for(page):
     }
 
 
-def shorten_runs(address):
+def shorten_runs(servers):
     batches, connect, arguments = ld.Stream.batches, ld.connect, transformers.TrainingArguments.__post_init__
 
     def two_batches(stream, batch_size=None, **options):
@@ -97,14 +98,21 @@ def shorten_runs(address):
         arguments(self)
 
     ld.Stream.batches = two_batches
-    ld.connect = lambda _, batch_size: connect(address, batch_size)
+    def connect_to_new_server(_, batch_size, **options):
+        ledger = Path("recipe.ledger")
+        servers.close()
+        ledger.unlink(missing_ok=True)
+        server = servers.enter_context(ld.serve(ld.load("recipe.yaml"), ledger, port=0, lanes=1, epochs=1))
+        return connect(server.address, batch_size, **options)
+
+    ld.connect = connect_to_new_server
     transformers.TrainingArguments.__post_init__ = two_steps
 
 
 def main(blocks):
     write_files()
-    with in_process(Path("recipe.yaml"), lanes=1, epochs=1) as address:
-        shorten_runs(address)
+    with ExitStack() as servers:
+        shorten_runs(servers)
         for page, own in blocks.items():
             names = names_for(page)
             for language, line, code in own:
