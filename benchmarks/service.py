@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,6 +23,7 @@ from harness import Figures, Meter, command_line, measure, report
 from sop import BATCH_SIZE, LENGTH, SHUFFLE, WEIGHTS, copy_corpora
 
 LANES = 8
+HEARTBEAT_SECONDS = 7.5  # As in a real peer.
 CROWD_BATCH_SIZE, CROWD_SHUFFLE, JOIN_SECONDS, STAY_SECONDS = 32, 256, 60, 120
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "LAZYDATA_TOKEN": secrets.token_hex(16)}
 COLUMNS = {
@@ -105,7 +106,11 @@ class SimulatedPeer:
 
         self.report()
         fetch = wire.Fetch(**self._identity, **self._lease, offset=self._offset, batches=1)
-        self._offset += sum(len(items.keys) for items in decode(self.channel.call("fetch", fetch, wire.Fetched)[1]))
+        with ThreadPoolExecutor(1) as pool:
+            fetching = pool.submit(self.channel.call, "fetch", fetch, wire.Fetched, timeout=600)
+            while not wait([fetching], HEARTBEAT_SECONDS).done:
+                self.report()
+        self._offset += sum(len(items.keys) for items in decode(fetching.result()[1]))
 
     def report(self, ending: Any = None) -> None:
         from lazydata.service import wire

@@ -40,6 +40,8 @@ class Runtime:
     """Tells the room that the plan's items take in a batch."""
     threads: int = 1
     """The number of threads that run its lanes."""
+    open_lanes: int = 1
+    """The number of lanes that may be part way through their reading at once."""
     drop_last: bool = False
     tracer: Callable[..., None] | None = None
     """Is told of all that a task builds, and makes packed items list their MEMBERS."""

@@ -172,6 +172,7 @@ class Job:
             epochs=None if repeating else self.epochs,
             shapes=lambda items: self.forms[items.origins.item(0, SOURCE)].shapes(items.data),
             threads=threads,
+            open_lanes=max(len(position.own_lanes), 1),
             drop_last=self.drop_last,
             tracer=tracer,
             pasts=position.history.pasts if position.history else {},

@@ -2,10 +2,12 @@
 
 import json
 import logging
+import os
 import random
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import psutil
@@ -22,6 +24,7 @@ from lazydata.service.wire import MAX_FETCH_ITEMS, Mark
 _log = logging.getLogger("lazydata")
 _ALWAYS_OPEN = 64  # So many lanes that peers hold stay open, however little memory is left.
 _TIGHT_SECONDS = 600
+_STUCK_SECONDS = 2  # If no turn has begun for so long, those that have them are waiting for a network.
 
 
 class Builder:
@@ -116,13 +119,26 @@ class Builders:
         self._plan, self._runtime, self._process = plan, runtime, psutil.Process()
         self._limit = self._process.memory_info().rss + memory_bytes
         self._builders: dict[int, Builder] = {}
-        self._trimming = threading.Lock()
-        self._tight_until = 0.0
+        self._trimming, self._turns = threading.Lock(), threading.Semaphore(os.cpu_count() or 1)
+        self._tight_until = self._turn_began = 0.0
 
     @property
     def is_tight(self) -> bool:
         """Whether lanes have lately been closed for lack of memory."""
         return time.monotonic() < self._tight_until
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Let only a few calls build at once, so that the others, such as heartbeats, get the GIL soon."""
+        while not (has_turn := self._turns.acquire(timeout=_STUCK_SECONDS)):
+            if time.monotonic() > self._turn_began + _STUCK_SECONDS:
+                break
+        self._turn_began = time.monotonic() if has_turn else self._turn_began
+        try:
+            yield
+        finally:
+            if has_turn:
+                self._turns.release()
 
     def builder(self, lane: int) -> Builder:
         if lane not in self._builders:

@@ -43,7 +43,8 @@ class CallHandler:
                 run.try_data(self._runtime)
             run.record()
             on_failure.pop_all()
-        self._run_id, history = ledger.run_id, history and History(history.changes[-1:], history.pasts)
+        self._run_id = f"{ledger.run_id}-{ledger.rollbacks}" if ledger.rollbacks else ledger.run_id
+        history = history and History(history.changes[-1:], history.pasts)
         self.hello = wire.Hello(
             protocol=wire.PROTOCOL,
             release=wire.RELEASE,
@@ -113,9 +114,10 @@ class CallHandler:
         if (items := request.batches * record.budget.usual_items) > wire.MAX_FETCH_ITEMS:
             raise LazyDataError(f"one call fetches at most {wire.MAX_FETCH_ITEMS} items")
         check_lead(record, request.offset + items)
-        self._builders.trim(lambda: self._leases.current()[1])
-        builder = self._builders.builder(record.lane)
-        pieces, fault = builder.pieces(record, request.offset, request.batches, request.room)
+        with self._builders.turn():
+            self._builders.trim(lambda: self._leases.current()[1])
+            builder = self._builders.builder(record.lane)
+            pieces, fault = builder.pieces(record, request.offset, request.batches, request.room)
         if fault:
             self._leases.note_fault(record.lane, fault)
         if not self._leases.note_fetched(record, pieces[-1].after.offset if pieces else request.offset):
@@ -140,7 +142,10 @@ class CallHandler:
         if request.run != self.hello.run and request.run.partition(".")[0] == self._run_id:
             raise RunChanged("the server's recipe has changed; connect again")
         if request.run != self.hello.run:
-            raise LazyDataError("the server now runs with another ledger; connect again")
+            raise LazyDataError(
+                "the server now runs with another ledger, or its run was rolled back; "
+                "load the model from which the run goes on, and connect again"
+            )
         return digest(request.peer)
 
     def _settle(self, record: LaneRecord, fetched: float, report: wire.Report, step: wire.Step | None) -> int | None:

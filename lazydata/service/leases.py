@@ -54,6 +54,8 @@ class Leases:
         self._faults: dict[int, tuple[str, float]] = {}  # Each with the time at which the lane is tried again.
         self._terms = {record.lane: _new_term(math.inf) for record in self._records if record.holder}
         self._announced_at = {record.lane: time.monotonic() for record in self._records if record.announced}
+        self._last_made: int | None = None
+        self._last_failed: int | None = None
         self._crowded_until = 0.0
         self.speeds = Speeds()
         self.peer_count = len({record.holder for record in self._records if record.holder})
@@ -124,23 +126,34 @@ class Leases:
             return record.sent
 
     def decide(self, step: Step, holder: str) -> None:
-        """Confirm or cancel the announcements of all peers by what one of them says of a step."""
+        """Confirm or cancel the announcements of all peers by what one of them says of a step.
+
+        In doubt they are cancelled, which at worst repeats their items. So only the first word that a step was made
+        confirms any, and none does if an attempt at it has failed, since a late peer may have meant that attempt.
+        """
         with self._lock:
             connected = time.monotonic() - step.connected_seconds
+            confirms = step.event == "made" and step.number not in (self._last_made, self._last_failed)
             for lane, announced_at in list(self._announced_at.items()):
                 if (announcement := (record := self._records[lane]).announcement) is None:
                     del self._announced_at[lane]
-                elif announcement.is_made:
-                    continue
                 elif step.event == "withdrawn":
                     if record.holder == holder:
                         self._save(record.announcing(None))
-                elif step.event == "made" and announcement.step <= step.number:
+                        self._last_failed = announcement.step
+                elif announcement.is_made:
+                    continue
+                elif confirms and announcement.step == step.number:
                     self._save(record := record.announcing(announcement._replace(is_made=True)))
                     if not record.holder:
-                        self._save(*_with_made_step(record))
-                elif announcement.step >= step.number and (step.event != "announced" or announced_at < connected):
-                    self._save(record.announcing(None))  # The step failed, or the run has started again before it.
+                        self._save(*record.with_made_step())
+                elif step.event != "announced":
+                    self._save(record.announcing(None))
+                    self._last_failed = announcement.step
+                elif announcement.step >= step.number and announced_at < connected:
+                    self._save(record.announcing(None))  # The run has started again before that step.
+            if step.event == "made":
+                self._last_made = step.number
 
     def note_fault(self, lane: int, fault: str) -> None:
         """Lease the lane to nobody else for the length of a stall, or until the server is restarted."""
@@ -180,6 +193,10 @@ class Leases:
         now = time.monotonic()
         for lane in list(self._terms):
             self._expire(lane, now)
+        for lane, announced_at in list(self._announced_at.items()):
+            if now - announced_at > self._stall_seconds and not self._records[lane].holder:  # Nobody will decide it.
+                self._save(self._records[lane].announcing(None))
+                del self._announced_at[lane]
 
     def _expire(self, lane: int, now: float) -> None:
         term = self._terms.get(lane)
@@ -191,7 +208,7 @@ class Leases:
     def _end(self, record: LaneRecord, **changes: Any) -> None:
         unacknowledged = int(min(record.sent, self._terms.pop(record.lane).fetched)) - record.acknowledged
         repeats = record.repeats + max(unacknowledged, 0)
-        self._save(*_with_made_step(replace(record, holder=None, sent=record.acknowledged, repeats=repeats, **changes)))
+        self._save(*replace(record, holder=None, sent=record.acknowledged, repeats=repeats, **changes).with_made_step())
 
     def _save(self, record: LaneRecord, step: int | None = None) -> LaneRecord:
         if record != (before := self._records[record.lane]):
@@ -205,17 +222,6 @@ class Leases:
 def _new_term(fetched: float) -> Term:
     now = time.monotonic()
     return Term(now, now, fetched)
-
-
-def _with_made_step(record: LaneRecord) -> tuple[LaneRecord, int | None]:
-    """Acknowledge what the last holder of a free lane had announced, if that step was made. Also return the step."""
-    if (announcement := record.announcement) is None or not announcement.is_made:
-        return record, None
-    offset = announcement.progress.acknowledged
-    repeats = max(record.repeats - (offset - record.acknowledged), 0)
-    return replace(
-        record, announced="", sent=offset, repeats=repeats, **announcement.progress._asdict()
-    ), announcement.step
 
 
 def check_lead(record: LaneRecord, offset: int) -> None:

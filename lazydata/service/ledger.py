@@ -6,7 +6,7 @@ import secrets
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
@@ -43,8 +43,11 @@ _LATER_TABLES = (
     "steps (id INTEGER PRIMARY KEY, step INTEGER, run INTEGER, name TEXT, lane INTEGER, items INTEGER, budget TEXT,"
     " progress TEXT)",
 )
-_ADD_TO_PEER = """
-INSERT INTO peers VALUES (?, ?, ?, ?, ?) ON CONFLICT (name) DO UPDATE SET
+_ADD_STEPS = """
+INSERT INTO steps (run, step, name, lane, items, budget, progress) SELECT (SELECT MAX(number) FROM runs), * FROM ({})
+"""
+_ADD_TO_PEERS = """
+INSERT INTO peers {} ON CONFLICT (name) DO UPDATE SET
     acknowledged = acknowledged + excluded.acknowledged, repeats = repeats + excluded.repeats,
     expiries = expiries + excluded.expiries, last_seen = excluded.last_seen
 """
@@ -60,11 +63,14 @@ class Ledger:
     def __init__(self, path: Path, *, read_only: bool = False) -> None:
         self.path, self._lock = path, threading.RLock()
         self._staged: list[Change] = []
+        self._committing = threading.Condition()
+        self._is_committing, self._committed = False, 0
         try:
-            place = f"{path.absolute().as_uri()}?mode={'ro' if read_only else 'rwc'}"
+            place = f"{path.absolute().as_uri()}?mode={'rw' if read_only else 'rwc'}"  # A reader undoes a crash.
             self._db = sqlite3.connect(place, timeout=30, isolation_level=None, check_same_thread=False, uri=True)
         except sqlite3.Error as error:
             raise LazyDataError(f"cannot open the ledger {path}: {error}; check its folder") from error
+        self.query(f"PRAGMA query_only = {read_only}")
         if not (self.query("SELECT name FROM sqlite_master") or read_only):
             self._db.executescript(_FIRST_TABLES)
         if self.query("PRAGMA application_id") != [(_APPLICATION_ID,)]:
@@ -141,8 +147,12 @@ class Ledger:
         return self.query("SELECT id FROM run")[0][0]
 
     @property
+    def rollbacks(self) -> int:
+        return int(self.notes.get("rollbacks", 0))
+
+    @property
     def notes(self) -> dict[str, str]:
-        """The notes are what a state has under "sources" and "history", if anything, each as JSON."""
+        """Each note is JSON. They include what a state has under "sources" and "history", if anything."""
         has_notes = self.query("SELECT 1 FROM sqlite_master WHERE name = 'notes'")
         return dict(self.query("SELECT name, value FROM notes")) if has_notes else {}
 
@@ -159,8 +169,7 @@ class Ledger:
                 self.query("INSERT INTO runs (receipt) VALUES (?)", receipt)
             for name, value in notes.items():
                 self.query("REPLACE INTO notes VALUES (?, ?)", name, value)
-            for record in lanes:
-                self.save(record)
+            self.save(lanes)
 
     def _upgrade(self) -> None:
         for table in _LATER_TABLES:
@@ -177,8 +186,8 @@ class Ledger:
         saved = {row[0]: LaneRecord(*row) for row in self.query("SELECT * FROM lanes")}
         return [saved.get(lane) or LaneRecord(lane) for lane in range(count)]
 
-    def save(self, record: LaneRecord) -> None:
-        self.query(f"REPLACE INTO lanes VALUES ({', '.join('?' * len(vars(record)))})", *vars(record).values())
+    def save(self, records: Iterable[LaneRecord]) -> None:
+        self._add_rows("REPLACE INTO lanes {}", [list(vars(record).values()) for record in records])
 
     def stage(self, change: Change) -> None:
         """Have the next commit store a change. This never waits for the disk."""
@@ -186,30 +195,48 @@ class Ledger:
 
     def commit(self) -> None:
         """Store all that was staged. Callers that come meanwhile share the next wait for the disk."""
-        if not self._staged:
-            return
-        with self._lock:
-            if changes := self._staged[:]:
-                with self.transaction():
-                    for change in changes:
-                        self._store(*change)
-                del self._staged[: len(changes)]
+        with self._committing:
+            needed = self._committed + len(self._staged)
+            self._committing.wait_for(lambda: self._committed >= needed or not self._is_committing)
+            if self._committed >= needed:
+                return
+            self._is_committing, changes = True, self._staged[:]
+        stored = 0
+        try:
+            with self.transaction():
+                self.store(changes)
+            stored = len(changes)
+        finally:
+            with self._committing:
+                del self._staged[:stored]
+                self._is_committing, self._committed = False, self._committed + stored
+                self._committing.notify_all()
 
-    def _store(self, before: LaneRecord, after: LaneRecord, step: int | None) -> None:
-        self.save(after)
-        items = after.acknowledged - before.acknowledged
-        if any(gains := (items, after.repeats - before.repeats, after.expiries - before.expiries)):
-            self.query(_ADD_TO_PEER, after.name, *gains, time.time())
-        if items and step is not None:
-            entry = step, after.name, after.lane, items, json.dumps(after.budget), json.dumps(before.progress)
-            self.query("INSERT INTO steps VALUES (NULL, ?, (SELECT MAX(number) FROM runs), ?, ?, ?, ?, ?)", *entry)
-            if self.query("SELECT last_insert_rowid() % 1000") == [(0,)]:
-                self._forget_early_steps()
+    def store(self, changes: Sequence[Change]) -> None:
+        """Write changes within a transaction."""
+        totals, entries = [], []
+        for before, after, step in changes:
+            items = after.acknowledged - before.acknowledged
+            if any(gains := (items, after.repeats - before.repeats, after.expiries - before.expiries)):
+                totals.append([after.name, *gains, time.time()])
+            if items and step is not None:
+                entries.append([step, after.name, after.lane, items, *map(json.dumps, (after.budget, before.progress))])
+        self.save({change.after.lane: change.after for change in changes}.values())
+        self._add_rows(_ADD_TO_PEERS, totals)
+        self._add_rows(_ADD_STEPS, entries)
+        if entries and self.query("SELECT last_insert_rowid() % 1000")[0][0] < len(entries):
+            self._forget_early_steps()
+
+    def _add_rows(self, statement: str, rows: list[list[Any]]) -> None:
+        """Run `statement` with a SELECT of `rows` in it. Row by row, each would wait for the GIL in a busy server."""
+        if rows:
+            values = ", ".join(f"json_extract(value, '$[{column}]')" for column in range(len(rows[0])))
+            self.query(statement.format(f"SELECT {values} FROM json_each(?) WHERE true"), json.dumps(rows))
 
     def _forget_early_steps(self) -> None:
         early = f"FROM steps WHERE id <= (SELECT MAX(id) FROM steps) - {_STEP_ENTRIES}"
-        if (step := self.query(f"SELECT MAX(step) {early}")[0][0]) is not None:
-            self.query("REPLACE INTO notes VALUES ('forgotten', ?)", str(max(step, self.last_forgotten_step)))
+        for (step,) in self.query(f"SELECT step {early} ORDER BY id DESC LIMIT 1"):
+            self.query("REPLACE INTO notes VALUES ('forgotten', ?)", str(step + 1))  # A peer may be a step ahead.
             self.query(f"DELETE {early}")
 
     @property

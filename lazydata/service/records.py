@@ -70,6 +70,15 @@ class LaneRecord:
     def announcing(self, announcement: Announcement | None) -> "LaneRecord":
         return replace(self, announced=json.dumps(announcement) if announcement else "")
 
+    def with_made_step(self) -> tuple["LaneRecord", int | None]:
+        """Acknowledge what the last holder had announced, if that step was made. Also return the step."""
+        if (announcement := self.announcement) is None or not announcement.is_made:
+            return self, None
+        progress = announcement.progress
+        repeats = max(self.repeats - (progress.acknowledged - self.acknowledged), 0)
+        record = replace(self, announced="", sent=progress.acknowledged, repeats=repeats, **progress._asdict())
+        return record, announcement.step
+
     def vacated(self) -> "LaneRecord":
         """Return the record with no lease and no announcement."""
         return replace(self, holder=None, sent=self.acknowledged, fence=self.fence + 1, announced="")

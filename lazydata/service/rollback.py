@@ -1,6 +1,7 @@
 """The past of a ledger: snapshots, the batches of a step, and going back."""
 
 import json
+from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from lazydata.base.errors import LazyDataError
 from lazydata.service.ledger import LEDGER_VERSION, Ledger
-from lazydata.service.records import LaneRecord, Progress
+from lazydata.service.records import Change, LaneRecord, Progress
 
 _POSITION_TABLES = "run", "notes", "lanes", "runs", "steps"  # The tokens and the peers' totals never go back.
 
@@ -40,32 +41,57 @@ def roll_back_to_snapshot(ledger: Ledger, path: Path) -> None:
         if snapshot.run_id != ledger.run_id:
             raise LazyDataError(f"{path} is a snapshot of another run than that of the ledger {ledger.path}")
         tables = {table: snapshot.query(f"SELECT * FROM {table}") for table in _POSITION_TABLES}
-        fence = max(record.fence for record in _records(ledger))
+        fence, rollbacks = max(record.fence for record in _records(ledger)), ledger.rollbacks
         write_snapshot(ledger, undo_path(ledger))
         with ledger.transaction():
             for table, rows in tables.items():
                 ledger.query(f"DELETE FROM {table}")
                 for row in rows:
                     ledger.query(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", *row)
-            for record in _records(ledger):
-                ledger.save(replace(record, fence=fence).vacated())
+            _end_leases(ledger, rollbacks + 1)
+            ledger.save(replace(record, fence=fence + 1) for record in _records(ledger))
 
 
 def roll_back_to_step(ledger: Ledger, step: int) -> None:
-    """Take each lane back to before its first items that were acknowledged with a later step."""
+    """Take each lane back to before its items that were acknowledged with a later step."""
     with ledger.sole_use():
         _require_steps(ledger, step + 1)
-        firsts = ledger.query("SELECT MIN(id), lane, progress FROM steps WHERE step > ? GROUP BY lane", step)
-        if ledger.query("SELECT 1 FROM steps WHERE step > ? AND run < (SELECT MAX(number) FROM runs) LIMIT 1", step):
-            raise LazyDataError(f"the recipe has changed since step {step}; roll back to a snapshot from before that")
-        records = _records(ledger)
         write_snapshot(ledger, undo_path(ledger))
         with ledger.transaction():
-            for first, lane, progress in firsts:
-                records[lane] = replace(records[lane], finished=False, **Progress(*json.loads(progress))._asdict())
+            _end_leases(ledger, ledger.rollbacks + 1)
+            records, [(last_run,)] = _records(ledger), ledger.query("SELECT MAX(number) FROM runs")
+            for lane, first in _first_later_entries(ledger, step).items():
+                [(run, progress)] = ledger.query("SELECT run, progress FROM steps WHERE id = ?", first)
+                if run < last_run:
+                    raise LazyDataError(f"the recipe has changed since step {step}; roll back to an earlier snapshot")
+                ledger.save(
+                    [replace(records[lane], finished=False, **Progress(*json.loads(progress))._asdict()).vacated()]
+                )
                 ledger.query("DELETE FROM steps WHERE lane = ? AND id >= ?", lane, first)
-            for record in records:
-                ledger.save(record.vacated())
+
+
+def _end_leases(ledger: Ledger, rollbacks: int) -> None:
+    """Free all lanes, keep what a made step has confirmed, and shut out the peers that are connected."""
+    ledger.store([Change(record, *record.with_made_step()) for record in _records(ledger)])
+    ledger.save(record.vacated() for record in _records(ledger))
+    ledger.query("REPLACE INTO notes VALUES ('rollbacks', ?)", str(rollbacks))
+
+
+def _first_later_entries(ledger: Ledger, step: int) -> dict[int, int]:
+    """Return for each lane the entry from which on it went into later steps, if there is one.
+
+    Where a peer gave a wrong number, that is the entry that leaves the fewest items on the wrong side.
+    """
+    firsts: dict[int, int] = {}
+    balance: Counter[int] = Counter()
+    best: Counter[int] = Counter()
+    for entry, lane, items, is_later in ledger.query(
+        "SELECT id, lane, items, step > ? FROM steps ORDER BY id DESC", step
+    ):
+        balance[lane] += items if is_later else -items
+        if balance[lane] >= best[lane]:
+            firsts[lane], best[lane] = entry, balance[lane]
+    return firsts
 
 
 def acknowledged_items(ledger: Ledger) -> int:

@@ -110,7 +110,8 @@ def proposed_change(stream: Stream, ledger: Ledger, settings: Settings) -> dict[
 def _resume_run(job: Job, ledger: Ledger, allow: Sequence[str]) -> tuple[Job, Position, list[LaneRecord]]:
     """Resume the ledger as a state with batches of one item. Also return the lanes' records, if they change."""
     fingerprint, notes = ledger.fingerprint, ledger.notes
-    records, order = ledger.lanes(fingerprint.pop("lanes")), fingerprint.pop(ORDER_KEY)
+    records = [record.with_made_step()[0] for record in ledger.lanes(fingerprint.pop("lanes"))]
+    order = fingerprint.pop(ORDER_KEY)
     history = History.from_json(json.loads(notes["history"])) if "history" in notes else None
     places = [LanePosition(record.lane, 0, record.cursor) for record in records]
     before = Position(places, order, slot=sum(record.acknowledged for record in records), history=history)

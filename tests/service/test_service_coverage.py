@@ -40,7 +40,7 @@ def ids_of_crowd(address, speeds, batch_size, items, every=None):
         ([1, 3, 10], 12_000, None),
         ([1] * 3, 12_000, 8),
         pytest.param([1] * 10, 10_000, None, marks=pytest.mark.slow),
-        pytest.param([1, 2] * 20, 20_000, None, marks=pytest.mark.slow),
+        pytest.param([1, 2] * 20, 40_000, None, marks=pytest.mark.slow),
         pytest.param([1] * 64, 32_768, None, marks=pytest.mark.slow),
     ],
     ids=lambda value: str(len(value) if isinstance(value, list) else value),

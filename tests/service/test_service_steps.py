@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 import lazydata as ld
 from corpus import ids, plain, take, write_rows
+from launch import free_port
 from lazydata.cli.main import app
 from servers import in_process, rows_recipe, status_of, wait_until
 from toy import toy_tokenizer
@@ -139,6 +140,63 @@ def test_an_idle_peer_gets_none_and_not_the_lane_of_a_step_that_is_under_way(tmp
         assert next(iter(joiner)) is None
         survivor.acknowledge(step=1)
         assert not set(ids(take(joiner, 1))) & set(trained)
+
+
+@pytest.mark.parametrize("lateness", ["for a failed attempt", "after the step", "and rewinds"])
+def test_a_late_announcement_loses_no_row(tmp_path, lateness):
+    with in_process(rows_recipe(tmp_path), lanes=4, epochs=1, lease_seconds=1) as address, manual(address) as late:
+        take(late, 1)
+        with manual(address) as other:
+            trained = ids(take(other, 1))
+            other.announce(7)
+            if lateness == "for a failed attempt":
+                other.rewind(step=6)
+                assert ids(take(other, 1)) == trained and other.announce(7)
+            if lateness == "after the step":
+                other.acknowledge(step=7)
+            late.announce(7)
+            other.acknowledge(step=7)
+            other.acknowledge(step=8)
+        if lateness == "and rewinds":
+            late.rewind(step=7)
+        die(late)
+        trained += ids(take(ld.connect(address, 4)))
+    assert sorted(trained) == list(range(400))
+
+
+def test_an_announcement_that_nobody_decides_holds_its_lane_only_for_a_stall(tmp_path):
+    with in_process(rows_recipe(tmp_path), lanes=2, stall_seconds=1) as address, manual(address) as dead:
+        announced = ids(take(dead, 1))
+        dead.announce(1)
+        die(dead)
+        with ld.connect(address, 4) as other:
+            wait_until(lambda: ids(take(other, 1)) == announced)
+
+
+def test_steps_need_manual_acknowledgements():
+    with pytest.raises(ld.LazyDataError, match="acknowledge='manual'"):
+        ld.connect("grpc://127.0.0.1:1", 4).announce(1)
+
+
+def test_a_rollback_shuts_out_earlier_peers_and_goes_by_what_most_steps_say(tmp_path):
+    recipe, network = rows_recipe(tmp_path), {"port": free_port()}
+    with in_process(recipe, lanes=2, network=network) as address:
+        straggler, dead = manual(address), manual(address)
+        for step in 10**6, 1, 2, 3, 4, 5:
+            take(straggler, 1)
+            if step == 3:
+                take(dead, 1)
+                dead.announce(3)
+                die(dead)
+            straggler.acknowledge(step=step)
+    assert "to 20 acknowledged" in command("rollback", "--ledger", recipe.with_suffix(".ledger"), "--step=3")
+    with (
+        in_process(recipe, lanes=2, network=network),
+        straggler,
+        dead,
+        pytest.raises(ld.LazyDataError, match="rolled back"),
+    ):
+        straggler.acknowledge(step=6)
 
 
 def test_a_lone_peer_that_restarts_after_its_step_repeats_nothing(tmp_path):

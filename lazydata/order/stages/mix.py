@@ -34,6 +34,8 @@ STEP_BYTES = 1 << 20
 _TURN_ITEMS = 16  # Part of order 3.
 _ITEM_SIZE = 4096  # A lane may begin part way through an item's stretch, and a piece is part of a row. Part of order 3.
 
+_ALL_STEPS_BYTES = 128 << 20  # A paused lane keeps the rest of its step, and a server may have thousands.
+
 
 @dataclass(frozen=True)
 class Mix(Stage):
@@ -55,6 +57,7 @@ class Mix(Stage):
         if self.of_rows and lane.demand.columns is None and len(self.branches) > 1:
             schema = lane.runtime.computed.load((id(self), lane.path), partial(self._schema, lane))
         mixer, step = self._mixer(lane, cursor), FIRST_STEP
+        step_bytes = min(STEP_BYTES, _ALL_STEPS_BYTES // lane.runtime.open_lanes)
         while drawn := mixer.draw(step):
             with lane.timed("mix"):
                 chunks = [_narrowed(chunk, lane) for chunk in drawn.chunks] if self.of_rows else drawn.chunks
@@ -62,7 +65,7 @@ class Mix(Stage):
                 if schema is not None and data.schema != schema:
                     data = conformed(data, common_schema([data], schema))
                 origins[:, PHASE] = drawn.phases
-                step = max(1, min(4 * step, LARGEST_STEP, step * STEP_BYTES // (data.get_total_buffer_size() + 1)))
+                step = max(1, min(4 * step, LARGEST_STEP, step * step_bytes // (data.get_total_buffer_size() + 1)))
             mixed = [Chunk(data, origins, drawn.at, drawn.epoch)]
             del drawn, chunks, data  # A paused lane would keep them, and so its last megabytes of text.
             yield mixed.pop()

@@ -103,6 +103,7 @@ class RemoteLoader(IterableDataset):
         self._info: dict[str, Any] = {}
         self._closes = 0
         self._announced: int | None = None
+        self._has_lost_batches = False
         self._latest: tuple[dict[str, Any], Budget, list[Part]] | None = None
 
     def __repr__(self) -> str:
@@ -121,11 +122,11 @@ class RemoteLoader(IterableDataset):
         """
         with self._following_changes():
             if step is not None:
-                self._connected().client.report_step("made", _step_number(step), acknowledging=True)
+                self._connected().client.report_step("made", self._step_number(step), acknowledging=True)
             elif self._producer is not None:
                 self._producer.client.acknowledge()
                 self._producer.client.report()
-            self._announced = None
+        self._announced, self._has_lost_batches = None, False
 
     def announce(self, step: int) -> bool:
         """Record that the unacknowledged batches are about to go into an optimizer step of all peers.
@@ -136,10 +137,10 @@ class RemoteLoader(IterableDataset):
         Returns False, and announces nothing, if a lease ran out and some of the batches have gone to another peer.
         Leave their gradients out of the step, and `rewind`.
         """
-        number = _step_number(step)
+        number = self._step_number(step)
         with self._following_changes():
             client = self._connected().client
-            if not client.has_lost_batches:
+            if not (client.has_lost_batches or self._has_lost_batches):
                 client.report_step("announced", number)
                 if not client.has_lost_batches:
                     self._announced = number
@@ -153,15 +154,14 @@ class RemoteLoader(IterableDataset):
         `step` is the number of the last optimizer step that the model has made, without those batches. It settles
         what other peers have announced, as in `acknowledge`. Without it, all that they have announced is called off.
         """
-        number = None if step is None else _step_number(step)
+        number = None if step is None else self._step_number(step)
         with self._following_changes():
             producer = self._connected()
             producer.rewind()
-            if number is None:
-                producer.client.report_step("failed", self._announced or 0)
-            else:
-                producer.client.report_step("made", number)
-        self._announced = None
+            if self._announced is not None:
+                producer.client.report_step("withdrawn", self._announced)
+            producer.client.report_step("failed" if number is None else "made", number or 0)
+        self._announced, self._has_lost_batches = None, False
 
     def receipt(self) -> dict[str, Any]:
         """Return small plain JSON, from which `stream.replay` makes the batch that was delivered last."""
@@ -183,6 +183,7 @@ class RemoteLoader(IterableDataset):
         """Give the lanes back and end every thread. A new `iter()` connects again."""
         self._closes += 1
         self._disconnect()
+        self._has_lost_batches = False
 
     def state_dict(self) -> NoReturn:
         raise LazyDataError("the server's ledger holds the position, so there is no state to save; just connect again")
@@ -260,10 +261,12 @@ class RemoteLoader(IterableDataset):
     def _disconnect(self) -> None:
         producer, self._producer, self._announced = self._producer, None, None
         if producer is not None:
+            self._has_lost_batches |= producer.client.has_lost_batches or producer.client.owes_acknowledgement
             producer.close()
 
-
-def _step_number(step: object) -> int:
-    if (number := whole_number("step", step, 0)) >= 2**62:
-        raise LazyDataError(f"step={number} is too large")
-    return number
+    def _step_number(self, step: object) -> int:
+        if self._options.automatic:
+            raise LazyDataError("a step's batches are known only if you connect with acknowledge='manual'")
+        if (number := whole_number("step", step, 0)) >= 2**62:
+            raise LazyDataError(f"step={number} is too large")
+        return number

@@ -34,7 +34,7 @@ class Draw:
     def __init__(self, client: LeaseClient, open_lane: Callable[[Lease], Reader], lease: Lease) -> None:
         self._client, self._open_lane, self._first = client, open_lane, lease
         self._is_overdue = lease.acknowledged is not lease.delivered  # An earlier draw has ended on this lease.
-        self._abandoned = lease.abandoned
+        self._abandoned, self._start = lease.abandoned, lease.delivered  # A rewind may move the lease's own mark.
         self._pending: list[Part] = []
         self._has_given = False
 
@@ -45,7 +45,8 @@ class Draw:
 
     def _from_lane(self, lease: Lease) -> Generator[list[Part], None, Lease | str]:
         """Yield batches until the peer moves on. Return its next lease, or why it has none."""
-        client, read, mark = self._client, self._open_lane(lease), lease.delivered
+        client, read = self._client, self._open_lane(lease)
+        mark = self._start if lease is self._first else lease.delivered
         turn_start, turn_end, batches = mark.offset, time.monotonic() + client.hello.turn_seconds, 1
         while not (self._abandoned.is_set() or lease.is_over):
             reply, parts = read(mark, batches, client.budget.items - self._pending_items if self._pending else None)

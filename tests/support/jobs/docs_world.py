@@ -98,6 +98,7 @@ def shorten_runs(servers):
         arguments(self)
 
     ld.Stream.batches = two_batches
+
     def connect_to_new_server(_, batch_size, **options):
         ledger = Path("recipe.ledger")
         servers.close()
