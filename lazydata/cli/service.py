@@ -55,7 +55,7 @@ def serve(
     turn_items: Annotated[int, typer.Option(min=1, help="A peer changes lanes after this at the latest.")] = 50_000,
     turn_seconds: Annotated[float, typer.Option(min=0, help="Or after this long.")] = 600,
     max_rate: Annotated[float | None, typer.Option(min=0.001, help="The most items a second for one peer.")] = None,
-    memory_mb: Annotated[int, typer.Option(min=1, help="Close lanes once the server has grown by this much.")] = 1024,
+    memory_mb: Annotated[int, typer.Option(min=1, help="Close lanes once the server has grown by this much.")] = 2048,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what this would do to the ledger.")] = False,
     http_port: Annotated[int | None, typer.Option(min=0, max=65535, help="Serve /healthz and /metrics here.")] = None,
     tls_cert: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="A PEM certificate.")] = None,

@@ -1,4 +1,4 @@
-"""The lanes that the server itself reads and builds, on the threads of the calls that ask for them."""
+"""The lanes that the server itself reads and builds."""
 
 import json
 import logging
@@ -6,9 +6,10 @@ import os
 import random
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
+from typing import TypeVar
 
 import psutil
 
@@ -21,9 +22,10 @@ from lazydata.service.pieces import Piece, PieceCutter
 from lazydata.service.records import LaneRecord
 from lazydata.service.wire import MAX_FETCH_ITEMS, Mark
 
+_Built = TypeVar("_Built")
 _log = logging.getLogger("lazydata")
 _ALWAYS_OPEN = 64  # So many lanes that peers hold stay open, however little memory is left.
-_TIGHT_SECONDS = 600
+_TIGHT_SECONDS, _TRIM_SECONDS = 600, 0.25
 _STUCK_SECONDS = 2  # If no turn has begun for so long, those that have them are waiting for a network.
 
 
@@ -119,26 +121,33 @@ class Builders:
         self._plan, self._runtime, self._process = plan, runtime, psutil.Process()
         self._limit = self._process.memory_info().rss + memory_bytes
         self._builders: dict[int, Builder] = {}
-        self._trimming, self._turns = threading.Lock(), threading.Semaphore(os.cpu_count() or 1)
-        self._tight_until = self._turn_began = 0.0
+        self._trimming, self._threads = threading.Lock(), ThreadPoolExecutor(os.cpu_count(), "lazydata-builder")
+        self._tight_until = self._turn_began = self._next_trim = 0.0
 
     @property
     def is_tight(self) -> bool:
         """Whether lanes have lately been closed for lack of memory."""
         return time.monotonic() < self._tight_until
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        """Let only a few calls build at once, so that the others, such as heartbeats, get the GIL soon."""
-        while not (has_turn := self._turns.acquire(timeout=_STUCK_SECONDS)):
-            if time.monotonic() > self._turn_began + _STUCK_SECONDS:
-                break
-        self._turn_began = time.monotonic() if has_turn else self._turn_began
+    def in_turn(self, build: Callable[[], _Built]) -> _Built:
+        """Run `build` on one of a few threads, so that calls such as heartbeats do not wait long for the GIL."""
+
+        def begin() -> _Built:
+            self._turn_began = time.monotonic()
+            return build()
+
         try:
-            yield
-        finally:
-            if has_turn:
-                self._turns.release()
+            coming = self._threads.submit(begin)
+        except RuntimeError:
+            raise Closed("the server is stopping") from None
+        asked = time.monotonic()
+        while not wait([coming], _STUCK_SECONDS).done:
+            if time.monotonic() > max(self._turn_began, asked) + _STUCK_SECONDS and coming.cancel():
+                return build()
+        return coming.result()
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False)
 
     def builder(self, lane: int) -> Builder:
         if lane not in self._builders:
@@ -147,7 +156,9 @@ class Builders:
 
     def trim(self, held_lanes: Callable[[], Collection[int]]) -> None:
         """If the memory is used up, close a few lanes, the free ones first."""
-        if self._process.memory_info().rss <= self._limit or not self._trimming.acquire(blocking=False):
+        if time.monotonic() < self._next_trim or self._process.memory_info().rss <= self._limit:
+            return
+        if not self._trimming.acquire(blocking=False):
             return
         try:
             held, opened = held_lanes(), [lane for lane, builder in list(self._builders.items()) if builder.is_open]
@@ -161,4 +172,5 @@ class Builders:
                 self._tight_until = time.monotonic() + _TIGHT_SECONDS
                 POOL.release_unused()
         finally:
+            self._next_trim = time.monotonic() + _TRIM_SECONDS
             self._trimming.release()

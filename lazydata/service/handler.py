@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,7 @@ class CallHandler:
         )
 
     def close(self) -> None:
+        self._builders.close()
         self._runtime.close()
 
     def acquire(self, request: wire.Acquire, account: str | None) -> wire.Grant:
@@ -114,10 +116,11 @@ class CallHandler:
         if (items := request.batches * record.budget.usual_items) > wire.MAX_FETCH_ITEMS:
             raise LazyDataError(f"one call fetches at most {wire.MAX_FETCH_ITEMS} items")
         check_lead(record, request.offset + items)
-        with self._builders.turn():
-            self._builders.trim(lambda: self._leases.current()[1])
-            builder = self._builders.builder(record.lane)
-            pieces, fault = builder.pieces(record, request.offset, request.batches, request.room)
+        self._builders.trim(lambda: self._leases.current()[1])
+        build = partial(
+            self._builders.builder(record.lane).pieces, record, request.offset, request.batches, request.room
+        )
+        pieces, fault = self._builders.in_turn(build)
         if fault:
             self._leases.note_fault(record.lane, fault)
         if not self._leases.note_fetched(record, pieces[-1].after.offset if pieces else request.offset):

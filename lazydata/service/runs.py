@@ -37,7 +37,7 @@ class Settings:
     turn_items: int = 50_000
     turn_seconds: float = 600
     max_rate: float | None = None
-    memory_mb: int = 1024
+    memory_mb: int = 2048
     allow: Sequence[str] = ()
 
     def __post_init__(self) -> None:
