@@ -196,9 +196,10 @@ def rates(data: Path, scratch: Path, copies: int) -> dict[str, Figures]:
     return results
 
 
-def crowd(data: Path, scratch: Path, size: int, step_seconds: float, minutes: int) -> dict[str, Figures]:
+def crowd(data: Path, scratch: Path, copies: int, size: int, step_seconds: float, minutes: int) -> dict[str, Figures]:
     """Sentence-order pairs, with the small windows that a server of so many lanes needs."""
-    sources = {name: {"path": str(data / "bn" / name), "weight": weight} for name, weight in WEIGHTS.items()}
+    corpora = copy_corpora(data / "bn", scratch / "crowd", copies)
+    sources = {name: {"path": str(corpora / name), "weight": weight} for name, weight in WEIGHTS.items()}
     task = {"name": "sop", "tokenizer": str(data / "tokenizers" / "sahajbert"), "max_length": LENGTH}
     recipe = scratch / "crowd.yaml"
     recipe.write_text(yaml.safe_dump({"sources": sources, "task": task, "shuffle": CROWD_SHUFFLE}))
@@ -226,7 +227,9 @@ def main() -> None:
         if options.only != "crowd":
             results |= rates(options.data, Path(scratch), options.copies)
         if options.only != "rates":
-            results |= crowd(options.data, Path(scratch), options.peers, options.step_seconds, options.minutes)
+            results |= crowd(
+                options.data, Path(scratch), options.copies, options.peers, options.step_seconds, options.minutes
+            )
     columns = {key: column for key, column in COLUMNS.items() if any(key in row for row in results.values())}
     report(results, columns, as_json=options.json)
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import random
 import threading
 import time
@@ -26,7 +25,8 @@ _Built = TypeVar("_Built")
 _log = logging.getLogger("lazydata")
 _ALWAYS_OPEN = 64  # So many lanes that peers hold stay open, however little memory is left.
 _TIGHT_SECONDS, _TRIM_SECONDS = 600, 0.25
-_STUCK_SECONDS = 2  # If no turn has begun for so long, those that have them are waiting for a network.
+_CHECK_SECONDS = 1
+_MOST_THREADS, _MANY_LANES = 4, 256  # Many lanes have small windows, whose work holds the GIL, so they get one thread.
 
 
 class Builder:
@@ -121,8 +121,9 @@ class Builders:
         self._plan, self._runtime, self._process = plan, runtime, psutil.Process()
         self._limit = self._process.memory_info().rss + memory_bytes
         self._builders: dict[int, Builder] = {}
-        self._trimming, self._threads = threading.Lock(), ThreadPoolExecutor(os.cpu_count(), "lazydata-builder")
-        self._tight_until = self._turn_began = self._next_trim = 0.0
+        threads = 1 if runtime.lane_count > _MANY_LANES else _MOST_THREADS
+        self._trimming, self._threads = threading.Lock(), ThreadPoolExecutor(threads, "lazydata-builder")
+        self._tight_until = self._next_trim = 0.0
 
     @property
     def is_tight(self) -> bool:
@@ -131,18 +132,14 @@ class Builders:
 
     def in_turn(self, build: Callable[[], _Built]) -> _Built:
         """Run `build` on one of a few threads, so that calls such as heartbeats do not wait long for the GIL."""
-
-        def begin() -> _Built:
-            self._turn_began = time.monotonic()
-            return build()
-
         try:
-            coming = self._threads.submit(begin)
+            coming = self._threads.submit(build)
         except RuntimeError:
             raise Closed("the server is stopping") from None
-        asked = time.monotonic()
-        while not wait([coming], _STUCK_SECONDS).done:
-            if time.monotonic() > max(self._turn_began, asked) + _STUCK_SECONDS and coming.cancel():
+        worked = time.process_time()
+        while not wait([coming], _CHECK_SECONDS).done:
+            before, worked = worked, time.process_time()
+            if worked - before < _CHECK_SECONDS / 2 and coming.cancel():  # The threads are waiting for a network.
                 return build()
         return coming.result()
 
