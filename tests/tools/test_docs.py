@@ -55,6 +55,7 @@ def test_commands_exist_and_take_their_flags(page):
             flags = {word.partition("=")[0] for word in words if word.startswith("--")}
             if words[:1] == ["lazydata"]:
                 command = typer.main.get_command(app).commands[words[1]]
+                command = command.commands[words[2]] if hasattr(command, "commands") else command
                 assert flags <= {flag for parameter in command.params for flag in parameter.opts}, line
             for place, script in enumerate(words):
                 if script.endswith(".py"):
