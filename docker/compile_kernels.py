@@ -75,11 +75,12 @@ def run_tasks(folder: Path) -> None:
             ld.Seq2Seq(tokenizer, pack=True),
             ld.Causal(tokenizer, max_length=64),
             ld.Causal(tokenizer, max_length=64, packing="best_fit", isolate=True),
+            ld.Causal(tokenizer, max_length=64, fim=0.5, fim_tokens=["[MASK]", "[CLS]", "[SEP]"]),
             ld.Tag(tokenizer, labels=["O", "B-PER"]),
             ld.Spans(tokenizer, max_input=64),
         ):
             drain(rows.build(task).shuffle(8))
-        rows.build(ld.MLM(tokenizer, max_length=64)).batches(max_tokens=256).close()
+        rows.build(ld.MLM(tokenizer, max_length=64)).batches(max_tokens=256, source_ids=True).close()
 
 
 def run_service(folder: Path) -> None:

@@ -16,6 +16,7 @@ import yaml
 
 from lazydata.base.errors import LazyDataError, switch
 from lazydata.base.plain_yaml import Unquoted, read_yaml
+from lazydata.plan.forms import require_traceable_tokens
 from lazydata.sources.base.files import shown
 from lazydata.sources.base.storage_options import NO_CREDENTIALS, checked_options, names_credential
 from lazydata.sources.catalog.choice import FileChoice
@@ -157,6 +158,7 @@ class _Recipe(_Strict):
     shuffle_bytes: pydantic.PositiveInt | None = None
     max_tokens: pydantic.PositiveInt | None = None
     pad_to_multiple_of: pydantic.PositiveInt | None = None
+    source_ids: bool = False
 
 
 def load(path: str | os.PathLike[str], *, held_out: bool = False) -> Stream:
@@ -281,9 +283,13 @@ def _stream(recipe: _Recipe, folder: Path, *, held_out: bool = False) -> Stream:
     stream = stream if builds_before_mixing else with_task(stream, recipe.task)
     if recipe.shuffle is None and recipe.shuffle_bytes:
         raise LazyDataError("shuffle_bytes limits the windows of a shuffle; add one, as in 'shuffle: 10000'")
-    stream = Stream(stream._plan, recipe.model_dump(include={"max_tokens", "pad_to_multiple_of"}, exclude_none=True))
-    if stream._batching and not stream._plan.is_built:
-        raise LazyDataError(f"{next(iter(stream._batching))} counts tokens, which rows lack; give the recipe a task")
+    batching = recipe.model_dump(include={"max_tokens", "pad_to_multiple_of"}, exclude_none=True)
+    if batching and not stream._plan.is_built:
+        raise LazyDataError(f"{next(iter(batching))} counts tokens, which rows lack; give the recipe a task")
+    if recipe.source_ids:
+        require_traceable_tokens(stream._plan)
+        batching["source_ids"] = 1
+    stream = Stream(stream._plan, batching)
     return stream if recipe.shuffle is None else stream.shuffle(recipe.shuffle, max_bytes=recipe.shuffle_bytes)
 
 

@@ -6,7 +6,7 @@ from itertools import islice
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from lazydata.base.errors import LazyDataError, whole_number
+from lazydata.base.errors import LazyDataError, switch, whole_number
 from lazydata.feed.items import count_items, plain_items
 from lazydata.order.budget import Budget
 from lazydata.order.stage import Stage
@@ -42,7 +42,7 @@ class Stream:
     def __init__(self, plan: Stage, batching: Mapping[str, int] | None = None) -> None:
         self._plan = plan
         self._batching = dict(batching or {})
-        """The `max_tokens` and `pad_to_multiple_of` that the stream's recipe gives."""
+        """The `max_tokens`, `pad_to_multiple_of` and `source_ids` that the stream's recipe gives."""
 
     def __repr__(self) -> str:
         return f"<Stream {expression(self._plan)}>"
@@ -84,21 +84,26 @@ class Stream:
         """Leave columns out."""
         return Stream(Rename(self._rows("remove_columns"), dict.fromkeys(Columns.parse(names).stored or ())))
 
-    def filter(self, fn: Callable[[Any], Any], *, batched: Batched = False) -> "Stream":
+    def filter(self, fn: Callable[..., Any], *, batched: Batched = False, with_key: bool = False) -> "Stream":
         """Keep the rows for which `fn` is true. `fn` must be pure: it runs on several threads, and again on resume.
 
         It gets a dict. With `batched=True` it gets a dict of lists, and with `batched="arrow"` an Arrow batch, and
-        returns one boolean per row.
+        returns one boolean per row. With `with_key` it also gets a random key for each row, as in `map`.
         """
-        return Stream(Filter(self._rows("filter"), _checked_function("filter", fn, batched), batched))
+        fn = _checked_function("filter", fn, batched)
+        return Stream(Filter(self._rows("filter"), fn, batched, switch("with_key", with_key)))
 
-    def map(self, fn: Callable[[Any], Any], *, batched: Batched = False) -> "Stream":
+    def map(self, fn: Callable[..., Any], *, batched: Batched = False, with_key: bool = False) -> "Stream":
         """Update each row with the dict that the pure function `fn` returns for it.
 
         With `batched=True`, `fn` gets a dict of lists, and with `batched="arrow"` an Arrow batch. It returns a dict of
         columns, which updates the batch, or an Arrow batch of any length, which replaces it.
+
+        With `with_key`, `fn` gets a second argument: a random number below 2**63 for each row, to seed its choices.
+        It is new in each epoch, and the same after a resume.
         """
-        return Stream(Map(self._rows("map"), _checked_function("map", fn, batched), batched))
+        fn = _checked_function("map", fn, batched)
+        return Stream(Map(self._rows("map"), fn, batched, switch("with_key", with_key)))
 
     def holdout(self, fraction: float, *, key: str, seed: int | None = None) -> tuple["Stream", "Stream"]:
         """Split into `(train, held_out)` by a hash of the column `key`. No loader's seed or release changes the split.
@@ -161,6 +166,7 @@ class Stream:
         threads: int | None = None,
         device: Any = None,
         drop_last: bool = False,
+        source_ids: bool | None = None,
         order: int = NEWEST_ORDER,
     ) -> "Loader":
         """Return the loader: a torch `IterableDataset` of dicts. Making it pins Hub revisions and loads the kernels.
@@ -182,6 +188,7 @@ class Stream:
             threads: Background threads. They change the speed and nothing else.
             device: Where the tensors should arrive.
             drop_last: With `epochs`, leave out each lane's last batch if it is short, and count its items as dropped.
+            source_ids: Add `source_ids`, with each token's place in `loader.source_names`, and -1 on padding.
             order: The order version of a new run; by default the newest. A loaded state brings its own.
         """
         from lazydata.feed.device import checked_device
@@ -190,6 +197,7 @@ class Stream:
 
         counts = {"epochs": epochs, "steps": steps, "lanes": lanes, "threads": threads, "order": order}
         options = {"seed": seed, "tail": tail, "peer": peer, "device": checked_device(device), "drop_last": drop_last}
+        options["source_ids"] = self._has_source_ids if source_ids is None else source_ids
         job = Job.checked(self._plan, self._budget(batch_size, max_tokens, pad_to_multiple_of), **options, **counts)
         return Loader(job, Ranks(rank, world_size, group))
 
@@ -201,6 +209,7 @@ class Stream:
             raise LazyDataError("documents are isolated by keys of a whole batch, which samples lack; use .batches")
         if options.get("max_tokens"):
             raise LazyDataError("max_tokens makes whole batches, which samples would break up; use .batches")
+        options = {"source_ids": self._has_source_ids} | options
         return Stream(self._plan).batches(batch_size, **options)._flattened()
 
     def replay(self, receipt: Mapping[str, Any], *, device: Any = None) -> dict[str, Any]:
@@ -208,6 +217,10 @@ class Stream:
         from lazydata.feed.replay import replayed_batch
 
         return replayed_batch(self._plan, receipt, device)
+
+    @property
+    def _has_source_ids(self) -> bool:
+        return bool(self._batching.get("source_ids"))
 
     def _budget(
         self,
@@ -260,8 +273,9 @@ def mix(
 ) -> Stream:
     """Interleave named streams of rows, or of built instances, in proportion to `weights` (equal by default).
 
-    Built streams of one kind of task share batches. Different tasks take turns, and each batch has its stream's name
-    under "task". `by="tokens"` weighs built streams by their `input_ids`. `schedule` maps an amount (items or tokens,
+    Built streams of one kind of task share batches, and so do packed chat and plain text of one length. Other tasks
+    take turns, and each batch has its stream's name under "task".
+    `by="tokens"` weighs built streams by their `input_ids`. `schedule` maps an amount (items or tokens,
     of all ranks together) to the weights from then on. A stream gives nothing while its weight is 0. With finite
     `epochs`, a stream that ends drops out and the others go on, or with `until="first"` the mix ends there.
     """
@@ -279,7 +293,7 @@ def mix(
         raise LazyDataError("two sources of this mix get the same name once nested names are joined; rename one")
     batchings = [stream._batching for stream in streams.values() if stream._batching]
     if any(batching != batchings[0] for batching in batchings):
-        raise LazyDataError("the recipes of this mix differ in max_tokens or pad_to_multiple_of; give them the same")
+        raise LazyDataError("the recipes of this mix differ in max_tokens, pad_to_multiple_of or source_ids")
     return Stream(plan, *batchings[:1])
 
 
@@ -320,7 +334,7 @@ def _row_count(name: str, stage: Stage) -> float:
     return share * sum(_row_count(name, below) for below in stage.inputs().values())
 
 
-def _checked_function(verb: str, fn: Callable[[Any], Any], batched: object) -> Callable[[Any], Any]:
+def _checked_function(verb: str, fn: Callable[..., Any], batched: object) -> Callable[..., Any]:
     if not callable(fn):
         raise LazyDataError(f".{verb} needs a function, not {fn!r:.80}")
     if isinstance(batched, str) and batched not in ("dict", "arrow"):

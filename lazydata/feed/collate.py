@@ -7,13 +7,15 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from lazydata.base.buffers import numpy_values
+from lazydata.base.buffers import number_array, numpy_values
 from lazydata.base.errors import LazyDataError
 from lazydata.base.rng import Keys
 from lazydata.base.values.json_text import JSON, typed, values_of
 from lazydata.feed.device import Transfer
 from lazydata.order.chunk import KEPT
+from lazydata.order.notes import RUNS_ON
 from lazydata.plan.forms import Form
+from lazydata.plan.shares import SOURCE_IDS, Shares
 from lazydata.tasks.layout import IDS
 
 
@@ -26,23 +28,39 @@ class Batch(NamedTuple):
     nbytes: int
     item_cells: int
     """The cells of `input_ids` that each item has, padding included. Further views of an item do not count."""
+    shares: Shares
+    source_tokens: NDArray[np.int64]
+
+    def tokens_by_source(self, start: int, stop: int) -> NDArray[np.int64]:
+        """Return the tokens of each source in the items `start:stop`."""
+        if stop - start == len(self.sources):
+            return self.source_tokens
+        return self.shares.totals(len(self.source_tokens), start, stop)
 
 
 class Collator:
     """Collates on any thread, and starts the copy to the device. Create it on the training thread."""
 
-    def __init__(self, forms: list[Form], device: Any = None) -> None:
-        self._forms = forms
+    def __init__(self, forms: list[Form], device: Any = None, *, source_ids: bool = False) -> None:
+        self._forms, self._gives_source_ids = forms, source_ids
+        self._runs_on = np.array([form.runs_on for form in forms], np.uint8)
+        self._has_runs_on = self._runs_on.any()
         self.transfer = Transfer(device)
 
     def collate(self, items: pa.RecordBatch, keys: Keys, sources: NDArray[np.intp]) -> Batch:
         form = self._forms[sources[0]]
-        values = _batch_values(items, keys, form)
+        if self._has_runs_on and self._runs_on[sources].any():
+            items = items.append_column(RUNS_ON, number_array(self._runs_on[sources]))
+        values, tokens = _batch_values(items, keys, form), form.tokens(items)
+        shares, layout = Shares.of(items, sources, tokens), form.layout if IDS in items.schema.names else None
+        if self._gives_source_ids:
+            ids = shares.source_ids(values, layout) if layout else sources.astype(np.int64)
+            _add(values, SOURCE_IDS, torch.from_numpy(ids))
         sizes = [value.nbytes for value in values.values() if isinstance(value, torch.Tensor)]
         nbytes = sum(sizes) + (items.nbytes if len(sizes) < len(values) else 0)
-        has_ids = IDS in items.schema.names
-        cells = values[IDS].shape[1] * (1 + form.layout.paired) if form.layout and has_ids else 0
-        return Batch(values, sources, form.tokens(items), self.transfer.send(values), nbytes, cells)
+        cells = values[IDS].shape[1] * (1 + layout.paired) if layout else 0
+        totals = shares.totals(len(self._forms), 0, len(sources))
+        return Batch(values, sources, tokens, self.transfer.send(values), nbytes, cells, shares, totals)
 
 
 def _batch_values(items: pa.RecordBatch, keys: Keys, form: Form) -> dict[str, Any]:
@@ -53,14 +71,17 @@ def _batch_values(items: pa.RecordBatch, keys: Keys, form: Form) -> dict[str, An
     kept = [name for name in names if name.startswith(KEPT)]
     arrays = layout.collate(items.drop_columns(kept) if kept else items, keys)
     batch = {name: _tensor_or_list(array) for name, array in arrays.items()}
-    added = [(name.removeprefix(KEPT), _column_values(pa.concat_arrays([items[name]] * layout.rows))) for name in kept]
+    for name in kept:
+        _add(batch, name.removeprefix(KEPT), _column_values(pa.concat_arrays([items[name]] * layout.rows)))
     if form.task:
-        added.append(("task", form.task))
-    for name, values in added:
-        if name in batch:
-            raise LazyDataError(f"a batch would have two values under '{name}'; rename the column that you keep")
-        batch[name] = values
+        _add(batch, "task", form.task)
     return batch
+
+
+def _add(batch: dict[str, Any], name: str, values: Any) -> None:
+    if name in batch:
+        raise LazyDataError(f"a batch would have two values under '{name}'; rename the column that you keep")
+    batch[name] = values
 
 
 def _tensor_or_list(array: Any) -> Any:

@@ -13,7 +13,7 @@ from lazydata.order.lane import Runtime
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import Stage
 from lazydata.order.stages.map import Map
-from lazydata.order.stages.mix import Mix, Turns
+from lazydata.order.stages.mix import Mix, Turns, gives_all
 from lazydata.order.stages.read import Read
 from lazydata.order.stages.rename import Rename
 from lazydata.order.stages.shuffle import Shuffle
@@ -68,7 +68,7 @@ def count_items(plan: Stage, order: int = NEWEST_ORDER) -> int:
         if (known := _known_count(plan)) is not None:
             return known
     # What a task or a map makes may depend on the order, and on random choices.
-    is_fixed = all(not isinstance(stage, Build | Map) and _gives_all(stage) for _, stage in plan.walk())
+    is_fixed = all(not isinstance(stage, Build | Map) and gives_all(stage) for _, stage in plan.walk())
     if is_fixed and isinstance(plan, Shuffle | Rename | Mix):
         return sum(count_items(stage, order) for stage in plan.inputs().values())
     from tqdm.auto import tqdm
@@ -91,11 +91,3 @@ def _known_count(plan: Stage) -> int | None:
     if isinstance(plan, Take) and (known := _known_count(plan.input)) is not None:
         return min(known, plan.count)
     return _known_count(plan.input) if isinstance(plan, Shuffle | Rename) else None
-
-
-def _gives_all(stage: Stage) -> bool:
-    """Return False for a mix that may end before it has given every item of its branches."""
-    if not isinstance(stage, Mix):
-        return True
-    last_weights = stage.schedule[max(stage.schedule)]
-    return not stage.ends_with_first and all(last_weights)

@@ -1,8 +1,12 @@
 """The iterator of a local loader: it hands out batches and moves the position as it does."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from lazydata.base.errors import Closed, LazyDataError
 from lazydata.feed.collate import item_values
@@ -10,10 +14,13 @@ from lazydata.feed.ranks import Ranks
 from lazydata.feed.slot_producer import SlotBatch, SlotProducer
 from lazydata.feed.stats import Stats
 from lazydata.feed.tail import batches_owed, evens_out
+from lazydata.order.lane import Runtime
 from lazydata.order.slots import ALONE, Consumer, Position
 from lazydata.plan.job import Job
 
 CLOSED = "the loader was closed; call iter() on it to go on"
+Count = Callable[[NDArray[np.int64]], None]
+"""Takes note of the tokens of each source that the run has passed."""
 
 
 @dataclass
@@ -48,9 +55,9 @@ class Pass:
 class BatchIterator:
     """An iterator's threads start at the next batch, also after `stop` or an error, and end when it is dropped."""
 
-    def __init__(self, job: Job, ranks: Ranks, stats: Stats, current: Pass, *, flat: bool) -> None:
+    def __init__(self, job: Job, ranks: Ranks, stats: Stats, current: Pass, count: Count, *, flat: bool) -> None:
         self.job, self._ranks, self._stats, self._flat = job, ranks, stats, flat
-        self.current = current
+        self.current, self._count = current, count
         self.is_closed = False
         self._rank = ranks.consumer
         self._repeats = evens_out(job, self._rank)
@@ -78,6 +85,11 @@ class BatchIterator:
         if start < size:
             self._deliver(made, start, start + 1)
         return {name: item_values(values, start % size, size) for name, values in made.batch.values.items()}
+
+    @property
+    def runtime(self) -> Runtime | None:
+        """The runtime of the threads, while they are at work."""
+        return self._producer.runtime if self._producer else None
 
     def skip(self, batches: int) -> None:
         for _ in range(batches):
@@ -156,6 +168,7 @@ class BatchIterator:
 
     def _move(self, made: SlotBatch, start: int, stop: int) -> None:
         position, size = self.current.position, len(made.batch.sources)
+        self._count(made.batch.tokens_by_source(start, stop))
         if not position.ended:
             position.deliver(made.slot, made.at, size, start, stop)
         elif stop == size:

@@ -15,6 +15,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from lazydata.base.errors import LazyDataError, whole_number
 from lazydata.feed.callers import inside_distributed_checkpoint, refuse_second_split
 from lazydata.feed.passes import Passes
+from lazydata.feed.progress import progress_report
 from lazydata.feed.ranks import Ranks, world_rank
 from lazydata.feed.tail import must_count
 from lazydata.order.slots import ALONE
@@ -110,6 +111,16 @@ class Loader(IterableDataset):
         changes = {"changes": copy.deepcopy(history.summed().changes)} if history else {}
         return self._passes.stats.report() | self._job.info() | changes
 
+    def progress(self) -> dict[str, Any]:
+        """Return each source's `tokens` and `epochs` since the run began, in all ranks. Every rank must call it."""
+        self._refuse_unknown_position()
+        return progress_report(self._job, self._ranks, self._passes.tally_so_far())
+
+    @property
+    def source_names(self) -> list[str]:
+        """The name of each of the `source_ids`."""
+        return list(self._job.labels.values())
+
     def close(self) -> None:
         """End every thread and connection. The position stays, and a new `iter()` starts them again."""
         self._passes.close()
@@ -123,12 +134,13 @@ class Loader(IterableDataset):
     def __getstate__(self) -> dict[str, Any]:
         refuse_second_split(self._ranks.consumer)
         # A spawned worker has no process group, and cloudpickle carries lambdas, which pickle cannot.
-        packed = cloudpickle.dumps((self._job, Ranks(*self._ranks.consumer), self._passes.latest))
+        passes = self._passes
+        packed = cloudpickle.dumps((self._job, Ranks(*self._ranks.consumer), passes.latest, passes.progress))
         return {"packed": packed, "workers": self._passes.workers, "flat": self._flat}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        job, ranks, latest = cloudpickle.loads(state["packed"])
-        self._passes, self._flat = Passes(job, ranks, latest, state["workers"]), state["flat"]
+        job, ranks, latest, progress = cloudpickle.loads(state["packed"])
+        self._passes, self._flat = Passes(job, ranks, latest, progress, state["workers"]), state["flat"]
 
     @property
     def _job(self) -> Job:
@@ -145,14 +157,14 @@ class Loader(IterableDataset):
 
     def _rank_state(self) -> State:
         self._refuse_unknown_position()
-        position = self._passes.latest.position
+        position, tally = self._passes.latest.position, self._passes.progress.tally()
         if (
             must_count(self._job, position, self._ranks)
             and not position.is_at_start
             and (whole := position.with_all_lanes())
         ):
-            return self._job.state(whole, all_lanes=True)
-        return self._job.state(position)
+            return self._job.state(whole, tally, all_lanes=True)
+        return self._job.state(position, tally)
 
     def _refuse_unknown_position(self) -> None:
         if self._passes.workers.hold_position:
@@ -227,8 +239,10 @@ class LoaderView:
 
     def state_at_start_of(self, epoch: int) -> State:
         """Return the state that this rank would have at the start of `epoch`."""
-        start = self._loader._passes.latest.position.restarted(epoch)
-        return self.job.state(start.of_consumer(self.ranks.consumer))
+        passes = self._loader._passes
+        start = passes.latest.position.restarted(epoch)
+        tally = passes.tally_so_far() if epoch > self.epoch else passes.progress.tally()
+        return self.job.state(start.of_consumer(self.ranks.consumer), tally)
 
     def merge_with_other_ranks(self, state: State) -> State:
         """Return the whole job's state, given this rank's. Every rank must call it, with states of the same step."""

@@ -9,10 +9,12 @@ from torch.utils.data import get_worker_info
 
 from lazydata.base.errors import LazyDataError
 from lazydata.feed.iterator import BatchIterator, Pass
+from lazydata.feed.progress import Progress
 from lazydata.feed.ranks import Ranks
 from lazydata.feed.stats import Stats
 from lazydata.feed.workers import WorkerMemory
 from lazydata.order.slots import ALONE, Position, repeated_work
+from lazydata.order.tally import Tally
 from lazydata.order.versions import ORDERS
 from lazydata.plan.build import is_reordered
 from lazydata.plan.job import Job
@@ -25,8 +27,16 @@ class Passes:
     DataLoader workers cannot tell how far their batches were used, so with them each pass is in a new epoch.
     """
 
-    def __init__(self, job: Job, ranks: Ranks, latest: Pass | None = None, workers: WorkerMemory | None = None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        ranks: Ranks,
+        latest: Pass | None = None,
+        progress: Progress | None = None,
+        workers: WorkerMemory | None = None,
+    ) -> None:
         self.job, self.ranks, self._latest = job, ranks, latest
+        self.progress = progress or Progress(job)
         self.workers = workers or WorkerMemory()
         self._pid: int | None = None
 
@@ -46,6 +56,11 @@ class Passes:
         """Return the latest position, without settling the ranks if there is none yet."""
         return self._latest.position if self._latest else self.job.start(self.ranks.consumer)
 
+    def tally_so_far(self) -> Tally:
+        """Return the tally with the epochs of the present pass."""
+        iterator = self._iterator()
+        return self.progress.tally_after(self.latest.position, iterator.runtime if iterator else None)
+
     def begin(self, *, flat: bool) -> BatchIterator:
         worker = get_worker_info()
         position = self._start_in_parent() if worker is None else self._start_in_worker(worker.id)
@@ -59,8 +74,9 @@ class Passes:
             warnings.warn(message, stacklevel=3)
         if worker is not None:
             self.workers.post_pass_epoch(position.epoch)
-        self._latest = Pass(position.of_consumer(position.consumer))
-        iterator = BatchIterator(self.job, self.ranks, self.stats, self._latest, flat=flat)
+        iterator = BatchIterator(
+            self.job, self.ranks, self.stats, self._new_pass(position), self.progress.count, flat=flat
+        )
         self._iterators.add(iterator)
         return iterator
 
@@ -77,6 +93,8 @@ class Passes:
                 f"{rank.total}: the other ranks' states are missing; load ld.merge_states([...]) of all of them"
             )
         self._move_to(position)
+        tally = position.tally or Tally(job.names)
+        self.progress.begin(job, tally.of_worker(worker.id) if worker and saved == rank else tally)
         if job is not self.job:
             self.job = job
             for iterator in self._iterators:
@@ -85,12 +103,11 @@ class Passes:
 
     def skip(self, batches: int) -> None:
         if self.latest.phase == "spent":
-            start = self._next_start()
-            self._latest = Pass(start.of_consumer(start.consumer))
+            self._new_pass(self._next_start())
         if iterator := self._iterator():
             iterator.skip(batches)
             return
-        iterator = BatchIterator(self.job, self.ranks, self.stats, self.latest, flat=False)
+        iterator = BatchIterator(self.job, self.ranks, self.stats, self.latest, self.progress.count, flat=False)
         iterator.skip(batches)
         iterator.close()
         self._mark_loaded()
@@ -98,6 +115,7 @@ class Passes:
     def enter_epoch(self, epoch: int) -> None:
         current = self.latest.position.epoch
         if epoch > current or (epoch < current and not self.is_loaded):
+            self.progress.leave(self.latest.position)
             self._move_to(self._start_of_epoch(epoch))
             if get_worker_info() is None:
                 self.workers.forget_passes()
@@ -109,11 +127,21 @@ class Passes:
         for iterator in list(self._iterators):
             iterator.close()
 
+    def _new_pass(self, start: Position) -> Pass:
+        latest = self.latest
+        is_over = start.epoch != latest.position.epoch or latest.is_complete(self.job, self.ranks.consumer)
+        if is_over and not start.slot:  # A pass that is abandoned and begun again counts once.
+            self.progress.leave(latest.position)
+        self._latest = Pass(start.of_consumer(start.consumer))
+        return self._latest
+
     def _enter_process(self) -> None:
         """Set up what a forked or unpickled copy cannot take over."""
         if self._pid != os.getpid():
             self._pid, self._has_joined = os.getpid(), False
             self._stats = Stats(self.job.labels)
+            if worker := get_worker_info():
+                self.progress.enter_worker(worker.id)
             self._iterators: weakref.WeakSet[BatchIterator] = weakref.WeakSet()
 
     @property

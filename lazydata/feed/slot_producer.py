@@ -37,11 +37,11 @@ class SlotProducer(Producer):
         job.prepare()
         position = position.of_consumer(position.consumer)
         threads = min(job.threads or _default_threads(), len(position.own_lanes))
-        runtime = self._runtime = job.open(position, threads=threads, repeating=repeating)
+        runtime = self.runtime = job.open(position, threads=threads, repeating=repeating)
         super().__init__(interrupt=[runtime.close], finish=[partial(stats.detach, runtime.counts)])
         stats.attach(runtime.counts)
         lanes = [runtime.lane(index) for index in position.own_lanes]
-        self._collator = Collator(job.forms, job.device)
+        self._collator = Collator(job.forms, job.device, source_ids=job.source_ids)
         self._live = {lane.seat.index for lane in lanes}
         self._slots = position.slots(self._live)
         depth = min(ITEMS_AHEAD // job.budget.usual_items, MOST_BATCHES_AHEAD)
@@ -54,9 +54,9 @@ class SlotProducer(Producer):
     def take(self) -> SlotBatch | None:
         """Return the next batch, or None at the end."""
         for slot in self._slots:
-            lane = slot % self._runtime.lane_count
+            lane = slot % self.runtime.lane_count
             made = next(self._queue_of[lane], None)
-            self._runtime.check()
+            self.runtime.check()
             if made is not None:
                 self._collator.transfer.receive(made.batch.values, made.batch.copied)
                 return made

@@ -19,7 +19,7 @@ class Stats:
         self._instances = np.zeros(len(labels), np.int64)
         self._tokens = np.zeros(len(labels), np.int64)
         self._cells = 0
-        self._unsummed: list[tuple[NDArray[np.intp], NDArray[np.int64]]] = []
+        self._unsummed: list[NDArray[np.intp]] = []
         self._counts: Counter[str] = Counter()
         self._running: list[Callable[[], Counter[str]]] = []
         self._first_wait: float | None = None
@@ -44,24 +44,21 @@ class Stats:
 
     def add(self, batch: Batch, start: int, stop: int, *, repeated: bool = False) -> None:
         """Note delivered items. They are summed in bulk, since this runs on the training thread."""
-        sources, tokens = batch.sources, batch.tokens
+        sources = batch.sources
+        self._tokens += batch.tokens_by_source(start, stop)
         self._cells += batch.item_cells * (stop - start)
         if stop == len(sources):
             self._counts["batches"] += 1
             if repeated:
                 self._counts["repeated_batches"] += 1
-        self._unsummed.append(
-            (sources, tokens) if stop - start == len(sources) else (sources[start:stop], tokens[start:stop])
-        )
+        self._unsummed.append(sources if stop - start == len(sources) else sources[start:stop])
         if len(self._unsummed) >= 256:
             self._sum()
 
     def _sum(self) -> None:
         unsummed, self._unsummed = self._unsummed, []
         if unsummed:
-            sources, tokens = map(np.concatenate, zip(*unsummed, strict=True))
-            np.add.at(self._instances, sources, 1)
-            np.add.at(self._tokens, sources, tokens)
+            np.add.at(self._instances, np.concatenate(unsummed), 1)
 
     def waited_since(self, asked: float) -> None:
         """Record the wait for a batch. The first after a start or resume does not count towards the share."""

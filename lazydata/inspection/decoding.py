@@ -84,9 +84,10 @@ def decode_instance(
         else:
             facts.append(f"no answer in this window (label {start})")
     if task.layout.labels:
-        facts.append("labels equal the ids" + ", but for each document's first" * task.layout.isolate)
+        labels_are = "labels are the next tokens" if task.layout.shifted else "labels equal the ids"
+        facts.append(labels_are + ", but for each document's first" * task.layout.isolate)
     if isinstance(task, Chat):
-        roles[is_trained := row["labels"][:length] != IGNORED] = "trained"
+        roles[is_trained := np.roll(row["labels"][:length], task.layout.shifted) != IGNORED] = "trained"
         facts.append(f"{np.count_nonzero(is_trained)} trained")
     if isinstance(task, Classify) and "labels" in row:
         facts.append(f"label {row['labels']} ({task._options['labels'][row['labels']]})")

@@ -11,6 +11,7 @@ from lazydata.order.stages.mix import Mix
 from lazydata.order.stages.read import sources_of
 from lazydata.order.stages.shuffle import USUAL_WINDOW, Shuffle
 from lazydata.order.stages.take import Take
+from lazydata.order.stages.user_code import UserCode
 from lazydata.order.versions import NEWEST_ORDER, ORDERS, is_known
 from lazydata.plan.build import is_reordered, shuffled, tasks_of
 from lazydata.plan.changing.matching import as_stored
@@ -23,7 +24,9 @@ from lazydata.tasks.joining import Pack
 def has_equal_epochs(plan: Stage) -> bool:
     """Return whether all epochs have equally many items. For a mix, whole epochs would override the weights."""
     is_fixed = all(task._has_equal_epochs() for task in tasks_of(plan)) and len(sources_of(plan)) == 1
-    return is_fixed and not any(isinstance(stage, Pack) for _, stage in plan.walk())
+    stages = [stage for _, stage in plan.walk()]
+    is_random = any(isinstance(stage, UserCode) and stage.with_key for stage in stages)
+    return is_fixed and not is_random and not any(isinstance(stage, Pack) for stage in stages)
 
 
 def epoch_steps(job: Job, ranks: int) -> int:

@@ -86,7 +86,8 @@ class DataModule(lightning.LightningDataModule):
             has_length = self._options.keys() & {"epochs", "steps"}
             budget = self._train._budget(self.batch_size, *self._batching)
             job = Job(plan, budget, self._options.get("seed", 0), lanes=self._options.get("lanes"), order=order)
-            options = budget.options() | self._options | ({} if has_length else self._epoch_options(job))
+            options = {"source_ids": self._train._has_source_ids, **budget.options()}
+            options |= self._options | ({} if has_length else self._epoch_options(job))
             self.train_loader = Stream(plan).batches(tail="repeat", **self._rank_options(), **options)
             if self._loaded:
                 self.train_loader.load_state_dict(self._loaded, self._allow)

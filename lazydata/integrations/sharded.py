@@ -75,7 +75,7 @@ class EqualBatches:
 
     def _own_batches(self, runtime: Runtime) -> Iterator[Batch]:
         job, forms = self._job, self._job.forms
-        collator = Collator(forms)
+        collator = Collator(forms, source_ids=job.source_ids)
         slots = slot_items(job.plan, [runtime.lane(0)], job.start(ALONE), job.budget)
         batches = (items for *_, items in slots if items is not None)
         for step in whole_steps(batches, self._rank.total, lambda items: forms[items.sources[0]].task):

@@ -24,7 +24,7 @@ from lazydata.integrations.weights import clipping_factor, step_weights
 from lazydata.order.budget import Budget
 from lazydata.order.slots import ALONE
 from lazydata.order.stage import Stage
-from lazydata.plan.build import unshuffled
+from lazydata.plan.build import tasks_of, unshuffled
 from lazydata.plan.changing.resuming import allowed_words
 from lazydata.plan.job import Job
 from lazydata.plan.state import STATE_FILE, State, budget_of, lane_count, read_state, sound_state
@@ -206,7 +206,7 @@ class TrainerMixin:
         ranks = self._data_ranks()
         plan, order = training_plan(stream._plan, stored)
         budget = stream._budget(None, self._max_tokens, self._multiple, usual=self._train_batch_size)
-        job = replace(Job.checked(plan, budget, seed=self._data_seed()), order=order)
+        job = replace(Job.checked(plan, budget, seed=self._data_seed(), source_ids=stream._has_source_ids), order=order)
         if self.args.max_steps > 0:
             return Loader(job, ranks)
         # With a lane for each rank, an epoch has one short batch on each and no more.
@@ -266,6 +266,8 @@ class TrainerMixin:
         return EvaluationBatches(Loader(job, Ranks(0, 1)), self._finisher(given), self, is_for_rows=in_order)
 
     def _finisher(self: Any, given: Stream | Loader) -> Callable[[dict[str, Any]], Any]:
+        if any(task.layout.shifted for task in tasks_of(plan_of(given))):
+            raise LazyDataError("Trainer and its models shift the labels themselves; build without shift=True")
         accept_for_trainer(self, plan_of(given))
         if gives_samples(given):
             return self._collate_samples

@@ -22,6 +22,7 @@ from lazydata.order.budget import Shapes
 from lazydata.order.chunk import BLOCK, DOCUMENTS, FILE, KEPT, MEMBERS, ROW, SOURCE, Chunk
 from lazydata.order.deal.parts import DealOptions
 from lazydata.order.deal.past import Files, Past
+from lazydata.order.notes import NOTE
 from lazydata.order.versions import Order
 
 
@@ -212,11 +213,10 @@ class Lane:
         return DealOptions(self.seat.index, self.seat.count, epoch, key, self.demand.share, self.runtime.deals)
 
     def measured_names(self, items: pa.RecordBatch) -> list[str]:
-        """Return the columns of `items` that decide the order. Kept columns are not among them."""
-        names, measured = items.schema.names, self.demand.measured
-        return [
-            name for name in names if not name.startswith((KEPT, MEMBERS)) and (measured is None or name in measured)
-        ]
+        """Return the columns of `items` that decide the order. Kept columns and notes are not among them."""
+        names = (name for name in items.schema.names if not name.startswith((KEPT, MEMBERS, NOTE)))
+        measured = self.demand.measured
+        return [name for name in names if measured is None or name in measured]
 
     def sizes(self, items: pa.RecordBatch, *, built: bool = False) -> NDArray[np.int64]:
         """Return the bytes that each item counts for. A packed sequence counts as if it had a position for each id."""

@@ -15,6 +15,7 @@ from lazydata.order.cutter import BatchCutter
 from lazydata.order.lane import Lane
 from lazydata.order.piles import top_stage
 from lazydata.order.stage import Stage
+from lazydata.order.tally import Tally
 from lazydata.order.versions import ORDERS
 
 _MOST_STARTED_EARLY = 16  # Each may start the next from deep inside its own reading.
@@ -82,11 +83,15 @@ class LanePosition:
             self._cursor = json.dumps(self._live_cursor)
         return self._cursor
 
+    def live_cursor(self) -> Cursor:
+        """Return the cursor as the stages gave it, or None if the lane has not moved since a load."""
+        self.cursor_json()
+        return self._live_cursor
+
     def epochs_begun(self, plan: Stage) -> list[int]:
         """Return how many epochs of each source the lane has begun, or nothing if it has not moved since a load."""
         if self._epochs_begun is None:
-            self.cursor_json()
-            cursor = self._live_cursor
+            cursor = self.live_cursor()
             self._epochs_begun = [*map(epochs_begun, fronts(top_stage(plan, cursor), cursor))] if cursor else []
         return self._epochs_begun
 
@@ -126,6 +131,8 @@ class Position:
     """The epochs of each source that had begun when the position was loaded. None if the run does not note those."""
     whole: Callable[[], "Position"] | None = None
     """After a change of only this consumer's lanes, it works out the position at that change in all lanes."""
+    tally: Tally | None = field(default=None, compare=False)
+    """The tally of the state that the position was loaded from."""
 
     @classmethod
     def start(cls, lanes: int, order: int, epoch: int = 0) -> "Position":

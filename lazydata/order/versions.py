@@ -45,6 +45,8 @@ class Order(NamedTuple):
     """Whether a change carries each lane over by itself, and not by averages over all lanes."""
     mixes_steps: bool
     """Whether lanes are staggered in a mix, shuffles keep to its schedule, and lanes share rows that are too few."""
+    joins_chat_and_text: bool
+    """Whether packed chat and plain text of one length share batches, or else take turns."""
 
 
 def _growing_window(window: int, n: int) -> int:
@@ -71,6 +73,7 @@ _ORDER_3 = Order(
     shuffles_for_trainers=True,
     changes_lanes_apart=True,
     mixes_steps=True,
+    joins_chat_and_text=True,
 )
 # Each earlier order is given by how it differs from the next.
 _ORDER_2 = _ORDER_3._replace(
@@ -85,6 +88,7 @@ _ORDER_2 = _ORDER_3._replace(
     shuffles_for_trainers=False,
     changes_lanes_apart=False,
     mixes_steps=False,
+    joins_chat_and_text=False,
 )
 _ORDER_1 = _ORDER_2._replace(
     deal=CountDeal,

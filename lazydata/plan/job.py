@@ -21,11 +21,14 @@ from lazydata.order.slots import ALONE, Consumer, Position
 from lazydata.order.stage import Stage
 from lazydata.order.stages.read import sources_of
 from lazydata.order.stages.shuffle import Shuffle
+from lazydata.order.tally import Tally
 from lazydata.order.versions import NEWEST_ORDER, ORDERS, is_known
 from lazydata.plan.build import shuffled, tasks_of
 from lazydata.plan.fingerprint import Fingerprint, tree_of
-from lazydata.plan.forms import Form, forms_of, require_instances
-from lazydata.plan.lineage import lineages
+from lazydata.plan.forms import Form, forms_of, require_instances, require_traceable_tokens
+from lazydata.plan.lineage import lineages, names_of
+from lazydata.plan.mixing import in_order
+from lazydata.plan.shares import prepare_source_ids
 from lazydata.plan.state import State, dump
 from lazydata.sources.base.session import Session
 from lazydata.sources.base.utf8 import is_utf8
@@ -50,6 +53,7 @@ class Job:
     threads: int | None = None
     device: Any = None
     drop_last: bool = False
+    source_ids: bool = False
     order: int = NEWEST_ORDER
     """The order version of a new run. A stored position has its own."""
 
@@ -58,6 +62,8 @@ class Job:
         """Return the job for a user's options."""
         job = cls(plan, budget, **options)
         require_instances(budget, job.forms)
+        if switch("source_ids", job.source_ids):
+            require_traceable_tokens(plan)
         if job.epochs is not None and job.steps is not None:
             raise LazyDataError("epochs and steps both say where the stream ends; pass only one of them")
         if job.tail not in (None, "uneven", "repeat"):
@@ -69,7 +75,7 @@ class Job:
         if job.peer is not None and not (isinstance(job.peer, str) and job.peer):
             raise LazyDataError(f"peer={job.peer!r} is not usable; pass the peer's name as a string")
         if job.order != NEWEST_ORDER:
-            plan = _as_last_released(plan)
+            plan = _as_last_released(in_order(plan, job.order))
         if job.peer is not None and not job.is_shuffled:
             plan = shuffled(plan, PEER_WINDOW)
         given = [name for name in ("epochs", "steps", "lanes", "threads") if options.get(name) is not None]
@@ -103,20 +109,26 @@ class Job:
         found = {name: lineage.read.arguments for name, lineage in lineages(self.plan).items()}
         return json.dumps(found) if len(found) > 1 else ""
 
-    def state(self, position: Position, *, all_lanes: bool = False) -> State:
+    def state(self, position: Position, tally: Tally, *, all_lanes: bool = False) -> State:
         return dump(
             position,
             fingerprint=self._fingerprint_json,
             budget=self.budget,
             sources=self.source_arguments,
             epochs_begun=position.epochs_begun(self.plan),
+            tally=tally,
             all_lanes=all_lanes,
         )
 
-    @property
+    @cached_property
+    def names(self) -> list[str]:
+        return names_of(self.plan)
+
+    @cached_property
     def labels(self) -> dict[str, str]:
         """The name under which each source is reported, by its path."""
-        return {path: path or source.name for path, source in sources_of(self.plan).items()}
+        sources = sources_of(self.plan).items()
+        return {path: name or source.name for name, (path, source) in zip(self.names, sources, strict=True)}
 
     def info(self) -> dict[str, Any]:
         """The tasks' facts for `stats`. Where they differ, they are joined."""
@@ -195,6 +207,8 @@ class Job:
         is_utf8(Gatherer([texts])(np.arange(1))["text"])
         for task in tasks_of(self.plan):
             task.prepare()
+        if self.source_ids:
+            prepare_source_ids()
         if self.budget.tokens:
             self.budget.divide(np.ones(1, np.int64))
 

@@ -67,6 +67,11 @@ def lineages(stage: Stage, path: str = "", name: str = "") -> Lineages:
     }
 
 
+def names_of(plan: Stage) -> list[str]:
+    """Return the name that the user gave each source, by its number. That of a source in no mix is empty."""
+    return [name for name, lineage in lineages(plan).items() if not lineage.is_idle]
+
+
 def input_name(stage: Stage, name: str, branch: str) -> str:
     """Return the name of a stage's input: its path, less the groups of like tasks, which come and go."""
     is_group = (

@@ -44,6 +44,7 @@ class _Fields(pydantic.BaseModel):
     budget: tuple[_Size, Annotated[int, pydantic.Field(ge=0, le=MOST_TOKENS)], _Size]
     parts: list[_Part] = pydantic.Field(min_length=1, max_length=_MOST_PARTS)
     peer: str = ""
+    source_ids: bool = False
     plan: dict[str, Any] | None = None
     pasts: dict[str, Any] = {}
 
@@ -80,7 +81,8 @@ class Receipt:
         except (LookupError, TypeError, ValueError, AttributeError):
             raise LazyDataError(_DAMAGED) from None
         seed, epochs, lanes, order = fields.run
-        job = Job.checked(plan, Budget(*fields.budget), seed=seed, epochs=epochs, lanes=lanes, order=order)
+        options = {"seed": seed, "epochs": epochs, "lanes": lanes, "order": order, "source_ids": fields.source_ids}
+        job = Job.checked(plan, Budget(*fields.budget), **options)
         if fields.plan is not None:
             job = replace(job, plan=as_stored(plan, stored_plan(fields.plan), order))
         if _digest(job) != fields.stream:

@@ -55,7 +55,7 @@ def _verb_call(stage: Stage) -> str:
         case Filter() | Map():
             name = getattr(stage.function, "__name__", type(stage.function).__name__)
             batched = f", batched={stage.batched!r}" if stage.batched else ""
-            return f".{stage.name}({name}{batched})"
+            return f".{stage.name}({name}{batched}{', with_key=True' * stage.with_key})"
         case Holdout():
             seed = f", seed={stage.seed}" if stage.seed is not None else ""
             return f".holdout({stage.fraction}, key={stage.key!r}{seed})[{int(stage.held_out)}]"

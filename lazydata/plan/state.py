@@ -19,8 +19,10 @@ from lazydata.order.chunk import is_count
 from lazydata.order.piles import top_stage
 from lazydata.order.slots import ALONE, ELSEWHERE, Consumer, LanePosition, Position
 from lazydata.order.stage import Stage, fits
+from lazydata.order.tally import Tally
 from lazydata.order.versions import ORDERS, is_known
 from lazydata.plan.fingerprint import JOB_SETTINGS, check_fingerprint, is_tree
+from lazydata.plan.lineage import names_of
 
 STATE_VERSION = 3
 STATE_FILE = "lazydata_state.json"  # Its name in a checkpoint folder.
@@ -38,6 +40,7 @@ def dump(
     budget: Budget,
     sources: str = "",
     epochs_begun: list[int] | None = None,
+    tally: Tally | None = None,
     all_lanes: bool = False,
 ) -> State:
     """Return the state of a position: that of its consumer's lanes, unless `all_lanes` are asked for.
@@ -70,6 +73,8 @@ def dump(
         state["lane_count"] = count
     if epochs_begun is not None:
         state["epochs_begun"] = epochs_begun
+    if tally is not None:
+        state["tally"] = tally.to_json(is_alone=consumer == ALONE)
     if position.pass_slot:
         state["pass_slot"] = position.pass_slot
     if sources:
@@ -110,6 +115,7 @@ def restore(state: State, plan: Stage, budget: Budget, rank: Consumer = ALONE) -
     progress["pass_slot"] = state.get("pass_slot", 0)
     progress["earlier_epochs"] = tuple(state["epochs_begun"]) if "epochs_begun" in state else None
     history = History.from_json(state["history"]) if "history" in state else None
+    progress["tally"] = Tally.from_json(state.get("tally", {"first_slot": state["slot"]}), names_of(plan))
     return Position(places, consumer=consumer, repeats=dict(state["repeats"]), history=history, **progress)
 
 
@@ -150,8 +156,11 @@ def merge_states(states: Iterable[State]) -> State:
     merged = first | {"reader": ALONE.number, "readers": ALONE.total, "step": 0, "owed": None}
     merged |= {"slot": _common_slot(states), "ended": all(state["ended"] for state in states)}
     merged |= {"lanes": _furthest_places(states), "repeats": _most_repeats(states)}
-    for name in "checks", "lane_count", "epochs_begun":
+    for name in "checks", "lane_count", "epochs_begun", "tally":
         merged.pop(name, None)
+    if all("tally" in state for state in states):
+        tallies = {state["reader"]: Tally.from_json(state["tally"], []) for state in states}
+        merged["tally"] = Tally.of_all([*tallies.values()]).to_json(is_alone=True)
     if all("epochs_begun" in state for state in states):
         merged["epochs_begun"] = list(map(max, zip(*(state["epochs_begun"] for state in states), strict=True)))
     if history:
@@ -251,6 +260,7 @@ def sound_state(state: State) -> State:
         "owed": state.get("owed", -1) is None or is_count(state.get("owed")),
         "lanes": isinstance(lanes, list) and bool(lanes) and all(map(_is_place, lanes)),
         "budget": isinstance(budget, list) and len(budget) == 2 and all(map(is_count, budget)),
+        "tally": Tally.is_sound(state.get("tally", {})),
         "lane_count": is_count(state.get("lane_count", 0)),
         "epochs_begun": isinstance(begun, list) and all(map(is_count, begun)),
     }

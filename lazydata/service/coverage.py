@@ -3,35 +3,28 @@
 import json
 import math
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import cache, partial
 from statistics import fmean
 
-from lazydata.base.errors import LazyDataError
-from lazydata.order.carryover.front import weighted_places
 from lazydata.order.chunk import Cursor
 from lazydata.order.lane import Runtime
-from lazydata.order.piles import top_stage
-from lazydata.order.stages.read import source_cursors
+from lazydata.plan.epochs import EpochMeter
 from lazydata.plan.job import Job
 from lazydata.service.pieces import has_one_epoch
 from lazydata.service.records import LaneRecord
 from lazydata.service.wire import Mark
-from lazydata.sources.survey import survey
 
-_SURVEY_BYTES = 4 << 20
 _TURNS_IN_EPOCH = 16
 
 
 class Coverage:
     def __init__(self, job: Job, runtime: Runtime) -> None:
         self._job, self._runtime = job, runtime
-        self._rows_per_byte = cache(self._surveyed_rows_per_byte)
+        self._meter = EpochMeter(job.plan)
         self._epoch_items, self._measured_at = math.inf, 0
 
     def places(self, cursor: Cursor) -> str:
         """Return what a ledger must keep of a cursor, for the place in its window to be known."""
-        return json.dumps(weighted_places(top_stage(self._job.plan, cursor), cursor))
+        return json.dumps(self._meter.places(cursor))
 
     def report(self, records: Sequence[LaneRecord]) -> dict[str, dict[str, float]]:
         """Return for each source the mean and the least of the lanes' epochs, and the share of its rows seen."""
@@ -56,21 +49,7 @@ class Coverage:
         return max(self._epoch_items, mark.offset) / _TURNS_IN_EPOCH
 
     def _epochs(self, lane: int, places: str) -> list[float]:
-        """Return how many epochs of each source a lane has given."""
-        found, sources = [], source_cursors(self._job.plan, self._runtime.lane(lane), None)
-        for (read, source_lane, _), weighted in zip(sources, json.loads(places), strict=True):
-            total, rows_per_byte = 0.0, partial(self._rows_per_byte, source_lane.path, source_lane.demand.columns)
-            for weight, place in weighted:
-                epochs = float(place[0])
-                with suppress(LazyDataError):  # Whoever reads the lane meets that fault.
-                    epochs = read.epochs_covered(source_lane, place, rows_per_byte) if any(place) else 0.0
-                total += weight * epochs
-            found.append(total)
-        return found
-
-    def _surveyed_rows_per_byte(self, path: str, columns: tuple[str, ...] | None) -> float:
-        found = survey(self._runtime.sources[path], columns, _SURVEY_BYTES)
-        return found.rows / (found.stored_bytes or math.inf)
+        return self._meter.epochs(self._runtime.lane(lane), json.loads(places))
 
     def _share_seen(self, epochs: Sequence[float]) -> float:
         """Return the share of a source's rows that came at least once. Each epoch gives a lane the next hand."""

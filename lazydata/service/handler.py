@@ -57,7 +57,7 @@ class CallHandler:
             seed=settings.seed,
             epochs=settings.epochs,
             labels=job.labels,
-            forms=[(layout.to_json() if layout else None, task) for layout, task in job.forms],
+            forms=[(layout.to_json() if layout else None, task, runs_on) for layout, task, runs_on in job.forms],
             info=job.info(),
             recipe=handed_out,
             fingerprint=handed_out and job.fingerprint,

@@ -21,12 +21,22 @@ from numpy.typing import NDArray
 from lazydata.base.buffers import Offsets, list_array, number_array, numpy_values, ragged
 from lazydata.base.compact import Reader, Writer, offsets_of, require
 from lazydata.base.rng import Keys
+from lazydata.order.notes import NEXT, NEXT_IN_DOCUMENT, SOURCES
 
 _INTEGERS = tuple(map(np.dtype, ("u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8")))
 _SCALAR_TYPES = [pa.from_numpy_dtype(kind) for kind in _INTEGERS]
 _LIST_TYPES = [pa.large_list(kind) for kind in _SCALAR_TYPES]
 # These names travel as their places here, which counts in a small batch.
-_USUAL_NAMES = ("input_ids", "token_flags", "labels", "documents:", "sentence_order_label")
+_USUAL_NAMES = (
+    "input_ids",
+    "token_flags",
+    "labels",
+    "documents:",
+    "sentence_order_label",
+    SOURCES,
+    NEXT,
+    NEXT_IN_DOCUMENT,
+)
 _MOST_DIFFERING = 0.99  # The share of a column that may differ from the first, if it is to travel as an echo.
 _OBJECT_BYTES = 256  # About what a decoded batch, and each of its columns, takes even if it is empty.
 # Numbers of fields in the tables of Arrow's Message.fbs.

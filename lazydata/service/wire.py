@@ -61,14 +61,14 @@ class Hello(Message):
     seed: int
     epochs: int | None
     labels: dict[str, str]
-    forms: list[tuple[dict[str, Any] | None, str | None]]
+    forms: list[tuple[dict[str, Any] | None, str | None, bool]]
     info: dict[str, Any]
     recipe: dict[str, Any] | None
     fingerprint: dict[str, Any] | None
     order: int
     history: dict[str, Any] | None
     batching: dict[str, int] = {}
-    """The `max_tokens` and `pad_to_multiple_of` of the recipe, for a peer that gives none."""
+    """The `max_tokens`, `pad_to_multiple_of` and `source_ids` of the recipe, for a peer that gives none."""
     receipt: dict[str, Any] = {}
     """What all receipts of the run have in common."""
 

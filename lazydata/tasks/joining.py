@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -13,8 +14,10 @@ from lazydata.base.buffers import Offsets, list_lengths
 from lazydata.order.carryover.spans import unused_instances, unused_tokens
 from lazydata.order.chunk import KEPT, MEMBERS, Chunk, members_column
 from lazydata.order.lane import Lane
+from lazydata.order.notes import SOURCES, sources_column
 from lazydata.order.stage import Settings, Stage
 from lazydata.order.stages.cut import Cut
+from lazydata.order.stages.read import has_several_sources
 from lazydata.order.stages.transform import Made, Transform
 
 Packer = Callable[[pa.RecordBatch], tuple[pa.RecordBatch, Offsets, Offsets]]
@@ -41,9 +44,10 @@ class EndToEnd(Joining):
     """The `input_ids` of all instances are laid end to end, and cut into sequences of `length`."""
 
     length: int
+    looks_ahead: bool = False
 
     def stage_over(self, instances: Stage) -> Stage:
-        return Cut(instances, self.length)
+        return Cut(instances, self.length, self.looks_ahead)
 
     def unused(self, rows: Chunk, instances: pa.RecordBatch, parents: NDArray[np.int64], lane: Lane) -> Made:
         return Made(*unused_tokens(rows, instances, parents, lane))
@@ -100,8 +104,15 @@ class Pack(Transform):
         kept = [name for name in rows.data.schema.names if name.startswith(KEPT)]
         packed, members, bounds = self.packing.pack(rows.data.drop_columns(kept))
         firsts = members[bounds[:-1]]
+        if self._notes_sources:
+            lengths = list_lengths(rows.data["input_ids"])
+            packed = packed.append_column(SOURCES, sources_column(rows.sources[members], lengths[members], bounds))
         if lane.runtime.tracer:
             packed = packed.append_column(MEMBERS, members_column(np.split(rows.origins[members], bounds[1:-1])))
         for name in kept:
             packed = packed.append_column(name, rows.data[name].take(firsts))
         return Made(packed, firsts)
+
+    @cached_property
+    def _notes_sources(self) -> bool:
+        return has_several_sources(self)

@@ -15,6 +15,7 @@ from lazydata.base.jit import kernel
 from lazydata.base.machine import Pointer, helper, pointers
 from lazydata.base.rng import Keys, draws
 from lazydata.order.chunk import DOCUMENTS
+from lazydata.order.notes import NEXT, NEXT_IN_DOCUMENT, NOTE, RUNS_ON
 from lazydata.tasks.corruption import Corruption
 from lazydata.tasks.isolation import POSITIONS, isolate, restarting_positions
 from lazydata.tasks.masking import (
@@ -27,6 +28,7 @@ from lazydata.tasks.masking import (
     masking_for,
     token_flags,
 )
+from lazydata.tasks.next_tokens import overlay_labels, shift_labels
 from lazydata.text.tokenizer import Tokenizer
 from lazydata.text.vocabulary import SPECIAL_TOKEN, WORD_START, Vocabulary
 
@@ -51,7 +53,8 @@ class Layout:
     `input_ids` is padded with `pad_id` to `length` (None: the longest in the batch). `attention_mask`,
     `token_type_ids`, `special_tokens_mask` and, with `masking`, `labels` are derived from it and from `token_flags`.
     Without that column every token is an ordinary one-token word of type 0. Padding has the type `pad_type`.
-    With `labels`, those are the ids themselves. With `views`, a batch of B instances has that many rows for each:
+    With `labels`, those are the ids themselves, unless an instance has its own. With `shifted`, each label moves to the
+    token before it. With `views`, a batch of B instances has that many rows for each:
     rows `i`, `i + B` and so on, masked independently. With `isolate`, for instances that have `position_ids` or list
     their documents, a batch gets the keys that keep those apart in a model. With `paired`, `input_ids` holds two
     sequences end to end, which become rows `i` and `i + B`. With `running_positions`, `position_ids` count from 0
@@ -77,6 +80,7 @@ class Layout:
     running_positions: bool = False
     multiple: int = 1
     corruption: Corruption | None = None
+    shifted: bool = False
     _vocabulary: Vocabulary | None = field(default=None, compare=False, repr=False)
     _defers: bool = field(default=False, compare=False, repr=False)
 
@@ -146,6 +150,8 @@ class Layout:
             # Masking counts its draws up from 0, so negative counters give keys that it never meets.
             keys = np.concatenate([keys, *(draws(keys, -1 - view) for view in range(1, self.views))])
         columns = dict(zip(instances.schema.names, instances.columns, strict=True))
+        notes = {name: columns.pop(name) for name in list(columns) if name.startswith(NOTE)}
+        runs_on = numpy_values(notes[RUNS_ON]) > 0 if RUNS_ON in notes else np.full(len(keys), not self.isolate)
         batch: dict[str, Any] = {}
         id_offsets = None
         if IDS in columns:
@@ -159,6 +165,10 @@ class Layout:
                 batch[POSITIONS] = np.empty_like(batch[IDS])
                 count_positions = deferred(restarting_positions) if self._defers else restarting_positions
                 count_positions(lengths.astype(np.int64), bounds, batch[POSITIONS])
+                if RUNS_ON in notes:
+                    batch[POSITIONS][runs_on] = np.arange(batch[IDS].shape[1])
+            if self.labels and "labels" in columns and _is_list(columns["labels"]):
+                overlay_labels(batch["labels"], columns.pop("labels"))
         for name, column in columns.items():
             if not _is_list(column):
                 batch[name] = _widen(numpy_values(column))
@@ -178,6 +188,10 @@ class Layout:
             if id_offsets is None or POSITIONS not in batch or is_unusable:
                 raise LazyDataError(f"isolate needs {IDS}, {POSITIONS} and labels, and attention_mask=False")
             isolate(batch, np.diff(id_offsets), is_causal=is_causal)
+        if self.shifted:
+            if id_offsets is None or "labels" not in batch:
+                raise LazyDataError(f"shifted needs {IDS} and labels")
+            shift_labels(batch, np.diff(id_offsets), notes.get(NEXT), notes.get(NEXT_IN_DOCUMENT), runs_on)
         return batch
 
     def tokens(self, instances: pa.RecordBatch) -> NDArray[np.int64]:
@@ -191,7 +205,9 @@ class Layout:
         """Load the kernels for ids of this type."""
         ids = list_array(np.zeros(1, id_type), np.arange(2))
         columns = dict.fromkeys([IDS, DOCUMENTS] if self.isolate else [IDS], ids)
-        replace(self, isolate=False, paired=False).collate(pa.record_batch(columns), np.zeros(1, np.uint64))
+        replace(self, isolate=False, paired=False, shifted=False).collate(
+            pa.record_batch(columns), np.zeros(1, np.uint64)
+        )
 
     def to_json(self) -> dict[str, Any]:
         """Return all fields as a dict for `json.dumps`."""

@@ -4,10 +4,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.base.buffers import Offsets, list_array, list_lengths, ragged
+from lazydata.base.buffers import Offsets, list_array, list_lengths, number_array, ragged
 from lazydata.base.gather import Gatherer
 from lazydata.base.jit import kernel
 from lazydata.order.chunk import DOCUMENTS
+from lazydata.order.notes import NOTE
 from lazydata.tasks.layout import IDS
 
 # Examples packed together. A group's last row is part empty, and a resume rereads a group. Part of the order version.
@@ -15,7 +16,10 @@ PACK_GROUP = 1024
 
 
 def packed_sequences(instances: pa.RecordBatch, length: int) -> tuple[pa.RecordBatch, Offsets, Offsets]:
-    """Pack, as a `Packer` does, instances whose columns each have a value for every token, and add their lengths."""
+    """Pack, as a `Packer` does, instances whose columns each have a value for every token, and add their lengths.
+
+    A pack has the notes of its last member.
+    """
     lengths = list_lengths(instances[IDS])
     rows = _best_fit(lengths, np.argsort(-lengths, kind="stable"), length)
     _, firsts, rows = np.unique(rows, return_index=True, return_inverse=True)
@@ -23,7 +27,12 @@ def packed_sequences(instances: pa.RecordBatch, length: int) -> tuple[pa.RecordB
     bounds = np.append(np.flatnonzero(np.diff(rows[order], prepend=-1)), len(order))
     offsets = np.append(0, np.cumsum(lengths[order]))
     members = Gatherer([instances])(order)
-    columns = {name: list_array(ragged(members[name])[0], offsets[bounds]) for name in members.schema.names}
+    columns = {
+        name: column.take(number_array(bounds[1:] - 1))
+        if name.startswith(NOTE)
+        else list_array(ragged(column)[0], offsets[bounds])
+        for name, column in zip(members.schema.names, members.columns, strict=True)
+    }
     columns[DOCUMENTS] = list_array(lengths[order].astype(np.int32), bounds)
     return pa.record_batch(columns), order, bounds
 

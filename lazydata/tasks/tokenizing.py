@@ -19,7 +19,7 @@ from lazydata.tasks.task import Task
 from lazydata.text.encoder import Encoder
 from lazydata.text.vocabulary import Vocabulary
 
-_COLLATING_OPTIONS = ("mask", "whole_word", "views", "padding", "isolate")
+_COLLATING_OPTIONS = ("mask", "whole_word", "views", "padding", "isolate", "shift")
 
 
 class TokenizingTask(Task):

@@ -104,10 +104,8 @@ class Vocabulary:
     def id_of(self, option: str, token: object) -> int:
         """Return the id for an option that names a token or an id."""
         token_id = token
-        if isinstance(token, str):
-            token_id = self._tokenizer.id_of(token)
-            if token_id is None and token.isdecimal():  # A recipe gives an id as text.
-                token_id = int(token)
+        if isinstance(token, str):  # A recipe gives an id as text. No one means the token that spells that number.
+            token_id = int(token) if token.isdecimal() else self._tokenizer.id_of(token)
         if type(token_id) is not int or not 0 <= token_id < self.size:
             raise LazyDataError(f"{option}={token!r} is not in the tokenizer; pass one of its tokens, or its id")
         return token_id

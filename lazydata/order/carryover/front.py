@@ -10,6 +10,7 @@ from operator import getitem
 from typing import Any
 
 from lazydata.order.carryover.remainder import Place, place_of
+from lazydata.order.checks import split_check
 from lazydata.order.chunk import Cursor
 from lazydata.order.stage import Stage
 
@@ -37,10 +38,10 @@ def fronts(stage: Stage, cursor: Cursor) -> Iterator[Place]:
         yield from fronts(below, cursors[name])
 
 
-def weighted_places(stage: Stage, cursor: Cursor) -> list[list[tuple[float, Place]]]:
-    """Return for each source some places with weights, whose mean is how far its rows have been given out."""
+def weighted_places(stage: Stage, cursor: Cursor) -> list[list[tuple[float, Cursor]]]:
+    """Return for each source some of its cursors with weights, whose mean is how far its rows have been given out."""
     if not (inputs := stage.inputs()):
-        return [[(1.0, place_of(cursor))]]
+        return [[(1.0, split_check(cursor)[0] or [0, 0, 0, 0])]]
     cursors = stage.input_cursors(cursor)
     before = [places for name, below in inputs.items() for places in weighted_places(below, cursors[name])]
     if not isinstance(cursor, PartWay):

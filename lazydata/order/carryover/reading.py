@@ -21,9 +21,8 @@ def read_past(lane: Lane, past: Past, epoch: int, place: Sequence[int], remainde
         if (pool := place[0] - segment.first_pool) >= SEGMENT_POOLS:
             continue
         ancestor, reader = as_dealt(lane, past, segment)
-        deal, splits = lane.order.deal(reader, ancestor.deal_options(epoch)), []
-        for split, child in past.descent(segment, lane.seat.index)[1]:
-            splits.append(deal := SplitDeal(deal, reader, split, child, (epoch, segment.first_pool)))
+        splits = split_deals(lane, past, segment, epoch)
+        deal = splits[-1] if splits else None
         numbers = None if segment.files is None else segment.files.numbers()
         for rows in dealt_rows(ancestor, reader, epoch, [pool, *place[1:]] if pool >= 0 else [0, 0, 0], deal):
             origins, is_due = rows.origins.copy(), np.ones(len(rows), np.bool_)
@@ -46,6 +45,15 @@ def as_dealt(lane: Lane, past: Past, segment: Segment) -> tuple[Lane, Reader]:
     ancestor = lane.seated(index=index, count=segment.lanes, key=segment.key)
     ancestor = ancestor.asking(share=segment.share, piece_bytes=segment.piece_bytes)
     return ancestor, reading(lane.path, lane.demand.columns)
+
+
+def split_deals(lane: Lane, past: Past, segment: Segment, epoch: int) -> list[SplitDeal]:
+    """Return the deal after each split since a segment was dealt. The last one is the lane's own."""
+    ancestor, reader = as_dealt(lane, past, segment)
+    deal, splits = lane.order.deal(reader, ancestor.deal_options(epoch)), []
+    for split, child in past.descent(segment, lane.seat.index)[1]:
+        splits.append(deal := SplitDeal(deal, reader, split, child, (epoch, segment.first_pool)))
+    return splits
 
 
 def _apply(

@@ -59,6 +59,10 @@ class Remainder(NamedTuple):
         """The place of the first row that is still to come."""
         return min(self.rows, default=self.front)
 
+    def size_from(self, place: Place) -> float:
+        """Return about how many rows are to come from `place` on."""
+        return sum(_unused_share(edges) for row, edges in self.rows.items() if row >= place)
+
     def cursor(self) -> Cursor:
         """Return the cursor of `Read` that begins with the remainder's first row."""
         return [*self.first, _PACKED + packed(self._as_lists())] if self.rows else list(self.front)
@@ -81,6 +85,14 @@ class Remainder(NamedTuple):
         yield from (list(map(len, cuts)), [min(row_edges[0], 1) for row_edges in edges if row_edges != WHOLE_ROW])
         yield from ([row_cuts[0] - 1 for row_cuts in cuts if row_cuts], [unit - 1])
         yield from ([(span - 1) // unit for span in spans], [-span % unit for span in spans])
+
+
+def _unused_share(edges: Edges) -> float:
+    """Return about how much of a row is unused. Its last span, whose end is unknown, counts as one of usual length."""
+    if edges == WHOLE_ROW:
+        return 1
+    end = edges[-1] * (1 + 1 / (len(edges) - (edges[0] == 0)))
+    return sum(stop - start for start, stop in zip(edges[::2], (*edges[1::2], end), strict=False)) / end
 
 
 def _from_lists(lists: Iterator[list[int]]) -> tuple[Place, dict[Place, Edges]]:

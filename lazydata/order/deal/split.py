@@ -27,10 +27,10 @@ class SplitDeal:
     """
 
     def __init__(self, parent: Deal, reader: Reader, split: Split, lane: int, start: tuple[int, int]) -> None:
-        self._parent, self._reader, self._start = parent, reader, start
+        self.parent, self._reader, self._start = parent, reader, start
         siblings = split.children(lane % split.parents)
         self._child, self._count = siblings.index(lane), len(siblings)
-        self._untouched, self._key = tuple(split.untouched[siblings[0]]), derive("split", split.lanes)
+        self.untouched, self._key = tuple(split.untouched[siblings[0]]), derive("split", split.lanes)
         self._unshared_blocks: set[int] = set()  # Blocks that no sibling has a row of, as rounds are worked out.
 
     def pools(self) -> list[Sequence[int]]:
@@ -39,8 +39,8 @@ class SplitDeal:
     @cached_property
     def _dealt_pools(self) -> list[tuple[Sequence[int], int, bool]]:
         """The lane's pools, each with its number in the parent's deal and whether siblings share it."""
-        pools, (epoch, first) = self._parent.pools(), self._start
-        begun = sum((epoch, first + number, 0) < self._untouched for number in range(len(pools)))
+        pools, (epoch, first) = self.parent.pools(), self._start
+        begun = sum((epoch, first + number, 0) < self.untouched for number in range(len(pools)))
         sizes = [sum(self._reader.file_sizes[file] for file in files) for files in pools[begun:]]
         owners = [_SHARED] * begun + self._owners(sizes, epoch)
         kept = [number for number, owner in enumerate(owners) if owner in (_SHARED, self._child)]
@@ -51,10 +51,10 @@ class SplitDeal:
         return {tuple(files): (number, is_shared) for files, number, is_shared in self._dealt_pools}
 
     def rounds(self, files: Sequence[int]) -> list[Round]:
-        rounds, (pool, is_shared) = self._parent.rounds(files), self._pools_by_files[tuple(files)]
+        rounds, (pool, is_shared) = self.parent.rounds(files), self._pools_by_files[tuple(files)]
         if not is_shared:
             return [self._claim(parts) for parts in rounds]
-        begun = sum((self._start[0], pool, number) < self._untouched for number in range(len(rounds)))
+        begun = sum((self._start[0], pool, number) < self.untouched for number in range(len(rounds)))
         kept, later = rounds[:begun], rounds[begun:]
         sizes = [[self._size(part) for part in parts] for parts in later]
         for number, owner in enumerate(self._owners(list(map(sum, sizes)), pool)):
@@ -67,7 +67,7 @@ class SplitDeal:
         return kept
 
     def mixes_poorly(self, files: Sequence[int], rounds: list[Round]) -> bool:
-        return self._parent.mixes_poorly(files, self._parent.rounds(files))
+        return self.parent.mixes_poorly(files, self.parent.rounds(files))
 
     def owns(self, files: NDArray[np.uint64], blocks: NDArray[np.uint64], keys: Keys) -> NDArray[np.bool_]:
         """Return, for each of some rows that the lane has read, whether the row is this lane's and not a sibling's."""

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.base.buffers import Offsets, list_array, ragged
+from lazydata.base.buffers import Offsets, list_array, number_array, ragged
 from lazydata.base.rng import draws
 from lazydata.order.carryover.front import PartWay
 from lazydata.order.checks import check_of_numbers, split_check, verify
@@ -18,6 +18,7 @@ from lazydata.order.chunk import (
     KEY,
     MEMBERS,
     PHASE,
+    SOURCE,
     START,
     STOP,
     Chunk,
@@ -27,7 +28,9 @@ from lazydata.order.chunk import (
     stacked,
 )
 from lazydata.order.lane import Lane
-from lazydata.order.stage import Subdividing, Unfinished, Words
+from lazydata.order.notes import NEXT, NEXT_IN_DOCUMENT, NO_TOKEN, SOURCES, sources_column
+from lazydata.order.stage import Settings, Subdividing, Unfinished, Words
+from lazydata.order.stages.read import has_several_sources
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Cut(Subdividing):
     """
 
     length: int
+    looks_ahead: bool = False
+    """Whether each sequence gets the notes of the token that follows it."""
 
     name = "cut"
     added_by = removed_by = ("task",)
@@ -73,8 +78,15 @@ class Cut(Subdividing):
         bounds = ragged(document.data["input_ids"])[1]
         return Unfinished(_members(document, bounds, taken, bounds.item(1)), 1 - taken / bounds.item(1), document.at(1))
 
+    def describe(self) -> Settings:
+        return {"length": self.length} | ({"looks_ahead": True} if self.looks_ahead else {})
+
     def words_for(self, setting: str) -> Words:
         return ("task",)
+
+    @cached_property
+    def _notes_sources(self) -> bool:
+        return has_several_sources(self)
 
     def _verify(self, check: str | None, documents: Chunk | None, lane: Lane) -> None:
         current = None
@@ -86,7 +98,8 @@ class Cut(Subdividing):
         """Return the sequences, and the document and the token in it at which the next one begins."""
         ids, bounds = ragged(documents.data["input_ids"])
         taken = min(taken, int(bounds[1]))
-        edges = np.arange(taken, len(ids) + 1, self.length)
+        reach = max(len(ids) - 1, taken) if self.looks_ahead and not last else len(ids)
+        edges = np.arange(taken, reach + 1, self.length)
         if last and edges[-1] < len(ids):
             edges = np.append(edges, len(ids))
         owners = bounds.searchsorted(edges, "right") - 1
@@ -96,7 +109,15 @@ class Cut(Subdividing):
             name: documents.data[name].take(owners[:-1]) for name in documents.data.schema.names if name != "input_ids"
         }
         columns["input_ids"] = list_array(ids[taken : edges[-1]], edges - taken)
-        columns[DOCUMENTS] = list_array(np.diff(restarts).astype(np.int32), restarts.searchsorted(edges))
+        lengths, firsts = np.diff(restarts).astype(np.int32), restarts.searchsorted(edges)
+        columns[DOCUMENTS] = list_array(lengths, firsts)
+        if self._notes_sources:
+            sources = documents.origins[bounds.searchsorted(restarts[:-1], "right") - 1, SOURCE]
+            columns[SOURCES] = sources_column(sources, lengths, firsts)
+        if self.looks_ahead:
+            following = np.where(edges[1:] < len(ids), ids.take(edges[1:], mode="clip").astype(np.int32), NO_TOKEN)
+            columns[NEXT] = number_array(following)
+            columns[NEXT_IN_DOCUMENT] = number_array(np.where(within[1:] > 0, following, NO_TOKEN))
         if lane.runtime.tracer:
             columns[MEMBERS] = members_column(_members(documents, bounds, *span) for span in pairwise(edges.tolist()))
         origins = documents.origins[owners[:-1]]

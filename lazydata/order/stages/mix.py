@@ -175,6 +175,14 @@ class Mix(Stage):
         return self.branches
 
 
+def gives_all(stage: Stage) -> bool:
+    """Return False for a mix that may end before it has given every item of its branches."""
+    if not isinstance(stage, Mix):
+        return True
+    last_weights = stage.schedule[max(stage.schedule)]
+    return not stage.ends_with_first and all(last_weights)
+
+
 def _tokens(instances: Chunk) -> Offsets:
     if "input_ids" not in instances.data.schema.names:
         raise LazyDataError("a mix by tokens counts input_ids, and one of its tasks makes none; mix by items")

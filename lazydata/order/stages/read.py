@@ -8,20 +8,18 @@ from typing import Any
 
 from lazydata.base.errors import BadData, LazyDataError
 from lazydata.base.rows import Reader, Source
-from lazydata.order.carryover.reading import as_dealt, read_past
+from lazydata.order.carryover.reading import as_dealt, read_past, split_deals
 from lazydata.order.carryover.remainder import Remainder, place_of
 from lazydata.order.carryover.spans import with_places
 from lazydata.order.checks import split_check, verify
 from lazydata.order.chunk import PIECE, Chunk, Cursor, is_count
-from lazydata.order.deal.parts import Part
+from lazydata.order.deal.covered import Coverage
 from lazydata.order.deal.past import Past
 from lazydata.order.deal.pieces import begins_row
 from lazydata.order.in_memory import dealt_rows, held_rows, may_share_rows, whole_source
 from lazydata.order.lane import Lane
 from lazydata.order.last_row import checked_rows
 from lazydata.order.stage import Progress, Settings, Stage, subpath
-
-_MANY_POOLS = 64
 
 
 @dataclass(frozen=True)
@@ -82,20 +80,25 @@ class Read(Stage):
 
     def epochs_covered(self, lane: Lane, cursor: Cursor, rows_per_byte: Callable[[], float]) -> float:
         """Return about how many epochs the lane has been through. `rows_per_byte` is for blocks that give no count."""
-        epoch, pool, index, taken = place_of(cursor)
-        reader = lane.runtime.reader(lane.path, lane.demand.columns)
+        remainder, siblings = Remainder.at(cursor), 1.0
+        epoch, *place = remainder.front
+        is_past_end = bool(remainder.rows) and not any(place)
+        epoch -= is_past_end
+        dealt, reader, splits = lane, lane.runtime.reader(lane.path, lane.demand.columns), []
         if epoch < (past := lane.seat.pasts.get(lane.path, Past())).until:
-            if (segment := past.segment_at(epoch, pool)).first_pool:
+            if (segment := past.segment_at(epoch, place[0])).first_pool:
                 return epoch + 1
-            lane, reader = as_dealt(lane, past, segment)
-        if held := held_rows(lane, reader, epoch):
-            return epoch + min(taken / (len(held.hand(lane, lane.deal_options(epoch))[0]) or 1), 1)
-        deal = lane.order.deal(reader, lane.deal_options(epoch))
-        pools, within = deal.pools(), 0.0
-        if pool < len(pools) <= _MANY_POOLS and index < len(rounds := deal.rounds(pools[pool])):
-            rows = [sum(_row_count(reader, part, rows_per_byte) for part in parts) for parts in rounds]
-            within = (sum(rows[:index]) + min(taken, rows[index])) / (sum(rows) or 1)
-        return epoch + min((pool + within) / len(pools), 1)
+            dealt, reader = as_dealt(lane, past, segment)
+            splits, siblings = split_deals(lane, past, segment, epoch), lane.seat.count / dealt.seat.count
+        if held := held_rows(dealt, reader, epoch):
+            rows: float = len(held.hand(dealt, dealt.deal_options(epoch))[0])
+            share = min(place[2] / (rows or 1), 1)
+        else:
+            deal = splits[-1] if splits else lane.order.deal(reader, dealt.deal_options(epoch))
+            coverage = Coverage(reader, rows_per_byte)
+            share, rows = coverage.share_before(deal, place, epoch), len(remainder.rows) and coverage.epoch_rows(deal)
+        to_come = remainder.size_from(place_of(cursor)) * siblings / rows if rows else 0
+        return max(epoch + (1 if is_past_end else share) - to_come, 0.0)
 
     def accepts(self, cursor: Cursor) -> bool:
         return len(cursor) in (4, 5) and all(map(is_count, cursor[:4])) and all(map(Remainder.is_sound, cursor[4:]))
@@ -133,14 +136,6 @@ class Read(Stage):
         return grown
 
 
-def _row_count(reader: Reader, part: Part, rows_per_byte: Callable[[], float]) -> float:
-    if reader.is_small(part.file):  # Such a file is not opened to be dealt, so not to be measured either.
-        return part.row_count(round(reader.file_sizes[part.file] * rows_per_byte()))
-    if (rows := reader.blocks(part.file)[part.block]) is None:
-        rows = round(reader.extents(part.file).stored.item(part.block) * rows_per_byte())
-    return part.row_count(rows)
-
-
 def _opened(lane: Lane) -> tuple[Lane, Reader]:
     """Return the lane with the columns that are to be read from its source, and a reader of those."""
     if lane.path in (replaced := lane.runtime.replaced_columns):
@@ -151,6 +146,10 @@ def _opened(lane: Lane) -> tuple[Lane, Reader]:
 def sources_of(stage: Stage) -> dict[str, Source]:
     """Return the sources of a plan by their paths through its mixes."""
     return {path: leaf.source for path, leaf in stage.walk() if isinstance(leaf, Read)}
+
+
+def has_several_sources(stage: Stage) -> bool:
+    return len(sources_of(stage)) > 1
 
 
 def source_numbers(stage: Stage, lane: Lane) -> list[int]:

@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import repeat
+from statistics import fmean
 from typing import Any
 
 from lazydata.base.errors import LazyDataError
@@ -20,9 +21,11 @@ from lazydata.order.piles import top_stage
 from lazydata.order.slots import ELSEWHERE, Consumer, LanePosition, Position
 from lazydata.order.stage import Progress, Stage
 from lazydata.order.stages.read import source_cursors, sources_of
+from lazydata.order.tally import Epochs
 from lazydata.order.versions import ORDERS
 from lazydata.plan.changing import stops
 from lazydata.plan.changing.replay import Replay
+from lazydata.plan.epochs import EpochMeter
 from lazydata.plan.job import Job
 from lazydata.plan.lineage import Lineage, Lineages, input_name, lineages
 
@@ -58,7 +61,7 @@ class Carrying:
         with closing(self._open_new()) as runtime:
             lanes_after = _lanes_by_path(self.new.plan, runtime.lane(0))
             own_parents = sorted({lane % parents for lane in own})
-            replays, lanes_before = self._replays(
+            replays, lanes_before, epochs = self._replays(
                 own_parents, lanes_after, may_repeat=may_repeat, needs_checks=needs_checks
             )
             stopped = self._stops(replays, lanes_before)
@@ -87,6 +90,7 @@ class Carrying:
         start = Position.start(self.lanes, position.order, position.epoch)
         if start.earlier_epochs is not None:
             start.earlier_epochs = [pasts.get(path, Past()).until for path in sources_of(self.new.plan)]
+        start.tally = position.tally and position.tally.after_change(self.new.names, self.names, epochs)
         return replace(start, places=places, slot=position.slot, pass_slot=position.pass_slot, history=history)
 
     @cached_property
@@ -102,9 +106,10 @@ class Carrying:
 
     def _replays(
         self, indices: Sequence[int], lanes_after: dict[str, Lane], *, may_repeat: bool, needs_checks: bool
-    ) -> tuple[dict[int, Replay], dict[str, Lane]]:
+    ) -> tuple[dict[int, Replay], dict[str, Lane], Epochs]:
         """Return the replays of some lanes of the stored run, and the lane as each source sees it there.
 
+        The third result has the epochs that those lanes have given of each source that does not go on.
         `lanes_after` has the lane as each source will see it in the new plan, by the source's new path.
         """
         job, position, after = self.old, self.position, self._after
@@ -129,7 +134,20 @@ class Carrying:
             old_lanes = _lanes_by_path(job.plan, runtime.lane(0))
             for path, lane in new_lanes.items():
                 _require_same_sizes(old_lanes[path], lane)
-            return dict(zip(indices, pool.map(replay, indices), strict=True)), old_lanes
+            replays = dict(zip(indices, pool.map(replay, indices), strict=True))
+            return replays, old_lanes, self._epochs(replays, [old_lanes[path] for path in sorted(removed)])
+
+    def _epochs(self, replays: dict[int, Replay], sources: list[Lane]) -> Epochs:
+        """Return the mean epochs in the replayed lanes of some sources, each given by a lane as it sees that."""
+        meter, found = EpochMeter(self.old.plan), {}
+        by_path = {lineage.path: (name, lineage.read) for name, lineage in self._before.items()}
+        for lane in sources:
+            name, read = by_path[lane.path]
+            found[name] = fmean(
+                meter.epochs_at(read, lane.seated(index=index), replay.remainders[lane.path].cursor())
+                for index, replay in replays.items()
+            )
+        return found
 
     def _stops(self, replays: dict[int, Replay], lanes_before: dict[str, Lane]) -> dict[str, Stop]:
         """Return where each source that has begun stands, by its new name if it has one. Paused ones are among them."""

@@ -16,6 +16,7 @@ from lazydata.order.stages.transform import is_added, with_added
 from lazydata.order.versions import NEWEST_ORDER
 from lazydata.plan.fingerprint import settings_of
 from lazydata.plan.lineage import Lineage, Lineages, Step, StepPlace, lineages
+from lazydata.plan.mixing import in_order
 
 Pair = tuple[Step | None, Step | None]
 """A stored step and the new one in its place. One of them is None if the step was added or removed."""
@@ -78,7 +79,7 @@ def as_stored(
 
     That is the date that a task chose, say, or the files that an earlier release took from a folder.
     """
-    releases = releases_of(order)
+    plan, releases = in_order(plan, order), releases_of(order)
     old, new = lineages(stored), lineages(plan)
     forms: dict[tuple[str, int], Stage] = {}  # By the path and id of each new stage.
     additions: dict[tuple[str, int], Stage] = {}

@@ -21,6 +21,7 @@ from lazydata.plan.changing.stored_plan import stored_plan
 from lazydata.plan.fingerprint import JOB_SETTINGS, differing, fingerprint_differences
 from lazydata.plan.job import Job
 from lazydata.plan.lineage import StepPlace, lineages
+from lazydata.plan.mixing import in_order
 from lazydata.plan.state import State, budget_of, lane_count, restore, sound_state
 
 WORDS = "weights", "sources", "task", "filters", "lanes", "repeats"
@@ -57,6 +58,8 @@ def resumed(
 ) -> tuple[Job, Position]:
     """Return the job as the stored run needs it, and the position from which it goes on, at least in `rank`'s lanes."""
     words, state = allowed_words(allow), sound_state(state)
+    if (plan := in_order(job.plan, state["order"])) is not job.plan:
+        job = replace(job, plan=plan)
     stored, stored_lanes = stored_plan(state["recipe"]["plan"]), lane_count(state)
     may_add_lanes = "lanes" in words and state["readers"] == 1
     lanes = job.lanes or (math.lcm(stored_lanes, rank.total) if may_add_lanes else stored_lanes)

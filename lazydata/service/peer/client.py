@@ -13,11 +13,10 @@ from typing import Any, NoReturn
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from lazydata.base.errors import Closed, LazyDataError, RunChanged, whole_number
+from lazydata.base.errors import Closed, LazyDataError, RunChanged, switch, whole_number
 from lazydata.feed.device import checked_device
 from lazydata.feed.iterator import CLOSED
 from lazydata.feed.stats import Stats
-from lazydata.order.budget import Budget
 from lazydata.service.channel import Channel, Endpoint
 from lazydata.service.peer.draw import Part
 from lazydata.service.peer.lease_client import LeaseClient
@@ -45,6 +44,7 @@ def connect(
     *,
     max_tokens: int | None = None,
     pad_to_multiple_of: int | None = None,
+    source_ids: bool | None = None,
     token: str | None = None,
     acknowledge: str = "auto",
     name: str | None = None,
@@ -59,8 +59,8 @@ def connect(
 
     Args:
         address: `grpc://host:port`, or `grpc+tls://host:port`.
-        batch_size: Items in a batch. Peers may differ in it, and in the next two options.
-        max_tokens, pad_to_multiple_of: As for `.batches`. By default they are those of the server's recipe.
+        batch_size: Items in a batch. Peers may differ in it, and in the next three options.
+        max_tokens, pad_to_multiple_of, source_ids: As for `.batches`. By default as in the server's recipe.
         token: By default the variable `LAZYDATA_TOKEN`.
         acknowledge: With "auto", asking for a batch acknowledges those before it. With "manual", call
             `loader.acknowledge()` after each optimizer step. What is not acknowledged goes to another peer later.
@@ -78,6 +78,8 @@ def connect(
     batching = {name: whole_number(name, value) for name, value in given.items() if value is not None}
     if batching.get("batch_size", 1) > MAX_FETCH_ITEMS or whole_number("lanes", lanes) > MAX_LEASES // 2:
         raise LazyDataError(f"a peer may have batch_size up to {MAX_FETCH_ITEMS} and lanes up to {MAX_LEASES // 2}")
+    if source_ids is not None:
+        batching["source_ids"] = switch("source_ids", source_ids)
     check_patience(patience)
     options = _Options(
         device=checked_device(device),
@@ -104,7 +106,7 @@ class RemoteLoader(IterableDataset):
         self._closes = 0
         self._announced: int | None = None
         self._has_lost_batches = False
-        self._latest: tuple[dict[str, Any], Budget, list[Part]] | None = None
+        self._latest: tuple[LeaseClient, list[Part]] | None = None
 
     def __repr__(self) -> str:
         options = self._options
@@ -167,12 +169,20 @@ class RemoteLoader(IterableDataset):
         """Return small plain JSON, from which `stream.replay` makes the batch that was delivered last."""
         if self._latest is None:
             raise LazyDataError("no batch has been delivered yet, so there is no receipt")
-        common, budget, parts = self._latest
+        client, parts = self._latest
         listed = [
             [lease.lane, after.offset - len(items.keys), len(items.keys), note.cursor, note.check]
             for lease, items, note, after in parts
         ]
-        return json.loads(json.dumps(common | {"budget": budget, "parts": listed}))
+        own = {"budget": client.budget, "parts": listed} | ({"source_ids": True} if client.gives_source_ids else {})
+        return json.loads(json.dumps(client.hello.receipt | own))
+
+    @property
+    def source_names(self) -> list[str]:
+        """The name of each of the `source_ids`. They change if the server goes on with other sources."""
+        if not self._stats.labels:
+            self._connected()
+        return list(self._stats.labels.values())
 
     def stats(self) -> dict[str, Any]:
         """Return a local loader's stats, and `leases` granted and lost. Rows and drops count if this peer reads."""
@@ -219,7 +229,7 @@ class RemoteLoader(IterableDataset):
             if not producer.client.owes_acknowledgement:
                 self._disconnect()
             raise StopIteration
-        self._latest = producer.client.hello.receipt, producer.client.budget, producer.latest
+        self._latest = producer.client, producer.latest
         self._stats.waited_since(asked)
         self._stats.add(batch, 0, len(batch.sources))
         return batch.values

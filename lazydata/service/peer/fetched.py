@@ -26,8 +26,8 @@ class FetchedItems:
         self._most = max(min(FETCH_ITEMS // client.budget.usual_items, 64), 1)
         try:
             self.forms = [
-                Form(Layout.from_json(layout).deferring() if layout else None, task).under(client.budget)
-                for layout, task in client.hello.forms
+                Form(Layout.from_json(layout).deferring() if layout else None, task, runs_on).under(client.budget)
+                for layout, task, runs_on in client.hello.forms
             ]
         except (KeyError, TypeError, ValueError):
             raise LazyDataError(f"the server's batches have an unknown layout; {wire.SAME_RELEASE}") from None

@@ -66,6 +66,7 @@ class LeaseClient:
         given = self.hello.batching | batching
         budget = Budget.checked(given.get("batch_size"), given.get("max_tokens"), given.get("pad_to_multiple_of"))
         self.budget = budget._replace(items=min(budget.items, wire.MAX_FETCH_ITEMS))
+        self.gives_source_ids = bool(given.get("source_ids"))
         self.identity: dict[str, Any] = {"run": self.hello.run, "peer": secrets.token_hex(16)}
         self.granted = self.lost = 0
         self.is_crowded = False

@@ -46,7 +46,7 @@ class LeaseProducer(Producer):
             self._items: FetchedItems | BuiltItems = BuiltItems(client.hello, client.budget, lanes)
         else:
             self._items = FetchedItems(client)
-        self._collator = Collator(self._items.forms, device)
+        self._collator = Collator(self._items.forms, device, source_ids=client.gives_source_ids)
         self._depth = min(FETCH_ITEMS // client.budget.usual_items, 64)
         self._active: deque[_Pipeline] = deque()
         self._delivered: deque[list[Part]] = deque()  # Those that may not be acknowledged.

@@ -33,6 +33,7 @@ class Chat(TemplatedTask):
         loss: "assistant" trains on each of its turns with the token that ends it, "last" on its last turn, and "all" on
             every token.
         pack: Whether whole conversations share a sequence, without attending to each other.
+        shift: Whether each label is the next token, for a loop that computes the loss itself.
         long_rows: "cut" keeps the first `max_length` tokens of a longer row, and "drop" leaves it out.
         padding: "longest" or "max_length". Packed sequences always have `max_length`.
         template: Jinja text to use in place of the tokenizer's template, or the name of one of its several.
@@ -51,6 +52,7 @@ class Chat(TemplatedTask):
         max_length: int = 2048,
         loss: str = "assistant",
         pack: bool = False,
+        shift: bool = False,
         long_rows: str = "cut",
         padding: str = "longest",
         template: str | None = None,
@@ -61,7 +63,7 @@ class Chat(TemplatedTask):
         options = {"loss": one_of("loss", loss, "assistant", "last", "all"), "pack": switch("pack", pack)}
         options["long_rows"] = one_of("long_rows", long_rows, "cut", "drop")
         super().__init__(tokenizer, max_length, template, variables, date, control_tokens)
-        self._options |= options
+        self._options |= options | ({"shift": True} if switch("shift", shift) else {})
         if pack:
             self._joining = Packed(partial(packed_sequences, length=self._length), PACK_GROUP)
         length = padded_length(padding, self._length)
@@ -70,6 +72,7 @@ class Chat(TemplatedTask):
             length=self._length if pack else length,
             attention_mask=not pack,
             isolate=pack,
+            shifted=shift,
         )
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:

@@ -1,0 +1,23 @@
+"""Columns that stages add to packed sequences for collating. They never bear on the order."""
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lazydata.base.buffers import Offsets, list_array
+
+NOTE = "note:"
+NO_TOKEN = -1
+NEXT = f"{NOTE}next"
+"""The id that follows the sequence, or `NO_TOKEN`."""
+NEXT_IN_DOCUMENT = f"{NOTE}next in document"
+"""The same, but `NO_TOKEN` also where that id is of another document."""
+SOURCES = f"{NOTE}sources"
+"""The number of each document's source and its number of tokens, in turn. Without it, all are of the item's source."""
+RUNS_ON = f"{NOTE}runs on"
+"""1 if the sequence counts as one document, in a batch that isolates those of other sequences."""
+
+
+def sources_column(sources: NDArray[np.integer], lengths: NDArray[np.integer], bounds: Offsets) -> pa.Array:
+    """Return the column SOURCES of sequences, of which number `i` has the documents `bounds[i]:bounds[i + 1]`."""
+    return list_array(np.stack([sources, lengths], 1, dtype=np.int32, casting="unsafe").ravel(), 2 * bounds)

@@ -1,0 +1,48 @@
+"""Labels for a decoder: those that instances bring, and their shift to the token that predicts them."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lazydata.base.buffers import Offsets, numpy_values, ragged
+from lazydata.order.notes import NO_TOKEN
+from lazydata.tasks.masking import IGNORED
+
+SHIFTED = "shift_labels"
+"""transformers takes its labels from this key if it is there, and would otherwise shift them once more."""
+
+
+def overlay_labels(labels: NDArray[np.int64], own: pa.Array) -> None:
+    """Replace the rows of `labels` whose instances have a list of their `own`."""
+    values, offsets = ragged(own)
+    lengths = np.diff(offsets)
+    rows = np.flatnonzero(lengths)
+    replaced = np.full((len(rows), labels.shape[1]), IGNORED)
+    replaced[np.arange(labels.shape[1]) < lengths[rows, None]] = values
+    labels[rows] = replaced
+
+
+def shift_labels(
+    batch: dict[str, Any],
+    lengths: Offsets,
+    following: pa.Array | None,
+    following_in_document: pa.Array | None,
+    runs_on: NDArray[np.bool_],
+) -> None:
+    """Move each label one place to the left. A row's last token gets the one that follows its sequence, if any does.
+
+    That may be of another document only in the rows where attention `runs_on` through documents.
+    """
+    labels = batch[SHIFTED] = batch["labels"]
+    cells = labels.reshape(-1)
+    cells[:-1] = cells[1:]
+    labels[:, -1:] = IGNORED
+    if following is not None and following_in_document is not None:
+        last = np.where(runs_on, _ids(following), _ids(following_in_document))
+        labels[np.arange(len(labels)), lengths - 1] = np.where(last == NO_TOKEN, IGNORED, last)
+
+
+def _ids(notes: pa.Array) -> np.ndarray:
+    return numpy_values(notes.fill_null(NO_TOKEN) if notes.null_count else notes)
