@@ -73,6 +73,7 @@ def names_for(page):
     return {
         "ld": ld,
         "tokenizer": tokenizer,
+        "chat_tokenizer": chat_tokenizer(),
         "language_model": tiny_llama(tokenizer),
         "rows": rows,
         "stream": rows.build(ld.SOP(TOKENIZER, max_length=32)),
@@ -121,6 +122,7 @@ def main(blocks):
                     exec(compile("\n" * line + code, page, "exec"), names)
                 else:
                     Path("page.yaml").write_text(code)
+                    Path("pretrain.yaml").write_text(code)  # The guide to pretraining goes on with its recipe.
                     assert len(list(ld.load("page.yaml").batches(2))) == 2
                 print("ran", page, line, flush=True)
 
