@@ -151,8 +151,9 @@ def test_trainer_passes_on_what_isolates(tmp_path):
     trainer = Trainer(model, arguments, train_dataset=stream, eval_dataset=stream)
     trainer.train()
     assert trainer.evaluate()["eval_loss"] > 0
-    assert len(calls) > 2
-    for given in calls:
+    steps = [given for given in calls if "labels" in given]  # The other calls are the probe of accept_packed.
+    assert len(steps) > 2
+    for given in steps:
         assert given["use_cache"] is False
         assert given["cu_seq_lens_q"][:-1].tolist() == (given["position_ids"].flatten() == 0).nonzero().ravel().tolist()
 
