@@ -61,7 +61,7 @@ class Hello(Message):
     seed: int
     epochs: int | None
     labels: dict[str, str]
-    forms: list[tuple[dict[str, Any] | None, str | None, bool]]
+    forms: list[tuple[dict[str, Any] | None, str | None]]
     info: dict[str, Any]
     recipe: dict[str, Any] | None
     fingerprint: dict[str, Any] | None
@@ -69,6 +69,8 @@ class Hello(Message):
     history: dict[str, Any] | None
     batching: dict[str, int] = {}
     """The `max_tokens`, `pad_to_multiple_of` and `source_ids` of the recipe, for a peer that gives none."""
+    runs_on: list[int] = []
+    """The numbers of the sources whose form has `runs_on`."""
     receipt: dict[str, Any] = {}
     """What all receipts of the run have in common."""
 

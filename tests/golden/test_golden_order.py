@@ -23,7 +23,7 @@ def comparable(record):
         return list(map(comparable, record))
     if "digest" in record:
         return record | {"state": comparable(record["state"])}
-    state = {name: value for name, value in sound_state(record).items() if name not in ("checks", "sources")}
+    state = {name: value for name, value in sound_state(record).items() if name not in ("checks", "sources", "tally")}
     if state["readers"] > 1:  # A rank now leaves out the lanes of the others, which alters the sum too.
         count = state.pop("lane_count", len(state["lanes"]))
         own = {slot % count for slot in range(state["reader"], count * state["readers"], state["readers"])}

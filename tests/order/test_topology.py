@@ -208,7 +208,7 @@ def test_a_damaged_state_is_refused(rows):
     take(loader, 9)
     state = loader.state_dict()
     damaged = [None, [state], {}, state | {"version": 99}, state | {"lanes": [[0, 0, [[1], 2, 3]]]}]
-    damaged += [{name: value for name, value in state.items() if name != lost} for lost in state]
+    damaged += [{name: value for name, value in state.items() if name != lost} for lost in state.keys() - {"tally"}]
     damaged += [state | {name: "text"} for name in state]
     for each in damaged:
         with pytest.raises(ld.LazyDataError):

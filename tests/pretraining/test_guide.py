@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import shutil
 
 import numpy as np
 import pytest
@@ -10,7 +9,6 @@ import pytest
 import lazydata as ld
 from corpus import take, write_rows
 from launch import ROOT, run
-from lazydata.plan.state import read_state
 from toy import toy_documents, toy_tokenizer
 
 GUIDE = (ROOT / "docs" / "pretraining.md").read_text(encoding="utf-8")

@@ -24,10 +24,11 @@ class FetchedItems:
     def __init__(self, client: LeaseClient) -> None:
         self._client, self._count, self._is_slow = client, 1, False
         self._most = max(min(FETCH_ITEMS // client.budget.usual_items, 64), 1)
+        runs_on = set(client.hello.runs_on)
         try:
             self.forms = [
-                Form(Layout.from_json(layout).deferring() if layout else None, task, runs_on).under(client.budget)
-                for layout, task, runs_on in client.hello.forms
+                Form(Layout.from_json(layout).deferring() if layout else None, task, n in runs_on).under(client.budget)
+                for n, (layout, task) in enumerate(client.hello.forms)
             ]
         except (KeyError, TypeError, ValueError):
             raise LazyDataError(f"the server's batches have an unknown layout; {wire.SAME_RELEASE}") from None
