@@ -8,6 +8,7 @@ import time
 from contextlib import closing
 from enum import StrEnum
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -103,7 +104,10 @@ def _print_dry_run(recipe: Path, path: Path, settings: "Settings") -> None:
     from lazydata.service.ledger import Ledger
     from lazydata.service.runs import proposed_change
 
-    with closing(Ledger.existing(path, read_only=True)) as ledger:
+    with (
+        TemporaryDirectory() as folder,
+        closing(Ledger(path, read_only=True) if path.exists() else Ledger(Path(folder, "blank"))) as ledger,
+    ):
         change = proposed_change(load(recipe), ledger, settings)
         if change is None:
             print("The run would go on unchanged." if ledger.has_run else "A new run would begin.")

@@ -78,7 +78,8 @@ class Leases:
             if isinstance(lane := choose_lane(usable, request, holder, account, is_crowded=self.is_crowded), str):
                 if lane == "soon":
                     self._crowded_until = time.monotonic() + _WAITER_SECONDS
-                return Grant(outcome=lane)
+                is_lapsing = lane == "taken" and request.is_needed and self._has_silent_holder(holder)
+                return Grant(outcome="lapsing" if is_lapsing else lane)
             asked = request.model_dump(include={"name", "batch_size", "max_tokens", "multiple"})
             record = replace(self._records[lane].vacated(), holder=holder, account=account, **asked)
             record = self._save(self._claimed(record, record.acknowledged + request.claim))
@@ -172,6 +173,11 @@ class Leases:
         with self._lock:
             self._expire_all()
             return list(self._records), dict(self._terms)
+
+    def _has_silent_holder(self, asker: str) -> bool:
+        """Tell whether another peer has missed two of its reports."""
+        heard = time.monotonic() - self._lease_seconds / 2
+        return any(term.renewed < heard and self._records[lane].holder != asker for lane, term in self._terms.items())
 
     def _current_faults(self) -> dict[int, str]:
         return {lane: fault for lane, (fault, until) in self._faults.items() if time.monotonic() < until}

@@ -39,17 +39,20 @@ _LATER_TABLES = (
     "peers (name TEXT PRIMARY KEY, acknowledged INTEGER, repeats INTEGER, expiries INTEGER, last_seen REAL)",
     # What the receipts of the run have in common, anew after each change of its recipe.
     "runs (number INTEGER PRIMARY KEY, receipt TEXT NOT NULL)",
-    # The items that were acknowledged with a step's number, and the lane's progress before them.
+    # The items that were acknowledged with a step's number, and the lane's progress before them. If they were
+    # announced and then confirmed by another peer, the entry may be written long after its step.
     "steps (id INTEGER PRIMARY KEY, step INTEGER, run INTEGER, name TEXT, lane INTEGER, items INTEGER, budget TEXT,"
-    " progress TEXT)",
+    " progress TEXT, is_confirmed INTEGER)",
 )
 _ADD_STEPS = """
-INSERT INTO steps (run, step, name, lane, items, budget, progress) SELECT (SELECT MAX(number) FROM runs), * FROM ({})
+INSERT INTO steps (run, step, name, lane, items, budget, progress, is_confirmed)
+SELECT (SELECT MAX(number) FROM runs), * FROM ({})
 """
 _ADD_TO_PEERS = """
 INSERT INTO peers {} ON CONFLICT (name) DO UPDATE SET
     acknowledged = acknowledged + excluded.acknowledged, repeats = repeats + excluded.repeats,
-    expiries = expiries + excluded.expiries, last_seen = excluded.last_seen
+    expiries = expiries + excluded.expiries,
+    last_seen = CASE WHEN excluded.expiries THEN last_seen ELSE excluded.last_seen END
 """
 
 
@@ -220,7 +223,9 @@ class Ledger:
             if any(gains := (items, after.repeats - before.repeats, after.expiries - before.expiries)):
                 totals.append([after.name, *gains, time.time()])
             if items and step is not None:
-                entries.append([step, after.name, after.lane, items, *map(json.dumps, (after.budget, before.progress))])
+                is_confirmed = bool(before.announcement and before.announcement.is_made)
+                place = map(json.dumps, (after.budget, before.progress))
+                entries.append([step, after.name, after.lane, items, *place, is_confirmed])
         self.save({change.after.lane: change.after for change in changes}.values())
         self._add_rows(_ADD_TO_PEERS, totals)
         self._add_rows(_ADD_STEPS, entries)

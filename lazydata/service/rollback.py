@@ -1,6 +1,7 @@
 """The past of a ledger: snapshots, the batches of a step, and going back."""
 
 import json
+import math
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
@@ -80,13 +81,18 @@ def _end_leases(ledger: Ledger, rollbacks: int) -> None:
 def _first_later_entries(ledger: Ledger, step: int) -> dict[int, int]:
     """Return for each lane the entry from which on it went into later steps, if there is one.
 
-    Where a peer gave a wrong number, that is the entry that leaves the fewest items on the wrong side.
+    Whatever came once the run was two steps further is later, even if a peer that joined late counted from 0.
+    Where a peer gave too high a number, the entry is the one that leaves the fewest items on the wrong side.
     """
+    starts = ledger.query("SELECT MIN(id) FROM steps WHERE step > ? GROUP BY step ORDER BY step LIMIT 2", step)
+    surely_later = starts[1][0] if starts[1:] and starts[0] < starts[1] else math.inf
     firsts: dict[int, int] = {}
     balance: Counter[int] = Counter()
     best: Counter[int] = Counter()
     for entry, lane, items, is_later in ledger.query(
-        "SELECT id, lane, items, step > ? FROM steps ORDER BY id DESC", step
+        "SELECT id, lane, items, step > ? OR (id >= ? AND NOT is_confirmed) FROM steps ORDER BY id DESC",
+        step,
+        surely_later,
     ):
         balance[lane] += items if is_later else -items
         if balance[lane] >= best[lane]:

@@ -23,8 +23,11 @@ MAX_CLAIM = 1 << 32
 
 Count = Annotated[int, Field(ge=0, lt=2**62)]
 StepEvent = Literal["announced", "withdrawn", "made", "failed"]
-Refusal = Literal["taken", "soon", "later", "limit", "finished"]
-"""Why a peer gets no lane. After "soon" another peer will give one back, and after "later" this peer should."""
+Refusal = Literal["taken", "soon", "lapsing", "later", "limit", "finished"]
+"""Why a peer gets no lane. After "soon" another peer will give one back, and after "later" this peer should.
+
+After "lapsing", the holder of some lane has gone silent, so its lease may soon run out.
+"""
 
 
 class Mark(NamedTuple):

@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+import time
 from contextlib import closing
 
 import pytest
@@ -286,6 +287,30 @@ def test_inspect_shows_a_receipt_and_a_step(tmp_path):
     assert shown("--receipt", tmp_path / "receipt.json")[0] == batch
     with pytest.raises(ld.LazyDataError, match="steps 1 to 9"):
         shown("--ledger", recipe.with_suffix(".ledger"), "--step", 10)
+
+
+def test_a_rollback_loses_nothing_of_a_latecomer_who_counts_its_own_steps(tmp_path):
+    recipe = rows_recipe(tmp_path, [400], "shuffle: 50")
+    with in_process(recipe, lanes=8, epochs=1) as address:
+        steps = train(address, range(1, 8))
+        train(address, range(1, 4))
+    command("rollback", f"--ledger={tmp_path / 'recipe.ledger'}", "--step=4")
+    with in_process(recipe, lanes=8, epochs=1) as address, ld.connect(address, 8) as peer:
+        assert sorted([id for step in range(1, 5) for id in steps[step]] + ids(peer)) == list(range(400))
+
+
+def test_the_last_peer_waits_for_the_lane_of_a_silent_one_even_within_a_step(tmp_path):
+    with in_process(rows_recipe(tmp_path), lanes=2, epochs=1, lease_seconds=2) as address, manual(address) as dead:
+        take(dead, 1)
+        die(dead)
+        time.sleep(1.1)
+        with manual(address) as last:
+            assert sorted(ids(last)) == list(range(400))
+
+
+def test_a_dry_run_before_the_first_start_writes_nothing(tmp_path):
+    assert "A new run would begin" in command("serve", rows_recipe(tmp_path), "--dry-run")
+    assert not list(tmp_path.glob("*.ledger*"))
 
 
 @pytest.mark.parametrize("by", ["step", "snapshot"])

@@ -145,12 +145,13 @@ class LeaseProducer(Producer):
                 "batches are acknowledged, so call loader.acknowledge() more often"
             )
         # Two peers that each waited while owing the last acknowledgement of a lane would wait for each other.
-        if answer == "finished" or (client.owes_acknowledgement and client.hello.epochs is not None):
+        is_in_last_step = client.owes_acknowledgement and client.hello.epochs is not None
+        if answer == "finished" or (is_in_last_step and (answer != "lapsing" or self._idle)):
             return False
         if self._idle:
             raise NoLaneFree
         waited = time.monotonic() - (self._waiting_since or time.monotonic())
-        if not (client.granted or self._wait or (answer == "soon" and waited < client.channel.patience)):
+        if not (client.granted or self._wait or (answer in ("soon", "lapsing") and waited < client.channel.patience)):
             raise LazyDataError(
                 f"all {client.hello.lanes} lanes of the server are taken or finished; try again later, pass wait=True, "
                 "or start the run with more --lanes"

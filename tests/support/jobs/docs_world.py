@@ -79,7 +79,7 @@ def names_for(page):
         "model": model,
         "optimizer": torch.optim.SGD(model.parameters(), lr=0.1),
         "collator": torch.utils.data.default_collate,
-        "step_with_the_others": lambda optimizer: True,
+        "step_with_the_others": lambda optimizer: 1,
         "peer_seed": 7,
         "url": "http://127.0.0.1:1",
         "key": "a",
