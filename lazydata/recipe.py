@@ -138,12 +138,17 @@ class _Source(_Open):
         return self
 
 
+def _amount(key: Any) -> Any:
+    """Return a schedule's key such as `1e9` as a float, which pydantic takes for an int if it is whole."""
+    return float(key) if isinstance(key, str) and re.fullmatch(r"\d+(\.\d*)?[eE][-+]?\d+", key) else key
+
+
 class _Mix(_Strict):
     by: str = "items"
     weights: Literal["size"] | None = None
     temperature: float = 1.0
     cap: int | None = None
-    schedule: dict[int, dict[str, float]] | None = None
+    schedule: dict[Annotated[int, pydantic.BeforeValidator(_amount)], dict[str, float]] | None = None
     until: str = "all"
 
 

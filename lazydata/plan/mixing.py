@@ -27,7 +27,7 @@ def mixed(
     if not isinstance(schedule, Mapping | None):
         raise LazyDataError("schedule must map the amounts at which the weights change to the new weights")
     names = sorted(plans)
-    changes = {whole_number("a schedule's amount", start): later for start, later in (schedule or {}).items()}
+    changes = {_schedule_amount(start): later for start, later in (schedule or {}).items()}
     phases = {0: dict.fromkeys(names, 1.0) if weights is None else weights} | dict(sorted(changes.items()))
     shares = {start: _shares(phase, names) for start, phase in phases.items()}
 
@@ -66,6 +66,11 @@ def _shares(weights: Weights, names: list[str]) -> dict[str, float]:
     if not total:
         raise LazyDataError("all weights are 0; give at least one stream a positive weight")
     return {name: float(f"{weights[name] / total:.12g}") for name in names}
+
+
+def _schedule_amount(start: object) -> int:
+    """Return a key of a schedule as an int. A whole number may be written as a float, such as 1e9."""
+    return whole_number("a schedule's amount", int(start) if isinstance(start, float) and start.is_integer() else start)
 
 
 def tempered(sizes: Weights, temperature: float, cap: int | None, datasets: Mapping[str, str]) -> dict[str, float]:

@@ -101,6 +101,27 @@ def test_weights_follow_a_schedule(folder, lanes):
     assert from_b.reshape(3, 400).sum(axis=1).tolist() == [0, 300, 400]
 
 
+@pytest.mark.parametrize(("written", "amount"), [("1e9", 10**9), ("2.5E+12", 25 * 10**11), ("40.0", 40)])
+def test_a_schedule_takes_whole_numbers_written_as_floats(folder, tmp_path, written, amount):
+    sources, later = {name: ld.source(folder / name) for name in "ab"}, {"a": 1, "b": 3}
+    text = (
+        f"sources: {{a: {{path: '{folder}/a'}}, b: {{path: '{folder}/b'}}}}\nmix: {{schedule: {{{written}: {later}}}}}"
+    )
+    (tmp_path / "recipe.yaml").write_text(text)
+    expected = ld.mix(sources, schedule={amount: later}).batches(4).state_dict()["recipe"]
+    for stream in ld.mix(sources, schedule={float(written): later}), ld.load(tmp_path / "recipe.yaml"):
+        assert stream.batches(4).state_dict()["recipe"] == expected
+
+
+@pytest.mark.parametrize("written", ["1.5", "1e-3", "0e0", "-1e3", "1e999", "nan"])
+def test_a_schedule_refuses_other_floats(folder, tmp_path, written):
+    (tmp_path / "recipe.yaml").write_text(f"sources: {{a: {{path: a}}}}\nmix: {{schedule: {{{written}: {{a: 1}}}}}}")
+    with pytest.raises(ld.LazyDataError, match="schedule"):
+        ld.load(tmp_path / "recipe.yaml")
+    with pytest.raises(ld.LazyDataError, match="whole number"):
+        ld.mix({"a": ld.source(folder / "a")}, schedule={float(written): {"a": 1}})
+
+
 def test_rows_and_instances_do_not_mix(folder):
     rows = ld.source(folder / "a")
     with pytest.raises(ld.LazyDataError, match=r"\.build"):
