@@ -122,7 +122,7 @@ class Build(Transform):
         return self if (task := self.task._resumed(stored)) is self.task else replace(self, task=task)
 
     def as_released(self, release: int) -> "Build":
-        return replace(self, names_tokenizers=release > 1)
+        return replace(self, task=self.task._as_released(), names_tokenizers=release > 1)
 
     def _described_tokenizers(self) -> dict[str, str]:
         return self._tokenizers if self.names_tokenizers else {}

@@ -112,8 +112,9 @@ class Seq2Seq(TokenizingTask):
         for side in self._sides:
             if len(rows) > rows.column(side.column).null_count:
                 self._check_frame(side)
-        tokens = [ids_of(rows, name, self._encoder, self._vocabulary.size) for name in self.columns]
-        null = np.any([rows.column(name).is_null().to_numpy(zero_copy_only=False) for name in self.columns], axis=0)
+        names = self.columns[:2]  # A subclass may read more.
+        tokens = [ids_of(rows, name, self._encoder, self._vocabulary.size) for name in names]
+        null = np.any([rows.column(name).is_null().to_numpy(zero_copy_only=False) for name in names], axis=0)
         blank = ~null & np.all([np.diff(bounds) == 0 for _, bounds in tokens], axis=0)
         counts.update({"dropped.null_rows": int(null.sum()), "dropped.blank_rows": int(blank.sum())})
         kept = np.flatnonzero(~null & ~blank)

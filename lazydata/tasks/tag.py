@@ -1,5 +1,6 @@
 """A label for each word, as for named entities or parts of speech."""
 
+import copy
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -42,6 +43,8 @@ class Tag(TokenizingTask):
     """
 
     _name = "tag"
+    _facts: FactNumbers = np.zeros(1, np.uint64)
+    """What the files of the rows that are being built say about their columns: for each row, or once for all."""
 
     def __init__(
         self,
@@ -82,12 +85,19 @@ class Tag(TokenizingTask):
         }
 
     def build(self, rows: pa.RecordBatch, keys: Keys, counts: Counter[str]) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
-        return self._instances(rows, np.zeros(len(rows), np.uint64), counts)
+        if len(self._facts) not in (1, len(rows)):
+            raise LazyDataError(
+                "the files differ in their class names, so a subclass must pass ld.Tag.build all its rows, in their "
+                "order; leave rows out with .filter"
+            )
+        return self._instances(rows, np.broadcast_to(self._facts, len(rows)), counts)
 
     def _build_chunk(
         self, rows: Chunk, order: Order, keep: tuple[str, ...], counts: Counter[str]
     ) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
-        return self._instances(rows.data, rows.origins[:, FACTS], counts)
+        task, facts = copy.copy(self), rows.origins[:, FACTS]
+        task._facts = facts[:1] if (facts == facts[:1]).all() else facts
+        return task.build(rows.data, rows.keys, counts)
 
     def _has_equal_epochs(self) -> bool:
         return True
@@ -96,7 +106,7 @@ class Tag(TokenizingTask):
         self, rows: pa.RecordBatch, facts: FactNumbers, counts: Counter[str]
     ) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
         """Do as `build`, given what each row's file says about its columns."""
-        (words, word_counts), (tags, tag_counts) = (_items_of(rows, name) for name in self.columns)
+        (words, word_counts), (tags, tag_counts) = (_items_of(rows, name) for name in self.columns[:2])
         if len(uneven := np.flatnonzero(word_counts != tag_counts)):
             row = int(uneven[0])
             raise RowError(

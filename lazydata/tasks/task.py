@@ -96,10 +96,14 @@ class Task(ABC):
         """Return the task with what it chose by itself, such as the date, as in the `describe()` of a stored run."""
         return self
 
+    def _as_released(self) -> "Task":
+        """Return the task with the `describe()` that it had before order 3."""
+        return self
+
     def _as_described(self, stored: Mapping[str, Any]) -> "Task":
         """Return a task of this class with the options in a stored `describe()`, which its constructor must take."""
         arguments, current = self._constructor_arguments(), self.describe()
-        for name in inspect.signature(type(self)).parameters:
+        for name in constructor_parameters(type(self)):
             if name not in stored and name in current:
                 arguments.pop(name, None)
             elif stored.get(name) != current.get(name):
@@ -108,7 +112,20 @@ class Task(ABC):
 
     def _constructor_arguments(self) -> dict[str, Any]:
         """Return the arguments that made the task, as far as it keeps them under their names."""
-        return {name: vars(self)[name] for name in inspect.signature(type(self)).parameters if name in vars(self)}
+        return {name: vars(self)[name] for name in constructor_parameters(type(self)) if name in vars(self)}
+
+
+def constructor_parameters(kind: type[Task]) -> dict[str, inspect.Parameter]:
+    """Return the named parameters of a task's constructor, with those that it passes on by `*args` or `**kwargs`."""
+    named: dict[str, inspect.Parameter] = {}
+    for base in kind.__mro__[:-1]:
+        if "__init__" in vars(base):
+            _, *parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
+            own = {each.name: each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+            named |= {name: parameter for name, parameter in own.items() if name not in named}
+            if len(own) == len(parameters):
+                break
+    return named
 
 
 def text_column(rows: pa.RecordBatch, name: str) -> pa.Array:

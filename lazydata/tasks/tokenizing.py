@@ -1,9 +1,11 @@
 """What the built-in tasks share: a tokenizer, and options that name the task in a state and for people."""
 
-import inspect
-from collections import Counter
+import copy
+from collections import Counter, UserDict
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+import cloudpickle
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -11,30 +13,67 @@ from numpy.typing import NDArray
 from lazydata.base.errors import LazyDataError
 from lazydata.base.values.column_facts import FactNumbers, StoreTokenizer, rows_by_facts
 from lazydata.order.chunk import FACTS, Chunk
+from lazydata.order.stage import Stage
 from lazydata.order.versions import Order
 from lazydata.tasks.layout import Layout, padded_length
 from lazydata.tasks.masking import masking_for
 from lazydata.tasks.parts.stored_ids import column_in_terms_of
-from lazydata.tasks.task import Task
+from lazydata.tasks.reading import RunningText
+from lazydata.tasks.task import Task, constructor_parameters
 from lazydata.text.encoder import Encoder
 from lazydata.text.vocabulary import Vocabulary
 
 _COLLATING_OPTIONS = ("mask", "whole_word", "views", "padding", "isolate")
 
 
+class _Arguments(UserDict[str, Any]):
+    """The arguments of a constructor by name. Pickling leaves out any that cannot be pickled, such as an open file."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Arguments, ({name: value for name, value in self.items() if _can_pickle(value)},)
+
+
+@dataclass(frozen=True)
+class _TextForUserCode(RunningText):
+    """A user's `build` looks at each row before the built-in one does, so it cannot be given pieces of running text."""
+
+    step: str
+
+    def input_stage(self, rows: Stage, row_step: str | None = None) -> Stage:
+        return super().input_stage(rows, row_step or self.step)
+
+
 class TokenizingTask(Task):
-    """The base of the built-in tasks. A subclass sets `_name` and `_options`, which make up its `describe()`."""
+    """The base of the built-in tasks. Each sets `_name` and `_options`, which make up its `describe()`.
+
+    A user's subclass of one sets neither. Its `describe()` also has its name and its own plain attributes.
+    """
 
     _cuts_rows_at = 0
     _name: ClassVar[str]
     _options: dict[str, Any]
     """Flat JSON of all that shapes the instances, besides the tokenizer."""
-    _given: dict[str, Any]
-    """The options that the constructor was given by name, besides the tokenizer."""
+    _given: _Arguments
+    """What the constructor was given. That lacks the tokenizer, unless a user's constructor takes it."""
+    _built_in: ClassVar[type["TokenizingTask"]]
+    """The built-in task that this class is, or derives from."""
+    _describes_subclass = True
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "_name" in vars(cls) or not hasattr(cls, "_name"):
+            cls._built_in = cls
+        elif cls.build is not cls._built_in.build:
+            cls._has_equal_epochs = Task._has_equal_epochs  # type: ignore[method-assign]
+            if isinstance(cls._reading, RunningText):
+                cls._reading = _TextForUserCode(f"{cls.__name__}.build")
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
         task = super().__new__(cls)
-        task._given = {name: value for name, value in options.items() if name != "tokenizer"}
+        task._given = _Arguments(dict(zip(_positional_names(cls), arguments, strict=False)) if arguments else {})
+        task._given |= options
+        if cls.__init__ is cls._built_in.__init__:
+            task._given.pop("tokenizer", None)
         return task
 
     def __init__(self, tokenizer: Any) -> None:
@@ -43,22 +82,40 @@ class TokenizingTask(Task):
 
     def __repr__(self) -> str:
         """Show the tokenizer, the lengths, and the other options that differ from their defaults."""
-        parameters = inspect.signature(type(self)).parameters
+        parameters = constructor_parameters(self._built_in)
         options = [
             f"{name}={value!r}"
             for name, value in self._options.items()
             if name in parameters and (name.startswith("max_") or value != parameters[name].default)
         ]
+        options += [f"{name}={value!r}" for name, value in self._subclass_settings().items() if name != "subclass"]
         return f"{type(self).__name__}({', '.join([repr(self._encoder.tokenizer), *options])})"
 
     def describe(self) -> dict[str, Any]:
-        return {"task": self._name, "tokenizer": self._encoder.tokenizer.fingerprint, **self._options}
+        built_in = {"task": self._name, "tokenizer": self._encoder.tokenizer.fingerprint, **self._options}
+        return built_in | (self._subclass_settings() if self._describes_subclass else {})
+
+    def _subclass_settings(self) -> dict[str, Any]:
+        """Return the name of a user's subclass, and those of its public attributes that are numbers or strings."""
+        if type(self) is self._built_in:
+            return {}
+        taken = {"task", "tokenizer", *self._options}
+        attributes = {name: value for name, value in Task.describe(self).items() if name not in taken}
+        return {"subclass": type(self).__name__, **attributes}
+
+    def _as_released(self) -> Self:
+        if type(self) is self._built_in:
+            return self
+        earlier = copy.copy(self)
+        earlier._describes_subclass = False
+        return earlier
 
     def _division(self) -> dict[str, Any]:
         return {name: value for name, value in self.describe().items() if name not in _COLLATING_OPTIONS}
 
     def _constructor_arguments(self) -> dict[str, Any]:
-        return {"tokenizer": self._encoder.tokenizer, **self._given}
+        takes_tokenizer = type(self).__init__ is self._built_in.__init__
+        return {"tokenizer": self._encoder.tokenizer, **self._given} if takes_tokenizer else dict(self._given)
 
     def info(self) -> dict[str, Any]:
         return {"tokenizer": self._encoder.path}
@@ -67,7 +124,7 @@ class TokenizingTask(Task):
         self._encoder.prepare()
         # A null row reaches every kernel, but neither the word table nor a user's function.
         rows = pa.record_batch(dict.fromkeys(self.columns, pa.nulls(1)))
-        self.build(rows, np.zeros(1, np.uint64), Counter())
+        self._built_in.build(self, rows, np.zeros(1, np.uint64), Counter())
         self.layout.prepare(self._vocabulary.id_type)
 
     def _build_chunk(
@@ -98,6 +155,19 @@ class TokenizingTask(Task):
         fields |= {"pad_id": self._vocabulary.filler_id, "length": padded_length(padding, max_length)}
         self.layout = Layout(special_tokens_mask=masking is None, masking=masking, **fields)
         self._options = {"max_length": max_length, "mask": float(mask), "whole_word": whole_word}
+
+
+def _positional_names(kind: type[Task]) -> list[str]:
+    parameters = constructor_parameters(kind).values()
+    return [parameter.name for parameter in parameters if parameter.kind != parameter.KEYWORD_ONLY]
+
+
+def _can_pickle(value: object) -> bool:
+    try:
+        cloudpickle.dumps(value)
+    except Exception:  # An object's own hooks may raise anything.
+        return False
+    return True
 
 
 def column_name(option: str, name: object) -> str:
