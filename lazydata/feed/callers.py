@@ -15,6 +15,16 @@ def inside_distributed_checkpoint() -> bool:
     return _called_from("torch.distributed.checkpoint.")
 
 
+def refuse_pickled_checkpoint() -> None:
+    """Stop `torch.distributed.checkpoint` from pickling one rank's loader, as it does with one inside a plain dict."""
+    if _called_from("torch.distributed.checkpoint.default_planner"):
+        raise LazyDataError(
+            "torch.distributed.checkpoint asks only top-level values for their state, and would keep one rank's copy "
+            "of this loader. Put it at the top, as in dcp.save({'loader': loader}, ...), or inside an object whose "
+            "state_dict() calls the loader's"
+        )
+
+
 def refuse_second_split(rank: Consumer) -> None:
     """Stop accelerate, and so Trainer, from keeping only a slice of a stream that is already one rank's share."""
     if rank.total > 1 and _called_from("accelerate.data_loader", ("IterableDatasetShard.", "DataLoaderDispatcher.")):

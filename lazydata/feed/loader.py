@@ -13,7 +13,8 @@ import cloudpickle
 from torch.utils.data import IterableDataset, get_worker_info
 
 from lazydata.base.errors import LazyDataError, whole_number
-from lazydata.feed.callers import inside_distributed_checkpoint, refuse_second_split
+from lazydata.feed.allowing import Allowing
+from lazydata.feed.callers import inside_distributed_checkpoint, refuse_pickled_checkpoint, refuse_second_split
 from lazydata.feed.passes import Passes
 from lazydata.feed.ranks import Ranks, world_rank
 from lazydata.feed.tail import must_count
@@ -87,6 +88,13 @@ class Loader(IterableDataset):
             dropped = sum(rows for lane, rows in position.history.half_used.items() if lane % rank.total == rank.number)
             self._passes.stats.note({"dropped.half_used_rows": dropped})
 
+    def allowing(self, *words: str) -> Allowing:
+        """Return a stand-in for this loader whose `load_state_dict(state)` passes these words as `allow`.
+
+        It is for code that restores objects by itself, as in `dcp.load({"loader": loader.allowing("weights")}, ...)`.
+        """
+        return Allowing(self, words)
+
     def skip(self, n: int) -> None:
         """Pass over this rank's next `n` batches. They are read and built, but not delivered."""
         self._refuse_unknown_position()
@@ -121,6 +129,7 @@ class Loader(IterableDataset):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
+        refuse_pickled_checkpoint()
         refuse_second_split(self._ranks.consumer)
         # A spawned worker has no process group, and cloudpickle carries lambdas, which pickle cannot.
         packed = cloudpickle.dumps((self._job, Ranks(*self._ranks.consumer), self._passes.latest))

@@ -15,6 +15,7 @@ from typing import Any
 
 from lazydata.base.errors import LazyDataError, whole_number
 from lazydata.inspection import clusters, traps
+from lazydata.inspection.checkpoints import states_at
 from lazydata.inspection.decoding import Instance, decode_instance, decode_row
 from lazydata.inspection.figures import estimated_instances, figures_of
 from lazydata.inspection.page import page
@@ -36,7 +37,7 @@ from lazydata.plan.changing.resuming import Wording, resumed
 from lazydata.plan.job import Job
 from lazydata.plan.receipt import Receipt
 from lazydata.plan.reprs import expression
-from lazydata.plan.state import State, budget_of, read_state, sound_state
+from lazydata.plan.state import State, budget_of, sound_state
 from lazydata.recipe import load
 from lazydata.sources.base.names import format_of, is_tar
 from lazydata.sources.catalog.splits import DEFAULT_SPLIT
@@ -123,8 +124,7 @@ def inspect(
         )
     if state is None or (seed, lanes, order, steps, workers) != (None, None, None, None, 0):
         raise LazyDataError("skip= needs state=, and a state settles seed, lanes, order, steps and workers by itself")
-    saved = read_state(Path(state)) if isinstance(state, str | os.PathLike) else state
-    saved = sound_state(saved)
+    saved = _state_of(stream._plan, Path(state)) if isinstance(state, str | os.PathLike) else sound_state(state)
     budget = budget_of(saved)
     if (batch_size, max_tokens) != (None, None) or pad_to_multiple_of:
         stored = budget.options()
@@ -222,6 +222,34 @@ def _surveys(stage: Stage, lane: Lane, counts: Counter[str]) -> list[Survey]:
     ]
 
 
+def _state_of(plan: Stage, path: Path) -> State:
+    """Return the state at `path`. Where a checkpoint holds those of several loaders, it is the one that fits `plan`."""
+    states = list(map(sound_state, states_at(path)))
+    if len(states) == 1:
+        return states[0]
+    fitting, faults = [], []
+    for state in states:
+        try:
+            _resumed(plan, state, budget_of(state))
+            fitting.append(state)
+        except LazyDataError as error:
+            faults.append(str(error))
+    if not fitting:
+        raise LazyDataError(f"none of the {len(states)} states in {path} fits. The nearest: {min(faults, key=len)}")
+    if len(fitting) > 1:
+        raise LazyDataError(
+            f"{path} holds {len(fitting)} states of this stream; restore the loader that you mean with dcp.load, and "
+            "inspect its state_dict()"
+        )
+    return fitting[0]
+
+
+def _resumed(plan: Stage, state: State, budget: Budget) -> tuple[Job, Position]:
+    settings = {name: state["recipe"].get(name) for name in ("seed", "epochs", "peer")}
+    wording = Wording(allowing=lambda words: "inspect a state that was saved after the change")
+    return resumed(Job.checked(plan, budget, **settings), state, wording=wording)
+
+
 def _report_after_state(
     plan: Stage,
     state: State,
@@ -233,9 +261,7 @@ def _report_after_state(
     by_step: int | None,
 ) -> Report:
     """Report the batches of the step that comes `skip` steps after `state`, or the shares of `by_step` steps."""
-    settings = {name: state["recipe"].get(name) for name in ("seed", "epochs", "peer")}
-    wording = Wording(allowing=lambda words: "inspect a state that was saved after the change")
-    job, position = resumed(Job.checked(plan, budget, **settings), state, wording=wording)
+    job, position = _resumed(plan, state, budget)
     if position.consumer == ALONE and (skip or by_step) and world_size is None:
         flag = "--by-step" if by_step else "--skip"
         raise LazyDataError(f"this state does not tell how many ranks went on from it; pass --world-size with {flag}")
