@@ -193,6 +193,7 @@ def _report_from_start(
     warnings = chain(
         traps.tokenizer_warnings(surveys, tasks),
         traps.figure_warnings(figures, job.budget),
+        traps.weight_warnings(figures, job.plan),
         traps.chat_warnings((epoch or sample).counts),
         found,
         traps.lane_warnings(surveys, job, lanes, world_size * max(workers, 1)),

@@ -159,11 +159,11 @@ def _columns_table(figures: Figures) -> Table:
 
 
 def _mix_table(figures: Figures) -> Table:
-    header = ("Source", "Rows", "Instances", "Tokens", "Unknown", "Passes", "Steps for a pass")
+    header = ("Source", "Rows", "Tokens", "Instances", "Unknown", "Passes", "Steps for a pass")
     rows = [
         [
             Cell(source.name),
-            *(Cell(f"{share:.1%}", share) for share in (source.row_share, source.instance_share, source.token_share)),
+            *(Cell(f"{share:.1%}", share) for share in (source.row_share, source.token_share, source.instance_share)),
             Cell(f"{source.unknown_share:.2%}"),
             Cell(f"{source.passes:,.2f}"),
             Cell("not sampled" if source.steps_for_a_pass is None else f"~{source.steps_for_a_pass:,}"),

@@ -11,6 +11,9 @@ from lazydata.inspection.report import Figures
 from lazydata.order.budget import Budget
 from lazydata.order.lane import counts_under
 from lazydata.order.slots import repeated_work
+from lazydata.order.stage import Stage
+from lazydata.order.stages.mix import Mix
+from lazydata.order.stages.read import Read
 from lazydata.plan.job import Job
 from lazydata.sources.survey import Survey
 from lazydata.tasks.chat.templated import CONTROL_ROWS
@@ -23,6 +26,8 @@ PASSES = 4
 INSTANCES_PER_ROW = 4
 PADDING_SHARE = 0.5
 DROPPED_SHARE = 0.05
+WEIGHT_FACTOR = 2
+_MOST_NAMED_SOURCES = 3
 _STRIPPED_SHARE = 0.05
 _SMALL_BYTES, _LARGE_BYTES = 1 << 20, 24 << 20
 _FILES_PER_LANE = 32
@@ -59,6 +64,43 @@ def figure_warnings(figures: Figures, budget: Budget) -> Iterator[str]:
     for dropped in figures.dropped:
         if (dropped.share or 0) > DROPPED_SHARE and dropped.reason not in ("filtered_rows", "other_split_rows"):
             yield f"{dropped.share:.0%} is dropped as {dropped.reason}. Check the data and the task's options."
+
+
+def weight_warnings(figures: Figures, plan: Stage) -> Iterator[str]:
+    """Yield a warning if weights count rows or instances, and the sources' lengths make their tokens far from those."""
+    misleading = []
+    for source, (weight, unit) in zip(figures.sources, _weights(plan), strict=True):
+        if unit is None or not source.token_share:
+            continue
+        # The sample's share of items is the weight, but for chance, a schedule or a later filter.
+        shares = weight, source.row_share if unit == "rows" else source.instance_share
+        if not min(shares) / WEIGHT_FACTOR <= source.token_share <= max(shares) * WEIGHT_FACTOR:
+            factor = max(weight / source.token_share, source.token_share / weight)
+            clause = f"'{source.name}' has a weight of {weight:.3g} but {source.token_share:.1%} of the tokens"
+            misleading.append((factor, clause, unit))
+    if misleading:
+        worst = sorted(misleading, reverse=True)[:_MOST_NAMED_SOURCES]
+        yield (
+            f"{'; '.join(clause for _, clause, _ in worst)}. Weights count {worst[0][2]}, whose lengths differ. To "
+            'weigh tokens, build each stream and mix them with by="tokens" (in a recipe, `mix: {by: tokens}`).'
+        )
+
+
+def _weights(stage: Stage, weight: float = 1, unit: str | None = None) -> Iterator[tuple[float, str | None]]:
+    """Yield each source's first weight in the whole stream, and whether that counts "rows" or "instances".
+
+    The unit is None for a source that is weighed by tokens alone, or not at all.
+    """
+    if isinstance(stage, Read):
+        yield weight, unit if weight else None
+    elif isinstance(stage, Mix) and len(stage.branches) > 1:
+        shares = stage.schedule[0]
+        unit = unit if stage.by_tokens else "rows" if stage.of_rows else "instances"
+        for branch, share in zip(stage.branches.values(), shares, strict=True):
+            yield from _weights(branch, weight * share / (sum(shares) or 1), unit)
+    else:
+        for below in stage.inputs().values():
+            yield from _weights(below, weight, unit)
 
 
 def chat_warnings(counts: Counter[str]) -> Iterator[str]:

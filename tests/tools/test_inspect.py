@@ -166,6 +166,39 @@ def test_the_mix_and_a_small_epoch_are_those_of_the_loader(tmp_path, by):
     assert figures["sources"][1]["row_share" if by == "items" else "token_share"] == pytest.approx(0.75, abs=0.02)
 
 
+def test_a_weight_that_gives_few_tokens_is_pointed_out(tmp_path):
+    sources = {"long": ["ka ke " * 100] * 400, "short": ["ka ke ki " * 3] * 400, "weights": {"long": 4, "short": 1}}
+    recipe = write(tmp_path, "name: causal, max_length: 128", **sources)
+    report = inspected(recipe)
+    short = report["figures"]["sources"][1]
+    assert short["row_share"] == pytest.approx(0.2, abs=0.01)
+    assert short["token_share"] == pytest.approx(10 / (10 + 4 * 201), abs=0.001)  # A word is a token, and EOS another.
+    [warning] = [text for text in report["warnings"] if 'by="tokens"' in text]
+    assert warning.startswith("'short' has a weight of 0.2 but 1.2% of the tokens. Weights count rows")
+    shown = printed(recipe, "--batches", 40, "--seconds", 999, "--html", tmp_path / "page.html")
+    assert re.search(r"Rows +Tokens", shown) and re.search(r"short +▇+ (19\.\d|20\.\d)% +1\.2%", shown)
+    page = (tmp_path / "page.html").read_text()
+    assert "<th>Rows<th>Tokens" in page and "<span>1.2%</span>" in page and "weight of 0.2" in page
+    by_tokens = write(tmp_path, "name: causal, max_length: 128", extra="mix: {by: tokens}", **sources)
+    assert not any("a weight of" in text for text in inspected(by_tokens)["warnings"])
+
+
+def test_weights_are_followed_through_nested_mixes_and_a_schedule_is_no_trap(tmp_path):
+    write(tmp_path, long=["ka ke " * 30] * 200, short=["ka"] * 200)
+    task = ld.MLM(toy_tokenizer(), max_length=64)
+    long, short = (ld.source(tmp_path / f"{name}.jsonl").build(task) for name in ("long", "short"))
+
+    def warned(stream):
+        return " ".join(ld.inspect(stream, 8, batches=20, seconds=999).warnings)
+
+    nested = ld.mix({"a": long, "b": ld.mix({"long": long, "short": short}, weights={"long": 1, "short": 3})})
+    assert re.search(
+        r"short' has a weight of 0\.375 but 2\.\d% of the tokens\. Weights count instances", warned(nested)
+    )
+    scheduled = ld.mix({"a": long, "b": long}, weights={"a": 9, "b": 1}, schedule={8: {"a": 1, "b": 9}})
+    assert "a weight of" not in warned(scheduled)
+
+
 def test_a_large_epoch_is_estimated(tmp_path):
     recipe = write(tmp_path, "name: causal, max_length: 32", a=toy_documents(3000))
     figures = inspected(recipe)["figures"]
