@@ -19,6 +19,7 @@ from lazydata.sources.base.policy import POLICY_OPTIONS, Policy
 from lazydata.sources.base.session import Session
 from lazydata.sources.catalog.choice import FileChoice
 from lazydata.sources.catalog.hub import HubSplit
+from lazydata.sources.catalog.hub_bucket import BUCKET_PREFIX
 from lazydata.sources.catalog.hub_repo import HubRepo
 from lazydata.sources.catalog.listing import Locations, is_hub_path
 from lazydata.sources.catalog.splits import ALL, DEFAULT_SPLIT
@@ -82,6 +83,8 @@ def make_source(
     locations = tuple(map(location_of, what if isinstance(what, list | tuple) else [what]))
     if not locations:
         raise LazyDataError("the list of files is empty; check the code that made it")
+    if all(location.startswith(BUCKET_PREFIX) for location in locations):
+        _refuse({"revision": revision}, "a Hub bucket, which has no revisions")
     if not any(is_hub_path(location, policy) for location in locations):
         subject = f"{shown(locations[0])}, which is not a Hub dataset (those are named 'owner/name')"
         _refuse({"revision": revision, "token": token}, subject)

@@ -11,6 +11,7 @@ Like the Hub's, such a URL serves only the range that it was resolved with, if a
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import math
@@ -34,6 +35,7 @@ from launch import PYTHONPATH
 # The dataset viewer ignores HF_ENDPOINT and has no environment variable. Scripts that call `datasets` run this first.
 VIEWER_OFF = "import datasets.config; datasets.config.USE_PARQUET_EXPORT = False\n"
 ANONYMOUS_QUOTAS = {"api": 500, "resolve": 3000}  # In 5 minutes.
+_LONG_AGO = "2026-01-01T00:00:00.000Z"
 
 
 @dataclass
@@ -81,7 +83,9 @@ class StandinHub:
         self.hook = lambda request: None
         self.log = []
         self.repos = {}
+        self.buckets = {}
         self.files = {}
+        self.page_host = None  # Where the next page of a bucket's listing is said to be, if not here.
         self.signature = 0
         self.stopping = threading.Event()
         self._home = tempfile.TemporaryDirectory()
@@ -129,6 +133,10 @@ class StandinHub:
         commit = _digest(name, [(path, _size(file)) for path, file in sorted(files.items())])
         self.repos[name] = Repo(files, commit, token, private)
         return commit
+
+    def add_bucket(self, name, files, *, token=None):
+        """Serve `{path: bytes}`, which a test may change later. With `token` the bucket is private."""
+        self.buckets[name] = files, token
 
     def add_conversion(self, name, folder):
         """Serve `{config}/{split}/0000.parquet` files as the repo's `refs/convert/parquet`. Returns the commit."""
@@ -203,6 +211,22 @@ def _listing(files, folder, recursive):
     return [*entries.values()]
 
 
+def _bucket_listing(files, prefix, recursive):
+    """The Hub matches `prefix` as text, and lists folders only if it does not recurse."""
+    entries = {}
+    for path in sorted(path for path in files if path.startswith(prefix)):
+        name = path if recursive or (end := path.find("/", len(prefix) + 1)) < 0 else path[:end]
+        entries[name] = {"type": "directory", "path": name, "uploadedAt": _LONG_AGO}
+        if name == path:
+            entries[name] |= {"type": "file", "size": len(files[path]), "xetHash": _xet_hash(files[path])}
+    return [*entries.values()]
+
+
+@functools.lru_cache(64)
+def _xet_hash(content):
+    return hashlib.sha256(content).hexdigest()
+
+
 def _size(file):
     return file.stat().st_size if isinstance(file, Path) else len(file)
 
@@ -252,7 +276,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.hub = self.server.hub
         url = urlsplit(self.path)
         path, self.query = unquote(url.path), {name: values[0] for name, values in parse_qs(url.query).items()}
-        kind = {"datasets": "resolve", "signed": "signed", "files": "file"}.get(path.split("/")[1], "api")
+        kinds = {"datasets": "resolve", "buckets": "resolve", "signed": "signed", "files": "file"}
+        kind = kinds.get(path.split("/")[1], "api")
         self.entry = Request(kind, self.command, path, self.headers["Range"], self.headers["Authorization"])
         self.hub.log.append(self.entry)
         self.fault = self.hub.charge(kind) or self.hub.hook(self.entry) or Fault()
@@ -273,6 +298,8 @@ class _Handler(BaseHTTPRequestHandler):
         path = path.replace("/refs/convert/parquet", "/conversion")
         if path in self.hub.files:
             return self.serve(*self.hub.files[path])
+        if match := re.fullmatch(r"(?:/api)?/buckets/([^/]+/[^/]+)(?:/(resolve|tree)/?(.*))?", path):
+            return self.bucket(*match.groups())
         match = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/(resolve|revision|tree)/([^/]+)/?(.*))?", path)
         name, action, revision, inside = match.groups() if match else [None] * 4
         repo = self.hub.repos.get(name)
@@ -293,6 +320,22 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": repo.commit})
         return self.serve(repo.files[inside], not inside.endswith((".md", ".py")), {"X-Repo-Commit": repo.commit})
 
+    def bucket(self, name, action, inside):
+        """Answer as `HfApi.bucket_info`, `list_bucket_tree` and `get_bucket_file_metadata` expect."""
+        files, token = self.hub.buckets.get(name, (None, None))
+        if files is None or not (self.entry.kind == "signed" or self.holds(token)):
+            return self.answer(404 if self.entry.authorization else 401, {"X-Error-Code": "RepoNotFound"})
+        if action is None:
+            info = {"id": name, "private": bool(token), "createdAt": _LONG_AGO, "size": 0, "totalFiles": len(files)}
+            return self.answer(200, body=json.dumps(info).encode())
+        if action == "tree":
+            recursive = self.query.get("recursive", "").lower() == "true"
+            return self.page(_bucket_listing(files, inside, recursive), recursive, self.hub.page_host or self.hub.url)
+        if inside not in files:
+            return self.answer(404, {"X-Error-Code": "EntryNotFound"})
+        xet = {"X-Xet-Hash": _xet_hash(files[inside]), "X-Xet-Refresh-Route": f"{self.hub.url}/api/xet-read-token"}
+        return self.serve(files[inside], True, {} if self.entry.kind == "signed" else xet)
+
     def holds(self, token):
         return token is None or self.entry.authorization == f"Bearer {token}"
 
@@ -303,9 +346,12 @@ class _Handler(BaseHTTPRequestHandler):
         entries = repo.listings[folder, recursive]
         if not entries:
             return self.answer(404, {"X-Error-Code": "EntryNotFound"})
+        return self.page(entries, recursive, self.hub.url)
+
+    def page(self, entries, recursive, host):
         start = int(self.query.get("cursor", 0))
         stop = start + self.hub.page_size
-        following = f"{self.hub.url}{urlsplit(self.path).path}?recursive={recursive}&cursor={stop}"
+        following = f"{host}{urlsplit(self.path).path}?recursive={recursive}&cursor={stop}"
         headers = {"Link": f'<{following}>; rel="next"'} if stop < len(entries) else {}
         return self.answer(200, headers, json.dumps(entries[start:stop]).encode())
 

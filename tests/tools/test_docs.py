@@ -39,6 +39,7 @@ def test_every_block_of_python_and_yaml_runs(tmp_path):
         hub.add_repo("wikimedia/wikipedia", {"20231101.bn": documents, "20231101.en": documents})
         bengali = {f"data/ben_Beng/train/{path.name}": path for path in Path(documents).iterdir()}
         hub.add_configs("HuggingFaceFW/fineweb-2", {"ben_Beng": ("data/ben_Beng/train/*", bengali)})
+        hub.add_bucket("owner/corpus", {f"train/{path.name}": path.read_bytes() for path in Path(documents).iterdir()})
         hub.add_repo("rajpurkar/squad", tmp_path / "squad")
         script = f"import runpy; runpy.run_path({str(JOBS / 'docs_world.py')!r}, run_name='__main__')"
         printed = hub.run(script, tmp_path / "blocks.json")

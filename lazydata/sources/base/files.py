@@ -13,6 +13,7 @@ from lazydata.sources.base.names import COMPRESSIONS, TAR_COMPRESSIONS
 from lazydata.sources.base.session import Session
 
 Range = tuple[int, int]
+XET_VERSION = "xet:"  # Begins a file's version that is the Hub's hash of its content, and no ETag.
 
 # A password may hold slashes, as AWS secrets do. Other colons belong to a port, a chain or an S3 access point.
 _USER = re.compile(

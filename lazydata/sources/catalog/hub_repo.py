@@ -73,7 +73,7 @@ class HubRepo:
         from huggingface_hub import hf_hub_url
 
         base = hf_hub_url(self.name, "", repo_type="dataset", revision=self.commit)
-        headers, urls = partial(_headers, self.token), {path: base + quote(path) for path in sizes}
+        headers, urls = partial(hub_headers, self.token), {path: base + quote(path) for path in sizes}
         return [
             File(f"{root}/{path}" if root else url, sizes[path], posixpath.basename(path), None, headers, None, url)
             for path, url in urls.items()
@@ -213,7 +213,7 @@ def _error_chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__context__
 
 
-def _headers(token: str | bool | None) -> dict[str, str]:
+def hub_headers(token: str | bool | None) -> dict[str, str]:
     from huggingface_hub.utils import build_hf_headers
 
     return build_hf_headers(token=token, library_name="lazydata")

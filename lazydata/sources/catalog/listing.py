@@ -14,6 +14,7 @@ from lazydata.sources.base.files import File, is_http, is_url, shown, store_erro
 from lazydata.sources.base.names import LATER_FORMATS, format_of, is_tar
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.catalog import cards, data_files, first_release, splits
+from lazydata.sources.catalog.hub_bucket import BUCKET_PREFIX, list_bucket
 from lazydata.sources.catalog.hub_repo import PREFIX, list_path
 from lazydata.sources.catalog.saved_dataset import saved_shards
 from lazydata.sources.catalog.seqio import cached_shards
@@ -231,7 +232,7 @@ def files_in(folder: str) -> dict[str, File]:
 
 def is_hub_path(location: str, policy: Policy) -> bool:
     """Return whether lazydata lists `location` through the Hub's API. Options other than a token need fsspec."""
-    return location.startswith(PREFIX) and set(policy.storage_options or ()) <= {"token"}
+    return location.startswith((PREFIX, BUCKET_PREFIX)) and set(policy.storage_options or ()) <= {"token"}
 
 
 def _list(
@@ -239,7 +240,10 @@ def _list(
 ) -> tuple[str, dict[str, File]]:
     """Return what kind of thing a path or URL is, and its files; those of a folder by their path inside it."""
     if is_hub_path(path, policy):
-        return list_path(path, policy, (policy.storage_options or {}).get("token", token), revision)
+        token = (policy.storage_options or {}).get("token", token)
+        if path.startswith(BUCKET_PREFIX):
+            return list_bucket(path, policy, token)
+        return list_path(path, policy, token, revision)
     if is_url(path):
         from lazydata.sources.transport.stores import Store
 

@@ -1,6 +1,7 @@
 """Reads ranges of files over HTTP, with retries."""
 
 import contextlib
+import json
 import logging
 import posixpath
 import re
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, urljoin, urlsplit
 from weakref import WeakSet
 
 import httpx2
@@ -19,7 +20,7 @@ import tenacity
 
 from lazydata.base.cache import Cache
 from lazydata.base.errors import LazyDataError
-from lazydata.sources.base.files import File, shown
+from lazydata.sources.base.files import XET_VERSION, File, shown
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.base.session import KB, MB, THREAD_NAME, Session
 
@@ -35,7 +36,8 @@ STALL_BYTES, STALL_SECONDS = 32 * KB, 30.0
 _CONNECT_SECONDS = 10.0
 _RENEWAL_SECONDS = 10.0  # The least time between renewals of a signed URL that has never worked.
 _MOST_REDIRECTS = 5
-_RESOLVER_PATH = re.compile(r"/datasets/[^/]+/[^/]+/resolve/")  # A renamed repo redirects to its new name first.
+# A renamed repo or bucket redirects to its new name first.
+_RESOLVER_PATH = re.compile(r"/(datasets|buckets)/[^/]+/[^/]+/resolve/")
 _BACKOFF = tenacity.wait_exponential(multiplier=0.1, max=20.0)
 _MAX_BYTES_WITHOUT_RANGES = 64 * MB
 USED_UP = (
@@ -166,6 +168,28 @@ class HttpClient:
     def read(self, file: File, start: int, stop: int, patience: float) -> bytes:
         return retry(partial(self._read, file, start, stop), shown(file.location), self._session, patience=patience)
 
+    def listed(self, url: str, location: str, credentials: dict[str, str], patience: float) -> Iterator[Any]:
+        """Yield the entries of a listing of the Hub's API, which comes in pages. Messages name it as `location`."""
+
+        def attempt(page: str) -> tuple[list[Any], str | None]:
+            with self._request(page, location, credentials if _is_same_host(page, url) else {}) as response:
+                if response.headers.get("X-Error-Code") == "EntryNotFound":
+                    return [], None
+                _raise_if_refused(response, location)
+                try:
+                    entries = json.loads(b"".join(_watch_for_stall(response.iter_bytes())))
+                except ValueError:
+                    raise Transient("something else came in place of the list of files") from None
+                following = response.links.get("next", {}).get("url")
+                return entries, following and urljoin(page, following)
+
+        page: str | None = url
+        while page:
+            entries, page = retry(
+                partial(attempt, page), shown(location), self._session, patience=patience, first_contact=page == url
+            )
+            yield from entries
+
     def interrupt(self) -> None:
         """Wake the threads that wait on a socket; closing it would not."""
         with self._lock:
@@ -222,11 +246,12 @@ class HttpClient:
         method = "HEAD" if file.headers else "GET"  # Other hosts may sign for the method.
         for _ in range(_MOST_REDIRECTS):
             with self._request(url, file.location, _credentials(file, url), method, follow=False) as response:
+                _check_content_hash(response, file)
                 if response.next_request is None:
                     _raise_if_refused(response, file.location)
                     break
                 url, before = str(response.next_request.url), url
-            if urlsplit(url)[:2] != urlsplit(before)[:2] or not _RESOLVER_PATH.match(urlsplit(url).path):
+            if not _is_same_host(url, before) or not _RESOLVER_PATH.match(urlsplit(url).path):
                 break
         return url
 
@@ -256,7 +281,8 @@ class HttpClient:
         is_page = response.status_code == 200 and response.headers.get("Content-Type", "").startswith("text/html")
         if is_page and _size(response) != file.size:
             raise Transient("a web page came in place of the data")  # A proxy's error, or a network's login.
-        version = _version(response)
+        _check_content_hash(response, file)
+        version = None if (file.version or "").startswith(XET_VERSION) else _version(response)
         if _size(response) not in (None, file.size) or (file.version and version and version != file.version):
             raise file.changed()
         ranged = response.status_code == 206
@@ -308,7 +334,19 @@ def _watch_for_stall(body: Iterator[bytes]) -> Iterator[bytes]:
 
 def _credentials(file: File, url: str) -> dict[str, str]:
     """Return the file's credentials if `url` is on the host that they are meant for, and else no headers."""
-    return file.headers() if file.headers and urlsplit(url)[:2] == urlsplit(file.resolver or "")[:2] else {}
+    return file.headers() if file.headers and _is_same_host(url, file.resolver or "") else {}
+
+
+def _is_same_host(url: str, other: str) -> bool:
+    """Return whether two URLs have the same scheme, host and port."""
+    return urlsplit(url)[:2] == urlsplit(other)[:2]
+
+
+def _check_content_hash(response: httpx2.Response, file: File) -> None:
+    """Refuse a bucket's file if the response gives another hash than the listing did."""
+    found = response.headers.get("X-Xet-Hash")
+    if found and (file.version or "").startswith(XET_VERSION) and file.version != XET_VERSION + found:
+        raise file.changed()
 
 
 def _size(response: httpx2.Response) -> int | None:
@@ -328,6 +366,8 @@ def _raise_if_refused(response: httpx2.Response, url: str) -> None:
         remedy = "the dataset is gated; accept its terms on its Hub page, then run `hf auth login` or pass token="
     elif response.headers.get("X-Error-Code") == "RevisionNotFound":
         remedy = "the Hub no longer has this commit; resume in a new process, which works if the files are the same"
+    elif response.headers.get("X-Error-Code") == "RepoNotFound":
+        remedy = "the Hub does not show it; check the name, and if it is private run `hf auth login` or pass token="
     elif response.status_code == 402:
         remedy = USED_UP
     elif response.status_code in (401, 403):
