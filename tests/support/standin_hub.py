@@ -218,7 +218,8 @@ def _bucket_listing(files, prefix, recursive):
         name = path if recursive or (end := path.find("/", len(prefix) + 1)) < 0 else path[:end]
         entries[name] = {"type": "directory", "path": name, "uploadedAt": _LONG_AGO}
         if name == path:
-            entries[name] |= {"type": "file", "size": len(files[path]), "xetHash": _xet_hash(files[path])}
+            content = files[path]
+            entries[name] |= {"type": "file", "size": len(content), "xetHash": _xet_hash(content), "mtime": _LONG_AGO}
     return [*entries.values()]
 
 

@@ -200,7 +200,9 @@ def _status(error: BaseException) -> int | None:
     """Return the HTTP status behind an error, if there is one."""
     for cause in error, error.__cause__:
         response = getattr(cause, "response", None)
-        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
+        status = getattr(response, "status_code", None)
+        if isinstance(response, dict):
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         for value in status, *(getattr(cause, name, None) for name in ("status", "status_code", "code")):
             if isinstance(value, int):
                 return value
