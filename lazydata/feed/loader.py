@@ -88,7 +88,7 @@ class Loader(IterableDataset):
             dropped = sum(rows for lane, rows in position.history.half_used.items() if lane % rank.total == rank.number)
             self._passes.stats.note({"dropped.half_used_rows": dropped})
 
-    def allowing(self, *words: str) -> Allowing:
+    def allowing(self, *words: str | Iterable[str]) -> Allowing:
         """Return a stand-in for this loader whose `load_state_dict(state)` passes these words as `allow`.
 
         It is for code that restores objects by itself, as in `dcp.load({"loader": loader.allowing("weights")}, ...)`.

@@ -100,7 +100,7 @@ def test_a_nested_loader_is_found_among_other_values_and_nothing_is_unpickled(tm
     writer = dcp.FileSystemWriter(folder, thread_count=threads)
     dcp.save(others | {"evaluation": evaluation, "app": Holder(loader)}, storage_writer=writer)
     changed, expected = second.batches(5), second.batches(5)
-    dcp.load({"app": Holder(changed.allowing("weights"))}, checkpoint_id=folder)
+    dcp.load({"app": Holder(changed.allowing(["weights"]))}, checkpoint_id=folder)
     expected.load_state_dict(loader.state_dict(), allow=["weights"])
     assert take(changed, 3) == take(expected, 3)
 
