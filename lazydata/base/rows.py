@@ -35,6 +35,13 @@ class BlockSizes(NamedTuple):
     """Whether doubtful files give the rows that orders 1 and 2 took from them, where later ones check or mend."""
 
 
+class DocumentMarks(NamedTuple):
+    """The ids that end and begin a document, by which a token file without an index is divided into rows."""
+
+    eos: int | None = None
+    bos: int | None = None
+
+
 class Extents(NamedTuple):
     """About how large each block of a file is. Deals rest on it, so it depends on the file and `BlockSizes` alone."""
 

@@ -38,7 +38,7 @@ from lazydata.plan.receipt import Receipt
 from lazydata.plan.reprs import expression
 from lazydata.plan.state import State, budget_of, read_state, sound_state
 from lazydata.recipe import load
-from lazydata.sources.base.names import format_of, is_tar
+from lazydata.sources.base.names import is_data_name, is_tar
 from lazydata.sources.catalog.splits import DEFAULT_SPLIT
 from lazydata.sources.survey import Survey, survey
 from lazydata.stream import Stream, source
@@ -140,7 +140,7 @@ def inspect(
 
 def stream_at(place: str, *, config: str | None, split: str | None, held_out: bool) -> Stream:
     """Return the stream of a recipe, which is any file without the name of a data format, or else of the data there."""
-    is_data = format_of(place) or is_tar(place) or place.lower().endswith((".zip", ".gz"))
+    is_data = is_data_name(place) or is_tar(place) or place.lower().endswith((".zip", ".gz"))
     if not is_data and (
         place.lower().endswith((".yaml", ".yml")) or (os.path.exists(place) and not os.path.isdir(place))
     ):

@@ -164,6 +164,9 @@ class FileReader:
             return
         for file, _ in blocks:
             self._open_early(file)
+        for file, block in blocks:
+            if self._files[file].companions:  # Only its index tells where a block lies, so all are looked up at once.
+                self._session.read_ahead(partial(self._wanted_of, file, block, 0))
         queues = [deque(self._wanted_of(*block, 0)) for block in blocks]
         wanted = []
         while size > 0 and (queues := list(filter(None, queues))):

@@ -13,9 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazydata.base.errors import LazyDataError
+from lazydata.base.rows import DocumentMarks
 from lazydata.base.values.conditions import Conditions
 from lazydata.sources.base.files import File, shown, zip_remedy
-from lazydata.sources.base.names import format_of, is_tar
+from lazydata.sources.base.names import INDEX, TOKEN_FORMATS, format_of, is_tar, token_format_of
 from lazydata.sources.base.policy import Policy
 from lazydata.sources.base.session import Session
 from lazydata.sources.catalog.cards import as_options
@@ -29,6 +30,8 @@ from lazydata.sources.formats.damage import refuse_stand_in
 from lazydata.sources.formats.registry import FORMATS, check_options, open_running_text
 from lazydata.sources.formats.running_text import PIECE_SIZES, piece_size_for
 from lazydata.sources.formats.tfrecord.seqio_features import SeqioFile
+from lazydata.sources.formats.token_store import COLUMN
+from lazydata.sources.formats.tokens.opening import refuse_large_bounds
 from lazydata.sources.transport.handle import Handle
 
 _FOOTERS_AHEAD = 16
@@ -74,6 +77,8 @@ class FileSource:
     """A step that looks at the rows before that task, such as `.filter`."""
     _piece_bytes: int | None = None
     """The size of a piece of running text, where a stored run has settled it."""
+    _task_marks: DocumentMarks | None = None
+    """The ids by which that task, or a stored run, tells documents apart in a token file without an index."""
 
     def __post_init__(self) -> None:
         self._files: list[File] = []
@@ -106,20 +111,25 @@ class FileSource:
         """The options of the format. The user's take precedence over the card's."""
         return {**self._declared, **self._options}
 
-    def for_documents(self, row_step: str | None) -> "FileSource":
+    def for_documents(self, row_step: str | None, marks: DocumentMarks | None = None) -> "FileSource":
         """Return the source for a task that joins documents. Unless a unit is named, plain text then comes as it runs.
 
         Such pieces are no rows to choose among or to change, so with a `row_step` plain text is refused instead.
         """
         source = copy.copy(self)
         source._is_for_documents, source._row_step = True, row_step
+        source._task_marks = self._task_marks or marks
         return source
 
     def resumed(self, stored: Mapping[str, Any]) -> "FileSource":
-        if (piece_bytes := stored.get("running_text")) not in PIECE_SIZES:
-            return self
-        source = self.for_documents(self._row_step)
-        source._piece_bytes = piece_bytes
+        source = self
+        if (piece_bytes := stored.get("running_text")) in PIECE_SIZES:
+            source = self.for_documents(self._row_step)
+            source._piece_bytes = piece_bytes
+        match stored.get("document_marks"):
+            case [int() | None as eos, int() | None as bos]:
+                source = copy.copy(source)
+                source._task_marks = DocumentMarks(eos, bos)
         return source
 
     def with_all_blocks(self) -> "FileSource":
@@ -155,6 +165,11 @@ class FileSource:
         may_be_text = "text" in formats or (_TAR in formats and self._format in (None, "text"))
         if may_be_text and self._lacks_unit:
             description["running_text"] = "refused" if self._row_step else self._piece_size()
+        if companions := [(role, other.size) for file in self.files for role, other in (file.companions or {}).items()]:
+            description["companions"] = hashlib.sha256(json.dumps(companions).encode()).hexdigest()[:16]
+        lacks_index = any(file.companions is not None and INDEX not in file.companions for file in self.files)
+        if lacks_index and self._task_marks and not self._names_marks:
+            description["document_marks"] = list(self._task_marks)
         if self._doubt:  # A stored run does not fit this, and so gets the form that its release did not refuse.
             description["is_refused"] = True
         return description
@@ -212,7 +227,12 @@ class FileSource:
                 f"the card of {self.name} reads its files with {self._unsupported!r:.300}, which lazydata does not "
                 f"apply. {_PAST_THE_CARD}"
             )
-        narrowed = (listed if self._columns.pairs is None else self._columns).narrow(columns, self.name)
+        if not self._names_marks:
+            refuse_large_bounds([file for file in self.files if self._format_of(file) == "npy"], self.name)
+        chosen = listed if self._columns.pairs is None else self._columns
+        if all(self._format_of(file) in ("tokens", *TOKEN_FORMATS) for file in self.files):
+            chosen = chosen.with_stand_in(COLUMN, "text", columns)  # Tasks read `text` by default, and take ids there.
+        narrowed = chosen.narrow(columns, self.name)
         return FileReader(self.name, self.files, self.policy, self.open_file, self._is_stream, session, narrowed)
 
     def _is_stream(self, file: File) -> bool:
@@ -233,6 +253,8 @@ class FileSource:
         options = {option: value for option, value in self._all_options.items() if option in FORMATS[name].options}
         if name == "parquet":
             options["where"] = self._where
+        if name in TOKEN_FORMATS and self._task_marks:
+            options["task_marks"] = self._task_marks
         if name == "text" and self._row_step:
             self._require_unit(handle.file)
         elif name == "text" and self._lacks_unit:
@@ -243,6 +265,11 @@ class FileSource:
     def _lacks_unit(self) -> bool:
         """Whether plain text would have a document on each line only because nothing says what else a row is."""
         return self._is_for_documents and not self._release and not {"unit", "separator"} & self._all_options.keys()
+
+    @property
+    def _names_marks(self) -> bool:
+        """Whether the user has named the ids that tell documents apart."""
+        return bool({"eos_id", "bos_id"} & self._options.keys())
 
     def _require_unit(self, text: File) -> None:
         if self._lacks_unit:
@@ -274,7 +301,7 @@ class FileSource:
     def _format_of(self, file: File) -> str:
         if is_tar(file.name) and not self._release:
             return _TAR
-        format = self._format or format_of(file.name)
+        format = self._format or format_of(file.name) or token_format_of(file.name)
         if format is None and file.compression == "zip":
             raise LazyDataError(f"the name of {shown(file.location)} tells no format; {zip_remedy(file)}")
         if format is None:

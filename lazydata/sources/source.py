@@ -14,7 +14,7 @@ from lazydata.base.errors import LazyDataError
 from lazydata.base.rows import Source
 from lazydata.base.values.conditions import Conditions
 from lazydata.sources.base.files import is_http, is_url, shown
-from lazydata.sources.base.names import COMPRESSIONS, format_of, is_tar
+from lazydata.sources.base.names import COMPRESSIONS, is_data_name, is_tar
 from lazydata.sources.base.policy import POLICY_OPTIONS, Policy
 from lazydata.sources.base.session import Session
 from lazydata.sources.catalog.choice import FileChoice
@@ -88,7 +88,7 @@ def make_source(
     card_folder, split_of_matches = None, None
     if choice != FileChoice():
         card_folder = locations[0].rstrip("/")
-        is_file = is_http(locations[0]) or (format_of(locations[0]) and not os.path.isdir(locations[0]))
+        is_file = is_http(locations[0]) or (is_data_name(locations[0]) and not os.path.isdir(locations[0]))
         if len(locations) > 1 or is_file:
             raise LazyDataError("data_files= and data_dir= choose inside one repo or folder; name that as the source")
         folder = "/".join(filter(None, [card_folder, choice.folder]))
@@ -113,7 +113,8 @@ def is_hub_repo(what: object) -> bool:
     return (
         isinstance(what, str)
         and _REPO_ID.fullmatch(what) is not None
-        and not (format_of(what) or is_tar(what) or what.lower().endswith(tuple(COMPRESSIONS)) or os.path.lexists(what))
+        and not (is_data_name(what) or is_tar(what) or what.lower().endswith(tuple(COMPRESSIONS)))
+        and not os.path.lexists(what)
     )
 
 

@@ -38,7 +38,15 @@ class StoreTokenizer(NamedTuple):
     """The added tokens at the end of the tokenizer's vocabulary."""
 
 
-Fact = ClassNames | StoreTokenizer
+@dataclass(frozen=True)
+class TokenFileIds:
+    """The ids are from another stack's token file, which names no tokenizer and has no suffix ids."""
+
+    is_running: bool
+    """Whether the file has no index. A row may then begin or end inside a document, so nothing may be added to it."""
+
+
+Fact = ClassNames | StoreTokenizer | TokenFileIds
 Facts = Mapping[str, Fact]
 """The fact of each column that has one, by the column's name."""
 FactNumbers = NDArray[np.uint64]

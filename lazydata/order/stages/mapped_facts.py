@@ -10,7 +10,6 @@ from lazydata.base.values.column_facts import (
     ClassNames,
     Fact,
     FactNumbers,
-    StoreTokenizer,
     as_number,
     number_of,
     rows_by_facts,
@@ -33,7 +32,7 @@ def facts_after_map(
             fact, old = facts[column], before[column].take(parents[rows])
             for name in {column, *new_columns}.intersection(after.schema.names):
                 new = after[name].take(rows)
-                if isinstance(fact, StoreTokenizer):
+                if not isinstance(fact, ClassNames):
                     is_kept[name] = np.full(len(rows), _has_same_ids(old, new))
                     held[name] = fact
                     continue

@@ -63,6 +63,8 @@ class File:
     """A URL that may redirect to a signed one with the bytes."""
     classes: Mapping[str, ClassNames] | None = field(default=None, compare=False, repr=False)
     """The class names that the card of the file's dataset gives to its columns."""
+    companions: "Mapping[str, File] | None" = field(default=None, compare=False, repr=False)
+    """For a token file: its index, metadata and loss mask, as far as it has them. None unless they were looked for."""
 
     @property
     def compression(self) -> str | None:

@@ -23,6 +23,9 @@ _EXTENSIONS = {
 }
 LATER_FORMATS = ("conll",)
 """The formats that the first two releases did not know by their extensions, and so passed over in a folder."""
+TOKEN_FORMATS = ("ds", "bin", "npy")
+"""The token files of other stacks, by their extensions. Those may be anything, so `format_of` does not know them."""
+INDEX, METADATA, MASK = "index", "metadata", "mask"  # What a file beside a token file may be to it.
 _FORMATS = {extension: name for name, known in _EXTENSIONS.items() for extension in known}
 _SHARD_SUFFIX = re.compile(r"-\d+(-of-\d+)?$")  # As in train.tfrecord-00000-of-00002.
 
@@ -44,3 +47,34 @@ def _format_of_ending(ending: str) -> str | None:
         extension = os.path.splitext(stem)[1]
     extension = _SHARD_SUFFIX.sub("", extension)
     return _FORMATS.get(extension)
+
+
+def token_format_of(file_name: str, format: str | None = None) -> str | None:
+    """Return which of `TOKEN_FORMATS` a file would be read as, given the user's `format`."""
+    if format is None and file_name.endswith((".ds", ".bin", ".npy")) and not format_of(file_name):
+        return file_name.rpartition(".")[2]
+    return format if format in TOKEN_FORMATS else None
+
+
+def companion_names(file_name: str, format: str) -> dict[str, str]:
+    """Return the names of the files that may belong to a token file, by what each would be to it."""
+    if format == "ds":
+        return {INDEX: f"{file_name}.index", METADATA: f"{file_name}.metadata", MASK: f"{file_name}.loss"}
+    if format == "bin":
+        return {INDEX: f"{file_name.removesuffix('.bin')}.idx"}
+    # OLMo's and open-instruct's scripts for finetuning write these masks.
+    mask = re.sub(r"token_ids(?=[^/]*$)", "labels_mask", re.sub(r"input_ids(?=[^/]*$)", "label_mask", file_name))
+    return {INDEX: f"{file_name.removesuffix('.npy')}.csv.gz"} | ({MASK: mask} if mask != file_name else {})
+
+
+def indexed_name(file_name: str) -> str | None:
+    """Return the name of the token file that a Megatron or datatrove index is for, or None for any other file."""
+    if file_name.endswith(".ds.index"):
+        return file_name.removesuffix(".index")
+    is_megatrons = file_name.endswith(".idx") and not file_name.endswith(".bos.idx")
+    return f"{file_name.removesuffix('.idx')}.bin" if is_megatrons else None
+
+
+def is_data_name(file_name: str) -> bool:
+    """Return whether a name is that of a data file, or of an index that stands for one."""
+    return bool(format_of(file_name) or token_format_of(file_name) or indexed_name(file_name))

@@ -19,10 +19,15 @@ _NOTES = re.compile(r"(readme|licen[sc]e)\.\w+|state\.json", re.IGNORECASE)
 
 
 def candidates(names: Collection[str], format: str | None, place: str, *, in_folder: bool) -> list[str]:
-    """Return the names that may be data, without the hidden files and others that tools leave behind."""
-    kept = [name for name in names if not _HIDDEN.search(name if in_folder else posixpath.basename(name))]
-    kept = [name for name in kept if not _TOOLS_OWN.fullmatch(posixpath.basename(name))]
+    """Return the names that may be data: the `visible` ones, without the indexes of token stores."""
+    kept = visible(names, in_folder=in_folder)
     return without_indexes(kept, place) if format in (None, "tokens") or not in_folder else kept
+
+
+def visible(names: Collection[str], *, in_folder: bool) -> list[str]:
+    """Return the names without the hidden files and others that tools leave behind."""
+    kept = [name for name in names if not _HIDDEN.search(name if in_folder else posixpath.basename(name))]
+    return [name for name in kept if not _TOOLS_OWN.fullmatch(posixpath.basename(name))]
 
 
 def among_matches(names: Sequence[str], format: str | None, pattern: str) -> list[str]:
@@ -75,6 +80,17 @@ def doubt_about(data: Collection[str], sizes: Mapping[str, int], folder: str) ->
 def _may_be_data(name: str) -> bool:
     is_note = _is_prose(name) or _NOTES.fullmatch(posixpath.basename(name)) or re.search("(^|/)_", name)
     return format_of(name) is not None and not is_note and not name.lower().endswith(".zip")
+
+
+def of_known_formats(names: Sequence[str]) -> list[str]:
+    """Return the names in a folder among which `in_folder` would find data without being told a format."""
+    names = _without_notes([name for name in names if not re.search("(^|/)_", name)])
+    return [name for name in names if format_of(name) or is_tar(name)]
+
+
+def warn_of_other_formats(folder: str, names: set[str]) -> None:
+    what = "leaving out files of unknown or other format, and notes"
+    warn_of(folder, what, names, "If they are data, name them with a glob")
 
 
 def warn_of(place: str, what: str, names: Collection[str], remedy: str) -> None:

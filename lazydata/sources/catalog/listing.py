@@ -3,6 +3,7 @@
 import glob
 import os
 import posixpath
+import re
 import stat
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from lazydata.base.errors import LazyDataError
 from lazydata.sources.base.files import File, is_http, is_url, shown, store_errors
 from lazydata.sources.base.names import LATER_FORMATS, format_of, is_tar
 from lazydata.sources.base.policy import Policy
-from lazydata.sources.catalog import cards, data_files, first_release, splits
+from lazydata.sources.catalog import cards, data_files, first_release, splits, token_files
 from lazydata.sources.catalog.hub_repo import PREFIX, list_path
 from lazydata.sources.catalog.saved_dataset import saved_shards
 from lazydata.sources.catalog.seqio import cached_shards
@@ -74,13 +75,28 @@ class Locations:
             listings.append(self._list_unfiltered(probe(urls, self.policy.patience)))
         if any(expanded.settings != listings[0].settings for expanded in listings):
             raise LazyDataError(f"the cards of {self.name} differ in how to read their files; make each a source")
-        distinct_files = {file for expanded in listings for file in expanded.files}
+        listed = [file for expanded in listings for file in expanded.files]
+        distinct_files = set(token_files.with_companions(listed, self.format, self._files_at))
         # A backslash sorts after the digits and a slash before them, and the order must be the same on every system.
         files = sorted(distinct_files, key=lambda file: file.location.replace(os.sep, "/"))
         return Listing(files, listings[0].settings, next(filter(None, (part.doubt for part in listings)), None))
 
     def as_released(self, release: int) -> "Locations":
         return replace(self, release=release)
+
+    def _files_at(self, location: str) -> list[File]:
+        """Return the files at a path, URL or glob that may well be missing."""
+        if not is_http(location):
+            with store_errors(location):
+                return list(_list(location, self.policy, self.token, self.revision)[1].values())
+        from lazydata.sources.transport.http import probe
+
+        try:
+            return probe([location], self.policy.patience)
+        except LazyDataError as error:
+            if re.search(r"HTTP 40[134];", str(error)):  # S3 and the Hub deny access to what they do not have.
+                return []
+            raise
 
     def _expand(self, location: str) -> Listing:
         """Return the data files of one path, glob or folder."""
@@ -96,12 +112,15 @@ class Locations:
             return Listing(shards, {})
         if in_folder and (saved := saved_shards(location, files_by_name, self.split)) is not None:
             return Listing(saved, {})
+        if in_folder and (tokens := self._token_files_in(location, files_by_name)).files:
+            return tokens
         if self.release == 1:
             names = first_release.chosen_files(files_by_name, location, self.format, self.split, in_folder=in_folder)
             return Listing([files_by_name[name] for name in names], {})
         names = data_files.candidates(files_by_name, self.format, location, in_folder=in_folder)
         if in_folder:
-            return self._choose_in_folder(location, files_by_name, names)
+            listing = self._choose_in_folder(location, files_by_name, names)
+            return listing._replace(doubt=tokens.doubt or listing.doubt)
         if self.release:
             names = [name for name in names if posixpath.basename(name)[0] != "_" or not _is_of_later_format(name)]
         data = data_files.among_matches(names, self.format, location)
@@ -110,6 +129,15 @@ class Locations:
         chosen = data if self.release else splits.among_matches(data, split, subject)
         listing = self._list_unfiltered([files_by_name[name] for name in chosen])
         return listing._replace(doubt=listing.doubt or splits.doubt_about(chosen, split, subject, of_glob=True))
+
+    def _token_files_in(self, folder: str, files_by_name: dict[str, File]) -> Listing:
+        """Return the split's token files if those are the folder's data, and else only any doubt about that."""
+        sizes = {name: files_by_name[name].size for name in data_files.visible(files_by_name, in_folder=True)}
+        format, names, doubt = token_files.in_folder(sizes, self.format, folder, is_former=bool(self.release))
+        if format is None:
+            return Listing([], {}, doubt)
+        listing = replace(self, format=format)._choose_in_folder(folder, files_by_name, names)
+        return listing._replace(files=token_files.with_listed_companions(listing.files, format, files_by_name.values()))
 
     def _list_unfiltered(self, files: list[File]) -> Listing:
         """Return a listing of all `files`, with a doubt if one is not named for the split that was asked for."""
@@ -153,7 +181,7 @@ class Locations:
         # A file that the card names by itself is data, whatever stands beside it.
         named = {posixpath.normpath(pattern) for pattern in patterns[self.split]}
         data = list({*data, *(name for name in named & {*names} if format_of(name) and not self.format)})
-        _warn_of_other_formats(folder, {*names} - {*data})
+        data_files.warn_of_other_formats(folder, {*names} - {*data})
         return data
 
     def _known_to_release(self, names: list[str]) -> list[str]:
@@ -195,7 +223,7 @@ def _choose_by_names(
             data = data_files.in_folder(names, plain_format, folder)
         elif not splits.named_for("train", data):
             doubt = data_files.doubt_about(data, sizes, folder)
-    _warn_of_other_formats(folder, {*names} - {*data})
+    data_files.warn_of_other_formats(folder, {*names} - {*data})
     chosen, unnamed = splits.by_name(data, split, shown(folder), is_former=is_former)
     if not splits.is_named(split) or (split == "train" and unnamed):
         warn_of_other_splits(folder, {*data} - {*chosen})
@@ -205,11 +233,6 @@ def _choose_by_names(
 def warn_of_other_splits(place: str, names: set[str]) -> None:
     remedy = f"Pass split= to choose, or split={splits.ALL!r} to read them all"
     data_files.warn_of(place, f"{_LEFT_OUT} that are not named for training", names, remedy)
-
-
-def _warn_of_other_formats(folder: str, names: set[str]) -> None:
-    what, remedy = f"{_LEFT_OUT} of unknown or other format, and notes", "If they are data, name them with a glob"
-    data_files.warn_of(folder, what, names, remedy)
 
 
 def _is_of_later_format(name: str) -> bool:

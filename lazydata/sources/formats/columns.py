@@ -79,6 +79,13 @@ class Columns:
     def describe(self) -> list[list[str]] | None:
         return None if self.pairs is None else [list(pair) for pair in self.pairs]
 
+    def with_stand_in(self, stored: str, name: str, wanted: Sequence[str] | None) -> "Columns":
+        """Return columns that also deliver `stored` as `name`, if that is `wanted` and no other column has the name."""
+        if wanted is None or name not in wanted:
+            return self
+        pairs = self.pairs or tuple((other, other) for other in wanted if other != name)
+        return self if any(delivered == name for _, delivered in pairs) else Columns((*pairs, (stored, name)))
+
     def narrow(self, names: Sequence[str] | None, source: str) -> "Columns":
         """Return only the columns that are delivered as `names`, in that order."""
         if names is None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from lazydata.base.errors import LazyDataError
 from lazydata.sources.base.files import shown
-from lazydata.sources.base.names import format_of
+from lazydata.sources.base.names import TOKEN_FORMATS, format_of
 from lazydata.sources.base.policy import POLICY_OPTIONS
 from lazydata.sources.formats.arrow_ipc import ArrowFile
 from lazydata.sources.formats.block_file import BlockFile
@@ -26,6 +26,7 @@ from lazydata.sources.formats.plain_text import UNITS, TextFile
 from lazydata.sources.formats.running_text import RunningTextFile
 from lazydata.sources.formats.tfrecord.file import TFRecordFile
 from lazydata.sources.formats.token_store import TokenStoreFile
+from lazydata.sources.formats.tokens.opening import DTYPES, open_token_file
 from lazydata.sources.transport import tar
 from lazydata.sources.transport.handle import Handle
 
@@ -59,6 +60,7 @@ def _add_encoding_option(open_file: Callable[..., BlockFile]) -> Callable[..., B
 
 _SOURCE_OPTIONS = ("config", "split", "columns", "format", "revision", "token", "data_files", "data_dir", "where")
 _TABLE_OPTIONS = ("encoding", "delimiter", "quoted", "header", "skip_lines")
+_TOKEN_OPTIONS = ("dtype", "eos_id", "bos_id", "ignore_loss_mask")
 FORMATS = {
     "parquet": Format(ParquetFile),
     "jsonl": Format(_add_encoding_option(open_json), ("encoding", "field", "json_columns")),
@@ -70,6 +72,7 @@ FORMATS = {
     "arrow": Format(ArrowFile),
     "tfrecord": Format(TFRecordFile),
     "tokens": Format(TokenStoreFile),
+    **{name: Format(partial(open_token_file, name), _TOKEN_OPTIONS) for name in TOKEN_FORMATS},
 }
 open_running_text = _add_encoding_option(RunningTextFile)
 
@@ -113,6 +116,8 @@ def _are_names(names: Any) -> bool:
 
 
 _CONLL_COLUMN = is_column, f"the number of a column, from 0, or for CoNLL-U one of {list(CONLLU_COLUMNS)}"
+_TOKEN_ID = (lambda value: type(value) is int and value >= 0), "the id of a token"
+_SWITCH = (lambda value: isinstance(value, bool)), "True or False"
 _OPTION_VALUES: dict[str, tuple[Callable[[Any], object], str]] = {
     "encoding": (_is_encoding, "the name of a text encoding, such as 'cp1252' or 'utf-16'"),
     "field": (_is_name, "the top-level key that holds the list of rows"),
@@ -123,9 +128,13 @@ _OPTION_VALUES: dict[str, tuple[Callable[[Any], object], str]] = {
         lambda value: _is_name(value) and re.fullmatch(r"[\x01-\t\x1c-!#-~]", value),
         "one ASCII character other than a quote or a line break",
     ),
-    "quoted": (lambda value: isinstance(value, bool), "True or False"),
+    "quoted": _SWITCH,
     "header": (_are_names, "a list with a name for each column of a file that has no header"),
     "skip_lines": (lambda value: type(value) is int and value >= 0, "the number of lines above the header"),
     "word_column": _CONLL_COLUMN,
     "tag_column": _CONLL_COLUMN,
+    "dtype": (lambda name: isinstance(name, str) and name in DTYPES, f"one of the names {list(DTYPES)}"),
+    "eos_id": _TOKEN_ID,
+    "bos_id": _TOKEN_ID,
+    "ignore_loss_mask": _SWITCH,
 }

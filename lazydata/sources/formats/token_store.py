@@ -176,7 +176,7 @@ class _Mapped:
     @classmethod
     def following(cls, file: IO[bytes], path: str, name: str) -> "_Mapped":
         """Return the `.npy` array that begins where `file` stands."""
-        count, dtype = _flat_header(file, name)
+        count, dtype = flat_header(file, name)
         if file.tell() + count * dtype.itemsize > os.path.getsize(path):
             raise ValueError(f"{name} is cut short")
         return cls(path, file.tell(), dtype, count)
@@ -200,7 +200,8 @@ def _header(file: IO[bytes], name: str) -> tuple[tuple[int, ...], np.dtype]:
     return shape, dtype
 
 
-def _flat_header(file: IO[bytes], name: str) -> tuple[int, np.dtype]:
+def flat_header(file: IO[bytes], name: str) -> tuple[int, np.dtype]:
+    """Read the header of a flat `.npy` array of whole numbers, and return their count and type."""
     shape, dtype = _header(file, name)
     # NumPy makes floats of an empty list.
     if len(shape) != 1 or shape[0] < 0 or (shape[0] and dtype.kind not in "iu"):
@@ -214,7 +215,7 @@ def _lengths(archive: zipfile.ZipFile, path: str) -> _Mapped | np.ndarray:
     member = archive.getinfo("lens.npy")
     if member.compress_type != zipfile.ZIP_STORED:
         with archive.open(member) as file:
-            count, dtype = _flat_header(file, "'lens'")
+            count, dtype = flat_header(file, "'lens'")
             return np.frombuffer(file.read(count * dtype.itemsize), dtype, count)
     with open(path, "rb") as file:
         file.seek(member.header_offset)
@@ -258,7 +259,8 @@ def _explain_read_errors(path: str) -> Iterator[None]:
         yield
     except FileNotFoundError:
         raise LazyDataError(
-            f"{shown(path)} is missing; a token store needs <name>{IDS_ENDING} and <name>{INDEX_ENDING} side by side"
+            f"{shown(path)} is missing; a token store needs <name>{IDS_ENDING} and <name>{INDEX_ENDING} side by side. "
+            "For a plain array of ids, pass format='npy'"
         ) from None
     except (OSError, ValueError, EOFError, RuntimeError, struct.error, zlib.error, zipfile.BadZipFile) as error:
         kind = LazyDataError if getattr(error, "errno", None) else Damage
