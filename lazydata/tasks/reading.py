@@ -1,9 +1,11 @@
 """The ways in which a task takes its rows: as typed columns, as whole rows, or as running text."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import pyarrow as pa
 
+from lazydata.base.rows import DocumentMarks
 from lazydata.base.values.json_text import typed_rows
 from lazydata.order.stage import Stage
 from lazydata.order.stages.mix import Mix
@@ -45,14 +47,28 @@ class WholeRows(Reading):
         return rows
 
 
+@dataclass(frozen=True)
 class RunningText(Reading):
-    """The task gets the text of plain files as it runs, in pieces, and must remove each `SEAM` from them."""
+    """The task gets the text of plain files as it runs, in pieces, and must remove each `SEAM` from them.
+
+    Token files without an index come in the same way, cut at the task's own `marks` where they have those.
+    """
+
+    marks: DocumentMarks | None = None
+
+    def __get__(self, task: Any, owner: type) -> "RunningText":
+        """Return the reading of one task, which has the id that ends its documents in `_end`."""
+        if task is None:
+            return self
+        bos = task._vocabulary.bos_id
+        return RunningText(DocumentMarks(task._end, None if bos == task._end else bos))
 
     def input_stage(self, rows: Stage, row_step: str | None = None) -> Stage:
         """Have the sources of `rows` give running text, unless a step above a source looks at its rows."""
         if isinstance(rows, Read):
-            source = rows.source
-            return replace(rows, source=source.for_documents(row_step)) if isinstance(source, FileSource) else rows
+            if not isinstance(rows.source, FileSource):
+                return rows
+            return replace(rows, source=rows.source.for_documents(row_step, self.marks))
         if not isinstance(rows, Mix | Rename | Shuffle):
             row_step = "where=" if isinstance(rows, Where) else f".{rows.name}"
         if isinstance(rows, Mix):

@@ -17,7 +17,7 @@ from lazydata.tasks.corruption import Corruption
 from lazydata.tasks.joining import EndToEnd
 from lazydata.tasks.layout import IDS, Layout, Padding
 from lazydata.tasks.masking import IGNORED
-from lazydata.tasks.parts.token_columns import count_rows, ids_of
+from lazydata.tasks.parts.token_columns import count_rows, holds_ids, ids_of
 from lazydata.tasks.reading import RunningText
 from lazydata.tasks.seams import without_seams
 from lazydata.tasks.tokenizing import TokenizingTask, column_name
@@ -94,6 +94,8 @@ class Spans(TokenizingTask):
         # A sentinel or EOS that the text spells would pass for the start or the end of a span.
         if len(reserved := np.flatnonzero(self._is_reserved.take(ids))):
             is_closing = (ids[reserved] == self._end) & np.isin(reserved + 1, bounds)
+            if holds_ids(rows[self.columns[0]]):  # A file without an index ends a document only by its stored EOS.
+                ends_document[bounds.searchsorted(reserved[is_closing], "right") - 1] = True
             counts["dropped.reserved_tokens"] += int((~is_closing).sum())
             ids, bounds = np.delete(ids, reserved), bounds - reserved.searchsorted(bounds)
         filled = count_rows(rows, self.columns[0], bounds, counts)

@@ -2,19 +2,24 @@
 
 import inspect
 from collections import Counter
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.base.errors import LazyDataError
-from lazydata.base.values.column_facts import FactNumbers, StoreTokenizer, rows_by_facts
+from lazydata.base.errors import LazyDataError, RowError
+from lazydata.base.gather import Gatherer
+from lazydata.base.values.column_facts import FactNumbers, StoreTokenizer, TokenFileIds, rows_by_facts
+from lazydata.base.values.schemas import TEXT_OR_IDS
 from lazydata.order.chunk import FACTS, Chunk
 from lazydata.order.versions import Order
 from lazydata.tasks.layout import Layout, padded_length
 from lazydata.tasks.masking import masking_for
-from lazydata.tasks.parts.stored_ids import column_in_terms_of
+from lazydata.tasks.parts.stored_ids import column_in_terms_of, require_in_vocabulary
+from lazydata.tasks.parts.token_columns import holds_ids
+from lazydata.tasks.seams import with_seams_around
 from lazydata.tasks.task import Task
 from lazydata.text.encoder import Encoder
 from lazydata.text.vocabulary import Vocabulary
@@ -73,9 +78,32 @@ class TokenizingTask(Task):
     def _build_chunk(
         self, rows: Chunk, order: Order, keep: tuple[str, ...], counts: Counter[str]
     ) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
+        if mixed := next((name for name in self.columns if rows.data[name].type == TEXT_OR_IDS), None):
+            return self._build_apart(rows, mixed, order, keep, counts)
         facts = rows.origins[:, FACTS]
         data = self._with_facts(rows.data, facts, order) if facts.any() else rows.data
         return self._in_order(order).build(data, rows.keys, counts)
+
+    def _build_apart(
+        self, rows: Chunk, name: str, order: Order, keep: tuple[str, ...], counts: Counter[str]
+    ) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
+        """Build the rows that have text in column `name` and those that have ids, so that `build` meets one kind."""
+        texts, ids = rows.data[name].flatten()
+        has_ids, place = ids.is_valid().to_numpy(zero_copy_only=False), rows.data.schema.get_field_index(name)
+        batches, all_parents = [], []
+        for column, picks in (texts, np.flatnonzero(~has_ids)), (ids, np.flatnonzero(has_ids)):
+            if len(picks):
+                data = rows.data.set_column(place, name, column).take(picks)
+                alike = replace(rows, data=data, origins=rows.origins[picks])
+                try:
+                    instances, parents = self._build_chunk(alike, order, keep, counts)
+                except RowError as error:
+                    raise RowError(str(error), int(picks[error.index])) from error.__cause__
+                batches.append(instances)
+                all_parents.append(picks[parents])
+        parents = np.concatenate(all_parents)
+        by_row = np.argsort(parents, kind="stable")
+        return Gatherer(batches)(by_row), parents[by_row]
 
     def _in_order(self, order: Order) -> "TokenizingTask":
         """Return the task as it builds in an order version. A task whose instances have changed overrides this."""
@@ -83,13 +111,20 @@ class TokenizingTask(Task):
 
     def _with_facts(self, rows: pa.RecordBatch, facts: FactNumbers, order: Order) -> pa.RecordBatch:
         """Return the rows for `build`, given what each row's file says about its columns, or refuse them."""
-        if order.block_sizes.is_lenient:  # A stored run goes on with whatever store it had.
-            return rows
-        for by_column, indices in rows_by_facts(facts):
-            for name in dict.fromkeys(self.columns):
-                if isinstance(writer := by_column.get(name), StoreTokenizer):
-                    ids = column_in_terms_of(self._encoder.tokenizer, writer, rows[name], indices, name)
+        tokenizer, groups = self._encoder.tokenizer, list(rows_by_facts(facts))
+        for name in dict.fromkeys(self.columns):
+            is_running = np.zeros(len(rows), bool)
+            for by_column, indices in groups:
+                fact = by_column.get(name)
+                # A stored run goes on with whatever store it had.
+                if isinstance(fact, StoreTokenizer) and not order.block_sizes.is_lenient:
+                    ids = column_in_terms_of(tokenizer, fact, rows[name], indices, name)
                     rows = rows.set_column(rows.schema.get_field_index(name), name, ids)
+                elif isinstance(fact, TokenFileIds) and holds_ids(rows[name]):
+                    require_in_vocabulary(tokenizer, rows[name], indices)
+                    is_running[indices] = fact.is_running
+            if is_running.any():
+                rows = with_seams_around(rows, name, is_running)
         return rows
 
     def _set_masking(self, max_length: int, mask: float, whole_word: bool, padding: str, **fields: Any) -> None:

@@ -24,6 +24,8 @@ CONTENT_COLUMNS = {
     "input_ids",
 }
 """The columns that tasks read by default. Any other may be metadata, whose values need not be of one kind."""
+TEXT_OR_IDS = pa.struct({"text": pa.large_string(), "ids": pa.large_list(pa.int64())})
+"""The type of a column where rows of raw text and of token files meet. Each row has one of the two fields."""
 
 
 def of_one_schema(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
@@ -51,6 +53,10 @@ def _common_type(name: str, types: list[pa.DataType]) -> pa.DataType:
     try:
         return pa.unify_schemas([pa.schema({name: kind}) for kind in types], promote_options="permissive").types[0]
     except REFUSALS as error:
+        if name in ("text", "input_ids") and all(
+            kind in (pa.null(), TEXT_OR_IDS) or _field_for(kind) for kind in types
+        ):
+            return TEXT_OR_IDS
         if (
             name not in CONTENT_COLUMNS
             or JSON in types
@@ -60,12 +66,25 @@ def _common_type(name: str, types: list[pa.DataType]) -> pa.DataType:
         raise _disagreement_error(error) from error
 
 
+def _field_for(kind: pa.DataType) -> str | None:
+    """Return the field of `TEXT_OR_IDS` that takes values of this type, if either does."""
+    if pa.types.is_large_list(kind) and pa.types.is_integer(kind.value_type):
+        return "ids"
+    return "text" if kind == pa.large_string() else None
+
+
 def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     """Return `batch` converted to `schema`, with nulls for the columns that it lacks."""
 
     def column(name: str, kind: pa.DataType) -> pa.Array:
         if name not in present or batch[name].null_count == len(batch):
             return pa.nulls(len(batch), kind)
+        if kind == TEXT_OR_IDS and (filled := _field_for(batch[name].type)):
+            fields = [
+                batch[name].cast(field.type) if field.name == filled else pa.nulls(len(batch), field.type)
+                for field in kind
+            ]
+            return pa.StructArray.from_arrays(fields, fields=list(kind))
         return json_column(batch[name].to_pylist()) if kind == JSON != batch[name].type else batch[name].cast(kind)
 
     present = set(batch.schema.names)

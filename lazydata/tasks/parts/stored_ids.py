@@ -1,4 +1,4 @@
-"""Holding the ids of a token store to the tokenizer that they are read with."""
+"""Holding the ids of a token store or a token file to the tokenizer that they are read with."""
 
 import numpy as np
 import pyarrow as pa
@@ -6,6 +6,7 @@ import pyarrow as pa
 from lazydata.base.buffers import list_array, ragged
 from lazydata.base.errors import RowError
 from lazydata.base.values.column_facts import StoreTokenizer
+from lazydata.tasks.parts.token_columns import places_outside, stored_values
 from lazydata.text.tokenizer import Tokenizer
 
 _REMEDY = "use the tokenizer that made it, or export the store again with this one"
@@ -50,6 +51,20 @@ def column_in_terms_of(
     ids[is_stored] = in_terms_of(tokenizer, writer, ids[is_stored], f"column {name!r}", int(rows[0]))
     translated = list_array(ids, bounds)
     return translated.take(pa.array(np.arange(len(column)), mask=column.is_null().to_numpy(zero_copy_only=False)))
+
+
+def require_in_vocabulary(tokenizer: Tokenizer, column: pa.Array, rows: np.ndarray) -> None:
+    """Refuse an id of `rows` that the tokenizer lacks. Outside a token store, it must not pass for a suffix id."""
+    ids, bounds = stored_values(column)
+    if not len(places := places_outside(ids, tokenizer.size)):
+        return
+    owners = bounds.searchsorted(places, "right") - 1
+    if len(wrong := np.flatnonzero(np.isin(owners, rows))):
+        raise RowError(
+            f"the token file holds the id {ids[places[wrong[0]]]}, but the vocabulary of {tokenizer!r} has only "
+            f"ids below {tokenizer.size}; use the tokenizer that made the file, and check any dtype=",
+            int(owners[wrong[0]]),
+        )
 
 
 def _shared_size(tokenizer: Tokenizer, writer: StoreTokenizer) -> int:

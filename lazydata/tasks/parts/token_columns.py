@@ -43,10 +43,23 @@ def marked_ids_of(
     if not holds_ids(column):
         tokens = encoder.tokenize(text_column(rows, name))
         return tokens.ids, tokens.bounds, np.empty(0, np.int64)
-    lists = column.cast(pa.large_list(pa.int64()))
-    values, bounds = ragged(pc.fill_null(lists, pa.scalar([], lists.type)) if lists.null_count else lists)
+    values, bounds = stored_values(column)
     ids, suffixes = resolve_suffixes(values, bounds, encoder.tokenizer, limit, f"column {name!r}")
     return ids, bounds, suffixes
+
+
+def stored_values(column: pa.Array) -> tuple[np.ndarray, Offsets]:
+    """Return the flat values of a column that `holds_ids`, read-only, and the rows' bounds. A null row has none."""
+    if isinstance(column, pa.FixedSizeListArray) or pa.types.is_null(column.type.value_type):
+        column = column.cast(pa.large_list(pa.int64()))
+    return ragged(pc.fill_null(column, pa.scalar([], column.type)) if column.null_count else column)
+
+
+def places_outside(stored: np.ndarray, limit: int) -> NDArray[np.int64]:
+    """Return the places of the ids that are not from 0 to below `limit`."""
+    if not len(stored) or (stored.max() < limit and (stored.dtype.kind == "u" or stored.min() >= 0)):
+        return np.empty(0, np.int64)
+    return np.flatnonzero(~((stored >= 0) & (stored < limit)))
 
 
 def resolve_suffixes(
@@ -56,7 +69,7 @@ def resolve_suffixes(
 
     Any other id outside the vocabulary is refused, naming `holder`.
     """
-    places = np.flatnonzero(~((stored >= 0) & (stored < limit)))
+    places = places_outside(stored, limit)
     if not len(places):
         return stored.astype(np.int32), places
     indices = stored[places].astype(np.float64) - limit  # Null ids arrive as NaN.
