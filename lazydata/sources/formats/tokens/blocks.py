@@ -39,7 +39,7 @@ class _TokenFile(BlockFile):
         # The number of blocks grows only with the root of the size, since a deal takes time for each. Part of order 3.
         large_block = math.isqrt(self._handle.file.size * KB) // ids.dtype.itemsize
         self._block_tokens = max(self._handle.session.block_sizes.store_tokens, large_block)
-        self._batch_tokens = max(self._handle.batch_bytes // max(ids.dtype.itemsize, 4), 1)
+        self._batch_tokens = max(self._handle.batch_bytes // ids.dtype.itemsize, 1)
         if mask:  # Most masks that exclude anything do so early, and are then refused before training begins.
             self._refuse_masked(0, mask.read(0, min(mask.count, _FIRST_MASK_BYTES)))
 
