@@ -17,7 +17,7 @@ from lazydata.order.chunk import FACTS, Chunk
 from lazydata.order.versions import Order
 from lazydata.tasks.layout import Layout, padded_length
 from lazydata.tasks.masking import masking_for
-from lazydata.tasks.parts.stored_ids import column_in_terms_of, require_in_vocabulary
+from lazydata.tasks.parts.stored_ids import column_in_terms_of, refuse_unread_ids, require_in_vocabulary
 from lazydata.tasks.parts.token_columns import holds_ids
 from lazydata.tasks.seams import with_seams_around
 from lazydata.tasks.task import Task
@@ -123,6 +123,8 @@ class TokenizingTask(Task):
                 elif isinstance(fact, TokenFileIds) and holds_ids(rows[name]):
                     require_in_vocabulary(tokenizer, rows[name], indices)
                     is_running[indices] = fact.is_running
+                elif rows[name].null_count and any(isinstance(other, TokenFileIds) for other in by_column.values()):
+                    refuse_unread_ids(rows[name], indices, name)
             if is_running.any():
                 rows = with_seams_around(rows, name, is_running)
         return rows

@@ -86,11 +86,12 @@ def test_spans_keeps_the_stored_eos(tmp_path):
     task = ld.Spans(sentinel_tokenizer(), max_input=64, document_eos=True)
     (folder := tmp_path / "indexed").mkdir()
     stored = [[token % 100 + 6 for token in document[:-1]] + [EOS] for document in DOCUMENTS]
-    running, indexed = (
-        ld.source(path).build(task).head(40) for path in (write_llm_c(tmp_path, stored), write_megatron(folder, stored))
-    )
-    count = lambda items: sum(item[key].count(EOS) for item in items for key in ("input_ids", "labels"))  # noqa: E731
-    assert count(running) == count(indexed) > 2 * 40
+
+    def eos_count(path):
+        items = ld.source(path).build(task).head(40)
+        return sum(item[key].count(EOS) for item in items for key in ("input_ids", "labels"))
+
+    assert eos_count(write_llm_c(tmp_path, stored)) == eos_count(write_megatron(folder, stored)) > 2 * 40
 
 
 @pytest.mark.parametrize(
@@ -127,6 +128,13 @@ def mixed(folder, tokenizer, by, **options):
 def test_rows_of_text_and_of_ids_mix_before_the_task(tmp_path, tokenizer):
     stream, documents = mixed(tmp_path, tokenizer, "rows")
     assert sorted(split_after_eos(flat(sequences(stream)))) == sorted(documents)
+
+
+def test_a_map_over_text_and_ids_cannot_lose_the_ids(tmp_path, tokenizer):
+    text, ids = write(tmp_path / "a.jsonl", [{"text": "ba"}] * 9), write_megatron(tmp_path, DOCUMENTS)
+    rows = ld.mix({"text": ld.source(text), "ids": ld.source(ids)}).map(lambda row: {"seen": True})
+    with pytest.raises(ld.LazyDataError, match="has ids, but nothing in column 'text'"):
+        sequences(rows.build(ld.Causal(tokenizer)))
 
 
 @pytest.mark.parametrize("by", ["rows", "tokens"])

@@ -67,6 +67,16 @@ def require_in_vocabulary(tokenizer: Tokenizer, column: pa.Array, rows: np.ndarr
         )
 
 
+def refuse_unread_ids(column: pa.Array, rows: np.ndarray, name: str) -> None:
+    """Refuse `rows` of a token file for which a mix has filled the task's column with nulls. All would be dropped."""
+    if len(unread := rows[column.is_null().to_numpy(zero_copy_only=False)[rows]]):
+        raise RowError(
+            f"this row of a token file has ids, but nothing in column {name!r}; put the steps on the sources that need "
+            "them, before ld.mix",
+            int(unread[0]),
+        )
+
+
 def _shared_size(tokenizer: Tokenizer, writer: StoreTokenizer) -> int:
     """Return how many ids, from 0 on, mean the same to both tokenizers. It is 0 for two that are unrelated."""
     if writer.fingerprint == tokenizer.fingerprint:
