@@ -15,6 +15,7 @@ import lazydata as ld
 from corpus import write_rows
 from lazydata.export import export_tokens
 from seqio_cache import write_split
+from token_writers import write_megatron, write_raw
 from toy import chat, chat_tokenizer, sentinel_tokenizer, tiny_llama, toy_documents, toy_tokenizer
 
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
@@ -54,6 +55,8 @@ def write_files():
     for number, story in enumerate(toy_documents(60)):
         Path("stories", f"{number}.md").write_text(story, encoding="utf-8")
     export_tokens(documents, TOKENIZER, "stores")
+    write_megatron(Path(), [[6, 7, 5]] * 8, name="web_text_document")
+    write_raw(Path("train.bin"), [[6, 7, 5]] * 8)
     for split in "train", "validation":
         records = [{"inputs_pretokenized": [b"ka"]}]
         write_split(Path("P3/data/super_glue_rte_GPT_3_style"), split, {"inputs_pretokenized": ("string", [])}, records)
