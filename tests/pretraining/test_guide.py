@@ -9,6 +9,7 @@ import pytest
 import lazydata as ld
 from corpus import take, write_rows
 from launch import ROOT, run
+from token_writers import write_megatron
 from toy import toy_documents, toy_tokenizer
 
 GUIDE = (ROOT / "docs" / "pretraining.md").read_text(encoding="utf-8")
@@ -21,7 +22,7 @@ def test_a_llama_trains_and_goes_on_with_more_ranks_and_new_weights(tmp_path, mo
     (tokenizer := toy_tokenizer()).save_pretrained("openai-community/gpt2")
     write_rows(tmp_path / "corpus", [300], documents=True)
     web = tokenizer(toy_documents(3000, seed=1), add_special_tokens=False)["input_ids"]
-    write_megatron(tmp_path / "web_text_document", web)
+    write_megatron(tmp_path, web, name="web_text_document")
     recipe = re.search(r"(?s)```yaml\n(.*?)```", GUIDE)[1]
 
     def train(command):
