@@ -22,7 +22,6 @@ from lazydata.tasks.packing import PACK_GROUP, packed_sequences
 from lazydata.tasks.parts.document_end import end_of_text
 from lazydata.tasks.parts.middles import Middles
 from lazydata.tasks.parts.token_columns import count_rows, holds_ids, ids_of
-from lazydata.tasks.reading import RunningText
 from lazydata.tasks.seams import without_seams
 from lazydata.tasks.task import text_column
 from lazydata.tasks.tokenizing import TokenizingTask, column_name
@@ -48,7 +47,6 @@ class Causal(TokenizingTask):
     """
 
     _name = "causal"
-    _reading = RunningText()
 
     def __init__(
         self,
@@ -78,6 +76,7 @@ class Causal(TokenizingTask):
         end = vocabulary.end_id() if eos is None else vocabulary.id_of("eos", eos)
         text_end = end_of_text(self._encoder.tokenizer, end) if eos is None else end
         self._end, self._ends_turns = (end, True) if text_end is None else (text_end, False)
+        self._read_running_text(self._end)
         wants_bos = vocabulary.adds_bos if bos == "auto" else switch("bos", bos)
         self._start = vocabulary.bos_id if wants_bos else None
         if bos is True and self._start is None:

@@ -1,7 +1,6 @@
 """The ways in which a task takes its rows: as typed columns, as whole rows, or as running text."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import pyarrow as pa
 
@@ -54,21 +53,16 @@ class RunningText(Reading):
     Token files without an index come in the same way, cut at the task's own `marks` where they have those.
     """
 
-    marks: DocumentMarks | None = None
-
-    def __get__(self, task: Any, owner: type) -> "RunningText":
-        """Return the reading of one task, which has the id that ends its documents in `_end`."""
-        if task is None:
-            return self
-        bos = task._vocabulary.bos_id
-        return RunningText(DocumentMarks(task._end, None if bos == task._end else bos))
+    marks: DocumentMarks
+    own_step: str | None = None
+    """Names a user's `build`, which looks at each row before the built-in one does, and so cannot be given pieces."""
 
     def input_stage(self, rows: Stage, row_step: str | None = None) -> Stage:
         """Have the sources of `rows` give running text, unless a step above a source looks at its rows."""
         if isinstance(rows, Read):
             if not isinstance(rows.source, FileSource):
                 return rows
-            return replace(rows, source=rows.source.for_documents(row_step, self.marks))
+            return replace(rows, source=rows.source.for_documents(row_step or self.own_step, self.marks))
         if not isinstance(rows, Mix | Rename | Shuffle):
             row_step = "where=" if isinstance(rows, Where) else f".{rows.name}"
         if isinstance(rows, Mix):

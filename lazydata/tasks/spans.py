@@ -18,7 +18,6 @@ from lazydata.tasks.joining import EndToEnd
 from lazydata.tasks.layout import IDS, Layout, Padding
 from lazydata.tasks.masking import IGNORED
 from lazydata.tasks.parts.token_columns import count_rows, holds_ids, ids_of
-from lazydata.tasks.reading import RunningText
 from lazydata.tasks.seams import without_seams
 from lazydata.tasks.tokenizing import TokenizingTask, column_name
 from lazydata.text.tokenizer import Tokenizer
@@ -39,7 +38,6 @@ class Spans(TokenizingTask):
     """
 
     _name = "spans"
-    _reading = RunningText()
 
     def __init__(
         self,
@@ -72,6 +70,7 @@ class Spans(TokenizingTask):
             )
         input_length, target_length = (side.item() for side in corruption.lengths(raw_lengths))
         self._joining = EndToEnd(self._cuts_rows_at)
+        self._read_running_text(self._end)
         self.layout = Layout(
             pad_id=self._vocabulary.filler_id,
             length=input_length,

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter, UserDict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import cloudpickle
@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from lazydata.base.errors import LazyDataError, RowError
 from lazydata.base.gather import Gatherer
+from lazydata.base.rows import DocumentMarks
 from lazydata.base.values.column_facts import FactNumbers, StoreTokenizer, TokenFileIds, rows_by_facts
 from lazydata.base.values.schemas import TEXT_OR_IDS
 from lazydata.order.chunk import FACTS, Chunk
-from lazydata.order.stage import Stage
 from lazydata.order.versions import Order
 from lazydata.tasks.layout import Layout, padded_length
 from lazydata.tasks.masking import masking_for
@@ -35,16 +35,6 @@ class _Arguments(UserDict[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Arguments, ({name: value for name, value in self.items() if _can_pickle(value)},)
-
-
-@dataclass(frozen=True)
-class _TextForUserCode(RunningText):
-    """A user's `build` looks at each row before the built-in one does, so it cannot be given pieces of running text."""
-
-    step: str
-
-    def input_stage(self, rows: Stage, row_step: str | None = None) -> Stage:
-        return super().input_stage(rows, row_step or self.step)
 
 
 class TokenizingTask(Task):
@@ -69,8 +59,6 @@ class TokenizingTask(Task):
             cls._built_in = cls
         elif cls.build is not cls._built_in.build:
             cls._has_equal_epochs = Task._has_equal_epochs  # type: ignore[method-assign]
-            if isinstance(cls._reading, RunningText):
-                cls._reading = _TextForUserCode(f"{cls.__name__}.build")
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
         task = super().__new__(cls)
@@ -184,6 +172,12 @@ class TokenizingTask(Task):
             if is_running.any():
                 rows = with_seams_around(rows, name, is_running)
         return rows
+
+    def _read_running_text(self, end: int) -> None:
+        """Take plain files as running text, and cut token files without an index at `end` and at BOS."""
+        kind, bos = type(self), self._vocabulary.bos_id
+        own_step = None if kind.build is self._built_in.build else f"{kind.__name__}.build"
+        self._reading = RunningText(DocumentMarks(end, None if bos == end else bos), own_step)
 
     def _set_masking(self, max_length: int, mask: float, whole_word: bool, padding: str, **fields: Any) -> None:
         """Set the layout, with further `fields`, and the options that all masked tasks have."""
