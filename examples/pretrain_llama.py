@@ -92,6 +92,7 @@ def main() -> None:
         if step % args.every == 0 or step == args.steps:
             report(step, loader, sums)
             dcp.save(checkpoint(), checkpoint_id=args.out / f"step-{step}")
+    dist.barrier()  # No rank may close its connections while another still uses them.
     dist.destroy_process_group()
 
 
