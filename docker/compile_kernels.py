@@ -80,6 +80,8 @@ def run_tasks(folder: Path) -> None:
             ld.Spans(tokenizer, max_input=64),
         ):
             drain(rows.build(task).shuffle(8))
+        (folder / "ids.bin").write_bytes(bytes([9, 0]) * 100)
+        drain(ld.source(folder / "ids.bin", dtype="uint16").build(ld.Causal(tokenizer, max_length=64)))
         rows.build(ld.MLM(tokenizer, max_length=64)).batches(max_tokens=256, source_ids=True).close()
 
 

@@ -21,7 +21,7 @@ from lazydata.tasks.layout import IDS, Layout
 from lazydata.tasks.packing import PACK_GROUP, packed_sequences
 from lazydata.tasks.parts.document_end import end_of_text
 from lazydata.tasks.parts.middles import Middles
-from lazydata.tasks.parts.token_columns import count_rows, holds_ids, ids_of
+from lazydata.tasks.parts.token_columns import count_rows, holds_ids, ids_of, ids_to_read
 from lazydata.tasks.seams import without_seams
 from lazydata.tasks.task import text_column
 from lazydata.tasks.tokenizing import TokenizingTask, column_name
@@ -118,7 +118,7 @@ class Causal(TokenizingTask):
             ids, bounds = self._with_middles(self._middles, rows, keys, is_chosen)
             begins, ends = begins | is_chosen, ends | is_chosen  # A piece of running text becomes a document.
         else:
-            ids, bounds = ids_of(rows, self.columns[0], self._encoder, self._vocabulary.size)
+            ids, bounds = ids_to_read(rows, self.columns[0], self._encoder, self._vocabulary.size)
         filled = count_rows(rows, self.columns[0], bounds, counts)
         documents = np.empty(len(ids) + 2 * len(filled), self._vocabulary.id_type)
         starts = np.where(begins, -1 if self._start is None else self._start, -1)
@@ -181,7 +181,7 @@ class Causal(TokenizingTask):
 
 @kernel
 def _write_documents(
-    ids: NDArray[np.int32], bounds: Offsets, rows: Offsets, starts: Offsets, ends: Offsets, documents: np.ndarray
+    ids: np.ndarray, bounds: Offsets, rows: Offsets, starts: Offsets, ends: Offsets, documents: np.ndarray
 ) -> Offsets:
     """Write the ids of `rows` to `documents`, and return their bounds there.
 

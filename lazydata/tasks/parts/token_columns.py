@@ -32,6 +32,15 @@ def ids_of(rows: pa.RecordBatch, name: str, encoder: Encoder, limit: int) -> tup
     return marked_ids_of(rows, name, encoder, limit)[:2]
 
 
+def ids_to_read(rows: pa.RecordBatch, name: str, encoder: Encoder, limit: int) -> tuple[np.ndarray, Offsets]:
+    """Do as `ids_of`, but spare the copy of ids that are stored in 16 bits. Those come back read-only."""
+    if (column := rows.column(name)).type == pa.large_list(pa.uint16()):
+        ids, bounds = stored_values(column)
+        if not len(places_outside(ids, limit)):
+            return ids, bounds
+    return ids_of(rows, name, encoder, limit)
+
+
 def marked_ids_of(
     rows: pa.RecordBatch, name: str, encoder: Encoder, limit: int
 ) -> tuple[NDArray[np.int32], Offsets, NDArray[np.int64]]:
