@@ -62,5 +62,6 @@ def _count_built(task: Task, lane: Lane, rows: Chunk, instances: pa.RecordBatch,
         ids, offsets = ragged(instances[IDS])
         owners = np.repeat(rows.sources[parents], np.diff(offsets))
         lane.count_by_source("built_tokens", owners)
-        if isinstance(task, TokenizingTask):
+        # Some tokenizers call their end of a text unknown.
+        if isinstance(task, TokenizingTask) and task._vocabulary.unknown_id != getattr(task, "_end", None):
             lane.count_by_source("built_unknown", owners[ids == task._vocabulary.unknown_id])

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.base.buffers import Offsets, list_array
+from lazydata.base.buffers import Offsets, list_array, numpy_values
 
 NOTE = "note:"
 NO_TOKEN = -1
@@ -16,6 +16,11 @@ SOURCES = f"{NOTE}sources"
 """The number of each document's source and its number of tokens, in turn. Without it, all are of the item's source."""
 RUNS_ON = f"{NOTE}runs on"
 """1 if the sequence counts as one document, in a batch that isolates those of other sequences."""
+
+
+def noted_ids(notes: pa.Array) -> np.ndarray:
+    """Return the column NEXT or NEXT_IN_DOCUMENT, with `NO_TOKEN` for the items that have no note."""
+    return numpy_values(notes.fill_null(NO_TOKEN) if notes.null_count else notes)
 
 
 def sources_column(sources: NDArray[np.integer], lengths: NDArray[np.integer], bounds: Offsets) -> pa.Array:

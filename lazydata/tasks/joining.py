@@ -50,7 +50,7 @@ class EndToEnd(Joining):
         return Cut(instances, self.length, self.looks_ahead)
 
     def unused(self, rows: Chunk, instances: pa.RecordBatch, parents: NDArray[np.int64], lane: Lane) -> Made:
-        return Made(*unused_tokens(rows, instances, parents, lane))
+        return Made(*unused_tokens(rows, instances, parents, lane, looks_ahead=self.looks_ahead))
 
 
 @dataclass(frozen=True)

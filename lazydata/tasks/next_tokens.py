@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.base.buffers import Offsets, numpy_values, ragged
-from lazydata.order.notes import NO_TOKEN
+from lazydata.base.buffers import Offsets, ragged
+from lazydata.order.notes import NO_TOKEN, noted_ids
 from lazydata.tasks.masking import IGNORED
 
 SHIFTED = "shift_labels"
@@ -40,9 +40,5 @@ def shift_labels(
     cells[:-1] = cells[1:]
     labels[:, -1:] = IGNORED
     if following is not None and following_in_document is not None:
-        last = np.where(runs_on, _ids(following), _ids(following_in_document))
+        last = np.where(runs_on, noted_ids(following), noted_ids(following_in_document))
         labels[np.arange(len(labels)), lengths - 1] = np.where(last == NO_TOKEN, IGNORED, last)
-
-
-def _ids(notes: pa.Array) -> np.ndarray:
-    return numpy_values(notes.fill_null(NO_TOKEN) if notes.null_count else notes)

@@ -1,5 +1,6 @@
 """`shift=True`: each label is the token that follows."""
 
+from collections import Counter
 from itertools import pairwise
 
 import pytest
@@ -61,6 +62,20 @@ def test_a_run_can_begin_to_shift_at_a_checkpoint(rows):
     second.load_state_dict(stored(first.state_dict()), allow=["task"])
     ids = [token for document in documents() for token in document][300:]
     assert labelled_pairs(take(second)) == list(pairwise(ids))
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_the_rest_of_a_shuffle_window_keeps_its_labels_through_a_change(rows, isolate):
+    def loader(lanes):
+        task = ld.Causal(TOKENIZER, max_length=20, shift=True, isolate=isolate)
+        return rows.build(task).shuffle(1000).batches(4, epochs=1, lanes=lanes)
+
+    first, second = loader(1), loader(2)
+    before = take(first, 20)
+    second.load_state_dict(stored(first.state_dict()), allow=["lanes"])
+    found = Counter(pair for pair in labelled_pairs(before + take(second)) if pair[0] != EOS)
+    wanted = Counter(pair for ids in documents() for pair in pairwise(ids))
+    assert found == wanted
 
 
 def test_a_model_of_transformers_does_not_shift_the_labels_again(rows):

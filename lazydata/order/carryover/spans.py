@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.base.buffers import list_array, ragged
+from lazydata.base.buffers import list_array, number_array, ragged
 from lazydata.order.carryover.remainder import WHOLE_ROW, Edges
 from lazydata.order.chunk import END, HALF_USED, PIECE, Chunk
 from lazydata.order.deal.pieces import stretch
 from lazydata.order.lane import Lane
+from lazydata.order.notes import NEXT_IN_DOCUMENT, NO_TOKEN
 
 Numbers = NDArray[np.int64]
 
@@ -36,9 +37,12 @@ def unused_instances(
 
 
 def unused_tokens(
-    rows: Chunk, instances: pa.RecordBatch, parents: Numbers, lane: Lane
+    rows: Chunk, instances: pa.RecordBatch, parents: Numbers, lane: Lane, *, looks_ahead: bool
 ) -> tuple[pa.RecordBatch, Numbers, Numbers | None, Numbers | None]:
-    """Do as `unused_instances` where an instance is the ids of a whole row. Each unused stretch becomes an instance."""
+    """Do as `unused_instances` where an instance is the ids of a whole row. Each unused stretch becomes an instance.
+
+    With `looks_ahead`, a stretch has a note of the token that follows it in its row.
+    """
     ids, bounds = ragged(instances["input_ids"])
     if (edges := _unused_edges(rows, parents, lane, len(ids))) is None:
         return instances, parents, None, None
@@ -50,7 +54,12 @@ def unused_tokens(
     stretches = [ids[bounds[instance] : bounds[instance + 1]][start:stop] for instance, start, stop in listed]
     column = list_array(np.concatenate([ids[:0], *stretches]), np.cumsum([0, *map(len, stretches)]))
     table = np.array(listed, np.int64).reshape(-1, 3)
-    return pa.record_batch({"input_ids": column}), parents[table[:, 0]], table[:, 1:], np.diff(bounds)[table[:, 0]]
+    columns = {"input_ids": column}
+    if looks_ahead:
+        stops, ends = bounds[table[:, 0]] + table[:, 2], bounds[table[:, 0] + 1]
+        following = np.where(stops < ends, ids.take(stops, mode="clip").astype(np.int32), NO_TOKEN)
+        columns[NEXT_IN_DOCUMENT] = number_array(following)
+    return pa.record_batch(columns), parents[table[:, 0]], table[:, 1:], np.diff(bounds)[table[:, 0]]
 
 
 def _unused_edges(rows: Chunk, parents: Numbers, lane: Lane, count: int) -> list[Edges] | None:

@@ -28,7 +28,7 @@ from lazydata.order.chunk import (
     stacked,
 )
 from lazydata.order.lane import Lane
-from lazydata.order.notes import NEXT, NEXT_IN_DOCUMENT, NO_TOKEN, SOURCES, sources_column
+from lazydata.order.notes import NEXT, NEXT_IN_DOCUMENT, NO_TOKEN, SOURCES, noted_ids, sources_column
 from lazydata.order.stage import Settings, Subdividing, Unfinished, Words
 from lazydata.order.stages.read import has_several_sources
 
@@ -115,9 +115,7 @@ class Cut(Subdividing):
             sources = documents.origins[bounds.searchsorted(restarts[:-1], "right") - 1, SOURCE]
             columns[SOURCES] = sources_column(sources, lengths, firsts)
         if self.looks_ahead:
-            following = np.where(edges[1:] < len(ids), ids.take(edges[1:], mode="clip").astype(np.int32), NO_TOKEN)
-            columns[NEXT] = number_array(following)
-            columns[NEXT_IN_DOCUMENT] = number_array(np.where(within[1:] > 0, following, NO_TOKEN))
+            columns |= _following(documents.data, ids, edges[1:], owners[1:], within[1:])
         if lane.runtime.tracer:
             columns[MEMBERS] = members_column(_members(documents, bounds, *span) for span in pairwise(edges.tolist()))
         origins = documents.origins[owners[:-1]]
@@ -126,6 +124,19 @@ class Cut(Subdividing):
         origins[:, PHASE] += documents.origins[bounds.searchsorted(edges[1:]) - 1, PHASE]
         at = partial(_cursor, documents.at, owners, within, _traits(documents, ids, bounds))
         return Chunk(pa.record_batch(columns), origins, at, documents.epoch), int(owners[-1]), int(within[-1])
+
+
+def _following(
+    documents: pa.RecordBatch, ids: np.ndarray, ends: Offsets, owners: NDArray[np.intp], within: Offsets
+) -> dict[str, pa.Array]:
+    """Return the notes of the tokens at `ends`, which are the tokens `within` the documents `owners`."""
+    following = np.where(ends < len(ids), ids.take(ends, mode="clip").astype(np.int32), NO_TOKEN)
+    in_document = np.where(within > 0, following, NO_TOKEN)
+    if NEXT_IN_DOCUMENT in documents.schema.names:  # Some are only stretches of their rows, and know how those go on.
+        in_row = noted_ids(documents[NEXT_IN_DOCUMENT])[owners - 1]
+        in_document = np.where(within > 0, following, in_row)
+        following = np.where(in_document == NO_TOKEN, following, in_document)
+    return {NEXT: number_array(following), NEXT_IN_DOCUMENT: number_array(in_document)}
 
 
 def _members(documents: Chunk, bounds: Offsets, start: int, stop: int) -> NDArray[np.uint64]:

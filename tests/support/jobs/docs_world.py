@@ -64,6 +64,11 @@ def write_files():
     Path("recipe.yaml").write_text(recipe)
 
 
+def with_tokens(tokenizer, *tokens):
+    tokenizer.add_tokens(list(tokens), special_tokens=True)
+    return tokenizer
+
+
 def names_for(page):
     """What a page's code takes for granted."""
     config = transformers.AlbertConfig(vocab_size=len(TOKENIZER), embedding_size=8, **SIZES)
@@ -76,7 +81,8 @@ def names_for(page):
     return {
         "ld": ld,
         "tokenizer": tokenizer,
-        "chat_tokenizer": chat_tokenizer(),
+        "chat_tokenizer": with_tokens(chat_tokenizer(), "<|endoftext|>"),
+        "code_tokenizer": with_tokens(toy_tokenizer("bpe"), "<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
         "language_model": tiny_llama(tokenizer),
         "rows": rows,
         "stream": rows.build(ld.SOP(TOKENIZER, max_length=32)),
