@@ -97,6 +97,7 @@ class Passes:
         self.progress.begin(job, tally.of_worker(worker.id) if worker and saved == rank else tally)
         if job is not self.job:
             self.job = job
+            self.stats.relabel(job.labels)
             for iterator in self._iterators:
                 iterator.job = job
         self._mark_loaded()

@@ -26,6 +26,13 @@ class Stats:
         self._waited = self._elapsed = 0.0
         self._last: float | None = None
 
+    def relabel(self, labels: dict[str, str]) -> None:
+        """Go on with the same sources under other paths and numbers, as a run of an earlier order may have them."""
+        numbers = {label: number for number, label in enumerate(self.labels.values())}
+        self._sum()
+        order = [numbers.get(label, number) for number, label in enumerate(labels.values())]
+        self.labels, self._instances, self._tokens = labels, self._instances[order], self._tokens[order]
+
     def attach(self, counts: Callable[[], Counter[str]]) -> None:
         """Include the counts of a producer that is at work."""
         self._running.append(counts)

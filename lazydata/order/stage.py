@@ -93,6 +93,10 @@ class Stage(ABC):
     def open(self, lane: Lane, cursor: Cursor) -> Batcher:
         return Batcher(self.read(lane, cursor), cursor)
 
+    def own_epochs(self, cursor: Cursor) -> list[float] | None:
+        """For a stage with epochs of its own, return those before `cursor` as `a + b * lanes`, given as `[a, b]`."""
+        return None
+
     def walk(self, path: str = "") -> Iterator[tuple[str, "Stage"]]:
         """Yield every stage up to this one, inputs first, with the names of the mixes' branches that lead to it."""
         for name, stage in self.inputs().items():

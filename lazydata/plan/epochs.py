@@ -47,6 +47,8 @@ class EpochMeter:
 
     def epochs_at(self, read: Read, lane: Lane, cursor: Cursor) -> float:
         """Return the epochs before a source's cursor. Only whole ones count if it cannot be read."""
+        if len(cursor) == 2:  # See `Stage.own_epochs`.
+            return cursor[0] + min(cursor[1] * lane.runtime.lane_count, 1)
         try:
             return read.epochs_covered(lane, cursor, partial(self._surveyed, lane)) if any(cursor) else 0.0
         except Closed:

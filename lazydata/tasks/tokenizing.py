@@ -28,6 +28,7 @@ from lazydata.text.encoder import Encoder
 from lazydata.text.vocabulary import Vocabulary
 
 _COLLATING_OPTIONS = ("mask", "whole_word", "views", "padding", "isolate", "shift")
+_OF_IDS = TokenFileIds, StoreTokenizer
 
 
 class _Arguments(UserDict[str, Any]):
@@ -167,7 +168,7 @@ class TokenizingTask(Task):
                 elif isinstance(fact, TokenFileIds) and holds_ids(rows[name]):
                     require_in_vocabulary(tokenizer, rows[name], indices)
                     is_running[indices] = fact.is_running
-                elif rows[name].null_count and any(isinstance(other, TokenFileIds) for other in by_column.values()):
+                elif order.refuses_doubts and any(isinstance(other, _OF_IDS) for other in by_column.values()):
                     refuse_unread_ids(rows[name], indices, name)
             if is_running.any():
                 rows = with_seams_around(rows, name, is_running)

@@ -85,7 +85,10 @@ def test_a_run_of_an_earlier_order_goes_on_taking_turns(build, has_other_task):
     assert {batch["task"] for batch in take(old, 12)} == {"books+web", "chat", *["other"] * has_other_task}
     resumed = stream.batches(4)
     resumed.load_state_dict(stored(old.state_dict()))
+    before = old.stats()["sources"]
     assert take(resumed, 6) == take(old, 6)
+    for name, own in old.stats()["sources"].items():
+        assert resumed.stats()["sources"][name]["tokens"] == own["tokens"] - before[name]["tokens"]
 
 
 def test_a_peer_gets_the_same_batches(build, tmp_path):

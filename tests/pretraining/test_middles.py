@@ -7,10 +7,12 @@ from itertools import combinations_with_replacement
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from tokenizers import Tokenizer, decoders, models, normalizers
+from transformers import PreTrainedTokenizerFast
 
 import lazydata as ld
 from corpus import assert_resumes_everywhere, ids, stored, take, write_jsonl, write_rows
-from toy import toy_documents, toy_tokenizer
+from toy import SPECIALS, toy_documents, toy_tokenizer
 
 EOS, BOS = 5, 2
 MARKERS = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"]
@@ -76,6 +78,25 @@ def test_stored_ids_and_spelled_ends_give_the_same_as_plain_text(tmp_path):
         for name in ("text", "spelled", "ids")
     )
     assert plain == spelled == of_ids and PREFIX in plain[0]["input_ids"][0] + plain[0]["input_ids"][1]
+
+
+@pytest.mark.parametrize("kind", ["unigram", "llama"])
+def test_no_space_is_gained_or_lost_at_a_cut(tmp_path, kind):
+    tokenizer, text = toy_tokenizer("unigram"), "ka keki(ko): mu"
+    if kind == "llama":
+        pieces = {piece: id for id, piece in enumerate(dict.fromkeys([*SPECIALS.values(), "▁", "\n", *text]))}
+        backend = Tokenizer(models.BPE(pieces, [], unk_token="[UNK]"))
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", 1, 0)])
+        tokenizer, text = PreTrainedTokenizerFast(tokenizer_object=backend, **SPECIALS), "ka keki(ko):\n    mu "
+    rows = ld.source(write_jsonl(tmp_path / "a.jsonl", [{"text": text}] * 200))
+    task = ld.Causal(tokenizer, max_length=9000, fim=1, fim_tokens=["[CLS]", "[SEP]", "[MASK]"])
+    [item] = rows.build(task)
+    labels = [label for label in item["labels"] if label >= 0]
+    for _ in range(200):
+        suffix, middle, end = map(labels.index, (3, 4, EOS))
+        assert tokenizer.decode(labels[1:suffix] + labels[middle + 1 : end] + labels[suffix + 1 : middle]) == text
+        del labels[: end + 1]
 
 
 def test_each_piece_of_running_text_becomes_a_document(tmp_path):

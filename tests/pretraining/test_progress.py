@@ -115,6 +115,14 @@ def test_a_lone_source_keeps_its_counts_when_it_joins_a_mix(sources):
     assert_matches(loader.progress(), tokens)
 
 
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_an_epoch_of_take_is_one_of_its_items(sources, is_shuffled):
+    rows = sources["web"].take(40)
+    loader = (rows.shuffle() if is_shuffled else rows).batches(5, lanes=2)
+    take(loader, 44)
+    assert [own["epochs"] for own in loader.progress()["sources"].values()] == [pytest.approx(5.5, abs=0.03)]
+
+
 def test_samples_count_one_by_one(sources):
     loader = ld.mix(sources).build(ld.Causal(TOKENIZER, max_length=64)).samples(8, source_ids=True)
     tokens = Counter(loader.source_names[n] for sample in take(loader, 21) for n in sample["source_ids"])

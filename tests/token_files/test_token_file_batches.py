@@ -133,7 +133,7 @@ def test_rows_of_text_and_of_ids_mix_before_the_task(tmp_path, tokenizer):
 def test_a_map_over_text_and_ids_cannot_lose_the_ids(tmp_path, tokenizer):
     text, ids = write(tmp_path / "a.jsonl", [{"text": "ba"}] * 9), write_megatron(tmp_path, DOCUMENTS)
     rows = ld.mix({"text": ld.source(text), "ids": ld.source(ids)}).map(lambda row: {"seen": True})
-    with pytest.raises(ld.LazyDataError, match="has ids, but nothing in column 'text'"):
+    with pytest.raises(ld.LazyDataError, match="has stored ids, but nothing in column 'text'"):
         sequences(rows.build(ld.Causal(tokenizer)))
 
 

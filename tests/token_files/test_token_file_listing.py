@@ -135,3 +135,11 @@ def test_paths_on_the_hub(tmp_path):
     with StandinHub() as hub:
         hub.add_repo("a/b", tmp_path)
         assert json.loads(hub.run(script)) == [FIRST] * 3
+
+
+def test_a_folder_with_two_indexed_formats_asks_which(tmp_path):
+    write_megatron(tmp_path, [[7, 8]])
+    write_datatrove(tmp_path, [[9]], name="b")
+    with pytest.raises(ld.LazyDataError, match="choose one with format="):
+        ld.source(tmp_path).head()
+    assert ld.source(tmp_path, format="ds").head() == [{"input_ids": [9]}]

@@ -42,6 +42,8 @@ def weighted_places(stage: Stage, cursor: Cursor) -> list[list[tuple[float, Curs
     """Return for each source some of its cursors with weights, whose mean is how far its rows have been given out."""
     if not (inputs := stage.inputs()):
         return [[(1.0, split_check(cursor)[0] or [0, 0, 0, 0])]]
+    if (epochs := stage.own_epochs(cursor)) is not None:
+        return [[(1.0, epochs)] for _, below in stage.walk() if not below.inputs()]
     cursors = stage.input_cursors(cursor)
     before = [places for name, below in inputs.items() for places in weighted_places(below, cursors[name])]
     if not isinstance(cursor, PartWay):

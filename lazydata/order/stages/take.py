@@ -91,6 +91,11 @@ class Take(Stage):
                 yield Chunk(chunk.data.take(picks), origins, at, epoch)
             passed += len(chunk)
 
+    def own_epochs(self, cursor: Cursor) -> list[float]:
+        start, epoch, passed = split_check(cursor or [None, 0, 0])[0]
+        is_held = start is None  # Then `passed` counts only the lane's own items.
+        return [epoch, passed / self.count] if is_held else [epoch + passed / self.count, 0]
+
     def accepts(self, cursor: Cursor) -> bool:
         return len(cursor) == 3 and fits(self.input, cursor[0]) and all(map(is_count, cursor[1:]))
 

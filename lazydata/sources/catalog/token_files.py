@@ -55,6 +55,11 @@ def in_folder(sizes: Mapping[str, int], format: str | None, folder: str, *, is_f
             f"choose with format=, such as format={formats[min(likely)]!r}, or name the files with a glob"
         )
         return Choice(None, names, doubt)
+    if len(kinds := {formats[name] for name in indexed}) > 1 and not format:
+        raise LazyDataError(
+            f"{shown(folder)} has token files of the formats {sorted(kinds)}; choose one with format=, or mix a source "
+            "for each"
+        )
     chosen_format = min(map(formats.__getitem__, indexed or formats), key=TOKEN_FORMATS.index)
     for name in names:
         if (ids := indexed_name(name)) and ids not in sizes and token_format_of(ids) == chosen_format:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lazydata.base.buffers import list_array, ragged
 from lazydata.base.errors import RowError
@@ -68,10 +69,12 @@ def require_in_vocabulary(tokenizer: Tokenizer, column: pa.Array, rows: np.ndarr
 
 
 def refuse_unread_ids(column: pa.Array, rows: np.ndarray, name: str) -> None:
-    """Refuse `rows` of a token file for which a mix has filled the task's column with nulls. All would be dropped."""
-    if len(unread := rows[column.is_null().to_numpy(zero_copy_only=False)[rows]]):
+    """Refuse `rows` of stored ids for which a mix or a map has left the task's column empty. All would be dropped."""
+    is_text = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
+    is_empty = pc.equal(column, "").fill_null(True) if is_text else column.is_null()
+    if len(unread := rows[is_empty.to_numpy(zero_copy_only=False)[rows]]):
         raise RowError(
-            f"this row of a token file has ids, but nothing in column {name!r}; put the steps on the sources that need "
+            f"this row has stored ids, but nothing in column {name!r}; put the steps on the sources that need "
             "them, before ld.mix",
             int(unread[0]),
         )
