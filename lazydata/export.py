@@ -23,10 +23,10 @@ from lazydata.base.rng import Keys
 from lazydata.base.values.column_facts import ClassNames, class_names_metadata, rows_by_facts
 from lazydata.base.values.json_text import dicts_of, typed
 from lazydata.base.values.schemas import common_schema, conformed
-from lazydata.feed.items import one_epoch
 from lazydata.order.chunk import FACTS, Chunk
 from lazydata.order.lane import counts_under
 from lazydata.plan.build import tasks_of
+from lazydata.plan.one_epoch import one_epoch
 from lazydata.sources.base.files import is_url, shown
 from lazydata.sources.base.names import COMPRESSIONS, IDS_ENDING, format_of
 from lazydata.sources.base.session import MB

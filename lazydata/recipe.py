@@ -97,7 +97,27 @@ def _storage_options(options: Any) -> dict[str, Any] | None:
         raise ValueError(str(error)) from None  # pydantic adds the place to this kind.
 
 
-class _Source(_Open):
+class _Clean(_Strict):
+    model_config = pydantic.ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Annotated[Any, pydantic.BeforeValidator(_parse_unquoted)]]
+
+    preset: str
+    language: str = "en"
+    text: str = "text"
+    stop_words: list[str] | None = None
+
+
+class _Normalize(_Strict):
+    form: str
+    text: str = "text"
+
+
+def _short_for(key: str) -> pydantic.BeforeValidator:
+    """Let a text stand for an entry that has only `key`."""
+    return pydantic.BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+
+
+class _Files(_Open):
     path: str | list[str]
     config: str | None = None
     split: str | None = None
@@ -107,7 +127,6 @@ class _Source(_Open):
     data_files: str | list[str] | dict[str, str | list[str]] | None = None
     data_dir: str | None = None
     where: Annotated[list[Any] | None, pydantic.BeforeValidator(_parse_unquoted)] = None
-    holdout: _Holdout | None = None
     skip_lines: int | None = None
     on_error: str | None = None
     max_errors: int | None = None
@@ -115,9 +134,6 @@ class _Source(_Open):
     cache: str | None = None
     cache_bytes: int | None = None
     storage_options: Annotated[dict[str, Any] | None, pydantic.BeforeValidator(_storage_options)] = None
-    weight: float | None = None
-    dataset: str | None = None
-    task: _Task | None = None
 
     @property
     def paths(self) -> list[str]:
@@ -133,7 +149,7 @@ class _Source(_Open):
         return fields
 
     @pydantic.model_validator(mode="after")
-    def _refuse_keys_in_s3_urls(self) -> "_Source":
+    def _refuse_keys_in_s3_urls(self) -> "_Files":
         if any(_S3_URL.search(path) and path.isprintable() and shown(path) != path for path in self.paths):
             raise ValueError(f"its path has credentials, and {NO_CREDENTIALS}")
         return self
@@ -142,6 +158,29 @@ class _Source(_Open):
 def _amount(key: Any) -> Any:
     """Return a schedule's key such as `1e9` as a float, which pydantic takes for an int if it is whole."""
     return float(key) if isinstance(key, str) and re.fullmatch(r"\d+(\.\d*)?[eE][-+]?\d+", key) else key
+
+
+class _Exclude(_Files):
+    words: int | None = None
+    text: str | None = None
+
+
+class _TextSteps(_Strict):
+    normalize: Annotated[_Normalize, _short_for("form")] | None = None
+    clean: Annotated[_Clean, _short_for("preset")] | None = None
+    exclude: Annotated[
+        list[Annotated[_Exclude, _short_for("path")]],
+        pydantic.BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
+    ] = []
+
+
+class _Source(_TextSteps, _Files):
+    model_config = _Files.model_config
+
+    holdout: _Holdout | None = None
+    weight: float | None = None
+    dataset: str | None = None
+    task: _Task | None = None
 
 
 class _Mix(_Strict):
@@ -153,7 +192,7 @@ class _Mix(_Strict):
     until: str = "all"
 
 
-class _Recipe(_Strict):
+class _Recipe(_TextSteps):
     version: int = pydantic.Field(1, ge=1, le=1)
     sources: dict[str, _Source] = pydantic.Field(min_length=1)
     holdout: _Holdout | None = None
@@ -164,6 +203,12 @@ class _Recipe(_Strict):
     max_tokens: pydantic.PositiveInt | None = None
     pad_to_multiple_of: pydantic.PositiveInt | None = None
     source_ids: bool = False
+
+    @property
+    def files(self) -> list[_Files]:
+        """All that the recipe reads: its sources and its test sets."""
+        sources = self.sources.values()
+        return [*sources, *self.exclude, *(test_set for entry in sources for test_set in entry.exclude)]
 
 
 def load(path: str | os.PathLike[str], *, held_out: bool = False) -> Stream:
@@ -181,10 +226,10 @@ def portable(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Return the recipe at `path` as plain data for other machines, each source pinned to its present commit."""
     with _name_in_errors(f"the recipe {shown(str(path))}"):
         recipe = _read(path)
-        for entry in recipe.sources.values():
+        for entry in recipe.files:
             entry.cache = None  # The server's own folder.
         _require_hub(recipe, Path(path).parent)
-        for entry in recipe.sources.values():
+        for entry in recipe.files:
             repo = HubRepo(str(entry.path), entry.revision, None)
             choice = FileChoice.checked(entry.data_files, entry.data_dir, split := entry.split or "train")
             entry.revision = HubSplit(repo, entry.config, split, choice).commit()
@@ -243,15 +288,15 @@ def _name_in_errors(recipe: str) -> Iterator[None]:
 
 def _require_hub(recipe: _Recipe, folder: Path) -> None:
     """Refuse a recipe that names a cache folder, storage options, or any source or tokenizer that is not on the Hub."""
-    if any(entry.cache is not None for entry in recipe.sources.values()):
+    if any(entry.cache is not None for entry in recipe.files):
         raise LazyDataError("it names a cache folder, and a recipe from another machine may not write on this one")
-    if any(entry.storage_options is not None for entry in recipe.sources.values()):
+    if any(entry.storage_options is not None for entry in recipe.files):
         raise LazyDataError(
             "it has storage_options, and a recipe from another machine may not choose this one's servers or "
             "credentials. Peers that read for themselves use only the Hub; serve other data with --mode instances"
         )
     tasks = filter(None, [recipe.task, *(entry.task for entry in recipe.sources.values())])
-    for name in [*(entry.path for entry in recipe.sources.values()), *(task.tokenizer for task in tasks)]:
+    for name in [*(entry.path for entry in recipe.files), *(task.tokenizer for task in tasks)]:
         if not (isinstance(name, str) and is_hub_repo(name)) or os.path.lexists(folder / name):
             told = shown(name) if isinstance(name, str) else list(map(shown, name))
             raise LazyDataError(
@@ -272,7 +317,8 @@ def _stream(recipe: _Recipe, folder: Path, *, held_out: bool = False) -> Stream:
         lengths = entry.model_dump(include={"min_tokens", "max_tokens"})
         return stream.filter_length(**lengths) if entry.min_tokens or entry.max_tokens is not None else stream
 
-    streams = {name: _source(entry, folder) for name, entry in recipe.sources.items()}
+    test_sets = [(entry, _source(entry, folder)) for entry in recipe.exclude]
+    streams = {name: _cleaned(entry, recipe, test_sets, folder) for name, entry in recipe.sources.items()}
     weights, holdouts = _weights(recipe, streams), {}
     for name, entry in recipe.sources.items():
         if holdout := entry.holdout or recipe.holdout:
@@ -310,13 +356,27 @@ def _weights(recipe: _Recipe, streams: dict[str, Stream]) -> dict[str, float] | 
     return stated or None
 
 
-def _source(entry: _Source, folder: Path) -> Stream:
+def _cleaned(entry: _Source, recipe: _Recipe, test_sets: list[tuple[_Exclude, Stream]], folder: Path) -> Stream:
+    """Return a source's rows after its own steps on text, or else the recipe's. Test sets of both kinds apply."""
+    rows = _source(entry, folder)
+    if normalize := (entry if "normalize" in entry.model_fields_set else recipe).normalize:
+        rows = rows.normalize(**normalize.model_dump())
+    if clean := (entry if "clean" in entry.model_fields_set else recipe).clean:
+        rows = rows.clean(**clean.model_dump(exclude_unset=True))
+    for own, test_set in [*test_sets, *((own, _source(own, folder)) for own in entry.exclude)]:
+        rows = rows.exclude(test_set, **own.model_dump(include={"words", "text"}, exclude_none=True))
+    return rows
+
+
+def _source(entry: _Files, folder: Path) -> Stream:
     what = (
         _resolve_path(entry.path, folder)
         if isinstance(entry.path, str)
         else [_resolve_path(path, folder) for path in entry.path]
     )
-    options = entry.model_dump(exclude={"path", "weight", "dataset", "task", "holdout"}, exclude_none=True)
+    options = entry.model_dump(
+        exclude={"path", *type(entry).model_fields.keys() - _Files.model_fields.keys()}, exclude_none=True
+    )
     if entry.cache is not None:
         options["cache"] = folder / os.path.expanduser(entry.cache)
     if entry.storage_options:

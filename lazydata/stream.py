@@ -22,6 +22,9 @@ from lazydata.order.stages.take import Take
 from lazydata.order.stages.user_code import Batched
 from lazydata.order.versions import NEWEST_ORDER
 from lazydata.plan.build import built, shuffled, tasks_of, within_lengths
+from lazydata.plan.cleaning.clean import Clean
+from lazydata.plan.cleaning.exclude import Exclude, TestSet
+from lazydata.plan.cleaning.normalize import Normalize
 from lazydata.plan.job import Job
 from lazydata.plan.mixing import Weights, mixed, tempered
 from lazydata.plan.reprs import expression, html_view
@@ -29,6 +32,10 @@ from lazydata.plan.sourcing import sourced
 from lazydata.sources.catalog.splits import DEFAULT_SPLIT
 from lazydata.sources.formats.columns import Columns
 from lazydata.tasks.task import Task
+from lazydata.tasks.tokenizing import column_name
+from lazydata.text.cleaning.forms import FORMS
+from lazydata.text.cleaning.overlap import FEWEST_WORDS, USUAL_WORDS
+from lazydata.text.cleaning.rules import Rules
 
 if TYPE_CHECKING:
     from lazydata.feed.loader import Loader
@@ -43,6 +50,7 @@ class Stream:
         self._plan = plan
         self._batching = dict(batching or {})
         """The `max_tokens`, `pad_to_multiple_of` and `source_ids` that the stream's recipe gives."""
+        self._test_sets: dict[int, TestSet] = {}  # All that exclude these rows share an index.
 
     def __repr__(self) -> str:
         return f"<Stream {expression(self._plan)}>"
@@ -104,6 +112,36 @@ class Stream:
         """
         fn = _checked_function("map", fn, batched)
         return Stream(Map(self._rows("map"), fn, batched, switch("with_key", with_key)))
+
+    def normalize(self, form: str = "NFC", *, text: str = "text") -> "Stream":
+        """Put the column `text` into one of Unicode's normal forms: "NFC", "NFD", "NFKC" or "NFKD"."""
+        if form not in FORMS:
+            raise LazyDataError(f"the form {form!r:.80} is not known; use one of {list(FORMS)}")
+        return Stream(Normalize(self._rows("normalize"), column_name("text", text), form))
+
+    def clean(
+        self, preset: str, *, language: str = "en", text: str = "text", check_language: bool = True, **thresholds: Any
+    ) -> "Stream":
+        """Drop the rows that fail the rules of "fineweb", "gopher" or "c4", and any lines that those remove.
+
+        Args:
+            language: Chooses the thresholds, and how words are found. It is a code such as "bn" or "ben_Beng".
+            check_language: Whether to stop at a source whose first texts are in another language.
+            thresholds: Replace single ones, as in `min_words=20`. None turns a rule off.
+        """
+        rows, rules = self._rows("clean"), Rules.checked(preset, language, thresholds)
+        return Stream(Clean(rows, column_name("text", text), rules, switch("check_language", check_language)))
+
+    def exclude(self, rows: "Stream", *, words: int = USUAL_WORDS, text: str = "text") -> "Stream":
+        """Drop the rows whose `text` shares a run of `words` words with a text of `rows`, or has a shorter one whole.
+
+        Case and punctuation do not count. `rows` are read once, when a loader is made.
+        """
+        if not isinstance(rows, Stream):
+            raise LazyDataError(f".exclude needs a stream, such as ld.source('test.jsonl'), not {rows!r:.80}")
+        length = whole_number("words", words, FEWEST_WORDS)
+        test_set = rows._test_sets.setdefault(length, TestSet(rows._rows("exclude"), length))
+        return Stream(Exclude(self._rows("exclude"), column_name("text", text), test_set))
 
     def holdout(self, fraction: float, *, key: str, seed: int | None = None) -> tuple["Stream", "Stream"]:
         """Split into `(train, held_out)` by a hash of the column `key`. No loader's seed or release changes the split.
@@ -327,7 +365,9 @@ def _row_count(name: str, stage: Stage) -> float:
         return rows
     if isinstance(stage, Take | Lengths) and stage.is_built:
         return _row_count(name, stage.input) * count_items(stage) / (count_items(stage.input) or 1)
-    is_known = isinstance(stage, Rename | Shuffle | Mix | Holdout) or (isinstance(stage, Map) and not stage.batched)
+    is_known = isinstance(stage, Rename | Shuffle | Mix | Holdout | Normalize) or (
+        isinstance(stage, Map) and not stage.batched
+    )
     if not (is_known or stage.is_built):
         return count_items(stage)
     share = stage.share if isinstance(stage, Holdout) else 1  # Its fraction spares reading the source.

@@ -1,19 +1,16 @@
-"""One epoch of a plan on the calling thread, in one lane: to look at it, count it or save it."""
+"""Looking at the items of one epoch, and counting them."""
 
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 from lazydata.base.errors import BadData
 from lazydata.base.values.json_text import dicts_of
-from lazydata.order.budget import Budget
 from lazydata.order.chunk import Chunk
-from lazydata.order.cutter import BatchCutter
 from lazydata.order.lane import Runtime
-from lazydata.order.slots import ALONE
 from lazydata.order.stage import Stage
 from lazydata.order.stages.map import Map
-from lazydata.order.stages.mix import Mix, Turns, gives_all
+from lazydata.order.stages.mix import Mix, gives_all
 from lazydata.order.stages.read import Read
 from lazydata.order.stages.rename import Rename
 from lazydata.order.stages.shuffle import Shuffle
@@ -21,25 +18,10 @@ from lazydata.order.stages.take import Take
 from lazydata.order.versions import NEWEST_ORDER
 from lazydata.plan.build import Build
 from lazydata.plan.forms import forms_of
-from lazydata.plan.job import Job
+from lazydata.plan.one_epoch import one_epoch
 from lazydata.tasks.isolation import BATCH_KEYS
 
 _ITEMS_AT_ONCE = 64
-
-
-@contextmanager
-def one_epoch(
-    plan: Stage, columns: tuple[str, ...] | None = None, order: int = NEWEST_ORDER
-) -> Iterator[tuple[Runtime, Iterator[Chunk]]]:
-    """Open a runtime, and give it with the items of `.batches(1, epochs=1, lanes=1)`."""
-    job = Job(plan, Budget(1), epochs=1, lanes=1, order=order)
-    job.prepare()
-    with closing(job.open(job.start(ALONE))) as runtime:
-        lane = runtime.lane(0).asking(columns=columns)
-        if isinstance(plan, Turns):
-            yield runtime, iter(BatchCutter(plan, lane, None, job.budget))
-        else:
-            yield runtime, plan.read(lane, None)
 
 
 def plain_items(plan: Stage) -> Generator[dict[str, Any], None, None]:

@@ -16,6 +16,7 @@ from typing import Any
 from lazydata.base.errors import LazyDataError, whole_number
 from lazydata.inspection import clusters, traps
 from lazydata.inspection.checkpoints import states_at
+from lazydata.inspection.cleaning import cleaning_steps
 from lazydata.inspection.decoding import Instance, decode_instance, decode_row
 from lazydata.inspection.figures import estimated_instances, figures_of
 from lazydata.inspection.page import page
@@ -158,7 +159,10 @@ def _report_from_start(
     """Report on the first `batches` of all ranks, and on a whole epoch if that takes at most twice as long."""
     job.prepare()
     tasks, lanes = _tasks_by_source(job.plan), len(job.start(Consumer(0, world_size)).places)
-    start = Position.start(lanes, job.order)
+    start, cleaning = Position.start(lanes, job.order), cleaning_steps(job.plan, seconds)
+    if emptying := [step for step in cleaning if not step.kept_rows]:
+        warning = f".{emptying[0].verb} keeps none of the sample. Check its language and its thresholds."
+        return replace(_report(job, start, world_size, []), cleaning=cleaning, warnings=[warning])
     sample, candidates = Tally(tasks), dict[int, list[tuple[int, Chunk, int]]]()
     first_lane: list[Chunk] = []
     with closing(Trace(job, start)) as trace:
@@ -198,7 +202,8 @@ def _report_from_start(
         found,
         traps.lane_warnings(surveys, job, lanes, world_size * max(workers, 1)),
     )
-    return replace(_report(job, start, world_size, instances), figures=figures, warnings=list(dict.fromkeys(warnings)))
+    report = _report(job, start, world_size, instances)
+    return replace(report, figures=figures, cleaning=cleaning, warnings=list(dict.fromkeys(warnings)))
 
 
 def _surveys(stage: Stage, lane: Lane, counts: Counter[str]) -> list[Survey]:

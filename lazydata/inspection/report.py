@@ -96,6 +96,40 @@ class StepShares:
 
 
 @dataclass
+class Example:
+    place: str
+    value: float | None
+    text: str
+
+
+@dataclass
+class RuleFigures:
+    name: str
+    threshold: float
+    dropped: int
+    """The rows that fail this rule before any other, as `stats()` counts them."""
+    failing: int
+    alone: int
+    """The rows that fail no other rule, and would come back without this one."""
+    bin_width: float
+    histogram: list[int]
+    """The rows in bins of their values, with the threshold in the middle. The outer bins take all beyond."""
+    examples: list[Example]
+
+
+@dataclass
+class CleaningStep:
+    verb: str
+    title: str
+    sampled_rows: int
+    rules: list[RuleFigures]
+
+    @property
+    def kept_rows(self) -> int:
+        return self.sampled_rows - sum(rule.dropped for rule in self.rules)
+
+
+@dataclass
 class Report:
     stream: str
     tokenizer: str | None
@@ -109,3 +143,4 @@ class Report:
     changes: list[dict[str, Any]] = field(default_factory=list)
     """The changes of the run that a state records."""
     steps: StepShares | None = None
+    cleaning: list[CleaningStep] = field(default_factory=list)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazydata.inspection.report import Figures, Report, Shares, SourceFigures, StepShares
+from lazydata.inspection.report import CleaningStep, Figures, Report, Shares, SourceFigures, StepShares
 from lazydata.plan.changing.resuming import LOSSES
 
 _BINS = 8
@@ -40,6 +40,8 @@ _WHY = {
     "long_word_tokens": "The end of a word that is longer than max_length",
     "tokenless_words": "The word gives no tokens",
     "filtered_rows": "Left out by where= or .filter",
+    "excluded_rows": "It shares a run of words with a test set",
+    "boilerplate_lines": "Taken out of their rows by .clean",
     "filtered_instances": "Left out for their length",
     "other_split_rows": "On the other side of the holdout",
     "damaged_rows": "Unreadable, and skipped by on_error",
@@ -76,6 +78,8 @@ def tables_of(report: Report) -> Iterator[Table]:
         yield _changes_table(report.changes)
     if report.steps:
         yield from _step_tables(report.steps, report.ranks)
+    for step in report.cleaning:
+        yield from _cleaning_tables(step)
     if (figures := report.figures) is None:
         return
     yield _columns_table(figures)
@@ -100,6 +104,39 @@ def _changes_table(changes: list[dict[str, Any]]) -> Table:
         rows += zip_longest([str(change["number"])], [batch], [", ".join(change["words"])], texts, fillvalue="")
     header = "Change", "From batch", "Allowed", "What"
     return Table("Changes", "Batches count those of all ranks.", header, [[*map(Cell, row)] for row in rows])
+
+
+def _cleaning_tables(step: CleaningStep) -> Iterator[Table]:
+    title, total = f"{step.verb.capitalize()} ({step.title})", step.sampled_rows
+    note = f"Keeps {step.kept_rows / total:.1%} of a sample of {total:,} rows."
+    if step.verb == "clean":
+        note += (
+            " A row counts for the first rule that drops it. 'Only' are those that no other rule would drop. Each chart"
+            " has the threshold in its middle, and its heights are square roots."
+        )
+    rows = [
+        [
+            *(Cell(rule.name), Cell(f"{rule.threshold:g}")),
+            *(Cell(f"{count / total:.2%}") for count in (rule.dropped, rule.alone)),
+            Cell(f"±{rule.bin_width * len(rule.histogram) / 2:g}"),
+            Cell("", series=np.sqrt(rule.histogram).tolist()),
+        ]
+        for rule in step.rules
+        if rule.histogram
+    ]
+    yield Table(title, note, ("Rule", "At", "Drops", "Only", "Span", "Rows by value"), rows)
+    examples = [
+        [
+            Cell(rule.name),
+            Cell("" if found.value is None else f"{found.value:.3g}"),
+            Cell(f"{found.text} ({found.place})"),
+        ]
+        for rule in step.rules
+        for found in rule.examples
+    ]
+    if examples:
+        which = "The nearest to each threshold, and a typical one." if rows else "From the shared run on."
+        yield Table("Examples that it drops", which, ("Rule", "Value", "Text"), examples)
 
 
 def _step_tables(steps: StepShares, ranks: int) -> Iterator[Table]:

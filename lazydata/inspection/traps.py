@@ -62,7 +62,8 @@ def figure_warnings(figures: Figures, budget: Budget) -> Iterator[str]:
             remedy = "Each lane has too few instances to sort for this budget. Lower `max_tokens`, or use fewer lanes."
         yield f"{figures.padding_share:.0%} of all positions are padding. {remedy}"
     for dropped in figures.dropped:
-        if (dropped.share or 0) > DROPPED_SHARE and dropped.reason not in ("filtered_rows", "other_split_rows"):
+        is_meant = dropped.reason.startswith(("filtered_rows", "other_split_rows", "excluded_rows", "min_", "max_"))
+        if (dropped.share or 0) > DROPPED_SHARE and not is_meant:
             yield f"{dropped.share:.0%} is dropped as {dropped.reason}. Check the data and the task's options."
 
 

@@ -55,6 +55,9 @@ class Stage(ABC):
     resumes_inside_chunks: ClassVar[bool] = True
     """Whether `read` goes on with the same items from a cursor in the middle of one of its chunks."""
 
+    takes_running_text: ClassVar[bool] = False
+    """Whether a step on rows does to the pieces of a text just what it would do to the whole."""
+
     def __init_subclass__(cls) -> None:
         if isinstance(name := vars(cls).get("name"), str):
             if (other := _KINDS.get(name, cls)).__qualname__ != cls.__qualname__:
@@ -89,6 +92,9 @@ class Stage(ABC):
     def is_built(self) -> bool:
         """Whether its items are instances, and not rows."""
         return any(stage.is_built for stage in self.inputs().values())
+
+    def prepare(self) -> None:  # noqa: B027
+        """Build tables and load kernels, before any thread starts."""
 
     def open(self, lane: Lane, cursor: Cursor) -> Batcher:
         return Batcher(self.read(lane, cursor), cursor)
@@ -129,6 +135,13 @@ class Stage(ABC):
                 return None
         return cls(input=inputs[""], **arguments)  # type: ignore[call-arg]
 
+    def stored_arguments(self) -> dict[str, Any] | None:
+        """Return what a state should hold to read the stage's own data again, as `from_settings` may have to.
+
+        A change passes it as the setting "arguments". It is no part of `describe()`, which must have a "digest".
+        """
+        return None
+
     def resumed(self, stored: Mapping[str, Any]) -> "Stage":
         """Return the stage with whatever it chose by itself, such as a date, as the `stored` settings have it."""
         return self
@@ -149,6 +162,10 @@ class Stage(ABC):
     def words_for(self, setting: str) -> Words:
         """Return the words that allow `setting` to differ from the stored one."""
         return ()
+
+    def edits(self) -> Any:
+        """Return JSON of the settings by which the stage takes parts out of a row's text, or None if it takes none."""
+        return None
 
     # What is its cursor after a change?
 

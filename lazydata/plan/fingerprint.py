@@ -18,6 +18,11 @@ def settings_of(stage: Stage) -> Settings:
     return json.loads(json.dumps(stage.describe(), default=str))
 
 
+def arguments_key(stage: Stage) -> str:
+    """Return the key, among the sources of a state, of a stage's `stored_arguments`."""
+    return f"{stage.name}:{stage.describe().get('digest')}"
+
+
 def tree_of(stage: Stage) -> dict[str, Any]:
     inputs = {name: tree_of(below) for name, below in stage.inputs().items()}
     tree = {"name": stage.name, "settings": settings_of(stage), "inputs": inputs}

@@ -24,7 +24,7 @@ from lazydata.order.stages.shuffle import Shuffle
 from lazydata.order.tally import Tally
 from lazydata.order.versions import NEWEST_ORDER, ORDERS, is_known
 from lazydata.plan.build import shuffled, tasks_of
-from lazydata.plan.fingerprint import Fingerprint, tree_of
+from lazydata.plan.fingerprint import Fingerprint, arguments_key, tree_of
 from lazydata.plan.forms import Form, forms_of, require_instances, require_traceable_tokens
 from lazydata.plan.lineage import lineages, names_of
 from lazydata.plan.mixing import in_order
@@ -105,9 +105,11 @@ class Job:
 
     @cached_property
     def source_arguments(self) -> str:
-        """JSON with the arguments of each source of a mix, so that the run can go on without one of them."""
+        """JSON with the arguments of each source of a mix and each test set, so that a change can read them again."""
         found = {name: lineage.read.arguments for name, lineage in lineages(self.plan).items()}
-        return json.dumps(found) if len(found) > 1 else ""
+        of_steps = {arguments_key(stage): own for _, stage in self.plan.walk() if (own := stage.stored_arguments())}
+        found = (found if len(found) > 1 else {}) | of_steps
+        return json.dumps(found) if found else ""
 
     def state(self, position: Position, tally: Tally, *, all_lanes: bool = False) -> State:
         return dump(
@@ -207,6 +209,8 @@ class Job:
         is_utf8(Gatherer([texts])(np.arange(1))["text"])
         for task in tasks_of(self.plan):
             task.prepare()
+        for _, stage in self.plan.walk():
+            stage.prepare()
         if self.source_ids:
             prepare_source_ids()
         if self.budget.tokens:

@@ -16,6 +16,9 @@ from lazydata.order.stages.shuffle import Shuffle
 from lazydata.order.stages.take import Take
 from lazydata.order.stages.where import HIDDEN, Where
 from lazydata.plan.build import Build
+from lazydata.plan.cleaning.clean import Clean
+from lazydata.plan.cleaning.exclude import Exclude
+from lazydata.plan.cleaning.normalize import Normalize
 from lazydata.tasks.joining import Pack
 
 _BRANCHES_SHOWN, _CELL_CHARACTERS = 6, 300
@@ -63,6 +66,13 @@ def _verb_call(stage: Stage) -> str:
             return f".remove_columns({list(stage.names)})"
         case Rename():
             return f".rename_columns({stage.names})"
+        case Normalize():
+            return f".normalize({stage.form!r})"
+        case Clean():
+            own = "".join(f", {name}={value!r:.60}" for name, value in stage.rules.changed_settings().items())
+            return f".clean({stage.rules.preset!r}, language={stage.rules.language!r}{own})"
+        case Exclude():
+            return f".exclude({expression(stage.test_set.rows)})"
         case Take():
             return f".take({stage.count})"
         case Lengths():

@@ -63,7 +63,7 @@ class RunningText(Reading):
             if not isinstance(rows.source, FileSource):
                 return rows
             return replace(rows, source=rows.source.for_documents(row_step or self.own_step, self.marks))
-        if not isinstance(rows, Mix | Rename | Shuffle):
+        if not (isinstance(rows, Mix | Rename | Shuffle) or rows.takes_running_text):
             row_step = "where=" if isinstance(rows, Where) else f".{rows.name}"
         if isinstance(rows, Mix):
             rows = replace(rows, idle={name: self.input_stage(idle, row_step) for name, idle in rows.idle.items()})

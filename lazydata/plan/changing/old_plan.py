@@ -10,6 +10,7 @@ from lazydata.order.stages.transform import is_added, with_added
 from lazydata.plan.build import Build
 from lazydata.plan.changing.matching import pair_steps, releases_of
 from lazydata.plan.changing.stored_plan import StandIn, StandInSource
+from lazydata.plan.fingerprint import arguments_key
 from lazydata.plan.lineage import Lineage, Lineages, Step, StepPlace, lineages
 from lazydata.plan.sourcing import sourced_again
 
@@ -35,11 +36,15 @@ def old_plan(
     def working(stage: Stage) -> Stage:
         inputs = {name: working(below) for name, below in stage.inputs().items()}
         kind, settings = stage_kind(stage.name), stage.describe()
+        if own := arguments.get(arguments_key(stage)):
+            settings = settings | {"arguments": own}
         # A task's settings describe it fully, so that of a removed source can be made from any other of its kind.
         candidates = [models[id(stage)]] if id(stage) in models else builds if kind is Build else [None]
         for model in candidates:
             if remade := kind and kind.from_settings(settings, inputs, model):
                 return with_added(remade, is_added(stage))
+        if isinstance(stage, StandIn) and "digest" in settings:
+            return stage.with_inputs(inputs)
         if isinstance(stage, StandIn) and id(stage) in needed:
             raise LazyDataError(
                 f"the change needs the {stage.name} step as it was, {settings!r:.300}, and that cannot be made from "

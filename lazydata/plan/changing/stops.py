@@ -79,7 +79,9 @@ def _columns_of(lineage: Lineage) -> list[list[str]] | None:
 def _shape_of(lineage: Lineage) -> str:
     """Return a digest of what decides how the source's rows divide into instances."""
     builds = lineage.named(Build.name)
-    return f"{derive([stage.division() if isinstance(stage, Build) else stage.describe() for stage in builds]):x}"
+    divisions = [stage.division() if isinstance(stage, Build) else stage.describe() for stage in builds]
+    edits = [own for step in lineage.steps if (own := step.stage.edits())]
+    return f"{derive(divisions + edits):x}"
 
 
 def with_lanes(stop: Stop, parents: int, count: int, lanes: Collection[int]) -> Stop:

@@ -1,0 +1,1 @@
+"""The steps that clean rows of text: `.normalize`, `.clean` and `.exclude`."""

@@ -1,0 +1,134 @@
+"""The stage that drops texts which share a long run of words with a test set."""
+
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from lazydata.base.buffers import numpy_values
+from lazydata.base.errors import LazyDataError
+from lazydata.base.values.json_text import JSON, values_of
+from lazydata.order.chunk import Chunk
+from lazydata.order.lane import Lane
+from lazydata.order.stage import Settings, Stage
+from lazydata.order.stages.read import Read
+from lazydata.order.stages.transform import Made, kept
+from lazydata.order.stages.where import Where
+from lazydata.plan.cleaning.step import TextStep
+from lazydata.plan.one_epoch import one_epoch
+from lazydata.plan.sourcing import sourced_again
+from lazydata.text.cleaning.overlap import FEWEST_WORDS, Index, runs_of
+
+
+class TestSet:
+    """The rows to keep out of training. They are read once, when their index is first needed."""
+
+    def __init__(self, rows: Stage, words: int, index: Index | None = None) -> None:
+        self.rows, self.words, self._index = rows, words, index
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TestSet, (self.rows, self.words, self._index)
+
+    @property
+    def index(self) -> Index:
+        if self._index is None:
+            with self._lock:
+                self._index = self._index or Index.of(self._runs())
+        return self._index
+
+    @property
+    def arguments(self) -> dict[str, Any] | None:
+        """The arguments of `ld.source` that give the rows, if there is nothing more to them."""
+        read = self.rows.input if isinstance(self.rows, Where) else self.rows
+        return read.arguments if isinstance(read, Read) else None
+
+    def _runs(self) -> Iterator[NDArray[np.int64]]:
+        total = unusable = 0
+        with one_epoch(self.rows) as (_, chunks):
+            for chunk in chunks:
+                is_usable = np.zeros(len(chunk), np.bool_)
+                for column in chunk.data.columns:
+                    for texts, owners in _texts_in(column, np.arange(len(chunk))):
+                        runs, has_run = runs_of(texts, self.words)
+                        is_usable[owners[has_run]] = True
+                        yield runs
+                total, unusable = total + len(chunk), unusable + int((~is_usable).sum())
+        if total == unusable:
+            raise LazyDataError(
+                f"none of the {total:,} rows to exclude has a text of {FEWEST_WORDS} words; check their columns"
+            )
+        if unusable:
+            warnings.warn(
+                f"{unusable:,} of the {total:,} rows to exclude are too short to tell a copy from chance, and are not "
+                "looked for",
+                stacklevel=1,
+            )
+
+
+def _texts_in(column: pa.Array, owners: NDArray[np.int64]) -> Iterator[tuple[pa.Array, NDArray[np.int64]]]:
+    """Yield the texts at any depth of a column, with the row of each."""
+    kind = column.type
+    if kind == JSON:
+        found = [
+            (text, owner) for value, owner in zip(values_of(column), owners, strict=True) for text in _leaves(value)
+        ]
+        yield pa.array([text for text, _ in found], pa.large_string()), np.array([own for _, own in found], np.int64)
+    elif kind in (pa.string(), pa.large_string(), pa.string_view()):
+        yield column.cast(pa.large_string()), owners
+    elif pa.types.is_dictionary(kind):
+        yield from _texts_in(column.dictionary_decode(), owners)
+    elif pa.types.is_struct(kind):
+        for field in column.flatten():
+            yield from _texts_in(field, owners)
+    elif isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray) and not pa.types.is_map(kind):
+        yield from _texts_in(
+            column.flatten(), np.repeat(owners, numpy_values(pc.list_value_length(column).fill_null(0)))
+        )
+
+
+def _leaves(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+
+
+@dataclass(frozen=True)
+class Exclude(TextStep):
+    test_set: TestSet
+
+    name = "exclude"
+
+    def describe(self) -> Settings:
+        return {"text": self.text, "words": self.test_set.words, "digest": self.test_set.index.digest}
+
+    def stored_arguments(self) -> dict[str, Any] | None:
+        return self.test_set.arguments
+
+    @classmethod
+    def from_settings(cls, settings: Settings, inputs: dict[str, Stage], model: Stage | None) -> Stage | None:
+        """The stored test set is the model's, or else is read again by the `arguments` that a change adds."""
+        places = [model.test_set] if isinstance(model, Exclude) else []
+        places += [TestSet(found.rows, settings["words"]) for found in places if found.words != settings["words"]]
+        if settings.get("arguments"):
+            places.append(TestSet(sourced_again(settings["arguments"]), settings["words"]))
+        for test_set in places:
+            with suppress(LazyDataError):
+                if test_set.index.digest == settings["digest"]:
+                    return cls(inputs[""], settings["text"], test_set)
+        return None
+
+    def prepare(self) -> None:
+        self.test_set.index.matches(pa.array(["a"], pa.large_string()))
+
+    def apply(self, rows: Chunk, lane: Lane) -> Made:
+        return kept(rows, self.test_set.index.matches(self.texts(rows)) < 0, lane, "excluded_rows")
