@@ -63,6 +63,7 @@ def run_tasks(folder: Path) -> None:
     pq.write_table(table, folder / "rows.parquet")
     rows = ld.source(folder / "rows.parquet")
     drain(rows.holdout(0.5, key="id")[0])
+    rows.normalize().clean("fineweb").exclude(rows).batches(4).close()
     for tokenizer in tokenizer_of_each_kind():
         ld.Encoder(tokenizer).encode([TEXT])
         for task in (

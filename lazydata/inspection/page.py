@@ -9,7 +9,7 @@ from lazydata.base.terminal import one_line
 from lazydata.inspection.decoding import Instance, Stretch
 from lazydata.inspection.printing import legend_of
 from lazydata.inspection.report import Report
-from lazydata.inspection.tables import Cell, Table, settings_of, tables_of
+from lazydata.inspection.tables import Cell, Table, dropped_examples, settings_of, tables_of
 
 _HEAD = """<!doctype html>
 <html>
@@ -38,6 +38,8 @@ def page(report: Report, title: str) -> str:
         "</div>" + "<h2>What the model sees</h2>" * bool(report.instances),
         f"<p class=note>{' &emsp; '.join(map(_line, legend_of(report)))}</p>",
         *map(_instance, report.instances),
+        "<h2>What cleaning drops</h2>" * bool(report.cleaning),
+        *map(_instance, dropped_examples(report)),
         "</html>\n",
     ]
     return "\n".join(parts)
@@ -52,17 +54,19 @@ def _table(table: Table) -> str:
 
 def _cell(cell: Cell) -> str:
     if cell.series:
-        return f"<td class=series>{_chart(cell.series)}"
+        return f"<td class=series>{_chart(cell.series, cell.is_halved)}"
     if cell.bar is None:
         return f"<td><bdi>{_text(cell.text)}</bdi>"
     return f'<td class=chart><div><span>{_text(cell.text)}</span><b><i style="width:{cell.bar:.1%}"></i></b></div>'
 
 
-def _chart(series: Sequence[float]) -> str:
+def _chart(series: Sequence[float], is_halved: bool) -> str:
     """Return a picture with a column for each value, as high as its share of the largest."""
     largest = max(series) or 1
     outline = "".join(f"V{100 - 100 * value / largest:.0f}h1" for value in series)
-    return f'<svg viewBox="0 0 {len(series)} 100" preserveAspectRatio=none><path d="M0 100{outline}V100z"/></svg>'
+    line = f'<rect x="{len(series) / 2 - 0.04}" width=".08" height="100" fill="#c62828"/>' * is_halved
+    shapes = f'<path d="M0 100{outline}V100z"/>{line}'
+    return f'<svg viewBox="0 0 {len(series)} 100" preserveAspectRatio=none>{shapes}</svg>'
 
 
 def _instance(instance: Instance) -> str:

@@ -12,7 +12,7 @@ from rich.text import Text
 from lazydata.base.terminal import one_line, print_table
 from lazydata.inspection.decoding import Instance, Stretch
 from lazydata.inspection.report import Report
-from lazydata.inspection.tables import Cell, Table, settings_of, tables_of
+from lazydata.inspection.tables import Cell, Table, dropped_examples, settings_of, tables_of
 
 _BAR = 8
 _HEIGHTS = "·▁▂▃▄▅▆▇█"
@@ -49,7 +49,7 @@ def print_report(report: Report, file: IO[str] | None = None) -> None:
     # Without colour, only the roles that have marks of their own can be told.
     if legend := [sample for sample in legend_of(report) if console.color_system or _LOOKS[sample[0].role][1] != "{}"]:
         console.print(Text("Shown: ") + Text(", ").join(map(_text, legend)))
-    for instance in report.instances:
+    for instance in *report.instances, *dropped_examples(report):
         _print_instance(console, instance)
     for table in tables_of(report):
         console.print(Text.assemble("\n", (table.title, "bold underline"), "  ", one_line(table.note)))
@@ -92,6 +92,7 @@ def _chart(series: Sequence[float], marks: int) -> str:
 
 def _drawn(cell: Cell, marks: int) -> str:
     if cell.series:
-        return _chart(cell.series, marks)
+        chart = _chart(cell.series, marks)
+        return f"{chart[: len(chart) // 2]}│{chart[len(chart) // 2 :]}" if cell.is_halved else chart
     bar = "" if cell.bar is None else "▇" * round(cell.bar * _BAR) + " "
     return bar + one_line(cell.text)

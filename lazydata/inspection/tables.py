@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lazydata.inspection.decoding import Instance, Stretch
 from lazydata.inspection.report import CleaningStep, Figures, Report, Shares, SourceFigures, StepShares
 from lazydata.plan.changing.resuming import LOSSES
 
@@ -56,6 +57,8 @@ class Cell(NamedTuple):
     """The length, from 0 to 1, of a bar to draw beside the text."""
     series: Sequence[float] = ()
     """Values to draw from left to right in place of a text, as heights from 0 to the largest of them."""
+    is_halved: bool = False
+    """Whether a line stands in the middle of the series."""
 
 
 class Table(NamedTuple):
@@ -78,8 +81,7 @@ def tables_of(report: Report) -> Iterator[Table]:
         yield _changes_table(report.changes)
     if report.steps:
         yield from _step_tables(report.steps, report.ranks)
-    for step in report.cleaning:
-        yield from _cleaning_tables(step)
+    yield from map(_cleaning_table, report.cleaning)
     if (figures := report.figures) is None:
         return
     yield _columns_table(figures)
@@ -106,37 +108,35 @@ def _changes_table(changes: list[dict[str, Any]]) -> Table:
     return Table("Changes", "Batches count those of all ranks.", header, [[*map(Cell, row)] for row in rows])
 
 
-def _cleaning_tables(step: CleaningStep) -> Iterator[Table]:
+def _cleaning_table(step: CleaningStep) -> Table:
     title, total = f"{step.verb.capitalize()} ({step.title})", step.sampled_rows
     note = f"Keeps {step.kept_rows / total:.1%} of a sample of {total:,} rows."
     if step.verb == "clean":
         note += (
             " A row counts for the first rule that drops it. 'Only' are those that no other rule would drop. Each chart"
-            " has the threshold in its middle, and its heights are square roots."
+            " has a line at the threshold, and its heights are square roots."
         )
     rows = [
         [
             *(Cell(rule.name), Cell(f"{rule.threshold:g}")),
             *(Cell(f"{count / total:.2%}") for count in (rule.dropped, rule.alone)),
             Cell(f"±{rule.bin_width * len(rule.histogram) / 2:g}"),
-            Cell("", series=np.sqrt(rule.histogram).tolist()),
+            Cell("", series=np.sqrt(rule.histogram).tolist(), is_halved=True),
         ]
         for rule in step.rules
         if rule.histogram
     ]
-    yield Table(title, note, ("Rule", "At", "Drops", "Only", "Span", "Rows by value"), rows)
-    examples = [
-        [
-            Cell(rule.name),
-            Cell("" if found.value is None else f"{found.value:.3g}"),
-            Cell(f"{found.text} ({found.place})"),
-        ]
-        for rule in step.rules
-        for found in rule.examples
-    ]
-    if examples:
-        which = "The nearest to each threshold, and a typical one." if rows else "From the shared run on."
-        yield Table("Examples that it drops", which, ("Rule", "Value", "Text"), examples)
+    return Table(title, note, ("Rule", "At", "Drops", "Only", "Span", "Rows by value"), rows)
+
+
+def dropped_examples(report: Report) -> Iterator[Instance]:
+    """Yield the examples of the rules that matter: those that drop 1% of the rows, or some that no other would."""
+    for step in report.cleaning:
+        for rule in step.rules:
+            for found in rule.examples if rule.alone or 100 * rule.dropped >= step.sampled_rows else ():
+                title = f"Dropped by {rule.name}" if rule.histogram else "Excluded, shown from the shared run on"
+                facts = [] if found.value is None else [f"{found.value:.3g} against {rule.threshold:g}"]
+                yield Instance(title, [found.place], facts, {"text": [Stretch("first", found.text)]})
 
 
 def _step_tables(steps: StepShares, ranks: int) -> Iterator[Table]:

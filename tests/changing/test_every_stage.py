@@ -4,10 +4,12 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
-from itertools import islice, product
+from itertools import combinations, islice, product
+from pathlib import Path
 from pkgutil import walk_packages
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import lazydata as ld
@@ -16,8 +18,11 @@ from counted import Corpus, counting_tokenizer, tokens_in
 from lazydata.order.stage import Stage
 from lazydata.order.stages.transform import Made, Transform, kept
 from lazydata.plan.changing.resuming import WORDS
+from lazydata.text.cleaning.rules import Rules
 
 ALL = [word for word in WORDS if word != "repeats"]
+
+ONLY_LENGTH = dict.fromkeys(Rules.checked("gopher", "en", {}).thresholds) | {"min_words": 6}
 
 
 def causal(rows, **options):
@@ -34,6 +39,9 @@ STREAMS = {
     "where": lambda path: ld.source(path, where=[["id", ">", 300]]),
     "filter": lambda path: ld.source(path).filter(lambda row: row["id"] % 3),
     "map": lambda path: ld.source(path).map(lambda row: {"text": row["text"][:4]}),
+    "normalize": lambda path: ld.source(path).normalize(text="title"),
+    "clean": lambda path: ld.source(path).clean("gopher", text="title", **ONLY_LENGTH),
+    "exclude": lambda path: ld.source(path).exclude(ld.source(path, where=[["id", ">", 600]]), text="title"),
     "holdout": lambda path: ld.source(path).holdout(0.3, key="id")[0],
     "rename": lambda path: ld.source(path).rename_columns({"id": "number"}),
     "take": lambda path: ld.source(path).take(90),
@@ -56,6 +64,12 @@ STREAMS = {
 def path(tmp_path):
     corpus = Corpus(tmp_path)
     corpus.add("a", [[1, 9, 20] * 20] * 2)
+    for file in Path(corpus.path("a")).iterdir():
+        table = pq.read_table(file)
+        titles = [f"the title of row {id}" + " too" * (id % 2) for id in table["id"].to_pylist()]
+        pq.write_table(
+            table.append_column("title", [titles]), file, row_group_size=pq.read_metadata(file).row_group(0).num_rows
+        )
     return corpus.path("a")
 
 
@@ -105,10 +119,14 @@ def test_going_from_any_stream_to_any_other_is_refused_or_exact(path):
                 accepted.add((old, new))
             if (old, new) in accepted and not second.stats()["dropped"].get("half_used_rows"):
                 whole = tokens_in(STREAMS[new](path).batches(3, epochs=1))
-                passed_over = Counter() if old != "lengths" else whole - tokens_in(make(path).batches(3, epochs=1))
+                passed_over = Counter()
+                if old in ("lengths", "clean", "exclude"):
+                    passed_over = whole - tokens_in(make(path).batches(3, epochs=1))
                 assert tokens_in(second) - passed_over == whole - before - passed_over, (old, new)
-    both_ways = [("data", "mix"), ("build", "lengths"), ("cut", "pack")]
-    assert accepted == {*both_ways, *(pair[::-1] for pair in both_ways), *product(["data", "mix"], ["filter", "where"])}
+    both_ways = [("build", "lengths"), ("cut", "pack")]
+    bare = "data", "mix", "normalize", "clean", "exclude"
+    both_ways += combinations(bare, 2)
+    assert accepted == {*both_ways, *(pair[::-1] for pair in both_ways), *product(bare, ["filter", "where"])}
 
 
 @dataclass(frozen=True)

@@ -43,8 +43,6 @@ def old_plan(
         for model in candidates:
             if remade := kind and kind.from_settings(settings, inputs, model):
                 return with_added(remade, is_added(stage))
-        if isinstance(stage, StandIn) and "digest" in settings:
-            return stage.with_inputs(inputs)
         if isinstance(stage, StandIn) and id(stage) in needed:
             raise LazyDataError(
                 f"the change needs the {stage.name} step as it was, {settings!r:.300}, and that cannot be made from "

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from lazydata.base.buffers import numpy_values
 from lazydata.base.errors import LazyDataError
 from lazydata.base.values.json_text import JSON, values_of
+from lazydata.order.checks import ItemsChanged
 from lazydata.order.chunk import Chunk
 from lazydata.order.lane import Lane
 from lazydata.order.stage import Settings, Stage
@@ -115,9 +116,9 @@ class Exclude(TextStep):
         return self.test_set.arguments
 
     @classmethod
-    def from_settings(cls, settings: Settings, inputs: dict[str, Stage], model: Stage | None) -> Stage | None:
+    def from_settings(cls, settings: Settings, inputs: dict[str, Stage], model: Stage | None) -> Stage:
         """The stored test set is the model's, or else is read again by the `arguments` that a change adds."""
-        places = [model.test_set] if isinstance(model, Exclude) else []
+        places = [model.test_set] if type(model) is Exclude else []
         places += [TestSet(found.rows, settings["words"]) for found in places if found.words != settings["words"]]
         if settings.get("arguments"):
             places.append(TestSet(sourced_again(settings["arguments"]), settings["words"]))
@@ -125,10 +126,29 @@ class Exclude(TextStep):
             with suppress(LazyDataError):
                 if test_set.index.digest == settings["digest"]:
                     return cls(inputs[""], settings["text"], test_set)
-        return None
+        return _Lost(inputs[""], settings["text"], test_set=TestSet(inputs[""], settings["words"]), settings=settings)
 
     def prepare(self) -> None:
         self.test_set.index.matches(pa.array(["a"], pa.large_string()))
 
     def apply(self, rows: Chunk, lane: Lane) -> Made:
         return kept(rows, self.test_set.index.matches(self.texts(rows)) < 0, lane, "excluded_rows")
+
+
+@dataclass(frozen=True)
+class _Lost(Exclude):
+    """Stands for a stored stage whose test set cannot be read again."""
+
+    settings: Settings
+
+    def describe(self) -> Settings:
+        return {name: value for name, value in self.settings.items() if name != "arguments"}
+
+    def prepare(self) -> None:
+        pass
+
+    def apply(self, rows: Chunk, lane: Lane) -> NoReturn:
+        raise ItemsChanged(
+            "the test set that the run excluded is gone or has changed, and the change needs it to tell which rows "
+            "were given. Keep it as it was and add another .exclude, or also allow 'repeats', to give some rows again"
+        )

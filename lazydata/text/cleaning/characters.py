@@ -46,9 +46,9 @@ def categories() -> NDArray[np.str_]:
 
 @cache
 def flag_table(way: int) -> Characters:
-    """Return the flags of each code point, for one way of finding words."""
+    """Return each code point with its flags, for one way of finding words."""
     kinds, letters = categories(), np.arange(TABLE_SIZE, dtype=np.uint32).view("U1")
-    flags = np.zeros(TABLE_SIZE, np.uint32)
+    flags = np.arange(TABLE_SIZE, dtype=np.uint32)
     found = {SPACE: np.strings.isspace(letters), LETTER: np.strings.startswith(kinds, "L"), UPPER: kinds == "Lu"}
     found[OPENS] = kinds == "Sc"
     if way in (SPACED, ELIDING):  # Symbols such as emoji are words by themselves.
@@ -92,13 +92,14 @@ def decode(data: Pointer, start: int, stop: int, table: Pointer, text: Pointer, 
     """
     count = break_count = 0
     while start < stop:
-        code, start = code_at(data, start, stop)
-        flags = table[min(code, TABLE_SIZE - 1)]
-        text[count] = code | flags
-        if flags & BREAK:
+        while start + 2 < stop and data[start] == 0xE0:  # India's scripts and Thai, among which is no line break.
+            text[count] = table[(data[start + 1] & 63) << 6 | data[start + 2] & 63]
+            start, count = start + 3, count + 1
+        if start < stop:
+            code, start = code_at(data, start, stop)
+            character = text[count] = table[code] if code < TABLE_SIZE else table[TABLE_SIZE - 1] & ~CODE | code
             breaks[break_count] = count
-            break_count += 1
-        count += 1
+            count, break_count = count + 1, break_count + (character & BREAK != 0)
     text[count] = SPACE
     return count, break_count
 

@@ -50,13 +50,23 @@ def scratch_for(offsets: Offsets) -> Scratch:
 
 
 def measured(
-    texts: pa.Array, way: int, stop_words: Sequence[str], short_line: int, wanted: frozenset[str] = frozenset(_NAMES)
+    texts: pa.Array,
+    way: int,
+    stop_words: Sequence[str],
+    enough_stop_words: int,
+    short_line: int,
+    wanted: frozenset[str] = frozenset(_NAMES),
 ) -> Measures:
-    """Return each measure of each text. Those of paragraphs and runs of words are 0 unless one is `wanted`."""
+    """Return each measure of each text. Those of paragraphs and runs of words are 0 unless one is `wanted`.
+
+    Distinct stop words are counted only until there are enough.
+    """
     data, offsets = utf8(texts)
     hashes = np.unique(np.array([hash_of(word) for word in stop_words], np.int64))
     switches = not wanted.isdisjoint(_OF_PARAGRAPHS), not wanted.isdisjoint(RUNS)
-    found = _measure(data, offsets, flag_table(way), way, hashes, short_line, *switches, scratch_for(offsets))
+    found = _measure(
+        data, offsets, flag_table(way), way, hashes, enough_stop_words, short_line, *switches, scratch_for(offsets)
+    )
     return dict(zip(_NAMES, found.T, strict=True))
 
 
@@ -67,6 +77,7 @@ def _measure(
     table: Characters,
     way: int,
     stop_words: NDArray[np.int64],
+    enough_stop_words: int,
     short_line: int,
     has_paragraphs: bool,
     has_runs: bool,
@@ -81,7 +92,7 @@ def _measure(
         if not size:
             continue
         measures, count = found[row], find_words(text, 0, size, way, words)
-        _measure_words(words, count, stop_words, measures)
+        _measure_words(words, count, stop_words, enough_stop_words, measures)
         _measure_line_ends(text, size, breaks, break_count, measures[_LINE_ENDS_AT:])
         newlines = _newlines_of(text, breaks, break_count)
         hashes, ellipses = _count_symbols(text, size)
@@ -98,19 +109,22 @@ def _measure(
 
 
 @helper
-def _measure_words(words: Pointer, count: int, stop_words: NDArray[np.int64], measures: NDArray[np.float64]) -> None:
+def _measure_words(
+    words: Pointer, count: int, stop_words: NDArray[np.int64], enough: int, measures: NDArray[np.float64]
+) -> None:
     """A word of nothing but punctuation counts for neither number nor length."""
     proper = characters = lettered = 0
     for at in range(0, WORD_SIZE * count, WORD_SIZE):
         is_proper = words[at + ALL] & PUNCTUATION == 0
         proper, characters = proper + is_proper, characters + is_proper * words[at + LENGTH]
         lettered += words[at + ANY] & LETTER != 0
-    distinct = 0
-    for stop_word in stop_words:
-        for at in range(0, WORD_SIZE * count, WORD_SIZE):
-            if words[at + HASH] == stop_word:
-                distinct += 1
-                break
+    is_met, distinct = np.zeros(len(stop_words), np.bool_), 0
+    for at in range(0, WORD_SIZE * count, WORD_SIZE):
+        for number in range(len(stop_words)):
+            if words[at + HASH] == stop_words[number] and not is_met[number]:
+                is_met[number], distinct = True, distinct + 1
+        if distinct >= enough:
+            break
     measures[0], measures[1] = proper, characters / max(proper, 1)
     measures[2], measures[3] = lettered / max(count, 1), distinct
 
@@ -133,7 +147,11 @@ def _count_symbols(text: Pointer, size: int) -> tuple[int, int]:
 
 @helper
 def ends_in_dots(text: Pointer, start: int, stop: int) -> bool:
-    return stop - start > 2 and is_code(text[stop - 1], codes.FULL_STOP) and text[stop - 2] == text[stop - 3] == text[stop - 1]
+    return (
+        stop - start > 2
+        and is_code(text[stop - 1], codes.FULL_STOP)
+        and text[stop - 2] == text[stop - 3] == text[stop - 1]
+    )
 
 
 @helper

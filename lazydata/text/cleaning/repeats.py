@@ -67,9 +67,7 @@ def repeated_runs(words: Pointer, count: int, scratch: tuple[Pointer, ...], char
     A run can repeat only where both of the next shorter runs in it do, so each length looks at fewer places.
     """
     places, keys, firsts, copies, slots = scratch
-    left = max(count - 1, 0)
-    for place in range(left):
-        places[place], keys[place] = place, words[WORD_SIZE * place + HASH]
+    left = _likely_pairs(words, count, places, keys, slots)
     for size in range(2, LONGEST_RUN + 1):
         bits = _cleared(slots, left)
         for entry in range(left):
@@ -88,6 +86,26 @@ def repeated_runs(words: Pointer, count: int, scratch: tuple[Pointer, ...], char
                 places[kept], keys[kept] = places[entry], keys[entry]
                 kept += 1
         left = kept
+
+
+@helper
+def _likely_pairs(words: Pointer, count: int, places: Pointer, keys: Pointer, sieve: Pointer) -> int:
+    """List the places of the pairs of words that may occur twice, and their first words. Return their number.
+
+    A number in `sieve` has 16 bits that are cleared by one pair, and 16 that are cleared by a second. That takes no
+    branch, where an exact table would mispredict one for nearly each word.
+    """
+    shift, left = np.uint64(60 - _cleared(sieve, count // 2)), 0
+    for place in range(count - 1):
+        pair = words[WORD_SIZE * place + HASH] * 3 + words[WORD_SIZE * (place + 1) + HASH]
+        cell = keys[place] = np.int64(np.uint64(pair * SCATTER) >> shift)
+        once = 1 << (cell & 15)
+        sieve[cell >> 4] &= ~(once | (once & ~sieve[cell >> 4]) << 16)
+    for place in range(count - 1):
+        cell = keys[place]
+        places[left], keys[left] = place, words[WORD_SIZE * place + HASH]
+        left += ~sieve[cell >> 4] >> 16 + (cell & 15) & 1
+    return left
 
 
 @helper

@@ -122,7 +122,8 @@ class Rules:
 
     def judge(self, texts: pa.Array, *, in_full: bool = False) -> Verdicts:
         """Judge texts without nulls. Unless `in_full`, one that fails early lacks the later measures and edits."""
-        measures = {} if self.preset == "c4" else self.measure(texts, frozenset(name[4:] for name in self.thresholds))
+        wanted = frozenset(name[4:] for name in self.thresholds)
+        measures = {} if self.preset == "c4" else self._measure(texts, wanted, in_full=in_full)
         if self.line_rules:
             is_left = np.ones(len(texts), np.bool_)
             if measures and not in_full:
@@ -130,19 +131,20 @@ class Rules:
             left = texts if is_left.all() else texts.take(pa.array(np.arange(len(texts)), mask=~is_left))
             texts, of_lines = without_boilerplate(left, way_of(self.language), self.line_rules)
             if measures:  # FineWeb's own rules look at what C4 has left.
-                of_rest = self.measure(texts, frozenset())
+                of_rest = self._measure(texts, frozenset())
                 measures |= {name[4:]: of_rest[name[4:]] for name in _FINEWEB}
             measures |= of_lines
         return Verdicts(texts, self._faults(measures, tuple(self.thresholds)), measures)
 
-    def measure(self, texts: pa.Array, wanted: frozenset[str]) -> Measures:
+    def _measure(self, texts: pa.Array, wanted: frozenset[str], *, in_full: bool = False) -> Measures:
+        enough = MOST_STOP_WORDS if in_full else math.ceil(self.thresholds.get("min_stop_words", 0))
         stop_words, short_line = self.settings.get("stop_words", ()), self.settings.get("short_line", 0)
-        return measured(texts, way_of(self.language), stop_words, short_line, wanted)
+        return measured(texts, way_of(self.language), stop_words, enough, short_line, wanted)
 
     def count_in_language(self, texts: pa.Array) -> tuple[int, int]:
         """Return how many texts are prose, and how many of those have two of the language's stop words."""
         stop_words = self.settings.get("stop_words", thresholds_of(self.language).get("stop_words", ()))
-        measures = measured(texts, way_of(self.language), stop_words, 0)
+        measures = measured(texts, way_of(self.language), stop_words, 2, 0)
         is_prose = (measures["letter_words"] > 0.6) & (measures["duplicate_5grams"] < 0.3) & (len(stop_words) > 1)
         return int(is_prose.sum()), int((is_prose & (measures["stop_words"] > 1)).sum())
 

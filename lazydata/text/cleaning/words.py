@@ -81,6 +81,9 @@ def _words_between_marks(text: Pointer, at: int, stop: int, joins_numbers: bool,
                 character = widened(text[at])
                 value, length = (value + (character & CODE)) * SCATTER, length + 1
                 some, every, at = some | character, every & character, at + 1
+            if is_code(text[at], codes.BLANK) and not character & DIGIT:  # Most words end so.
+                at += 1
+                break
             resumption = _word_goes_on(text, at, stop, joins_numbers)
             is_open = resumption > at
             while at < resumption:
@@ -106,7 +109,12 @@ def _word_goes_on(text: Pointer, at: int, stop: int, joins_numbers: bool) -> int
         while after < stop and _is_blank(text[after]):
             after += 1
         mark = text[after]
-        if after < stop and (is_code(mark, codes.COMMA) or is_code(mark, codes.FULL_STOP) or is_code(mark, codes.COLON) or is_code(mark, codes.SLASH)):
+        if after < stop and (
+            is_code(mark, codes.COMMA)
+            or is_code(mark, codes.FULL_STOP)
+            or is_code(mark, codes.COLON)
+            or is_code(mark, codes.SLASH)
+        ):
             after += 1
             while after < stop and _is_blank(text[after]):
                 after += 1
@@ -250,7 +258,9 @@ def _is_address(text: Pointer, start: int, stop: int) -> bool:
     has_domain = False
     for at in range(start + 1, stop - 2):
         character = text[at]
-        if is_code(character, codes.AT_SIGN) or (is_code(character, codes.SLASH) and (has_domain or is_code(text[at - 1], codes.COLON))):
+        if is_code(character, codes.AT_SIGN) or (
+            is_code(character, codes.SLASH) and (has_domain or is_code(text[at - 1], codes.COLON))
+        ):
             return True
         has_domain |= is_code(character, codes.FULL_STOP) and text[at + 1] & (LETTER | UPPER) == LETTER
     return False

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 import lazydata as ld
+import prose
 from corpus import write_rows
 from lazydata.export import export_tokens
 from seqio_cache import write_split
@@ -51,6 +52,9 @@ def write_files():
     jsonl("chats.jsonl", [{"messages": chat("ka", "ke")}] * 8)
     jsonl("pairs.jsonl", [{"prompt": "ka", "chosen": "ke", "rejected": "ki"}])
     jsonl("reviews.jsonl", [{"text": "ka", "label": "yes"}])
+    Path("web").mkdir()
+    jsonl("web/pages.jsonl", [{"text": prose.page("bn", seed)} for seed in range(40)])
+    jsonl("test.jsonl", [{"question": prose.page("bn", 0, 1)}])
     Path("stories").mkdir()
     for number, story in enumerate(toy_documents(60)):
         Path("stories", f"{number}.md").write_text(story, encoding="utf-8")
