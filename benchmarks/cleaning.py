@@ -1,7 +1,4 @@
-"""`.clean` beside datatrove: speed and verdicts. Also `.exclude`, `.normalize`, and what they cost a whole job.
-
-It needs `pip install datatrove spacy indic-nlp-library regex`.
-"""
+"""`.clean` beside datatrove: speed and verdicts. Also `.exclude`, `.normalize`, and what they cost a whole job."""
 
 import gzip
 import json

@@ -52,6 +52,12 @@ def test_a_short_question_counts_whole_and_a_very_short_one_is_reported(kept):
         kept(texts, [{"text": "Yes", "label": 1}])
 
 
+def test_a_short_answer_drops_nothing(kept):
+    texts = ["It grew in the 1960s and 1970s.", "When did the town grow? Nobody knows."]
+    test = {"context": QUESTION, "question": "When did the town grow?", "answer": "the 1960s and 1970s"}
+    assert kept(texts, [test]) == texts[:1]
+
+
 def test_vowel_signs_tell_words_apart_and_chinese_needs_no_spaces(kept):
     bengali, chinese = (
         "গাছে অনেক কুল ধরেছে কি না বলো",

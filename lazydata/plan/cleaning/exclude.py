@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lazydata.base.buffers import numpy_values
+from lazydata.base.buffers import list_lengths, numpy_values
 from lazydata.base.errors import LazyDataError
 from lazydata.base.values.json_text import JSON, values_of
 from lazydata.order.checks import ItemsChanged
@@ -55,12 +55,14 @@ class TestSet:
         total = unusable = 0
         with one_epoch(self.rows) as (_, chunks):
             for chunk in chunks:
-                is_usable = np.zeros(len(chunk), np.bool_)
-                for column in chunk.data.columns:
-                    for texts, owners in _texts_in(column, np.arange(len(chunk))):
-                        runs, has_run = runs_of(texts, self.words)
-                        is_usable[owners[has_run]] = True
-                        yield runs
+                is_usable, longest = np.zeros(len(chunk), np.bool_), np.zeros(len(chunk), np.int64)
+                found = [pair for column in chunk.data.columns for pair in _texts_in(column, np.arange(len(chunk)))]
+                for texts, owners in found:
+                    np.maximum.at(longest, owners, list_lengths(texts))
+                for texts, owners in found:
+                    runs, has_run = runs_of(texts, self.words, list_lengths(texts) == longest[owners])
+                    is_usable[owners[has_run]] = True
+                    yield runs
                 total, unusable = total + len(chunk), unusable + int((~is_usable).sum())
         if total == unusable:
             raise LazyDataError(

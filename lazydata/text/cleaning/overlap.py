@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
@@ -23,6 +24,7 @@ from lazydata.text.cleaning.characters import CODE, TABLE_SIZE, categories, code
 from lazydata.text.unspaced import LETTER, character_kinds
 
 USUAL_WORDS, FEWEST_WORDS = 12, 4
+_FEWEST_OTHER_WORDS = 10
 MOST_RUNS = 1 << 25
 _RUN_LETTERS, _FEWEST_LETTERS, _MOST_LETTERS = 28, 12, 255
 _IS_WORD, _EXPANDS = 1 << 21, 1 << 22  # The character is a word by itself; it folds to several letters.
@@ -86,10 +88,16 @@ class Index(NamedTuple):
         return _first_matches(data, offsets, _folding(), _room_for(offsets), *self)
 
 
-def runs_of(texts: pa.Array, words: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """Return the numbers of the runs in texts of a test set, and whether each text has one."""
+def runs_of(texts: pa.Array, words: int, is_main: NDArray[np.bool_]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """Return the numbers of the runs in texts of a test set, and whether each text has one.
+
+    A text of a few words counts only if it is a question, or `is_main` in its row. Otherwise it may be an answer such
+    as "the 1960s and 1970s", which any text may have.
+    """
+    is_question = pc.match_substring_regex(texts, r"[?？؟]\W*$").fill_null(False).to_numpy(zero_copy_only=False)
+    fewest = np.where(is_main | is_question, FEWEST_WORDS, _FEWEST_OTHER_WORDS)
     data, offsets = utf8(texts)
-    runs, counts = _runs(data, offsets, _folding(), _room_for(offsets), words, np.empty(len(data), np.int64))
+    runs, counts = _runs(data, offsets, _folding(), _room_for(offsets), words, fewest, np.empty(len(data), np.int64))
     return runs, counts > 0
 
 
@@ -164,7 +172,13 @@ def _fill_sieve(runs: NDArray[np.int64], sieve: NDArray[np.int64]) -> None:
 
 @kernel
 def _runs(
-    data: NDArray[np.uint8], offsets: Offsets, tables: Tables, room: Offsets, words: int, runs: NDArray[np.int64]
+    data: NDArray[np.uint8],
+    offsets: Offsets,
+    tables: Tables,
+    room: Offsets,
+    words: int,
+    fewest: Offsets,
+    runs: NDArray[np.int64],
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """A run has `words` words, or more if those have few letters. A text that is shorter is a run as a whole."""
     (source, hashes, starts), folding = pointers((data, room[0], room[1])), pointers(tables)
@@ -175,7 +189,7 @@ def _runs(
             last = max(last, first + words)
             while last <= count and starts[last] - starts[first] < _RUN_LETTERS:
                 last += 1
-            is_whole = first == 0 and count >= FEWEST_WORDS and starts[count] >= _FEWEST_LETTERS
+            is_whole = first == 0 and count >= fewest[row] and starts[count] >= _FEWEST_LETTERS
             if last > count and not is_whole:
                 break
             runs[total] = _number(hashes, starts[first], min(starts[min(last, count)] - starts[first], _MOST_LETTERS))
