@@ -8,7 +8,6 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import repeat
-from statistics import fmean
 from typing import Any
 
 from lazydata.base.errors import LazyDataError
@@ -21,7 +20,7 @@ from lazydata.order.piles import top_stage
 from lazydata.order.slots import ELSEWHERE, Consumer, LanePosition, Position
 from lazydata.order.stage import Progress, Stage
 from lazydata.order.stages.read import source_cursors, sources_of
-from lazydata.order.tally import Epochs
+from lazydata.order.tally import Epochs, mean_epochs
 from lazydata.order.versions import ORDERS
 from lazydata.plan.changing import stops
 from lazydata.plan.changing.replay import Replay
@@ -139,14 +138,15 @@ class Carrying:
 
     def _epochs(self, replays: dict[int, Replay], sources: list[Lane]) -> Epochs:
         """Return the mean epochs in the replayed lanes of some sources, each given by a lane as it sees that."""
-        meter, found = EpochMeter(self.old.plan), {}
+        meter, found = EpochMeter(self.old.plan), Epochs()
         by_path = {lineage.path: (name, lineage.read) for name, lineage in self._before.items()}
         for lane in sources:
             name, read = by_path[lane.path]
-            found[name] = fmean(
-                meter.epochs_at(read, lane.seated(index=index), replay.remainders[lane.path].cursor())
+            by_lane = [
+                {name: meter.epochs_at(read, lane.seated(index=index), replay.remainders[lane.path].cursor())}
                 for index, replay in replays.items()
-            )
+            ]
+            found |= mean_epochs(by_lane)
         return found
 
     def _stops(self, replays: dict[int, Replay], lanes_before: dict[str, Lane]) -> dict[str, Stop]:
