@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lazydata.base.machine import Pointer, helper
+from lazydata.base.machine import Pointer, choose, find64, helper, load8, lowest_bit, reach64, settled
 from lazydata.text.unspaced import LETTER as UNSPACED_LETTER
 from lazydata.text.unspaced import character_kinds
 
@@ -24,6 +24,7 @@ TABLE_SIZE = 0x20001  # Later characters are nearly all Han, and share the last 
 # scripts or for Urdu; or by characters.
 SPACED, ELIDING, INDIC, URDU, UNSPACED = range(5)
 
+_BLOCK = 64
 _BREAKS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
 _TERMINALS = ".!?։؝؞؟۔܀܁܂।॥၊။።፧፨᙮។៕៖៙៚᠃᠉᱾᱿‼‽⁇⁈⁉。꓿꘎꘏꫰꫱꯫﹒﹖﹗！．？｡"
 _CONTROLS = "".join(map(chr, [*range(9), *range(11, 32), *range(127, 160)]))
@@ -85,6 +86,13 @@ def code_at(data: Pointer, at: int, stop: int) -> tuple[int, int]:
 
 
 @helper
+def _plain_leads(data: Pointer, start: int) -> int:
+    """Return a bit for each character that starts in a block, or 0 unless all are ASCII or of India's scripts."""
+    indic = settled(find64(data, start, 0xE0))
+    return (settled(~reach64(data, start, 0x80)) | indic) * (settled(reach64(data, start, 0xC0)) == indic)
+
+
+@helper
 def decode(data: Pointer, start: int, stop: int, table: Pointer, text: Pointer, breaks: Pointer) -> tuple[int, int]:
     """Write the characters of `data[start:stop]` to `text`, and the places of its line breaks to `breaks`.
 
@@ -92,10 +100,21 @@ def decode(data: Pointer, start: int, stop: int, table: Pointer, text: Pointer, 
     """
     count = break_count = 0
     while start < stop:
-        while start + 2 < stop and data[start] == 0xE0:  # India's scripts and Thai, among which is no line break.
-            text[count] = table[(data[start + 1] & 63) << 6 | data[start + 2] & 63]
-            start, count = start + 3, count + 1
-        if start < stop:
+        leads = _plain_leads(data, start) if start + _BLOCK + 8 <= stop else 0
+        block, start = start, start + _BLOCK * (leads != 0)
+        block_end = start if leads else min(start + _BLOCK, stop)
+        while leads:  # With the starts known, no branch depends on the size of a character.
+            eight = load8(data, block + lowest_bit(leads))
+            character = text[count] = table[
+                choose(eight & 0x80 != 0, eight >> 2 & 0xFC0 | eight >> 16 & 63, eight & 127)
+            ]
+            if character & BREAK:
+                breaks[break_count], break_count = count, break_count + 1
+            count, leads = count + 1, leads & leads - 1
+        while start < block_end:
+            if data[start] & 0xC0 == 0x80:
+                start += 1
+                continue
             code, start = code_at(data, start, stop)
             character = text[count] = table[code] if code < TABLE_SIZE else table[TABLE_SIZE - 1] & ~CODE | code
             breaks[break_count] = count
