@@ -27,14 +27,13 @@ from lazydata.text.cleaning.characters import (
 
 WORD_SIZE = 4
 HASH, LENGTH, ANY, ALL = range(WORD_SIZE)
-_TURN = 23
 
 
 def hash_of(word: str) -> int:
     """Return the hash that a word has in a list, as a signed number."""
     value = 0
     for character in word:
-        value = ((value << _TURN | value >> 64 - _TURN) + ord(character) * SCATTER) % 2**64
+        value = (value + ord(character)) * SCATTER % 2**64
     return value - 2**64 * (value >= 2**63)
 
 
@@ -60,12 +59,6 @@ def find_words(text: Pointer, start: int, stop: int, way: int, words: Pointer) -
 
 
 @helper
-def _hashed(value: int, character: int) -> int:
-    """Return a word's hash after one more character. The next one need not wait for the multiplication."""
-    return (value << _TURN | value >> 64 - _TURN & (1 << _TURN) - 1) + (character & CODE) * SCATTER
-
-
-@helper
 def _put(words: Pointer, count: int, value: int, length: int, some: int, every: int) -> int:
     at = WORD_SIZE * count
     words[at + HASH], words[at + LENGTH], words[at + ANY], words[at + ALL] = value, length, some, every
@@ -81,12 +74,12 @@ def _words_between_marks(text: Pointer, at: int, stop: int, joins_numbers: bool,
         at += 1
         if character & SPACE:
             continue
-        value, length, some, every = _hashed(0, character), 1, character, character
+        value, length, some, every = (character & CODE) * SCATTER, 1, character, character
         is_open = not character & ISOLATED
         while is_open:
             while not text[at] & (SPACE | ISOLATED):
                 character = widened(text[at])
-                value, length = _hashed(value, character), length + 1
+                value, length = (value + (character & CODE)) * SCATTER, length + 1
                 some, every, at = some | character, every & character, at + 1
             if is_code(text[at], codes.BLANK) and not character & DIGIT:  # Most words end so.
                 at += 1
@@ -96,7 +89,7 @@ def _words_between_marks(text: Pointer, at: int, stop: int, joins_numbers: bool,
             while at < resumption:
                 character = widened(text[at])
                 if not _is_blank(character):
-                    value, length = _hashed(value, character), length + 1
+                    value, length = (value + (character & CODE)) * SCATTER, length + 1
                     some, every = some | character, every & character
                 at += 1
         count = _put(words, count, value, length, some, every)
@@ -140,7 +133,7 @@ def _spaced_words(text: Pointer, at: int, stop: int, elides: bool, words: Pointe
         start, value, some, every = at, 0, 0, -1
         while not text[at] & SPACE:
             character = widened(text[at])
-            value, some, every = _hashed(value, character), some | character, every & character
+            value, some, every = (value + (character & CODE)) * SCATTER, some | character, every & character
             at += 1
         if at > start and every & (LETTER | DIGIT):
             count = _put(words, count, value, at - start, some, every)
@@ -155,7 +148,7 @@ def _add(text: Pointer, start: int, stop: int, words: Pointer, count: int) -> in
     value, some, every = 0, 0, -1
     for at in range(start, stop):
         character = widened(text[at])
-        value, some, every = _hashed(value, character), some | character, every & character
+        value, some, every = (value + (character & CODE)) * SCATTER, some | character, every & character
     return _put(words, count, value, stop - start, some, every) if stop > start else count
 
 
