@@ -7,9 +7,11 @@ from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from torch.utils.data import get_worker_info
 
 from lazydata.base.errors import Closed, LazyDataError
 from lazydata.feed.collate import item_values
+from lazydata.feed.parcel import Parcel
 from lazydata.feed.ranks import Ranks
 from lazydata.feed.slot_producer import SlotBatch, SlotProducer
 from lazydata.feed.stats import Stats
@@ -58,7 +60,7 @@ class BatchIterator:
     def __init__(self, job: Job, ranks: Ranks, stats: Stats, current: Pass, count: Count, *, flat: bool) -> None:
         self.job, self._ranks, self._stats, self._flat = job, ranks, stats, flat
         self.current, self._count = current, count
-        self.is_closed = False
+        self.is_closed, self._is_in_worker = False, get_worker_info() is not None
         self._rank = ranks.consumer
         self._repeats = evens_out(job, self._rank)
         self._producer: SlotProducer | None = None
@@ -78,7 +80,7 @@ class BatchIterator:
         size = len(made.batch.sources)
         if not self._flat:
             self._deliver(made, 0, size)
-            return made.batch.values
+            return Parcel(made.batch.values) if self._is_in_worker else made.batch.values
         # Whoever batches the samples again needs equally many from each rank, so a short batch is gone through again.
         samples = made.room if self._repeats else size
         self._unfinished = (made, start + 1) if start + 1 < samples else None

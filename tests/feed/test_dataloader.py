@@ -13,6 +13,7 @@ from transformers import DataCollatorForLanguageModeling
 
 import lazydata as ld
 from corpus import ids, take, write_rows
+from lazydata.feed.parcel import Parcel
 from toy import toy_documents, toy_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(work is repeated|worker processes in total|set_vital)")
@@ -182,3 +183,23 @@ def test_an_empty_stream_is_an_error_but_an_empty_share_is_not(tmp_path, workers
     with pytest.raises(ld.LazyDataError, match="the stream is empty"):
         batches(0)
     assert set(ids(batches(1))) <= {0}
+
+
+def test_a_batch_leaves_a_worker_as_it_was():
+    values = {
+        "ids": torch.tensor([[0, 65535], [7, 9]]),
+        "labels": torch.tensor([[-100, 65535], [7, 9]]),
+        "same": torch.tensor([[0, 65535], [7, 9]]),
+        "rows": torch.arange(3).repeat(4, 1),
+        "ends alike": torch.tensor([1, 300, 1], dtype=torch.int32),
+        "extremes": torch.tensor([-(2**63), 2**63 - 1]),
+        "strided": torch.arange(12).view(3, 4).T,
+        "empty": torch.zeros(2, 0, dtype=torch.int64),
+        "scalar": torch.tensor(5),
+        "floats": torch.tensor([0.5]),
+    }
+    arrived = pickle.loads(pickle.dumps(copy.copy(Parcel(values | {"task": "a"}))))
+    assert type(arrived) is dict and arrived.pop("task") == "a"
+    torch.testing.assert_close(arrived, values, rtol=0, atol=0)
+    arrived["ids"] += 1
+    assert arrived["same"].equal(values["same"])
