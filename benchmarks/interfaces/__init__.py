@@ -1,0 +1,1 @@
+"""The cases, peers and ways in of `every_interface.py`."""
