@@ -145,7 +145,7 @@ def export_instances(
 def export_rows(rows: Stream, out: str | os.PathLike[str], *, progress: Progress | None = None) -> Exported:
     """Write the rows of `iter(rows)` to the file `out`: Parquet, or JSON Lines that may be compressed, by its name."""
     if not isinstance(rows, Stream) or tasks_of(rows._plan):
-        raise LazyDataError("export_rows needs a stream of rows; leave out .build, or call export_instances")
+        raise LazyDataError("export_rows needs a stream of rows; leave out .build (task:), or export instances")
     if (format := format_of(os.fspath(out))) not in ("parquet", "jsonl"):
         raise LazyDataError(f"{shown(os.fspath(out))} tells no format; name a file such as rows.parquet or rows.jsonl")
     done = Exported(_target(out, format))

@@ -318,11 +318,14 @@ def _stream(recipe: _Recipe, folder: Path, *, held_out: bool = False) -> Stream:
         return stream.filter_length(**lengths) if entry.min_tokens or entry.max_tokens is not None else stream
 
     test_sets = [(entry, _source(entry, folder)) for entry in recipe.exclude]
-    streams = {name: _cleaned(entry, recipe, test_sets, folder) for name, entry in recipe.sources.items()}
+    raw = {name: _source(entry, folder) for name, entry in recipe.sources.items()}
+    streams = {name: _cleaned(raw[name], entry, recipe, test_sets, folder) for name, entry in recipe.sources.items()}
     weights, holdouts = _weights(recipe, streams), {}
     for name, entry in recipe.sources.items():
         if holdout := entry.holdout or recipe.holdout:
-            holdouts[name] = streams[name].holdout(holdout.fraction, key=holdout.key, seed=holdout.seed)[held_out]
+            # The split goes by the stored text, so that no cleaning can move a row to the other side.
+            side = raw[name].holdout(holdout.fraction, key=holdout.key, seed=holdout.seed)[held_out]
+            holdouts[name] = _cleaned(side, entry, recipe, test_sets, folder)
     if held_out and not holdouts:
         raise LazyDataError("it holds nothing out; add a line such as 'holdout: {fraction: 0.01, key: text}'")
     streams = holdouts if held_out else streams | holdouts
@@ -356,9 +359,10 @@ def _weights(recipe: _Recipe, streams: dict[str, Stream]) -> dict[str, float] | 
     return stated or None
 
 
-def _cleaned(entry: _Source, recipe: _Recipe, test_sets: list[tuple[_Exclude, Stream]], folder: Path) -> Stream:
+def _cleaned(
+    rows: Stream, entry: _Source, recipe: _Recipe, test_sets: list[tuple[_Exclude, Stream]], folder: Path
+) -> Stream:
     """Return a source's rows after its own steps on text, or else the recipe's. Test sets of both kinds apply."""
-    rows = _source(entry, folder)
     if normalize := (entry if "normalize" in entry.model_fields_set else recipe).normalize:
         rows = rows.normalize(**normalize.model_dump())
     if clean := (entry if "clean" in entry.model_fields_set else recipe).clean:

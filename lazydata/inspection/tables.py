@@ -135,7 +135,7 @@ def dropped_examples(report: Report) -> Iterator[Instance]:
         for rule in step.rules:
             for found in rule.examples if rule.alone or 100 * rule.dropped >= step.sampled_rows else ():
                 title = f"Dropped by {rule.name}" if rule.histogram else "Excluded, shown from the shared run on"
-                facts = [] if found.value is None else [f"{found.value:.3g} against {rule.threshold:g}"]
+                facts = [] if found.value is None else [f"{found.value:.5g} against {rule.threshold:g}"]
                 yield Instance(title, [found.place], facts, {"text": [Stretch("first", found.text)]})
 
 

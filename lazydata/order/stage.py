@@ -43,6 +43,13 @@ class Progress(NamedTuple):
     """A number that no shuffle window of the stored run has had."""
 
 
+class Edit(NamedTuple):
+    column: str
+    settings: list[Any]
+    moves_tokens: bool
+    """Whether it alters usual texts so much that a half-used row cannot go on from the same token."""
+
+
 class Stage(ABC):
     """An immutable step of a plan, as a frozen dataclass. Positions live in the generators that `read` makes.
 
@@ -163,8 +170,8 @@ class Stage(ABC):
         """Return the words that allow `setting` to differ from the stored one."""
         return ()
 
-    def edits(self) -> Any:
-        """Return JSON of the settings by which the stage takes parts out of a row's text, or None if it takes none."""
+    def edit(self) -> Edit | None:
+        """Return how the stage rewrites a column of text, if it does and a change may add it."""
         return None
 
     # What is its cursor after a change?

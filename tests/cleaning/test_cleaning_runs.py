@@ -57,6 +57,20 @@ def test_the_steps_are_added_changed_and_removed_at_checkpoints(rows, tmp_path, 
     assert len(seen) == len(set(seen)) and set(seen) >= {id for id in passing if id % 5}
 
 
+def test_cleaning_never_moves_a_row_across_a_holdout(rows, tmp_path):
+    take(first := rows.holdout(0.3, key="text")[0].batches(5), 2)
+    with pytest.raises(ld.LazyDataError, match=r"after \.holdout"):
+        rows.clean("c4").holdout(0.3, key="text")[0].batches(5).load_state_dict(first.state_dict(), allow=["filters"])
+    write_jsonl(tmp_path / "marked.jsonl", [{"id": id, "text": f"Home\n{text}"} for id, text in enumerate(TEXTS)])
+    sides = []
+    for clean in "", "clean: {preset: c4, min_sentences: 0}":
+        (tmp_path / "a.yaml").write_text(
+            f"sources: {{a: {{path: marked.jsonl}}}}\nholdout: {{fraction: 0.3, key: text}}\n{clean}"
+        )
+        sides.append([row["id"] for row in ld.load(tmp_path / "a.yaml", held_out=True)])
+    assert sides[0] == sides[1] != []
+
+
 def test_an_edited_test_set_is_refused_with_a_remedy(rows, tmp_path):
     def loader():
         return rows.exclude(ld.source(tmp_path / "first.jsonl")).shuffle(50).batches(5, epochs=1, lanes=1)

@@ -52,6 +52,20 @@ def test_a_short_question_counts_whole_and_a_very_short_one_is_reported(kept):
         kept(texts, [{"text": "Yes", "label": 1}])
 
 
+@pytest.mark.parametrize(
+    ("test", "text", "is_found"),
+    [
+        ("مَنْ عَلَّمَ الطُّلَّابَ الْكِتَابَةَ فِي الْمَدْرَسَةِ؟", "من علم الطلاب الكتابة في المدرسة", True),
+        ("Does water boil at 90℃ on a mountain?", "does water boil at 90°C on a mountain", True),
+        ("İstanbul hangi denizin kıyısında kurulmuştur?", "istanbul hangi denizin kıyısında kurulmuştur", True),
+        ("2008年奥运会是在哪个城市举办的？", "请问2008年奥运会是在哪个城市举办的", True),
+        ("Who won the final of round X?", "The team who won the final of round XLIX was happy.", False),
+    ],
+)
+def test_other_scripts_and_ends_of_words(kept, test, text, is_found):
+    assert kept([text], [{"text": test}]) == [text] * (not is_found)
+
+
 def test_a_short_answer_drops_nothing(kept):
     texts = ["It grew in the 1960s and 1970s.", "When did the town grow? Nobody knows."]
     test = {"context": QUESTION, "question": "When did the town grow?", "answer": "the 1960s and 1970s"}

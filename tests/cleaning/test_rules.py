@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 import lazydata as ld
-from corpus import write_jsonl
+from corpus import assert_resumes_everywhere, write_jsonl
 from lazydata.text.cleaning.languages import known_languages
 from lazydata.text.cleaning.rules import Rules
 from plain_cleaning import c4_lines, measures_of
@@ -22,6 +22,7 @@ PARTS = [
     "𠀀",
     "1",
     "20",
+    "২",
     *",.:/#-•।…\\",
     "...",
     *"   \t\n\n\n\r\xa0\u2028",
@@ -66,7 +67,23 @@ def test_words_are_those_of_spacy(language, text, words):
 
 
 def test_c4_keeps_the_lines_that_plain_python_keeps(tmp_path):
-    parts = ["ka ", "নদী 😀 ", "ke ki ", "[1]", "[edit]", "[", "]", ".", ".\n", "...\n", '"\r\n', "\n", " ", "x" * 600]
+    parts = [
+        "ka ",
+        "নদী 😀 ",
+        "ke ki ",
+        "[1]",
+        "[১২]",
+        "[edit]",
+        "[",
+        "]",
+        ".",
+        ".\n",
+        "...\n",
+        '"\r\n',
+        "\n",
+        " ",
+        "x" * 600,
+    ]
     rare = ["Lorem Ipsum", "JavaScript", "{", "terms of use", "We USE cookies", "[citation needed]"]
     rng = random.Random(0)
     texts = ["".join(rng.choices(parts * 5 + rare, k=rng.randint(0, 60))) for _ in range(1500)]
@@ -124,12 +141,31 @@ def test_one_source_of_a_mix_in_another_language_is_named(tmp_path):
         mixed.clean("gopher").count()
 
 
+@pytest.mark.parametrize(
+    "words", ["der Fluss steigt nach dem Regen und alle Bauern ziehen weiter", "河 水 上 涨 农 民 。 ，"]
+)
+def test_short_prose_in_another_language_is_noticed(tmp_path, words):
+    rng, gap = random.Random(0), " " * words.isascii()
+    with pytest.raises(ld.LazyDataError, match="stop words"):
+        rows_of(tmp_path, [gap.join(rng.choices(words.split(), k=55 if gap else 90)) for _ in range(30)]).clean(
+            "gopher"
+        ).head()
+
+
+def test_a_stretch_in_another_language_stops_no_resume(tmp_path):
+    texts = [page("bn" if 300 < id < 900 else "en", id) for id in range(1000)]
+    assert_resumes_everywhere(lambda: rows_of(tmp_path, texts).clean("gopher").batches(100, epochs=1))
+
+
 def test_an_unknown_language_says_how_to_give_thresholds(tmp_path):
     rows = rows_of(tmp_path, ["我的朋友在河边种了很多树，春天的时候花开得很好看。"])
     with pytest.raises(ld.LazyDataError, match="pass at least stop_words="):
         rows.clean("gopher", language="zh")
     own = {"stop_words": ["的", "在"], "min_word_length": 1, "max_word_length": 3, "min_words": 20}
     assert rows.clean("gopher", language="zh", **own, max_top_4grams=None, max_top_3grams=None).count() == 1
+    assert rows.clean("c4", language="zh", line_words=5, min_sentences=1).count() == 1
+    with pytest.raises(ld.LazyDataError, match="single ones"):
+        rows.clean("gopher", language="zh", **own | {"stop_words": ["我们"]})
     assert all(rows.clean("fineweb", language=code).count() == 0 for code in known_languages())
 
 
@@ -140,7 +176,7 @@ def test_an_unknown_language_says_how_to_give_thresholds(tmp_path):
         ({"min_word": 3}, "did you mean min_words"),
         ({"min_words": "many"}, "pass a number"),
         ({"stop_words": "the"}, "pass a list"),
-        ({"text": "body"}, r"no column 'body'.*text="),
+        ({"text": "body"}, "no column 'body'"),
         ({"text": "id"}, "not text"),
     ],
 )

@@ -61,7 +61,7 @@ def c4_lines(text):
     """The lines that C4 keeps, or None if it drops the text for one of them."""
     kept = []
     for line in map(str.strip, text.splitlines()):
-        words, line = line.split(), re.sub(r"\[[0-9]*]|\[edit]|\[citation needed]", "", line)
+        words, line = line.split(), re.sub(r"\[\d*]|\[edit]|\[citation needed]", "", line)
         if len(words) < 3 or max(map(len, words)) > 1000 or not line.endswith(tuple(".?!\"'")) or line.endswith("..."):
             continue
         lower = line.lower()

@@ -7,8 +7,10 @@ import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from lazydata.order.stage import Stage, Words
+from lazydata.order.stage import Edit, Stage, Words
+from lazydata.order.stages.holdout import Holdout
 from lazydata.order.stages.mix import Mix
+from lazydata.order.stages.rename import Rename
 from lazydata.order.stages.shuffle import Shuffle
 from lazydata.order.stages.transform import is_added, with_added
 from lazydata.plan.changing.matching import pair_steps
@@ -62,6 +64,8 @@ def _in_files(name: str, old: Lineage, new: Lineage) -> Iterator[Difference]:
 def _in_steps(name: str, old: Lineage, new: Lineage, added: Collection[StepPlace]) -> Iterator[Difference]:
     if bool(old.named(Shuffle.name)) != bool(new.named(Shuffle.name)):  # That decides how its rows are dealt.
         yield Difference((), f"{_source_label(name)} {'was' if old.named(Shuffle.name) else 'was not'} shuffled")
+    if _edits_before_splits(old) != _edits_before_splits(new):
+        yield Difference((), f"the text by which {_source_label(name)} is held out is edited in another way")
     for before, after in pair_steps(old, new, added):
         if before and after:
             yield from _in_settings(before.stage, after)
@@ -74,6 +78,18 @@ def _in_steps(name: str, old: Lineage, new: Lineage, added: Collection[StepPlace
             is_new_for_all = with_added(after.stage, True) is after.stage
             words = after.stage.added_by if is_new_for_all else ()
             yield Difference(words, f"{_source_label(name)} has a new {after.stage.name} step")
+
+
+def _edits_before_splits(lineage: Lineage) -> list[Edit]:
+    """Return the edits of the keys of holdouts. With others, held-out rows would be trained on."""
+    stages, found = [step.stage for step in lineage.steps], []
+    for place, stage in enumerate(stages):
+        if edit := stage.edit():
+            column = edit.column
+            for later in stages[place:]:
+                column = later.names.get(column) or column if isinstance(later, Rename) else column
+                found += [edit] * (isinstance(later, Holdout) and later.key == column)
+    return found
 
 
 def _in_settings(stored: Stage, step: Step) -> Iterator[Difference]:

@@ -32,6 +32,7 @@ LOSSES = {
     "as nothing could tell which of those they had given",
 }
 _HINTS = {
+    "is held out is edited": ". Put the new step after .holdout",
     "data.digest": ". The source's files have other names or sizes than they had, and it can only gain files whose "
     "names sort next to each other. To read it from its first row, give it a new name in a mix and allow 'sources'",
     "data.running_text": ". Plain text that a run began as running text has no rows to filter or change",

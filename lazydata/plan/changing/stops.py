@@ -80,7 +80,7 @@ def _shape_of(lineage: Lineage) -> str:
     """Return a digest of what decides how the source's rows divide into instances."""
     builds = lineage.named(Build.name)
     divisions = [stage.division() if isinstance(stage, Build) else stage.describe() for stage in builds]
-    edits = [own for step in lineage.steps if (own := step.stage.edits())]
+    edits = [edit for step in lineage.steps if (edit := step.stage.edit()) and edit.moves_tokens]
     return f"{derive(divisions + edits):x}"
 
 

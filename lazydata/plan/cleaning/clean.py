@@ -1,25 +1,28 @@
 """The stage that drops texts, and lines of them, by the rules of a preset."""
 
-from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lazydata.base.buffers import list_lengths, number_array, numpy_values
-from lazydata.base.errors import RowError
-from lazydata.order.chunk import Chunk
+from lazydata.base.errors import LazyDataError
+from lazydata.order.chunk import Chunk, Cursor
 from lazydata.order.lane import Lane
-from lazydata.order.stage import Settings, Stage
+from lazydata.order.stage import Edit, Settings, Stage
+from lazydata.order.stages.read import sources_of
 from lazydata.order.stages.transform import Made
+from lazydata.plan.build import unshuffled
 from lazydata.plan.cleaning.step import TextStep
 from lazydata.text.cleaning.boilerplate import REMOVED_LINES
 from lazydata.text.cleaning.rules import Rules
 
 # A source is in another language if few of its first texts of prose read as the right one.
-_PROSE_BYTES, _FEWEST_TEXTS, _ENOUGH_TEXTS, _FITTING_SHARE = 400, 10, 200, 0.1
+_PROSE_BYTES, _FEWEST_TEXTS, _FITTING_SHARE = 200, 10, 0.1
+_SAMPLE_ROWS, _MOST_SAMPLE_ROWS = 200, 5000  # For each source, and in all.
 
 
 @dataclass(frozen=True)
@@ -38,16 +41,19 @@ class Clean(TextStep):
         text, preset, language = (own.pop(name) for name in ("text", "preset", "language"))
         return cls(inputs[""], text, Rules(preset, language, own), checks_language=False)
 
-    def edits(self) -> Any:
-        return self.rules.line_rules and [self.text, *self.rules.line_rules]
+    def edit(self) -> Edit | None:
+        return self.rules.line_rules and Edit(self.text, [*self.rules.line_rules], moves_tokens=True)
 
     def prepare(self) -> None:
         self.rules.judge(pa.array(["a"], pa.large_string()))
 
+    def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
+        if self.checks_language:
+            lane.runtime.computed.load((id(self), lane.path), partial(self._check_language, lane))
+        yield from super().read(lane, cursor)
+
     def apply(self, rows: Chunk, lane: Lane) -> Made:
         texts = self.texts(rows)
-        if self.checks_language:
-            self._check_language(texts, rows, lane)
         edited, faults, measures = self.rules.judge(texts)
         if texts.null_count:
             lane.counts["dropped.null_rows"] += texts.null_count
@@ -60,22 +66,25 @@ class Clean(TextStep):
             data = self.with_texts(data, edited)
         return Made(data if len(parents) == len(rows) else data.take(number_array(parents)), parents)
 
-    def _check_language(self, texts: pa.Array, rows: Chunk, lane: Lane) -> None:
-        """Refuse a source whose first texts are in another language. The rules would drop nearly all of it."""
-        seen: Counter[tuple[str, int]] = lane.runtime.computed.load((id(self), lane.path), Counter)
-        sources, is_long = rows.sources, list_lengths(texts) >= _PROSE_BYTES
-        for source in np.unique(sources).tolist():
-            if seen["prose", source] >= _ENOUGH_TEXTS:
-                continue
-            places = np.flatnonzero((sources == source) & is_long)
-            sample = texts.take(number_array(places[:: len(places) // _ENOUGH_TEXTS + 1]))
+    def _check_language(self, lane: Lane) -> bool:
+        """Refuse a source whose first texts are in another language. The rules would drop nearly all of it.
+
+        Those are the first of the whole source, so that every rank and every resume comes to the same result.
+        """
+        whole = lane.runtime.sample_lane(lane.path).asking(columns=(self.text,), share=lane.demand.share)
+        count = _SAMPLE_ROWS * len(sources_of(self))
+        if (rows := unshuffled(self.input).open(whole, None).take(min(count, _MOST_SAMPLE_ROWS))) is None:
+            return True
+        with lane.runtime.blaming(rows, ".clean"):
+            texts = self.texts(rows)
+        is_long = list_lengths(texts) >= _PROSE_BYTES
+        for source in np.unique(rows.sources).tolist():
+            sample = texts.take(number_array(np.flatnonzero((rows.sources == source) & is_long)))
             prose, fitting = self.rules.count_in_language(pc.utf8_slice_codeunits(sample, 0, 1000))
-            seen.update({("prose", source): prose, ("fitting", source): fitting})
-            prose, fitting = seen["prose", source], seen["fitting", source]
             if prose >= _FEWEST_TEXTS and fitting < _FITTING_SHARE * prose:
-                raise RowError(
-                    f"only {fitting} of the first {prose} texts of prose have the stop words of the language "
-                    f"{self.rules.language!r}, so .clean would drop nearly all. Pass the language= that they are in, "
-                    "or check_language=False if you mean to drop them",
-                    int(np.argmax(sources == source)),
+                raise LazyDataError(
+                    f"source '{lane.runtime.label(list(lane.runtime.sources)[source])}': only {fitting} of the first "
+                    f"{prose} texts of prose have the stop words of the language {self.rules.language!r}, so .clean "
+                    "would drop nearly all. Pass the language= that they are in, or check_language=False to drop them"
                 )
+        return True

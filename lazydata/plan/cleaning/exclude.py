@@ -91,7 +91,9 @@ def _texts_in(column: pa.Array, owners: NDArray[np.int64]) -> Iterator[tuple[pa.
     elif pa.types.is_struct(kind):
         for field in column.flatten():
             yield from _texts_in(field, owners)
-    elif isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray) and not pa.types.is_map(kind):
+    elif pa.types.is_map(kind):
+        yield from _texts_in(pa.ListArray.from_arrays(column.offsets, column.items), owners)
+    elif isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
         yield from _texts_in(
             column.flatten(), np.repeat(owners, numpy_values(pc.list_value_length(column).fill_null(0)))
         )

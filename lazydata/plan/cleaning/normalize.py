@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from lazydata.order.chunk import Chunk
 from lazydata.order.lane import Lane
+from lazydata.order.stage import Edit
 from lazydata.order.stages.transform import Made
 from lazydata.plan.cleaning.step import TextStep
 from lazydata.text.cleaning.forms import normalized
@@ -18,6 +19,9 @@ class Normalize(TextStep):
 
     name = "normalize"
     takes_running_text = True
+
+    def edit(self) -> Edit:
+        return Edit(self.text, [self.form], moves_tokens=self.form != "NFC")
 
     def prepare(self) -> None:
         normalized(pa.array(["a"], pa.large_string()), self.form)

@@ -14,10 +14,12 @@ from lazydata.text.cleaning import codes
 from lazydata.text.cleaning.characters import (
     CODE,
     DIGIT,
+    ISOLATED,
     PUNCTUATION,
     QUOTE,
     SPACE,
     TERMINAL,
+    UNSPACED,
     UPPER,
     Characters,
     decode,
@@ -88,7 +90,7 @@ def _keep_lines(
             start, stop = line_at(text, size, breaks, break_count, number)
             start, stop = stripped(text, start, stop)
             lines += start < stop
-            count, longest, marks = _survey(text, start, stop)
+            count, longest, marks = _survey(text, start, stop, ISOLATED if way == UNSPACED else 0)
             if start == stop or count < least_words or longest > longest_word:
                 continue
             stop = _remove_citations(text, start, stop) if marks & 1 else stop
@@ -107,14 +109,17 @@ def _keep_lines(
 
 
 @helper
-def _survey(text: Pointer, start: int, stop: int) -> tuple[int, int, int]:
-    """Return a line's words between whitespace, the length of the longest, and bits 1 and 2 if it has [ and {."""
+def _survey(text: Pointer, start: int, stop: int, alone: int) -> tuple[int, int, int]:
+    """Return a line's words between whitespace, the length of the longest, and bits 1 and 2 if it has [ and {.
+
+    A character with the flag `alone` ends a word too.
+    """
     count = marks = run = longest = 0
     for at in range(start, stop):
-        count += (text[at] & SPACE == 0) & (text[at + 1] & SPACE != 0)
+        count += (text[at] & SPACE == 0) & (text[at + 1] & SPACE | text[at] & alone != 0)
         marks |= is_code(text[at], codes.OPENING_BRACKET) | 2 * is_code(text[at], codes.OPENING_BRACE)
     for at in range(start, stop):
-        run = 0 if text[at] & SPACE else run + 1
+        run = 0 if text[at] & (SPACE | alone) else run + 1
         longest = max(longest, run)
     return count, longest, marks
 

@@ -51,14 +51,14 @@ def flag_table(way: int) -> Characters:
     kinds, letters = categories(), np.arange(TABLE_SIZE, dtype=np.uint32).view("U1")
     flags = np.arange(TABLE_SIZE, dtype=np.uint32)
     found = {SPACE: np.strings.isspace(letters), LETTER: np.strings.startswith(kinds, "L"), UPPER: kinds == "Lu"}
-    found[OPENS] = kinds == "Sc"
+    found |= {OPENS: kinds == "Sc", DIGIT: kinds == "Nd"}
     if way in (SPACED, ELIDING):  # Symbols such as emoji are words by themselves.
         found[ISOLATED] = kinds == "So"
     elif way == UNSPACED:
         found[ISOLATED] = character_kinds()[:TABLE_SIZE] == UNSPACED_LETTER
     for flag, has_it in found.items():
         flags[has_it] |= flag
-    listed = {BREAK: _BREAKS, PUNCTUATION: _MARKS, TERMINAL: _TERMINALS, QUOTE: _QUOTES, DIGIT: string.digits}
+    listed = {BREAK: _BREAKS, PUNCTUATION: _MARKS, TERMINAL: _TERMINALS, QUOTE: _QUOTES}
     listed |= {OPENS: _PEELED + "§%=", CLOSES: _PEELED, ISOLATED: _ISOLATED.get(way, "")}
     for flag, members in listed.items():
         flags[list(map(ord, members))] |= flag

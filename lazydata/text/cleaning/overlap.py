@@ -25,9 +25,10 @@ from lazydata.text.unspaced import LETTER, character_kinds
 
 USUAL_WORDS, FEWEST_WORDS = 12, 4
 _FEWEST_OTHER_WORDS = 10
+_LEAST_WORDS_AND_LETTERS = 22
 MOST_RUNS = 1 << 25
 _RUN_LETTERS, _FEWEST_LETTERS, _MOST_LETTERS = 28, 12, 255
-_IS_WORD, _EXPANDS = 1 << 21, 1 << 22  # The character is a word by itself; it folds to several letters.
+_IS_WORD, _EXPANDS = 1 << 21, 1 << 22  # The character is a word by itself; it folds to several letters, or to none.
 _MOST_PARTS = 4
 _POWERS = np.array([pow(SCATTER, size, 2**64) for size in range(_MOST_LETTERS + 1)], np.uint64).view(np.int64)
 _LOW_BITS = 32
@@ -39,13 +40,19 @@ Tables = tuple[NDArray[np.int32], NDArray[np.int32]]
 @cache
 def _folding() -> Tables:
     """Return what each character folds to, or 0 if it is no letter or digit, and the rows of those that expand."""
-    is_kept = np.isin(categories().astype("U1"), ["L", "M", "N"])
+    kinds = categories()
+    is_kept = np.isin(kinds.astype("U1"), ["L", "M", "N"])
+    # The vowel points of Arabic and Hebrew come in any order, or not at all. Turkish İ folds to i and a dot.
+    is_silent = np.zeros(TABLE_SIZE, np.bool_)
+    is_silent[[0x307, *(code for code in range(0x591, 0x6EE) if unicodedata.combining(chr(code)))]] = True
     folded, expansions = np.where(is_kept, np.arange(TABLE_SIZE), 0).astype(np.int32), list[list[int]]()
-    for code in np.flatnonzero(is_kept).tolist():
-        if (text := unicodedata.normalize("NFKD", chr(code)).upper().casefold()) != chr(code):
-            parts = [part for part in map(ord, text) if is_kept[min(part, TABLE_SIZE - 1)]][:_MOST_PARTS]
-            folded[code] = _EXPANDS | len(expansions) if len(parts) > 1 else sum(parts)
-            expansions += [parts + [0] * (_MOST_PARTS - len(parts))] * (len(parts) > 1)
+    for code in np.flatnonzero(is_kept | (kinds == "So")).tolist():
+        if (text := unicodedata.normalize("NFKD", chr(code)).upper().casefold()) != chr(code) or is_silent[code]:
+            letters = np.array([*map(ord, text)]).clip(max=TABLE_SIZE - 1)
+            parts = letters[is_kept[letters] & ~is_silent[letters]].tolist()[:_MOST_PARTS]
+            expands = len(parts) > 1 or is_silent[code]
+            folded[code] = _EXPANDS | len(expansions) if expands else sum(parts)
+            expansions += [parts + [0] * (_MOST_PARTS - len(parts))] * int(expands)
     folded[(character_kinds()[:TABLE_SIZE] == LETTER) & (folded > 0)] |= _IS_WORD
     return folded, np.array(expansions, np.int32).ravel()
 
@@ -104,7 +111,8 @@ def runs_of(texts: pa.Array, words: int, is_main: NDArray[np.bool_]) -> tuple[ND
 def text_from_word(text: str, word: int) -> str:
     """Return a text from its word with this number on, as `Index.matches` counts words."""
     folded = _folding()[0].take(np.frombuffer(text.encode("utf-32-le"), np.int32), mode="clip")
-    starts = np.flatnonzero((folded != 0) & ((np.append(0, folded[:-1]) == 0) | (folded & _IS_WORD != 0)))
+    before = np.append(0, folded[:-1])
+    starts = np.flatnonzero((folded != 0) & ((before == 0) | ((before | folded) & _IS_WORD != 0)))
     return text[starts[word] :]
 
 
@@ -116,13 +124,14 @@ def _read(data: Pointer, at: int, stop: int, tables: tuple[Pointer, Pointer], ha
     """
     folding, expansions = tables
     letters = count = value = hashes[0] = 0
-    is_between = True
+    is_at_edge = True
     while at < stop:
         code, at = code_at(data, at, stop)
         folded = folding[min(code, TABLE_SIZE - 1)]
         starts[count] = letters
-        count += (folded != 0) & (is_between | (folded & _IS_WORD != 0))
+        count += (folded != 0) & (is_at_edge | (folded & _IS_WORD != 0))
         is_between = folded == 0
+        is_at_edge = is_between | (folded & _IS_WORD != 0)
         if folded & _EXPANDS:
             for place in range(_MOST_PARTS):
                 part = expansions[_MOST_PARTS * (folded & CODE) + place]
@@ -190,6 +199,7 @@ def _runs(
             while last <= count and starts[last] - starts[first] < _RUN_LETTERS:
                 last += 1
             is_whole = first == 0 and count >= fewest[row] and starts[count] >= _FEWEST_LETTERS
+            is_whole &= count + starts[count] >= _LEAST_WORDS_AND_LETTERS
             if last > count and not is_whole:
                 break
             runs[total] = _number(hashes, starts[first], min(starts[min(last, count)] - starts[first], _MOST_LETTERS))
@@ -198,8 +208,12 @@ def _runs(
 
 
 @helper
-def _has_run(runs: NDArray[np.int64], beginning: int, hashes: Pointer, start: int, most: int) -> bool:
-    """Tell whether any of the runs with this `beginning` stands at the letter `start`, with up to `most` letters."""
+def _has_run(runs: NDArray[np.int64], beginning: int, hashes: Pointer, starts: Pointer, word: int, most: int) -> bool:
+    """Tell whether any of the runs with this `beginning` stands at a word, with up to `most` letters.
+
+    A short one must also end where a word does.
+    """
+    start, last = starts[word], word
     at = np.searchsorted(runs, beginning)
     while at < len(runs) and runs[at] >> _LOW_BITS == beginning >> _LOW_BITS:
         size = runs[at] >> _CHECK_BITS & _MOST_LETTERS
@@ -207,7 +221,9 @@ def _has_run(runs: NDArray[np.int64], beginning: int, hashes: Pointer, start: in
             break
         number = _number(hashes, start, size)
         place = np.searchsorted(runs, number)
-        if place < len(runs) and runs[place] == number:
+        while starts[last] < start + size:
+            last += 1
+        if place < len(runs) and runs[place] == number and (size >= _RUN_LETTERS or starts[last] == start + size):
             return True
         at = np.searchsorted(runs, runs[at] | (1 << _CHECK_BITS) - 1, "right")
     return False
@@ -234,6 +250,6 @@ def _first_matches(
                     break
                 beginning = _beginning(hashes, start, size)
                 place, bits = _sieve_bits(beginning, len(sieve))
-                if sieved[place] & bits == bits and _has_run(runs, beginning, hashes, start, left):
+                if sieved[place] & bits == bits and _has_run(runs, beginning, hashes, starts, word, left):
                     found[row] = word
     return found

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from lazydata.base.errors import LazyDataError, switch, whole_number
 from lazydata.text.cleaning.boilerplate import ANY_END, ENGLISH_END, TERMINAL_END, LineRules, without_boilerplate
+from lazydata.text.cleaning.characters import UNSPACED
 from lazydata.text.cleaning.languages import ENGLISH, known_languages, short_code, thresholds_of, way_of
 from lazydata.text.cleaning.measures import MOST_STOP_WORDS, RUNS, Measures, measured
 
@@ -99,7 +100,10 @@ class Rules:
                 "with ld.inspect. FineWeb-2 publishes values for about 1,900 languages. "
                 f"Those known here are {', '.join(known_languages())}"
             )
-        return cls(preset, language, defaults | {name: _checked(name, value) for name, value in given.items()})
+        settings = defaults | {name: _checked(name, value) for name, value in given.items()}
+        if way_of(language) == UNSPACED and any(len(word) > 1 for word in settings.get("stop_words", ())):
+            raise LazyDataError(f"in {language!r} each character counts as a word, so pass single ones as stop_words")
+        return cls(preset, language, settings)
 
     @cached_property
     def thresholds(self) -> dict[str, float]:
@@ -145,7 +149,7 @@ class Rules:
         """Return how many texts are prose, and how many of those have two of the language's stop words."""
         stop_words = self.settings.get("stop_words", thresholds_of(self.language).get("stop_words", ()))
         measures = measured(texts, way_of(self.language), stop_words, 2, 0)
-        is_prose = (measures["letter_words"] > 0.6) & (measures["duplicate_5grams"] < 0.3) & (len(stop_words) > 1)
+        is_prose = (measures["letter_words"] > 0.4) & (measures["duplicate_5grams"] < 0.3) & (len(stop_words) > 1)
         return int(is_prose.sum()), int((is_prose & (measures["stop_words"] > 1)).sum())
 
     def fails(self, name: str, measures: Measures) -> NDArray[np.bool_]:
@@ -175,5 +179,7 @@ def _checked(name: str, value: Any) -> Any:
     if value is not None and (
         isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf
     ):
-        raise LazyDataError(f"{name}={value!r:.80} is not usable; pass a number, or None to turn the rule off")
+        raise LazyDataError(
+            f"{name}={value!r:.80} is not usable; pass a number, or None (in a recipe, null) for no rule"
+        )
     return value and float(value)

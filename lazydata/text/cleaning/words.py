@@ -97,6 +97,11 @@ def _words_between_marks(text: Pointer, at: int, stop: int, joins_numbers: bool,
 
 
 @helper
+def _is_ascii_digit(character: int) -> bool:
+    return character & DIGIT != 0 and character & CODE < 128
+
+
+@helper
 def _is_blank(character: int) -> bool:
     return is_code(character, codes.BLANK) or is_code(character, codes.TAB)
 
@@ -105,7 +110,7 @@ def _is_blank(character: int) -> bool:
 def _word_goes_on(text: Pointer, at: int, stop: int, joins_numbers: bool) -> int:
     """Return where a word goes on after the whitespace or mark at `at`, as in 1,000. If it ends there, return `at`."""
     after = at
-    if joins_numbers and text[at - 1] & DIGIT:
+    if joins_numbers and _is_ascii_digit(text[at - 1]):
         while after < stop and _is_blank(text[after]):
             after += 1
         mark = text[after]
@@ -118,7 +123,7 @@ def _word_goes_on(text: Pointer, at: int, stop: int, joins_numbers: bool) -> int
             after += 1
             while after < stop and _is_blank(text[after]):
                 after += 1
-            return after if after < stop and text[after] & DIGIT else at
+            return after if after < stop and _is_ascii_digit(text[after]) else at
         after = at
     while after < stop and text[after] & SPACE and not _is_blank(text[after]):
         after += 1
