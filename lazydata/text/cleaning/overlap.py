@@ -25,7 +25,7 @@ from lazydata.text.unspaced import LETTER, character_kinds
 
 USUAL_WORDS, FEWEST_WORDS = 12, 4
 _FEWEST_OTHER_WORDS = 10
-_LEAST_WORDS_AND_LETTERS = 22
+_LEAST_WORDS_AND_LETTERS = 18
 MOST_RUNS = 1 << 25
 _RUN_LETTERS, _FEWEST_LETTERS, _MOST_LETTERS = 28, 12, 255
 _IS_WORD, _EXPANDS = 1 << 21, 1 << 22  # The character is a word by itself; it folds to several letters, or to none.
