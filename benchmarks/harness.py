@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from lazydata.base.terminal import print_table
-from lazydata.cli.meter import Meter
+from lazydata.benching.meter import Meter
 
 Figures = dict[str, Any]
 

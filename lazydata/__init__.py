@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lazydata.base.errors import LazyDataError, RowError
 
 if TYPE_CHECKING:
+    from lazydata.benching.bench import bench as bench
     from lazydata.compat.sahajbert import make_lazy_wikioscar_dataset as make_lazy_wikioscar_dataset
     from lazydata.feed.loader import Loader as Loader
     from lazydata.inspection.inspector import inspect as inspect
@@ -57,6 +58,7 @@ _HOMES = {
     "Tag": "tasks.tag",
     "Task": "tasks.task",
     "accept_packed": "integrations.packed.accepting",
+    "bench": "benching.bench",
     "connect": "service.peer.client",
     "inspect": "inspection.inspector",
     "load": "recipe",

@@ -13,8 +13,8 @@ import pyarrow.json
 import pyarrow.parquet as pq
 
 from contenders.works import GZIP, QA_OVERLAP, Work
+from lazydata.benching.peer_steps import DOCUMENTS_PER_CALL, cut_documents
 
-DOCUMENTS_PER_CALL = 256
 Columns = Mapping[str, Any]
 
 
@@ -55,10 +55,7 @@ def instance_maker(work: Work) -> Callable[[Columns], Columns]:
 
 def cut(work: Work, documents: Sequence[Any]) -> list[Any]:
     """Sequences of at most `work.length` ids. For causal work the documents are joined first."""
-    if work.task == "causal":
-        end = [work.end_id]
-        documents = [np.concatenate([np.asarray(part, np.int64) for ids in documents for part in (ids, end)])]
-    return [ids[at : at + work.length] for ids in documents for at in range(0, len(ids), work.length)]
+    return cut_documents(documents, work.length, work.end_id if work.task == "causal" else None)
 
 
 def collate(work: Work, instances: Columns) -> Any:

@@ -5,17 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import pyarrow.parquet as pq
 
 from contenders.common import DOCUMENTS_PER_CALL, collate, instance_maker
 from contenders.works import GZIP, Work
 from harness import Figures
+from lazydata.benching.peer_steps import streamed_rows
 
 
 class Pipeline:
     def __init__(self, work: Work) -> None:
         self._work = work
-        self._instances = _rows(work).map(
+        rows = streamed_rows("jsonl" if work.format == GZIP else "parquet", work.files, work.columns)
+        self._instances = rows.map(
             instance_maker(work), batched=True, batch_size=DOCUMENTS_PER_CALL, remove_columns=work.columns
         )
 
@@ -30,14 +31,6 @@ class Pipeline:
 
     def findings(self) -> Figures:
         return {}
-
-
-def _rows(work: Work) -> Any:
-    if work.format == GZIP:
-        return datasets.IterableDataset.from_json(work.files).select_columns(work.columns)
-    stored = datasets.Features.from_arrow_schema(pq.read_schema(work.files[0]))
-    features = datasets.Features({name: stored[name] for name in work.columns})
-    return datasets.IterableDataset.from_parquet(work.files, columns=work.columns, features=features)
 
 
 def shuffled_labels(folder: Path, window: int, batch_size: int) -> Iterator[Any]:

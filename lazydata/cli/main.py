@@ -128,18 +128,23 @@ def bench(
     seconds: Annotated[float, typer.Option(min=0, help="Stop this long after the first batch.")] = 10,
     epochs: Annotated[int, typer.Option(min=1, help="Stop after this many epochs, if that is sooner.")] = 1,
     threads: Annotated[int | None, typer.Option(min=1, help="Worker threads; by default the loader's choice.")] = None,
+    lanes: Annotated[int | None, typer.Option(min=1, help="The run's, if it sets them.")] = None,
+    step_time: Annotated[float | None, typer.Option(help="Seconds that a rank trains on one batch.")] = None,
+    ranks: Annotated[int, typer.Option(min=1, help="The ranks on this machine.")] = 1,
+    compare: Annotated[bool, typer.Option("--compare", help="Also time the same work with datasets.")] = False,
     as_json: _AsJson = False,
 ) -> None:
-    """Measure a recipe: throughput, time to the first batch, peak memory and time per stage."""
-    from lazydata.cli.bench import measure, show
+    """Measure a recipe: its top rate, the stage that limits it, and whether it keeps your GPUs fed."""
+    from lazydata.benching.printing import print_figures
+    from lazydata.cli.bench import measure
 
-    figures = measure(
-        recipe, batch_size=batch_size, max_tokens=max_tokens, seconds=seconds, epochs=epochs, threads=threads
-    )
+    run: dict[str, Any] = {"threads": threads, "lanes": lanes, "step_time": step_time, "ranks": ranks}
+    run |= {"batch_size": batch_size, "max_tokens": max_tokens}
+    figures = measure(recipe, seconds=seconds, epochs=epochs, compare=compare, **run)
     if as_json:
         print(json.dumps(figures, indent=2))
     else:
-        show(figures)
+        print_figures(figures)
 
 
 @app.command()

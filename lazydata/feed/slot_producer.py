@@ -79,5 +79,13 @@ def _default_threads() -> int:
     """Return the number of threads that fits this consumer's share of the cores."""
     worker = get_worker_info()
     consumers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * (worker.num_workers if worker else 1)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores // consumers, MOST_DEFAULT_THREADS))
+    return threads_for(consumers)
+
+
+def threads_for(consumers: int) -> int:
+    """Return the default number of threads for each of a machine's `consumers`."""
+    return max(1, min(usable_cores() // consumers, MOST_DEFAULT_THREADS))
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -116,4 +116,5 @@ class Stats:
             "wait_seconds": self._waited,
             "wait_share": self._waited / self._elapsed if self._elapsed else 0.0,
             "stage_seconds": {stage: spent / 1e9 for stage, spent in counts_under("nanoseconds.", counts).items()},
+            "stage_blocked_seconds": {stage: spent / 1e9 for stage, spent in counts_under("blocked.", counts).items()},
         }

@@ -228,6 +228,9 @@ class Lane:
 
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:
-        started = time.thread_time_ns()
+        """Count the thread's CPU time for `stage`, and apart from that the time for which it was blocked."""
+        started, cpu_started = time.perf_counter_ns(), time.thread_time_ns()
         yield
-        self.counts[f"nanoseconds.{stage}"] += time.thread_time_ns() - started
+        worked = time.thread_time_ns() - cpu_started
+        self.counts[f"nanoseconds.{stage}"] += worked
+        self.counts[f"blocked.{stage}"] += max(time.perf_counter_ns() - started - worked, 0)

@@ -8,6 +8,7 @@ import pytest
 
 import lazydata as ld
 from lazydata.base.terminal import print_table
+from lazydata.benching.printing import print_figures
 from lazydata.cli import bench
 from toy import toy_documents, toy_tokenizer
 
@@ -63,7 +64,7 @@ def test_bench_counts_what_the_loader_delivers(recipe):
 
 def test_bench_stops_at_its_time_limit_and_shows_every_stage(recipe, capsys):
     figures = bench.measure(recipe, batch_size=4, seconds=0, epochs=1, threads=1)
-    bench.show(figures)
+    print_figures(figures)
     shown = capsys.readouterr().out
     assert re.search(r"^Instances +4 *$", shown, re.MULTILINE)
     assert all(stage in shown for stage in figures["stage_seconds"])
@@ -77,7 +78,7 @@ def test_tables_show_markup_and_escape_codes_as_text(capsys):
 
 FREED = """
 import time
-from lazydata.cli.meter import Meter
+from lazydata.benching.meter import Meter
 with Meter() as meter:
     block = b"x" * 200_000_000
     time.sleep(0.5)
