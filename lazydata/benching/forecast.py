@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lazydata.benching.runs import Run, spread
+from lazydata.benching.runs import LONG_START_SHARE, Run, spread
 
 _MOST_REPLAYED = 200_000
-_LONG_START_SHARE = 0.25  # With a longer start, the run has seen only a few bursts of work.
 
 
 def forecast(top: Run, paced: Run, *, step_time: float, ranks: int, cores: int, queued: int) -> dict[str, Any]:
@@ -33,7 +32,7 @@ def forecast(top: Run, paced: Run, *, step_time: float, ranks: int, cores: int, 
         "cores": cores,
         "batch_seconds": batch_seconds,
         "batch_cpu_seconds": batch_cpu_seconds,
-        "is_rough": top.start_seconds > _LONG_START_SHARE * top.seconds,
+        "is_rough": top.start_seconds > LONG_START_SHARE * top.seconds,
         "first_batch_seconds": paced.start_seconds,
         "waits": spread(paced.waits[1:]),
     }

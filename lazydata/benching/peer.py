@@ -10,7 +10,7 @@ import datasets
 from lazydata.benching.meter import Meter
 from lazydata.benching.peer_steps import DOCUMENTS_PER_CALL, FORMATS, streamed_rows
 from lazydata.benching.peer_tasks import NoEquivalent, PeerTask, peer_task
-from lazydata.benching.runs import timed_run
+from lazydata.benching.runs import LONG_START_SHARE, timed_run
 from lazydata.order.stage import Stage
 from lazydata.order.stages.cut import Cut
 from lazydata.order.stages.mix import Mix, Turns
@@ -43,7 +43,8 @@ def time_datasets(plan: Stage, meter: Meter, *, batch_size: int, seconds: float,
         return {"unavailable": f"the datasets pipeline failed on this data with {error!r:.300}"}
     if not run.waits:
         return {"unavailable": "the datasets pipeline gave no batch"}
-    return {**counts, **run.rates(counts["tokens"], counts["instances"]), "omits": first.omits}
+    is_rough = run.seconds - run.waits[0] >= seconds and run.waits[0] > LONG_START_SHARE * run.seconds
+    return {**counts, **run.rates(counts["tokens"], counts["instances"]), "omits": first.omits, "is_rough": is_rough}
 
 
 def _tasks_of_one_kind(plan: Stage) -> list[Task]:

@@ -9,6 +9,8 @@ import numpy as np
 
 from lazydata.benching.meter import Meter
 
+LONG_START_SHARE = 0.25  # With a longer start, a run has seen only a few bursts of work.
+
 
 @dataclass(frozen=True)
 class Run:
