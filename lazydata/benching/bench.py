@@ -13,7 +13,7 @@ from lazydata.benching.meter import Meter
 from lazydata.benching.printing import print_figures
 from lazydata.benching.runs import settled_run, spread, timed_run
 from lazydata.feed.loader import LoaderView
-from lazydata.feed.slot_producer import ITEMS_AHEAD, MOST_BATCHES_AHEAD, threads_for, usable_cores
+from lazydata.feed.slot_producer import batches_ahead, threads_for, usable_cores
 from lazydata.order.budget import USUAL_BATCH_SIZE
 from lazydata.stream import Stream
 
@@ -87,7 +87,7 @@ def bench(
                 figures["limit"] = limiting_stage(stream._plan, loader.stats(), whole_seconds)
             with stream.batches(**options) as loader:
                 paced = settled_run(loader, meter, lanes=own_lanes, seconds=seconds, step_time=step_time)
-            queued = threads * max(min(ITEMS_AHEAD // budget.usual_items, MOST_BATCHES_AHEAD), 2)
+            queued = threads * batches_ahead(budget.usual_items)
             machine = {"ranks": ranks, "cores": usable_cores(), "queued": queued}
             figures["forecast"] = forecast(sustained, paced, step_time=float(step_time), **machine)
         if compare:

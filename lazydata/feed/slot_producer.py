@@ -44,7 +44,7 @@ class SlotProducer(Producer):
         self._collator = Collator(job.forms, job.device, source_ids=job.source_ids)
         self._live = {lane.seat.index for lane in lanes}
         self._slots = position.slots(self._live)
-        depth = min(ITEMS_AHEAD // job.budget.usual_items, MOST_BATCHES_AHEAD)
+        depth = batches_ahead(job.budget.usual_items)
         queues = []
         for thread in range(threads):
             batches = _produce(job, position, lanes[thread::threads], self._collator)
@@ -80,6 +80,11 @@ def _default_threads() -> int:
     worker = get_worker_info()
     consumers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * (worker.num_workers if worker else 1)
     return threads_for(consumers)
+
+
+def batches_ahead(items: int) -> int:
+    """Return how many batches of this many `items` each thread holds ready."""
+    return max(min(ITEMS_AHEAD // items, MOST_BATCHES_AHEAD), 2)
 
 
 def threads_for(consumers: int) -> int:
