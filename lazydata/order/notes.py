@@ -18,6 +18,11 @@ RUNS_ON = f"{NOTE}runs on"
 """1 if the sequence counts as one document, in a batch that isolates those of other sequences."""
 
 
+def ids_to_note(ids: np.ndarray, places: Offsets, exists: NDArray[np.bool_]) -> NDArray[np.int32]:
+    """Return the `ids` at `places`, and `NO_TOKEN` for each place where no following token `exists`."""
+    return np.where(exists, ids.take(places, mode="clip").astype(np.int32), NO_TOKEN)
+
+
 def noted_ids(notes: pa.Array) -> np.ndarray:
     """Return the column NEXT or NEXT_IN_DOCUMENT, with `NO_TOKEN` for the items that have no note."""
     return numpy_values(notes.fill_null(NO_TOKEN) if notes.null_count else notes)

@@ -14,7 +14,7 @@ from lazydata.base.buffers import Offsets, list_array, number_array
 from lazydata.base.errors import LazyDataError, switch, whole_number
 from lazydata.base.jit import kernel
 from lazydata.base.rng import Keys
-from lazydata.order.notes import NEXT, NEXT_IN_DOCUMENT, NO_TOKEN
+from lazydata.order.notes import NEXT, NEXT_IN_DOCUMENT, ids_to_note
 from lazydata.order.versions import Order
 from lazydata.tasks.joining import EndToEnd, Packed
 from lazydata.tasks.layout import IDS, Layout
@@ -145,8 +145,7 @@ class Causal(TokenizingTask):
         columns = {IDS: list_array(ids, edges)}
         if self.layout.shifted:
             goes_on = edges[1:] < np.repeat(bounds[1:], pieces)
-            following = np.where(goes_on, ids.take(edges[1:], mode="clip").astype(np.int32), NO_TOKEN)
-            columns[NEXT] = columns[NEXT_IN_DOCUMENT] = number_array(following)
+            columns[NEXT] = columns[NEXT_IN_DOCUMENT] = number_array(ids_to_note(ids, edges[1:], goes_on))
         return pa.record_batch(columns), np.repeat(parents, pieces)
 
     def _division(self) -> dict[str, Any]:

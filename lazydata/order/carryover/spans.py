@@ -13,7 +13,7 @@ from lazydata.order.carryover.remainder import WHOLE_ROW, Edges
 from lazydata.order.chunk import END, HALF_USED, PIECE, Chunk
 from lazydata.order.deal.pieces import stretch
 from lazydata.order.lane import Lane
-from lazydata.order.notes import NEXT_IN_DOCUMENT, NO_TOKEN
+from lazydata.order.notes import NEXT_IN_DOCUMENT, ids_to_note
 
 Numbers = NDArray[np.int64]
 
@@ -57,8 +57,7 @@ def unused_tokens(
     columns = {"input_ids": column}
     if looks_ahead:
         stops, ends = bounds[table[:, 0]] + table[:, 2], bounds[table[:, 0] + 1]
-        following = np.where(stops < ends, ids.take(stops, mode="clip").astype(np.int32), NO_TOKEN)
-        columns[NEXT_IN_DOCUMENT] = number_array(following)
+        columns[NEXT_IN_DOCUMENT] = number_array(ids_to_note(ids, stops, stops < ends))
     return pa.record_batch(columns), parents[table[:, 0]], table[:, 1:], np.diff(bounds)[table[:, 0]]
 
 

@@ -28,7 +28,7 @@ from lazydata.order.chunk import (
     stacked,
 )
 from lazydata.order.lane import Lane
-from lazydata.order.notes import NEXT, NEXT_IN_DOCUMENT, NO_TOKEN, SOURCES, noted_ids, sources_column
+from lazydata.order.notes import NEXT, NEXT_IN_DOCUMENT, NO_TOKEN, SOURCES, ids_to_note, noted_ids, sources_column
 from lazydata.order.stage import Settings, Subdividing, Unfinished, Words
 from lazydata.order.stages.read import has_several_sources
 
@@ -130,7 +130,7 @@ def _following(
     documents: pa.RecordBatch, ids: np.ndarray, ends: Offsets, owners: NDArray[np.intp], within: Offsets
 ) -> dict[str, pa.Array]:
     """Return the notes of the tokens at `ends`, which are the tokens `within` the documents `owners`."""
-    following = np.where(ends < len(ids), ids.take(ends, mode="clip").astype(np.int32), NO_TOKEN)
+    following = ids_to_note(ids, ends, ends < len(ids))
     in_document = np.where(within > 0, following, NO_TOKEN)
     if NEXT_IN_DOCUMENT in documents.schema.names:  # Some are only stretches of their rows, and know how those go on.
         in_row = noted_ids(documents[NEXT_IN_DOCUMENT])[owners - 1]
