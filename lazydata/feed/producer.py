@@ -21,6 +21,7 @@ _Actions = Sequence[Callable[[], object]]
 _PATIENCE_SECONDS = 2.0
 _ITEM_SECONDS, _LONGEST_NAP_SECONDS = 30e-6, 1e-3  # No item is made faster, so the queue cannot fill during a nap.
 QUEUE_BYTES = 24 << 20
+LEAST_DEPTH = 2
 
 
 class Producer:
@@ -98,7 +99,7 @@ def _run_ahead(
         for item in items:
             if stopped.is_set():
                 return
-            queue.maxsize = max(1, min(max(depth, 2), QUEUE_BYTES // (size(item) + 1)))
+            queue.maxsize = max(1, min(max(depth, LEAST_DEPTH), QUEUE_BYTES // (size(item) + 1)))
             yield item
     except Exception:
         if not stopped.is_set():

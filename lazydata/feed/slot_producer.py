@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch.utils.data import get_worker_info
 
 from lazydata.feed.collate import Batch, Collator
-from lazydata.feed.producer import Producer
+from lazydata.feed.producer import LEAST_DEPTH, Producer
 from lazydata.feed.stats import Stats
 from lazydata.order.chunk import CursorAt
 from lazydata.order.lane import Lane
@@ -84,7 +84,7 @@ def _default_threads() -> int:
 
 def batches_ahead(items: int) -> int:
     """Return how many batches of this many `items` each thread holds ready."""
-    return max(min(ITEMS_AHEAD // items, MOST_BATCHES_AHEAD), 2)
+    return max(min(ITEMS_AHEAD // items, MOST_BATCHES_AHEAD), LEAST_DEPTH)
 
 
 def threads_for(consumers: int) -> int:
