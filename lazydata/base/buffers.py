@@ -1,5 +1,7 @@
 """Views between Arrow arrays and the flat NumPy buffers that kernels work on."""
 
+from itertools import pairwise
+
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
@@ -10,6 +12,7 @@ POOL = pa.system_memory_pool()
 # What Arrow raises for values that it cannot take. Its base class would cover running out of memory too.
 REFUSALS = pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, pa.ArrowCapacityError
 _TEXT = pa.large_string()
+_WIDE_ROW = 256  # From here on, a step in Python for each row costs less than a look at each cell.
 _ARROW_INTEGERS = {
     np.dtype(kind): pa.from_numpy_dtype(kind) for kind in ("u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8")
 }
@@ -52,6 +55,15 @@ def list_lengths(lists: pa.Array) -> NDArray[np.int64]:
 def list_array(values: np.ndarray, offsets: Offsets) -> pa.LargeListArray:
     """Return a list array over `values`, without a copy. This is the inverse of `ragged`."""
     return pa.LargeListArray.from_arrays(number_array(offsets), number_array(values))
+
+
+def fill_rows(cells: np.ndarray, values: np.ndarray, offsets: Offsets) -> None:
+    """Write each of the lists in `values` at the start of its row of `cells`."""
+    if cells.shape[1] < _WIDE_ROW:
+        cells[np.arange(cells.shape[1]) < (offsets[1:] - offsets[:-1])[:, None]] = values
+        return
+    for row, (start, stop) in enumerate(pairwise(offsets.tolist())):
+        cells[row, : stop - start] = values[start:stop]
 
 
 def number_array(numbers: np.ndarray) -> pa.Array:

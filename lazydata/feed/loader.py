@@ -3,7 +3,7 @@
 import copy
 import json
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +19,8 @@ from lazydata.feed.passes import Passes
 from lazydata.feed.progress import progress_report
 from lazydata.feed.ranks import Ranks, world_rank
 from lazydata.feed.tail import must_count
-from lazydata.order.slots import ALONE
+from lazydata.order.slots import ALONE, Position
+from lazydata.order.tally import Tally
 from lazydata.plan.changing.resuming import resumed
 from lazydata.plan.job import Job
 from lazydata.plan.reprs import expression
@@ -166,14 +167,7 @@ class Loader(IterableDataset):
 
     def _rank_state(self) -> State:
         self._refuse_unknown_position()
-        position, tally = self._passes.latest.position, self._passes.progress.tally()
-        if (
-            must_count(self._job, position, self._ranks)
-            and not position.is_at_start
-            and (whole := position.with_all_lanes())
-        ):
-            return self._job.state(whole, tally, all_lanes=True)
-        return self._job.state(position, tally)
+        return _state_at(self._job, self._ranks, self._passes.latest.position, self._passes.progress.tally())
 
     def _refuse_unknown_position(self) -> None:
         if self._passes.workers.hold_position:
@@ -246,6 +240,12 @@ class LoaderView:
         """Whether the next `iter()` goes on from where `load_state_dict` or `skip` has put the loader."""
         return self._loader._passes.is_loaded
 
+    def bookmark(self) -> Callable[[], State]:
+        """Return a function that gives this moment's `state_dict()`. That is cheap enough for every batch."""
+        passes = self._loader._passes
+        position, tally = passes.latest.position, passes.progress.tally()
+        return partial(_state_at, self.job, self.ranks, position.of_consumer(position.consumer), tally.copy())
+
     def state_at_start_of(self, epoch: int) -> State:
         """Return the state that this rank would have at the start of `epoch`."""
         passes = self._loader._passes
@@ -256,6 +256,12 @@ class LoaderView:
     def merge_with_other_ranks(self, state: State) -> State:
         """Return the whole job's state, given this rank's. Every rank must call it, with states of the same step."""
         return gathered(state, partial(self.ranks.gather, device=self.job.device))
+
+
+def _state_at(job: Job, ranks: Ranks, position: Position, tally: Tally) -> State:
+    if must_count(job, position, ranks) and not position.is_at_start and (whole := position.with_all_lanes()):
+        return job.state(whole, tally, all_lanes=True)
+    return job.state(position, tally)
 
 
 def _change_count(state: State) -> int:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -183,7 +183,7 @@ class _Weighing(lightning.Callback):
 class _Fetched(NamedTuple):
     batch: dict[str, Any]
     fullness: float
-    state_after: State
+    state_after: Callable[[], State]
 
 
 class _Batches:
@@ -194,7 +194,7 @@ class _Batches:
 
     def __init__(self, loader: Loader, trainer: Any) -> None:
         self._loader, self._view, self._trainer = loader, LoaderView(loader), trainer
-        self._states = deque([loader.state_dict()], maxlen=2)
+        self._states = deque([self._view.bookmark()], maxlen=2)
         self._has_begun = False
         trainer.callbacks[:] = [callback for callback in trainer.callbacks if not isinstance(callback, _Weighing)]
         if self._view.job.budget.tokens:
@@ -202,15 +202,15 @@ class _Batches:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if self._has_begun and not self._view.job.endless:
-            self._loader.set_epoch(self._states[-1]["epoch"] + 1)
+            self._loader.set_epoch(self._states[-1]()["epoch"] + 1)
         elif self._has_begun:  # Such as after `limit_train_batches`. What was fetched ahead comes again.
-            self._loader.load_state_dict(self._states[0 if self._is_ahead else -1])
+            self._loader.load_state_dict(self._states[0 if self._is_ahead else -1]())
         return self._batches()
 
     def _batches(self) -> Iterator[dict[str, Any]]:
         self._has_begun, self._is_ahead = True, False
-        self._states.append(self._loader.state_dict())
-        self._coming = (_Fetched(batch, self._view.fullness, self._loader.state_dict()) for batch in self._loader)
+        self._states.append(self._view.bookmark())
+        self._coming = (_Fetched(batch, self._view.fullness, self._view.bookmark()) for batch in self._loader)
         self._ahead: deque[_Fetched] = deque()  # Taken from the loader, for their weights, but not yet given.
         self._unweighed: deque[_Fetched] = deque()
         self._weights: deque[torch.Tensor] = deque()
@@ -249,8 +249,8 @@ class _Batches:
 
     def trained_state(self) -> State:
         if self._has_begun and not self._view.job.endless and self._epoch_is_over:
-            return self._view.state_at_start_of(self._states[-1]["epoch"] + 1)
-        return self._states[0 if self._has_begun and self._is_ahead else -1]
+            return self._view.state_at_start_of(self._states[-1]()["epoch"] + 1)
+        return self._states[0 if self._has_begun and self._is_ahead else -1]()
 
     @property
     def _epoch_is_over(self) -> bool:

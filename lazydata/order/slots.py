@@ -1,5 +1,6 @@
 """The global order of batches: slot `i` holds the next batch of lane `i mod lanes`, and consumers share the slots."""
 
+import copy
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -175,8 +176,9 @@ class Position:
 
     def of_consumer(self, consumer: Consumer) -> "Position":
         """Return an independent copy for `consumer`."""
-        copy = replace(self, places=list(self.places), repeats=dict(self.repeats))
-        return copy if consumer == self.consumer else replace(copy, consumer=consumer, step=0, owed=None)
+        twin = copy.copy(self)
+        twin.places, twin.repeats = list(self.places), dict(self.repeats)
+        return twin if consumer == self.consumer else replace(twin, consumer=consumer, step=0, owed=None)
 
     def of_worker(self, worker: int, workers: int) -> "Position":
         """Return a copy for one of the workers that take turns at this rank's slots. Worker 0 takes the next."""

@@ -1,5 +1,6 @@
 """What a run has delivered of each source, through all its passes, resumes and changes."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -41,6 +42,11 @@ class Tally:
     def own_tokens(self) -> dict[str, int]:
         latest = zip(self.names, self._latest.tolist(), strict=True)
         return {**self.own, **{name: self.own[name] + count for name, count in latest if count}}
+
+    def copy(self) -> "Tally":
+        twin = copy.copy(self)
+        twin._latest = self._latest.copy()
+        return twin
 
     def of_worker(self, worker: int) -> "Tally":
         """Return a copy for a DataLoader worker. The first of them takes over what its rank has counted."""

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.base.buffers import Offsets
+from lazydata.base.buffers import Offsets, number_array
 from lazydata.base.errors import RowError, switch, whole_number
 from lazydata.base.rng import Keys
 from lazydata.base.values.column_facts import ClassNames, FactNumbers, rows_by_facts
@@ -87,8 +87,7 @@ class Classify(TokenizingTask):
         ids = np.concatenate([text_tokens.ids for text_tokens in tokens])
         columns = frame(self._template, ids, np.zeros(len(ids), np.uint8), spans, self._vocabulary.id_type)
         if (label := self._options["label"]) is not None:
-            values = rows[label].to_pylist()
-            columns["labels"] = pa.array([self._place(values[row], row) for row in parents.tolist()], pa.int64())
+            columns["labels"] = number_array(self._places(rows[label], parents))
         return pa.record_batch(columns), parents
 
     def _has_equal_epochs(self) -> bool:
@@ -117,6 +116,15 @@ class Classify(TokenizingTask):
                 values[row] = classes.name_for(values[row], stored, row)
         spelled = pa.array([None if value is None else name_of(value) for value in values], pa.large_string())
         return rows.set_column(rows.schema.get_field_index(label), label, spelled)
+
+    def _places(self, labels: pa.Array, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return the place of the label of each of `rows`. Each distinct label is looked up once."""
+        values, places = labels.to_pylist(), {}
+        spellings = list(map(repr, values)) if labels.type.num_fields else values  # A list is no key.
+        for row in rows.tolist():
+            if spellings[row] not in places:
+                places[spellings[row]] = self._place(values[row], row)
+        return np.array([places[spellings[row]] for row in rows.tolist()], np.int64)
 
     def _place(self, value: Any, row: int) -> int:
         """Return the place of a row's label among the classes, or refuse the row."""

@@ -36,8 +36,7 @@ class Corruption:
 
     def lengths(self, raw_lengths: Offsets) -> tuple[Offsets, Offsets]:
         """Return the lengths of the inputs and of the targets that sequences of `raw_lengths` give."""
-        hidden, spans = self.counts(raw_lengths)
-        return raw_lengths - hidden + spans + 1, hidden + spans + 1
+        return _side_lengths(raw_lengths, *self.counts(raw_lengths))
 
     def raw_length(self, max_input: int) -> int:
         """Return the length of the longest sequence whose input has at most `max_input` tokens."""
@@ -52,12 +51,16 @@ class Corruption:
         hidden, spans = self.counts(lengths)
         if len(keys) != len(lengths) or spans.max(initial=0) > len(self.sentinels):
             raise LazyDataError("span corruption needs a key for each sequence and a sentinel for each span")
-        input_offsets, target_offsets = (np.append(0, np.cumsum(side)) for side in self.lengths(lengths))
+        input_offsets, target_offsets = (np.append(0, np.cumsum(side)) for side in _side_lengths(lengths, hidden, spans))
         inputs, targets = np.empty(input_offsets[-1], np.int32), np.empty(target_offsets[-1], np.int32)
         sentinels, keys = np.array(self.sentinels, np.int32), keys.astype(np.uint64)
         corrupt = deferred(_corrupt) if defers else _corrupt
         corrupt(ids.astype(np.int32), lengths, hidden, spans, keys, sentinels, self.end_id, inputs, targets)
         return list_array(inputs, input_offsets), list_array(targets, target_offsets)
+
+
+def _side_lengths(raw_lengths: Offsets, hidden: Offsets, spans: Offsets) -> tuple[Offsets, Offsets]:
+    return raw_lengths - hidden + spans + 1, hidden + spans + 1
 
 
 @kernel

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from lazydata.base.buffers import Offsets, list_array, list_lengths, numpy_values, ragged
+from lazydata.base.buffers import Offsets, fill_rows, list_array, list_lengths, numpy_values, ragged
 from lazydata.base.deferring import deferred
 from lazydata.base.errors import LazyDataError, whole_number
 from lazydata.base.jit import kernel
@@ -181,7 +181,7 @@ class Layout:
                 padding = Padding(
                     column=name, value=IGNORED if name == "labels" else 0, length=self.length if aligned else None
                 )
-            batch[name] = _pad(_widen(values), offsets, padding, multiple)
+            batch[name] = _pad(values, offsets, padding, multiple)
         if self.isolate:
             is_causal = not (self.masking or self.special_tokens_mask)
             is_unusable = is_causal and (self.attention_mask or "labels" not in batch)
@@ -232,12 +232,12 @@ class Layout:
         ids, offsets = _values_and_offsets(IDS, instances[IDS])
         prompts, firsts = (instances[name].to_numpy().astype(np.int64) for name in PAIR_LENGTHS)
         middles = np.clip(offsets[:-1] + firsts, offsets[:-1], offsets[1:])
-        in_turns = self._collate_ids(ids, np.sort(np.append(offsets, middles)), None, np.repeat(keys, 2))
-        batch = {name: np.concatenate([rows[::2], rows[1::2]]) for name, rows in in_turns.items()}
-        positions = np.arange(batch[IDS].shape[1])
-        lengths = np.append(middles - offsets[:-1], offsets[1:] - middles)
-        is_after_prompt = np.tile(prompts, 2)[:, None] <= positions
-        batch["completion_mask"] = _widen(is_after_prompt & (positions < lengths[:, None]))
+        starts, stops = np.append(offsets[:-1], middles), np.append(middles, offsets[1:])
+        in_order = np.concatenate([ids[:0], *map(ids.__getitem__, map(slice, starts.tolist(), stops.tolist()))])
+        batch = self._collate_ids(in_order, np.append(0, np.cumsum(stops - starts)), None, np.append(keys, keys))
+        completions = batch["completion_mask"] = np.zeros_like(batch[IDS])
+        for row, prompt, length in zip(completions, prompts.tolist() * 2, (stops - starts).tolist(), strict=True):
+            row[max(prompt, 0) : length] = 1
         return batch
 
     def _collate_ids(
@@ -335,7 +335,11 @@ def _read_only_view(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
 
 def _widen(values: np.ndarray) -> np.ndarray:
     """Return a copy that the caller may write to, with integers and booleans as int64."""
-    return values.astype(np.int64 if values.dtype.kind in "biu" else values.dtype)
+    return values.astype(_wide_type(values))
+
+
+def _wide_type(values: np.ndarray) -> DTypeLike:
+    return np.int64 if values.dtype.kind in "biu" else values.dtype
 
 
 def _width(name: str, offsets: Offsets, length: int | None, multiple: int) -> int:
@@ -351,10 +355,9 @@ def _width(name: str, offsets: Offsets, length: int | None, multiple: int) -> in
 def _pad(values: np.ndarray, offsets: Offsets, padding: Padding, multiple: int) -> np.ndarray:
     shape = len(offsets) - 1, _width(padding.column, offsets, padding.length, multiple)
     if len(values) == shape[0] * shape[1]:
-        return values.reshape(shape)
-    filled = np.arange(shape[1]) < np.diff(offsets)[:, None]
-    padded = np.full(filled.shape, padding.value, values.dtype)
-    padded[filled] = values
+        return _widen(values).reshape(shape)
+    padded = np.full(shape, padding.value, _wide_type(values))
+    fill_rows(padded, values, offsets)
     return padded
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lazydata.base.buffers import Offsets, ragged
+from lazydata.base.buffers import Offsets, fill_rows, ragged
 from lazydata.order.notes import NO_TOKEN, noted_ids
 from lazydata.tasks.masking import IGNORED
 
@@ -17,11 +17,8 @@ SHIFTED = "shift_labels"
 def overlay_labels(labels: NDArray[np.int64], own: pa.Array) -> None:
     """Replace the rows of `labels` whose instances have a list of their `own`."""
     values, offsets = ragged(own)
-    lengths = np.diff(offsets)
-    rows = np.flatnonzero(lengths)
-    replaced = np.full((len(rows), labels.shape[1]), IGNORED)
-    replaced[np.arange(labels.shape[1]) < lengths[rows, None]] = values
-    labels[rows] = replaced
+    labels[offsets[1:] > offsets[:-1]] = IGNORED
+    fill_rows(labels, values, offsets)
 
 
 def shift_labels(

@@ -73,6 +73,8 @@ class LeaseClient:
         """Whether others waited for a lane at the last report."""
         self.has_lost_batches = False
         """Whether a lease has run out with batches that were delivered since the last acknowledgement or rewind."""
+        self.is_awaited = False
+        """Whether the training loop is waiting for a batch that is on its way."""
         self._leases: list[Lease] = []
         self._reporting = threading.RLock()
         self._delivering = threading.Lock()  # Keeps a report from taking back a claim that is being used.
@@ -210,9 +212,11 @@ class LeaseClient:
         now, recent, batch = time.monotonic(), self._recent_items, self._batch_items
         at_this_pace = int(recent * _CLAIMED_SECONDS / max(now - self._recent_since, _REPORT_GAP_SECONDS))
         as_before = recent + max(recent - _BURST_BATCHES * batch, 0)  # Only a lasting rush doubles the claim.
-        self._ahead = min(max(min(at_this_pace, as_before), batch), wire.MAX_UNACKNOWLEDGED)
+        # Neither a moment between two reports nor a wait for data shows that the loop has slowed down.
+        least = self._ahead if self.is_awaited or now - self._recent_since < _REPORT_GAP_SECONDS else 0
+        self._ahead = min(max(min(at_this_pace, as_before), batch, least), wire.MAX_UNACKNOWLEDGED)
         self._recent_items, self._recent_since = 0, now
-        if self._ahead > self._batch_items:
+        if self._ahead > self._batch_items and not self.is_awaited:
             self._news.set()  # If the loop pauses, the next report takes the claim back.
 
     def _report(self, lease: Lease, step: wire.Step | None, leaving: bool) -> wire.Report:

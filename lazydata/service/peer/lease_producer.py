@@ -72,7 +72,7 @@ class LeaseProducer(Producer):
             if not self._active:
                 continue
             pipeline = self._active[0]
-            made = None if pipeline.abandoned.is_set() else next(pipeline.collated, None)
+            made = None if pipeline.abandoned.is_set() else self._next_of(pipeline)
             if self.client.channel.stopped.is_set():
                 raise Closed("the loader was closed")
             if made is not None and self._deliver(made[0]):
@@ -86,6 +86,13 @@ class LeaseProducer(Producer):
         self._rewound.extendleft(reversed(self._delivered))
         self._delivered.clear()
         self.client.rewind()
+
+    def _next_of(self, pipeline: _Pipeline) -> tuple[list[Part], Batch] | None:
+        self.client.is_awaited = True
+        try:
+            return next(pipeline.collated, None)
+        finally:
+            self.client.is_awaited = False
 
     def _deliver(self, parts: list[Part], *, again: bool = False) -> bool:
         marks, items = [(part.lease, part.after) for part in parts], sum(len(part.items.keys) for part in parts)

@@ -42,7 +42,7 @@ _ISOLATED = {
 @cache
 def categories() -> NDArray[np.str_]:
     """Return Unicode's general category of each character in a table."""
-    return np.array([unicodedata.category(chr(code)) for code in range(TABLE_SIZE)])
+    return np.array(list(map(unicodedata.category, map(chr, range(TABLE_SIZE)))), "U2")
 
 
 @cache

@@ -5,6 +5,8 @@ A kernel finds the few short stretches that may change, and Python's own `unicod
 
 import unicodedata
 from functools import cache
+from itertools import compress
+from operator import ne
 from typing import Any
 
 import numpy as np
@@ -28,14 +30,13 @@ _HANGUL_LEADS, _HANGUL_FOLLOWERS = range(0x1100, 0x1113), range(0x1161, 0x11C3)
 
 @cache
 def _traits(form: Any) -> NDArray[np.uint8]:
-    traits, decomposing = np.zeros(_TABLE_SIZE, np.uint8), form.replace("C", "D")
-    decomposed = {}
-    for code in range(_TABLE_SIZE):
-        if unicodedata.combining(character := chr(code)):
-            traits[code] |= _FOLLOWS
-        if (parts := unicodedata.normalize(decomposing, character)) != character:
-            decomposed[code] = parts
-            traits[code] |= _TAKES | _CHANGES * (unicodedata.normalize(form, character) != character)
+    characters = list(map(chr, range(1, _TABLE_SIZE)))
+    traits = np.zeros(_TABLE_SIZE, np.uint8)
+    traits[1:] = _FOLLOWS * (np.fromiter(map(unicodedata.combining, characters), np.uint8) > 0)
+    all_parts = unicodedata.normalize(form.replace("C", "D"), "\0".join(characters)).split("\0")
+    decomposed = {code: all_parts[code - 1] for code in compress(range(1, _TABLE_SIZE), map(ne, all_parts, characters))}
+    traits[list(decomposed)] |= _TAKES
+    traits[[code for code in decomposed if not unicodedata.is_normalized(form, chr(code))]] |= _CHANGES
     if "C" in form:
         traits[_HANGUL_LEADS] |= _TAKES
         traits[_HANGUL_FOLLOWERS] |= _FOLLOWS
@@ -44,8 +45,7 @@ def _traits(form: Any) -> NDArray[np.uint8]:
             if len(pair) == 2 and not pair[0].startswith("<") and not traits[code] & _CHANGES:
                 traits[int(pair[0], 16)] |= _TAKES
                 traits[int(pair[1], 16)] |= _FOLLOWS
-    for code, parts in decomposed.items():
-        traits[code] |= traits[ord(parts[0])] & _FOLLOWS
+    traits[list(decomposed)] |= traits[[ord(parts[0]) for parts in decomposed.values()]] & _FOLLOWS
     return traits
 
 
@@ -55,7 +55,8 @@ def normalized(texts: pa.Array, form: Any) -> pa.Array:
     edges = _doubtful_stretches(data, offsets, _traits(form), np.empty(2 * len(data), np.int64))
     if not len(edges):
         return texts
-    cuts = np.union1d(edges, offsets)
+    cuts = np.sort(np.append(edges, offsets), kind="stable")  # It merges the two, where `union1d` would hash them.
+    cuts = cuts[np.append(True, cuts[1:] > cuts[:-1])]
     pieces = pa.LargeStringArray.from_buffers(len(cuts) - 1, pa.py_buffer(cuts), pa.py_buffer(data))
     places = cuts.searchsorted(edges[::2])
     doubtful = pc.dictionary_encode(pieces.take(places))

@@ -46,10 +46,11 @@ def _folding() -> Tables:
     is_silent = np.zeros(TABLE_SIZE, np.bool_)
     is_silent[[0x307, *(code for code in range(0x591, 0x6EE) if unicodedata.combining(chr(code)))]] = True
     folded, expansions = np.where(is_kept, np.arange(TABLE_SIZE), 0).astype(np.int32), list[list[int]]()
+    is_spelled = (is_kept & ~is_silent).tolist()
     for code in np.flatnonzero(is_kept | (kinds == "So")).tolist():
         if (text := unicodedata.normalize("NFKD", chr(code)).upper().casefold()) != chr(code) or is_silent[code]:
-            letters = np.array([*map(ord, text)]).clip(max=TABLE_SIZE - 1)
-            parts = letters[is_kept[letters] & ~is_silent[letters]].tolist()[:_MOST_PARTS]
+            letters = (min(ord(letter), TABLE_SIZE - 1) for letter in text)
+            parts = [letter for letter in letters if is_spelled[letter]][:_MOST_PARTS]
             expands = len(parts) > 1 or is_silent[code]
             folded[code] = _EXPANDS | len(expansions) if expands else sum(parts)
             expansions += [parts + [0] * (_MOST_PARTS - len(parts))] * int(expands)

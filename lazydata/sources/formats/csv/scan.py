@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lazydata.base.jit import kernel
+from lazydata.base.machine import Pointer, count_bits, find64, helper, lowest_bit, pointers, reach64
 from lazydata.sources.base.session import KB
 from lazydata.sources.formats.limits import MAX_DOCUMENT_BYTES
 from lazydata.sources.formats.lines import OVERRUN_BYTES, Lines
@@ -185,14 +186,28 @@ def _finish_row(data: np.ndarray, state: int, delimiter: int, quote: int) -> tup
     return len(data), state
 
 
+@helper
+def _next_mark(text: Pointer, at: int, stop: int, mark: int) -> int:
+    """Return the first place from `at` on that holds `mark` or may hold a line break, or else `stop`."""
+    while at + 64 <= stop:
+        found = find64(text, at, mark) | ~reach64(text, at, 14)
+        if found:
+            return at + lowest_bit(found)
+        at += 64
+    while at < stop and text[at] > 13 and text[at] != mark:
+        at += 1
+    return at
+
+
 @kernel
 def _split(
     data: np.ndarray, delimiter: int, quote: int, final: bool, quotes_span_lines: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the `offsets`, `widths` and `breaks` of the whole rows in `data`, as `Rows` has them."""
-    most = 1
-    for byte in data:
-        most += (byte == 10) | (byte == 13)
+    (text,) = pointers((data,))
+    most = 65
+    for block in range(0, len(data) - 63, 64):
+        most += count_bits(find64(text, block, 10) | find64(text, block, 13))
     offsets, widths, breaks = np.zeros(most + 1, np.int64), np.zeros(most, np.int64), np.zeros(most, np.int64)
     count, index, state, width, filled, stray = 0, 0, ROW_START, 1, False, False
     while index < len(data):
@@ -205,13 +220,11 @@ def _split(
             if byte in (10, 13):
                 is_cut = not quotes_span_lines
                 breaks[count] += quotes_span_lines
-            while not is_cut and index < len(data) and data[index] > 13 and data[index] != quote:
-                index += 1
+            index = index if is_cut else _next_mark(text, index, len(data), quote)
         elif state == PLAIN:
             stray |= before == AFTER_QUOTE
             filled |= byte > 32
-            while filled and index < len(data) and data[index] > 13 and data[index] != delimiter:
-                index += 1
+            index = _next_mark(text, index, len(data), delimiter) if filled else index
         elif state == FIELD_START:
             width += 1
         if state == ROW_START or is_cut or (final and index == len(data)):
