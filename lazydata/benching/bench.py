@@ -94,5 +94,7 @@ def bench(
             from lazydata.benching.peer import time_datasets
 
             size = max(stats["instances"] // stats["batches"], 1) if budget.tokens else budget.items
-            figures["datasets"] = time_datasets(stream._plan, meter, batch_size=size, seconds=seconds, epochs=epochs)
+            figures["datasets"] = time_datasets(
+                stream._plan, meter, batch_size=size, ranks=ranks, seconds=seconds, epochs=epochs
+            )
     return Benchmark(figures)

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import datasets
+from datasets.distributed import split_dataset_by_node
 
 from lazydata.benching.meter import Meter
 from lazydata.benching.peer_steps import DOCUMENTS_PER_CALL, FORMATS, streamed_rows
@@ -27,13 +29,15 @@ from lazydata.tasks.task import Task
 _HUB_ARGUMENTS = {"config": "name", **{name: name for name in ("split", "revision", "data_files", "data_dir")}}
 
 
-def time_datasets(plan: Stage, meter: Meter, *, batch_size: int, seconds: float, epochs: int) -> dict[str, Any]:
-    """Return the figures of the equivalent pipeline, or under "unavailable" the reason why there are none."""
+def time_datasets(
+    plan: Stage, meter: Meter, *, batch_size: int, ranks: int, seconds: float, epochs: int
+) -> dict[str, Any]:
+    """Return the figures of the equivalent pipeline on the first rank, or under "unavailable" why there are none."""
     counts: Counter[str] = Counter()
     try:
         peers = {id(task): peer_task(task) for task in _tasks_of_one_kind(plan)}
         first = next(iter(peers.values()))
-        batches = _batches(_translated(plan, None, peers), first, batch_size, epochs, counts)
+        batches = _batches(_translated(plan, None, peers, ranks), first, batch_size, epochs, counts)
         # `datasets` sleeps for 5 s whenever a shuffle or mix of Parquet ends, which is not part of its rate.
         with mock.patch.object(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0, create=True):
             run = timed_run(batches, meter, seconds=seconds)
@@ -63,37 +67,38 @@ def _batches(instances: Any, task: PeerTask, batch_size: int, epochs: int, count
             yield task.collate([dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)])
 
 
-def _translated(stage: Stage, columns: list[str] | None, peers: dict[int, PeerTask]) -> Any:
+def _translated(stage: Stage, columns: list[str] | None, peers: dict[int, PeerTask], ranks: int) -> Any:
     """Return the `IterableDataset` for `stage`. Only its `columns` are needed, and None stands for all."""
+    translated = partial(_translated, peers=peers, ranks=ranks)
     match stage:
         case Read():
-            return _rows(stage, columns)
+            return split_dataset_by_node(_rows(stage, columns), 0, ranks) if ranks > 1 else _rows(stage, columns)
         case Build():
             task = peers[id(stage.task)]
-            rows = _translated(stage.input, task.columns, peers).select_columns(task.columns)
+            rows = translated(stage.input, task.columns).select_columns(task.columns)
             return rows.map(task.instances, batched=True, batch_size=DOCUMENTS_PER_CALL, remove_columns=task.columns)
         case Shuffle():
-            return _translated(stage.input, columns, peers).shuffle(seed=0, buffer_size=stage.size)
+            return translated(stage.input, columns).shuffle(seed=0, buffer_size=stage.size)
         case Take():
-            return _translated(stage.input, columns, peers).take(stage.count)
+            return translated(stage.input, columns).take(-(-stage.count // ranks))
         case Rename():
-            rows = _translated(stage.input, None, peers)
+            rows = translated(stage.input, None)
             rows = rows.remove_columns([old for old, new in stage.names.items() if new is None])
             return rows.rename_columns({old: new for old, new in stage.names.items() if new is not None})
         case UserCode():
             if stage.with_key or stage.batched == "arrow":
                 raise NoEquivalent(f"datasets cannot call a .{stage.name} with with_key or batched='arrow' as it is")
-            verb = getattr(_translated(stage.input, None, peers), stage.name)
+            verb = getattr(translated(stage.input, None), stage.name)
             return verb(stage.function, batched=bool(stage.batched), batch_size=DOCUMENTS_PER_CALL)
         case Mix():
             if stage.by_tokens or len(stage.schedule) > 1:
                 raise NoEquivalent("datasets mixes neither by tokens nor by a schedule")
-            branches = [_translated(branch, columns, peers) for branch in stage.branches.values()]
+            branches = [translated(branch, columns) for branch in stage.branches.values()]
             shares = [weight / sum(stage.schedule[0]) for weight in stage.schedule[0]]
             until: Any = "first_exhausted" if stage.ends_with_first else "all_exhausted"
             return datasets.interleave_datasets(branches, shares, seed=0, stopping_strategy=until)
         case Cut():  # The peer's map has cut the sequences already.
-            return _translated(stage.input, columns, peers)
+            return translated(stage.input, columns)
     raise NoEquivalent(f"datasets has no step like {stage.name!r}; compare without it")
 
 

@@ -77,7 +77,8 @@ def _findings(figures: Figures) -> Iterator[str]:
         yield f"The datasets pipeline leaves out {peer['omits']}."
     if peer.get("is_rough"):
         yield "The datasets run was cut off soon after its start, which understates its rate. Raise seconds."
-    limiting = f"The top rate is limited by '{limit['stage']}', with {limit['share']:.0%} of the time."
+    rate = "Once under way, the rate" if forecast else "The top rate"
+    limiting = f"{rate} is limited by '{limit['stage']}', with {limit['share']:.0%} of the time."
     if forecast is None:
         yield f"{limiting} {limit['advice']}"
         return

@@ -85,6 +85,12 @@ class Loader(IterableDataset):
         rank = self._ranks.consumer
         job, position = resumed(self._job, state, allow, rank=rank)
         self._passes.load(position, job)
+        if job.steps is not None and (taken := position.slot - position.pass_slot) > job.steps * rank.total:
+            warnings.warn(
+                f"the state's ranks have taken {taken:,} batches in all, so none is left of steps={job.steps} on "
+                f"{rank.total} rank(s); raise steps, or leave it out and count the steps in your loop",
+                stacklevel=2,
+            )
         if position.history and position.history.count != _change_count(state):
             # Ranks may share lanes, and only one of them counts a lane's rows.
             dropped = sum(rows for lane, rows in position.history.half_used.items() if lane % rank.total == rank.number)

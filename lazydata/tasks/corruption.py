@@ -51,7 +51,9 @@ class Corruption:
         hidden, spans = self.counts(lengths)
         if len(keys) != len(lengths) or spans.max(initial=0) > len(self.sentinels):
             raise LazyDataError("span corruption needs a key for each sequence and a sentinel for each span")
-        input_offsets, target_offsets = (np.append(0, np.cumsum(side)) for side in _side_lengths(lengths, hidden, spans))
+        input_offsets, target_offsets = (
+            np.append(0, np.cumsum(side)) for side in _side_lengths(lengths, hidden, spans)
+        )
         inputs, targets = np.empty(input_offsets[-1], np.int32), np.empty(target_offsets[-1], np.int32)
         sentinels, keys = np.array(self.sentinels, np.int32), keys.astype(np.uint64)
         corrupt = deferred(_corrupt) if defers else _corrupt

@@ -113,6 +113,12 @@ def test_the_datasets_pipeline_gives_about_the_same_tokens(folder, tmp_path, nam
     assert "Ratio" in str(report)
 
 
+def test_the_datasets_pipeline_also_gets_only_the_share_of_one_rank(folder):
+    stream = causal(ld.source(folder))
+    whole, share = (ld.bench(stream, 4, ranks=ranks, compare=True, seconds=60).figures for ranks in (1, 4))
+    assert share["datasets"]["tokens"] == pytest.approx(whole["tokens"] / 4, rel=0.25)
+
+
 def test_a_stream_without_an_equivalent_says_why(folder):
     rows = ld.source(folder)
     reasons = {

@@ -193,6 +193,8 @@ class _Change:
             found.append(Difference((), f"the stream {'was' if was_shuffled else 'was not'} shuffled"))
         if not found:  # Each source passes through the same steps, which are arranged in another way.
             texts = fingerprint_differences(saved, current)
+            if ("" in self._old) != ("" in self._new):
+                texts = [f"the source {'was not' if '' in self._old else 'was'} in a mix, as those of a recipe are"]
             word = "weights" if all(".weights" in text or ".schedule" in text for text in texts) else "task"
             found += [Difference((word,), text) for text in texts]
         if self.lanes != (stored_lanes := lane_count(self.state)):

@@ -149,7 +149,8 @@ def doubt_about(paths: Sequence[str], split: str, subject: str, *, of_glob: bool
     """Return the refusal of files that were chosen for training, if some may be held out."""
     if split != "train" or not (held_out := held_out_among(paths)):
         return None
-    remedy = "pass split='train'" if of_glob and not is_named(split) else "name the others with a list or a glob"
+    may_split = of_glob and not is_named(split) and not held_out_among(among_matches(paths, "train", subject))
+    remedy = "pass split='train'" if may_split else "name the others with a list or a glob"
     return (
         f"{subject} has files whose names sound held out, such as {sorted(held_out)[:3]}, beside others. To leave "
         f"those out, {remedy}; to read every file, pass split={ALL!r}"

@@ -73,9 +73,24 @@ def _may_matter(column: pa.Field) -> bool:
 
 
 def _values(column: pa.Array) -> list[Any]:
-    if column.type == JSON or not (column.type.num_fields or isinstance(column.type, pa.JsonType)):
+    if (
+        column.type == JSON
+        or not (column.type.num_fields or isinstance(column.type, pa.JsonType))
+        or _is_as_written(column)
+    ):
         return values_of(column)
     return [_as_written(value, column.type) for value in column.to_pylist()]
+
+
+def _is_as_written(column: pa.Array) -> bool:
+    """Tell whether `_as_written` would change none of a column's values."""
+    if column.null_count:
+        return False
+    if isinstance(column, pa.StructArray):
+        return all(map(_is_as_written, column.flatten()))
+    if type(column) in (pa.ListArray, pa.LargeListArray):
+        return _is_as_written(column.flatten())
+    return isinstance(column, pa.StringArray | pa.LargeStringArray | pa.NumericArray | pa.BooleanArray)
 
 
 def _as_written(value: Any, kind: pa.DataType) -> Any:
