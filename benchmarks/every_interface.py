@@ -5,6 +5,7 @@ import sys
 import time
 import warnings
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -36,7 +37,7 @@ def tokenizer_of(name: str | None) -> Any:
 
 
 def with_lazydata(meter: Meter, name: str, folder: Path, rows: int, ways: list[str]) -> Figures:
-    """The first pass gives the cost, the first batch and the memory. The ways are then compared with a second."""
+    """The first pass gives the cost, the first batch and the memory. Each way is then compared with a further pass."""
     import lazydata as ld
 
     warnings.simplefilter("ignore")
@@ -50,8 +51,7 @@ def with_lazydata(meter: Meter, name: str, folder: Path, rows: int, ways: list[s
     for _ in batches:
         pass
     found |= {"rows_per_cpu_second": rows / (meter.cpu_seconds - set_up), "memory_mb": meter.peak_megabytes}
-    loop = WAYS["loop"](stream) if ways else 0
-    return found | {way: loop / WAYS[way](stream) for way in ways}
+    return found | {way: WAYS["loop"](stream) / WAYS[way](stream) for way in ways}
 
 
 def with_datasets(meter: Meter, name: str, folder: Path) -> Figures:
@@ -84,6 +84,15 @@ def with_datasets(meter: Meter, name: str, folder: Path) -> Figures:
     return {"first_batch_seconds": first, "rows_per_cpu_second": sum(counted) / (meter.cpu_seconds - set_up)}
 
 
+def figures_of(case: str, folder: Path, rows: int, ways: list[str]) -> Figures:
+    ours = measure(with_lazydata, case, folder, rows, ways, imports=IMPORTS)
+    if CASES[case].theirs:
+        theirs = measure(with_datasets, case, folder, imports=[*IMPORTS[:2], "datasets"])
+        ours["lead"] = ours["rows_per_cpu_second"] / theirs["rows_per_cpu_second"]
+        ours["their_first_batch_seconds"] = theirs["first_batch_seconds"]
+    return ours
+
+
 def commands(folder: Path) -> dict[str, Figures]:
     import lazydata as ld
 
@@ -103,9 +112,10 @@ def commands(folder: Path) -> dict[str, Figures]:
 
 def main() -> None:
     parser = command_line(__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[2000, 200_000], help="the sizes of the input")
+    parser.add_argument("--rows", type=int, nargs="+", default=[3000, 30_000, 300_000], help="the sizes of the input")
     parser.add_argument("--cases", nargs="*", default=list(CASES), choices=list(CASES))
     parser.add_argument("--ways", nargs="*", default=list(WAYS)[1:], choices=list(WAYS)[1:])
+    parser.add_argument("--repeats", type=int, default=3, help="each figure is the median of this many runs")
     options, results = parser.parse_args(), {}
     for rows in options.rows:
         with TemporaryDirectory() as name:
@@ -113,13 +123,8 @@ def main() -> None:
             for case in options.cases:
                 if rows == options.rows[0]:  # Fills the caches of kernels and tokenizers.
                     measure(with_lazydata, case, folder, rows, [])
-                ours = results[f"{case}, {rows:,}"] = measure(
-                    with_lazydata, case, folder, rows, options.ways, imports=IMPORTS
-                )
-                if CASES[case].theirs:
-                    theirs = measure(with_datasets, case, folder, imports=[*IMPORTS[:2], "datasets"])
-                    ours["lead"] = ours["rows_per_cpu_second"] / theirs["rows_per_cpu_second"]
-                    ours["their_first_batch_seconds"] = theirs["first_batch_seconds"]
+                runs = [figures_of(case, folder, rows, options.ways) for _ in range(options.repeats)]
+                results[f"{case}, {rows:,}"] = {key: median(run[key] for run in runs) for key in runs[0]}
                 print(f"timed {case} on {rows:,} rows", file=sys.stderr)
             if rows == options.rows[-1]:
                 results |= commands(folder)

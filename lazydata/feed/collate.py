@@ -12,6 +12,7 @@ from lazydata.base.errors import LazyDataError
 from lazydata.base.rng import Keys
 from lazydata.base.values.json_text import JSON, typed, values_of
 from lazydata.feed.device import Transfer
+from lazydata.feed.packed_notice import notice_unprepared_model
 from lazydata.order.chunk import KEPT
 from lazydata.order.notes import RUNS_ON
 from lazydata.plan.forms import Form
@@ -46,6 +47,7 @@ class Collator:
         self._runs_on = np.array([form.runs_on for form in forms], np.uint8)
         self._has_runs_on = self._runs_on.any()
         self.transfer = Transfer(device)
+        notice_unprepared_model(form.layout for form in forms)
 
     def collate(self, items: pa.RecordBatch, keys: Keys, sources: NDArray[np.intp]) -> Batch:
         form = self._forms[sources[0]]

@@ -186,3 +186,11 @@ def test_a_new_stage_is_shown_and_counted_and_needs_a_name_of_its_own(tmp_path):
     assert ld.weights_by_size({"all": rows, "thirds": thirds}) == pytest.approx({"all": 0.75, "thirds": 0.25})
     with pytest.raises(TypeError, match="Filter already has the name"):
         type("Other", (Transform,), {"name": "filter"})
+
+
+def test_a_source_that_has_moved_into_a_mix_is_named_as_the_difference(tmp_path):
+    rows = ld.source(write_rows(tmp_path, [20]))
+    take(first := rows.batches(4), 1)
+    with pytest.raises(ld.LazyDataError, match="the source was not in a mix") as refusal:
+        ld.mix({"only": rows}).batches(4).load_state_dict(first.state_dict())
+    assert "files" not in str(refusal.value)

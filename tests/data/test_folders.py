@@ -306,3 +306,15 @@ def test_a_state_of_the_first_release_goes_on_with_the_files_that_it_had(
         old.load_state_dict(state)
         assert take(old, 2) == [{"text": [text]} for text in expected[::-1]]
     assert "that its run began with" in caplog.text
+
+
+def test_a_split_is_advised_only_where_it_helps(tmp_path):
+    plain, doubtful = (
+        folder_of(tmp_path / "one", ["train.jsonl", "test.jsonl"]),
+        folder_of(tmp_path / "two", ["a.jsonl", "newstest2014.jsonl"]),
+    )
+    with pytest.raises(ld.LazyDataError, match="pass split='train'"):
+        texts(plain / "*.jsonl")
+    assert texts(plain / "*.jsonl", split="train") == ["train.jsonl"]
+    with pytest.raises(ld.LazyDataError, match="name the others with a list"):
+        texts(doubtful / "*.jsonl")

@@ -7,6 +7,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lazydata as ld
 from corpus import ids, stored, take, write_rows
+from lazydata.feed.loader import LoaderView
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(work is repeated|worker processes in total|set_vital)")
 FINITE = [{"epochs": 1}, {"steps": 8}]
@@ -143,3 +144,18 @@ def test_stateful_dataloader_goes_on_from_a_later_pass(rows, workers, done):
     if done:
         assert take(second) == in_epoch(rows, 1, epochs=1)[done:]
     assert take(second) == in_epoch(rows, 2, epochs=1)
+
+
+def test_a_resume_on_fewer_ranks_that_leaves_no_steps_says_so(rows):
+    for loader in (pair := [rows.batches(5, steps=10, rank=rank, world_size=2) for rank in range(2)]):
+        take(loader, 6)
+    state, alone = ld.merge_states([loader.state_dict() for loader in pair]), rows.batches(5, steps=10)
+    with pytest.warns(UserWarning, match="taken 12 batches in all, so none is left of steps=10"):
+        alone.load_state_dict(state)
+    assert take(alone) == []
+
+
+def test_a_bookmark_gives_the_state_of_its_own_moment(rows):
+    loader = rows.batches(5, epochs=1)
+    moments = [(LoaderView(loader).bookmark(), loader.state_dict()) for _ in range(2) for _ in loader]
+    assert len(moments) == 80 and all(bookmark() == state for bookmark, state in moments)

@@ -1,7 +1,10 @@
 import copy
 import itertools
+import os
 import pickle
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -360,3 +363,31 @@ def test_lightning_accepts_the_model_inside_the_module(streams):
         validate(tiny("mamba"), "mamba")
     with pytest.warns(UserWarning, match="no transformers model"):
         validate(torch.nn.Linear(1, 1), "llama")
+
+
+_PLAIN_LOOP = """
+import sys
+import lazydata as ld
+from toy import toy_tokenizer
+from transformers import BertForMaskedLM
+{before}
+next(iter(ld.source(sys.argv[1]).build(ld.MLM(toy_tokenizer(), max_length=32, pack={pack})).batches(2)))
+"""
+_ACCEPTED = (
+    "from transformers import BertConfig;"
+    f"ld.accept_packed(BertForMaskedLM(BertConfig(vocab_size={len(TOKENIZER)}, **{SIZES})))"
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("pack", "before", "is_warned"), [(True, "", True), (False, "", False), (True, _ACCEPTED, False)]
+)
+def test_a_plain_loop_is_told_when_no_encoder_was_prepared(tmp_path, pack, before, is_warned):
+    (path := tmp_path / "rows.jsonl").write_text('{"text": "the river runs"}\n' * 20)
+    script = _PLAIN_LOOP.format(pack=pack, before=before)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        [sys.executable, "-c", script, path], capture_output=True, text=True, env=environment, check=True
+    )
+    assert ("call ld.accept_packed(model)" in done.stderr) == is_warned
