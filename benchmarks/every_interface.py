@@ -4,15 +4,16 @@ import subprocess
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from harness import Figures, Meter, command_line, measure, report
-from interfaces.cases import CASES, DECODER, T5
+from interfaces.cases import CASES, DECODER, LENGTH, OPTIONS, T5
 from interfaces.inputs import FILES, write_inputs
-from interfaces.ways import BATCH_SIZE, WAYS
+from interfaces.ways import BATCH_SIZE, WAYS, drained
 
 IMPORTS = ["torch", "transformers", "lazydata.stream", "lazydata.feed.loader"]
 PEER_ROWS = 5000
@@ -23,6 +24,7 @@ COLUMNS = {
     "their_first_batch_seconds": ("Theirs", ".2f"),
     "memory_mb": ("MB", ".0f"),
     **{way: (way, ".0%") for way in WAYS if way != "loop"},
+    "with_option": ("Of the rate without", ".0%"),
     "command_seconds": ("Command, s", ".2f"),
 }
 
@@ -84,6 +86,22 @@ def with_datasets(meter: Meter, name: str, folder: Path) -> Figures:
     return {"first_batch_seconds": first, "rows_per_cpu_second": sum(counted) / (meter.cpu_seconds - set_up)}
 
 
+def with_option(meter: Meter, name: str, folder: Path) -> Figures:
+    """Return the rate per CPU second with one of `OPTIONS`, as a share of that without it. Both follow a first pass."""
+    import lazydata as ld
+
+    warnings.simplefilter("ignore")
+    task, of_task, of_batches = OPTIONS[name]
+    rows, tokenizer, spent = ld.source(folder / FILES[CASES[task].file]), tokenizer_of(CASES[task].tokenizer), []
+    for task_options, options in ({}, {"batch_size": BATCH_SIZE}), (of_task, {"batch_size": BATCH_SIZE} | of_batches):
+        stream = rows.build(getattr(ld, task)(tokenizer, max_length=LENGTH, **task_options)).shuffle()
+        for _ in range(2):
+            meter.restart()
+            drained(stream.batches(**options, epochs=1))
+        spent.append(meter.cpu_seconds)
+    return {"with_option": spent[0] / spent[1]}
+
+
 def figures_of(case: str, folder: Path, rows: int, ways: list[str]) -> Figures:
     ours = measure(with_lazydata, case, folder, rows, ways, imports=IMPORTS)
     if CASES[case].theirs:
@@ -91,6 +109,11 @@ def figures_of(case: str, folder: Path, rows: int, ways: list[str]) -> Figures:
         ours["lead"] = ours["rows_per_cpu_second"] / theirs["rows_per_cpu_second"]
         ours["their_first_batch_seconds"] = theirs["first_batch_seconds"]
     return ours
+
+
+def medians(repeats: int, run: Callable[..., Figures], *arguments: Any) -> Figures:
+    runs = [run(*arguments) for _ in range(repeats)]
+    return {key: median(figures[key] for figures in runs) for key in runs[0]}
 
 
 def commands(folder: Path) -> dict[str, Figures]:
@@ -123,10 +146,11 @@ def main() -> None:
             for case in options.cases:
                 if rows == options.rows[0]:  # Fills the caches of kernels and tokenizers.
                     measure(with_lazydata, case, folder, rows, [])
-                runs = [figures_of(case, folder, rows, options.ways) for _ in range(options.repeats)]
-                results[f"{case}, {rows:,}"] = {key: median(run[key] for run in runs) for key in runs[0]}
+                results[f"{case}, {rows:,}"] = medians(options.repeats, figures_of, case, folder, rows, options.ways)
                 print(f"timed {case} on {rows:,} rows", file=sys.stderr)
             if rows == options.rows[-1]:
+                for option in (option for option, (task, *_) in OPTIONS.items() if task in options.cases):
+                    results[option] = medians(options.repeats, measure, with_option, option, folder)
                 results |= commands(folder)
     report(results, COLUMNS, as_json=options.json)
 

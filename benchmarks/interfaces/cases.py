@@ -152,3 +152,11 @@ CASES = {
     "clean": Case("text", None, lambda ld, rows, *_: rows.clean("gopher", language="de"), None),
     "exclude": Case("text", None, lambda ld, rows, _, folder: rows.exclude(ld.source(folder / "test.jsonl")), overlap),
 }
+OPTIONS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
+    "Causal, shift": ("Causal", {"shift": True}, {}),
+    "Causal, source_ids": ("Causal", {}, {"source_ids": True}),
+    "MLM, max_tokens": ("MLM", {}, {"batch_size": None, "max_tokens": 32 * LENGTH}),
+    "Chat, max_tokens": ("Chat", {}, {"batch_size": None, "max_tokens": 32 * LENGTH}),
+    "Chat, pack": ("Chat", {"pack": True}, {}),
+}
+"""A task, with options for it and for `.batches` that should cost little."""

@@ -16,6 +16,7 @@ from lazydata.base.errors import LazyDataError
 
 _Item = TypeVar("_Item")
 _Actions = Sequence[Callable[[], object]]
+_Depth = int | Callable[[], int]  # A function is asked again at each item.
 
 # A thread that is stuck in user code is a daemon, and ends by itself once that code returns.
 _PATIENCE_SECONDS = 2.0
@@ -34,7 +35,7 @@ class Producer:
         self._queues: list[Prefetcher] = []
         self.close = weakref.finalize(self, _close, interrupt, self._queues, finish, os.getpid())
 
-    def start(self, items: Iterable[_Item], depth: int, size: Callable[[_Item], int]) -> "Prefetcher[_Item]":
+    def start(self, items: Iterable[_Item], depth: _Depth, size: Callable[[_Item], int]) -> "Prefetcher[_Item]":
         self._queues.append(queue := Prefetcher(items, depth, size))
         return queue
 
@@ -52,7 +53,7 @@ def _close(interrupt: _Actions, queues: "list[Prefetcher]", finish: _Actions, pi
 class Prefetcher(Generic[_Item]):
     """Iterates `items` ahead on a thread, up to `depth` of them or `QUEUE_BYTES` by `size`, and forwards exceptions."""
 
-    def __init__(self, items: Iterable[_Item], depth: int, size: Callable[[_Item], int]) -> None:
+    def __init__(self, items: Iterable[_Item], depth: _Depth, size: Callable[[_Item], int]) -> None:
         self._stopped = threading.Event()
         self._taken: deque[_Item] = deque()
         self._thread = BackgroundGenerator(_run_ahead(items, depth, size, self._stopped))
@@ -88,7 +89,7 @@ class Prefetcher(Generic[_Item]):
 
 
 def _run_ahead(
-    items: Iterable[_Item], depth: int, size: Callable[[_Item], int], stopped: threading.Event
+    items: Iterable[_Item], depth: _Depth, size: Callable[[_Item], int], stopped: threading.Event
 ) -> Iterator[_Item]:
     """Yield `items` on the thread of a `BackgroundGenerator`, and fit the length of its queue to each item."""
     queue = cast(BackgroundGenerator, threading.current_thread()).queue
@@ -99,7 +100,8 @@ def _run_ahead(
         for item in items:
             if stopped.is_set():
                 return
-            queue.maxsize = max(1, min(max(depth, LEAST_DEPTH), QUEUE_BYTES // (size(item) + 1)))
+            wanted = depth() if callable(depth) else depth
+            queue.maxsize = max(1, min(max(wanted, LEAST_DEPTH), QUEUE_BYTES // (size(item) + 1)))
             yield item
     except Exception:
         if not stopped.is_set():

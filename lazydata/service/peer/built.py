@@ -15,6 +15,7 @@ from lazydata.plan.fingerprint import check_fingerprint
 from lazydata.plan.job import Job
 from lazydata.service import wire
 from lazydata.service.peer.draw import Part, Reader
+from lazydata.service.peer.fetched import usual_batches_ahead
 from lazydata.service.peer.lease_client import Lease
 from lazydata.service.pieces import PieceCutter
 
@@ -34,6 +35,7 @@ class BuiltItems:
         check_fingerprint(served, job.fingerprint, "the server's run")
         self.forms, self._hello = job.forms, hello
         self._runtime = job.open(replace(job.start(ALONE), history=history), active_lanes=lanes)
+        self.batches_ahead = usual_batches_ahead(budget)
         self.counts, self.close = self._runtime.counts, self._runtime.close
 
     def open(self, lease: Lease) -> Reader:

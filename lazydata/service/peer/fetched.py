@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from lazydata.base.errors import LazyDataError
+from lazydata.order.budget import Budget
 from lazydata.plan.forms import Form
 from lazydata.service import wire
 from lazydata.service.items import Items, decode
@@ -15,15 +16,22 @@ from lazydata.service.peer.draw import Part, Reader
 from lazydata.service.peer.lease_client import Lease, LeaseClient
 from lazydata.tasks.layout import Layout
 
-FETCH_ITEMS = 512
+_FETCH_ITEMS = 512
+# A loop that waits although the server answers at once is held up by the calls themselves, so those get larger.
+_RUSH_ITEMS, _QUICK_SECONDS = 2048, 0.1
 _TIMEOUT_SECONDS = 600  # The first call on a lane may wait for a whole shuffle window to be built.
 _FETCH_SECONDS = 1  # Other answers queue up behind a fetch, so on a slow link it asks for no more than takes this long.
+
+
+def usual_batches_ahead(budget: Budget) -> int:
+    return max(min(_FETCH_ITEMS // budget.usual_items, 64), 1)
 
 
 class FetchedItems:
     def __init__(self, client: LeaseClient) -> None:
         self._client, self._count, self._is_slow = client, 1, False
-        self._most = max(min(FETCH_ITEMS // client.budget.usual_items, 64), 1)
+        self.batches_ahead = usual_batches_ahead(client.budget)
+        """The most batches that one call asks for. As many may wait to be collated."""
         runs_on = set(client.hello.runs_on)
         try:
             self.forms = [
@@ -44,7 +52,9 @@ class FetchedItems:
         reply, encoded = self._client.channel.call("fetch", request, wire.Fetched, timeout=_TIMEOUT_SECONDS)
         seconds = max(time.monotonic() - started, 1e-3)
         self._is_slow = seconds > _FETCH_SECONDS
-        self._count = max(min(int(count * _FETCH_SECONDS / seconds), 2 * self._count, self._most), 1)
+        budget, is_rushed = self._client.budget, self._client.is_awaited and seconds < _QUICK_SECONDS
+        self.batches_ahead = max(usual_batches_ahead(budget), is_rushed * _RUSH_ITEMS // budget.usual_items)
+        self._count = max(min(int(count * _FETCH_SECONDS / seconds), 2 * self._count, self.batches_ahead), 1)
         parts = []
         for items, note in zip(self._decode(encoded, len(reply.notes)), reply.notes, strict=True):
             mark = wire.Mark(mark.offset + len(items.keys), None, note.epoch)

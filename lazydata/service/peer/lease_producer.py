@@ -18,7 +18,7 @@ from lazydata.feed.producer import Prefetcher, Producer
 from lazydata.feed.stats import Stats
 from lazydata.service import wire
 from lazydata.service.peer.draw import Draw, Part
-from lazydata.service.peer.fetched import FETCH_ITEMS, FetchedItems
+from lazydata.service.peer.fetched import FetchedItems, usual_batches_ahead
 from lazydata.service.peer.lease_client import LeaseClient
 
 _log = logging.getLogger("lazydata")
@@ -47,7 +47,6 @@ class LeaseProducer(Producer):
         else:
             self._items = FetchedItems(client)
         self._collator = Collator(self._items.forms, device, source_ids=client.gives_source_ids)
-        self._depth = min(FETCH_ITEMS // client.budget.usual_items, 64)
         self._active: deque[_Pipeline] = deque()
         self._delivered: deque[list[Part]] = deque()  # Those that may not be acknowledged.
         self._rewound: deque[list[Part]] = deque()
@@ -139,8 +138,9 @@ class LeaseProducer(Producer):
         if isinstance(answer, str):
             return bool(self._active) or self._waits_after(answer)
         self._waiting_since = None
-        drawn = self.start(Draw(client, self._items.open, answer), self._depth, _size)
-        collated = self.start(_collate_each(drawn, self._collator), self._depth, lambda made: made[1].nbytes)
+        items, usual = self._items, usual_batches_ahead(client.budget)
+        drawn = self.start(Draw(client, items.open, answer), lambda: items.batches_ahead, _size)
+        collated = self.start(_collate_each(drawn, self._collator), usual, lambda made: made[1].nbytes)
         self._active.append(_Pipeline(abandoned, drawn, collated))
         return True
 
