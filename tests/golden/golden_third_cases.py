@@ -1,13 +1,13 @@
 """The streams whose batches and states are pinned in order 3: all the earlier ones, and what came with that order."""
 
 import struct
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from tokenizers import Tokenizer
 
 import lazydata as ld
-from golden_cases import case, rows, shards, tokenizer
+from golden_cases import case, recipe, rows, shards, tokenizer
 from golden_corpus import Dice, corpus, json_lines
 from golden_second_cases import CHANGED as EARLIER_CHANGED
 from golden_second_cases import UNCHANGED as EARLIER_UNCHANGED
@@ -16,6 +16,30 @@ from golden_second_cases import instruct_tokenizer
 
 _EOS = 5
 _LONG_WORDS = ["river", "stones", "garden", "window", "paper", "bright", "evening", "market", "bridge", "with"]
+_RECIPES = {
+    "cleaned": """
+sources:
+  pages: {path: ../pages.jsonl}
+  wiki: {path: ../wiki.jsonl, clean: null}
+normalize: NFC
+clean: {preset: fineweb, language: en, min_words: 30}
+exclude: [{path: ../exam.jsonl, columns: [question]}]
+task: {name: mlm, tokenizer: WORDPIECE, max_length: 64}
+shuffle: 40
+max_tokens: 256
+pad_to_multiple_of: 8
+source_ids: true
+""",
+    "tag": "sources: {a: {path: ../tagged.conll}}\ntask: {name: tag, tokenizer: WORDPIECE, labels: [O, B-X]}",
+    "spans": """
+sources: {a: {path: ../wiki.jsonl}}
+task: {name: spans, tokenizer: ../tokenizers/marked.json, max_input: 64}
+""",
+    "middles": """
+sources: {ids: {path: ../nanogpt, dtype: uint16}, wiki: {path: ../wiki.jsonl}}
+task: {name: causal, tokenizer: ../tokenizers/marked.json, max_length: 64, shift: true, fim: 0.5}
+""",
+}
 
 
 def _token_files(dice):
@@ -53,6 +77,8 @@ def _generated():
     marked = Tokenizer.from_file(tokenizer("bpe"))
     marked.add_special_tokens(["<fim_prefix>", "<fim_suffix>", "<fim_middle>", *(f"<extra_id_{n}>" for n in range(20))])
     yield "tokenizers/marked.json", marked.to_str().encode()
+    for name, text in _RECIPES.items():
+        yield f"recipes/{name}.yaml", text.replace("WORDPIECE", tokenizer("wordpiece")).encode()
 
 
 @cache
@@ -110,6 +136,8 @@ UNCHANGED = EARLIER_UNCHANGED | {
     "c4": _pages(lambda pages: pages.clean("c4", language="en")),
     "fineweb": _pages(lambda pages: pages.clean("fineweb", language="en", min_words=30)),
     "exclude": _pages(lambda pages: pages.exclude(rows("exam.jsonl"))),
+    "store-with-its-tokenizer": _built(_file("store-3"), "MLM", "wordpiece", max_length=64),
+    **{f"recipe-{name}": case(partial(recipe, name), 8, lanes=2) for name in _RECIPES},
 }
 
 CHANGED = {name: change for name, change in EARLIER_CHANGED.items() if name != "first-order"} | {

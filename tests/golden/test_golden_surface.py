@@ -1,4 +1,4 @@
-"""What the first release made public is still there and compatible. Additions are fine."""
+"""What releases made public is still there and compatible. Additions are fine."""
 
 import numpy as np
 import pytest
@@ -12,11 +12,16 @@ from lazydata.export import TokenStore, export_tokens
 
 pytestmark = pytest.mark.xdist_group("golden")
 SURFACE = expected("surface")
+RELEASES = {"first": SURFACE, "third": expected("surface_third")}
 
 
-@pytest.mark.parametrize("name", SURFACE["names"])
-def test_a_public_name(name):
-    found, recorded = public(name), SURFACE["names"][name]
+def of_each_release(part):
+    return [(release, name) for release, surface in RELEASES.items() for name in surface[part]]
+
+
+@pytest.mark.parametrize(("release", "name"), of_each_release("names"))
+def test_a_public_name(release, name):
+    found, recorded = public(name), RELEASES[release]["names"][name]
     if recorded is None:  # It is not called, or not by users.
         return
     present = {argument["name"]: argument | {"place": place} for place, argument in enumerate(arguments(found))}
@@ -31,9 +36,9 @@ def test_a_public_name(name):
     assert all("default" in new or new["kind"].startswith("VAR_") for new in present.values())
 
 
-@pytest.mark.parametrize("command", SURFACE["commands"])
-def test_the_flags_of_a_command(command):
-    found, recorded = flags(command.removeprefix("lazydata")), SURFACE["commands"][command]
+@pytest.mark.parametrize(("release", "command"), of_each_release("commands"))
+def test_the_flags_of_a_command(release, command):
+    found, recorded = flags(command.removeprefix("lazydata")), RELEASES[release]["commands"][command]
     count = len(recorded["arguments"])
     assert found["arguments"][:count] == recorded["arguments"]
     for name, old in recorded["flags"].items():
