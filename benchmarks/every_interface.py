@@ -12,7 +12,7 @@ from typing import Any
 
 from harness import Figures, Meter, command_line, measure, report
 from interfaces.cases import CASES, DECODER, LENGTH, OPTIONS, T5
-from interfaces.inputs import FILES, write_inputs
+from interfaces.inputs import FILES, columns_of, write_inputs
 from interfaces.ways import BATCH_SIZE, WAYS, drained
 
 IMPORTS = ["torch", "transformers", "lazydata.stream", "lazydata.feed.loader"]
@@ -65,12 +65,11 @@ def with_datasets(meter: Meter, name: str, folder: Path) -> Figures:
     case, tokenizer = CASES[name], tokenizer_of(CASES[name].tokenizer)
     path, collator = folder / FILES[case.file], getattr(transformers, case.collator)
     collate = list if not tokenizer else collator() if "Default" in case.collator else collator(tokenizer)
+    builder, columns, counted = path.name.split(".")[1].removesuffix("l"), columns_of(case.file), []
     meter.restart()
-    builder = path.name.split(".")[1].removesuffix("l")
     rows = datasets.load_dataset(
         builder, data_files=str(path), split="train", streaming=True, cache_dir=folder / "cache"
     )
-    columns, counted = list(next(iter(rows))), []
     function, set_up = case.theirs(tokenizer, folder), meter.cpu_seconds
 
     def counting(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:

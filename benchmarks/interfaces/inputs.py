@@ -33,6 +33,11 @@ def _rows(entry: dict[str, Any], other: dict[str, Any]) -> dict[str, dict[str, A
     }
 
 
+def columns_of(kind: str) -> list[str]:
+    entry = {"id": "", "question": "", "context": "", "answers": [{"text": ""}]}
+    return list(_rows(entry, entry)[kind])
+
+
 def write_inputs(data: Path, folder: Path, count: int) -> None:
     """Write `count` rows of each kind, and a test set to exclude."""
     import pyarrow as pa

@@ -1,6 +1,7 @@
 """`ld.bench`: measure a stream as one rank of a training job."""
 
 import io
+import logging
 import math
 from dataclasses import dataclass
 from numbers import Real
@@ -16,6 +17,9 @@ from lazydata.feed.loader import LoaderView
 from lazydata.feed.slot_producer import batches_ahead, threads_for, usable_cores
 from lazydata.order.budget import USUAL_BATCH_SIZE
 from lazydata.stream import Stream
+
+_log = logging.getLogger("lazydata")
+_SLOW_START_SECONDS = 1
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,6 +84,8 @@ def bench(
         figures |= {"ranks": ranks, "threads": threads, "waits": spread(top.waits[1:])}
         figures["limit"] = limiting_stage(stream._plan, stats, top.seconds)
         if step_time is not None:
+            if top.waits[0] > _SLOW_START_SECONDS:
+                _log.warning("lazydata: two more runs follow, and each first waits for a batch from every lane")
             # These runs are endless, since a short epoch is mostly its start, and training goes on into the next.
             with stream.batches(**options) as loader:
                 sustained = settled_run(loader, meter, lanes=own_lanes, seconds=seconds)

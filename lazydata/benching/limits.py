@@ -19,7 +19,7 @@ _ONCE = "Raise threads= if cores are free, or run this step once with `lazydata 
 
 
 def limiting_stage(plan: Stage, stats: dict[str, Any], seconds: float) -> dict[str, Any]:
-    """Return the `stage` on which the threads spent most time, its `share` of their time, and `advice`.
+    """Return the `stage` on which the threads spent most time, its `share`, all `shares`, and `advice`.
 
     Time counts whether a thread worked or was blocked. Blocked reading is a stage of its own, "network" or "disk".
     """
@@ -28,8 +28,9 @@ def limiting_stage(plan: Stage, stats: dict[str, Any], seconds: float) -> dict[s
     spent["read"] = working.get("read", 0.0)
     spent["network" if stats["fetch"].get("requests") else "disk"] = blocked.get("read", 0.0)
     spent["other"] = max(seconds - sum(spent.values()), 0.0)
-    stage = max(spent, key=spent.__getitem__)
-    return {"stage": stage, "share": spent[stage] / sum(spent.values()), "advice": _advice(stage, plan, stats)}
+    shares = {stage: own / sum(spent.values()) for stage, own in spent.items()}
+    stage = max(shares, key=shares.__getitem__)
+    return {"stage": stage, "share": shares[stage], "shares": shares, "advice": _advice(stage, plan, stats)}
 
 
 def _advice(stage: str, plan: Stage, stats: dict[str, Any]) -> str:
@@ -38,7 +39,8 @@ def _advice(stage: str, plan: Stage, stats: dict[str, Any]) -> str:
         if stats["stage_blocked_seconds"].get(stage, 0.0) > 2 * stats["stage_seconds"][stage]:
             return f"Your function ({names}) mostly waits. Raise threads= and lanes=, or save its results beforehand."
         faster = "" if all(step.batched == "arrow" for step in functions) else "Give it batched='arrow', or "
-        return f"Your function ({names}) takes the time. {faster}{'run' if faster else 'Run'} it once with export_rows."
+        once = f"{'run' if faster else 'Run'} it once with lazydata.export.export_rows"
+        return f"Your function ({names}) takes the time. {faster}{once}."
     if stage == "build" and "tokenizer (" in (path := str(stats.get("tokenizer"))):
         return f"The tokenizer is off the fast path: {path}. Use one that is on it, or {_STORE}."
     return _ADVICE.get(stage, _ONCE)

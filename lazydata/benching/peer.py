@@ -7,7 +7,6 @@ from typing import Any
 from unittest import mock
 
 import datasets
-from datasets.distributed import split_dataset_by_node
 
 from lazydata.benching.meter import Meter
 from lazydata.benching.peer_steps import DOCUMENTS_PER_CALL, FORMATS, streamed_rows
@@ -72,7 +71,7 @@ def _translated(stage: Stage, columns: list[str] | None, peers: dict[int, PeerTa
     translated = partial(_translated, peers=peers, ranks=ranks)
     match stage:
         case Read():
-            return split_dataset_by_node(_rows(stage, columns), 0, ranks) if ranks > 1 else _rows(stage, columns)
+            return _first_share(_rows(stage, columns), ranks)
         case Build():
             task = peers[id(stage.task)]
             rows = translated(stage.input, task.columns).select_columns(task.columns)
@@ -100,6 +99,13 @@ def _translated(stage: Stage, columns: list[str] | None, peers: dict[int, PeerTa
         case Cut():  # The peer's map has cut the sequences already.
             return translated(stage.input, columns)
     raise NoEquivalent(f"datasets has no step like {stage.name!r}; compare without it")
+
+
+def _first_share(rows: Any, ranks: int) -> Any:
+    """Return the first rank's rows. `split_dataset_by_node` may divide only after the maps, and so repeat them."""
+    if rows.num_shards % ranks == 0:
+        return rows.shard(ranks, 0) if ranks > 1 else rows
+    return rows.filter(lambda _, places: [place % ranks == 0 for place in places], with_indices=True, batched=True)
 
 
 def _rows(read: Read, columns: list[str] | None) -> Any:

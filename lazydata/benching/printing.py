@@ -21,12 +21,15 @@ def print_figures(figures: Figures, file: IO[str] | None = None) -> None:
     console = Console(file=file, highlight=False, force_jupyter=False)
     print_table(("Measure", "Value"), _measures(figures), console)
     console.print()
-    print_table(("Stage", "CPU seconds", "Blocked seconds"), _stages(figures), console)
+    share = "Share once under way" if "forecast" in figures else "Share"
+    print_table(("Stage", "CPU seconds", "Blocked seconds", share), _stages(figures), console)
     console.print()
-    print_table(("Wait, ms", "First", "Median", "95%", "99%", "Longest"), _waits(figures), console)
+    print_table(("Wait, ms", "Start", "Median", "95%", "99%", "Longest"), _waits(figures), console)
+    if "forecast" in figures:
+        console.print("Between steps, the start lasts until every lane has given a batch.")
     if "tokens" in figures.get("datasets", ()):
         console.print()
-        print_table(("Compared", "lazydata", "datasets", "Ratio"), _comparison(figures), console)
+        print_table(("Compared", "lazydata", "datasets", "Ratio of speeds"), _comparison(figures), console)
     console.print()
     for sentence in _findings(figures):
         console.print(Text(one_line(sentence)), soft_wrap=True)
@@ -51,9 +54,10 @@ def _measures(figures: Figures) -> list[tuple[str, str]]:
 
 
 def _stages(figures: Figures) -> Iterator[tuple[str, ...]]:
-    for stage, spent in figures["stage_seconds"].items():
-        yield stage, f"{spent:.2f}", f"{figures['stage_blocked_seconds'].get(stage, 0):.2f}"
-    yield "whole process", f"{figures['cpu_seconds']:.2f}", ""
+    for stage, share in figures["limit"]["shares"].items():
+        times = (figures[kind].get(stage) for kind in ("stage_seconds", "stage_blocked_seconds"))
+        yield stage, *("" if seconds is None else f"{seconds:.2f}" for seconds in times), f"{share:.0%}"
+    yield "whole process", f"{figures['cpu_seconds']:.2f}", "", ""
 
 
 def _waits(figures: Figures) -> Iterator[tuple[str, ...]]:
@@ -66,7 +70,8 @@ def _waits(figures: Figures) -> Iterator[tuple[str, ...]]:
 def _comparison(figures: Figures) -> Iterator[tuple[str, ...]]:
     for key, (name, style) in _COMPARED.items():
         ours, theirs = figures[key], figures["datasets"][key]
-        yield name, format(ours, style), format(theirs, style), f"{ours / theirs:.2f}" if theirs else ""
+        more, less = (theirs, ours) if key == "first_batch_seconds" else (ours, theirs)
+        yield name, format(ours, style), format(theirs, style), f"{more / less:.2f}" if less else ""
 
 
 def _findings(figures: Figures) -> Iterator[str]:

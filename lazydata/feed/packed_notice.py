@@ -1,4 +1,4 @@
-"""A word to those who pack for an encoder in their own loop, where nothing else sees whether the model is prepared."""
+"""Warns a plain loop whose batches are packed for an encoder, if no model can have been prepared for them."""
 
 import logging
 import re

@@ -183,18 +183,18 @@ class _Weighing(lightning.Callback):
 class _Fetched(NamedTuple):
     batch: dict[str, Any]
     fullness: float
-    state_after: Callable[[], State]
+    bookmark: Callable[[], State]
 
 
 class _Batches:
     """Lightning fetches a batch ahead, and makes an epoch's iterator before it has restored its count of epochs.
 
-    So this keeps the states before its last batches, and counts the epochs by itself.
+    So this keeps bookmarks of the states before its last batches, and counts the epochs by itself.
     """
 
     def __init__(self, loader: Loader, trainer: Any) -> None:
         self._loader, self._view, self._trainer = loader, LoaderView(loader), trainer
-        self._states = deque([self._view.bookmark()], maxlen=2)
+        self._bookmarks = deque([self._view.bookmark()], maxlen=2)
         self._has_begun = False
         trainer.callbacks[:] = [callback for callback in trainer.callbacks if not isinstance(callback, _Weighing)]
         if self._view.job.budget.tokens:
@@ -202,21 +202,21 @@ class _Batches:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if self._has_begun and not self._view.job.endless:
-            self._loader.set_epoch(self._states[-1]()["epoch"] + 1)
+            self._loader.set_epoch(self._bookmarks[-1]()["epoch"] + 1)
         elif self._has_begun:  # Such as after `limit_train_batches`. What was fetched ahead comes again.
-            self._loader.load_state_dict(self._states[0 if self._is_ahead else -1]())
+            self._loader.load_state_dict(self._bookmarks[0 if self._is_ahead else -1]())
         return self._batches()
 
     def _batches(self) -> Iterator[dict[str, Any]]:
         self._has_begun, self._is_ahead = True, False
-        self._states.append(self._view.bookmark())
+        self._bookmarks.append(self._view.bookmark())
         self._coming = (_Fetched(batch, self._view.fullness, self._view.bookmark()) for batch in self._loader)
         self._ahead: deque[_Fetched] = deque()  # Taken from the loader, for their weights, but not yet given.
         self._unweighed: deque[_Fetched] = deque()
         self._weights: deque[torch.Tensor] = deque()
         while self._ahead or self._fetch():
-            batch, _, state = self._ahead.popleft()
-            self._states.append(state)
+            batch, _, bookmark = self._ahead.popleft()
+            self._bookmarks.append(bookmark)
             self._is_ahead = self._fetches_ahead
             yield batch
         self._is_ahead = False
@@ -249,8 +249,8 @@ class _Batches:
 
     def trained_state(self) -> State:
         if self._has_begun and not self._view.job.endless and self._epoch_is_over:
-            return self._view.state_at_start_of(self._states[-1]()["epoch"] + 1)
-        return self._states[0 if self._has_begun and self._is_ahead else -1]()
+            return self._view.state_at_start_of(self._bookmarks[-1]()["epoch"] + 1)
+        return self._bookmarks[0 if self._has_begun and self._is_ahead else -1]()
 
     @property
     def _epoch_is_over(self) -> bool:

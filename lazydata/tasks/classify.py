@@ -120,7 +120,7 @@ class Classify(TokenizingTask):
     def _places(self, labels: pa.Array, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         """Return the place of the label of each of `rows`. Each distinct label is looked up once."""
         values, places = labels.to_pylist(), {}
-        spellings = list(map(repr, values)) if labels.type.num_fields else values  # A list is no key.
+        spellings = values if set(map(type, values)) <= {int, str} else list(map(repr, values))  # A list is no key.
         for row in rows.tolist():
             if spellings[row] not in places:
                 places[spellings[row]] = self._place(values[row], row)

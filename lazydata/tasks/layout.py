@@ -233,7 +233,7 @@ class Layout:
         prompts, firsts = (instances[name].to_numpy().astype(np.int64) for name in PAIR_LENGTHS)
         middles = np.clip(offsets[:-1] + firsts, offsets[:-1], offsets[1:])
         starts, stops = np.append(offsets[:-1], middles), np.append(middles, offsets[1:])
-        in_order = np.concatenate([ids[:0], *map(ids.__getitem__, map(slice, starts.tolist(), stops.tolist()))])
+        in_order = np.concatenate([ids[:0], *(ids[start:stop] for start, stop in zip(starts, stops, strict=True))])
         batch = self._collate_ids(in_order, np.append(0, np.cumsum(stops - starts)), None, np.append(keys, keys))
         completions = batch["completion_mask"] = np.zeros_like(batch[IDS])
         for row, prompt, length in zip(completions, prompts.tolist() * 2, (stops - starts).tolist(), strict=True):

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 import lazydata as ld
 from corpus import ids, take, write_rows
 from launch import free_port
+from lazydata.service.handler import CallHandler
 from servers import RawPeer, in_process, rows_recipe, status_of, wait_until
 from toy import toy_tokenizer
 
@@ -141,6 +142,28 @@ def test_what_an_idle_peer_has_only_fetched_is_no_repeat(tmp_path):
         assert 64 <= status_of(address)["repeats"] <= 128
 
 
+def test_the_claim_of_a_rush_is_taken_back_when_steps_slow_down(tmp_path):
+    recipe = rows_recipe(tmp_path, [20_000])
+    with in_process(recipe, lanes=1) as address, ld.connect(address, 4, acknowledge="manual") as loader:
+        take(loader, 1000)
+        [lease] = loader._producer.client._leases
+        for step in range(30):
+            take(loader, 1)
+            loader.acknowledge(step)
+            threading.Event().wait(0.01)
+        assert lease.allowed - lease.delivered.offset <= 25 * 4  # A quarter of a second of such steps.
+
+
+def test_a_peer_that_waits_fetches_more_at_a_time_and_gets_the_same_rows(tmp_path, monkeypatch):
+    fetch, asked = CallHandler.fetch, []
+    monkeypatch.setattr(CallHandler, "fetch", lambda self, call: asked.append(call.batches) or fetch(self, call))
+    monkeypatch.setattr("lazydata.service.peer.fetched._QUICK_SECONDS", 60)
+    recipe = rows_recipe(tmp_path, [40_000])
+    with in_process(recipe, lanes=1, epochs=1, turn_items=40_000) as address, ld.connect(address, 32) as loader:
+        assert ids(take(loader)) == list(range(40_000))
+    assert 512 < 32 * max(asked) <= 2048
+
+
 def test_a_data_error_reaches_the_peer_and_spares_the_server(tmp_path):
     recipe = rows_recipe(tmp_path, [50, 50], format="jsonl")
     with (tmp_path / "rows" / "part-001.jsonl").open("a") as file:
@@ -236,3 +259,10 @@ def test_a_peer_needs_a_size_and_a_budget_needs_a_task(tmp_path):
         for options, message in ({}, "pass batch_size, or max_tokens"), ({"max_tokens": 64}, "rows lack"):
             with pytest.raises(ld.LazyDataError, match=message):
                 take(ld.connect(address, **options), 1)
+
+
+def test_a_peer_is_told_that_the_run_had_ended_before_it_came(tmp_path, caplog):
+    with in_process(rows_recipe(tmp_path), lanes=1, epochs=1) as address:
+        for is_late in False, True:
+            with ld.connect(address, 64) as loader:
+                assert (take(loader) == []) == is_late == ("run has ended" in caplog.text)

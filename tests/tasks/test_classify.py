@@ -79,3 +79,10 @@ def test_a_number_is_no_index_among_fractions(tmp_path):
 def test_a_csv_file_may_have_capitals_and_spaces(tmp_path):
     (tmp_path / "a.csv").write_text("Text, Label\nka ke, yes\nki ko, no\n")
     assert labels_of(tmp_path / "a.csv", ["no", "yes"]) == [1, 0]
+
+
+def test_a_missing_label_column_is_not_mistaken_for_the_text(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("text,category\nthe river,a\n")
+    with pytest.raises(ld.LazyDataError, match="no column 'label'") as refusal:
+        ld.source(path).build(ld.Classify(toy_tokenizer(), labels=["a"])).head(1)
+    assert "{'text': 'label'}" not in str(refusal.value)

@@ -113,10 +113,15 @@ def test_the_datasets_pipeline_gives_about_the_same_tokens(folder, tmp_path, nam
     assert "Ratio" in str(report)
 
 
-def test_the_datasets_pipeline_also_gets_only_the_share_of_one_rank(folder):
-    stream = causal(ld.source(folder))
-    whole, share = (ld.bench(stream, 4, ranks=ranks, compare=True, seconds=60).figures for ranks in (1, 4))
-    assert share["datasets"]["tokens"] == pytest.approx(whole["tokens"] / 4, rel=0.25)
+@pytest.mark.parametrize("files", [1, 4])
+def test_the_datasets_pipeline_works_only_on_the_share_of_one_rank(tmp_path, files):
+    for number in range(files):
+        (tmp_path / f"{number}.jsonl").write_text('{"text": "the river runs to the sea"}\n' * (800 // files))
+    seen = []
+    stream = causal(ld.source(tmp_path).map(lambda row: seen.append(row) or row))
+    figures = ld.bench(stream, 4, ranks=4, compare=True, seconds=60).figures
+    assert figures["datasets"]["tokens"] == pytest.approx(figures["tokens"], rel=0.1)
+    assert 2 * 200 <= len(seen) < 3 * 200
 
 
 def test_a_stream_without_an_equivalent_says_why(folder):

@@ -53,7 +53,7 @@ class FetchedItems:
         seconds = max(time.monotonic() - started, 1e-3)
         self._is_slow = seconds > _FETCH_SECONDS
         budget, is_rushed = self._client.budget, self._client.is_awaited and seconds < _QUICK_SECONDS
-        self.batches_ahead = max(usual_batches_ahead(budget), is_rushed * _RUSH_ITEMS // budget.usual_items)
+        self.batches_ahead = max(_RUSH_ITEMS // budget.usual_items, 1) if is_rushed else usual_batches_ahead(budget)
         self._count = max(min(int(count * _FETCH_SECONDS / seconds), 2 * self._count, self.batches_ahead), 1)
         parts = []
         for items, note in zip(self._decode(encoded, len(reply.notes)), reply.notes, strict=True):

@@ -18,6 +18,7 @@ from lazydata.service.wire import Mark
 _log = logging.getLogger("lazydata")
 _REPORT_GAP_SECONDS = 0.05  # News that comes faster than this shares a call.
 _CLAIMED_SECONDS = 0.25  # A peer claims at most what it will deliver in this time, or one batch.
+_AWAITED_SECONDS = 1  # While it waits for data, it keeps its claim for this long.
 _BURST_BATCHES = 8
 _SPARE_LANES_SECONDS = 2  # A peer with several lanes asks this often whether others wait.
 _ACQUIRE_SECONDS = 60  # A call that was answered late would leave a lane unused until its lease ran out.
@@ -80,6 +81,7 @@ class LeaseClient:
         self._delivering = threading.Lock()  # Keeps a report from taking back a claim that is being used.
         self._batch_items = self._ahead = self.budget.usual_items
         self._recent_items, self._recent_since = 0, time.monotonic()
+        self._ahead_since = self._recent_since
         self._news = threading.Event()
         self._fault: LazyDataError | None = None
         self._heart = threading.Thread(target=self._beat, name="lazydata-heartbeat", daemon=True)
@@ -212,11 +214,13 @@ class LeaseClient:
         now, recent, batch = time.monotonic(), self._recent_items, self._batch_items
         at_this_pace = int(recent * _CLAIMED_SECONDS / max(now - self._recent_since, _REPORT_GAP_SECONDS))
         as_before = recent + max(recent - _BURST_BATCHES * batch, 0)  # Only a lasting rush doubles the claim.
-        # Neither a moment between two reports nor a wait for data shows that the loop has slowed down.
-        least = self._ahead if self.is_awaited or now - self._recent_since < _REPORT_GAP_SECONDS else 0
-        self._ahead = min(max(min(at_this_pace, as_before), batch, least), wire.MAX_UNACKNOWLEDGED)
+        needed = min(max(min(at_this_pace, as_before), batch), wire.MAX_UNACKNOWLEDGED)
+        # Neither a moment between two reports nor a short wait for data shows that the loop has slowed down.
+        kept_for = _AWAITED_SECONDS if self.is_awaited else _REPORT_GAP_SECONDS
+        if needed >= self._ahead or now - self._ahead_since >= kept_for:
+            self._ahead, self._ahead_since = needed, now
         self._recent_items, self._recent_since = 0, now
-        if self._ahead > self._batch_items and not self.is_awaited:
+        if self._ahead > self._batch_items:
             self._news.set()  # If the loop pauses, the next report takes the claim back.
 
     def _report(self, lease: Lease, step: wire.Step | None, leaving: bool) -> wire.Report:

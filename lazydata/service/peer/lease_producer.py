@@ -153,6 +153,8 @@ class LeaseProducer(Producer):
             )
         # Two peers that each waited while owing the last acknowledgement of a lane would wait for each other.
         is_in_last_step = client.owes_acknowledgement and client.hello.epochs is not None
+        if answer == "finished" and not client.granted:
+            _log.warning("lazydata: the server's run has ended, so there is no batch; a new run needs a new ledger")
         if answer == "finished" or (is_in_last_step and (answer != "lapsing" or self._idle)):
             return False
         if self._idle:

@@ -40,11 +40,12 @@ def spelled_as(wanted: Iterable[str], names: Sequence[str]) -> list[str]:
 
 def _remedy(name: str, present: Sequence[str]) -> str:
     """Return advice for a missing column, with an example that is valid both in Python and in a recipe."""
-    likely = [*difflib.get_close_matches(name, present, n=1), *(usual for usual in _TEXT_NAMES if usual in present)]
+    likely = difflib.get_close_matches(name, present, n=1)
+    likely += [usual for usual in _TEXT_NAMES if usual in present and name == "text"]
     example = {likely[0] if likely else "its name": name}
     if "qas" in present:
         return "For questions that are nested as in SQuAD, pass format='squad'"
-    return f"Name one of those, or rename it in the source, as in columns={example}"
+    return f"Name one of those in the task or step that reads it, or rename it in the source, as in columns={example}"
 
 
 def _refuse_row(row: int, cause: str) -> None:

@@ -15,6 +15,7 @@ from lazydata.sources.transport.handle import Handle
 
 ROW_START, FIELD_START, PLAIN, QUOTED, AFTER_QUOTE = STATES = range(5)
 _NO_QUOTE = -1
+_RETURN = ord("\r")  # No byte of a line break is higher.
 _LOOK_BACK_BYTES = 64 * KB
 
 
@@ -190,11 +191,11 @@ def _finish_row(data: np.ndarray, state: int, delimiter: int, quote: int) -> tup
 def _next_mark(text: Pointer, at: int, stop: int, mark: int) -> int:
     """Return the first place from `at` on that holds `mark` or may hold a line break, or else `stop`."""
     while at + 64 <= stop:
-        found = find64(text, at, mark) | ~reach64(text, at, 14)
+        found = find64(text, at, mark) | ~reach64(text, at, _RETURN + 1)
         if found:
             return at + lowest_bit(found)
         at += 64
-    while at < stop and text[at] > 13 and text[at] != mark:
+    while at < stop and text[at] > _RETURN and text[at] != mark:
         at += 1
     return at
 
@@ -205,7 +206,7 @@ def _split(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the `offsets`, `widths` and `breaks` of the whole rows in `data`, as `Rows` has them."""
     (text,) = pointers((data,))
-    most = 65
+    most = 64 + 1  # The loop leaves out the last few bytes, and the last row needs no line break.
     for block in range(0, len(data) - 63, 64):
         most += count_bits(find64(text, block, 10) | find64(text, block, 13))
     offsets, widths, breaks = np.zeros(most + 1, np.int64), np.zeros(most, np.int64), np.zeros(most, np.int64)
