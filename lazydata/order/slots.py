@@ -56,7 +56,7 @@ def repeated_work(lanes: int, consumers: int) -> str | None:
         return None
     return (
         f"{consumers} processes (ranks x workers) share {lanes} lanes, so the work is repeated "
-        f"{consumers // math.gcd(lanes, consumers)} times; pass lanes={consumers}, or a multiple of that"
+        f"{consumers // math.gcd(lanes, consumers)} times; use a number of lanes that is a multiple of {consumers}"
     )
 
 
